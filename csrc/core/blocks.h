@@ -1,0 +1,32 @@
+/* Arrays split in blocks along one axis: moving rows, and halos. */
+#ifndef DPM_BLOCKS_H
+#define DPM_BLOCKS_H
+
+#include "transfer.h"
+
+/* A buffer that stores the rows `stored` of each outer index. */
+typedef struct {
+    char *data;
+    dpm_range stored;
+} dpm_part;
+
+/* The padded block of `rank`. */
+dpm_part dpm_padded_part(const dpm_layout *layout, const void *data, int size, int rank);
+
+/* The block of `rank`, and the ghost rows that no neighbour can refill. */
+dpm_range dpm_lasting_rows(const dpm_layout *layout, int size, int rank);
+
+/* DPM_ERR_ARGUMENT if the layout cannot be split among `size` ranks. */
+int dpm_check_layout(const dpm_layout *layout, int size);
+
+/* Copy the rows held[r] of each rank r to the ranks that want them, straight into
+ * `target`. Adds to *bytes_moved what went between ranks, in all. Collective. */
+int dpm_redistribute(MPI_Comm comm, int tag, const dpm_layout *layout, const dpm_range *held,
+                     dpm_part source, const dpm_range *wanted, dpm_part target,
+                     uint64_t *bytes_moved);
+
+/* Start a halo update, on `tag` and `tag + 1`. */
+int dpm_post_halo(dpm_requests *receives, dpm_requests *sends, MPI_Comm comm, int tag,
+                  const dpm_layout *layout, void *block);
+
+#endif

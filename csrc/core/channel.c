@@ -1,0 +1,73 @@
+#include "channel.h"
+
+#include "error.h"
+#include "runtime.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+
+static pthread_once_t key_made = PTHREAD_ONCE_INIT;
+static int channel_key = MPI_KEYVAL_INVALID;
+
+void dpm_free_comm(MPI_Comm *comm)
+{
+    if (*comm != MPI_COMM_NULL)
+        MPI_Comm_free(comm);
+}
+
+int dpm_private_copy(MPI_Comm comm, MPI_Comm *copy)
+{
+    MPI_Group group;
+    DPM_TRY(DPM_MPI(MPI_Comm_group(comm, &group)));
+    int status = DPM_MPI(MPI_Comm_create(comm, group, copy));
+    MPI_Group_free(&group);
+    if (status == DPM_OK)
+        MPI_Comm_set_errhandler(*copy, MPI_ERRORS_RETURN);
+    return status;
+}
+
+static int destroy_channel(MPI_Comm comm, int key, void *value, void *extra)
+{
+    (void)comm, (void)key, (void)extra;
+    dpm_channel *channel = value;
+    int finalised = 0;
+    for (int slot = 0; slot < DPM_SLOT_COUNT; slot++)
+        if (channel->slots[slot].state)
+            channel->slots[slot].destroy(channel->slots[slot].state);
+    /* Open MPI deletes the attributes of MPI_COMM_WORLD after it has finalised. */
+    MPI_Finalized(&finalised);
+    if (!finalised)
+        dpm_free_comm(&channel->comm);
+    free(channel);
+    return MPI_SUCCESS;
+}
+
+static void make_key(void)
+{
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, destroy_channel, &channel_key, NULL);
+}
+
+int dpm_channel_of(MPI_Comm comm, dpm_channel **channel)
+{
+    int found = 0;
+    DPM_TRY(dpm_require_intracomm(comm));
+    pthread_once(&key_made, make_key);
+    DPM_TRY(DPM_MPI(MPI_Comm_get_attr(comm, channel_key, (void *)channel, &found)));
+    if (found)
+        return DPM_OK;
+
+    MPI_Comm copy;
+    DPM_TRY(dpm_private_copy(comm, &copy));
+    dpm_channel *made = calloc(1, sizeof *made);
+    int status = made ? DPM_MPI(MPI_Comm_set_attr(comm, channel_key, made)) : dpm_no_memory();
+    if (status != DPM_OK) {
+        free(made);
+        dpm_free_comm(&copy);
+        return status;
+    }
+    made->comm = copy;
+    MPI_Comm_rank(copy, &made->rank);
+    MPI_Comm_size(copy, &made->size);
+    *channel = made;
+    return DPM_OK;
+}

@@ -1,0 +1,41 @@
+/* Error codes with a message per thread. */
+#ifndef DPM_ERROR_H
+#define DPM_ERROR_H
+
+#include "dpm.h"
+
+enum { DPM_MESSAGE_BYTES = 8192 }; /* room for a newcomer's traceback */
+
+/* Set this thread's message. The arguments may include the old message. */
+void dpm_set_message(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#define dpm_fail(code, ...) (dpm_set_message(__VA_ARGS__), (code))
+#define dpm_no_memory() dpm_fail(DPM_ERR_MEMORY, "out of memory in %s", __func__)
+
+/* Turn the result of the MPI call spelled `call` into a dpm code. */
+void dpm_set_mpi_message(int result, const char *call);
+static inline int dpm_check_mpi(int result, const char *call)
+{
+    if (result == MPI_SUCCESS)
+        return DPM_OK;
+    dpm_set_mpi_message(result, call);
+    return DPM_ERR_MPI;
+}
+#define DPM_MPI(call) dpm_check_mpi((call), #call)
+
+/* Return on an error. Only for functions that hold nothing at that point. */
+#define DPM_TRY(expression)                                                                        \
+    do {                                                                                           \
+        int tried = (expression);                                                                  \
+        if (tried != DPM_OK)                                                                       \
+            return tried;                                                                          \
+    } while (0)
+
+/* Give every rank the status and message of the lowest rank that has an error.
+ * Collective. */
+int dpm_share_error(MPI_Comm comm, int status);
+
+/* The same when all know that rank already. */
+int dpm_share_error_of(MPI_Comm comm, int rank, int status);
+
+#endif

@@ -1,0 +1,345 @@
+/* The state of a job, and what its files need of each other.
+ *
+ *   job.c      opening, closing and queries
+ *   pool.c     the communicators: admitting, choosing the world, exiting
+ *   orders.c   proposals to the owner and its orders to the pool
+ *   owner.c    how the owner answers a proposal
+ *   notices.c  changes by notice
+ *   votes.c    how the members of a world agree
+ *   watch.c    alarms, for members that will not come to the next vote
+ *   plan.c     the change that the members want
+ *   steps.c    the step at which they make it
+ *   data.c     moving the data; halos; gathering
+ */
+#ifndef DPM_JOB_H
+#define DPM_JOB_H
+
+#include "error.h"
+#include "spawn.h"
+#include "transfer.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* Tags on the pool. Open MPI's MPI_Comm_create_group sends with its caller's. */
+enum { DPM_TAG_PROPOSAL = 1, DPM_TAG_ORDER, DPM_TAG_CREATE };
+/* Tags on the world's private communicator. Halos take all from theirs on. */
+enum { DPM_TAG_ALARM = 1, DPM_TAG_LEFT, DPM_TAG_ROWS, DPM_TAG_HALO };
+
+enum { DPM_OWNER = 0 }; /* its pool rank and its id */
+
+/* What every process of the pool knows alike, beside the table of processes. */
+typedef struct {
+    dpm_leavers leavers;
+    bool keep_root;
+    bool launchers_can_exit;
+    int generation, next_id, process_count;
+} dpm_shared;
+
+/* A growth that waits for processes which are being spawned. */
+typedef struct {
+    int size; /* 0 for none */
+    bool requested;
+    char hosts[DPM_HOST_BYTES];
+} dpm_growth;
+
+/* The next change, alike on all members of the world. */
+typedef struct {
+    int size;   /* 0 for none */
+    bool exact; /* the size was asked for as such, not as more or fewer */
+    int *leavers, leaver_count; /* ids */
+    dpm_growth awaited;
+    int limit;
+    char limit_reason[256];
+} dpm_plan;
+
+typedef struct {
+    bool is_removal;
+    int value; /* a size or an id */
+} dpm_request;
+
+typedef struct {
+    int loop; /* counted from the last change */
+    int64_t step;
+} dpm_position;
+
+enum { DPM_CALL_BYTES = 88 };
+typedef struct {
+    uint64_t occasion; /* of the position and the name of the call */
+    uint64_t details;  /* of its arguments */
+    int rank;
+    dpm_position position;
+    char call[DPM_CALL_BYTES];
+} dpm_ballot;
+
+enum {
+    DPM_VOTE_NEWS = 1,     /* a spawn has settled */
+    DPM_VOTE_REQUESTS = 2, /* a member has requests */
+    DPM_VOTE_STAYING = 4,  /* a member is not settling */
+    DPM_VOTE_SENDING = 8   /* a member has unfinished messages */
+};
+
+typedef struct {
+    dpm_ballot lowest, highest;
+    int flags;                       /* OR */
+    int interval;                    /* MIN, as are the next two */
+    int first_problem, first_failed; /* ranks, or INT_MAX */
+    double longest;                  /* MAX */
+} dpm_vote;
+
+typedef struct {
+    MPI_Datatype type;
+    MPI_Op op;
+    MPI_Request request;
+    dpm_vote own, result;
+    bool used, settled; /* in this generation */
+    int news;           /* flags of step votes that were not acted on yet */
+    int interval, countdown;
+    double posted_at;
+    bool resuming; /* the next step follows a change */
+} dpm_votes;
+
+/* Shared with a watching thread, under the lock. */
+typedef struct {
+    pthread_mutex_t lock;
+    bool listening, settling;
+    bool failed;        /* this member itself */
+    _Atomic int broken; /* the error that has stopped the world */
+    char reason[DPM_MESSAGE_BYTES];
+    dpm_requests sends;
+    struct dpm_alarm {
+        int code;
+        char text[248];
+    } alarms[2];             /* in flight: members out of step; own failure */
+    dpm_position left_at;    /* in flight */
+    dpm_position other_left; /* where the previous rank broke out of a loop */
+} dpm_watch;
+
+/* The old and the new members during a change: old ranks first, then joiners. */
+typedef struct {
+    MPI_Comm comm, old_inner;
+    int old_size, size;
+    int *new_ranks; /* by rank of `comm`; -1 for a leaver */
+    bool has_exits, exiting;
+    uint64_t bytes_moved;
+} dpm_transit;
+
+typedef struct dpm_text {
+    struct dpm_text *next;
+    char text[];
+} dpm_text;
+
+struct dpm_job {
+    dpm_state state;
+    dpm_shared shared;
+    dpm_process self;
+    dpm_process *processes; /* by pool rank */
+    int pool_rank;
+    int *world, size; /* pool ranks, by world rank */
+    MPI_Comm pool, inner, comm, parent;
+    dpm_bell bell;
+    dpm_greeting greeting; /* borrowed on the owner, owned on a newcomer */
+    dpm_text *warnings, *warning_read;
+
+    int asker; /* whose proposal this process awaits the answer to, or -1 */
+    int answer;
+    bool more_orders, has_news;
+    int proposal_balance; /* sent less received, on this pool communicator */
+
+    /* The owner's alone. */
+    char **command;
+    int reserve;
+    dpm_batch *batch;
+    bool news_sent;
+    dpm_text *backlog; /* proposals saved from a pool that was replaced */
+
+    _Atomic int loop;
+    _Atomic int64_t step;
+    dpm_plan plan;
+    dpm_request *requests;
+    int request_count;
+    int awaited_request; /* the size that this member asked for and still awaits */
+    double stall_seconds;
+    dpm_votes votes;
+    dpm_watch watch;
+    dpm_transit transit;
+    dpm_requests halo_receives, halo_sends;
+};
+
+static inline bool dpm_is_owner(const dpm_job *job)
+{
+    return job->pool_rank == DPM_OWNER;
+}
+
+static inline dpm_position dpm_position_of(const dpm_job *job)
+{
+    return (dpm_position){atomic_load_explicit(&job->loop, memory_order_relaxed),
+                          atomic_load_explicit(&job->step, memory_order_relaxed)};
+}
+
+/* ---- job.c ---- */
+
+void dpm_warn(dpm_job *job, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Append a node with room for `size` bytes and return the room, or NULL. */
+char *dpm_text_append(dpm_text **list, size_t size);
+
+/* DPM_ERR_USAGE unless the job is in that state. */
+int dpm_require_state(const dpm_job *job, dpm_state state, const char *call);
+int dpm_require_rank(const dpm_job *job, int rank);
+
+/* dpm_job_join in two halves, with the greeting to act on in between. A newcomer
+ * with a `problem` is dismissed, with its batch. */
+int dpm_job_arrive(dpm_job **job);
+int dpm_job_enter(dpm_job *job, const char *problem);
+
+/* The first half of dpm_job_close: wait for DPM_ENDED. The pool communicator then
+ * holds every process, awake. */
+int dpm_job_end(dpm_job *job);
+
+/* ---- pool.c ---- */
+
+typedef enum { DPM_JOINS, DPM_PARKS, DPM_EXITS } dpm_role;
+typedef struct {
+    int pool_rank;
+    dpm_role role;
+} dpm_assignment;
+
+int dpm_pool_rank_of(const dpm_job *job, int id); /* -1 if it is gone */
+bool dpm_is_on(const dpm_process *process, const char *hosts); /* "" is anywhere */
+int dpm_count_parked(const dpm_job *job, const char *hosts);
+
+/* Build `world`, and the communicators on its members, from the table's ranks. */
+int dpm_open_world(dpm_job *job);
+
+/* Add a batch to the pool, as parked. Collective over the pool, where the owner
+ * gives the port and the newcomers, and over the batch, which connects. */
+int dpm_accept(dpm_job *job, const char *port, const dpm_process *newcomers, int count);
+int dpm_connect(dpm_job *job, const char *port);
+
+/* Apply the roles, leaving those concerned DPM_MOVING. Collective over the pool. */
+int dpm_reassign(dpm_job *job, const dpm_assignment *roles, int count, bool by_notice);
+
+/* ---- orders.c ---- */
+
+typedef enum {
+    DPM_PROPOSE_SPARES, /* have `size` processes parked */
+    DPM_PROPOSE_CHANGE, /* to `size` members, without those listed by id */
+    DPM_PROPOSE_EVICT,  /* the one listed */
+    DPM_PROPOSE_CLOSE,
+    DPM_ORDER_NEWS,
+    DPM_ORDER_ADMIT,
+    DPM_ORDER_CHANGE, /* lists dpm_assignment */
+    DPM_ORDER_ANSWER,
+    DPM_ORDER_END
+} dpm_order_kind;
+
+typedef struct {
+    dpm_order_kind kind;
+    int asker, status, size;
+    int wait, by_notice;
+    dpm_growth awaited;
+    size_t list_bytes;
+    const void *list; /* or the message, where status is an error */
+} dpm_order;
+
+int dpm_propose(dpm_job *job, const dpm_order *proposal);
+
+/* Have `proposal->asker` propose, and obey orders until the answer. */
+int dpm_consult(dpm_job *job, const dpm_order *proposal);
+
+/* Serve one proposal or obey one order, if one has come. */
+int dpm_pump(dpm_job *job, bool *handled);
+
+/* Pump until `until` holds. */
+int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, double deadline);
+
+/* The owner sends an order to one process, or to all with -1, and obeys it. */
+int dpm_send_order(dpm_job *job, const dpm_order *order, int pool_rank);
+int dpm_obey(dpm_job *job, const dpm_order *order);
+
+/* Save the proposals in flight before the pool is replaced. Collective over it. */
+int dpm_flush_proposals(dpm_job *job);
+
+/* ---- owner.c ---- */
+
+int dpm_serve(dpm_job *job, const dpm_order *proposal);
+
+/* Whether a spawn has settled. Also keeps the reserve topped up. */
+bool dpm_tend_spawns(dpm_job *job);
+
+/* Spawn `count` processes of `command` straight into the world. */
+int dpm_spawn_members(dpm_job *job, const char *const *command, int count,
+                      const char *const *names);
+void dpm_dismiss_batch(dpm_job *job);
+
+/* ---- votes.c ---- */
+
+int dpm_votes_open(dpm_votes *votes);
+void dpm_votes_close(dpm_votes *votes);
+uint64_t dpm_hash(const void *data, size_t size, uint64_t hash);
+
+/* The vote that rides along with the steps. */
+int dpm_post_step_vote(dpm_job *job, int flags, int interval);
+int dpm_finish_step_vote(dpm_job *job);
+
+/* Check that all members make the same `call`, spelled "name(arguments)", at the
+ * same step. `details` digests what the text leaves out. If one has a `problem`,
+ * all return the first such member's. The vote is in job->votes.result. */
+int dpm_agree(dpm_job *job, const char *call, uint64_t details, int problem, double longest);
+
+/* Wait until every member has stopped stepping and nothing of dpm's is in flight.
+ * Returns the error that stopped the world, if any, alike on all. */
+int dpm_settle(dpm_job *job, const char *why);
+
+/* ---- watch.c ---- */
+
+/* Stop the world with this thread's message, and return `code`. */
+int dpm_raise_alarm(dpm_job *job, int code);
+
+/* This member has broken out of its loop. */
+void dpm_report_break(dpm_job *job);
+
+/* Whether the previous rank broke out in the step that this member is still in. */
+bool dpm_is_left_behind(dpm_job *job);
+
+/* Stop the world because this member, left behind, waits in vain. */
+void dpm_give_up_waiting(dpm_job *job);
+
+void dpm_watch_start(dpm_job *job);
+int dpm_watch_settle(dpm_job *job, bool *sending);
+void dpm_watch_stop(dpm_job *job);
+
+/* ---- plan.c ---- */
+
+/* DPM_ERR_ARGUMENT if that rank may not leave when `staying` would be left. */
+int dpm_check_removal(const dpm_job *job, int rank, int staying);
+bool dpm_change_is_due(const dpm_job *job);
+
+/* Act on the flags of a step vote. Collective over the world. */
+int dpm_update_plan(dpm_job *job, int flags);
+
+/* Who speaks to the owner for the world. */
+int dpm_world_asker(const dpm_job *job);
+
+/* Warn of what was asked and will now not happen. */
+void dpm_give_up_requests(dpm_job *job, bool ending);
+
+/* ---- steps.c ---- */
+
+/* Start the loop `call`, whose next step is `step`. Collective over the world. */
+int dpm_open_loop(dpm_job *job, const char *call, int64_t step, bool resuming, double longest);
+
+/* Whether the next dpm_job_step will communicate. */
+static inline bool dpm_step_votes(const dpm_job *job)
+{
+    return job->votes.countdown <= 1;
+}
+
+/* Forget the last generation's steps and votes. */
+void dpm_begin_generation(dpm_job *job);
+
+/* DPM_OK if this process is a member of a world that has not stopped. */
+int dpm_require_member(dpm_job *job, const char *call);
+
+#endif

@@ -1,0 +1,171 @@
+/* Any process may propose; the owner alone gives orders. MPI keeps one sender's
+ * messages in order, so every process sees the same changes in the same order. */
+#include "job.h"
+#include "wait.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static int send_to(dpm_job *job, const dpm_order *order, int first, int end, int tag)
+{
+    size_t size = sizeof *order + order->list_bytes;
+    char *packed = malloc(size);
+    if (!packed)
+        return dpm_no_memory();
+    memcpy(packed, order, sizeof *order);
+    if (order->list_bytes)
+        memcpy(packed + sizeof *order, order->list, order->list_bytes);
+    dpm_requests sends = {0};
+    int status = DPM_OK;
+    for (int peer = first; peer < end && status == DPM_OK; peer++)
+        status = dpm_post(&sends, DPM_SEND, dpm_contiguous(packed, size), peer, tag, job->pool);
+    for (int peer = first; peer < end; peer++)
+        dpm_ring(&job->bell, &job->self, &job->processes[peer]);
+    if (status == DPM_OK)
+        status = dpm_requests_finish(&sends);
+    dpm_requests_free(&sends);
+    free(packed);
+    return status;
+}
+
+int dpm_send_order(dpm_job *job, const dpm_order *order, int pool_rank)
+{
+    if (pool_rank >= 0)
+        return send_to(job, order, pool_rank, pool_rank + 1, DPM_TAG_ORDER);
+    return send_to(job, order, DPM_OWNER + 1, job->shared.process_count, DPM_TAG_ORDER);
+}
+
+int dpm_propose(dpm_job *job, const dpm_order *proposal)
+{
+    if (dpm_is_owner(job))
+        return dpm_serve(job, proposal);
+    job->proposal_balance++;
+    return send_to(job, proposal, DPM_OWNER, DPM_OWNER + 1, DPM_TAG_PROPOSAL);
+}
+
+static int obey_change(dpm_job *job, const dpm_order *order)
+{
+    job->plan.size = job->plan.leaver_count = 0;
+    job->plan.awaited = order->awaited;
+    DPM_TRY(dpm_reassign(job, order->list, (int)(order->list_bytes / sizeof(dpm_assignment)),
+                         order->by_notice));
+    return order->by_notice && job->state == DPM_MOVING ? dpm_job_commit(job, NULL) : DPM_OK;
+}
+
+int dpm_obey(dpm_job *job, const dpm_order *order)
+{
+    job->has_news = order->kind == DPM_ORDER_NEWS;
+    job->news_sent = false;
+    job->more_orders = order->kind == DPM_ORDER_ADMIT && order->by_notice;
+    if (order->kind == DPM_ORDER_ADMIT)
+        return dpm_accept(job, "", NULL, 0);
+    if (order->kind == DPM_ORDER_END)
+        job->state = DPM_ENDED;
+    if (order->kind != DPM_ORDER_CHANGE && order->kind != DPM_ORDER_ANSWER)
+        return DPM_OK;
+    if (order->asker == job->asker) {
+        job->asker = -1;
+        job->answer = order->status;
+        if (order->status != DPM_OK)
+            dpm_set_message("%s", (const char *)order->list);
+    }
+    return order->kind == DPM_ORDER_CHANGE ? obey_change(job, order) : DPM_OK;
+}
+
+/* Move a message that has come for this process to the end of the backlog. */
+static int receive(dpm_job *job, bool *found)
+{
+    dpm_expected expected = {.comm = job->pool, .source = DPM_OWNER, .tag = DPM_TAG_ORDER};
+    if (dpm_is_owner(job))
+        expected = (dpm_expected){.comm = job->pool, MPI_ANY_SOURCE, DPM_TAG_PROPOSAL};
+    DPM_TRY(dpm_test_arrival(&expected, found));
+    if (!*found)
+        return DPM_OK;
+    int size = 0;
+    MPI_Get_count(&expected.status, MPI_BYTE, &size);
+    char *room = dpm_text_append(&job->backlog, (size_t)size);
+    if (!room)
+        return dpm_no_memory();
+    job->proposal_balance -= dpm_is_owner(job);
+    return DPM_MPI(MPI_Recv(room, size, MPI_BYTE, expected.status.MPI_SOURCE, expected.tag,
+                            job->pool, MPI_STATUS_IGNORE));
+}
+
+/* A parked owner is in no vote, so it tells the world's rank 0 of a spawn. */
+static int send_news(dpm_job *job)
+{
+    if (job->state != DPM_PARKED || job->news_sent || !dpm_tend_spawns(job))
+        return DPM_OK;
+    job->news_sent = true;
+    return dpm_send_order(job, &(dpm_order){.kind = DPM_ORDER_NEWS}, job->world[0]);
+}
+
+int dpm_pump(dpm_job *job, bool *handled)
+{
+    *handled = job->backlog != NULL;
+    if (!*handled)
+        DPM_TRY(receive(job, handled));
+    if (!job->backlog)
+        return dpm_is_owner(job) ? send_news(job) : DPM_OK;
+    dpm_text *message = job->backlog;
+    job->backlog = message->next;
+    dpm_order order;
+    memcpy(&order, message->text, sizeof order);
+    order.list = message->text + sizeof order;
+    int status = dpm_is_owner(job) ? dpm_serve(job, &order) : dpm_obey(job, &order);
+    free(message);
+    return status;
+}
+
+typedef struct {
+    dpm_job *job;
+    bool (*until)(const dpm_job *);
+} pumping;
+
+static int test_pumped(void *subject, bool *done)
+{
+    pumping *goal = subject;
+    for (bool handled = true; !(*done = goal->until(goal->job)) && handled;)
+        DPM_TRY(dpm_pump(goal->job, &handled));
+    return DPM_OK;
+}
+
+int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, double deadline)
+{
+    pumping goal = {job, until};
+    return dpm_wait(&(dpm_waiting){.test = test_pumped,
+                                   .subject = &goal,
+                                   .patience = soon ? DPM_DOZE : DPM_SLEEP,
+                                   .deadline = deadline,
+                                   .bell = &job->bell});
+}
+
+static bool is_answered(const dpm_job *job)
+{
+    return job->asker < 0 || job->state == DPM_EXITED || job->state == DPM_ENDED;
+}
+
+int dpm_consult(dpm_job *job, const dpm_order *proposal)
+{
+    job->asker = proposal->asker;
+    job->answer = DPM_OK;
+    if (proposal->asker == job->self.id)
+        DPM_TRY(dpm_propose(job, proposal));
+    DPM_TRY(dpm_pump_until(job, is_answered, true, 0));
+    return job->answer;
+}
+
+int dpm_flush_proposals(dpm_job *job)
+{
+    /* Those who have not polled yet may be long, so this is also where to nap. */
+    int in_flight = 0;
+    MPI_Request request;
+    DPM_TRY(DPM_MPI(MPI_Iallreduce(&job->proposal_balance, &in_flight, 1, MPI_INT, MPI_SUM,
+                                   job->pool, &request)));
+    DPM_TRY(dpm_wait(
+        &(dpm_waiting){.test = dpm_test_request, .subject = &request, .patience = DPM_DOZE}));
+    for (bool found = false; dpm_is_owner(job) && in_flight > 0; in_flight -= found)
+        DPM_TRY(receive(job, &found));
+    job->proposal_balance = 0;
+    return DPM_OK;
+}

@@ -1,0 +1,251 @@
+/* The owner's decisions: what to spawn, whom to admit, and who takes which role. */
+#include "job.h"
+#include "runtime.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int issue(dpm_job *job, const dpm_order *order)
+{
+    DPM_TRY(dpm_send_order(job, order, -1));
+    return dpm_obey(job, order);
+}
+
+static int answer(dpm_job *job, int asker, int status)
+{
+    const char *message = status == DPM_OK ? "" : dpm_error_message();
+    return issue(job, &(dpm_order){.kind = DPM_ORDER_ANSWER,
+                                   .asker = asker,
+                                   .status = status,
+                                   .list = message,
+                                   .list_bytes = strlen(message) + 1});
+}
+
+static int admit(dpm_job *job, dpm_batch *batch, const dpm_process *newcomers, int count,
+                 const char *const *names, bool by_notice)
+{
+    char port[MPI_MAX_PORT_NAME];
+    DPM_TRY(DPM_MPI(MPI_Open_port(MPI_INFO_NULL, port)));
+    DPM_TRY(dpm_batch_tell(batch, port));
+    DPM_TRY(dpm_send_order(job, &(dpm_order){.kind = DPM_ORDER_ADMIT, .by_notice = by_notice}, -1));
+    dpm_process *named = malloc((size_t)count * sizeof *named);
+    if (!named)
+        return dpm_no_memory();
+    for (int i = 0; i < count; i++) {
+        named[i] = newcomers[i];
+        named[i].id = job->shared.next_id++;
+        if (names)
+            snprintf(named[i].name, sizeof named[i].name, "%s", names[i]);
+        else
+            snprintf(named[i].name, sizeof named[i].name, "member-%d", named[i].id);
+    }
+    job->more_orders = by_notice;
+    int status = dpm_accept(job, port, named, count);
+    free(named);
+    DPM_TRY(status);
+    MPI_Close_port(port);
+    dpm_batch_free(batch);
+    return DPM_OK;
+}
+
+/* Wait for the running batch, and admit it if it is `wanted`. */
+static int collect(dpm_job *job, bool wanted)
+{
+    dpm_batch *batch = job->batch;
+    const dpm_process *newcomers = NULL;
+    int count = 0;
+    job->batch = NULL;
+    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
+    if (wanted)
+        return admit(job, batch, newcomers, count, NULL, false);
+    DPM_TRY(dpm_batch_tell(batch, ""));
+    dpm_batch_free(batch);
+    return DPM_OK;
+}
+
+void dpm_dismiss_batch(dpm_job *job)
+{
+    if (job->batch && collect(job, false) != DPM_OK)
+        dpm_warn(job, "a spawn that the job no longer needed failed: %s", dpm_error_message());
+}
+
+static int start_batch(dpm_job *job, int count, const char *hosts)
+{
+    if (!job->command)
+        return dpm_fail(DPM_ERR_SPAWN, "too few processes are parked, and the owner has set no "
+                                       "command to spawn");
+    return dpm_batch_start((const char *const *)job->command, count, hosts, job->greeting,
+                           &job->bell, &job->batch);
+}
+
+static void give_up_reserve(dpm_job *job)
+{
+    dpm_warn(job, "the job goes on without spare processes: %s", dpm_error_message());
+    job->reserve = 0;
+}
+
+bool dpm_tend_spawns(dpm_job *job)
+{
+    int missing = job->reserve - (job->shared.process_count - job->size);
+    if (!job->batch && missing > 0 && start_batch(job, missing, "") != DPM_OK)
+        give_up_reserve(job);
+    return job->batch && dpm_batch_is_settled(job->batch);
+}
+
+int dpm_job_set_command(dpm_job *job, const char *const *command, int reserve)
+{
+    if (!job || !command || !command[0] || reserve < 0)
+        return dpm_fail(DPM_ERR_ARGUMENT, "%s needs a job, a program and a reserve of 0 or more",
+                        __func__);
+    if (!dpm_is_owner(job))
+        return DPM_OK;
+    char **copy = dpm_copy_command(command);
+    if (!copy)
+        return dpm_no_memory();
+    free((void *)job->command);
+    job->command = copy;
+    job->reserve = reserve;
+    dpm_tend_spawns(job);
+    return DPM_OK;
+}
+
+static int provide(dpm_job *job, int needed, bool wait, const char *hosts)
+{
+    for (;;) {
+        int missing = needed - dpm_count_parked(job, hosts);
+        if (!job->batch && missing > 0)
+            DPM_TRY(start_batch(job, missing, hosts));
+        if (!job->batch || !((wait && missing > 0) || dpm_batch_is_settled(job->batch)))
+            return DPM_OK;
+        int status = collect(job, missing > 0 || dpm_count_parked(job, "") - needed < job->reserve);
+        if (status != DPM_ERR_SPAWN || missing > 0)
+            DPM_TRY(status);
+        else
+            give_up_reserve(job);
+    }
+}
+
+static dpm_role leavers_role(dpm_job *job, int pool_rank)
+{
+    const dpm_process *process = &job->processes[pool_rank];
+    bool launched = process->launch_rank >= 0;
+    if (pool_rank == DPM_OWNER || job->shared.leavers == DPM_LEAVERS_PARK ||
+        (launched && job->shared.leavers == DPM_LEAVERS_AUTO))
+        return DPM_PARKS;
+    if (dpm_can_exit_early() && (!launched || job->shared.launchers_can_exit))
+        return DPM_EXITS;
+    dpm_warn(job, "%s parks instead of exiting: %s", process->name,
+             dpm_can_exit_early() ? "the job has only a part of MPI_COMM_WORLD, and the rest would "
+                                    "wait for it in MPI_Finalize"
+                                  : "this MPI cannot finalise one process before the others");
+    return DPM_PARKS;
+}
+
+static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment *roles)
+{
+    const int *leavers = proposal->list;
+    int listed = (int)(proposal->list_bytes / sizeof *leavers), count = 0, size = job->size;
+    for (int i = 0; i < listed; i++, size--) {
+        int pool_rank = dpm_pool_rank_of(job, leavers[i]);
+        roles[count++] = (dpm_assignment){pool_rank, leavers_role(job, pool_rank)};
+    }
+    for (int rank = job->size - 1; size > proposal->size; rank--) {
+        int i = 0;
+        while (i < listed && roles[i].pool_rank != job->world[rank])
+            i++;
+        if (i < listed)
+            continue;
+        roles[count++] = (dpm_assignment){job->world[rank], leavers_role(job, job->world[rank])};
+        size--;
+    }
+    /* Launch processes come first in the pool, and talk through shared memory. */
+    int spares = 0;
+    bool trims = job->shared.leavers != DPM_LEAVERS_PARK && proposal->awaited.size == 0 &&
+                 dpm_can_exit_early();
+    for (int i = 0; i < job->shared.process_count; i++) {
+        const dpm_process *process = &job->processes[i];
+        if (process->rank >= 0)
+            continue;
+        if (size < proposal->size && dpm_is_on(process, proposal->awaited.hosts)) {
+            roles[count++] = (dpm_assignment){i, DPM_JOINS};
+            size++;
+        } else if (++spares > job->reserve && trims && process->launch_rank < 0 &&
+                   !process->has_served) {
+            roles[count++] = (dpm_assignment){i, DPM_EXITS}; /* spawned for a superseded resize */
+        }
+    }
+    return count;
+}
+
+static int change(dpm_job *job, const dpm_order *proposal)
+{
+    dpm_assignment *roles = malloc((size_t)job->shared.process_count * sizeof *roles);
+    if (!roles)
+        return dpm_no_memory();
+    dpm_order order = *proposal;
+    order.kind = DPM_ORDER_CHANGE;
+    order.list_bytes = (size_t)assign_roles(job, proposal, roles) * sizeof *roles;
+    order.list = roles;
+    int status = issue(job, &order);
+    free(roles);
+    return status;
+}
+
+static int end_if_all_closed(dpm_job *job)
+{
+    for (int rank = 0; rank < job->size; rank++)
+        if (!job->processes[job->world[rank]].has_closed)
+            return DPM_OK;
+    return issue(job, &(dpm_order){.kind = DPM_ORDER_END});
+}
+
+static int evict(dpm_job *job, const dpm_order *proposal)
+{
+    int pool_rank = dpm_pool_rank_of(job, *(const int *)proposal->list);
+    if (pool_rank < 0 || job->processes[pool_rank].rank < 0)
+        return answer(job, proposal->asker, DPM_OK); /* it has left already */
+    int status = dpm_check_removal(job, job->processes[pool_rank].rank, job->size - 1);
+    if (status != DPM_OK)
+        return answer(job, proposal->asker, status);
+    dpm_order smaller = *proposal;
+    smaller.size = job->size - 1;
+    DPM_TRY(change(job, &smaller));
+    return end_if_all_closed(job);
+}
+
+int dpm_serve(dpm_job *job, const dpm_order *proposal)
+{
+    if (proposal->kind == DPM_PROPOSE_SPARES)
+        return answer(job, proposal->asker,
+                      provide(job, proposal->size, proposal->wait, proposal->awaited.hosts));
+    if (proposal->kind == DPM_PROPOSE_CHANGE)
+        return change(job, proposal);
+    if (proposal->kind == DPM_PROPOSE_EVICT)
+        return evict(job, proposal);
+    int pool_rank = dpm_pool_rank_of(job, proposal->asker);
+    if (pool_rank >= 0)
+        job->processes[pool_rank].has_closed = true;
+    return end_if_all_closed(job);
+}
+
+int dpm_spawn_members(dpm_job *job, const char *const *command, int count, const char *const *names)
+{
+    dpm_batch *batch = NULL;
+    const dpm_process *newcomers = NULL;
+    DPM_TRY(dpm_batch_start(command, count, "", job->greeting, &job->bell, &batch));
+    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
+    DPM_TRY(admit(job, batch, newcomers, count, names, true));
+    dpm_assignment *roles = malloc((size_t)count * sizeof *roles);
+    if (!roles)
+        return dpm_no_memory();
+    for (int i = 0; i < count; i++)
+        roles[i] = (dpm_assignment){job->shared.process_count - count + i, DPM_JOINS};
+    int status = issue(job, &(dpm_order){.kind = DPM_ORDER_CHANGE,
+                                         .asker = DPM_OWNER,
+                                         .by_notice = true,
+                                         .list = roles,
+                                         .list_bytes = (size_t)count * sizeof *roles});
+    free(roles);
+    return status;
+}

@@ -1,0 +1,188 @@
+#include "runtime.h"
+
+#include "error.h"
+#include "wait.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+
+enum { DEPARTURES_KEPT = 256 };
+static const double departure_seconds = 3;
+
+/* These describe the process, so they outlive every job. */
+static pthread_mutex_t departures_lock = PTHREAD_MUTEX_INITIALIZER;
+static int departures[DEPARTURES_KEPT], departure_count;
+static MPI_Group exited_launchers;
+static bool has_exited_launchers;
+
+int dpm_init(int *argc, char ***argv)
+{
+    int initialised = 0, provided = 0;
+    dpm_configure();
+    MPI_Initialized(&initialised);
+    if (initialised)
+        return DPM_OK;
+    return DPM_MPI(MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &provided));
+}
+
+const char *dpm_mpi_path(void)
+{
+    Dl_info library;
+    void *function = dlsym(RTLD_DEFAULT, "PMPI_Init");
+    return function && dladdr(function, &library) ? library.dli_fname : "";
+}
+
+/* Open MPI exports these names but declares them in no installed header. */
+static void *mpi_symbol(const char *name)
+{
+    return dlsym(RTLD_DEFAULT, name);
+}
+
+int dpm_require_mpi(void)
+{
+    int initialised = 0, finalised = 0;
+    MPI_Initialized(&initialised);
+    MPI_Finalized(&finalised);
+    if (initialised && !finalised)
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_USAGE, "MPI is %s", finalised ? "finalised" : "not initialised");
+}
+
+static bool holds_exited_launcher(MPI_Comm comm)
+{
+    MPI_Group group, gone;
+    int count = 0;
+    if (!has_exited_launchers)
+        return false;
+    MPI_Comm_group(comm, &group);
+    MPI_Group_intersection(group, exited_launchers, &gone);
+    MPI_Group_size(gone, &count);
+    if (count > 0)
+        MPI_Group_free(&gone);
+    MPI_Group_free(&group);
+    return count > 0;
+}
+
+int dpm_require_intracomm(MPI_Comm comm)
+{
+    int inter = 0;
+    DPM_TRY(dpm_require_mpi());
+    if (comm == MPI_COMM_NULL)
+        return dpm_fail(DPM_ERR_ARGUMENT, "the communicator is null: it was freed, or this "
+                                          "process is not in it");
+    DPM_TRY(DPM_MPI(MPI_Comm_test_inter(comm, &inter)));
+    if (inter)
+        return dpm_fail(DPM_ERR_ARGUMENT, "dpm needs an intracommunicator; merge this "
+                                          "intercommunicator first");
+    if (holds_exited_launcher(comm))
+        return dpm_fail(DPM_ERR_USAGE, "some processes of this communicator exited when they left "
+                                       "an earlier job; let them park (leavers=\"auto\") instead");
+    return DPM_OK;
+}
+
+bool dpm_has_threads(void)
+{
+    int provided = 0;
+    MPI_Query_thread(&provided);
+    return provided == MPI_THREAD_MULTIPLE;
+}
+
+/* Runs at the start of MPI_Finalize. If two or more communicators that span
+ * spawns were never freed, Open MPI would go on to exchange messages with all
+ * their members, and hang on those that have exited or are still computing. */
+static int before_finalize(MPI_Comm comm, int key, void *value, void *extra)
+{
+    (void)comm, (void)key, (void)value, (void)extra;
+    int *spanning = mpi_symbol("ompi_comm_num_dyncomm");
+    if (spanning)
+        *spanning = 0;
+    dpm_await_departures(); /* a singleton's exit takes its runtime from under them */
+    return MPI_SUCCESS;
+}
+
+void dpm_prepare_for_spawns(void)
+{
+    static bool prepared;
+    if (prepared)
+        return;
+    prepared = true;
+
+    /* The launcher did not count the spawns, which may outnumber the cores. */
+    bool (*set_yield)(bool) = NULL;
+    *(void **)&set_yield = mpi_symbol("opal_progress_set_yield_when_idle");
+    if (set_yield && !getenv("OMPI_MCA_mpi_yield_when_idle"))
+        set_yield(true);
+
+    int key = MPI_KEYVAL_INVALID;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, before_finalize, &key, NULL);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    MPI_Comm_free_keyval(&key);
+}
+
+bool dpm_can_exit_early(void)
+{
+    return mpi_symbol("ompi_async_mpi_finalize") != NULL;
+}
+
+void dpm_allow_early_exit(void)
+{
+    bool *skips_fence = mpi_symbol("ompi_async_mpi_finalize");
+    if (skips_fence)
+        *skips_fence = true;
+}
+
+static int test_departed(void *unused, bool *done)
+{
+    (void)unused;
+    pthread_mutex_lock(&departures_lock);
+    while (departure_count > 0 && kill(departures[departure_count - 1], 0) != 0)
+        departure_count--;
+    *done = departure_count == 0;
+    pthread_mutex_unlock(&departures_lock);
+    return DPM_OK;
+}
+
+void dpm_note_departure(int pid)
+{
+    pthread_mutex_lock(&departures_lock);
+    if (departure_count == DEPARTURES_KEPT)
+        departure_count--;
+    departures[departure_count++] = pid;
+    pthread_mutex_unlock(&departures_lock);
+}
+
+void dpm_await_departures(void)
+{
+    dpm_waiting waiting = {.test = test_departed,
+                           .patience = DPM_SLEEP,
+                           .deadline = dpm_seconds() + departure_seconds};
+    if (dpm_wait(&waiting) == DPM_OK)
+        return;
+    pthread_mutex_lock(&departures_lock);
+    departure_count = 0; /* programs with work of their own after the job */
+    pthread_mutex_unlock(&departures_lock);
+}
+
+int dpm_note_launch_exit(int world_rank)
+{
+    MPI_Group world, one, all;
+    DPM_TRY(DPM_MPI(MPI_Comm_group(MPI_COMM_WORLD, &world)));
+    MPI_Group_incl(world, 1, &world_rank, &one);
+    MPI_Group_union(has_exited_launchers ? exited_launchers : MPI_GROUP_EMPTY, one, &all);
+    if (has_exited_launchers)
+        MPI_Group_free(&exited_launchers);
+    exited_launchers = all;
+    has_exited_launchers = true;
+    MPI_Group_free(&one);
+    MPI_Group_free(&world);
+    return DPM_OK;
+}
+
+double dpm_setting_seconds(const char *name, double otherwise)
+{
+    const char *text = getenv(name);
+    double seconds = text ? strtod(text, NULL) : 0;
+    return seconds > 0 ? seconds : otherwise;
+}

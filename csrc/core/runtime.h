@@ -1,0 +1,47 @@
+/* What dpm must know and set about the MPI library in this process. Everything
+ * specific to Open MPI's insides is here. */
+#ifndef DPM_RUNTIME_H
+#define DPM_RUNTIME_H
+
+#include "dpm.h"
+
+#include <stdbool.h>
+
+/* Choose defaults through the environment. Has effect only before MPI_Init. */
+void dpm_configure(void);
+
+/* The file of the loaded MPI library, or "". */
+const char *dpm_mpi_path(void);
+
+/* DPM_ERR_USAGE unless MPI is initialised and not finalised. */
+int dpm_require_mpi(void);
+
+/* The same, and DPM_ERR_ARGUMENT unless `comm` is an intracommunicator. */
+int dpm_require_intracomm(MPI_Comm comm);
+
+/* DPM_ERR_SPAWN if MPI started with settings under which a spawn may crash. */
+int dpm_require_spawn_settings(void);
+
+bool dpm_has_threads(void);
+
+/* Get ready for communicators that span spawns. */
+void dpm_prepare_for_spawns(void);
+
+/* Whether a process can finalise before the rest of its launch, and make it so.
+ * Every process of that launch must then make the same call. */
+bool dpm_can_exit_early(void);
+void dpm_allow_early_exit(void);
+
+/* Remember a spawned process on this host that is on its way out, and wait, for
+ * a bounded time, until all such are gone. */
+void dpm_note_departure(int pid);
+void dpm_await_departures(void);
+
+/* Remember that this rank of MPI_COMM_WORLD has exited. dpm_require_intracomm
+ * then refuses every communicator that holds it. */
+int dpm_note_launch_exit(int world_rank);
+
+/* Seconds from the environment variable `name`, if it holds a positive number. */
+double dpm_setting_seconds(const char *name, double otherwise);
+
+#endif

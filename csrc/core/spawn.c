@@ -1,0 +1,344 @@
+#include "spawn.h"
+
+#include "error.h"
+#include "runtime.h"
+#include "transfer.h"
+#include "wait.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
+static const double default_timeout_seconds = 120;
+
+typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
+
+struct dpm_batch {
+    char **command, program[PATH_MAX], hosts[DPM_HOST_BYTES];
+    int count;
+    dpm_greeting greeting;
+    const dpm_bell *bell;
+    dpm_process owner;
+    double timeout_seconds, deadline;
+
+    bool threaded;
+    pthread_t thread;
+    _Atomic batch_stage stage;
+
+    MPI_Comm children;
+    int status;
+    char message[DPM_MESSAGE_BYTES];
+    dpm_process newcomers[];
+};
+
+typedef struct {
+    dpm_process process;
+    char problem[DPM_MESSAGE_BYTES];
+} hello;
+
+dpm_process dpm_this_process(const dpm_bell *bell)
+{
+    dpm_process process;
+    memset(&process, 0, sizeof process); /* the padding is sent too */
+    process.pid = (int)getpid();
+    process.rank = process.launch_rank = -1;
+    process.bell = bell->address;
+    gethostname(process.host, sizeof process.host - 1);
+    return process;
+}
+
+void dpm_ring(const dpm_bell *bell, const dpm_process *self, const dpm_process *other)
+{
+    if (strcmp(self->host, other->host) == 0)
+        dpm_bell_ring(bell, &other->bell);
+}
+
+char **dpm_copy_command(const char *const *command)
+{
+    size_t count = 0, bytes = 0;
+    while (command[count])
+        bytes += strlen(command[count++]) + 1;
+    char **copy = (char **)malloc((count + 1) * sizeof *copy + bytes);
+    if (!copy)
+        return NULL;
+    char *text = (char *)(copy + count + 1);
+    for (size_t i = 0; i < count; i++) {
+        copy[i] = text;
+        text = stpcpy(text, command[i]) + 1;
+    }
+    copy[count] = NULL;
+    return copy;
+}
+
+static bool is_executable(const char *path)
+{
+    struct stat file;
+    return stat(path, &file) == 0 && S_ISREG(file.st_mode) && access(path, X_OK) == 0;
+}
+
+static bool find_in(const char *folder, int length, const char *name, const char *cwd,
+                    char program[PATH_MAX])
+{
+    bool absolute = length ? folder[0] == '/' : name[0] == '/';
+    int needed = snprintf(program, PATH_MAX, "%s%s%.*s%s%s", absolute ? "" : cwd,
+                          absolute ? "" : "/", length, folder, length ? "/" : "", name);
+    return needed < PATH_MAX && is_executable(program);
+}
+
+/* A launch that fails inside MPI spoils the job's exit status, even if handled. */
+static int find_program(const char *name, char program[PATH_MAX])
+{
+    char cwd[PATH_MAX];
+    if (!getcwd(cwd, sizeof cwd))
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn from the working directory: %s",
+                        strerror(errno));
+    const char *path = strchr(name, '/') ? NULL : getenv("PATH");
+    while (path && *path) {
+        size_t length = strcspn(path, ":");
+        if (find_in(path, (int)length, name, cwd, program))
+            return DPM_OK;
+        path += length + (path[length] == ':');
+    }
+    if (find_in("", 0, name, cwd, program))
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", name,
+                    access(program, F_OK) == 0 ? "it is not an executable file"
+                                               : "there is no such program");
+}
+
+static int launch(dpm_batch *batch)
+{
+    MPI_Comm self;
+    MPI_Info info;
+    dpm_await_departures(); /* Open MPI 4.1 can hang on a spawn while others finalise */
+    DPM_TRY(DPM_MPI(MPI_Comm_dup(MPI_COMM_SELF, &self)));
+    MPI_Comm_set_errhandler(self, MPI_ERRORS_RETURN);
+    MPI_Info_create(&info);
+#ifdef OPEN_MPI
+    /* A spawn without a free slot ruins the job, and slots are freed late. */
+    MPI_Info_set(info, "map_by", "slot:OVERSUBSCRIBE");
+    MPI_Info_set(info, "bind_to", "none");
+#endif
+    if (batch->hosts[0] && strcmp(batch->hosts, batch->owner.host) != 0)
+        MPI_Info_set(info, "host", batch->hosts);
+    int status = DPM_MPI(MPI_Comm_spawn(batch->program, batch->command + 1, batch->count, info, 0,
+                                        self, &batch->children, MPI_ERRCODES_IGNORE));
+    MPI_Info_free(&info);
+    MPI_Comm_free(&self);
+    if (status != DPM_OK)
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", batch->program,
+                        dpm_error_message());
+    MPI_Comm_set_errhandler(batch->children, MPI_ERRORS_RETURN);
+    return DPM_OK;
+}
+
+static int announce_parts(const dpm_batch *batch, int count)
+{
+    for (int child = 0; child < batch->count; child++)
+        DPM_TRY(DPM_MPI(MPI_Send(&count, 1, MPI_INT, child, TAG_GREETING, batch->children)));
+    return DPM_OK;
+}
+
+static int greet(const dpm_batch *batch)
+{
+    DPM_TRY(announce_parts(batch, batch->greeting.count));
+    for (int i = 0; i < batch->greeting.count; i++) {
+        dpm_bytes part = batch->greeting.parts[i];
+        DPM_TRY(dpm_broadcast(&part.size, sizeof part.size, MPI_ROOT, batch->children));
+        DPM_TRY(dpm_broadcast(part.data, part.size, MPI_ROOT, batch->children));
+    }
+    return DPM_OK;
+}
+
+static int timed_out(const dpm_batch *batch, const char *goal)
+{
+    return dpm_fail(DPM_ERR_SPAWN,
+                    "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
+                    batch->program, goal, batch->timeout_seconds);
+}
+
+static int hear_hellos(dpm_batch *batch)
+{
+    int status = DPM_OK;
+    hello reply;
+    for (int child = 0; child < batch->count; child++) {
+        dpm_expected expected = {.comm = batch->children, .source = child, .tag = TAG_HELLO};
+        dpm_waiting waiting = {.test = dpm_test_arrival,
+                               .subject = &expected,
+                               .patience = DPM_SLEEP,
+                               .deadline = batch->deadline};
+        if (dpm_wait(&waiting) != DPM_OK)
+            return timed_out(batch, "join the job");
+        DPM_TRY(DPM_MPI(MPI_Recv(&reply, sizeof reply, MPI_BYTE, child, TAG_HELLO, batch->children,
+                                 MPI_STATUS_IGNORE)));
+        batch->newcomers[child] = reply.process;
+        if (reply.problem[0] && status == DPM_OK)
+            status = dpm_fail(DPM_ERR_SPAWN, "a new process on %s could not start:\n%s",
+                              reply.process.host, reply.problem);
+    }
+    if (status != DPM_OK && dpm_batch_tell(batch, "") == DPM_OK)
+        MPI_Comm_disconnect(&batch->children);
+    return status;
+}
+
+static void release(dpm_batch *batch)
+{
+    free((void *)batch->command);
+    free(batch);
+}
+
+static void *prepare(void *subject)
+{
+    dpm_batch *batch = subject;
+    int status = launch(batch);
+    batch_stage launching = LAUNCHING;
+    if (!atomic_compare_exchange_strong(&batch->stage, &launching, PREPARING)) {
+        if (status == DPM_OK && announce_parts(batch, DISMISSED) == DPM_OK)
+            MPI_Comm_disconnect(&batch->children);
+        release(batch);
+        return NULL;
+    }
+    if (status == DPM_OK)
+        status = greet(batch);
+    if (status == DPM_OK)
+        status = hear_hellos(batch);
+    batch->status = status == DPM_OK ? DPM_OK : DPM_ERR_SPAWN;
+    snprintf(batch->message, sizeof batch->message, "%s", dpm_error_message());
+    atomic_store(&batch->stage, SETTLED);
+    dpm_ring(batch->bell, &batch->owner, &batch->owner);
+    return NULL;
+}
+
+int dpm_batch_start(const char *const *command, int count, const char *hosts, dpm_greeting greeting,
+                    const dpm_bell *bell, dpm_batch **batch)
+{
+    DPM_TRY(dpm_require_spawn_settings());
+    dpm_batch *made = calloc(1, sizeof *made + (size_t)count * sizeof(dpm_process));
+    if (!made)
+        return dpm_no_memory();
+    made->command = dpm_copy_command(command);
+    int status = made->command ? find_program(command[0], made->program) : dpm_no_memory();
+    if (status != DPM_OK) {
+        release(made);
+        return status;
+    }
+    snprintf(made->hosts, sizeof made->hosts, "%s", hosts);
+    made->count = count;
+    made->greeting = greeting;
+    made->bell = bell;
+    made->owner = dpm_this_process(bell);
+    made->timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
+    made->deadline = dpm_seconds() + made->timeout_seconds;
+    dpm_prepare_for_spawns();
+    made->threaded = dpm_has_threads() && pthread_create(&made->thread, NULL, prepare, made) == 0;
+    *batch = made;
+    if (!made->threaded)
+        prepare(made);
+    return DPM_OK;
+}
+
+bool dpm_batch_is_settled(const dpm_batch *batch)
+{
+    batch_stage stage = atomic_load(&batch->stage);
+    return stage == SETTLED || (stage == LAUNCHING && dpm_seconds() > batch->deadline);
+}
+
+static int test_settled(void *batch, bool *done)
+{
+    *done = dpm_batch_is_settled(batch);
+    return DPM_OK;
+}
+
+int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
+{
+    dpm_wait(&(dpm_waiting){
+        .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .bell = batch->bell});
+    /* MPI_Comm_spawn cannot be cancelled, so a late batch is left to its thread. */
+    pthread_t thread = batch->thread;
+    int late = dpm_seconds() > batch->deadline ? timed_out(batch, "initialise MPI") : DPM_OK;
+    batch_stage launching = LAUNCHING;
+    if (atomic_compare_exchange_strong(&batch->stage, &launching, ABANDONED)) {
+        pthread_detach(thread);
+        return late;
+    }
+    if (batch->threaded)
+        pthread_join(thread, NULL);
+    if (batch->status != DPM_OK) {
+        int status = dpm_fail(DPM_ERR_SPAWN, "%s", batch->message);
+        release(batch);
+        return status;
+    }
+    *newcomers = batch->newcomers;
+    *count = batch->count;
+    return DPM_OK;
+}
+
+int dpm_batch_tell(dpm_batch *batch, const char *port)
+{
+    for (int child = 0; child < batch->count; child++) {
+        const dpm_process *newcomer = &batch->newcomers[child];
+        DPM_TRY(DPM_MPI(
+            MPI_Send(port, (int)strlen(port) + 1, MPI_CHAR, child, TAG_VERDICT, batch->children)));
+        dpm_ring(batch->bell, &batch->owner, newcomer);
+        if (!port[0] && strcmp(newcomer->host, batch->owner.host) == 0)
+            dpm_note_departure(newcomer->pid);
+    }
+    return DPM_OK;
+}
+
+void dpm_batch_free(dpm_batch *batch)
+{
+    MPI_Comm_disconnect(&batch->children);
+    release(batch);
+}
+
+int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismissed)
+{
+    double timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
+    dpm_expected expected = {.comm = parent, .source = 0, .tag = TAG_GREETING};
+    dpm_waiting waiting = {.test = dpm_test_arrival,
+                           .subject = &expected,
+                           .patience = DPM_DOZE,
+                           .deadline = dpm_seconds() + timeout_seconds};
+    if (dpm_wait(&waiting) != DPM_OK)
+        return dpm_fail(DPM_ERR_TIMEOUT, "no greeting came within %g s: was this process spawned "
+                                         "by a dpm job?", timeout_seconds);
+    int count = 0;
+    DPM_TRY(DPM_MPI(MPI_Recv(&count, 1, MPI_INT, 0, TAG_GREETING, parent, MPI_STATUS_IGNORE)));
+    *dismissed = count == DISMISSED;
+    if (count <= 0)
+        return DPM_OK;
+    greeting->parts = calloc((size_t)count, sizeof *greeting->parts);
+    if (!greeting->parts)
+        return dpm_no_memory();
+    while (greeting->count < count) {
+        dpm_bytes *part = &greeting->parts[greeting->count++];
+        DPM_TRY(dpm_broadcast(&part->size, sizeof part->size, 0, parent));
+        part->data = malloc(part->size + 1);
+        if (!part->data)
+            return dpm_no_memory();
+        DPM_TRY(dpm_broadcast(part->data, part->size, 0, parent));
+    }
+    return DPM_OK;
+}
+
+int dpm_await_verdict(MPI_Comm parent, const dpm_bell *bell, const char *problem,
+                      char port[MPI_MAX_PORT_NAME])
+{
+    hello reply = {.process = dpm_this_process(bell)};
+    snprintf(reply.problem, sizeof reply.problem, "%s", problem ? problem : "");
+    int size = (int)(offsetof(hello, problem) + strlen(reply.problem) + 1);
+    DPM_TRY(DPM_MPI(MPI_Send(&reply, size, MPI_BYTE, 0, TAG_HELLO, parent)));
+    dpm_expected expected = {.comm = parent, .source = 0, .tag = TAG_VERDICT};
+    DPM_TRY(dpm_wait(&(dpm_waiting){
+        .test = dpm_test_arrival, .subject = &expected, .patience = DPM_SLEEP, .bell = bell}));
+    return DPM_MPI(
+        MPI_Recv(port, MPI_MAX_PORT_NAME, MPI_CHAR, 0, TAG_VERDICT, parent, MPI_STATUS_IGNORE));
+}

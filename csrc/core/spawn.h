@@ -1,0 +1,71 @@
+/* Starting a batch of processes, up to the point where they can be admitted.
+ *
+ *   owner                         newcomers
+ *   MPI_Comm_spawn on itself      MPI_Init
+ *   greeting              ->      prepare
+ *                         <-      hello: ready, or why not
+ *   verdict               ->      a port to connect to, or none: exit
+ *
+ * All but the verdict runs in a thread, so the world can go on computing. */
+#ifndef DPM_SPAWN_H
+#define DPM_SPAWN_H
+
+#include "bell.h"
+#include "dpm.h"
+
+enum { DPM_NAME_BYTES = 64, DPM_HOST_BYTES = 256 };
+
+typedef struct {
+    int id, pid;
+    int rank;        /* in the world; -1 while parked */
+    int launch_rank; /* in MPI_COMM_WORLD; -1 if spawned */
+    bool has_served; /* has been in the world */
+    bool has_closed; /* known to the owner only */
+    dpm_bell_address bell;
+    char name[DPM_NAME_BYTES], host[DPM_HOST_BYTES];
+} dpm_process;
+
+/* Describe this process, as parked and spawned. */
+dpm_process dpm_this_process(const dpm_bell *bell);
+
+/* Ring `other` if it is on the host of `self`. */
+void dpm_ring(const dpm_bell *bell, const dpm_process *self, const dpm_process *other);
+
+typedef struct {
+    void *data;
+    size_t size;
+} dpm_bytes;
+
+typedef struct {
+    dpm_bytes *parts;
+    int count;
+} dpm_greeting;
+
+/* Copy a NULL-terminated command into one allocation, or return NULL. */
+char **dpm_copy_command(const char *const *command);
+
+typedef struct dpm_batch dpm_batch;
+
+/* The greeting and the bell must outlive the batch. `hosts` may be empty. */
+int dpm_batch_start(const char *const *command, int count, const char *hosts, dpm_greeting greeting,
+                    const dpm_bell *bell, dpm_batch **batch);
+
+/* Whether dpm_batch_wait would return at once. */
+bool dpm_batch_is_settled(const dpm_batch *batch);
+
+/* Wait until all are ready. After an error they are dismissed and the batch is
+ * freed. */
+int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count);
+
+/* Send the verdict to a ready batch; an empty port dismisses it. */
+int dpm_batch_tell(dpm_batch *batch, const char *port);
+
+/* Disconnect from a batch that has had its verdict, and free it. */
+void dpm_batch_free(dpm_batch *batch);
+
+/* The newcomer's side. The caller frees the greeting's parts and their list. */
+int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismissed);
+int dpm_await_verdict(MPI_Comm parent, const dpm_bell *bell, const char *problem,
+                      char port[MPI_MAX_PORT_NAME]);
+
+#endif

@@ -1,0 +1,112 @@
+/* Agreeing on a step without a barrier per step. The members post a vote at step s
+ * and wait for it at step s + K, when it has long been complete; only there do
+ * they act on it. The vote also carries the next K. Other steps cost a countdown. */
+#include "job.h"
+#include "wait.h"
+
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+
+static const double vote_seconds = 0.02;
+enum { LONGEST_INTERVAL = 1024 }; /* bounds the delay if the steps slow down */
+
+static void restart_votes(dpm_votes *votes)
+{
+    votes->interval = votes->countdown = 1;
+    votes->posted_at = dpm_seconds();
+}
+
+void dpm_begin_generation(dpm_job *job)
+{
+    job->state = DPM_ACTIVE;
+    job->loop = 0;
+    job->step = -1;
+    job->stall_seconds = 0;
+    job->plan.limit = INT_MAX;
+    snprintf(job->plan.limit_reason, sizeof job->plan.limit_reason, "MPI counts ranks in an int");
+    job->votes.used = job->votes.settled = job->votes.resuming = false;
+    job->votes.news = 0;
+    restart_votes(&job->votes);
+    dpm_watch_start(job);
+}
+
+int dpm_require_member(dpm_job *job, const char *call)
+{
+    DPM_TRY(dpm_require_state(job, DPM_ACTIVE, call));
+    return job->watch.broken == DPM_OK ? DPM_OK : dpm_job_watch(job);
+}
+
+int dpm_open_loop(dpm_job *job, const char *call, int64_t step, bool resuming, double longest)
+{
+    DPM_TRY(dpm_agree(job, call, 0, DPM_OK, longest));
+    pthread_mutex_lock(&job->watch.lock);
+    job->loop++;
+    job->step = step - 1;
+    pthread_mutex_unlock(&job->watch.lock);
+    job->votes.resuming = resuming;
+    restart_votes(&job->votes);
+    return DPM_OK;
+}
+
+static int own_flags(dpm_job *job, int *flags)
+{
+    bool handled = false;
+    if (job->self.id == dpm_world_asker(job) && !dpm_is_owner(job))
+        DPM_TRY(dpm_pump(job, &handled));
+    bool news = dpm_is_owner(job) ? dpm_tend_spawns(job) : job->has_news;
+    *flags = (news ? DPM_VOTE_NEWS : 0) | (job->request_count ? DPM_VOTE_REQUESTS : 0);
+    return DPM_OK;
+}
+
+static int turn_votes(dpm_job *job)
+{
+    dpm_votes *votes = &job->votes;
+    double now = dpm_seconds();
+    double steps_in_time = votes->interval * vote_seconds / fmax(now - votes->posted_at, 1e-9);
+    int proposed = (int)fmax(1, fmin(steps_in_time, fmin(2 * votes->interval, LONGEST_INTERVAL)));
+    DPM_TRY(dpm_finish_step_vote(job));
+    int flags = votes->news;
+    votes->news = 0;
+    votes->countdown = votes->interval;
+    votes->posted_at = now;
+    if (flags)
+        DPM_TRY(dpm_update_plan(job, flags));
+    if (dpm_change_is_due(job))
+        return DPM_OK;
+    DPM_TRY(own_flags(job, &flags));
+    return dpm_post_step_vote(job, flags, proposed);
+}
+
+int dpm_job_step(dpm_job *job, int *due)
+{
+    *due = 0;
+    DPM_TRY(dpm_require_member(job, "step"));
+    if (job->votes.resuming) {
+        job->votes.resuming = false; /* at least one step between two changes */
+    } else {
+        if (--job->votes.countdown <= 0)
+            DPM_TRY(turn_votes(job));
+        *due = dpm_change_is_due(job);
+        if (!*due)
+            job->plan.size = 0;
+    }
+    if (!*due)
+        atomic_store_explicit(&job->step, dpm_position_of(job).step + 1, memory_order_relaxed);
+    return DPM_OK;
+}
+
+int dpm_job_change(dpm_job *job)
+{
+    DPM_TRY(dpm_require_state(job, DPM_ACTIVE, __func__));
+    if (!dpm_change_is_due(job))
+        return dpm_fail(DPM_ERR_USAGE, "no change is due");
+    if (!job->votes.settled)
+        DPM_TRY(dpm_settle(job, "a resize"));
+    return dpm_consult(job, &(dpm_order){.kind = DPM_PROPOSE_CHANGE,
+                                         .asker = dpm_world_asker(job),
+                                         .size = job->plan.size,
+                                         .awaited = job->plan.awaited,
+                                         .list = job->plan.leavers,
+                                         .list_bytes = (size_t)job->plan.leaver_count * sizeof(int)});
+}

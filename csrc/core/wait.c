@@ -1,0 +1,90 @@
+#include "wait.h"
+
+#include "error.h"
+
+#include <math.h>
+#include <sched.h>
+#include <time.h>
+
+static const double spin_seconds = 5e-3;
+static const double longest_nap_seconds = 10e-3;
+static const double nap_share = 0.03; /* of the time waited so far */
+static const double check_seconds = 1e-3;
+static const double interrupt_seconds = 50e-3;
+enum { TESTS_PER_LOOK = 3 }; /* Open MPI's first test only sets progress going */
+
+static bool (*interrupt_check)(void);
+
+void dpm_set_interrupt_check(bool (*interrupted)(void))
+{
+    interrupt_check = interrupted;
+}
+
+double dpm_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static int look(const dpm_waiting *waiting, bool *done)
+{
+    for (int i = 0; i < TESTS_PER_LOOK && !*done; i++)
+        DPM_TRY(waiting->test(waiting->subject, done));
+    return DPM_OK;
+}
+
+int dpm_wait(const dpm_waiting *waiting)
+{
+    bool done = false;
+    int status = look(waiting, &done);
+    if (status != DPM_OK || done)
+        return status;
+
+    double checked = dpm_seconds(), asked = checked;
+    double alert_since = waiting->patience == DPM_SLEEP ? -INFINITY : checked;
+    for (;;) {
+        status = look(waiting, &done);
+        if (status != DPM_OK || done)
+            return status;
+        double now = dpm_seconds();
+        if (waiting->deadline > 0 && now >= waiting->deadline)
+            return DPM_ERR_TIMEOUT;
+        if (waiting->check && now - checked > check_seconds) {
+            checked = now;
+            DPM_TRY(waiting->check(waiting->guard));
+        }
+        if (waiting->interruptible && interrupt_check && now - asked > interrupt_seconds) {
+            asked = now;
+            if (interrupt_check())
+                return dpm_fail(DPM_ERR_INTERRUPTED, "a signal interrupted the wait");
+        }
+        if (waiting->patience != DPM_SPIN && now - alert_since > spin_seconds) {
+            double nap = fmin((now - alert_since) * nap_share, longest_nap_seconds);
+            if (waiting->deadline > 0)
+                nap = fmin(nap, waiting->deadline - now);
+            if (dpm_bell_sleep(waiting->bell, nap))
+                alert_since = dpm_seconds();
+        } else if (waiting->bell) {
+            sched_yield(); /* whoever is to ring may be waiting for this core */
+        }
+    }
+}
+
+int dpm_test_request(void *request, bool *done)
+{
+    int flag = 0;
+    int status = DPM_MPI(MPI_Test(request, &flag, MPI_STATUS_IGNORE));
+    *done = flag;
+    return status;
+}
+
+int dpm_test_arrival(void *expected, bool *done)
+{
+    dpm_expected *message = expected;
+    int flag = 0;
+    int status =
+        DPM_MPI(MPI_Iprobe(message->source, message->tag, message->comm, &flag, &message->status));
+    *done = flag;
+    return status;
+}

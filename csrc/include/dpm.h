@@ -1,0 +1,269 @@
+/* dpm: dynamic process management for MPI.
+ *
+ * An MPI job is stuck at the size it was launched with. A dpm_job is not. Its
+ * POOL is every process that it has. Its WORLD is the part that computes; the
+ * rest is PARKED, asleep. Growing wakes parked processes first and then spawns.
+ * Survivors keep their order and newcomers follow them. Rank 0 of the launch is
+ * the OWNER for the whole run, even while parked: it spawns and it decides.
+ *
+ * A program drives a job in one of two ways, and keeps to it:
+ *
+ *   by notice  One member calls dpm_job_spawn or dpm_job_evict; the others
+ *              find out in dpm_job_poll, between pieces of work.
+ *   by steps   All members call dpm_job_step before each step, and change the
+ *              world together, with their data, when it says so.
+ *
+ * Errors. A function that returns int returns DPM_OK or a DPM_ERR_ code unless
+ * its comment says otherwise, and dpm_error_message() gives the cause. dpm never
+ * aborts. A collective call that refuses its arguments does so on every rank,
+ * and changes nothing. After DPM_ERR_MPI, or DPM_ERR_MEMORY where a comment does
+ * not provide for it, the object's state is unknown: end the program.
+ *
+ * Threads. Use each object from one thread at a time, dpm_job_watch aside.
+ */
+#ifndef DPM_H
+#define DPM_H
+
+#include <mpi.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors and start-up ---- */
+
+enum {
+    DPM_OK = 0,
+    DPM_ERR_ARGUMENT = 1,   /* a bad value, or ranks passed different ones */
+    DPM_ERR_TYPE = 2,       /* data of a kind that cannot be sent */
+    DPM_ERR_USAGE = 3,      /* a call out of place, or members out of step */
+    DPM_ERR_SPAWN = 4,      /* no new processes; the job is intact */
+    DPM_ERR_MEMBER = 5,     /* a member called dpm_job_fail */
+    DPM_ERR_TIMEOUT = 6,    /* a deadline passed */
+    DPM_ERR_MEMORY = 7,     /* an allocation failed */
+    DPM_ERR_MPI = 8,        /* an MPI call failed */
+    DPM_ERR_INTERRUPTED = 9 /* a signal ended a wait (Python only) */
+};
+
+/* The cause of this thread's latest error. Local. Valid until its next one. */
+const char *dpm_error_message(void);
+
+/* Initialise MPI, with MPI_THREAD_MULTIPLE and with the settings that spawning
+ * needs on one host. Call it in place of MPI_Init, and MPI_Finalize as usual.
+ * Collective as MPI_Init is; does nothing if MPI is initialised. */
+int dpm_init(int *argc, char ***argv);
+
+/* ---- Blocks ---- */
+
+typedef struct {
+    int64_t start, stop;
+} dpm_range;
+
+/* The rows that `rank` of `size` holds out of `length`. Local. The first
+ * length % size blocks have one row more, so empty blocks come last. */
+dpm_range dpm_block(int64_t length, int size, int rank);
+
+/* A C-ordered array that is split along one axis, seen as outer x length rows.
+ * A member stores outer x (halo + its block + halo) rows. */
+typedef struct {
+    size_t outer;     /* product of the extents before the axis */
+    int64_t length;   /* global extent of the axis */
+    size_t row_bytes; /* product of the extents after it, times the item size */
+    int halo;         /* ghost rows on each side */
+    int periodic;     /* whether the two ends are neighbours */
+} dpm_layout;
+
+/* Supplies room for `count` rows, or NULL. The caller of dpm owns the result. */
+typedef void *(*dpm_allocator)(void *context, size_t count);
+
+/* ---- A job ---- */
+
+typedef struct dpm_job dpm_job;
+
+typedef enum {
+    DPM_ACTIVE = 0, /* a member of the world */
+    DPM_PARKED = 1, /* spare: call dpm_job_wait */
+    DPM_MOVING = 2, /* in a change by steps: move the data, then dpm_job_commit */
+    DPM_EXITED = 3, /* out of the pool: close, finalise MPI and exit */
+    DPM_ENDED = 4   /* every member has closed the job: close it too */
+} dpm_state;
+
+/* What becomes of a process that leaves the world. One that cannot exit safely
+ * parks, with a warning. The owner always parks. */
+typedef enum {
+    DPM_LEAVERS_AUTO = 0, /* spawned processes exit, launch processes park */
+    DPM_LEAVERS_PARK = 1,
+    DPM_LEAVERS_EXIT = 2
+} dpm_leavers;
+
+typedef struct {
+    int id; /* never reused within a job */
+    int rank;
+    int pid;
+    const char *name; /* both strings are valid until the job next changes */
+    const char *host;
+} dpm_member;
+
+/* Make a job of the processes of `comm`; its first `size` ranks are the world
+ * (0: all). With `keep_root`, the owner stays rank 0 of the world.
+ * Collective over `comm`, with equal arguments. Free the job with
+ * dpm_job_close. After an error *job is NULL. */
+int dpm_job_create(MPI_Comm comm, int size, dpm_leavers leavers, int keep_root, dpm_job **job);
+
+/* Whether this process was spawned and has yet to join. Local; returns 0 or 1. */
+int dpm_spawned(void);
+
+/* Join the job that spawned this process. Collective over the processes spawned
+ * together. A process from dpm_job_spawn returns active; one spawned for a
+ * resize returns parked, or exited if it is no longer needed. Free the job with
+ * dpm_job_close. After an error *job is NULL. */
+int dpm_job_join(dpm_job **job);
+
+/* Wait until every member has closed the job, then free it and its
+ * communicator, and set *job to NULL, also after an error. Collective over the
+ * pool; an exited process returns at once. Changes by notice go on meanwhile. */
+int dpm_job_close(dpm_job **job);
+
+/* Local queries. The communicator is for the program's messages alone, but the
+ * job frees it, at the next change. Outside the world it is MPI_COMM_NULL and
+ * the rank is -1. The generation counts the changes so far. */
+dpm_state dpm_job_state(const dpm_job *job);
+MPI_Comm dpm_job_comm(const dpm_job *job);
+int dpm_job_rank(const dpm_job *job);
+int dpm_job_size(const dpm_job *job);
+int dpm_job_generation(const dpm_job *job);
+int dpm_job_id(const dpm_job *job);
+
+/* Describe the member of that rank. Local. An error leaves *member as it was. */
+int dpm_job_member(const dpm_job *job, int rank, dpm_member *member);
+
+/* Sleep while parked, for at most `timeout_seconds` (negative: no limit), and
+ * then see dpm_job_state. A parked process must stay in this call or in
+ * dpm_job_close, because changes of the pool need it. */
+int dpm_job_wait(dpm_job *job, double timeout_seconds);
+
+/* The oldest unread warning, such as a request that was not applied, or NULL.
+ * Local. Valid until the next call. */
+const char *dpm_job_warning(dpm_job *job);
+
+/* ---- Changes by notice ---- */
+
+/* Start `count` processes of the NULL-terminated `command` and add them to the
+ * world. `names` is NULL or has `count` names of under 64 bytes. The owner alone
+ * calls it; it returns once the others have polled. After DPM_ERR_SPAWN the job
+ * is as it was. */
+int dpm_job_spawn(dpm_job *job, const char *const *command, int count, const char *const *names);
+
+/* Remove the member of that rank, which may be the caller. One member alone
+ * calls it; it returns once the owner and the others have polled. A refusal
+ * changes nothing, though changes asked by others may have come first. */
+int dpm_job_evict(dpm_job *job, int rank);
+
+/* Take part in one change, if one is waiting, and set *changed. Returns at once
+ * if none is. Every member must call it now and then. */
+int dpm_job_poll(dpm_job *job, int *changed);
+
+/* ---- Changes by steps ---- */
+
+/* Set the NULL-terminated command that resizes spawn, which is copied, and keep
+ * `reserve` processes parked by spawning in the background. Local; only the
+ * owner's call counts. */
+int dpm_job_set_command(dpm_job *job, const char *const *command, int reserve);
+
+/* Refuse sizes above `size`, giving `reason`. Local, but every member must set
+ * the same limit, again after each change. The lowest limit holds. */
+void dpm_job_limit_size(dpm_job *job, int size, const char *reason);
+
+/* Mark the start of a step. Sets *due, on all members at the same step, when
+ * they must now call dpm_job_change. Collective over the world, but it does not
+ * synchronise. DPM_ERR_SPAWN reports a failed spawn in the background, and the
+ * job goes on. After DPM_ERR_MEMBER or DPM_ERR_USAGE, close the job. */
+int dpm_job_step(dpm_job *job, int *due);
+
+/* Plan a change for the next dpm_job_step. Collective over the world, with equal
+ * arguments. With `wait` the call returns when the new processes are ready;
+ * without, the change is due at some step after they are. A shrink by number
+ * takes the highest ranks. `hosts` is NULL or a comma-separated list of hosts on
+ * which the job has processes. After DPM_ERR_SPAWN the job is as it was. */
+int dpm_job_resize(dpm_job *job, int size, int wait);
+int dpm_job_grow(dpm_job *job, int by, const char *hosts, int wait);
+int dpm_job_shrink(dpm_job *job, int by);
+int dpm_job_remove(dpm_job *job, const int *ranks, int count);
+
+/* Ask for a change some steps from now. Local to one member. A request that is
+ * superseded, refused or too late is answered through dpm_job_warning. */
+int dpm_job_request_resize(dpm_job *job, int size);
+int dpm_job_request_remove(dpm_job *job, int rank);
+
+/* Build the new world. Collective over the old one. Every old and new member is
+ * then DPM_MOVING, the new ones on return from dpm_job_wait, and the queries
+ * describe the new world. After an error, close the job. */
+int dpm_job_change(dpm_job *job);
+
+/* While moving. Collective over the old and the new members, in the same order.
+ * The caller owns every buffer; a process passes NULL for the side that it is
+ * not on. If a new member has no room, all get DPM_ERR_MEMORY and nothing moves.
+ *
+ * dpm_job_broadcast  copies `size` bytes from the old rank 0 to all.
+ * dpm_job_move       fills each new padded block, ghost rows included.
+ * dpm_job_move_rows  deals rows of varying number out evenly and in order; it
+ *                    calls `allocate` once on each new member. */
+int dpm_job_broadcast(dpm_job *job, void *data, size_t size);
+int dpm_job_move(dpm_job *job, const dpm_layout *layout, const void *old_block, void *new_block);
+int dpm_job_move_rows(dpm_job *job, const void *rows, size_t count, size_t row_bytes,
+                      dpm_allocator allocate, void *context);
+
+/* End the change, and give the bytes that went between processes if
+ * `bytes_moved` is not NULL. Collective over the old and the new members. */
+int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved);
+
+/* Fill the ghost rows of a padded block from its neighbours; those at the ends
+ * of an array that is not periodic stay as they are. Collective over the world.
+ * `key` tells the program's arrays apart. After DPM_ERR_MEMBER or DPM_ERR_USAGE,
+ * keep the block until the job is closed. */
+int dpm_job_update_halo(dpm_job *job, const dpm_layout *layout, void *block, unsigned key);
+
+/* Collect the padded blocks in `whole`, which only `root` supplies and which has
+ * no ghost rows. Collective over the world, with equal layout and root. If
+ * `whole` is NULL on the root, all get DPM_ERR_MEMORY and the job goes on. */
+int dpm_job_gather(dpm_job *job, const dpm_layout *layout, const void *block, void *whole,
+                   int root);
+
+/* Tell the others that this member cannot go on, and then close the job. Local.
+ * Their calls, and every member's dpm_job_close, give DPM_ERR_MEMBER. */
+int dpm_job_fail(dpm_job *job, const char *reason);
+
+/* Return the error that has stopped the job, or DPM_OK. Local. Under
+ * MPI_THREAD_MULTIPLE a second thread may call it at any time before
+ * dpm_job_close, to end a program that is stuck in its own MPI call. */
+int dpm_job_watch(dpm_job *job);
+
+/* ---- Sparse exchange ---- */
+
+typedef struct {
+    int rank; /* the destination of a send, the source of what arrived */
+    void *data;
+    size_t size;
+} dpm_message;
+
+/* Send at most one message to each rank, and receive what the others send, in
+ * rank order. A message may be empty, above 2 GiB, or to oneself. Collective over
+ * the intracommunicator `comm`, whose own messages it never meets. *received and
+ * its data are one allocation: release it with free(). After an error it is
+ * NULL; after DPM_ERR_ARGUMENT the next exchange works. */
+int dpm_exchange(MPI_Comm comm, const dpm_message *sends, int send_count, dpm_message **received,
+                 int *received_count);
+
+/* Send row i to rank destinations[i]. Calls `allocate` once and fills the room
+ * with what arrives, in the order of the sources and then in their own order.
+ * Collective over `comm`, with equal `row_bytes`. `rows` is never changed. */
+int dpm_migrate(MPI_Comm comm, const void *rows, size_t count, size_t row_bytes,
+                const int64_t *destinations, dpm_allocator allocate, void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

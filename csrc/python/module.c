@@ -1,0 +1,234 @@
+#define DPM_DEFINES_NUMPY_API
+#include "module.h"
+
+#include "error.h"
+#include "runtime.h"
+#include "transfer.h"
+#include "wait.h"
+
+PyObject *raise_status(int status)
+{
+    if (status == DPM_ERR_INTERRUPTED && PyErr_Occurred())
+        return NULL;
+    const char *text = dpm_error_message();
+    PyObject *message = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+    PyObject *errors = message ? PyImport_ImportModule("dpm._errors") : NULL;
+    PyObject *error = errors ? PyObject_CallMethod(errors, "from_code", "iO", status, message) : NULL;
+    if (error)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(error);
+    Py_XDECREF(errors);
+    Py_XDECREF(message);
+    return NULL;
+}
+
+PyObject *none_or_raise(int status)
+{
+    return status == DPM_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+bool import_numpy(void)
+{
+    return PyArray_ImportNumPyAPI() == 0;
+}
+
+int to_comm(PyObject *handle, void *comm)
+{
+    long number = PyLong_AsLong(handle);
+    if (number == -1 && PyErr_Occurred())
+        return 0;
+    int status = dpm_require_mpi();
+    if (status != DPM_OK)
+        return raise_status(status) != NULL;
+    *(MPI_Comm *)comm = MPI_Comm_f2c((MPI_Fint)number);
+    return 1;
+}
+
+int to_data(PyObject *array, void *data)
+{
+    if (!import_numpy())
+        return 0;
+    if (array != Py_None &&
+        !(PyArray_Check(array) && PyArray_IS_C_CONTIGUOUS((PyArrayObject *)array))) {
+        PyErr_SetString(PyExc_TypeError, "expected a C-ordered array or None");
+        return 0;
+    }
+    *(void **)data = array == Py_None ? NULL : PyArray_DATA((PyArrayObject *)array);
+    return 1;
+}
+
+void *make_rows(void *maker, size_t count)
+{
+    array_maker *rows = maker;
+    void *data = NULL;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    rows->array = PyObject_CallFunction(rows->make, "n", (Py_ssize_t)count);
+    if (!rows->array || !to_data(rows->array, (void *)&data))
+        PyErr_Clear(); /* the core reports it, on every rank */
+    PyGILState_Release(gil);
+    return data;
+}
+
+PyObject *made_rows(array_maker *maker, int status)
+{
+    if (status == DPM_OK)
+        return maker->array ? maker->array : Py_NewRef(Py_None);
+    Py_XDECREF(maker->array);
+    return raise_status(status);
+}
+
+static bool signal_raised(void)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    bool raised = PyErr_CheckSignals() < 0;
+    PyGILState_Release(gil);
+    return raised;
+}
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    dpm_configure();
+    Py_RETURN_NONE;
+}
+
+static PyObject *initialize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return none_or_raise(dpm_init(NULL, NULL));
+}
+
+static PyObject *finalize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    if (dpm_require_mpi() != DPM_OK)
+        Py_RETURN_NONE;
+    return none_or_raise(DPM_MPI(MPI_Finalize()));
+}
+
+static PyObject *spawned(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(dpm_spawned());
+}
+
+static PyObject *library(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int length = 0, major = 0;
+    MPI_Get_library_version(version, &length);
+#ifdef OPEN_MPI
+    major = OMPI_MAJOR_VERSION;
+#endif
+    return Py_BuildValue("Nsi", PyUnicode_DecodeFSDefault(dpm_mpi_path()), version, major);
+}
+
+static PyObject *check_comm(PyObject *Py_UNUSED(module), PyObject *handle)
+{
+    MPI_Comm comm;
+    return to_comm(handle, (void *)&comm) ? none_or_raise(dpm_require_intracomm(comm)) : NULL;
+}
+
+static PyObject *await_departures(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    dpm_await_departures();
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *block(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    long long length;
+    int size, rank;
+    if (!PyArg_ParseTuple(args, "Lii", &length, &size, &rank))
+        return NULL;
+    dpm_range rows = dpm_block(length, size, rank);
+    return Py_BuildValue("LL", (long long)rows.start, (long long)rows.stop);
+}
+
+static PyObject *drop_strays(PyObject *Py_UNUSED(module), PyObject *handle)
+{
+    MPI_Comm comm;
+    MPI_Status first = {0};
+    int count;
+    if (!to_comm(handle, (void *)&comm))
+        return NULL;
+    WITHOUT_GIL(count, dpm_drop_strays(comm, &first));
+    return Py_BuildValue("iii", count, first.MPI_SOURCE, first.MPI_TAG);
+}
+
+static PyObject *migrate(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    MPI_Comm comm;
+    void *rows, *destinations;
+    Py_ssize_t count, row_bytes;
+    array_maker maker = {0};
+    int status;
+    if (!PyArg_ParseTuple(args, "O&O&nnO&O", to_comm, &comm, to_data, &rows, &count, &row_bytes,
+                          to_data, &destinations, &maker.make))
+        return NULL;
+    WITHOUT_GIL(status, dpm_migrate(comm, rows, (size_t)count, (size_t)row_bytes, destinations,
+                                    make_rows, &maker));
+    return made_rows(&maker, status);
+}
+
+static PyMethodDef functions[] = {
+    {"configure", configure, METH_NOARGS, NULL},
+    {"initialize", initialize, METH_NOARGS, NULL},
+    {"finalize", finalize, METH_NOARGS, NULL},
+    {"spawned", spawned, METH_NOARGS, NULL},
+    {"library", library, METH_NOARGS, NULL},
+    {"check_comm", check_comm, METH_O, NULL},
+    {"await_departures", await_departures, METH_NOARGS, NULL},
+    {"block", block, METH_VARARGS, NULL},
+    {"drop_strays", drop_strays, METH_O, NULL},
+    {"migrate", migrate, METH_VARARGS, NULL},
+    {"exchange", FUNCTION(exchange), METH_FASTCALL, NULL},
+    {"create", create_job, METH_VARARGS, NULL},
+    {"arrive", arrive_job, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static int execute(PyObject *module)
+{
+    module_state *state = PyModule_GetState(module);
+    dpm_set_interrupt_check(signal_raised);
+    state->job_type = (PyTypeObject *)PyType_FromModuleAndSpec(module, &job_spec, NULL);
+    return state->job_type ? PyModule_AddType(module, state->job_type) : -1;
+}
+
+static int traverse(PyObject *module, visitproc visit, void *arg)
+{
+    module_state *state = PyModule_GetState(module);
+    Py_VISIT(state->job_type);
+    Py_VISIT(state->payloads);
+    return 0;
+}
+
+static int clear(PyObject *module)
+{
+    module_state *state = PyModule_GetState(module);
+    Py_CLEAR(state->job_type);
+    Py_CLEAR(state->payloads);
+    return 0;
+}
+
+static void release(void *module)
+{
+    clear(module);
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)execute}, {0, NULL}};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "dpm._core",
+    .m_size = sizeof(module_state),
+    .m_methods = functions,
+    .m_slots = slots,
+    .m_traverse = traverse,
+    .m_clear = clear,
+    .m_free = release,
+};
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    return PyModuleDef_Init(&definition);
+}

@@ -1,0 +1,57 @@
+"""Grow and shrink a running MPI job, and keep its data.
+
+Importing dpm chooses MPI's settings but does not initialise it, so import dpm
+before ``mpi4py.MPI``.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from . import _core, _mpi
+from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
+
+_mpi.check_build()
+_core.configure()
+
+# These load on first use: a newcomer imports dpm before it has the owner's
+# environment, which NumPy reads as it loads.
+_HOMES = {
+    "Job": "_job",
+    "World": "_world",
+    "current_world": "_current",
+    "run": "_run",
+}
+
+if TYPE_CHECKING:
+    from . import testing
+    from ._current import current_world
+    from ._job import Job
+    from ._run import run
+    from ._world import World
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return importlib.import_module(".testing", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module 'dpm' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "Error",
+    "Job",
+    "MemberError",
+    "MemberLost",
+    "SpawnError",
+    "Timeout",
+    "UsageError",
+    "World",
+    "current_world",
+    "run",
+    "testing",
+]

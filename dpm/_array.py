@@ -1,0 +1,229 @@
+"""``world.array``: a NumPy array in even blocks along one axis."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _checks, _core
+from ._errors import refusal
+
+if TYPE_CHECKING:
+    from ._entry import Entry
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    axis: int
+    halo: int
+    periodic: bool
+
+    def __str__(self) -> str:
+        options = [f"axis={self.axis}"] * bool(self.axis) + [f"halo={self.halo}"] * bool(self.halo)
+        options += ["periodic=True"] * self.periodic
+        return ", ".join([str(self.shape), str(self.dtype), *options])
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def layout(self) -> _core.Layout:
+        row_bytes = math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
+        return math.prod(self.shape[: self.axis]), self.length, row_bytes, self.halo, self.periodic
+
+    @property
+    def most_members(self) -> int | None:
+        """Beyond this, a block that has rows is narrower than the halo."""
+        if self.halo == 0 or (self.halo == 1 and self.length > 0):
+            return None
+        return self.length // self.halo
+
+    def with_rows(self, rows: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], rows, *self.shape[self.axis + 1 :])
+
+    def rows(self, start: int, stop: int | None) -> tuple[slice, ...]:
+        return (*[slice(None)] * self.axis, slice(start, stop))
+
+
+def check_dtype(dtype: np.dtype[Any], what: str) -> None:
+    if dtype.hasobject:
+        raise TypeError(
+            f"{what} has the object dtype {dtype}, whose items are pointers and cannot move; "
+            "keep Python objects in a list, with world.rows"
+        )
+
+
+def parse_spec(name: str, shape: Any, dtype: Any, axis: Any, halo: Any, periodic: Any) -> Spec:
+    what = f"array {name!r}"
+    extents = shape if isinstance(shape, (tuple, list)) or np.ndim(shape) == 1 else [shape]
+    shape = tuple(_checks.integer(n, f"each extent of {what}", 0, 2**63 - 1) for n in extents)
+    if not shape:
+        raise ValueError(f"{what} needs an axis to be split along; use world.state for a scalar")
+    axis = _checks.integer(axis, f"the axis of {what}", -len(shape), len(shape) - 1) % len(shape)
+    dtype = np.dtype(dtype)
+    check_dtype(dtype, what)
+    if dtype.itemsize == 0:
+        raise ValueError(f"{what} needs a dtype with a size, such as 'U8', not {dtype}")
+    halo = _checks.integer(halo, f"the halo of {what}", 0)
+    return Spec(shape + dtype.shape, dtype.base, axis, halo, bool(periodic))
+
+
+def check_halo(name: str, spec: Spec, size: int) -> None:
+    if spec.most_members is not None and size > spec.most_members:
+        raise ValueError(
+            f"the halo of array {name!r} is wider than a block: {spec.length} rows among {size} "
+            f"members leave a block with fewer than {spec.halo}"
+        )
+
+
+class Block:
+    """One member's part of an array. It outlives the entry; its handles do not."""
+
+    def __init__(self, spec: Spec, size: int, rank: int) -> None:
+        self.spec = spec
+        self.start, self.stop = _core.block(spec.length, size, rank)
+        end = self.stop - self.start + spec.halo
+        self.padded: NDArray[Any] = np.empty(spec.with_rows(end + spec.halo), spec.dtype)
+        self.local = self.padded[spec.rows(spec.halo, end)]
+        if spec.halo:
+            zero = np.zeros((), spec.dtype)
+            self.padded[spec.rows(0, spec.halo)] = self.padded[spec.rows(end, None)] = zero
+
+    def fill(self, name: str, values: Any, rank: int) -> None:
+        if np.shape(values) != self.local.shape:
+            gave = "None" if values is None else f"shape {np.shape(values)}"
+            raise ValueError(
+                f"init({self.start}, {self.stop}) of array {name!r} returned {gave} on rank "
+                f"{rank}, but the block has shape {self.local.shape}"
+            )
+        self.local[...] = values
+
+
+class Array:
+    """A handle to a distributed array, valid until the function is left."""
+
+    __slots__ = ("_entry", "_key", "_layout", "_name")
+
+    def __init__(self, entry: Entry, name: str) -> None:
+        self._entry = entry
+        self._name = name
+        self._key = list(entry.store.blocks).index(name)
+        self._layout = entry.store.blocks[name].spec.layout
+
+    def __repr__(self) -> str:
+        return f"<dpm array {self._name!r}>"
+
+    def _block(self) -> Block:
+        entry = self._entry
+        if not entry.ok:
+            entry.check(f"array {self._name!r}")
+        return entry.store.blocks[self._name]
+
+    @property
+    def local(self) -> NDArray[Any]:
+        """This member's block. Assigning to it copies in place."""
+        return self._block().local
+
+    @local.setter
+    def local(self, values: Any) -> None:
+        if values is not self.local:
+            self.local[...] = values
+
+    @property
+    def padded(self) -> NDArray[Any]:
+        """The block with its ghost rows."""
+        return self._block().padded
+
+    @padded.setter
+    def padded(self, values: Any) -> None:
+        if values is not self.padded:
+            self.padded[...] = values
+
+    @property
+    def start(self) -> int:
+        """The global index of the block's first row."""
+        return self._block().start
+
+    @property
+    def stop(self) -> int:
+        """The global index after the block's last row."""
+        return self._block().stop
+
+    @property
+    def counts(self) -> list[int]:
+        """The number of rows on each member."""
+        length, size = self._block().spec.length, self._entry.size
+        return [stop - start for start, stop in (_core.block(length, size, r) for r in range(size))]
+
+    def update_halo(self) -> None:
+        """Fill the ghost rows from the neighbours. Collective."""
+        self._entry.job.update_halo(self._layout, self._block().padded, self._key)
+
+    def swap(self, other: Array) -> None:
+        """Exchange contents with an array declared alike, without copying."""
+        if not isinstance(other, Array):
+            raise refusal(TypeError(f"swap needs another world.array, not {type(other).__name__}"))
+        own, others = self._block(), other._block()
+        if own.spec != others.spec:
+            raise refusal(
+                ValueError(
+                    f"cannot swap array {self._name!r} ({own.spec}) with array {other._name!r} "
+                    f"({others.spec}): they must be declared alike"
+                )
+            )
+        blocks = self._entry.store.blocks
+        blocks[self._name], blocks[other._name] = others, own
+
+    def gather(self, root: int = 0) -> NDArray[Any] | None:
+        """Return the whole array on ``root``, and None elsewhere. Collective."""
+        block, job = self._block(), self._entry.job
+
+        def make_room() -> NDArray[Any] | None:
+            is_root = _checks.integer(root, "root") == job.rank
+            return np.empty(block.spec.shape, block.spec.dtype) if is_root else None
+
+        whole = _checks.checked(job, "gather", make_room)
+        _checks.agree(job, f"gather({self._name!r}, root={int(root)})")
+        job.gather(self._layout, block.padded, whole, root)
+        return whole
+
+
+def declare(entry: Entry, name: Any, layout: tuple[Any, ...], init: Any) -> Array:
+    """Create the array, or find the one that has moved here."""
+    job, store = entry.job, entry.store
+    if isinstance(name, str) and name in store.blocks:
+        with entry.refusing():
+            spec, known = parse_spec(name, *layout), store.blocks[name].spec
+            if spec != known:
+                raise ValueError(f"array {name!r} was declared as ({known}), but now as ({spec})")
+        return entry.handle(Array, name)
+
+    def parse() -> Spec:
+        spec = parse_spec(_checks.text(name, "an array's name"), *layout)
+        if init is not None:
+            _checks.function(init, f"init of array {name!r}")
+        check_halo(name, spec, max([entry.size, *store.schedule.values()]))
+        return spec
+
+    spec = _checks.checked(job, "array", parse)
+    _checks.agree(job, f"array({name!r}, {spec})")
+    rows = _core.block(spec.length, entry.size, entry.rank)
+    values = init(*rows) if init else np.broadcast_to(np.zeros((), spec.dtype), spec.with_rows(rows[1] - rows[0]))
+
+    def make_block() -> Block:
+        block = Block(spec, entry.size, entry.rank)
+        block.fill(name, values, entry.rank)
+        return block
+
+    block = _checks.checked(job, "init", make_block)
+    _checks.agree(job, f"init({name!r})")
+    store.blocks[name] = block
+    entry.limit_size(name, spec)
+    array = entry.handle(Array, name)
+    array.update_halo()
+    return array

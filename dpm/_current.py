@@ -1,0 +1,32 @@
+"""The world that this process is computing in, if any."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from . import _mpi
+from ._errors import UsageError
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+    from ._world import World
+
+world: World | None = None
+
+
+def current_world() -> World:
+    """Return the world of the ``dpm.run`` that this code was called from."""
+    if world is None:
+        raise UsageError("there is no current world: this code is not inside dpm.run")
+    return world
+
+
+def resolve(comm: Intracomm | None) -> Intracomm:
+    """Return ``comm``, or for None the current world's, or else ``MPI.COMM_WORLD``."""
+    mpi = _mpi.load()
+    if comm is None:
+        comm = mpi.COMM_WORLD if world is None else world.comm
+    if not isinstance(comm, mpi.Comm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    return comm  # type: ignore[no-any-return]

@@ -1,0 +1,108 @@
+"""One entry of the user's function: what is valid during it, and how it is left."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from . import _core, _mpi
+from ._errors import Unwinding, UsageError, refusal
+from ._store import Store
+
+if TYPE_CHECKING:
+    from ._array import Spec
+
+_H = TypeVar("_H")
+
+SWALLOWED = (
+    "the function caught the exception by which dpm leaves it for a resize. Replace the bare "
+    "`except:` or `except BaseException:` with `except Exception:`, or raise again"
+)
+
+
+def issue_warnings(job: _core.Job) -> None:
+    while (text := job.warning()) is not None:
+        warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=3)
+
+
+class Entry:
+    def __init__(self, job: _core.Job, store: Store) -> None:
+        self.job = job
+        self.store = store
+        self.rank, self.size = job.rank, job.size
+        self.comm = _mpi.wrap(job.take_comm())
+        self.comm.Set_errhandler(_mpi.load().ERRORS_RETURN)
+        self.ok = True  # whether check() would pass for certain
+        self.unwinding: Unwinding | None = None
+        self.owned: list[Any] = [self.comm]
+        self._closed = False
+        self._handles: dict[tuple[object, str], Any] = {}
+        for name, block in store.blocks.items():
+            self.limit_size(name, block.spec)
+
+    def limit_size(self, name: str, spec: Spec) -> None:
+        if spec.most_members is not None and spec.most_members < 2**31:
+            reason = f"the halo of array {name!r:.100} would be wider than a block"
+            self.job.limit_size(spec.most_members, reason)
+
+    def handle(self, kind: Callable[[Entry, str], _H], name: str) -> _H:
+        if (kind, name) not in self._handles:
+            self._handles[kind, name] = kind(self, name)
+        return self._handles[kind, name]  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Mark the errors of dpm's own checks inside the block as dpm's."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            refusal(error)
+            raise
+
+    def check(self, what: str) -> None:
+        """Raise unless ``what`` may be used now."""
+        if self.ok:
+            return
+        if self._closed:
+            raise UsageError(
+                f"{what} is from an earlier entry of the function. After a resize the function "
+                "is entered again, and must ask the new world for it"
+            )
+        # A finally block, or a handler that raises again, may still use the world.
+        error = sys.exc_info()[1]
+        while error is not None and error is not self.unwinding:
+            error = error.__context__
+        if error is None:
+            self.job.fail(SWALLOWED)  # in case this error is swallowed too
+            raise UsageError(SWALLOWED)
+
+    def unwind(self) -> NoReturn:
+        self.store.paused_at = time.perf_counter() - self.job.stall_seconds
+        self.ok = False
+        self.unwinding = Unwinding("dpm leaves the function for a resize")
+        raise self.unwinding
+
+    def invalidate(self) -> None:
+        """Make every handle raise, and let go of the frames that hold the old blocks."""
+        self.ok, self._closed, self.unwinding = False, True, None
+        self._handles.clear()
+        self.store = Store()
+
+    def release(self, in_step: bool) -> str | None:
+        """Free the communicator and what was owned, once every member has left.
+
+        Returns a description of any message that was never received.
+        """
+        mpi, stray = _mpi.load(), None
+        while self.owned:
+            thing = self.owned.pop()
+            if isinstance(thing, mpi.Comm):
+                stray = _mpi.drop_strays(thing) or stray
+            # Freeing these waits for members that may not have made them.
+            if in_step or not isinstance(thing, (mpi.Win, mpi.File)):
+                (getattr(thing, "free", None) or thing.close)()
+        return stray

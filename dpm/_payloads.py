@@ -1,0 +1,89 @@
+"""Turning the user's values into bytes and back, and comparing them."""
+
+import cmath
+import functools
+import numbers
+import pickle
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+loads = pickle.loads
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle by name where that works, so that a class stays the receiver's own."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+
+
+def dumps_or_refuse(value: Any, what: str) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled: {error}") from error
+
+
+class Sealed:
+    """A payload that arrives still pickled, to be opened where a failure is harmless."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Callable[[bytes], bytes], tuple[bytes]]:
+        return bytes, (dumps(self.value),)
+
+
+@functools.lru_cache(maxsize=64)
+def _dtype_from(description: bytes) -> np.dtype[Any]:
+    return pickle.loads(description)  # type: ignore[no-any-return]
+
+
+def describe(array: NDArray[Any]) -> bytes:
+    """Give the shape and dtype of an array whose data travels raw."""
+    return np.array([array.ndim, *array.shape], np.int64).tobytes() + pickle.dumps(array.dtype)
+
+
+def allocate(description: bytes) -> NDArray[Any]:
+    ndim = int(np.frombuffer(description, np.int64, 1)[0])
+    shape = np.frombuffer(description, np.int64, ndim, 8).tolist()
+    return np.ndarray(shape, _dtype_from(description[8 * (ndim + 1) :]))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values are equal. Their pickles may differ even so, as a set's do."""
+    if a is b:
+        return True
+    if isinstance(a, numbers.Complex) and isinstance(b, numbers.Complex):
+        return bool(a == b) or (a != a and b != b and cmath.isnan(a))
+    if isinstance(a, Iterator) and isinstance(b, Iterator):  # the items of __reduce_ex__
+        return same(list(a), list(b))
+    if type(a).__qualname__ != type(b).__qualname__:
+        return False
+    if isinstance(a, (str, bytes, set, frozenset)):
+        return bool(a == b)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if type(a) is np.ndarray:
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        if a.dtype.hasobject:
+            return same(a.tolist(), b.tolist())
+        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM")
+    if hasattr(a, "__qualname__"):  # functions and classes
+        return bool(a.__qualname__ == getattr(b, "__qualname__", None))
+    return same(a.__reduce_ex__(4), b.__reduce_ex__(4))
+
+
+def matches(value: Any, pickled: bytes) -> bool:
+    try:
+        return same(value, loads(pickled))
+    except RecursionError:
+        return True  # a cycle, with no difference found along it

@@ -1,0 +1,124 @@
+"""``world.rows``: rows or items of varying number."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _checks, _core
+from ._array import check_dtype
+
+if TYPE_CHECKING:
+    from ._entry import Entry
+
+Share = NDArray[Any] | list[Any]
+
+
+class RowType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def allocate(self, count: int) -> NDArray[Any]:
+        return np.empty((count, *self.shape), self.dtype)
+
+
+def row_type(share: Share) -> RowType | None:
+    """None stands for a list."""
+    return None if isinstance(share, list) else RowType(share.shape[1:], share.dtype)
+
+
+def describe(name: str, share: Share) -> str:
+    kind = row_type(share)
+    return f"{name!r}, " + (f"rows of shape {kind.shape} and {kind.dtype}" if kind else "a list")
+
+
+def check_share(name: str, share: Any) -> Share:
+    if isinstance(share, list):
+        return share
+    if type(share) is not np.ndarray or share.ndim == 0:
+        raise TypeError(
+            f"rows {name!r} must be a list, or a plain NumPy array with at least one axis, "
+            f"not {type(share).__name__}"
+        )
+    check_dtype(share.dtype, f"rows {name!r}")
+    return share
+
+
+class Rows:
+    """A handle to distributed rows, valid until the function is left."""
+
+    __slots__ = ("_entry", "_name")
+
+    def __init__(self, entry: Entry, name: str) -> None:
+        self._entry = entry
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<dpm rows {self._name!r}>"
+
+    @property
+    def local(self) -> Any:
+        """This member's share: a NumPy array or a list. It may be replaced by any other."""
+        self._entry.check(f"rows {self._name!r}")
+        return self._entry.store.shares[self._name]
+
+    @local.setter
+    def local(self, share: Any) -> None:
+        self._entry.check(f"rows {self._name!r}")
+        with self._entry.refusing():
+            self._entry.store.shares[self._name] = check_share(self._name, share)
+
+    def _check_destinations(self, destinations: Any) -> NDArray[np.int64]:
+        ranks, count = np.asarray(destinations), len(self.local)
+        where = f"on rank {self._entry.rank}"
+        if ranks.shape != (count,):
+            raise ValueError(
+                f"migrate needs one destination for each of the {count} rows of {self._name!r} "
+                f"{where}, not shape {ranks.shape}"
+            )
+        if count and ranks.dtype.kind not in "iu":
+            raise TypeError(f"migrate needs integer destinations {where}, not {ranks.dtype}")
+        return np.ascontiguousarray(ranks, np.int64)
+
+    def migrate(self, destinations: Any) -> None:
+        """Send row ``i`` to rank ``destinations[i]``. Collective.
+
+        Rows arrive in the order of their sources, and then in their own order.
+        """
+        share, job = self.local, self._entry.job
+        ranks = _checks.checked(job, "migrate", lambda: self._check_destinations(destinations))
+        _checks.agree(job, f"migrate({describe(self._name, share)})")
+        if kind := row_type(share):
+            rows = np.ascontiguousarray(share)
+            self.local = _core.migrate(job.inner, rows, len(rows), kind.nbytes, ranks, kind.allocate)
+            return
+        groups: dict[int, list[Any]] = {}
+        for item, rank in zip(share, ranks.tolist(), strict=True):
+            groups.setdefault(rank, []).append(item)
+        kept = {job.rank: groups.pop(job.rank, [])}
+        arrived = _core.exchange(groups, job.inner, 0) | kept
+        self.local = [item for source in sorted(arrived) for item in arrived[source]]
+
+
+def declare(entry: Entry, name: Any, init: Any) -> Rows:
+    """Create the rows, or find those that have moved here."""
+    job = entry.job
+    if not (isinstance(name, str) and name in entry.store.shares):
+
+        def parse() -> None:
+            _checks.function(init, f"init of rows {_checks.text(name, 'the name of rows')!r}")
+
+        _checks.checked(job, "rows", parse)
+        _checks.agree(job, f"rows({name!r})")
+        made = init()
+        share = _checks.checked(job, "init", lambda: check_share(name, made))
+        _checks.agree(job, f"init({describe(name, share)})")
+        entry.store.shares[name] = share.copy()  # init may return an argument or a global
+    return entry.handle(Rows, name)

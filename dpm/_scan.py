@@ -1,0 +1,134 @@
+"""Finding, among all that a function refers to, what a newcomer could not share."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import pickle
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from . import _mpi
+from ._errors import UsageError
+
+_NOTHING = (int, ())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], os.path.dirname(__file__)]
+    return tuple(folder + os.sep for folder in folders)
+
+
+def _is_users(module_name: str | None) -> bool:
+    if module_name == "__main__" or module_name not in sys.modules:
+        return True
+    path = getattr(sys.modules[module_name], "__file__", None)
+    in_packages = path and ("site-packages" in path or "dist-packages" in path)
+    return bool(path) and not in_packages and not str(path).startswith(_library_folders())
+
+
+def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
+    """Each global that the code loads, with the attribute that it takes of it."""
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    for loading, following in zip(instructions, instructions[1:], strict=False):
+        if loading.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            takes = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            yield loading.argval, following.argval if takes else None
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)
+
+
+def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            yield f"the variable {name!r} that {fn.__name__}() closes over", cell.cell_contents
+        except ValueError:  # an empty cell
+            continue
+    yield f"a default argument of {fn.__name__}()", (fn.__defaults__, fn.__kwdefaults__)
+    for name, attribute in dict.fromkeys(_globals_read(fn.__code__)) if with_globals else ():
+        value = fn.__globals__.get(name)
+        if isinstance(value, ModuleType) and attribute and _is_users(value.__name__):
+            name, value = f"{name}.{attribute}", vars(value).get(attribute)
+        yield f"the global variable {name!r} that {fn.__name__}() uses", value
+
+
+class _Discard:
+    def write(self, data: bytes) -> None:
+        pass
+
+
+class _Scanner(pickle.Pickler):
+    """Walks objects as pickling would, but past those that cannot be pickled."""
+
+    def __init__(self, fn: Any) -> None:
+        super().__init__(_Discard(), pickle.HIGHEST_PROTOCOL)
+        mpi = _mpi.load()
+        self._handles = (mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message)
+        self._made = (mpi.Datatype, mpi.Op, mpi.Info)
+        self._entry_module = getattr(fn, "__module__", None)
+        self.pending: list[tuple[str, Any]] = []
+        self.main_names: dict[str, Any] = {}
+        self.found: Any = None
+
+    def _is_bound_to_this_job(self, obj: Any) -> bool:
+        if isinstance(obj, self._made):
+            return not obj.is_predefined
+        return isinstance(obj, self._handles) and bool(obj) and obj != _mpi.load().COMM_SELF
+
+    def _follow(self, obj: type | FunctionType) -> None:
+        is_users = obj.__module__ == self._entry_module or _is_users(obj.__module__)
+        if getattr(sys.modules["__main__"], obj.__name__, None) is obj:
+            self.main_names[obj.__name__] = obj
+        if isinstance(obj, FunctionType):
+            self.pending += _variables(obj, is_users)
+        elif is_users:
+            self.pending += [(f"a base of {obj.__name__}", obj.__bases__)]
+            self.pending += [
+                (f"the attribute {obj.__name__}.{name}", getattr(value, "__func__", value))
+                for name, value in vars(obj).items()
+            ]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is int:
+            return NotImplemented
+        if self._is_bound_to_this_job(obj):
+            self.found = obj
+        elif isinstance(obj, (type, FunctionType)):
+            self._follow(obj)
+        elif not isinstance(obj, np.ndarray) or obj.dtype.hasobject:
+            try:
+                parts = obj.__reduce_ex__(4)
+            except Exception:
+                return _NOTHING
+            if not isinstance(parts, str):
+                held = [list(part) if isinstance(part, Iterator) else part for part in parts[1:]]
+                return (*_NOTHING, held)
+        return _NOTHING
+
+
+def scan(fn: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Refuse MPI objects, and return the classes and functions used from ``__main__``."""
+    scanner = _Scanner(fn)
+    scanner.pending += [(f"argument {i + 1}", arg) for i, arg in enumerate(args)]
+    scanner.pending += [("the function", fn)]
+    while scanner.pending:
+        where, value = scanner.pending.pop()
+        try:
+            scanner.dump(value)
+        except RecursionError:
+            continue  # it cannot be pickled for a newcomer either
+        if scanner.found is not None:
+            raise UsageError(
+                f"{where} holds an MPI object ({type(scanner.found).__name__}), which would mean "
+                "something else in a new process. Use world.comm, or pass it as context="
+            )
+    return scanner.main_names

@@ -1,0 +1,120 @@
+"""``world.state``, ``world.tally`` and ``world.once``: the small things that survive."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import _checks, _mpi, _payloads
+
+if TYPE_CHECKING:
+    from ._entry import Entry
+
+
+class State:
+    """A handle to the replicated values, which are its attributes."""
+
+    __slots__ = ("__entry",)
+    __entry: Entry
+
+    def __init__(self, entry: Entry, name: str) -> None:
+        object.__setattr__(self, "_State__entry", entry)
+
+    def __fields(self) -> dict[str, Any]:
+        self.__entry.check("world.state")
+        return self.__entry.store.fields
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_State__")) or name not in self.__fields():
+            raise AttributeError(f"world.state has no field {name!r}")
+        return self.__fields()[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__fields()[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        getattr(self, name)
+        del self.__fields()[name]
+
+    def __dir__(self) -> list[str]:
+        return list(self.__fields())
+
+    def __repr__(self) -> str:
+        return f"<dpm state {self.__entry.store.fields if self.__entry.ok else ''}>"
+
+
+def declare_state(entry: Entry, initial: dict[str, Any]) -> State:
+    for name, value in initial.items():
+        if name not in entry.store.fields:
+            entry.store.fields[name] = _unshared(value)
+    return entry.handle(State, "")
+
+
+def _unshared(value: Any) -> Any:
+    """Copy a first value, which may be an argument, where it can be copied."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value  # it cannot move either, which a resize will report
+
+
+class Tally:
+    """A handle to a sum that each member adds to by itself."""
+
+    __slots__ = ("_entry", "_name", "_zero")
+    _zero: Any
+
+    def __init__(self, entry: Entry, name: str) -> None:
+        self._entry = entry
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<dpm tally {self._name!r}>"
+
+    def add(self, value: Any) -> None:
+        """Add to this member's share."""
+        if not self._entry.ok:
+            self._entry.check(f"tally {self._name!r}")
+        self._entry.store.add_to_tally(self._name, value)
+
+    def total(self) -> Any:
+        """Return ``zero`` plus every share, past members' too. Collective."""
+        entry, job = self._entry, self._entry.job
+        entry.check(f"tally {self._name!r}")
+        own = [entry.store.tallies[self._name]] if self._name in entry.store.tallies else []
+        pickled = _checks.checked(
+            job, "total", lambda: _payloads.dumps_or_refuse(own, f"tally {self._name!r}")
+        )
+        _checks.agree(job, f"total({self._name!r})")
+        total = copy.deepcopy(self._zero)
+        for shares in _mpi.wrap(job.inner).allgather(pickled):
+            for share in _payloads.loads(shares):
+                total = total + share
+        return total
+
+
+def declare_tally(entry: Entry, name: Any, zero: Any) -> Tally:
+    tally = entry.handle(Tally, _checks.text(name, "a tally's name"))
+    tally._zero = zero
+    return tally
+
+
+def once(entry: Entry, name: Any, fn: Callable[[], Any]) -> Any:
+    job, store = entry.job, entry.store
+    if not (isinstance(name, str) and name in store.once):
+
+        def parse() -> None:
+            _checks.function(fn, f"fn of once({_checks.text(name, 'the name of once')!r})")
+
+        _checks.checked(job, "once", parse)
+        _checks.agree(job, f"once({name!r})")
+        value = fn()
+        kept = value if entry.rank == 0 else None
+        pickled = _checks.checked(
+            job, "once", lambda: _payloads.dumps_or_refuse(kept, f"the value of once({name!r})")
+        )
+        _checks.agree(job, f"once({name!r})")
+        store.once[name] = _mpi.large(job.inner).bcast(pickled)
+    # A fresh copy each time, so that survivors and newcomers see the same.
+    return _payloads.loads(store.once[name])

@@ -1,0 +1,203 @@
+"""The ``world`` that the user's function receives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from . import _array, _checks, _rows, _values
+from ._entry import Entry
+from ._errors import UsageError, refusal
+from ._job import Member, members_of
+from ._loops import Loops
+from ._store import Change
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_T = TypeVar("_T")
+
+
+def _key_words(key: Any) -> list[int]:
+    """Spell a key in 32-bit words, so that no two keys share a spelling."""
+    if isinstance(key, tuple):
+        return [0, len(key), *(word for part in key for word in _key_words(part))]
+    if isinstance(key, str):
+        return [1, len(key), *map(ord, key)]
+    if hasattr(key, "__index__"):
+        return [2, *_key_words(str(key.__index__()))]
+    raise refusal(TypeError(f"key must be an integer, a string or a tuple of them, not {key!r}"))
+
+
+class World:
+    """The members that compute, for one entry of the function. ``dpm.run`` makes it."""
+
+    __module__ = "dpm"
+
+    def __init__(self, entry: Entry, loops: Loops, cache: dict[str, Any], context: Any) -> None:
+        self._entry = entry
+        self._loops = loops
+        self._cache = cache
+        self._context = context
+        self._id = entry.job.id
+        self._history = entry.store.history
+        self._generation = len(self._history)
+
+    def __repr__(self) -> str:
+        return f"<dpm.World rank {self.rank} of {self.size}, generation {self.generation}>"
+
+    def __reduce__(self) -> str:
+        raise UsageError("a world cannot be pickled; helper code can call dpm.current_world()")
+
+    @property
+    def _live(self) -> Entry:
+        self._entry.check("this world")
+        return self._entry
+
+    @property
+    def comm(self) -> Intracomm:
+        """The members' communicator: yours alone, and valid until the function is left."""
+        return self._live.comm
+
+    @property
+    def rank(self) -> int:
+        """This member's rank."""
+        return self._entry.rank
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return self._entry.size
+
+    @property
+    def generation(self) -> int:
+        """The number of changes so far."""
+        return self._generation
+
+    @property
+    def id(self) -> int:
+        """This process's number, which no other process of the job ever has."""
+        return self._id
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        """The ``id``, ``name``, ``rank``, ``host`` and ``pid`` of each member, by rank."""
+        return members_of(self._live.job)
+
+    @property
+    def context(self) -> Any:
+        """What this process passed to ``dpm.run``, or None if it was spawned."""
+        return self._context
+
+    @property
+    def history(self) -> list[Change]:
+        """Each change so far: ``step``, ``old_size``, ``new_size``, ``pause``, ``bytes_moved``."""
+        return self._history[: self._generation]
+
+    def steps(self, n: int | None = None, name: str = "main") -> Iterator[int]:
+        """Count from where the job was up to ``n``, resizing between steps. Collective."""
+        self._entry.check("this world")
+        return self._loops.open(n, name)
+
+    def resize(self, n: int, wait: bool = True) -> None:
+        """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
+        job = self._live.job
+        job.resize(_checks.checked(job, "resize", lambda: _checks.integer(n, "the size")), wait)
+
+    def grow(self, by: int, hosts: Iterable[str] | str | None = None, wait: bool = True) -> None:
+        """Add ``by`` members, on ``hosts`` if given. Collective."""
+
+        def parse() -> tuple[int, str]:
+            names = [hosts] if isinstance(hosts, str) else hosts or []
+            return _checks.integer(by, "by"), ",".join(_checks.text(h, "a host") for h in names)
+
+        job = self._live.job
+        job.grow(*_checks.checked(job, "grow", parse), wait)
+
+    def shrink(self, by: int, wait: bool = True) -> None:
+        """Remove the ``by`` highest ranks when this step ends. Collective."""
+        job = self._live.job
+        job.shrink(_checks.checked(job, "shrink", lambda: _checks.integer(by, "by")))
+
+    def remove(self, ranks: Iterable[int] | int, wait: bool = True) -> None:
+        """Remove those ranks when this step ends. Collective."""
+
+        def parse() -> list[int]:
+            listed = ranks if isinstance(ranks, Iterable) else [ranks]
+            return sorted({_checks.integer(rank, "a rank") for rank in listed})
+
+        job = self._live.job
+        unique = _checks.checked(job, "remove", parse)
+        job.remove(np.array(unique, np.intc), len(unique))
+
+    def request_resize(self, n: int) -> None:
+        """Ask, from this member alone, for ``n`` members a few steps from now."""
+        self._live.job.request_resize(_checks.integer(n, "the size"))
+
+    def request_remove(self, rank: int) -> None:
+        """Ask, from this member alone, that ``rank`` leave a few steps from now."""
+        self._live.job.request_remove(_checks.integer(rank, "the rank"))
+
+    def leave(self) -> None:
+        """Ask that this member leave a few steps from now."""
+        self.request_remove(self.rank)
+
+    def array(
+        self,
+        name: str,
+        shape: int | Iterable[int],
+        dtype: DTypeLike = float,
+        axis: int = 0,
+        halo: int = 0,
+        periodic: bool = False,
+        init: Callable[[int, int], ArrayLike] | None = None,
+    ) -> _array.Array:
+        """Declare an array in even blocks along ``axis``. Collective.
+
+        ``init(start, stop)`` returns this member's block, once in the job's life.
+        """
+        return _array.declare(self._live, name, (shape, dtype, axis, halo, periodic), init)
+
+    def rows(self, name: str, init: Callable[[], _rows.Share]) -> _rows.Rows:
+        """Declare rows of varying number; ``init()`` gives each first share. Collective."""
+        return _rows.declare(self._live, name, init)
+
+    def state(self, /, **initial: Any) -> _values.State:
+        """Return the namespace of replicated values, adding the fields that it lacks."""
+        return _values.declare_state(self._live, initial)
+
+    def tally(self, name: str, zero: Any = 0) -> _values.Tally:
+        """Declare a sum that each member adds to by itself."""
+        return _values.declare_tally(self._live, name, zero)
+
+    def once(self, name: str, fn: Callable[[], _T]) -> _T:
+        """Call ``fn`` on all members the first time, and ever return rank 0's value."""
+        value: _T = _values.once(self._live, name, fn)
+        return value
+
+    def cached(self, name: str, fn: Callable[[], _T]) -> _T:
+        """Call ``fn`` once in this process, and ever return that value."""
+        self._entry.check("this world")
+        if name not in self._cache:
+            self._cache[name] = fn()
+        value: _T = self._cache[name]
+        return value
+
+    def rng(self, seed: int, key: Any = None) -> np.random.Generator:
+        """Return a stream of this member and generation alone, or else that of ``key``."""
+        self._entry.check("this world")
+        seed = _checks.integer(seed, "seed", 0, 2**128 - 1)
+        words = [3, self.generation, self.id] if key is None else _key_words(key)
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words))
+
+    def own(self, obj: _T) -> _T:
+        """Return ``obj``, and call its ``free`` or ``close`` when the function is left."""
+        if not hasattr(obj, "free") and not hasattr(obj, "close"):
+            raise refusal(TypeError(f"own needs an object with free() or close(), not {obj!r}"))
+        if not any(obj is other for other in self._live.owned):
+            self._live.owned.append(obj)
+        return obj

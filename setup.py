@@ -1,0 +1,53 @@
+"""Build the extension with the flags of ``$MPICC``, or of ``mpicc``."""
+
+import os
+import shlex
+import subprocess
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+def mpi_flags() -> tuple[list[str], list[str]]:
+    """Ask the wrapper for its compile and link flags; its own compiler may be missing."""
+    mpicc = os.environ.get("MPICC") or "mpicc"
+    try:
+        shown = subprocess.check_output([*shlex.split(mpicc), "-show"], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise SystemExit(
+            f"dpm needs an MPI compiler, but `{mpicc}` does not run: install Open MPI "
+            "(apt install libopenmpi-dev, or conda install openmpi) or set MPICC."
+        ) from None
+    flags = shlex.split(shown)[1:]
+    for_compiler = [flag for flag in flags if flag.startswith(("-I", "-D", "-pthread"))]
+    for_linker = [flag for flag in flags if not flag.startswith(("-I", "-D"))]
+    return for_compiler, for_linker
+
+
+class BuildWithMPI(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        for_compiler, for_linker = mpi_flags()
+        ext.extra_compile_args += for_compiler
+        ext.extra_link_args += [*for_linker, "-ldl", "-lm"]
+        super().build_extension(ext)
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.force = True  # what is already built may be for another MPI
+
+
+setup(
+    cmdclass={"build_ext": BuildWithMPI},
+    ext_modules=[
+        Extension(
+            "dpm._core",
+            sources=sorted(glob("csrc/core/*.c") + glob("csrc/python/*.c")),
+            depends=sorted(glob("csrc/*/*.h")),
+            include_dirs=["csrc/include", "csrc/core", numpy.get_include()],
+            define_macros=[("_GNU_SOURCE", "1")],
+            extra_compile_args=["-std=c11", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"],
+        )
+    ],
+)
