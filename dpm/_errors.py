@@ -61,6 +61,7 @@ _CLASSES: dict[int, type[BaseException]] = {
     5: Abandoned,
     6: Timeout,
     7: MemoryError,
+    10: MemberLost,
     8: Error,
 }
 

@@ -42,8 +42,6 @@ class Loops:
         entry, job, store = self._entry, self._entry.job, self._entry.store
         if not entry.ok:
             raise UsageError("world.steps() cannot start while the function is being left")
-        if self._running is not None:
-            job.report_break()
 
         def parse() -> int:
             if _checks.text(name, "a loop's name") in self._used:
@@ -56,6 +54,8 @@ class Loops:
             return _ENDLESS if count is None else _checks.integer(count, "n", 0, _ENDLESS)
 
         stop = _checks.checked(job, "steps", parse)
+        if self._running is not None:
+            job.report_break()
         if self._name not in (None, name):
             self._finish()
         self._used.add(name)

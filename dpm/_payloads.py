@@ -2,9 +2,12 @@
 
 import cmath
 import functools
+import io
+import marshal
 import numbers
 import pickle
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -14,12 +17,27 @@ from numpy.typing import NDArray
 loads = pickle.loads
 
 
+class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle may drop the file's name, and tracebacks would lose their source.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+def dumps_by_value(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """Pickle with the code of what the receiver cannot import, and arrays into ``buffers``."""
+    file = io.BytesIO()
+    _ByValue(file, 5, None if buffers is None else buffers.append).dump(value)
+    return file.getvalue()
+
+
 def dumps(value: Any) -> bytes:
     """Pickle by name where that works, so that a class stays the receiver's own."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
-        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+        return dumps_by_value(value)
 
 
 def dumps_or_refuse(value: Any, what: str) -> bytes:

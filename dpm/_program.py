@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _newcomer
+from . import _newcomer, _payloads
 
 # The interpreter and the loader read these before a newcomer can be told anything.
 _EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
@@ -67,7 +67,7 @@ def greeting(program: Program, main_names: dict[str, Any]) -> tuple[NDArray[np.u
     problem, pickled = None, b""
     try:
         with _by_value_unless_importable(program.fn):
-            pickled = cloudpickle.dumps((program, main_names), 5, buffers.append)
+            pickled = _payloads.dumps_by_value((program, main_names), buffers)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (

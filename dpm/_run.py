@@ -163,10 +163,10 @@ def run(
     outcome = Participant(job, program, context).take_part(Store(options.schedule), options.size)
 
     _core.await_departures()
+    if outcome.error is not None:
+        raise outcome.error
     for text in outcome.warnings:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=2)
     if outcome.exited:
         raise SystemExit(0)
-    if outcome.error is not None:
-        raise outcome.error
     return outcome.value

@@ -124,10 +124,15 @@ void dpm_configure(void)
     /* A spawned process must keep what it inherits: both sides need the same pml. */
     bool spawned = getenv("OMPI_PARENT_PORT") != NULL;
     in_time = !initialised || spawned;
-    if (initialised || spawned)
+    if (initialised)
         return;
-    forget_inherited_choices();
-    if (!on_one_host())
+    if (!spawned)
+        forget_inherited_choices();
+    /* PMIx's shared store must be mapped at the launcher's address. Where that is
+     * taken, a spawn dies in MPI_Init (openpmix/openpmix#3886). */
+    if (OMPI_MAJOR_VERSION >= 5 && (spawned || on_one_host()))
+        choose("PMIX_MCA_gds", "hash");
+    if (spawned || !on_one_host())
         return;
 
     /* Spawns talk by TCP, which skips loopback unless it is told otherwise. */

@@ -3,6 +3,8 @@
 #include "job.h"
 #include "wait.h"
 
+#include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,8 +19,11 @@ static int send_to(dpm_job *job, const dpm_order *order, int first, int end, int
         memcpy(packed + sizeof *order, order->list, order->list_bytes);
     dpm_requests sends = {0};
     int status = DPM_OK;
-    for (int peer = first; peer < end && status == DPM_OK; peer++)
-        status = dpm_post(&sends, DPM_SEND, dpm_contiguous(packed, size), peer, tag, job->pool);
+    for (int peer = first; peer < end && status == DPM_OK; peer++) {
+        MPI_Request *request = dpm_requests_add(&sends);
+        status = request ? DPM_MPI(MPI_Isend(packed, (int)size, MPI_BYTE, peer, tag, job->pool, request))
+                         : dpm_no_memory();
+    }
     for (int peer = first; peer < end; peer++)
         dpm_ring(&job->bell, &job->self, &job->processes[peer]);
     if (status == DPM_OK)
@@ -130,6 +135,18 @@ static int test_pumped(void *subject, bool *done)
     return DPM_OK;
 }
 
+/* When a spawned process dies, Open MPI 4 ends all the others but leaves a
+ * singleton owner waiting. So watching one of them is enough. */
+static int check_spawned_live(void *subject)
+{
+    const dpm_job *job = subject;
+    const dpm_process *last = &job->processes[job->shared.process_count - 1];
+    if (last->launch_rank >= 0 || !dpm_is_on(last, job->self.host) || kill(last->pid, 0) == 0 ||
+        errno != ESRCH)
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_LOST, "%s (pid %d) has died", last->name, last->pid);
+}
+
 int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, double deadline)
 {
     pumping goal = {job, until};
@@ -137,7 +154,8 @@ int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, doub
                                    .subject = &goal,
                                    .patience = soon ? DPM_DOZE : DPM_SLEEP,
                                    .deadline = deadline,
-                                   .bell = &job->bell});
+                                   .bell = &job->bell,
+ .check = dpm_is_owner(job) ? check_spawned_live : NULL, .guard = job});
 }
 
 static bool is_answered(const dpm_job *job)

@@ -89,17 +89,23 @@ int dpm_post(dpm_requests *requests, dpm_direction direction, dpm_region region,
     return DPM_OK;
 }
 
-/* A receive with no room fails as truncated, but it takes the message. */
-static void drop_one(int peer, int tag, MPI_Comm comm)
+/* Receive over and over into one small buffer. A receive that is too short would
+ * be simpler, but over TCP Open MPI writes past its end. */
+static void drop_one(size_t size, int peer, int tag, MPI_Comm comm)
 {
-    char nothing;
-    MPI_Recv(&nothing, 0, MPI_BYTE, peer, tag, comm, MPI_STATUS_IGNORE);
+    char scratch[1 << 14];
+    MPI_Datatype overlapping;
+    MPI_Type_create_hvector((int)(size / sizeof scratch) + 1, sizeof scratch, 0, MPI_BYTE,
+                            &overlapping);
+    MPI_Type_commit(&overlapping);
+    MPI_Recv(scratch, 1, overlapping, peer, tag, comm, MPI_STATUS_IGNORE);
+    MPI_Type_free(&overlapping);
 }
 
 void dpm_drop(size_t size, int peer, int tag, MPI_Comm comm)
 {
     for (size_t at = 0; at < size; at += DPM_PIECE_BYTES)
-        drop_one(peer, tag, comm);
+        drop_one(least(DPM_PIECE_BYTES, size - at), peer, tag, comm);
 }
 
 int dpm_broadcast(void *data, size_t size, int root, MPI_Comm comm)
@@ -123,12 +129,9 @@ int dpm_drop_strays(MPI_Comm comm, MPI_Status *first)
         }
         if (count++ == 0 && first)
             *first = stray.status;
-        MPI_Errhandler handler;
-        MPI_Comm_get_errhandler(comm, &handler);
-        MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
-        drop_one(stray.status.MPI_SOURCE, stray.status.MPI_TAG, comm);
-        MPI_Comm_set_errhandler(comm, handler);
-        MPI_Errhandler_free(&handler);
+        MPI_Count size = 0;
+        MPI_Get_elements_x(&stray.status, MPI_BYTE, &size);
+        drop_one((size_t)size, stray.status.MPI_SOURCE, stray.status.MPI_TAG, comm);
         misses = 0;
     }
     return count;

@@ -44,7 +44,8 @@ enum {
     DPM_ERR_TIMEOUT = 6,    /* a deadline passed */
     DPM_ERR_MEMORY = 7,     /* an allocation failed */
     DPM_ERR_MPI = 8,        /* an MPI call failed */
-    DPM_ERR_INTERRUPTED = 9 /* a signal ended a wait (Python only) */
+    DPM_ERR_INTERRUPTED = 9, /* a signal ended a wait (Python only) */
+    DPM_ERR_LOST = 10 /* a process of the job died; end the program */
 };
 
 /* The cause of this thread's latest error. Local. Valid until its next one. */

@@ -1,0 +1,82 @@
+"""The pause of a resize between 2 and 4 members, against a blocking Spawn and Merge.
+
+A pause runs from the end of the last step at the old size until the last member begins a step
+at the new one. For `wait=False`, every other delay between two steps is added to it.
+"""
+
+import sys
+import time
+
+import dpm
+from harness import report
+from mpi4py import MPI
+
+REPEATS = 9
+CHILD = """
+import dpm  # only so that mpi4py loads the same MPI
+from mpi4py import MPI
+parent = MPI.Comm.Get_parent()
+merged = parent.Merge(True)
+merged.Barrier()
+merged.Free()
+parent.Disconnect()
+"""
+
+
+def spawn_and_merge(comm: MPI.Intracomm) -> float:
+    info = MPI.Info.Create({"map_by": "slot:OVERSUBSCRIBE", "bind_to": "none"})
+    comm.Barrier()
+    started = time.monotonic()
+    children = comm.Spawn(sys.executable, ["-c", CHILD], 2, info)
+    merged = children.Merge()
+    merged.Barrier()
+    seconds = time.monotonic() - started
+    merged.Free()
+    children.Disconnect()
+    info.Free()
+    time.sleep(0.3)  # for them to exit
+    return seconds
+
+
+def alternate(world: dpm.World, wait: bool, rest: float) -> dict[int, list[float]]:
+    """Go between 2 and 4 members with a small array, and return the pauses by the size reached."""
+    world.array("u", (256, 16), halo=1)
+    s = world.state(pauses={2: [], 4: []}, ended=None, size=world.size, asked=False, delay=0.0)
+    for _ in world.steps():
+        began = world.comm.allreduce(time.monotonic(), MPI.MAX)
+        if s.size != world.size:
+            s.pauses[world.size].append(s.delay + began - s.ended)
+            s.size, s.asked, s.delay = world.size, False, 0.0
+            if len(s.pauses[2]) == REPEATS:
+                return s.pauses
+            time.sleep(rest)  # for the parked to fall asleep, or leavers to exit
+        elif s.asked and began - s.ended > 1e-3:
+            s.delay += began - s.ended
+        time.sleep(0.005)
+        s.ended = world.comm.allreduce(time.monotonic(), MPI.MAX)
+        if not s.asked:
+            s.asked = True
+            world.resize(6 - world.size, wait=wait)
+    raise AssertionError("the loop is endless")
+
+
+def baseline(world: dpm.World) -> list[float]:
+    return [spawn_and_merge(world.comm) for _ in range(REPEATS)]
+
+
+def main() -> None:
+    # In a run, so that the ranks beyond 2 sleep meanwhile.
+    blocking = ("blocking Spawn + Merge", dpm.run(baseline, size=2, result="all"))
+    parked = dpm.run(alternate, True, 0.05, size=2, leavers="park", result="all")
+    if sys.argv[1] == "launched":
+        report("grow 2 → 4, parked launch processes", parked[4], *blocking, 1 / 100)
+        report("shrink 4 → 2, leavers park", parked[2], "that grow", parked[4], None)
+        return
+    report("grow 2 → 4, parked spawned processes", parked[4][1:], *blocking, 1 / 100)
+    fresh = dpm.run(alternate, False, 0.3, result="all")
+    report("grow 2 → 4, `wait=False`", fresh[4], *blocking, 1 / 25)
+    report("shrink 4 → 2, leavers exit", fresh[2], *blocking, None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Run the benchmarks, or those named, and print one table."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+# Each script, with the ranks that it is launched on and its arguments.
+LAUNCHES = [
+    ("pause.py", 4, "launched"),
+    ("pause.py", 2, "spawned"),
+    ("idle.py", 2),
+    ("move.py", 4),
+]
+PREFIXES = [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")]
+
+
+def spell(samples: list[float], unit: str) -> str:
+    """The median, and half the range between the quartiles as a share of it."""
+    median = statistics.median(samples)
+    scale, prefix = next((p for p in PREFIXES if median >= p[0]), (1, "")) if unit else (1, "")
+    text = f"{median / scale:.3g} {prefix}{unit}".strip()
+    if len(samples) > 1 and median:
+        low, _, high = statistics.quantiles(samples, method="inclusive")
+        text += f" ±{(high - low) / 2 / median:.0%}"
+    return text
+
+
+def spell_ratio(ratio: float) -> str:
+    return f"1/{1 / ratio:.3g}" if 0 < ratio < 0.5 else f"{ratio:.2f}"
+
+
+def launch(script: str, ranks: int, *args: str) -> list[str]:
+    mpiexec = [os.environ.get("MPIEXEC", "mpiexec"), "--oversubscribe", "-n", str(ranks)]
+    command = [*mpiexec, sys.executable, str(HERE / script), *args]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300)
+    return [line[8:] for line in output.stdout.splitlines() if line.startswith("MEASURE ")]
+
+
+def main() -> None:
+    print("| Measure | dpm | Baseline | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    for script, ranks, *args in LAUNCHES:
+        if sys.argv[1:] and Path(script).stem not in sys.argv[1:]:
+            continue
+        for line in launch(script, ranks, *args):
+            name, ours, baseline_name, baseline, most, unit = json.loads(line)
+            ratio = statistics.median(ours) / statistics.median(baseline)
+            target = f"{spell_ratio(most)}, {'met' if ratio <= most else 'missed'}" if most else ""
+            cells = name, spell(ours, unit), baseline_name, spell(baseline, unit)
+            print(f"| {' | '.join([*cells, spell_ratio(ratio), target])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""These tests launch whole jobs, and run under plain `pytest`."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import uuid
+from pathlib import Path
+
+import pytest
+from support import ROOT, all_gone, processes_with
+
+MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
+# A network of loopback alone is the laptop without one, and keeps the traffic in.
+ISOLATE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@functools.cache
+def can_isolate():
+    with contextlib.suppress(OSError):
+        return subprocess.run([*ISOLATE, "true"], capture_output=True).returncode == 0
+    return False
+
+
+def users_environment():
+    """No MPI settings and no activated environment."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PRTE_", "PMIX_"))}
+    kept["PATH"] = "/usr/sbin:/usr/bin:/sbin:/bin"
+    kept["PYTHONPATH"] = str(ROOT / "tests")
+    if not can_isolate():
+        kept["OMPI_MCA_oob_tcp_if_include"] = "lo"
+    return kept
+
+
+class Launcher:
+    def __init__(self, folder):
+        self.folder = folder
+        self.is_isolated = can_isolate()
+        self.mark = f"DPM_TEST_MARK={uuid.uuid4()}"
+
+    def write(self, source, name="script.py"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def command(self, words, n):
+        """Launch on n ranks, or with n=None run as it is."""
+        flags = ["--allow-run-as-root", "-n", str(n), *["--oversubscribe"] * ((n or 0) > 1)]
+        launch = [shutil.which(MPIEXEC), *flags] if n else []
+        return [*ISOLATE * can_isolate(), *launch, *map(str, words)]
+
+    def environment(self, extra=None):
+        return users_environment() | dict([self.mark.split("=")]) | (extra or {})
+
+    def run(self, words, n=2, status=0, env=None):
+        """Check the exit status (None: any failure), and that no process is left."""
+        done = subprocess.run(
+            self.command(words, n),
+            cwd=self.folder,
+            env=self.environment(env),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=100,
+        )
+        output = f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
+        assert (done.returncode != 0) if status is None else (done.returncode == status), output
+        assert all_gone(self.processes()), output
+        return done
+
+    def python(self, script, *args, **options):
+        path = script if isinstance(script, Path) else self.write(script)
+        return self.run([sys.executable, path, *args], **options)
+
+    def library_path(self):
+        """Let mpi4py find dpm's MPI by itself, as it does in an activated environment."""
+        return {"LD_LIBRARY_PATH": str(Path(shutil.which(MPIEXEC)).parent.parent / "lib")}
+
+    def processes(self):
+        return processes_with("environ", self.mark)
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    made = Launcher(tmp_path)
+    yield made
+    for pid in made.processes():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def compile_c(tmp_path_factory):
+    """Build programs on the core alone, under the sanitizers, with pieces of 64 bytes."""
+    folder = tmp_path_factory.mktemp("c")
+    mpicc = [
+        os.environ.get("MPICC", "mpicc"),
+        *["-std=c11", "-D_GNU_SOURCE", "-DDPM_PIECE_BYTES=64", "-g", "-O1", "-pthread"],
+        *["-Wall", "-Wextra", "-Wpedantic", "-Werror"],
+        *["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+        *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core"],
+    ]
+    subprocess.run([*mpicc, "-c", *(ROOT / "csrc/core").glob("*.c")], cwd=folder, check=True)
+
+    @functools.cache
+    def build(source):
+        program = folder / Path(source).stem
+        objects = folder.glob("*.o")
+        subprocess.run([*mpicc, ROOT / source, *objects, "-lm", "-ldl", "-o", program], check=True)
+        return program
+
+    return build
+
+
+@pytest.fixture
+def run_c(launcher, compile_c):
+    def run(source, *args, **options):
+        # Open MPI itself frees little at exit.
+        env = {"ASAN_OPTIONS": "detect_leaks=0"}
+        return launcher.run([compile_c(source), *args], env=env, **options)
+
+    return run

@@ -1,0 +1,36 @@
+import pytest
+
+# Each of these needs about 8 GiB of memory.
+PROLOGUE = """
+    import dpm
+    import numpy as np
+
+    WIDTH = 2**31 + 1000
+    PLACES = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, WIDTH - 1]
+"""
+MOVE = """
+    def fn(world):
+        u = world.array("u", (2, WIDTH), "u1")
+        if world.generation == 0:
+            u.local[:, PLACES] = np.arange(12).reshape(2, 6)
+        list(world.steps(2))
+        return world.comm.gather(u.local[0, PLACES].tolist()), world.history[0].bytes_moved
+
+    if outcome := dpm.run(fn, size=1, schedule={1: 2}):
+        print(outcome == ([[*range(6)], [*range(6, 12)]], WIDTH))
+"""
+HALO = """
+    def fn(world):
+        u = world.array("u", (1, WIDTH), "u1", halo=1, periodic=True)
+        u.local[:, PLACES] = range(1, 7)
+        u.update_halo()
+        return u.padded[:, PLACES].tolist()
+
+    if outcome := dpm.run(fn, size=1):
+        print(outcome == [[*range(1, 7)]] * 3)
+"""
+
+
+@pytest.mark.parametrize("script", [MOVE, HALO], ids=["move", "halo"])
+def test_a_row_above_2_gib(launcher, script):
+    assert launcher.python(PROLOGUE + script).stdout == "True\n"

@@ -1,0 +1,313 @@
+"""The rules that keep entering the function again honest."""
+
+import contextlib
+import functools
+import sys
+import threading
+import types
+import warnings
+
+import dpm
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+comm = MPI.COMM_WORLD
+N = comm.size
+GROW = {"size": 1, "schedule": {2: 2}, "result": "all"}
+
+
+@pytest.mark.parametrize("schedule", [{}, {("inner", 1): 2}])
+def test_loops_cannot_nest(schedule):
+    def fn(world):
+        for _ in world.steps(3):
+            for _ in world.steps(3, name="inner"):
+                pass
+
+    with pytest.raises(dpm.UsageError, match="cannot nest"):
+        dpm.run(fn, size=1, schedule=schedule)
+
+
+def test_a_name_serves_one_loop():
+    def fn(world):
+        list(world.steps(3))
+        list(world.steps(3))
+
+    with pytest.raises(dpm.UsageError, match="twice with the name 'main'"):
+        dpm.run(fn)
+
+
+@pytest.mark.parametrize("keeps_iterator", [False, True])
+def test_a_loop_left_by_break_stays_finished(keeps_iterator):
+    def fn(world):
+        s, kept = world.state(log=[]), []
+        loop = world.steps(100)
+        kept += [loop] * keeps_iterator
+        for step in loop:
+            s.log.append(("main", step))
+            if step == 1:
+                break
+        del loop
+        for step in world.steps(3, name="after"):
+            s.log.append(("after", step))
+        return s.log
+
+    log = dpm.run(fn, size=1, schedule={("after", 1): 2}, result="all")
+    assert log == [("main", 0), ("main", 1), ("after", 0), ("after", 1), ("after", 2)]
+
+
+@pytest.mark.parametrize("breaker", [0, 1])
+@pytest.mark.parametrize("others_wait_in", ["nothing", "halo", "total"])
+def test_members_break_together(breaker, others_wait_in):
+    def fn(world):
+        u, tally = world.array("u", 8, halo=1), world.tally("t")
+        for step in world.steps(50):
+            {"nothing": list, "halo": u.update_halo, "total": tally.total}[others_wait_in]()
+            if step == 20 and world.rank == breaker:
+                break
+
+    with pytest.raises(dpm.UsageError, match="members are out of step"):
+        dpm.run(fn, size=max(N, 2))
+
+
+def test_members_agree_on_the_number_of_steps():
+    with pytest.raises(ValueError, match=r"rank 0 is at steps\(5, .* rank 1 is at steps\(6, "):
+        dpm.run(lambda world: list(world.steps(5 + world.rank)), size=2)
+
+
+def test_the_function_is_never_left_after_a_loops_last_step():
+    def fn(world):
+        for step in world.steps(3):
+            last = step
+            if step == 2:
+                world.resize(2)
+        return last, world.size
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert dpm.run(fn, size=1, result="all") == (2, 1)
+    assert ["resize to 2 came too late" in str(w.message) for w in caught] == [True] * (comm.rank == 0)
+
+
+def swap_variables(world, u, v):
+    for _ in world.steps(4):
+        u, v = v, u
+
+
+def swap_in_a_list(world, u, v):
+    pair = [u, v]
+    for _ in world.steps(4):
+        pair.reverse()
+
+
+def swap_attributes(world, u, v):
+    solver = types.SimpleNamespace(u=u, v=v)
+    for _ in world.steps(4):
+        solver.u, solver.v = solver.v, solver.u
+
+
+def swap_late(world, u, v):
+    for step in world.steps(4):
+        if step == 1:
+            u, v = v, u
+
+
+def swap_in_an_earlier_loop(world, u, v):
+    for _ in world.steps(1, name="first"):
+        u, v = v, u
+    list(world.steps(4))
+
+
+@pytest.mark.parametrize(
+    "loop", [swap_variables, swap_in_a_list, swap_attributes, swap_late, swap_in_an_earlier_loop]
+)
+def test_swapping_handles_is_refused(loop):
+    with pytest.raises(dpm.UsageError, match=r"u\.swap\(v\)"):
+        dpm.run(lambda world: loop(world, world.array("u", 4), world.array("v", 4)), **GROW)
+
+
+def test_check_elastic_finds_a_plain_accumulator():
+    def fn(world):
+        total = 0
+        for step in world.steps(10):
+            total += step
+        return {"total": total}
+
+    with pytest.raises(AssertionError, match=r"the result\['total'\] is 45 at a fixed size"):
+        dpm.testing.check_elastic(fn)
+
+
+def test_check_elastic_finds_a_plain_generator():
+    def fn(world):
+        generator, s = np.random.default_rng(1), world.state(x=0.0)
+        for _ in world.steps(10):
+            s.x += generator.random()
+        return s.x
+
+    with pytest.raises(AssertionError, match="at a fixed size"):
+        dpm.testing.check_elastic(fn)
+
+
+def test_check_elastic_passes_a_sound_function_after_resizing_it():
+    def fn(world, n):
+        u = world.array("u", n, init=lambda start, stop: np.sin(np.arange(start, stop)))
+        total, s = world.tally("total"), world.state(steps=[])
+        for step in world.steps(10):
+            total.add(u.local.sum() * world.rng(1, key=step).random())
+        s.steps = [change.step for change in world.history]
+        assert s.steps in ([], [1, 2, 5, 6])
+        return total.total(), u.gather()
+
+    dpm.testing.check_elastic(fn, 100)
+
+
+def test_check_elastic_refuses_a_check_that_cannot_fail():
+    with pytest.raises(dpm.UsageError, match="returns a result"):
+        dpm.testing.check_elastic(lambda world: None)
+    with pytest.raises(dpm.UsageError, match=r"has world\.steps"):
+        dpm.testing.check_elastic(lambda world: 1)
+
+
+def uses_global(world):
+    return comm.size
+
+
+def helper_uses_global(world):
+    return [uses_global(world) for _ in range(1)]
+
+
+class Solver:
+    def __init__(self, held=None):
+        self.lock, self.held = threading.Lock(), {"deep": [held]}
+
+    def __call__(self, world):
+        return 1
+
+
+def closing_over(sub):
+    return lambda world: sub.size
+
+
+@pytest.mark.parametrize(
+    ("fn", "args", "words"),
+    [
+        (uses_global, (), "global variable 'comm' that uses_global"),
+        (helper_uses_global, (), "global variable 'comm' that uses_global"),
+        (closing_over(comm), (), "variable 'sub' that <lambda>"),
+        (lambda world, a, b: 1, (1, comm), "argument 2"),
+        (lambda world, a: 1, (Solver(comm),), "argument 1"),
+        (lambda world, c=comm: 1, (), "default argument"),
+        (functools.partial(uses_global), (), "global variable 'comm'"),
+        (Solver(comm), (), "the function holds"),
+    ],
+)
+def test_mpi_objects_are_refused_even_without_a_spawn(fn, args, words):
+    with pytest.raises(dpm.UsageError, match=words):
+        dpm.run(fn, *args)
+
+
+def test_the_worlds_own_communicator_is_not_mistaken_for_a_global():
+    op = MPI.SUM
+    assert dpm.run(lambda world: world.comm.allreduce(1, op), result="all") == N
+
+
+def test_array_arguments_are_read_only_and_reach_newcomers():
+    def fn(world, table):
+        with pytest.raises(ValueError, match="read-only"):
+            table[0] = 5
+        return world.comm.gather(table.tolist())
+
+    table = np.arange(3)
+    assert dpm.run(fn, table, size=N + 1, result="all") == [[0, 1, 2]] * (N + 1)
+    assert table.flags.writeable
+
+
+def test_newcomers_get_the_owners_variables():
+    mine = comm.rank + 100
+    seen = dpm.run(lambda world: world.comm.gather(mine), size=N + 1, result="all")
+    assert seen == [*range(100, 100 + N), 100]
+
+
+def test_a_pickling_failure_matters_only_for_a_spawn():
+    assert dpm.run(Solver(), result="all") == 1
+    with pytest.raises(dpm.SpawnError, match=r"cannot be pickled.*_thread\.lock"):
+        dpm.run(Solver(), size=N + 1)
+
+
+@pytest.mark.parametrize("afterwards", [lambda world: None, lambda world: world.array("u", 3)])
+def test_swallowing_the_unwinding_is_an_error(afterwards):
+    def fn(world):
+        with contextlib.suppress(BaseException):
+            list(world.steps(4))
+        afterwards(world)
+
+    with pytest.raises(dpm.UsageError, match="bare `except:`"):
+        dpm.run(fn, **GROW)
+
+
+def test_finally_still_has_its_communicator_and_data():
+    def fn(world):
+        u, s = world.array("u", 4, init=lambda a, b: np.ones(b - a)), world.state(sums=[])
+        try:
+            with contextlib.suppress(Exception):
+                list(world.steps(4))
+        finally:
+            s.sums.append((world.size, world.comm.allreduce(u.local.sum())))
+        return s.sums
+
+    assert dpm.run(fn, size=2, schedule={2: 1}, result="all") == [(2, 4), (1, 4)]
+
+
+@pytest.mark.parametrize("size", [8, 1 << 22])
+@pytest.mark.parametrize("on_own_comm", [False, True])
+def test_a_stray_message_is_reported_and_reaches_no_later_communicator(size, on_own_comm):
+    def fn(world):
+        used = world.own(world.comm.Dup()) if on_own_comm else world.comm
+        buffer = world.cached("buffer", lambda: bytearray(size))
+        for step in world.steps(4):
+            if (step, world.rank) == (1, 0):
+                used.Isend(buffer, 1, tag=42).Free()
+
+    with pytest.raises(dpm.UsageError, match="rank 1 never received a message from rank 0 with tag 42"):
+        dpm.run(fn, size=2, schedule={2: 1})
+    assert not dpm.run(lambda world: world.comm.Barrier() or world.comm.Iprobe())
+
+
+def test_old_handles_raise_and_old_views_stay_valid():
+    def fn(world):
+        u = world.array("u", 1 << 16, init=lambda a, b: np.arange(a, b))
+        handles = u, world.rows("r", list), world.state(x=1), world.tally("t"), world
+        old = world.cached("old", lambda: (*handles, u.local, world.generation))
+        list(world.steps(4))
+        if old[-1] < world.generation:
+            u, rows, state, tally, old_world, view, _ = old
+            for use in (
+                lambda: u.local,
+                u.update_halo,
+                lambda: rows.local,
+                lambda: state.x,
+                lambda: tally.add(1),
+                lambda: old_world.comm,
+                lambda: old_world.steps(3, "x"),
+            ):
+                with pytest.raises(dpm.UsageError, match="from an earlier entry"):
+                    use()
+            return np.array_equal(view, np.arange(1 << 16))
+
+    assert dpm.run(fn, **GROW) is True
+
+
+@pytest.mark.parametrize("failure", [lambda: 1 / 0, lambda: sys.exit(0)])
+@pytest.mark.parametrize("others_wait_in", ["steps", "halo", "gather", "return"])
+def test_one_members_failure_reaches_every_caller(failure, others_wait_in):
+    def fn(world):
+        u = world.array("u", (8, 1 << 15), halo=1)
+        for step in world.steps(None if others_wait_in != "return" else 6):
+            if step == 5 and world.rank == 1:
+                failure()
+            {"halo": u.update_halo, "gather": u.gather}.get(others_wait_in, list)()
+
+    with pytest.raises(dpm.MemberError, match=r"(?s)rank 1 of .* in fn.*(ZeroDiv|SystemExit)") as raised:
+        dpm.run(fn, size=max(N - 1, 2))
+    assert raised.value.rank == 1
+    assert dpm.run(lambda world: world.comm.allreduce(1), result="all") == N
