@@ -1,7 +1,7 @@
 """The pause of a resize between 2 and 4 members, against a blocking Spawn and Merge.
 
 A pause runs from the end of the last step at the old size until the last member begins a step
-at the new one. For `wait=False`, every other delay between two steps is added to it.
+at the new one. For `wait=False`, the time in the call to `resize` is added to it.
 """
 
 import sys
@@ -41,22 +41,26 @@ def spawn_and_merge(comm: MPI.Intracomm) -> float:
 def alternate(world: dpm.World, wait: bool, rest: float) -> dict[int, list[float]]:
     """Go between 2 and 4 members with a small array, and return the pauses by the size reached."""
     world.array("u", (256, 16), halo=1)
-    s = world.state(pauses={2: [], 4: []}, ended=None, size=world.size, asked=False, delay=0.0)
+    s = world.state(pauses={2: [], 4: []}, size=world.size, asked=False)
+    own = world.cached("times", lambda: {"ended": 0.0, "call": 0.0})
     for _ in world.steps():
-        began = world.comm.allreduce(time.monotonic(), MPI.MAX)
+        began = time.monotonic()
         if s.size != world.size:
-            s.pauses[world.size].append(s.delay + began - s.ended)
-            s.size, s.asked, s.delay = world.size, False, 0.0
+            world.comm.Barrier()
+            times = world.comm.allgather((began, own["ended"], own["call"]))
+            began, ended, call = map(max, zip(*times, strict=True))
+            s.pauses[world.size].append(call + began - ended)
+            s.size, s.asked, own["call"] = world.size, False, 0.0
             if len(s.pauses[2]) == REPEATS:
                 return s.pauses
             time.sleep(rest)  # for the parked to fall asleep, or leavers to exit
-        elif s.asked and began - s.ended > 1e-3:
-            s.delay += began - s.ended
         time.sleep(0.005)
-        s.ended = world.comm.allreduce(time.monotonic(), MPI.MAX)
+        world.comm.Barrier()
+        own["ended"] = time.monotonic()
         if not s.asked:
             s.asked = True
             world.resize(6 - world.size, wait=wait)
+            own["call"] = 0.0 if wait or world.size == 4 else time.monotonic() - own["ended"]
     raise AssertionError("the loop is endless")
 
 

@@ -36,7 +36,9 @@ def spell_ratio(ratio: float) -> str:
 def launch(script: str, ranks: int, *args: str) -> list[str]:
     mpiexec = [os.environ.get("MPIEXEC", "mpiexec"), "--oversubscribe", "-n", str(ranks)]
     command = [*mpiexec, sys.executable, str(HERE / script), *args]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=300)
+    output = subprocess.run(
+        command, cwd=HERE, stdout=subprocess.PIPE, text=True, check=True, timeout=300
+    )
     return [line[8:] for line in output.stdout.splitlines() if line.startswith("MEASURE ")]
 
 

@@ -7,7 +7,15 @@ before ``mpi4py.MPI``.
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _core, _mpi
+try:
+    from . import _core
+except ImportError as error:
+    raise ImportError(
+        f"dpm's extension did not load from {__path__[0]}. If that is a checkout, it hides the "
+        "installed package: start Python in another directory, or use `pip install -e .`"
+    ) from error
+
+from . import _mpi
 from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 
 _mpi.check_build()
@@ -35,7 +43,9 @@ else:
             return importlib.import_module(".testing", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'dpm' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        value = globals()[name] = getattr(
+            importlib.import_module(f".{_HOMES[name]}", __name__), name
+        )
         return value
 
     def __dir__() -> list[str]:

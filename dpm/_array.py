@@ -52,9 +52,11 @@ class Spec(NamedTuple):
 
 def check_dtype(dtype: np.dtype[Any], what: str) -> None:
     if dtype.hasobject:
-        raise TypeError(
-            f"{what} has the object dtype {dtype}, whose items are pointers and cannot move; "
-            "keep Python objects in a list, with world.rows"
+        raise refusal(
+            TypeError(
+                f"{what} has the object dtype {dtype}, whose items are pointers and cannot move; "
+                "keep Python objects in a list, with world.rows"
+            )
         )
 
 
@@ -197,10 +199,12 @@ def declare(entry: Entry, name: Any, layout: tuple[Any, ...], init: Any) -> Arra
     """Create the array, or find the one that has moved here."""
     job, store = entry.job, entry.store
     if isinstance(name, str) and name in store.blocks:
-        with entry.refusing():
+        try:
             spec, known = parse_spec(name, *layout), store.blocks[name].spec
             if spec != known:
                 raise ValueError(f"array {name!r} was declared as ({known}), but now as ({spec})")
+        except (TypeError, ValueError) as error:
+            raise refusal(error) from None
         return entry.handle(Array, name)
 
     def parse() -> Spec:
@@ -213,7 +217,11 @@ def declare(entry: Entry, name: Any, layout: tuple[Any, ...], init: Any) -> Arra
     spec = _checks.checked(job, "array", parse)
     _checks.agree(job, f"array({name!r}, {spec})")
     rows = _core.block(spec.length, entry.size, entry.rank)
-    values = init(*rows) if init else np.broadcast_to(np.zeros((), spec.dtype), spec.with_rows(rows[1] - rows[0]))
+    values = (
+        init(*rows)
+        if init
+        else np.broadcast_to(np.zeros((), spec.dtype), spec.with_rows(rows[1] - rows[0]))
+    )
 
     def make_block() -> Block:
         block = Block(spec, entry.size, entry.rank)

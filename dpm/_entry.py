@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from . import _core, _mpi
-from ._errors import Unwinding, UsageError, refusal
+from ._errors import Unwinding, UsageError
 from ._store import Store
 
 if TYPE_CHECKING:
@@ -53,15 +52,6 @@ class Entry:
         if (kind, name) not in self._handles:
             self._handles[kind, name] = kind(self, name)
         return self._handles[kind, name]  # type: ignore[no-any-return]
-
-    @contextlib.contextmanager
-    def refusing(self) -> Iterator[None]:
-        """Mark the errors of dpm's own checks inside the block as dpm's."""
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            refusal(error)
-            raise
 
     def check(self, what: str) -> None:
         """Raise unless ``what`` may be used now."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _checks, _swaps
 from ._entry import Entry, issue_warnings
 from ._errors import SpawnError, UsageError
-from ._store import Loop
+from ._store import Change, Loop
 
 if TYPE_CHECKING:
     from ._progress import Progress
@@ -68,11 +68,11 @@ class Loops:
         call = f"steps({'None' if count is None else stop}, name={name!r})"
         paused_for = time.perf_counter() - store.paused_at if resuming else 0.0
         pause = job.open_loop(call, loop.next_step, resuming, paused_for)
-        if resuming:
-            store.left_loop = None
-            store.history[-1] = store.history[-1]._replace(pause=pause)
+        change = Change(*store.history[-1])._replace(pause=pause) if resuming else None
+        if change:
+            store.left_loop, store.history[-1] = None, (*change,)
         if self._progress:
-            self._progress.open(name, loop.next_step, count, store.history[-1] if resuming else None)
+            self._progress.open(name, loop.next_step, count, change)
         self._name, self._running = name, loop
         self._opened = time.perf_counter(), loop.next_step
         self._holders = _swaps.find_holders(sys._getframe())

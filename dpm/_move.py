@@ -14,7 +14,7 @@ import numpy as np
 from . import _checks, _core, _mpi, _payloads, _rows
 from ._array import Block, Spec
 from ._errors import UsageError, is_refusal
-from ._store import Change, Store
+from ._store import Store
 
 
 class Manifest(NamedTuple):
@@ -25,6 +25,7 @@ class Manifest(NamedTuple):
     specs: dict[str, Spec]
     row_types: dict[str, _rows.RowType | None]
     has_tallies: bool
+    old_rank: int
     old_size: int
     paused_for: float
 
@@ -35,7 +36,9 @@ def _name_differing_field(job: _core.Job, store: Store, pickled: dict[str, bytes
     for name in {**roots, **pickled}:
         if name not in roots or name not in pickled:
             problem = f"only one of ranks 0 and {job.rank} has it"
-        elif roots[name] != pickled[name] and not _payloads.matches(store.fields[name], roots[name]):
+        elif roots[name] != pickled[name] and not _payloads.matches(
+            store.fields[name], roots[name]
+        ):
             problem = (
                 f"rank 0 has {_payloads.loads(roots[name])!r:.200}, "
                 f"but rank {job.rank} has {store.fields[name]!r:.200}"
@@ -81,6 +84,7 @@ def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
         {name: block.spec for name, block in store.blocks.items()},
         {name: _rows.row_type(share) for name, share in store.shares.items()},
         has_tallies,
+        job.rank,
         job.size,
         time.perf_counter() - store.paused_at,
     )
@@ -109,7 +113,9 @@ def _move_rows(job: _core.Job, store: Store, row_types: dict[str, _rows.RowType 
         if kind is None:
             store.shares.setdefault(name, [])
             continue
-        rows = np.ascontiguousarray(store.shares[name] if name in store.shares else kind.allocate(0))
+        rows = np.ascontiguousarray(
+            store.shares[name] if name in store.shares else kind.allocate(0)
+        )
         store.shares[name] = job.move_rows(rows, len(rows), kind.nbytes, kind.allocate)
 
 
@@ -145,7 +151,9 @@ def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Calla
         opened = {place: _payloads.loads(data) for place, data in arrived.items()} | {here: kept}
         in_order = [opened[place] for place in sorted(opened)]
         for name in lists:
-            store.shares[name] = [item for parcel in in_order for item in parcel.items.get(name, [])]
+            store.shares[name] = [
+                item for parcel in in_order for item in parcel.items.get(name, [])
+            ]
         for parcel in in_order:
             for name, share in parcel.tallies.items():
                 store.add_to_tally(name, share)
@@ -160,11 +168,12 @@ class Move:
         self._fields: dict[str, bytes] = {}
         self._unpack: Callable[[], None] | None = None
         self._error: Exception | None = None
-        if manifest is None or _mpi.wrap(job.transit).size > manifest.old_size:
-            roots: Manifest = _mpi.large(job.transit).bcast(manifest)
-            if manifest is None:
-                manifest, store, self._fields = roots, roots.replicated, roots.fields
-                store.paused_at = time.perf_counter() - roots.paused_for
+        if manifest is None:
+            manifest = pickle.loads(job.broadcast(b""))
+            store, self._fields = manifest.replicated, manifest.fields
+            store.paused_at = time.perf_counter() - manifest.paused_for
+        elif job.has_joiners:
+            job.broadcast(pickle.dumps(manifest) if manifest.old_rank == 0 else b"")
         self.store = store
 
         object_bytes = 0
@@ -172,7 +181,7 @@ class Move:
             _move_blocks(job, store, manifest.specs)
             _move_rows(job, store, manifest.row_types)
             lists = [name for name, kind in manifest.row_types.items() if kind is None]
-            if lists or (manifest.has_tallies and _mpi.wrap(job.transit).size > job.size):
+            if lists or (manifest.has_tallies and job.has_leavers):
                 self._unpack, object_bytes = _move_objects(job, store, lists)
         except (ValueError, TypeError, MemoryError) as error:
             if not is_refusal(error):
@@ -180,8 +189,11 @@ class Move:
             self._error = error  # every process of the change has it
         bytes_moved = job.commit() + object_bytes
         if store.left_loop is not None:
-            step, pause = store.loops[store.left_loop].next_step, time.perf_counter() - store.paused_at
-            store.history.append(Change(step, manifest.old_size, job.size, pause, bytes_moved))
+            step, pause = (
+                store.loops[store.left_loop].next_step,
+                time.perf_counter() - store.paused_at,
+            )
+            store.history.append((step, manifest.old_size, job.size, pause, bytes_moved))
 
     def finish(self) -> None:
         """Unpickle the user's values, now that a failure is one member's like any other."""

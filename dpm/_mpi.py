@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -73,12 +72,6 @@ def abort() -> None:
     if has_threads():
         load().COMM_WORLD.Abort(1)
     os._exit(1)
-
-
-def preload() -> None:
-    """Import now what a resize would otherwise import during its pause."""
-    load()
-    importlib.import_module("mpi4py.util.pkl5")
 
 
 def large(handle: int) -> Intracomm:

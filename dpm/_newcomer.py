@@ -30,7 +30,9 @@ def describe_surroundings(problem: str | None) -> bytes:
 
 
 def _adopt(surroundings: bytearray) -> str | None:
-    problem, directory, sys.path[:], sys.argv[:], environment, main_file = pickle.loads(surroundings)
+    problem, directory, sys.path[:], sys.argv[:], environment, main_file = pickle.loads(
+        surroundings
+    )
     for name in list(os.environ):
         if name not in environment and not name.startswith(_OWN_VARIABLES):
             del os.environ[name]

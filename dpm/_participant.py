@@ -61,7 +61,6 @@ class Participant:
         self._report: Outcome | None = None  # on the one member that tells the rest
         self._raised: BaseException | None = None
         self._warnings: list[str] = []
-        _mpi.preload()
 
     def take_part(self, first: Store | None = None, size: int = 0) -> Outcome:
         """Stay until the run ends or this process exits. ``size`` is the size to start at."""
@@ -134,7 +133,9 @@ class Participant:
         self._watchdog.own_failure = f"rank {job.rank} failed: {summary}"
         # One traceback is enough where one member's failure leads to the next.
         if not is_refusal(error) and not (stopped_by or "").startswith("rank "):
-            sys.stderr.write(f"dpm: rank {job.rank} of {job.size} failed:\n{_users_traceback(error)}")
+            sys.stderr.write(
+                f"dpm: rank {job.rank} of {job.size} failed:\n{_users_traceback(error)}"
+            )
             sys.stderr.flush()
         job.fail(printable(summary))
 
@@ -201,7 +202,9 @@ class Participant:
         if self._job.rank == 0:
             self._report = Outcome(value)
             if store.schedule:
-                unfired = {key[1] if key[0] == "main" else key: n for key, n in store.schedule.items()}
+                unfired = {
+                    key[1] if key[0] == "main" else key: n for key, n in store.schedule.items()
+                }
                 self._report.warnings.append(f"these schedule entries never fired: {unfired}")
         self._job.end()
 
@@ -253,7 +256,9 @@ class Participant:
     def _local_form(self, error: BaseException) -> BaseException:
         """Prefer this process's own exception, which has its traceback."""
         own = self._raised
-        if isinstance(own, KeyboardInterrupt) or (type(own) is type(error) and str(own) == str(error)):
+        if isinstance(own, KeyboardInterrupt) or (
+            type(own) is type(error) and str(own) == str(error)
+        ):
             return own  # type: ignore[return-value]
         error.__cause__ = own if isinstance(error, MemberError) and self._report else None
         return error

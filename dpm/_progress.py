@@ -45,7 +45,9 @@ class Progress:
                 flush=True,
             )
         label = f"{name} on {self.members}"
-        self._bar = self._kind(desc=label, initial=step, total=count, unit="step", ncols=79, nrows=24)
+        self._bar = self._kind(
+            desc=label, initial=step, total=count, unit="step", ncols=79, nrows=24
+        )
 
     def update(self, step: int) -> None:
         if self._bar is not None:

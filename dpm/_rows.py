@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from . import _checks, _core
 from ._array import check_dtype
+from ._errors import refusal
 
 if TYPE_CHECKING:
     from ._entry import Entry
@@ -43,9 +44,11 @@ def check_share(name: str, share: Any) -> Share:
     if isinstance(share, list):
         return share
     if type(share) is not np.ndarray or share.ndim == 0:
-        raise TypeError(
-            f"rows {name!r} must be a list, or a plain NumPy array with at least one axis, "
-            f"not {type(share).__name__}"
+        raise refusal(
+            TypeError(
+                f"rows {name!r} must be a list, or a plain NumPy array with at least one axis, "
+                f"not {type(share).__name__}"
+            )
         )
     check_dtype(share.dtype, f"rows {name!r}")
     return share
@@ -72,8 +75,7 @@ class Rows:
     @local.setter
     def local(self, share: Any) -> None:
         self._entry.check(f"rows {self._name!r}")
-        with self._entry.refusing():
-            self._entry.store.shares[self._name] = check_share(self._name, share)
+        self._entry.store.shares[self._name] = check_share(self._name, share)
 
     def _check_destinations(self, destinations: Any) -> NDArray[np.int64]:
         ranks, count = np.asarray(destinations), len(self.local)
@@ -97,7 +99,9 @@ class Rows:
         _checks.agree(job, f"migrate({describe(self._name, share)})")
         if kind := row_type(share):
             rows = np.ascontiguousarray(share)
-            self.local = _core.migrate(job.inner, rows, len(rows), kind.nbytes, ranks, kind.allocate)
+            self.local = _core.migrate(
+                job.inner, rows, len(rows), kind.nbytes, ranks, kind.allocate
+            )
             return
         groups: dict[int, list[Any]] = {}
         for item, rank in zip(share, ranks.tolist(), strict=True):

@@ -153,7 +153,9 @@ def run(
     assert isinstance(options, _Options)
 
     program = _program.Program(fn, args, result == "all", shown)
-    job = _core.create(comm.py2f(), min(options.size, comm.size), _LEAVERS.index(leavers), keep_root)
+    job = _core.create(
+        comm.py2f(), min(options.size, comm.size), _LEAVERS.index(leavers), keep_root
+    )
     if comm.rank == 0:
         job.set_greeting(_program.greeting(program, main_names))
         # At first, the spares include those that the starting size needs.

@@ -33,7 +33,8 @@ class Store:
     schedule: dict[tuple[str, int], int] = field(default_factory=dict)  # yet to fire
     loops: dict[str, Loop] = field(default_factory=dict)
     left_loop: str | None = None  # where the function was left, until it is back there
-    history: list[Change] = field(default_factory=list)
+    # Each a Change, but plain tuples pickle ten times faster.
+    history: list[tuple[int, int, int, float, int]] = field(default_factory=list)
     once: dict[str, bytes] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
 

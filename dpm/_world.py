@@ -96,7 +96,7 @@ class World:
     @property
     def history(self) -> list[Change]:
         """Each change so far: ``step``, ``old_size``, ``new_size``, ``pause``, ``bytes_moved``."""
-        return self._history[: self._generation]
+        return [Change(*change) for change in self._history[: self._generation]]
 
     def steps(self, n: int | None = None, name: str = "main") -> Iterator[int]:
         """Count from where the job was up to ``n``, resizing between steps. Collective."""

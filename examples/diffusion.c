@@ -25,7 +25,8 @@ static dpm_range own_rows(const dpm_job *job)
 static double *new_block(const dpm_job *job)
 {
     dpm_range rows = own_rows(job);
-    return dpm_job_rank(job) < 0 ? NULL : calloc((size_t)(rows.stop - rows.start) + 2, sizeof(double));
+    return dpm_job_rank(job) < 0 ? NULL
+                                 : calloc((size_t)(rows.stop - rows.start) + 2, sizeof(double));
 }
 
 static void relax(double *u, int64_t count)

@@ -23,7 +23,9 @@ def heat(world: dpm.World, n: int, steps: int) -> Field | None:
     for _ in world.steps(steps):
         u.update_halo()
         p = u.padded
-        p[1:-1, 1:-1] = 0.2 * (p[1:-1, 1:-1] + p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:])
+        p[1:-1, 1:-1] = 0.2 * (
+            p[1:-1, 1:-1] + p[:-2, 1:-1] + p[2:, 1:-1] + p[1:-1, :-2] + p[1:-1, 2:]
+        )
     return u.gather()
 
 

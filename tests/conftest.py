@@ -7,7 +7,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -21,6 +25,8 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def deadline(request):
-    faulthandler.dump_traceback_later(DEADLINE_SECONDS, exit=True, file=request.config.stash[STDERR])
+    faulthandler.dump_traceback_later(
+        DEADLINE_SECONDS, exit=True, file=request.config.stash[STDERR]
+    )
     yield
     faulthandler.cancel_dump_traceback_later()

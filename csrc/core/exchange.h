@@ -37,8 +37,8 @@ typedef struct {
     int trials;
     double best_seconds[2];
 
-    dpm_arena sent, received;         /* the notices' bytes */
-    dpm_arena outgoing, incoming;     /* dpm_notice, in rank order */
+    dpm_arena sent, received;          /* the notices' bytes */
+    dpm_arena outgoing, incoming;      /* dpm_notice, in rank order */
     dpm_arena parcels_out, parcels_in; /* dpm_parcel, likewise */
     dpm_requests requests;
     bool failed; /* in: this rank has a problem; out: some rank has */

@@ -222,11 +222,11 @@ int dpm_job_enter(dpm_job *job, const char *problem)
     if (job->state == DPM_EXITED)
         return DPM_OK;
     DPM_TRY(dpm_await_verdict(job->parent, &job->bell, problem, port));
-    if (port[0])
-        DPM_TRY(dpm_connect(job, port));
-    else
+    if (!port[0]) {
         job->state = DPM_EXITED;
-    DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&job->parent)));
+        return DPM_MPI(MPI_Comm_disconnect(&job->parent));
+    }
+    DPM_TRY(dpm_seek_admission(job, port));
     return dpm_pump_until(job, has_all_orders, true, 0);
 }
 
@@ -295,7 +295,7 @@ int dpm_job_close(dpm_job **job)
     /* Nobody can read these once the job is freed. */
     for (const char *text; (text = dpm_job_warning(closing));)
         fprintf(stderr, "dpm: %s\n", text);
-    if (closing->batch) /* its thread still uses the job */
+    if (closing->batch || closing->admission.started) /* a thread still uses the job */
         return status;
     destroy(closing);
     return status != DPM_OK ? status : verdict;

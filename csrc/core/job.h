@@ -1,7 +1,8 @@
 /* The state of a job, and what its files need of each other.
  *
  *   job.c      opening, closing and queries
- *   pool.c     the communicators: admitting, choosing the world, exiting
+ *   pool.c     the communicators: choosing the world, exiting
+ *   admission.c  adding spawned processes to the pool
  *   orders.c   proposals to the owner and its orders to the pool
  *   owner.c    how the owner answers a proposal
  *   notices.c  changes by notice
@@ -22,7 +23,7 @@
 #include <stdatomic.h>
 
 /* Tags on the pool. Open MPI's MPI_Comm_create_group sends with its caller's. */
-enum { DPM_TAG_PROPOSAL = 1, DPM_TAG_ORDER, DPM_TAG_CREATE };
+enum { DPM_TAG_PROPOSAL = 1, DPM_TAG_ORDER, DPM_TAG_CREATE, DPM_TAG_WELCOME };
 /* Tags on the world's private communicator. Halos take all from theirs on. */
 enum { DPM_TAG_ALARM = 1, DPM_TAG_LEFT, DPM_TAG_ROWS, DPM_TAG_HALO };
 
@@ -45,8 +46,8 @@ typedef struct {
 
 /* The next change, alike on all members of the world. */
 typedef struct {
-    int size;   /* 0 for none */
-    bool exact; /* the size was asked for as such, not as more or fewer */
+    int size;                   /* 0 for none */
+    bool exact;                 /* the size was asked for as such, not as more or fewer */
     int *leavers, leaver_count; /* ids */
     dpm_growth awaited;
     int limit;
@@ -124,6 +125,17 @@ typedef struct {
     uint64_t bytes_moved;
 } dpm_transit;
 
+typedef struct {
+    bool started, threaded;
+    _Atomic bool connected;
+    pthread_t thread;
+    MPI_Comm pool, merged;
+    int status;
+    /* The owner's alone. The newcomers wait beyond the end of its table. */
+    dpm_batch *batch;
+    int count;
+} dpm_admission;
+
 typedef struct dpm_text {
     struct dpm_text *next;
     char text[];
@@ -162,6 +174,7 @@ struct dpm_job {
     double stall_seconds;
     dpm_votes votes;
     dpm_watch watch;
+    dpm_admission admission;
     dpm_transit transit;
     dpm_requests halo_receives, halo_sends;
 };
@@ -205,20 +218,26 @@ typedef struct {
     dpm_role role;
 } dpm_assignment;
 
-int dpm_pool_rank_of(const dpm_job *job, int id); /* -1 if it is gone */
+int dpm_pool_rank_of(const dpm_job *job, int id);              /* -1 if it is gone */
 bool dpm_is_on(const dpm_process *process, const char *hosts); /* "" is anywhere */
 int dpm_count_parked(const dpm_job *job, const char *hosts);
 
-/* Build `world`, and the communicators on its members, from the table's ranks. */
+/* Build `world` from the table's ranks; and also the communicators, on its members. */
+int dpm_index_world(dpm_job *job);
 int dpm_open_world(dpm_job *job);
-
-/* Add a batch to the pool, as parked. Collective over the pool, where the owner
- * gives the port and the newcomers, and over the batch, which connects. */
-int dpm_accept(dpm_job *job, const char *port, const dpm_process *newcomers, int count);
-int dpm_connect(dpm_job *job, const char *port);
 
 /* Apply the roles, leaving those concerned DPM_MOVING. Collective over the pool. */
 int dpm_reassign(dpm_job *job, const dpm_assignment *roles, int count, bool by_notice);
+
+/* ---- admission.c ---- */
+
+/* Add the owner's admission.batch to the pool as parked. Both halves are
+ * collective over the pool, and no other change may come between them. */
+int dpm_start_admission(dpm_job *job, bool in_background);
+int dpm_finish_admission(dpm_job *job);
+
+/* The newcomers' side of both. */
+int dpm_seek_admission(dpm_job *job, const char *port);
 
 /* ---- orders.c ---- */
 
@@ -228,6 +247,7 @@ typedef enum {
     DPM_PROPOSE_EVICT,  /* the one listed */
     DPM_PROPOSE_CLOSE,
     DPM_ORDER_NEWS,
+    DPM_ORDER_CONNECT,
     DPM_ORDER_ADMIT,
     DPM_ORDER_CHANGE, /* lists dpm_assignment */
     DPM_ORDER_ANSWER,

@@ -21,8 +21,9 @@ static int send_to(dpm_job *job, const dpm_order *order, int first, int end, int
     int status = DPM_OK;
     for (int peer = first; peer < end && status == DPM_OK; peer++) {
         MPI_Request *request = dpm_requests_add(&sends);
-        status = request ? DPM_MPI(MPI_Isend(packed, (int)size, MPI_BYTE, peer, tag, job->pool, request))
-                         : dpm_no_memory();
+        status =
+            request ? DPM_MPI(MPI_Isend(packed, (int)size, MPI_BYTE, peer, tag, job->pool, request))
+                    : dpm_no_memory();
     }
     for (int peer = first; peer < end; peer++)
         dpm_ring(&job->bell, &job->self, &job->processes[peer]);
@@ -61,9 +62,14 @@ int dpm_obey(dpm_job *job, const dpm_order *order)
 {
     job->has_news = order->kind == DPM_ORDER_NEWS;
     job->news_sent = false;
-    job->more_orders = order->kind == DPM_ORDER_ADMIT && order->by_notice;
+    job->more_orders = order->by_notice && order->kind != DPM_ORDER_CHANGE;
+    if (order->kind == DPM_ORDER_CONNECT) {
+        if (order->by_notice)
+            DPM_TRY(dpm_flush_proposals(job));
+        return dpm_start_admission(job, !order->wait);
+    }
     if (order->kind == DPM_ORDER_ADMIT)
-        return dpm_accept(job, "", NULL, 0);
+        return dpm_finish_admission(job);
     if (order->kind == DPM_ORDER_END)
         job->state = DPM_ENDED;
     if (order->kind != DPM_ORDER_CHANGE && order->kind != DPM_ORDER_ANSWER)
@@ -155,7 +161,8 @@ int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, doub
                                    .patience = soon ? DPM_DOZE : DPM_SLEEP,
                                    .deadline = deadline,
                                    .bell = &job->bell,
- .check = dpm_is_owner(job) ? check_spawned_live : NULL, .guard = job});
+                                   .check = dpm_is_owner(job) ? check_spawned_live : NULL,
+                                   .guard = job});
 }
 
 static bool is_answered(const dpm_job *job)

@@ -22,35 +22,37 @@ static int answer(dpm_job *job, int asker, int status)
                                    .list_bytes = strlen(message) + 1});
 }
 
-static int admit(dpm_job *job, dpm_batch *batch, const dpm_process *newcomers, int count,
-                 const char *const *names, bool by_notice)
+static int start_admission(dpm_job *job, dpm_batch *batch, const dpm_process *newcomers, int count,
+                           const char *const *names, dpm_order how)
 {
-    char port[MPI_MAX_PORT_NAME];
-    DPM_TRY(DPM_MPI(MPI_Open_port(MPI_INFO_NULL, port)));
-    DPM_TRY(dpm_batch_tell(batch, port));
-    DPM_TRY(dpm_send_order(job, &(dpm_order){.kind = DPM_ORDER_ADMIT, .by_notice = by_notice}, -1));
-    dpm_process *named = malloc((size_t)count * sizeof *named);
-    if (!named)
+    int before = job->shared.process_count;
+    dpm_process *table = realloc(job->processes, (size_t)(before + count) * sizeof *table);
+    if (!table)
         return dpm_no_memory();
+    job->processes = table;
     for (int i = 0; i < count; i++) {
-        named[i] = newcomers[i];
-        named[i].id = job->shared.next_id++;
+        dpm_process *process = &table[before + i];
+        *process = newcomers[i];
+        process->id = job->shared.next_id++;
         if (names)
-            snprintf(named[i].name, sizeof named[i].name, "%s", names[i]);
+            snprintf(process->name, sizeof process->name, "%s", names[i]);
         else
-            snprintf(named[i].name, sizeof named[i].name, "member-%d", named[i].id);
+            snprintf(process->name, sizeof process->name, "member-%d", process->id);
     }
-    job->more_orders = by_notice;
-    int status = dpm_accept(job, port, named, count);
-    free(named);
-    DPM_TRY(status);
-    MPI_Close_port(port);
-    dpm_batch_free(batch);
-    return DPM_OK;
+    job->admission.batch = batch;
+    job->admission.count = count;
+    how.kind = DPM_ORDER_CONNECT;
+    return issue(job, &how);
 }
 
-/* Wait for the running batch, and admit it if it is `wanted`. */
-static int collect(dpm_job *job, bool wanted)
+static int finish_admission(dpm_job *job, bool by_notice)
+{
+    dpm_order order = {.kind = DPM_ORDER_ADMIT, .by_notice = by_notice};
+    return job->admission.started ? issue(job, &order) : DPM_OK;
+}
+
+/* Wait for the running batch, and start to admit it if it is `wanted`. */
+static int collect(dpm_job *job, bool wanted, bool wait)
 {
     dpm_batch *batch = job->batch;
     const dpm_process *newcomers = NULL;
@@ -58,7 +60,7 @@ static int collect(dpm_job *job, bool wanted)
     job->batch = NULL;
     DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
     if (wanted)
-        return admit(job, batch, newcomers, count, NULL, false);
+        return start_admission(job, batch, newcomers, count, NULL, (dpm_order){.wait = wait});
     DPM_TRY(dpm_batch_tell(batch, ""));
     dpm_batch_free(batch);
     return DPM_OK;
@@ -66,7 +68,7 @@ static int collect(dpm_job *job, bool wanted)
 
 void dpm_dismiss_batch(dpm_job *job)
 {
-    if (job->batch && collect(job, false) != DPM_OK)
+    if (job->batch && collect(job, false, true) != DPM_OK)
         dpm_warn(job, "a spawn that the job no longer needed failed: %s", dpm_error_message());
 }
 
@@ -87,6 +89,8 @@ static void give_up_reserve(dpm_job *job)
 
 bool dpm_tend_spawns(dpm_job *job)
 {
+    if (job->admission.started)
+        return job->admission.connected;
     int missing = job->reserve - (job->shared.process_count - job->size);
     if (!job->batch && missing > 0 && start_batch(job, missing, "") != DPM_OK)
         give_up_reserve(job);
@@ -114,11 +118,19 @@ static int provide(dpm_job *job, int needed, bool wait, const char *hosts)
 {
     for (;;) {
         int missing = needed - dpm_count_parked(job, hosts);
+        bool urgent = wait && missing > 0;
+        if (job->admission.started) {
+            if (!urgent && !job->admission.connected)
+                return DPM_OK;
+            DPM_TRY(finish_admission(job, false));
+            continue;
+        }
         if (!job->batch && missing > 0)
             DPM_TRY(start_batch(job, missing, hosts));
-        if (!job->batch || !((wait && missing > 0) || dpm_batch_is_settled(job->batch)))
+        if (!job->batch || !(urgent || dpm_batch_is_settled(job->batch)))
             return DPM_OK;
-        int status = collect(job, missing > 0 || dpm_count_parked(job, "") - needed < job->reserve);
+        bool wanted = missing > 0 || dpm_count_parked(job, "") - needed < job->reserve;
+        int status = collect(job, wanted, urgent);
         if (status != DPM_ERR_SPAWN || missing > 0)
             DPM_TRY(status);
         else
@@ -180,6 +192,7 @@ static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment 
 
 static int change(dpm_job *job, const dpm_order *proposal)
 {
+    DPM_TRY(finish_admission(job, false));
     dpm_assignment *roles = malloc((size_t)job->shared.process_count * sizeof *roles);
     if (!roles)
         return dpm_no_memory();
@@ -197,6 +210,7 @@ static int end_if_all_closed(dpm_job *job)
     for (int rank = 0; rank < job->size; rank++)
         if (!job->processes[job->world[rank]].has_closed)
             return DPM_OK;
+    DPM_TRY(finish_admission(job, false));
     return issue(job, &(dpm_order){.kind = DPM_ORDER_END});
 }
 
@@ -235,7 +249,9 @@ int dpm_spawn_members(dpm_job *job, const char *const *command, int count, const
     const dpm_process *newcomers = NULL;
     DPM_TRY(dpm_batch_start(command, count, "", job->greeting, &job->bell, &batch));
     DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
-    DPM_TRY(admit(job, batch, newcomers, count, names, true));
+    DPM_TRY(start_admission(job, batch, newcomers, count, names,
+                            (dpm_order){.wait = true, .by_notice = true}));
+    DPM_TRY(finish_admission(job, true));
     dpm_assignment *roles = malloc((size_t)count * sizeof *roles);
     if (!roles)
         return dpm_no_memory();

@@ -62,8 +62,9 @@ static int check_hosts(const dpm_job *job, const char *hosts)
             i++;
         /* Open MPI can kill a job that spawns on a host it was not launched with. */
         if (i == job->shared.process_count)
-            return dpm_fail(DPM_ERR_SPAWN, "the job has no process on host '%s', so it cannot "
-                                           "grow there; its owner is on '%s'",
+            return dpm_fail(DPM_ERR_SPAWN,
+                            "the job has no process on host '%s', so it cannot "
+                            "grow there; its owner is on '%s'",
                             host, job->processes[DPM_OWNER].host);
     }
     return DPM_OK;
@@ -119,7 +120,8 @@ static int change_by(dpm_job *job, const char *verb, int by, int sign, const cha
              hosts[0] ? ", hosts=" : "", hosts);
     DPM_TRY(dpm_agree(job, call, dpm_hash(hosts, strlen(hosts), 1), DPM_OK, 0));
     if (by < 0)
-        return dpm_fail(DPM_ERR_ARGUMENT, "cannot %s by %d: the number must be 0 or more", verb, by);
+        return dpm_fail(DPM_ERR_ARGUMENT, "cannot %s by %d: the number must be 0 or more", verb,
+                        by);
     DPM_TRY(check_hosts(job, hosts));
     int64_t size = planned_size(job) + (int64_t)sign * by;
     DPM_TRY(check_size(job, size));
@@ -314,14 +316,16 @@ void dpm_give_up_requests(dpm_job *job, bool ending)
     for (int i = 0; i < job->request_count && !quiet; i++) {
         dpm_request request = job->requests[i];
         int pool_rank = request.is_removal && job->pool != MPI_COMM_NULL
-                            ? dpm_pool_rank_of(job, request.value) : -1;
+                            ? dpm_pool_rank_of(job, request.value)
+                            : -1;
         if (request.is_removal ? pool_rank >= 0 && job->processes[pool_rank].rank >= 0
                                : request.value != job->size)
             answer(job, request, "came too late", reason);
     }
     if (ending && !quiet && job->awaited_request)
         answer(job, (dpm_request){.value = job->awaited_request}, "came too late", reason);
-    bool planned = dpm_change_is_due(job) || (job->plan.awaited.size && !job->plan.awaited.requested);
+    bool planned =
+        dpm_change_is_due(job) || (job->plan.awaited.size && !job->plan.awaited.requested);
     if (ending && !quiet && planned && job->self.rank == 0)
         dpm_warn(job, "the resize to %d came too late: %s", planned_size(job), reason);
     job->request_count = job->awaited_request = 0;

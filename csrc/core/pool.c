@@ -55,7 +55,7 @@ static int create_among(const dpm_job *job, const int *pool_ranks, int count, MP
     return status;
 }
 
-static int index_world(dpm_job *job)
+int dpm_index_world(dpm_job *job)
 {
     int *world = realloc(job->world, (size_t)job->shared.process_count * sizeof *world);
     if (!world)
@@ -74,7 +74,7 @@ static int index_world(dpm_job *job)
 
 int dpm_open_world(dpm_job *job)
 {
-    DPM_TRY(index_world(job));
+    DPM_TRY(dpm_index_world(job));
     if (job->self.rank < 0)
         return DPM_OK;
     DPM_TRY(create_among(job, job->world, job->size, &job->inner));
@@ -84,61 +84,6 @@ int dpm_open_world(dpm_job *job)
     MPI_Comm_set_errhandler(job->comm, handler);
     MPI_Errhandler_free(&handler);
     return DPM_OK;
-}
-
-/* Merge, and copy the owner's view of the job to everyone. Admitting through
- * MPI_Intercomm_create instead of accept and connect hangs on Open MPI 5. */
-static int merge(dpm_job *job, MPI_Comm *bridge, bool is_newcomer)
-{
-    MPI_Comm merged;
-    DPM_TRY(DPM_MPI(MPI_Intercomm_merge(*bridge, is_newcomer, &merged)));
-    dpm_free_comm(&job->pool);
-    job->pool = merged;
-    MPI_Comm_set_errhandler(merged, MPI_ERRORS_RETURN);
-    MPI_Comm_rank(merged, &job->pool_rank);
-
-    struct {
-        dpm_shared shared;
-        bool more_orders;
-    } view = {job->shared, job->more_orders};
-    DPM_TRY(dpm_broadcast(&view, sizeof view, DPM_OWNER, merged));
-    job->shared = view.shared;
-    job->more_orders = view.more_orders;
-    size_t table_bytes = (size_t)job->shared.process_count * sizeof *job->processes;
-    dpm_process *table = realloc(job->processes, table_bytes);
-    if (!table)
-        return dpm_no_memory();
-    job->processes = table;
-    DPM_TRY(dpm_broadcast(table, table_bytes, DPM_OWNER, merged));
-    DPM_TRY(DPM_MPI(MPI_Barrier(merged)));
-    DPM_TRY(DPM_MPI(MPI_Comm_disconnect(bridge)));
-    return index_world(job);
-}
-
-int dpm_accept(dpm_job *job, const char *port, const dpm_process *newcomers, int count)
-{
-    if (count > 0) {
-        int before = job->shared.process_count;
-        dpm_process *table = realloc(job->processes, (size_t)(before + count) * sizeof *table);
-        if (!table)
-            return dpm_no_memory();
-        memcpy(table + before, newcomers, (size_t)count * sizeof *table);
-        job->processes = table;
-        job->shared.process_count += count;
-    }
-    MPI_Comm bridge;
-    dpm_prepare_for_spawns();
-    if (job->more_orders)
-        DPM_TRY(dpm_flush_proposals(job));
-    DPM_TRY(DPM_MPI(MPI_Comm_accept(port, MPI_INFO_NULL, DPM_OWNER, job->pool, &bridge)));
-    return merge(job, &bridge, false);
-}
-
-int dpm_connect(dpm_job *job, const char *port)
-{
-    MPI_Comm bridge;
-    DPM_TRY(DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge)));
-    return merge(job, &bridge, true);
 }
 
 /* Give the new ranks, and list the old members and then the joiners. */
@@ -172,8 +117,10 @@ static int switch_world(dpm_job *job, const int *passengers)
     dpm_watch_stop(job);
     MPI_Status stray;
     if (job->comm != MPI_COMM_NULL && dpm_drop_strays(job->comm, &stray) > 0)
-        dpm_warn(job, "a message from rank %d with tag %d was not received before the world "
-                      "changed, and was dropped", stray.MPI_SOURCE, stray.MPI_TAG);
+        dpm_warn(job,
+                 "a message from rank %d with tag %d was not received before the world "
+                 "changed, and was dropped",
+                 stray.MPI_SOURCE, stray.MPI_TAG);
     dpm_free_comm(&job->comm);
     transit->old_inner = job->inner;
     job->inner = MPI_COMM_NULL;
@@ -223,7 +170,7 @@ static int drop_exits(dpm_job *job, const dpm_assignment *roles, int count, int 
         job->shared.process_count = kept;
         DPM_TRY(create_among(job, staying, kept, &smaller));
         MPI_Comm_rank(smaller, &job->pool_rank);
-        DPM_TRY(index_world(job));
+        DPM_TRY(dpm_index_world(job));
     }
     dpm_free_comm(&job->pool);
     job->pool = smaller;

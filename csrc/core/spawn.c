@@ -159,8 +159,7 @@ static int greet(const dpm_batch *batch)
 
 static int timed_out(const dpm_batch *batch, const char *goal)
 {
-    return dpm_fail(DPM_ERR_SPAWN,
-                    "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
+    return dpm_fail(DPM_ERR_SPAWN, "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
                     batch->program, goal, batch->timeout_seconds);
 }
 
@@ -308,8 +307,10 @@ int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismisse
                            .patience = DPM_DOZE,
                            .deadline = dpm_seconds() + timeout_seconds};
     if (dpm_wait(&waiting) != DPM_OK)
-        return dpm_fail(DPM_ERR_TIMEOUT, "no greeting came within %g s: was this process spawned "
-                                         "by a dpm job?", timeout_seconds);
+        return dpm_fail(DPM_ERR_TIMEOUT,
+                        "no greeting came within %g s: was this process spawned "
+                        "by a dpm job?",
+                        timeout_seconds);
     int count = 0;
     DPM_TRY(DPM_MPI(MPI_Recv(&count, 1, MPI_INT, 0, TAG_GREETING, parent, MPI_STATUS_IGNORE)));
     *dismissed = count == DISMISSED;

@@ -103,10 +103,11 @@ int dpm_job_change(dpm_job *job)
         return dpm_fail(DPM_ERR_USAGE, "no change is due");
     if (!job->votes.settled)
         DPM_TRY(dpm_settle(job, "a resize"));
-    return dpm_consult(job, &(dpm_order){.kind = DPM_PROPOSE_CHANGE,
-                                         .asker = dpm_world_asker(job),
-                                         .size = job->plan.size,
-                                         .awaited = job->plan.awaited,
-                                         .list = job->plan.leavers,
-                                         .list_bytes = (size_t)job->plan.leaver_count * sizeof(int)});
+    return dpm_consult(job,
+                       &(dpm_order){.kind = DPM_PROPOSE_CHANGE,
+                                    .asker = dpm_world_asker(job),
+                                    .size = job->plan.size,
+                                    .awaited = job->plan.awaited,
+                                    .list = job->plan.leavers,
+                                    .list_bytes = (size_t)job->plan.leaver_count * sizeof(int)});
 }

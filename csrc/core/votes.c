@@ -81,8 +81,8 @@ static dpm_vote *prepare(dpm_job *job, const char *call, uint64_t details, int f
     dpm_position position = dpm_position_of(job);
     ballot->position.loop = position.loop;
     ballot->position.step = position.step;
-    ballot->occasion = dpm_hash(&ballot->position, sizeof ballot->position,
-                                dpm_hash(call, strcspn(call, "("), 1));
+    ballot->occasion =
+        dpm_hash(&ballot->position, sizeof ballot->position, dpm_hash(call, strcspn(call, "("), 1));
     ballot->details = dpm_hash(&details, sizeof details, dpm_hash(call, strlen(call), 1));
     ballot->rank = job->self.rank;
     memcpy(ballot->call, call, strnlen(call, DPM_CALL_BYTES - 1));

@@ -36,16 +36,16 @@ extern "C" {
 
 enum {
     DPM_OK = 0,
-    DPM_ERR_ARGUMENT = 1,   /* a bad value, or ranks passed different ones */
-    DPM_ERR_TYPE = 2,       /* data of a kind that cannot be sent */
-    DPM_ERR_USAGE = 3,      /* a call out of place, or members out of step */
-    DPM_ERR_SPAWN = 4,      /* no new processes; the job is intact */
-    DPM_ERR_MEMBER = 5,     /* a member called dpm_job_fail */
-    DPM_ERR_TIMEOUT = 6,    /* a deadline passed */
-    DPM_ERR_MEMORY = 7,     /* an allocation failed */
-    DPM_ERR_MPI = 8,        /* an MPI call failed */
+    DPM_ERR_ARGUMENT = 1,    /* a bad value, or ranks passed different ones */
+    DPM_ERR_TYPE = 2,        /* data of a kind that cannot be sent */
+    DPM_ERR_USAGE = 3,       /* a call out of place, or members out of step */
+    DPM_ERR_SPAWN = 4,       /* no new processes; the job is intact */
+    DPM_ERR_MEMBER = 5,      /* a member called dpm_job_fail */
+    DPM_ERR_TIMEOUT = 6,     /* a deadline passed */
+    DPM_ERR_MEMORY = 7,      /* an allocation failed */
+    DPM_ERR_MPI = 8,         /* an MPI call failed */
     DPM_ERR_INTERRUPTED = 9, /* a signal ended a wait (Python only) */
-    DPM_ERR_LOST = 10 /* a process of the job died; end the program */
+    DPM_ERR_LOST = 10        /* a process of the job died; end the program */
 };
 
 /* The cause of this thread's latest error. Local. Valid until its next one. */

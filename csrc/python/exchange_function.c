@@ -49,7 +49,8 @@ static bool pack_array(PyObject *module, PyArrayObject *array, packed *keep, dpm
         return true;
     }
     keep->plain.kind = DESCRIBED_ARRAY;
-    keep->long_label = PyBytes_FromStringAndSize((char *)&keep->plain, (Py_ssize_t)label_head_bytes);
+    keep->long_label =
+        PyBytes_FromStringAndSize((char *)&keep->plain, (Py_ssize_t)label_head_bytes);
     if (keep->long_label)
         PyBytes_ConcatAndDel(&keep->long_label, call_payloads(module, "describe", keep->data));
     if (!keep->long_label)
@@ -61,7 +62,8 @@ static bool pack_array(PyObject *module, PyArrayObject *array, packed *keep, dpm
 
 static bool is_raw_array(PyObject *payload)
 {
-    return PyArray_CheckExact(payload) && PyArray_TYPE((PyArrayObject *)payload) < NPY_NTYPES_LEGACY &&
+    return PyArray_CheckExact(payload) &&
+           PyArray_TYPE((PyArrayObject *)payload) < NPY_NTYPES_LEGACY &&
            !PyDataType_REFCHK(PyArray_DESCR((PyArrayObject *)payload));
 }
 
@@ -120,7 +122,8 @@ static int pack_all(PyObject *module, PyObject *payloads, int rank, packed *keep
     Py_ssize_t position = 0;
     for (int i = 0; i < count; i++) {
         if (!PyDict_Next(payloads, &position, &destination, &payload))
-            return dpm_fail(DPM_ERR_USAGE, "rank %d changed its payloads during the exchange", rank);
+            return dpm_fail(DPM_ERR_USAGE, "rank %d changed its payloads during the exchange",
+                            rank);
         Py_INCREF(destination);
         Py_INCREF(payload);
         int problem = DPM_OK;
@@ -143,7 +146,8 @@ static PyObject *make_room(PyObject *module, dpm_parcel *arrival)
     if (head->kind == PLAIN_ARRAY) {
         room = PyArray_SimpleNew((int)(tail_bytes / sizeof(npy_intp)), head->shape, head->type);
     } else if (head->kind == DESCRIBED_ARRAY) {
-        PyObject *text = PyBytes_FromStringAndSize((const char *)head->shape, (Py_ssize_t)tail_bytes);
+        PyObject *text =
+            PyBytes_FromStringAndSize((const char *)head->shape, (Py_ssize_t)tail_bytes);
         room = call_payloads(module, "allocate", text);
         Py_XDECREF(text);
     } else if (head->kind == BYTEARRAY) {
@@ -190,7 +194,8 @@ static bool note_pickled(PyObject **sources, int source)
     return noted;
 }
 
-static PyObject *receive(PyObject *module, dpm_exchange_state *state, dpm_parcel *arrivals, int count)
+static PyObject *receive(PyObject *module, dpm_exchange_state *state, dpm_parcel *arrivals,
+                         int count)
 {
     PyObject *result = PyDict_New(), *pickled = NULL;
     bool fine = result != NULL;
@@ -251,8 +256,7 @@ PyObject *exchange(PyObject *module, PyObject *const *args, Py_ssize_t count)
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "exchange takes payloads, a handle and a method");
     long method = PyLong_AsLong(args[2]);
-    if ((method == -1 && PyErr_Occurred()) || !to_comm(args[1], (void *)&comm) ||
-        !import_numpy())
+    if ((method == -1 && PyErr_Occurred()) || !to_comm(args[1], (void *)&comm) || !import_numpy())
         return NULL;
     dpm_exchange_state *state = NULL;
     int status;

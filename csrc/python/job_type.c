@@ -15,8 +15,8 @@ static bool is_usable(job_object *self)
 {
     if (self->job && !self->busy)
         return true;
-    raise_status(dpm_fail(DPM_ERR_USAGE, self->job ? "another thread is using the job"
-                                                   : "the job is closed"));
+    raise_status(dpm_fail(DPM_ERR_USAGE,
+                          self->job ? "another thread is using the job" : "the job is closed"));
     return false;
 }
 
@@ -103,7 +103,8 @@ static int to_layout(PyObject *tuple, void *result)
 /* A NULL-terminated list that points into a tuple of bytes. Free it with PyMem_Free. */
 static const char **to_strings(PyObject *tuple)
 {
-    const char **strings = (const char **)PyMem_Calloc((size_t)PyTuple_GET_SIZE(tuple) + 1, sizeof(char *));
+    const char **strings =
+        (const char **)PyMem_Calloc((size_t)PyTuple_GET_SIZE(tuple) + 1, sizeof(char *));
     if (!strings)
         return (const char **)PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
@@ -419,6 +420,26 @@ static PyObject *change(job_object *self, PyObject *Py_UNUSED(unused))
     RETURN_BLOCKING(dpm_job_change(self->job));
 }
 
+static PyObject *broadcast(job_object *self, PyObject *args)
+{
+    char *data;
+    Py_ssize_t size;
+    int status;
+    if (!PyArg_ParseTuple(args, "y#", &data, &size))
+        return NULL;
+    Py_ssize_t own_size = size;
+    BLOCKING(status, dpm_job_broadcast(self->job, &size, sizeof size));
+    PyObject *bytes = status == DPM_OK ? PyBytes_FromStringAndSize(own_size ? data : NULL, size)
+                                       : raise_status(status);
+    if (!bytes)
+        return NULL;
+    WITHOUT_GIL(status, dpm_job_broadcast(self->job, PyBytes_AS_STRING(bytes), (size_t)size));
+    if (status == DPM_OK)
+        return bytes;
+    Py_DECREF(bytes);
+    return raise_status(status);
+}
+
 static PyObject *move(job_object *self, PyObject *args)
 {
     dpm_layout layout;
@@ -486,13 +507,16 @@ GETTER(size, PyLong_FromLong(dpm_job_size(self->job)))
 GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
+GETTER(has_joiners, PyBool_FromLong(self->job->transit.size > self->job->transit.old_size))
+GETTER(has_leavers, PyBool_FromLong(self->job->transit.size > self->job->size))
 GETTER(inner, PyLong_FromLong(MPI_Comm_c2f(self->job->inner)))
 GETTER(transit, PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm)))
 GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),         ATTRIBUTE(rank),  ATTRIBUTE(size),    ATTRIBUTE(id),   ATTRIBUTE(generation),
-    ATTRIBUTE(stall_seconds), ATTRIBUTE(inner), ATTRIBUTE(transit), ATTRIBUTE(pool), {0},
+    ATTRIBUTE(state),      ATTRIBUTE(rank),          ATTRIBUTE(size),        ATTRIBUTE(id),
+    ATTRIBUTE(generation), ATTRIBUTE(stall_seconds), ATTRIBUTE(inner),       ATTRIBUTE(transit),
+    ATTRIBUTE(pool),       ATTRIBUTE(has_joiners),   ATTRIBUTE(has_leavers), {0},
 };
 
 static PyMethodDef methods[] = {
@@ -526,6 +550,7 @@ static PyMethodDef methods[] = {
     {"is_left_behind", FUNCTION(is_left_behind), METH_NOARGS, NULL},
     {"give_up_waiting", FUNCTION(give_up_waiting), METH_NOARGS, NULL},
     {"change", FUNCTION(change), METH_NOARGS, NULL},
+    {"broadcast", FUNCTION(broadcast), METH_VARARGS, NULL},
     {"move", FUNCTION(move), METH_VARARGS, NULL},
     {"move_rows", FUNCTION(move_rows), METH_VARARGS, NULL},
     {"commit", FUNCTION(commit), METH_NOARGS, NULL},

@@ -13,7 +13,8 @@ PyObject *raise_status(int status)
     const char *text = dpm_error_message();
     PyObject *message = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
     PyObject *errors = message ? PyImport_ImportModule("dpm._errors") : NULL;
-    PyObject *error = errors ? PyObject_CallMethod(errors, "from_code", "iO", status, message) : NULL;
+    PyObject *error =
+        errors ? PyObject_CallMethod(errors, "from_code", "iO", status, message) : NULL;
     if (error)
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
@@ -218,14 +219,9 @@ static void release(void *module)
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)execute}, {0, NULL}};
 
 static PyModuleDef definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "dpm._core",
-    .m_size = sizeof(module_state),
-    .m_methods = functions,
-    .m_slots = slots,
-    .m_traverse = traverse,
-    .m_clear = clear,
-    .m_free = release,
+    PyModuleDef_HEAD_INIT,  .m_name = "dpm._core", .m_size = sizeof(module_state),
+    .m_methods = functions, .m_slots = slots,      .m_traverse = traverse,
+    .m_clear = clear,       .m_free = release,
 };
 
 PyMODINIT_FUNC PyInit__core(void)

@@ -9,7 +9,8 @@ static unsigned char cell(size_t outer, int64_t row, size_t byte)
 typedef enum { FILL, VERIFY } action;
 
 /* Ghost rows follow the same formula, wrapped if the array is periodic. */
-static unsigned char *visit(dpm_job *job, const dpm_layout *layout, unsigned char *block, action what)
+static unsigned char *visit(dpm_job *job, const dpm_layout *layout, unsigned char *block,
+                            action what)
 {
     dpm_range rows = dpm_block(layout->length, dpm_job_size(job), dpm_job_rank(job));
     unsigned char *at = block;
@@ -94,7 +95,8 @@ static void wander(unsigned seed, int most)
             int rank = draw(&now.seed, dpm_job_size(job)), size = 1 + draw(&now.seed, most);
             if (++now.step == STEPS)
                 break;
-            OK(size < dpm_job_size(job) ? dpm_job_remove(job, &rank, 1) : dpm_job_resize(job, size, 1));
+            OK(size < dpm_job_size(job) ? dpm_job_remove(job, &rank, 1)
+                                        : dpm_job_resize(job, size, 1));
             OK(dpm_job_step(job, &due));
             OK(due ? dpm_job_change(job) : dpm_job_update_halo(job, &layout, block, 0));
         }
@@ -110,8 +112,10 @@ static void misuse(int rank, int size)
     dpm_job *job = NULL;
     int flag = 0;
     FAILS(dpm_job_create(MPI_COMM_NULL, 0, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_ARGUMENT, "null");
-    FAILS(dpm_job_create(MPI_COMM_WORLD, size + 1, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_ARGUMENT, "cannot start");
-    FAILS(dpm_job_create(MPI_COMM_WORLD, rank, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_ARGUMENT, "different");
+    FAILS(dpm_job_create(MPI_COMM_WORLD, size + 1, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_ARGUMENT,
+          "cannot start");
+    FAILS(dpm_job_create(MPI_COMM_WORLD, rank, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_ARGUMENT,
+          "different");
     FAILS(dpm_job_join(&job), DPM_ERR_USAGE, "not spawned");
     FAILS(dpm_job_step(job, &flag), DPM_ERR_USAGE, "open job");
     OK(dpm_job_create(MPI_COMM_WORLD, 0, DPM_LEAVERS_AUTO, 0, &job));
@@ -134,7 +138,8 @@ int main(int argc, char **argv)
 {
     int rank, size;
     dpm_job *job = NULL;
-    FAILS(dpm_job_create(MPI_COMM_WORLD, 0, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_USAGE, "not initialised");
+    FAILS(dpm_job_create(MPI_COMM_WORLD, 0, DPM_LEAVERS_AUTO, 0, &job), DPM_ERR_USAGE,
+          "not initialised");
     OK(dpm_init(&argc, &argv));
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);

@@ -30,7 +30,9 @@ def test_conjugate_gradient(launcher):
 
 def test_particles(launcher):
     done = launcher.python(EXAMPLES / "particles.py")
-    assert re.fullmatch(r"10000 particles made \d{5} laps; same at a fixed size: True\n", done.stdout)
+    assert re.fullmatch(
+        r"10000 particles made \d{5} laps; same at a fixed size: True\n", done.stdout
+    )
 
 
 def test_master_worker_in_python(launcher):

@@ -89,7 +89,9 @@ def test_a_caught_spawn_error_leaves_the_exit_status_at_zero(launcher):
         (None, 1, "1 / 0", "ZeroDivisionError"),
     ],
 )
-def test_a_failure_ends_a_job_that_waits_in_its_own_collective(launcher, n, failing, failure, words):
+def test_a_failure_ends_a_job_that_waits_in_its_own_collective(
+    launcher, n, failing, failure, words
+):
     script = f"""
         import sys, dpm
 

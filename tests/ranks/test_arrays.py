@@ -51,7 +51,9 @@ def check_blocks(world, layout):
         assert np.array_equal(u.local, whole.take(range(u.start, u.stop), axis))
         for _ in range(2):  # ghost cells are right on entry, and after an update
             if u.stop > u.start:
-                assert np.array_equal(u.padded, padded.take(range(u.start, u.stop + 2 * halo), axis))
+                assert np.array_equal(
+                    u.padded, padded.take(range(u.start, u.stop + 2 * halo), axis)
+                )
             u.update_halo()
         gathered = u.gather(root=world.size - 1)
         assert np.array_equal(gathered, whole) if world.rank == world.size - 1 else gathered is None

@@ -54,7 +54,9 @@ def test_a_bad_function_or_communicator():
 def test_callers_pass_the_same_arguments():
     with pytest.raises(ValueError, match="size is 1 on rank 0, but 2 on rank 1"):
         dpm.run(nothing, size=1 + WORLD.rank)
-    with pytest.raises(ValueError, match="argument 2 of the function differs between ranks 0 and 1"):
+    with pytest.raises(
+        ValueError, match="argument 2 of the function differs between ranks 0 and 1"
+    ):
         dpm.run(nothing, 7, np.arange(3) * WORLD.rank)
     equal = dict([("a", {"x", "y", "z"}), ("b", 2)][:: -1 if WORLD.rank else 1])
     assert dpm.run(lambda world, table: table["b"], equal, result="all") == 2
@@ -184,7 +186,9 @@ def grow_by_request(world):
                 return caught and caught[0].message
 
 
-@pytest.mark.parametrize("how", [grow_by_call, grow_in_the_background, grow_by_schedule, grow_by_request])
+@pytest.mark.parametrize(
+    "how", [grow_by_call, grow_in_the_background, grow_by_schedule, grow_by_request]
+)
 def test_the_job_goes_on_after_a_newcomer_fails_to_import(how, unimportable):
     def fn(world, _):
         u = world.array("u", 8, init=ones)

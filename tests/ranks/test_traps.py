@@ -86,7 +86,9 @@ def test_the_function_is_never_left_after_a_loops_last_step():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert dpm.run(fn, size=1, result="all") == (2, 1)
-    assert ["resize to 2 came too late" in str(w.message) for w in caught] == [True] * (comm.rank == 0)
+    assert ["resize to 2 came too late" in str(w.message) for w in caught] == [True] * (
+        comm.rank == 0
+    )
 
 
 def swap_variables(world, u, v):
@@ -268,7 +270,9 @@ def test_a_stray_message_is_reported_and_reaches_no_later_communicator(size, on_
             if (step, world.rank) == (1, 0):
                 used.Isend(buffer, 1, tag=42).Free()
 
-    with pytest.raises(dpm.UsageError, match="rank 1 never received a message from rank 0 with tag 42"):
+    with pytest.raises(
+        dpm.UsageError, match="rank 1 never received a message from rank 0 with tag 42"
+    ):
         dpm.run(fn, size=2, schedule={2: 1})
     assert not dpm.run(lambda world: world.comm.Barrier() or world.comm.Iprobe())
 
@@ -307,7 +311,9 @@ def test_one_members_failure_reaches_every_caller(failure, others_wait_in):
                 failure()
             {"halo": u.update_halo, "gather": u.gather}.get(others_wait_in, list)()
 
-    with pytest.raises(dpm.MemberError, match=r"(?s)rank 1 of .* in fn.*(ZeroDiv|SystemExit)") as raised:
+    with pytest.raises(
+        dpm.MemberError, match=r"(?s)rank 1 of .* in fn.*(ZeroDiv|SystemExit)"
+    ) as raised:
         dpm.run(fn, size=max(N - 1, 2))
     assert raised.value.rank == 1
     assert dpm.run(lambda world: world.comm.allreduce(1), result="all") == N

@@ -1,0 +1,129 @@
+/* Adding a ready batch to the pool, in two halves. Connecting takes some 10 ms, so
+ * where the world is not waiting for it, every process does that in a thread.
+ * Admitting then only replaces the pool communicator and copies the table.
+ *
+ * Connecting through MPI_Intercomm_create instead of accept hangs on Open MPI 5. */
+#include "channel.h"
+#include "job.h"
+#include "runtime.h"
+#include "wait.h"
+
+#include <stdlib.h>
+
+/* Open MPI opens a TCP connection at a pair's first message, which can take 10 ms.
+ * Get that over with for near ranks, and for those that collectives pair up. */
+static int open_connections(MPI_Comm comm)
+{
+    enum { NEAR = 8 };
+    int rank, size;
+    MPI_Comm_rank(comm, &rank);
+    MPI_Comm_size(comm, &size);
+    for (int distance = 1; distance <= size / 2; distance += distance < NEAR ? 1 : distance)
+        DPM_TRY(DPM_MPI(MPI_Sendrecv(NULL, 0, MPI_BYTE, (rank + distance) % size, DPM_TAG_WELCOME,
+                                     NULL, 0, MPI_BYTE, (rank + size - distance) % size,
+                                     DPM_TAG_WELCOME, comm, MPI_STATUS_IGNORE)));
+    return DPM_OK;
+}
+
+static int merge(MPI_Comm *bridge, bool is_newcomer, MPI_Comm *merged)
+{
+    DPM_TRY(DPM_MPI(MPI_Intercomm_merge(*bridge, is_newcomer, merged)));
+    MPI_Comm_set_errhandler(*merged, MPI_ERRORS_RETURN);
+    DPM_TRY(open_connections(*merged));
+    DPM_TRY(DPM_MPI(MPI_Barrier(*merged)));
+    return DPM_MPI(MPI_Comm_disconnect(bridge));
+}
+
+static int accept_batch(dpm_admission *admission)
+{
+    char port[MPI_MAX_PORT_NAME] = "";
+    MPI_Comm bridge;
+    if (admission->batch) {
+        DPM_TRY(DPM_MPI(MPI_Open_port(MPI_INFO_NULL, port)));
+        DPM_TRY(dpm_batch_tell(admission->batch, port));
+    }
+    DPM_TRY(DPM_MPI(MPI_Comm_accept(port, MPI_INFO_NULL, DPM_OWNER, admission->pool, &bridge)));
+    DPM_TRY(merge(&bridge, false, &admission->merged));
+    if (admission->batch) {
+        MPI_Close_port(port);
+        dpm_batch_free(admission->batch);
+    }
+    return DPM_OK;
+}
+
+static void *connect_batch(void *subject)
+{
+    dpm_job *job = subject;
+    job->admission.status = accept_batch(&job->admission);
+    job->admission.connected = true;
+    dpm_bell_ring(&job->bell, &job->bell.address);
+    return NULL;
+}
+
+int dpm_start_admission(dpm_job *job, bool in_background)
+{
+    dpm_admission *admission = &job->admission;
+    dpm_prepare_for_spawns();
+    admission->started = true;
+    admission->connected = false;
+    admission->pool = job->pool;
+    admission->threaded = in_background && dpm_has_threads() &&
+                          pthread_create(&admission->thread, NULL, connect_batch, job) == 0;
+    if (admission->threaded)
+        return DPM_OK;
+    admission->status = accept_batch(admission);
+    admission->connected = true;
+    return admission->status;
+}
+
+/* Make `merged` the pool, and copy the owner's view of the job to everyone. */
+static int adopt(dpm_job *job, MPI_Comm merged)
+{
+    dpm_free_comm(&job->pool);
+    job->pool = merged;
+    MPI_Comm_rank(merged, &job->pool_rank);
+    struct {
+        dpm_shared shared;
+        bool more_orders;
+    } view = {job->shared, job->more_orders};
+    DPM_TRY(dpm_broadcast(&view, sizeof view, DPM_OWNER, merged));
+    job->shared = view.shared;
+    job->more_orders = view.more_orders;
+    size_t table_bytes = (size_t)job->shared.process_count * sizeof *job->processes;
+    dpm_process *table = realloc(job->processes, table_bytes);
+    if (!table)
+        return dpm_no_memory();
+    job->processes = table;
+    DPM_TRY(dpm_broadcast(table, table_bytes, DPM_OWNER, merged));
+    return dpm_index_world(job);
+}
+
+int dpm_finish_admission(dpm_job *job)
+{
+    dpm_admission *admission = &job->admission;
+    if (admission->threaded)
+        pthread_join(admission->thread, NULL);
+    admission->started = false;
+    if (admission->status != DPM_OK)
+        return dpm_fail(admission->status, "new processes could not be connected to the job");
+    for (int i = 0; dpm_is_owner(job) && i < admission->count; i++) {
+        int rank = job->shared.process_count++;
+        DPM_TRY(DPM_MPI(MPI_Send(NULL, 0, MPI_BYTE, rank, DPM_TAG_WELCOME, admission->merged)));
+        dpm_ring(&job->bell, &job->self, &job->processes[rank]);
+    }
+    return adopt(job, admission->merged);
+}
+
+int dpm_seek_admission(dpm_job *job, const char *port)
+{
+    MPI_Comm bridge, merged;
+    DPM_TRY(DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge)));
+    DPM_TRY(merge(&bridge, true, &merged));
+    DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&job->parent)));
+    dpm_expected welcome = {.comm = merged, .source = DPM_OWNER, .tag = DPM_TAG_WELCOME};
+    DPM_TRY(dpm_wait(&(dpm_waiting){
+        .test = dpm_test_arrival, .subject = &welcome, .patience = DPM_SLEEP, .bell = &job->bell}));
+    DPM_TRY(
+        DPM_MPI(MPI_Recv(NULL, 0, MPI_BYTE, DPM_OWNER, welcome.tag, merged, MPI_STATUS_IGNORE)));
+    return adopt(job, merged);
+}
