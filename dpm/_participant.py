@@ -259,6 +259,6 @@ class Participant:
         if isinstance(own, KeyboardInterrupt) or (
             type(own) is type(error) and str(own) == str(error)
         ):
-            return own  # type: ignore[return-value]
+            return own
         error.__cause__ = own if isinstance(error, MemberError) and self._report else None
         return error

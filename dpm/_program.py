@@ -74,5 +74,9 @@ def greeting(program: Program, main_names: dict[str, Any]) -> tuple[NDArray[np.u
             "The function, with its arguments and the globals that it uses, cannot be pickled "
             f"for a new process: {type(error).__name__}: {error}"
         )
-    parts = [_newcomer.describe_surroundings(problem), pickled, *(b.raw() for b in buffers)]
+    parts: list[Any] = [
+        _newcomer.describe_surroundings(problem),
+        pickled,
+        *(b.raw() for b in buffers),
+    ]
     return tuple(np.frombuffer(part, np.uint8) for part in parts)

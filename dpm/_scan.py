@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import os
 import pickle
 import sys
@@ -38,7 +39,7 @@ def _is_users(module_name: str | None) -> bool:
 def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """Each global that the code loads, with the attribute that it takes of it."""
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    for loading, following in zip(instructions, instructions[1:], strict=False):
+    for loading, following in itertools.pairwise(instructions):
         if loading.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             takes = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
             yield loading.argval, following.argval if takes else None

@@ -27,7 +27,8 @@ def test_members_evict_and_leave_by_themselves(launcher):
 
         with dpm.Job() as job:
             first = job.comm
-            job.spawn([sys.executable, "worker.py", "two words", "é"], 3, ["victim", "quitter", "evictor"])
+            command = [sys.executable, "worker.py", "two words", "é"]
+            job.spawn(command, 3, ["victim", "quitter", "evictor"])
             assert not first
             pids = [member.pid for member in job.members[1:]]
             while True:

@@ -1,3 +1,5 @@
+import itertools
+
 import dpm
 import numpy as np
 import pytest
@@ -65,7 +67,7 @@ def test_any_layout_survives_any_sizes(example):
     layout, sizes = example
     schedule = dict(enumerate(sizes[1:], 1))
     seen = dpm.run(check_blocks, layout, size=sizes[0], schedule=schedule, result="all")
-    assert seen == [new for old, new in zip(sizes, sizes[1:], strict=False) if new != old]
+    assert seen == [new for old, new in itertools.pairwise(sizes) if new != old]
 
 
 def test_a_layout_survives_spawned_members():

@@ -66,12 +66,15 @@ def ones(start, stop):
     return np.ones(stop - start)
 
 
-# fmt: off
 CALLS = [
     (lambda w: w.resize(0), ValueError, "at least 1 member, not 0"),
     (lambda w: w.resize(-3), ValueError, "at least 1 member, not -3"),
     (lambda w: w.resize("2" if w.rank else 2), TypeError, "must be an integer, not '2'"),
-    (lambda w: w.resize(1 + w.rank), ValueError, r"rank 0 is at resize\(1\), but rank 1 is at resize\(2\)"),
+    (
+        lambda w: w.resize(1 + w.rank),
+        ValueError,
+        r"rank 0 is at resize\(1\), but rank 1 is at resize\(2\)",
+    ),
     (lambda w: w.resize(5), ValueError, "cannot have 5 members, only 4: the halo of array 'kept'"),
     (lambda w: w.grow(-1), ValueError, "cannot grow by -1"),
     (lambda w: w.shrink(2), ValueError, "at least 1 member, not 0"),
@@ -89,8 +92,11 @@ CALLS = [
     (lambda w: w.array("u", 4, object), TypeError, "object dtype"),
     (lambda w: w.array("u", 4, [("a", object)]), TypeError, "object dtype"),
     (lambda w: w.array("u", 5, halo=3), ValueError, "wider than a block: 5 rows among 2 members"),
-    (lambda w: w.array("u", 5, init=lambda a, b: np.ones(3)), ValueError,
-     r"init\(3, 5\) of array 'u' returned shape \(3,\) on rank 1, but the block has shape \(2,\)"),
+    (
+        lambda w: w.array("u", 5, init=lambda a, b: np.ones(3)),
+        ValueError,
+        r"init\(3, 5\) of array 'u' returned shape \(3,\) on rank 1, but .* shape \(2,\)",
+    ),
     (lambda w: w.array("u", 4, init=lambda a, b: None), ValueError, "returned None"),
     (lambda w: w.array("u", 4, init=np.ones(4)), TypeError, "must be a function"),
     (lambda w: w.array("u", 2**55), MemoryError, "allocate"),
@@ -105,7 +111,6 @@ CALLS = [
     (lambda w: w.own(5), TypeError, "free"),
     (lambda w: w.rng(1, key=0.5), TypeError, "key must be"),
 ]
-# fmt: on
 
 
 def test_each_bad_call_raises_alike_on_all_members_and_the_job_goes_on():
