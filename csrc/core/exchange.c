@@ -73,12 +73,15 @@ int dpm_exchange_state_of(MPI_Comm comm, dpm_exchange_state **state)
 /* Notices and parcels both begin with their rank. */
 static int by_rank(const void *a, const void *b)
 {
-    return (*(const int *)a > *(const int *)b) - (*(const int *)a < *(const int *)b);
+    int first, second;
+    memcpy(&first, a, sizeof first);
+    memcpy(&second, b, sizeof second);
+    return (first > second) - (first < second);
 }
 
 static void sort_by_rank(dpm_arena *list, size_t item_size)
 {
-    for (size_t at = item_size; at < list->size; at += item_size) {
+    for (size_t at = item_size; at + item_size <= list->size; at += item_size) {
         if (by_rank(list->data + at - item_size, list->data + at) > 0) {
             qsort(list->data, list->size / item_size, item_size, by_rank);
             return;
@@ -296,11 +299,12 @@ int dpm_exchange(MPI_Comm comm, const dpm_message *sends, int send_count, dpm_me
     DPM_TRY(dpm_exchange_state_of(comm, &state));
 
     int problem = DPM_OK, count = 0;
-    dpm_parcel *out = NULL, *arrivals = NULL;
-    if (send_count < 0 || (send_count > 0 && !sends))
+    bool listed = send_count == 0 || (send_count > 0 && sends);
+    dpm_parcel *out = listed ? calloc((size_t)send_count + 1, sizeof *out) : NULL, *arrivals = NULL;
+    if (!listed)
         problem = dpm_fail(DPM_ERR_ARGUMENT, "rank %d gave no list of %d messages",
                            state->channel->rank, send_count);
-    else if (!(out = malloc((size_t)send_count * sizeof *out + 1)))
+    else if (!out)
         problem = dpm_no_memory();
     for (int i = 0; out && i < send_count; i++)
         out[i] = (dpm_parcel){.rank = sends[i].rank, .data = sends[i].data, .size = sends[i].size};

@@ -57,7 +57,7 @@ static void sort_rows(migration *job, int rank, bool staying)
         int64_t destination = job->destinations[first];
         while (end < job->count && job->destinations[end] == destination)
             end++;
-        if ((destination == rank) != staying)
+        if ((destination == rank) != staying || !job->cursors[destination])
             continue;
         size_t bytes = (end - first) * job->row_bytes;
         memcpy(job->cursors[destination], job->rows + first * job->row_bytes, bytes);

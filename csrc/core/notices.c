@@ -5,8 +5,10 @@
 
 static int require_notices(const dpm_job *job, const char *call)
 {
-    if (!job || (job->state != DPM_ACTIVE && job->state != DPM_PARKED))
-        return dpm_require_state(job, DPM_ACTIVE, call);
+    if (!job)
+        return dpm_fail(DPM_ERR_USAGE, "%s needs an open job", call);
+    if (job->state != DPM_PARKED)
+        DPM_TRY(dpm_require_state(job, DPM_ACTIVE, call));
     if (job->votes.used)
         return dpm_fail(DPM_ERR_USAGE, "%s cannot be used in a job that changes by steps", call);
     return DPM_OK;

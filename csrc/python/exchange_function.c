@@ -256,7 +256,9 @@ PyObject *exchange(PyObject *module, PyObject *const *args, Py_ssize_t count)
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "exchange takes payloads, a handle and a method");
     long method = PyLong_AsLong(args[2]);
-    if ((method == -1 && PyErr_Occurred()) || !to_comm(args[1], (void *)&comm) || !import_numpy())
+    if (method < DPM_METHOD_AUTO || method > DPM_METHOD_NBX)
+        return PyErr_Format(PyExc_ValueError, "no such method");
+    if (!to_comm(args[1], (void *)&comm) || !import_numpy())
         return NULL;
     dpm_exchange_state *state = NULL;
     int status;
