@@ -32,6 +32,16 @@ class BuildWithMPI(build_ext):
         ext.extra_compile_args += for_compiler
         ext.extra_link_args += [*for_linker, "-ldl", "-lm"]
         super().build_extension(ext)
+        self.add_c_library(ext)
+
+    def add_c_library(self, ext: Extension) -> None:
+        """Put the core, as a static library, and its header into the package."""
+        package = "dpm" if self.editable_mode else os.path.join(self.build_lib, "dpm")
+        core = [source for source in ext.sources if source.startswith("csrc/core/")]
+        objects = self.compiler.object_filenames(core, output_dir=self.build_temp)
+        self.compiler.create_static_lib(objects, "dpm", os.path.join(package, "lib"))
+        self.mkpath(os.path.join(package, "include"))
+        self.copy_file("csrc/include/dpm.h", os.path.join(package, "include"))
 
     def finalize_options(self) -> None:
         super().finalize_options()

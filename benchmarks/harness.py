@@ -22,6 +22,12 @@ def report(
         print("MEASURE", json.dumps(row), flush=True)
 
 
+def race(calls: Sequence[Callable[[], object]], repeats: int) -> list[list[float]]:
+    """Time the calls in turns, so that noise hits all alike. The first turn warms up."""
+    turns = [[seconds_each(MPI.COMM_WORLD, call, repeats) for call in calls] for _ in range(16)]
+    return [list(samples) for samples in zip(*turns[1:], strict=True)]
+
+
 def seconds_each(comm: MPI.Intracomm, call: Callable[[], object], repeats: int) -> float:
     """The mean time of a collective call on the slowest rank."""
     comm.Barrier()

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -14,6 +16,15 @@ LAUNCHES = [
     ("pause.py", 2, "spawned"),
     ("idle.py", 2),
     ("move.py", 4),
+    ("exchange.py", 2),
+    ("exchange.py", 4),
+    ("exchange.py", 8),
+    ("exchange.c", 2),
+    ("rollup.py", 2),
+    ("rollup.py", 8),
+    ("counts.c", 8),
+    ("counts.c", 32),
+    ("clock.py", 2),
 ]
 PREFIXES = [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")]
 
@@ -33,13 +44,21 @@ def spell_ratio(ratio: float) -> str:
     return f"1/{1 / ratio:.3g}" if 0 < ratio < 0.5 else f"{ratio:.2f}"
 
 
+def program(script: str, folder: str) -> list[str]:
+    if script.endswith(".py"):
+        return [sys.executable, script]
+    flags = subprocess.check_output([sys.executable, "-m", "dpm", "config"], cwd=HERE, text=True)
+    mpicc, built = os.environ.get("MPICC", "mpicc"), os.path.join(folder, "benchmark")
+    subprocess.run([mpicc, "-O2", HERE / script, *shlex.split(flags), "-o", built], check=True)
+    return [built]
+
+
 def launch(script: str, ranks: int, *args: str) -> list[str]:
     mpiexec = [os.environ.get("MPIEXEC", "mpiexec"), "--oversubscribe", "-n", str(ranks)]
-    command = [*mpiexec, sys.executable, str(HERE / script), *args]
-    output = subprocess.run(
-        command, cwd=HERE, stdout=subprocess.PIPE, text=True, check=True, timeout=300
-    )
-    return [line[8:] for line in output.stdout.splitlines() if line.startswith("MEASURE ")]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*mpiexec, *program(script, folder), *args]
+        output = subprocess.check_output(command, cwd=HERE, text=True, timeout=300)
+    return [line[8:] for line in output.splitlines() if line.startswith("MEASURE ")]
 
 
 def main() -> None:

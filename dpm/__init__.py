@@ -24,6 +24,11 @@ _core.configure()
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.
 _HOMES = {
+    "Clock": "_clock",
+    "Exchanger": "_exchanger",
+    "exchange": "_exchange",
+    "handshake": "_handshake",
+    "rollup": "_rollup",
     "Job": "_job",
     "World": "_world",
     "current_world": "_current",
@@ -32,8 +37,13 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from . import testing
+    from ._clock import Clock
     from ._current import current_world
+    from ._exchange import exchange
+    from ._exchanger import Exchanger
+    from ._handshake import handshake
     from ._job import Job
+    from ._rollup import rollup
     from ._run import run
     from ._world import World
 else:
@@ -53,7 +63,9 @@ else:
 
 
 __all__ = [
+    "Clock",
     "Error",
+    "Exchanger",
     "Job",
     "MemberError",
     "MemberLost",
@@ -62,6 +74,9 @@ __all__ = [
     "UsageError",
     "World",
     "current_world",
+    "exchange",
+    "handshake",
+    "rollup",
     "run",
     "testing",
 ]

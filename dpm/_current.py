@@ -30,3 +30,15 @@ def resolve(comm: Intracomm | None) -> Intracomm:
     if not isinstance(comm, mpi.Comm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
     return comm  # type: ignore[no-any-return]
+
+
+_last_class: type | None = None
+
+
+def handle_of(comm: Intracomm | None) -> int:
+    """Return the Fortran handle of ``resolve(comm)``, faster."""
+    global _last_class
+    if comm is None or type(comm) is not _last_class:
+        comm = resolve(comm)
+        _last_class = type(comm)
+    return comm.py2f()

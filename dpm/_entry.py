@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from . import _core, _mpi
 from ._errors import Unwinding, UsageError
+from ._exchanger import Exchanger
 from ._store import Store
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Entry:
             raise UsageError(SWALLOWED)
 
     def unwind(self) -> NoReturn:
-        self.store.paused_at = time.perf_counter() - self.job.stall_seconds
+        self.store.paused_at = self.job.clock().now() - self.job.stall_seconds
         self.ok = False
         self.unwinding = Unwinding("dpm leaves the function for a resize")
         raise self.unwinding
@@ -93,6 +93,6 @@ class Entry:
             if isinstance(thing, mpi.Comm):
                 stray = _mpi.drop_strays(thing) or stray
             # Freeing these waits for members that may not have made them.
-            if in_step or not isinstance(thing, (mpi.Win, mpi.File)):
+            if in_step or not isinstance(thing, (mpi.Win, mpi.File, Exchanger)):
                 (getattr(thing, "free", None) or thing.close)()
         return stray

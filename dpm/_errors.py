@@ -1,5 +1,6 @@
 """The exceptions, and how they map to the codes of dpm.h."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 
@@ -32,9 +33,13 @@ class MemberLost(Error):
 
 
 class Timeout(Error):
-    """A deadline passed."""
+    """A deadline passed. ``missing`` lists the ranks that had not come."""
 
     __module__ = "dpm"
+
+    def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
 
 
 class UsageError(Error):

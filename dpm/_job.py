@@ -51,7 +51,7 @@ class Job:
             self._job = _core.arrive()
             self._job.enter(None)
         else:
-            self._job = _core.create(_current.resolve(comm).py2f(), 0, 0, False)
+            self._job = _core.create(_current.handle_of(comm), 0, 0, False)
         self._generation: int | None = self._job.generation
         self._comm = _mpi.wrap(self._job.take_comm())
 

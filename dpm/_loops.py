@@ -66,10 +66,11 @@ class Loops:
         if not resuming:
             self.require_resumed()
         call = f"steps({'None' if count is None else stop}, name={name!r})"
-        paused_for = time.perf_counter() - store.paused_at if resuming else 0.0
-        pause = job.open_loop(call, loop.next_step, resuming, paused_for)
-        change = Change(*store.history[-1])._replace(pause=pause) if resuming else None
+        # The vote gives all the time at which the last member got here.
+        now = job.open_loop(call, loop.next_step, resuming, job.clock().now())
+        change = Change(*store.history[-1]) if resuming else None
         if change:
+            change = change._replace(pause=now - change.time)
             store.left_loop, store.history[-1] = None, (*change,)
         if self._progress:
             self._progress.open(name, loop.next_step, count, change)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import pickle
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,10 +23,8 @@ class Manifest(NamedTuple):
     fields: dict[str, bytes]
     specs: dict[str, Spec]
     row_types: dict[str, _rows.RowType | None]
-    has_tallies: bool
     old_rank: int
     old_size: int
-    paused_for: float
 
 
 def _name_differing_field(job: _core.Job, store: Store, pickled: dict[str, bytes]) -> None:
@@ -53,8 +50,7 @@ def _name_differing_field(job: _core.Job, store: Store, pickled: dict[str, bytes
                 "be the same everywhere; keep per-member values in a tally or in rows"
             )
 
-    _checks.checked(job, "resize", check)
-    _checks.agree(job, "resize()")
+    _checks.checked(job, "resize", check)  # the caller's agreement follows
 
 
 def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
@@ -71,22 +67,28 @@ def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
     fields = _checks.checked(job, "resize", pickle_fields)
     kinds = [_rows.describe(name, share) for name, share in store.shares.items()]
     summary = _checks.digest(pickle.dumps((sorted(fields.items()), str(kinds))))
+    # All record the same start of the pause: the time at which the last member stopped.
     try:
-        has_tallies = job.agree("resize()", summary, len(store.tallies)) > 0
+        store.paused_at = job.agree("resize()", summary, store.paused_at)
     except ValueError:
-        has_tallies = True
         for kind in kinds:
             _checks.agree(job, f"resize({kind})")
         _name_differing_field(job, store, fields)
+        store.paused_at = job.agree("resize()", 0, store.paused_at)
     return Manifest(
-        Store(store.schedule, store.loops, store.left_loop, store.history, store.once),
+        Store(
+            store.schedule,
+            store.loops,
+            store.left_loop,
+            store.history,
+            store.once,
+            paused_at=store.paused_at,
+        ),
         fields,
         {name: block.spec for name, block in store.blocks.items()},
         {name: _rows.row_type(share) for name, share in store.shares.items()},
-        has_tallies,
         job.rank,
         job.size,
-        time.perf_counter() - store.paused_at,
     )
 
 
@@ -161,6 +163,12 @@ def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Calla
     return unpack, sum(transit.allgather(sum(map(len, arrived.values()))))
 
 
+def _any_leaver_has_tallies(job: _core.Job, store: Store) -> bool:
+    mpi, found = _mpi.load(), bytearray([job.rank < 0 and bool(store.tallies)])
+    _mpi.wrap(job.transit).Allreduce(mpi.IN_PLACE, found, mpi.BOR)
+    return bool(found[0])
+
+
 class Move:
     """One process's part in a change. ``manifest`` is None on a joiner."""
 
@@ -171,7 +179,6 @@ class Move:
         if manifest is None:
             manifest = pickle.loads(job.broadcast(b""))
             store, self._fields = manifest.replicated, manifest.fields
-            store.paused_at = time.perf_counter() - manifest.paused_for
         elif job.has_joiners:
             job.broadcast(pickle.dumps(manifest) if manifest.old_rank == 0 else b"")
         self.store = store
@@ -181,7 +188,7 @@ class Move:
             _move_blocks(job, store, manifest.specs)
             _move_rows(job, store, manifest.row_types)
             lists = [name for name, kind in manifest.row_types.items() if kind is None]
-            if lists or (manifest.has_tallies and job.has_leavers):
+            if lists or (job.has_leavers and _any_leaver_has_tallies(job, store)):
                 self._unpack, object_bytes = _move_objects(job, store, lists)
         except (ValueError, TypeError, MemoryError) as error:
             if not is_refusal(error):
@@ -191,9 +198,11 @@ class Move:
         if store.left_loop is not None:
             step, pause = (
                 store.loops[store.left_loop].next_step,
-                time.perf_counter() - store.paused_at,
+                job.clock().now() - store.paused_at,
             )
-            store.history.append((step, manifest.old_size, job.size, pause, bytes_moved))
+            store.history.append(
+                (step, manifest.old_size, job.size, pause, bytes_moved, store.paused_at)
+            )
 
     def finish(self) -> None:
         """Unpickle the user's values, now that a failure is one member's like any other."""

@@ -23,6 +23,7 @@ from ._errors import (
 from ._loops import Loops
 from ._program import Program, read_only
 from ._progress import Progress
+from ._rollup import rollup
 from ._store import Store
 from ._watchdog import Watchdog
 from ._world import World
@@ -210,11 +211,12 @@ class Participant:
 
     def _end_after_failure(self, verdict: BaseException) -> None:
         job, error = self._job, self._raised
-        failed = _mpi.wrap(job.inner).allgather(error is not None)
-        if not any(failed):
+        comm = _mpi.wrap(job.inner)
+        first = comm.bcast(rollup(job.size if error is None else job.rank, comm, combine=min))
+        if first == job.size:
             self._end_with(verdict if isinstance(verdict, UsageError) else UsageError(SWALLOWED))
             return
-        if error is not None and failed.index(True) == job.rank:
+        if error is not None and first == job.rank:
             if not is_refusal(error):
                 text = f"rank {job.rank} of {job.size} failed:\n{_users_traceback(error).rstrip()}"
                 error = MemberError(text, job.rank)

@@ -12,13 +12,14 @@ if TYPE_CHECKING:
 
 
 class Change(NamedTuple):
-    """One resize. ``step`` is the first at the new size; ``pause`` is in seconds."""
+    """One resize. ``step`` is the first at the new size; ``pause`` is in seconds, from ``time``."""
 
     step: int
     old_size: int
     new_size: int
     pause: float
     bytes_moved: int
+    time: float  # by world.clock
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Store:
     loops: dict[str, Loop] = field(default_factory=dict)
     left_loop: str | None = None  # where the function was left, until it is back there
     # Each a Change, but plain tuples pickle ten times faster.
-    history: list[tuple[int, int, int, float, int]] = field(default_factory=list)
+    history: list[tuple[int, int, int, float, int, float]] = field(default_factory=list)
     once: dict[str, bytes] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
 
@@ -42,7 +43,7 @@ class Store:
     blocks: dict[str, Block] = field(default_factory=dict)
     shares: dict[str, Share] = field(default_factory=dict)
     tallies: dict[str, Any] = field(default_factory=dict)
-    paused_at: float = 0.0  # by time.perf_counter
+    paused_at: float = 0.0  # by the job's clock
 
     def add_to_tally(self, name: str, value: Any) -> None:
         if name in self.tallies:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import _checks, _mpi, _payloads
+from ._errors import MemberError, refusal
+from ._rollup import rollup
 
 if TYPE_CHECKING:
     from ._entry import Entry
@@ -83,15 +85,23 @@ class Tally:
         entry, job = self._entry, self._entry.job
         entry.check(f"tally {self._name!r}")
         own = [entry.store.tallies[self._name]] if self._name in entry.store.tallies else []
-        pickled = _checks.checked(
-            job, "total", lambda: _payloads.dumps_or_refuse(own, f"tally {self._name!r}")
-        )
         _checks.agree(job, f"total({self._name!r})")
+        comm, failure, shares = _mpi.wrap(job.inner), None, None
+        try:
+            shares = rollup(own, comm, combine=_add_shares)
+        except MemberError as error:
+            failure = f"the shares of tally {self._name!r} cannot be sent or added: {error}"
+        failure, shares = comm.bcast((failure, _payloads.dumps(shares)))
+        if failure:
+            raise refusal(TypeError(failure))
         total = copy.deepcopy(self._zero)
-        for shares in _mpi.wrap(job.inner).allgather(pickled):
-            for share in _payloads.loads(shares):
-                total = total + share
+        for share in _payloads.loads(shares):
+            total = total + share
         return total
+
+
+def _add_shares(left: list[Any], right: list[Any]) -> list[Any]:
+    return [left[0] + right[0]] if left and right else left or right
 
 
 def declare_tally(entry: Entry, name: Any, zero: Any) -> Tally:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import _array, _checks, _rows, _values
+from ._clock import Clock, job_clock
 from ._entry import Entry
 from ._errors import UsageError, refusal
 from ._job import Member, members_of
@@ -93,9 +94,14 @@ class World:
         """What this process passed to ``dpm.run``, or None if it was spawned."""
         return self._context
 
+    @functools.cached_property
+    def clock(self) -> Clock:
+        """The job's clock, which goes on through every resize."""
+        return job_clock(self._live.job, self._live.comm)
+
     @property
     def history(self) -> list[Change]:
-        """Each change so far: ``step``, ``old_size``, ``new_size``, ``pause``, ``bytes_moved``."""
+        """Each change so far: its step, old_size, new_size, pause, bytes_moved and time."""
         return [Change(*change) for change in self._history[: self._generation]]
 
     def steps(self, n: int | None = None, name: str = "main") -> Iterator[int]:

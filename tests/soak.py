@@ -2,7 +2,6 @@
 
 import os
 import random
-import statistics
 import sys
 import time
 
@@ -11,6 +10,8 @@ import numpy as np
 from support import all_gone, count_communicators
 
 ROWS, MOST_MEMBERS = 997, 6
+# Open MPI keeps memory for each process ever spawned, as it does for a plain Spawn and Merge.
+OPEN_MPI_BYTES = 128 * 1024
 
 
 def resources():
@@ -48,7 +49,7 @@ def soak(world, changes, seed):
         s.asked = world.generation
         s.pids |= {member.pid for member in world.members if member.id >= 2}
         if world.id < 2:  # the two that live through it all
-            samples.add([(world.id, world.generation, *resources())])
+            samples.add([(world.id, world.generation, *resources(), len(s.pids))])
         if world.generation == changes:
             break
         change_at_random(world, random.Random(f"{seed} {world.generation}"))
@@ -56,11 +57,7 @@ def soak(world, changes, seed):
     return samples.total(), s.pids, step
 
 
-def main():
-    changes, seed = (int(word) for word in sys.argv[1:3])
-    if not (outcome := dpm.run(soak, changes, seed, progress=False)):
-        return
-    samples, pids, steps = outcome
+def judge(samples, pids, steps, changes):
     assert all_gone(pids)
     print(f"{changes} resizes in {steps} steps; {len(pids)} spawned processes, all gone")
     for id in range(2):
@@ -68,12 +65,23 @@ def main():
         own = np.array([sample[1:] for sample in samples if sample[0] == id])
         early = own[(own[:, 0] > changes / 5) & (own[:, 0] <= 2 * changes / 5)]
         late = own[own[:, 0] > 4 * changes / 5]
-        # A member has a socket for each spawned peer, so that number goes up and down.
-        kinds = ("descriptors", MOST_MEMBERS - 1), ("communicators", 1), ("bytes of memory", 2**21)
-        for column, (kind, slack) in enumerate(kinds, 1):
-            before, after = (statistics.median(part[:, column]) for part in (early, late))
-            print(f"member {id}: {before:,.0f} -> {after:,.0f} {kind}")
-            assert after <= before + slack
+        before, after = np.median(early, axis=0), np.median(late, axis=0)
+        slacks = {
+            "descriptors": MOST_MEMBERS - 1,  # a socket for each spawned peer comes and goes
+            "communicators": 1,
+            "bytes of memory": 2**20 + OPEN_MPI_BYTES * (after[-1] - before[-1]),
+        }
+        for column, (kind, slack) in enumerate(slacks.items(), 1):
+            print(f"  member {id}: {before[column]:,.0f} -> {after[column]:,.0f} {kind}")
+            assert after[column] <= before[column] + slack
+
+
+def main():
+    changes, seed = (int(word) for word in sys.argv[1:3])
+    for leavers in ("park", "auto"):
+        if outcome := dpm.run(soak, changes, seed, leavers=leavers, progress=False):
+            print(f"leavers={leavers}:", end=" ")
+            judge(*outcome, changes)
 
 
 if __name__ == "__main__":

@@ -25,12 +25,23 @@ static int open_connections(MPI_Comm comm)
     return DPM_OK;
 }
 
-static int merge(MPI_Comm *bridge, bool is_newcomer, MPI_Comm *merged)
+int dpm_align_pool(MPI_Comm pool, dpm_clock_model own, dpm_clock_model **clocks)
 {
-    DPM_TRY(DPM_MPI(MPI_Intercomm_merge(*bridge, is_newcomer, merged)));
-    MPI_Comm_set_errhandler(*merged, MPI_ERRORS_RETURN);
-    DPM_TRY(open_connections(*merged));
-    DPM_TRY(DPM_MPI(MPI_Barrier(*merged)));
+    int size, rounds;
+    MPI_Comm_size(pool, &size);
+    *clocks = malloc((size_t)size * sizeof **clocks);
+    if (!*clocks)
+        return dpm_no_memory();
+    return dpm_align_clocks(pool, DPM_TAG_ALIGN, (dpm_source){0}, 0, own, *clocks, &rounds);
+}
+
+static int merge(MPI_Comm *bridge, bool is_newcomer, dpm_admission *admission)
+{
+    DPM_TRY(DPM_MPI(MPI_Intercomm_merge(*bridge, is_newcomer, &admission->merged)));
+    MPI_Comm_set_errhandler(admission->merged, MPI_ERRORS_RETURN);
+    DPM_TRY(open_connections(admission->merged));
+    DPM_TRY(dpm_align_pool(admission->merged, admission->clock, &admission->clocks));
+    DPM_TRY(DPM_MPI(MPI_Barrier(admission->merged)));
     return DPM_MPI(MPI_Comm_disconnect(bridge));
 }
 
@@ -43,7 +54,7 @@ static int accept_batch(dpm_admission *admission)
         DPM_TRY(dpm_batch_tell(admission->batch, port));
     }
     DPM_TRY(DPM_MPI(MPI_Comm_accept(port, MPI_INFO_NULL, DPM_OWNER, admission->pool, &bridge)));
-    DPM_TRY(merge(&bridge, false, &admission->merged));
+    DPM_TRY(merge(&bridge, false, admission));
     if (admission->batch) {
         MPI_Close_port(port);
         dpm_batch_free(admission->batch);
@@ -67,6 +78,7 @@ int dpm_start_admission(dpm_job *job, bool in_background)
     admission->started = true;
     admission->connected = false;
     admission->pool = job->pool;
+    admission->clock = job->self.clock;
     admission->threaded = in_background && dpm_has_threads() &&
                           pthread_create(&admission->thread, NULL, connect_batch, job) == 0;
     if (admission->threaded)
@@ -76,9 +88,12 @@ int dpm_start_admission(dpm_job *job, bool in_background)
     return admission->status;
 }
 
-/* Make `merged` the pool, and copy the owner's view of the job to everyone. */
-static int adopt(dpm_job *job, MPI_Comm merged)
+/* Make the merged communicator the pool, and copy the owner's view of the job to everyone. */
+static int adopt(dpm_job *job)
 {
+    MPI_Comm merged = job->admission.merged;
+    free(job->admission.clocks);
+    job->admission.clocks = NULL;
     dpm_free_comm(&job->pool);
     job->pool = merged;
     MPI_Comm_rank(merged, &job->pool_rank);
@@ -108,22 +123,25 @@ int dpm_finish_admission(dpm_job *job)
         return dpm_fail(admission->status, "new processes could not be connected to the job");
     for (int i = 0; dpm_is_owner(job) && i < admission->count; i++) {
         int rank = job->shared.process_count++;
+        job->processes[rank].clock = admission->clocks[rank];
         DPM_TRY(DPM_MPI(MPI_Send(NULL, 0, MPI_BYTE, rank, DPM_TAG_WELCOME, admission->merged)));
         dpm_ring(&job->bell, &job->self, &job->processes[rank]);
     }
-    return adopt(job, admission->merged);
+    return adopt(job);
 }
 
 int dpm_seek_admission(dpm_job *job, const char *port)
 {
-    MPI_Comm bridge, merged;
+    MPI_Comm bridge;
+    job->admission.clock = job->self.clock;
     DPM_TRY(DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge)));
-    DPM_TRY(merge(&bridge, true, &merged));
+    DPM_TRY(merge(&bridge, true, &job->admission));
+    MPI_Comm merged = job->admission.merged;
     DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&job->parent)));
     dpm_expected welcome = {.comm = merged, .source = DPM_OWNER, .tag = DPM_TAG_WELCOME};
     DPM_TRY(dpm_wait(&(dpm_waiting){
         .test = dpm_test_arrival, .subject = &welcome, .patience = DPM_SLEEP, .bell = &job->bell}));
     DPM_TRY(
         DPM_MPI(MPI_Recv(NULL, 0, MPI_BYTE, DPM_OWNER, welcome.tag, merged, MPI_STATUS_IGNORE)));
-    return adopt(job, merged);
+    return adopt(job);
 }

@@ -36,10 +36,19 @@ static int destroy_channel(MPI_Comm comm, int key, void *value, void *extra)
             channel->slots[slot].destroy(channel->slots[slot].state);
     /* Open MPI deletes the attributes of MPI_COMM_WORLD after it has finalised. */
     MPI_Finalized(&finalised);
-    if (!finalised)
+    if (!finalised && !channel->must_last)
         dpm_free_comm(&channel->comm);
     free(channel);
     return MPI_SUCCESS;
+}
+
+void *dpm_channel_state(dpm_channel *channel, dpm_slot slot, size_t size, void (*destroy)(void *))
+{
+    if (!channel->slots[slot].state) {
+        channel->slots[slot].state = calloc(1, size);
+        channel->slots[slot].destroy = destroy;
+    }
+    return channel->slots[slot].state;
 }
 
 static void make_key(void)

@@ -8,12 +8,13 @@
 #include <stdbool.h>
 
 /* Each protocol has one slot for its state, and its own tags. */
-typedef enum { DPM_SLOT_EXCHANGE, DPM_SLOT_COUNT } dpm_slot;
-enum { DPM_TAG_NOTICE = 0 /* and 1 */, DPM_TAG_PAYLOAD = 2 };
+typedef enum { DPM_SLOT_EXCHANGE, DPM_SLOT_ROLLUP, DPM_SLOT_COUNT } dpm_slot;
+enum { DPM_TAG_NOTICE = 0 /* and 1 */, DPM_TAG_PAYLOAD = 2, DPM_TAG_ROLLUP, DPM_TAG_CLOCK };
 
 typedef struct {
     MPI_Comm comm;
     int rank, size;
+    bool must_last; /* a late message would reach the successor, so `comm` is never freed */
     struct {
         void *state;
         void (*destroy)(void *state);
@@ -22,6 +23,9 @@ typedef struct {
 
 /* Collective the first time for each communicator, local afterwards. */
 int dpm_channel_of(MPI_Comm comm, dpm_channel **channel);
+
+/* A protocol's state, zeroed at first, or NULL if there is no memory. */
+void *dpm_channel_state(dpm_channel *channel, dpm_slot slot, size_t size, void (*destroy)(void *));
 
 /* A duplicate that returns errors and copies none of the caller's attributes.
  * Collective. */

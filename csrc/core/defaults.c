@@ -124,15 +124,10 @@ void dpm_configure(void)
     /* A spawned process must keep what it inherits: both sides need the same pml. */
     bool spawned = getenv("OMPI_PARENT_PORT") != NULL;
     in_time = !initialised || spawned;
-    if (initialised)
+    if (initialised || spawned)
         return;
-    if (!spawned)
-        forget_inherited_choices();
-    /* PMIx's shared store must be mapped at the launcher's address. Where that is
-     * taken, a spawn dies in MPI_Init (openpmix/openpmix#3886). */
-    if (OMPI_MAJOR_VERSION >= 5 && (spawned || on_one_host()))
-        choose("PMIX_MCA_gds", "hash");
-    if (spawned || !on_one_host())
+    forget_inherited_choices();
+    if (!on_one_host())
         return;
 
     /* Spawns talk by TCP, which skips loopback unless it is told otherwise. */
@@ -149,10 +144,15 @@ void dpm_configure(void)
         return;
     if (!is_set("oob_tcp_if_include") && !is_set("oob_tcp_if_exclude"))
         choose("OMPI_MCA_oob_tcp_if_include", "lo");
-    if (OMPI_MAJOR_VERSION >= 5)
-        put_runtime_on_path();
+    if (OMPI_MAJOR_VERSION < 5)
+        return;
+    put_runtime_on_path();
+    /* PMIx's shared store must be mapped at the launcher's address. Where that is
+     * taken, a spawn dies in MPI_Init (openpmix/openpmix#3886). Only a singleton
+     * can choose: a launcher crashes if its processes differ in their store. */
+    choose("PMIX_MCA_gds", "hash");
     /* The process is root already; its spawns would only be refused. */
-    if (OMPI_MAJOR_VERSION >= 5 && geteuid() == 0) {
+    if (geteuid() == 0) {
         choose("PRTE_ALLOW_RUN_AS_ROOT", "1");
         choose("PRTE_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     }

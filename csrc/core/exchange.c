@@ -10,10 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    EAGER_BYTES = 3968, /* Open MPI's shared memory sends 4 KiB at once, with its header */
-    TRIALS = 16
-};
+enum { TRIALS = 16 };
 
 typedef struct {
     uint64_t size, label_size;
@@ -57,16 +54,10 @@ int dpm_exchange_state_of(MPI_Comm comm, dpm_exchange_state **state)
 {
     dpm_channel *channel = NULL;
     DPM_TRY(dpm_channel_of(comm, &channel));
-    *state = channel->slots[DPM_SLOT_EXCHANGE].state;
-    if (*state)
-        return DPM_OK;
-    *state = calloc(1, sizeof **state);
+    *state = dpm_channel_state(channel, DPM_SLOT_EXCHANGE, sizeof **state, destroy_state);
     if (!*state)
         return dpm_no_memory();
     (*state)->channel = channel;
-    (*state)->best_seconds[0] = (*state)->best_seconds[1] = INFINITY;
-    channel->slots[DPM_SLOT_EXCHANGE].state = *state;
-    channel->slots[DPM_SLOT_EXCHANGE].destroy = destroy_state;
     return DPM_OK;
 }
 
@@ -98,7 +89,7 @@ static dpm_parcel *parcels(const dpm_arena *list, int *count)
 static bool rides_along(const dpm_parcel *parcel)
 {
     return parcel->size == 0 ||
-           sizeof(notice_head) + padded(parcel->label_size) + parcel->size <= EAGER_BYTES;
+           sizeof(notice_head) + padded(parcel->label_size) + parcel->size <= DPM_EAGER_BYTES;
 }
 
 static int write_notice(dpm_exchange_state *state, const dpm_parcel *parcel)
@@ -192,7 +183,7 @@ static int discover(dpm_exchange_state *state, dpm_method method)
     int turn = state->trials++ % 2;
     double *best = state->best_seconds, started = dpm_seconds();
     DPM_TRY(discover_by(state, turn ? DPM_METHOD_NBX : DPM_METHOD_DENSE));
-    best[turn] = fmin(best[turn], dpm_seconds() - started);
+    best[turn] = fmin(state->trials > 2 ? best[turn] : INFINITY, dpm_seconds() - started);
     if (state->trials < TRIALS)
         return DPM_OK;
     int64_t sums[2] = {(int64_t)(best[0] * 1e9), (int64_t)(best[1] * 1e9)};
@@ -219,6 +210,7 @@ int dpm_announce(dpm_exchange_state *state, dpm_method method, const dpm_parcel 
     int status = discover(state, method);
     state->round++;
     state->abandoned = status != DPM_OK;
+    state->channel->must_last |= state->abandoned;
     DPM_TRY(status);
     if (state->failed)
         return dpm_share_error(state->channel->comm, problem);

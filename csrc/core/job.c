@@ -79,6 +79,7 @@ static void destroy(dpm_job *job)
         free(job->greeting.parts);
     dpm_votes_close(&job->votes);
     dpm_bell_close(&job->bell);
+    dpm_clock_free(&job->clock);
     pthread_mutex_destroy(&job->watch.lock);
     dpm_requests_free(&job->watch.sends);
     dpm_requests_free(&job->halo_receives);
@@ -156,6 +157,13 @@ static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int
     job->self.rank = job->self.has_served ? job->pool_rank : -1;
     MPI_Comm_rank(MPI_COMM_WORLD, &job->self.launch_rank);
     snprintf(job->self.name, sizeof job->self.name, "member-%d", job->self.id);
+    dpm_clock_model *clocks = NULL;
+    job->self.clock.is_set = dpm_is_owner(job);
+    int status = dpm_align_pool(job->pool, job->self.clock, &clocks);
+    if (status == DPM_OK)
+        job->self.clock = clocks[job->pool_rank];
+    free(clocks);
+    DPM_TRY(status);
     job->processes = calloc((size_t)count, sizeof *job->processes);
     if (!job->processes)
         return dpm_no_memory();
@@ -339,4 +347,25 @@ int dpm_job_member(const dpm_job *job, int rank, dpm_member *member)
     const dpm_process *process = &job->processes[job->world[rank]];
     *member = (dpm_member){process->id, rank, process->pid, process->name, process->host};
     return DPM_OK;
+}
+
+dpm_clock *dpm_job_clock(dpm_job *job)
+{
+    if (job && !job->clock)
+        job->clock = dpm_new_clock((dpm_source){0}, job->self.clock);
+    if (!job || !job->clock)
+        return NULL;
+    if (job->clock_generation != job->shared.generation + 1 && job->size > 0) {
+        dpm_clock_peer *peers = dpm_resize_peers(job->clock, job->size);
+        if (!peers)
+            return NULL;
+        for (int rank = 0; rank < job->size; rank++) {
+            const dpm_process *process = &job->processes[job->world[rank]];
+            peers[rank] = (dpm_clock_peer){.model = process->clock, .pid = process->pid};
+            memcpy(peers[rank].host, process->host, sizeof peers[rank].host);
+        }
+        job->clock_generation = job->shared.generation + 1;
+    }
+    job->clock->users++;
+    return job->clock;
 }

@@ -16,6 +16,7 @@
 #define DPM_JOB_H
 
 #include "error.h"
+#include "hash.h"
 #include "spawn.h"
 #include "transfer.h"
 
@@ -23,7 +24,7 @@
 #include <stdatomic.h>
 
 /* Tags on the pool. Open MPI's MPI_Comm_create_group sends with its caller's. */
-enum { DPM_TAG_PROPOSAL = 1, DPM_TAG_ORDER, DPM_TAG_CREATE, DPM_TAG_WELCOME };
+enum { DPM_TAG_PROPOSAL = 1, DPM_TAG_ORDER, DPM_TAG_CREATE, DPM_TAG_WELCOME, DPM_TAG_ALIGN };
 /* Tags on the world's private communicator. Halos take all from theirs on. */
 enum { DPM_TAG_ALARM = 1, DPM_TAG_LEFT, DPM_TAG_ROWS, DPM_TAG_HALO };
 
@@ -130,6 +131,7 @@ typedef struct {
     _Atomic bool connected;
     pthread_t thread;
     MPI_Comm pool, merged;
+    dpm_clock_model clock, *clocks; /* this process's, and then everyone's */
     int status;
     /* The owner's alone. The newcomers wait beyond the end of its table. */
     dpm_batch *batch;
@@ -150,6 +152,8 @@ struct dpm_job {
     int *world, size; /* pool ranks, by world rank */
     MPI_Comm pool, inner, comm, parent;
     dpm_bell bell;
+    dpm_clock *clock;
+    int clock_generation;  /* of its peers, plus one */
     dpm_greeting greeting; /* borrowed on the owner, owned on a newcomer */
     dpm_text *warnings, *warning_read;
 
@@ -231,6 +235,9 @@ int dpm_reassign(dpm_job *job, const dpm_assignment *roles, int count, bool by_n
 
 /* ---- admission.c ---- */
 
+/* Set the clocks of those in `pool` that have none. The caller frees *clocks. */
+int dpm_align_pool(MPI_Comm pool, dpm_clock_model own, dpm_clock_model **clocks);
+
 /* Add the owner's admission.batch to the pool as parked. Both halves are
  * collective over the pool, and no other change may come between them. */
 int dpm_start_admission(dpm_job *job, bool in_background);
@@ -297,7 +304,6 @@ void dpm_dismiss_batch(dpm_job *job);
 
 int dpm_votes_open(dpm_votes *votes);
 void dpm_votes_close(dpm_votes *votes);
-uint64_t dpm_hash(const void *data, size_t size, uint64_t hash);
 
 /* The vote that rides along with the steps. */
 int dpm_post_step_vote(dpm_job *job, int flags, int interval);

@@ -49,6 +49,7 @@ dpm_process dpm_this_process(const dpm_bell *bell)
     memset(&process, 0, sizeof process); /* the padding is sent too */
     process.pid = (int)getpid();
     process.rank = process.launch_rank = -1;
+    process.clock = dpm_blank_model((dpm_source){0}, false);
     process.bell = bell->address;
     gethostname(process.host, sizeof process.host - 1);
     return process;

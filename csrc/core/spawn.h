@@ -11,7 +11,7 @@
 #define DPM_SPAWN_H
 
 #include "bell.h"
-#include "dpm.h"
+#include "clock.h"
 
 enum { DPM_NAME_BYTES = 64, DPM_HOST_BYTES = 256 };
 
@@ -22,6 +22,7 @@ typedef struct {
     bool has_served; /* has been in the world */
     bool has_closed; /* known to the owner only */
     dpm_bell_address bell;
+    dpm_clock_model clock;
     char name[DPM_NAME_BYTES], host[DPM_HOST_BYTES];
 } dpm_process;
 

@@ -49,6 +49,27 @@ void dpm_requests_free(dpm_requests *requests)
     *requests = (dpm_requests){0};
 }
 
+dpm_span dpm_span_of(size_t size)
+{
+    if (size <= DPM_PIECE_BYTES)
+        return (dpm_span){(int)size, MPI_BYTE};
+    dpm_span span = {.count = 1};
+    MPI_Datatype types[2] = {MPI_DATATYPE_NULL, MPI_BYTE};
+    int counts[2] = {(int)(size / DPM_PIECE_BYTES), (int)(size % DPM_PIECE_BYTES)};
+    MPI_Aint offsets[2] = {0, (MPI_Aint)(size - size % DPM_PIECE_BYTES)};
+    MPI_Type_contiguous((int)DPM_PIECE_BYTES, MPI_BYTE, &types[0]);
+    MPI_Type_create_struct(2, counts, offsets, types, &span.type);
+    MPI_Type_commit(&span.type);
+    MPI_Type_free(&types[0]);
+    return span;
+}
+
+void dpm_span_free(dpm_span *span)
+{
+    if (span->type != MPI_BYTE)
+        MPI_Type_free(&span->type);
+}
+
 static int post_piece(dpm_requests *requests, dpm_direction direction, dpm_region piece, int peer,
                       int tag, MPI_Comm comm)
 {
@@ -108,6 +129,16 @@ void dpm_drop(size_t size, int peer, int tag, MPI_Comm comm)
         drop_one(least(DPM_PIECE_BYTES, size - at), peer, tag, comm);
 }
 
+int dpm_drop_next(int peer, int tag, MPI_Comm comm)
+{
+    MPI_Status envelope;
+    MPI_Count size = 0;
+    DPM_TRY(DPM_MPI(MPI_Probe(peer, tag, comm, &envelope)));
+    MPI_Get_elements_x(&envelope, MPI_BYTE, &size);
+    drop_one((size_t)size, peer, tag, comm);
+    return DPM_OK;
+}
+
 int dpm_broadcast(void *data, size_t size, int root, MPI_Comm comm)
 {
     for (size_t at = 0; at < size; at += DPM_PIECE_BYTES) {
@@ -129,9 +160,7 @@ int dpm_drop_strays(MPI_Comm comm, MPI_Status *first)
         }
         if (count++ == 0 && first)
             *first = stray.status;
-        MPI_Count size = 0;
-        MPI_Get_elements_x(&stray.status, MPI_BYTE, &size);
-        drop_one((size_t)size, stray.status.MPI_SOURCE, stray.status.MPI_TAG, comm);
+        dpm_drop_next(stray.status.MPI_SOURCE, stray.status.MPI_TAG, comm);
         misses = 0;
     }
     return count;

@@ -11,6 +11,8 @@
 #define DPM_PIECE_BYTES ((size_t)1 << 30)
 #endif
 
+enum { DPM_EAGER_BYTES = 3968 }; /* Open MPI's shared memory sends 4 KiB at once, with a header */
+
 /* A growing list of requests. Start it as {0}. */
 typedef struct {
     MPI_Request *items;
@@ -39,7 +41,13 @@ static inline dpm_region dpm_contiguous(const void *data, size_t size)
     return (dpm_region){(char *)data, 1, size, size};
 }
 
-typedef enum { DPM_SEND, DPM_RECEIVE } dpm_direction;
+/* A count and a type for any number of contiguous bytes as one message. */
+typedef struct {
+    int count;
+    MPI_Datatype type;
+} dpm_span;
+dpm_span dpm_span_of(size_t size);
+void dpm_span_free(dpm_span *span);
 
 /* Start the pieces of a region; an empty one has none. Both sides must give equal
  * `runs` and `run_bytes`. */
@@ -48,6 +56,9 @@ int dpm_post(dpm_requests *requests, dpm_direction direction, dpm_region region,
 
 /* Receive and drop the pieces of `size` contiguous bytes. */
 void dpm_drop(size_t size, int peer, int tag, MPI_Comm comm);
+
+/* Wait for one message of any size, and drop it. */
+int dpm_drop_next(int peer, int tag, MPI_Comm comm);
 
 /* MPI_Bcast of any size. */
 int dpm_broadcast(void *data, size_t size, int root, MPI_Comm comm);

@@ -11,13 +11,6 @@
 #include <stdio.h>
 #include <string.h>
 
-uint64_t dpm_hash(const void *data, size_t size, uint64_t hash)
-{
-    for (size_t i = 0; i < size; i++) /* FNV-1a */
-        hash = (hash ^ ((const unsigned char *)data)[i]) * 0x100000001b3U;
-    return hash;
-}
-
 static int compare(const dpm_ballot *a, const dpm_ballot *b)
 {
     if (a->occasion != b->occasion)

@@ -263,6 +263,161 @@ int dpm_exchange(MPI_Comm comm, const dpm_message *sends, int send_count, dpm_me
 int dpm_migrate(MPI_Comm comm, const void *rows, size_t count, size_t row_bytes,
                 const int64_t *destinations, dpm_allocator allocate, void *context);
 
+/* ---- Exchanger: a reusable plan of sends and receives ---- */
+
+typedef struct dpm_exchanger dpm_exchanger;
+typedef enum { DPM_SEND = 0, DPM_RECEIVE = 1 } dpm_direction;
+enum { DPM_ALL_PEERS = -1 };
+
+/* Collective over `comm`, with an equal `tag` from 0 to 32767. The exchanger has a
+ * communicator of its own, so it meets no other messages. With `continuous`, a
+ * receive is posted again as it completes, into a second buffer. After an error
+ * *exchanger is NULL. */
+int dpm_exchanger_create(MPI_Comm comm, int tag, int continuous, dpm_exchanger **exchanger);
+
+/* dpm_exchanger_cancel_together, then free it with its buffers and set *exchanger
+ * to NULL. Collective. After an error it is not freed. */
+int dpm_exchanger_free(dpm_exchanger **exchanger);
+
+/* The calls from here to dpm_exchanger_cancel are local. All but set and buffer
+ * take DPM_ALL_PEERS for `peer`. A refusal changes nothing. */
+
+/* Give `peer` a buffer of `size` bytes, which keeps what fits of its old one and is
+ * otherwise zero; or take its buffer away. DPM_ERR_USAGE while it is active. */
+int dpm_exchanger_set(dpm_exchanger *exchanger, dpm_direction side, int peer, size_t size);
+int dpm_exchanger_clear(dpm_exchanger *exchanger, dpm_direction side, int peer);
+
+/* The lowest peer above `after`, or -1. Start from -1. */
+int dpm_exchanger_next_peer(const dpm_exchanger *exchanger, dpm_direction side, int after);
+
+/* The exchanger owns the buffer. It is valid until that peer is next set, cleared,
+ * discovered or cancelled, or, for a continuous receive, waited for. */
+int dpm_exchanger_buffer(dpm_exchanger *exchanger, dpm_direction side, int peer,
+                         dpm_message *buffer);
+
+/* A message is active from its start until it is waited for or cancelled. Starting
+ * an active one is DPM_ERR_USAGE, unless it is a continuous receive. Waiting for an
+ * inactive one does nothing. A message of another size than its receive gives
+ * DPM_ERR_ARGUMENT; it is then lost, and the receive is inactive. */
+int dpm_exchanger_start(dpm_exchanger *exchanger, dpm_direction side, int peer);
+int dpm_exchanger_wait(dpm_exchanger *exchanger, dpm_direction side, int peer);
+int dpm_exchanger_is_active(const dpm_exchanger *exchanger, dpm_direction side,
+                            int peer); /* 0 or 1 */
+
+/* Wait for one active peer that is not `excluded`; *peer is -1 if there is none. */
+int dpm_exchanger_wait_any(dpm_exchanger *exchanger, dpm_direction side, const int *excluded,
+                           int excluded_count, int *peer);
+
+/* Make messages inactive. A cancelled send may still arrive. */
+int dpm_exchanger_cancel(dpm_exchanger *exchanger, dpm_direction side, int peer);
+
+/* Replace the peers and sizes of `side` by what the other ranks have set on their
+ * opposite side. Collective, with an equal `side`. If that side is active on any
+ * rank, all get DPM_ERR_USAGE and nothing changes. */
+int dpm_exchanger_discover(dpm_exchanger *exchanger, dpm_direction side);
+
+/* Cancel everything, and drop every message that was sent but not waited for, so
+ * that none arrives later. Collective. The plan stays. */
+int dpm_exchanger_cancel_together(dpm_exchanger *exchanger);
+
+/* ---- Group handshake ---- */
+
+/* Give groups[i] a communicator of the processes that list names[i], in UTF-8. It
+ * speaks version 1 of the DKRZ MPI handshake, so the others need not use dpm.
+ * Collective over `comm`; `count` may be 0. The caller frees the communicators; a
+ * repeated name gets the same one, to be freed once. After an error all are null.
+ * A rank with bad names takes part with none, and alone gets the error. */
+int dpm_handshake(MPI_Comm comm, const char *const *names, int count, MPI_Comm *groups);
+
+/* The same with Fortran handles. */
+int dpm_handshake_fortran(MPI_Fint comm, const char *const *names, int count, MPI_Fint *groups);
+
+/* ---- Tree rollup ---- */
+
+typedef struct dpm_rollup dpm_rollup;
+
+/* Join the payloads of two neighbouring runs of ranks. Set result->data, from
+ * malloc, which dpm frees, and result->size, and return 0; any other value gives the
+ * root DPM_ERR_MEMBER. It must be associative but need not commute, and must not
+ * start or wait for a rollup. */
+typedef int (*dpm_combine)(void *context, const dpm_message *left, const dpm_message *right,
+                           dpm_message *result);
+
+/* Start to bring every rank's payload to `root`, up a tree with `fanout` children
+ * to a node (0: 8). `combine` may be NULL. A negative timeout means none.
+ * Collective over `comm`, in the same order on all ranks and with equal options;
+ * several may be in flight. Keep `data` until dpm_rollup_free. Arguments are checked
+ * locally; after an error *rollup is NULL. */
+int dpm_rollup_begin(MPI_Comm comm, const void *data, size_t size, int root, int fanout,
+                     dpm_combine combine, void *context, double timeout_seconds,
+                     dpm_rollup **rollup);
+
+/* Drive every rollup on the communicator, once or until this rank's part in this
+ * one is over. Only the root gets DPM_ERR_TIMEOUT. Late payloads never enter a later
+ * rollup. After an error the rollup is over, and must still be freed. */
+int dpm_rollup_test(dpm_rollup *rollup, int *done);
+int dpm_rollup_wait(dpm_rollup *rollup);
+
+/* Local. On the root after success: every rank's payload in rank order, or the one
+ * combined payload, valid until dpm_rollup_free. Otherwise the count is 0. */
+int dpm_rollup_count(const dpm_rollup *rollup);
+dpm_message dpm_rollup_result(const dpm_rollup *rollup, int index);
+
+/* Local. On the root after a timeout, whether that rank had not come; 0 or 1. */
+int dpm_rollup_is_missing(const dpm_rollup *rollup, int rank);
+
+/* Local. Abandons it if it is not over, and sets *rollup to NULL. */
+void dpm_rollup_free(dpm_rollup **rollup);
+
+/* ---- Synchronised clock ---- */
+
+typedef struct dpm_clock dpm_clock;
+typedef double (*dpm_time_source)(void *context); /* seconds that never go back */
+
+/* Make a clock that reads rank 0's time on every rank. `source` is NULL for
+ * CLOCK_MONOTONIC. With `drift_seconds` above 0, each round measures twice, that far
+ * apart, and fits the drift. Collective over `comm`. Free it with dpm_clock_free.
+ * After an error, which every rank gets, *clock is NULL. */
+int dpm_clock_create(MPI_Comm comm, double drift_seconds, dpm_time_source source, void *context,
+                     dpm_clock **clock);
+
+/* The clock of a job, which reads the owner's time whoever comes and goes, and knows
+ * the members as they are now. Local. Free it with dpm_clock_free; NULL if there is
+ * no memory. */
+dpm_clock *dpm_job_clock(dpm_job *job);
+
+/* Local. Sets *clock to NULL. */
+void dpm_clock_free(dpm_clock **clock);
+
+/* Measure again, against rank 0 of `comm`. Collective over it. After a refusal,
+ * which every rank gets, the clock is as it was. */
+int dpm_clock_sync(dpm_clock *clock, MPI_Comm comm, double drift_seconds);
+
+/* Local. The common time, which never goes back; what it adds to the source's; and
+ * how far it can be from the truth at this moment. Unless it was fitted, the drift
+ * between two hosts is taken to be at most 200 parts in a million. */
+double dpm_clock_now(dpm_clock *clock);
+double dpm_clock_offset(const dpm_clock *clock);
+double dpm_clock_error_bound(const dpm_clock *clock);
+
+typedef struct {
+    int rank;
+    int pid;
+    const char *host; /* valid until the clock is next synchronised, fetched or freed */
+    double offset;
+    double error_bound;
+} dpm_offset;
+
+/* Local. Any rank's offset. An error leaves *offset as it was. */
+int dpm_clock_peer_count(const dpm_clock *clock);
+int dpm_clock_peer_offset(const dpm_clock *clock, int rank, dpm_offset *offset);
+
+/* Local. Return at that common time; *on_time is 0 if it had passed already. */
+int dpm_clock_wait_until(dpm_clock *clock, double time, int *on_time);
+
+/* Agree on a time just ahead, and wait until it. Collective over `comm`. */
+int dpm_clock_start_together(dpm_clock *clock, MPI_Comm comm, int *on_time);
+
 #ifdef __cplusplus
 }
 #endif

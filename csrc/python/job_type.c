@@ -13,36 +13,7 @@ typedef struct {
 
 static bool is_usable(job_object *self)
 {
-    if (self->job && !self->busy)
-        return true;
-    raise_status(dpm_fail(DPM_ERR_USAGE,
-                          self->job ? "another thread is using the job" : "the job is closed"));
-    return false;
-}
-
-/* Make a call that may block. Returns from the method if the job cannot be used. */
-#define BLOCKING(status, call)                                                                     \
-    do {                                                                                           \
-        if (!is_usable(self))                                                                      \
-            return NULL;                                                                           \
-        self->busy = true;                                                                         \
-        WITHOUT_GIL(status, call);                                                                 \
-        self->busy = false;                                                                        \
-    } while (0)
-
-#define RETURN_BLOCKING(call)                                                                      \
-    do {                                                                                           \
-        int returned;                                                                              \
-        BLOCKING(returned, call);                                                                  \
-        return none_or_raise(returned);                                                            \
-    } while (0)
-
-static PyObject *wrap(job_object *self, int status)
-{
-    if (status == DPM_OK)
-        return (PyObject *)self;
-    Py_DECREF(self);
-    return raise_status(status);
+    return is_free(self->job, self->busy, "job");
 }
 
 static job_object *allocate(PyObject *module)
@@ -61,7 +32,7 @@ PyObject *create_job(PyObject *module, PyObject *args)
     if (!self)
         return NULL;
     WITHOUT_GIL(status, dpm_job_create(comm, size, (dpm_leavers)leavers, keep_root, &self->job));
-    return wrap(self, status);
+    return keep_or_raise((PyObject *)self, status);
 }
 
 PyObject *arrive_job(PyObject *module, PyObject *Py_UNUSED(unused))
@@ -71,7 +42,7 @@ PyObject *arrive_job(PyObject *module, PyObject *Py_UNUSED(unused))
     if (!self)
         return NULL;
     WITHOUT_GIL(status, dpm_job_arrive(&self->job));
-    return wrap(self, status);
+    return keep_or_raise((PyObject *)self, status);
 }
 
 /* Closing is collective, so an open job is left as it is, with what it points to. */
@@ -98,22 +69,6 @@ static int to_layout(PyObject *tuple, void *result)
     layout->length = length;
     layout->row_bytes = (size_t)row_bytes;
     return 1;
-}
-
-/* A NULL-terminated list that points into a tuple of bytes. Free it with PyMem_Free. */
-static const char **to_strings(PyObject *tuple)
-{
-    const char **strings =
-        (const char **)PyMem_Calloc((size_t)PyTuple_GET_SIZE(tuple) + 1, sizeof(char *));
-    if (!strings)
-        return (const char **)PyErr_NoMemory();
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
-        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(tuple, i), (char **)&strings[i], NULL) < 0) {
-            PyMem_Free((void *)strings);
-            return NULL;
-        }
-    }
-    return strings;
 }
 
 /* ---- Membership ---- */
@@ -240,9 +195,11 @@ static PyObject *take_comm(job_object *self, PyObject *Py_UNUSED(unused))
     return PyLong_FromLong(handle);
 }
 
-static PyObject *decode(const char *text)
+static PyObject *job_clock(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+    if (!is_usable(self))
+        return NULL;
+    return wrap_clock(PyType_GetModuleState(Py_TYPE(self)), dpm_job_clock(self->job));
 }
 
 static PyObject *member(job_object *self, PyObject *args)
@@ -531,6 +488,7 @@ static PyMethodDef methods[] = {
     {"end", FUNCTION(end), METH_NOARGS, NULL},
     {"close", FUNCTION(close_job), METH_NOARGS, NULL},
     {"take_comm", FUNCTION(take_comm), METH_NOARGS, NULL},
+    {"clock", FUNCTION(job_clock), METH_NOARGS, NULL},
     {"member", FUNCTION(member), METH_VARARGS, NULL},
     {"warning", FUNCTION(warning), METH_NOARGS, NULL},
     {"step", FUNCTION(step), METH_NOARGS, NULL},
@@ -566,9 +524,4 @@ static PyType_Slot slots[] = {
     {0, NULL},
 };
 
-PyType_Spec job_spec = {
-    .name = "dpm._core.Job",
-    .basicsize = sizeof(job_object),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE,
-    .slots = slots,
-};
+PyType_Spec job_spec = {"dpm._core.Job", sizeof(job_object), 0, SEALED_TYPE, slots};

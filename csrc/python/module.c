@@ -6,12 +6,31 @@
 #include "transfer.h"
 #include "wait.h"
 
+const char **to_strings(PyObject *tuple)
+{
+    const char **strings =
+        (const char **)PyMem_Calloc((size_t)PyTuple_GET_SIZE(tuple) + 1, sizeof(char *));
+    if (!strings)
+        return (const char **)PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
+        if (PyBytes_AsStringAndSize(PyTuple_GET_ITEM(tuple, i), (char **)&strings[i], NULL) < 0) {
+            PyMem_Free((void *)strings);
+            return NULL;
+        }
+    }
+    return strings;
+}
+
+PyObject *decode(const char *text)
+{
+    return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+}
+
 PyObject *raise_status(int status)
 {
     if (status == DPM_ERR_INTERRUPTED && PyErr_Occurred())
         return NULL;
-    const char *text = dpm_error_message();
-    PyObject *message = PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+    PyObject *message = decode(dpm_error_message());
     PyObject *errors = message ? PyImport_ImportModule("dpm._errors") : NULL;
     PyObject *error =
         errors ? PyObject_CallMethod(errors, "from_code", "iO", status, message) : NULL;
@@ -26,6 +45,23 @@ PyObject *raise_status(int status)
 PyObject *none_or_raise(int status)
 {
     return status == DPM_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+PyObject *keep_or_raise(PyObject *object, int status)
+{
+    if (status == DPM_OK)
+        return object;
+    Py_DECREF(object);
+    return raise_status(status);
+}
+
+bool is_free(const void *handle, bool busy, const char *kind)
+{
+    if (handle && !busy)
+        return true;
+    raise_status(dpm_fail(DPM_ERR_USAGE, "the %s is %s", kind,
+                          handle ? "in use by another thread" : "closed"));
+    return false;
 }
 
 bool import_numpy(void)
@@ -170,7 +206,34 @@ static PyObject *migrate(PyObject *Py_UNUSED(module), PyObject *args)
     return made_rows(&maker, status);
 }
 
+static PyObject *handshake(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *words;
+    int comm, status;
+    if (!PyArg_ParseTuple(args, "iO!", &comm, &PyTuple_Type, &words))
+        return NULL;
+    int count = (int)PyTuple_GET_SIZE(words);
+    const char **names = to_strings(words);
+    if (!names)
+        return NULL;
+    MPI_Fint *groups = PyMem_Calloc((size_t)count, sizeof *groups);
+    WITHOUT_GIL(status, dpm_handshake_fortran(comm, names, count, groups));
+    PyObject *handles = status == DPM_OK ? PyList_New(count) : raise_status(status);
+    for (int i = 0; handles && groups && i < count; i++) {
+        PyList_SET_ITEM(handles, i, PyLong_FromLong(groups[i]));
+        if (!PyList_GET_ITEM(handles, i))
+            Py_CLEAR(handles);
+    }
+    PyMem_Free(groups);
+    PyMem_Free((void *)names);
+    return handles;
+}
+
 static PyMethodDef functions[] = {
+    {"handshake", handshake, METH_VARARGS, NULL},
+    {"rollup", rollup, METH_VARARGS, NULL},
+    {"create_clock", create_clock, METH_VARARGS, NULL},
+    {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
     {"configure", configure, METH_NOARGS, NULL},
     {"initialize", initialize, METH_NOARGS, NULL},
     {"finalize", finalize, METH_NOARGS, NULL},
@@ -191,14 +254,22 @@ static int execute(PyObject *module)
 {
     module_state *state = PyModule_GetState(module);
     dpm_set_interrupt_check(signal_raised);
-    state->job_type = (PyTypeObject *)PyType_FromModuleAndSpec(module, &job_spec, NULL);
-    return state->job_type ? PyModule_AddType(module, state->job_type) : -1;
+    PyTypeObject **types[] = {&state->job_type, &state->clock_type, &state->exchanger_type};
+    PyType_Spec *specs[] = {&job_spec, &clock_spec, &exchanger_spec};
+    for (int i = 0; i < 3; i++) {
+        *types[i] = (PyTypeObject *)PyType_FromModuleAndSpec(module, specs[i], NULL);
+        if (!*types[i] || PyModule_AddType(module, *types[i]) < 0)
+            return -1;
+    }
+    return 0;
 }
 
 static int traverse(PyObject *module, visitproc visit, void *arg)
 {
     module_state *state = PyModule_GetState(module);
     Py_VISIT(state->job_type);
+    Py_VISIT(state->clock_type);
+    Py_VISIT(state->exchanger_type);
     Py_VISIT(state->payloads);
     return 0;
 }
@@ -207,6 +278,8 @@ static int clear(PyObject *module)
 {
     module_state *state = PyModule_GetState(module);
     Py_CLEAR(state->job_type);
+    Py_CLEAR(state->clock_type);
+    Py_CLEAR(state->exchanger_type);
     Py_CLEAR(state->payloads);
     return 0;
 }

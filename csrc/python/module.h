@@ -21,7 +21,7 @@
 #include <stdbool.h>
 
 typedef struct {
-    PyTypeObject *job_type;
+    PyTypeObject *job_type, *clock_type, *exchanger_type;
     PyObject *payloads; /* the module dpm._payloads, once it is needed */
 } module_state;
 
@@ -33,11 +33,34 @@ typedef struct {
         PyEval_RestoreThread(saved_thread);                                                        \
     } while (0)
 
+/* Make a call that may block, in a method whose `self` has `busy` and is_usable(). */
+#define BLOCKING(status, call)                                                                     \
+    do {                                                                                           \
+        if (!is_usable(self))                                                                      \
+            return NULL;                                                                           \
+        self->busy = true;                                                                         \
+        WITHOUT_GIL(status, call);                                                                 \
+        self->busy = false;                                                                        \
+    } while (0)
+
+#define RETURN_BLOCKING(call)                                                                      \
+    do {                                                                                           \
+        int returned;                                                                              \
+        BLOCKING(returned, call);                                                                  \
+        return none_or_raise(returned);                                                            \
+    } while (0)
+
+#define SEALED_TYPE                                                                                \
+    (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE)
 #define FUNCTION(function) ((PyCFunction)(void (*)(void))(function))
 
 /* Raise the exception for a dpm code, and return NULL. */
 PyObject *raise_status(int status);
 PyObject *none_or_raise(int status);
+PyObject *keep_or_raise(PyObject *object, int status); /* takes over the reference */
+
+/* Raise, and return false, unless the `kind` of object is open and not in use. */
+bool is_free(const void *handle, bool busy, const char *kind);
 
 bool import_numpy(void);
 
@@ -52,7 +75,19 @@ typedef struct {
 void *make_rows(void *maker, size_t count);
 PyObject *made_rows(array_maker *maker, int status);
 
-extern PyType_Spec job_spec;
+/* A NULL-terminated list that points into a tuple of bytes. Free it with PyMem_Free. */
+const char **to_strings(PyObject *tuple);
+
+/* Text from the core, which may have been cut inside a character. */
+PyObject *decode(const char *text);
+
+/* Takes over the clock, which may be NULL for want of memory. */
+PyObject *wrap_clock(module_state *state, dpm_clock *clock);
+PyObject *create_clock(PyObject *module, PyObject *args);
+PyObject *create_exchanger(PyObject *module, PyObject *args);
+PyObject *rollup(PyObject *module, PyObject *args);
+
+extern PyType_Spec job_spec, clock_spec, exchanger_spec;
 PyObject *create_job(PyObject *module, PyObject *args);
 PyObject *arrive_job(PyObject *module, PyObject *unused);
 PyObject *exchange(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, all_gone, processes_with
 
+MPICC = os.environ.get("MPICC", "mpicc")
 MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
 # A network of loopback alone is the laptop without one, and keeps the traffic in.
 ISOLATE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -48,19 +49,29 @@ class Launcher:
         path.write_text(textwrap.dedent(source))
         return path
 
-    def command(self, words, n):
+    def compile(self, source, *flags):
+        program = self.folder / source.stem
+        subprocess.run([MPICC, source, *flags, "-o", program], check=True)
+        return program
+
+    def command(self, words, n, oversubscribe=False):
         """Launch on n ranks, or with n=None run as it is."""
-        flags = ["--allow-run-as-root", "-n", str(n), *["--oversubscribe"] * ((n or 0) > 1)]
+        flags = [
+            "--allow-run-as-root",
+            "-n",
+            str(n),
+            *["--oversubscribe"] * (oversubscribe or (n or 0) > 1),
+        ]
         launch = [shutil.which(MPIEXEC), *flags] if n else []
         return [*ISOLATE * can_isolate(), *launch, *map(str, words)]
 
     def environment(self, extra=None):
         return users_environment() | dict([self.mark.split("=")]) | (extra or {})
 
-    def run(self, words, n=2, status=0, env=None):
+    def run(self, words, n=2, status=0, env=None, oversubscribe=False):
         """Check the exit status (None: any failure), and that no process is left."""
         done = subprocess.run(
-            self.command(words, n),
+            self.command(words, n, oversubscribe),
             cwd=self.folder,
             env=self.environment(env),
             stdin=subprocess.DEVNULL,
@@ -99,7 +110,7 @@ def compile_c(tmp_path_factory):
     """Build programs on the core alone, under the sanitizers, with pieces of 64 bytes."""
     folder = tmp_path_factory.mktemp("c")
     mpicc = [
-        os.environ.get("MPICC", "mpicc"),
+        MPICC,
         *["-std=c11", "-D_GNU_SOURCE", "-DDPM_PIECE_BYTES=64", "-g", "-O1", "-pthread"],
         *["-Wall", "-Wextra", "-Wpedantic", "-Werror"],
         *["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
@@ -121,7 +132,8 @@ def compile_c(tmp_path_factory):
 def run_c(launcher, compile_c):
     def run(source, *args, **options):
         # Open MPI itself frees little at exit.
-        env = {"ASAN_OPTIONS": "detect_leaks=0"}
+        # PMIx's shared store needs an address that AddressSanitizer may have taken.
+        env = {"ASAN_OPTIONS": "detect_leaks=0", "PMIX_MCA_gds": "hash"}
         return launcher.run([compile_c(source), *args], env=env, **options)
 
     return run

@@ -29,8 +29,24 @@ HALO = """
     if outcome := dpm.run(fn, size=1):
         print(outcome == [[*range(1, 7)]] * 3)
 """
+EXCHANGE = """
+    from mpi4py import MPI
+
+    rank, sent = MPI.COMM_WORLD.rank, np.zeros(WIDTH, "u1")
+    sent[PLACES] = range(1, 7)
+    arrived = [array[PLACES].tolist() for array in dpm.exchange({} if rank else {1: sent}).values()]
+    with dpm.Exchanger() as plan:
+        if rank == 0:
+            plan.sends.resize(1, WIDTH)
+            plan.sends.buffer(1)[PLACES] = range(1, 7)
+        plan.receives.discover()
+        plan.start()
+        plan.wait()
+        if rank == 1:
+            print([*arrived, plan.receives.buffer(0)[PLACES].tolist()] == [[*range(1, 7)]] * 2)
+"""
 
 
-@pytest.mark.parametrize("script", [MOVE, HALO], ids=["move", "halo"])
+@pytest.mark.parametrize("script", [MOVE, HALO, EXCHANGE], ids=["move", "halo", "exchange"])
 def test_a_row_above_2_gib(launcher, script):
     assert launcher.python(PROLOGUE + script).stdout == "True\n"

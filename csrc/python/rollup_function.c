@@ -1,0 +1,90 @@
+/* dpm._core.rollup. */
+#include "module.h"
+
+#include "rollup.h"
+
+static PyObject *to_bytes(const dpm_message *message)
+{
+    return PyBytes_FromStringAndSize(message->data, (Py_ssize_t)message->size);
+}
+
+/* The function reports the user's errors in its result, so only memory can fail. */
+static int combine_bytes(void *function, const dpm_message *left, const dpm_message *right,
+                         dpm_message *result)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *both = PyObject_CallFunction(function, "NN", to_bytes(left), to_bytes(right));
+    if (both && PyBytes_Check(both)) {
+        result->size = (size_t)PyBytes_GET_SIZE(both);
+        result->data = malloc(result->size + 1);
+        if (result->data)
+            memcpy(result->data, PyBytes_AS_STRING(both), result->size);
+    }
+    Py_XDECREF(both);
+    PyErr_Clear();
+    PyGILState_Release(gil);
+    return result->data == NULL;
+}
+
+static int roll(MPI_Comm comm, dpm_message own, int flavour, int fanout, PyObject *combine,
+                double timeout_seconds, dpm_rollup **made)
+{
+    int status = dpm_rollup_begin_flavoured(comm, own.data, own.size, flavour, own.rank, fanout,
+                                            combine == Py_None ? NULL : combine_bytes, combine,
+                                            timeout_seconds, made);
+    return status == DPM_OK ? dpm_rollup_wait(*made) : status;
+}
+
+static PyObject *describe_timeout(MPI_Comm comm, const dpm_rollup *made)
+{
+    int size;
+    MPI_Comm_size(comm, &size);
+    PyObject *missing = PyList_New(0);
+    for (int rank = 0; missing && rank < size; rank++) {
+        if (!dpm_rollup_is_missing(made, rank))
+            continue;
+        PyObject *number = PyLong_FromLong(rank);
+        if (!number || PyList_Append(missing, number) < 0)
+            Py_CLEAR(missing);
+        Py_XDECREF(number);
+    }
+    return Py_BuildValue("NN", decode(dpm_error_message()), missing);
+}
+
+static PyObject *collect(const dpm_rollup *made, PyObject *own, PyObject *decoder)
+{
+    if (dpm_rollup_count(made) == 0)
+        Py_RETURN_NONE;
+    PyObject *results = PyList_New(dpm_rollup_count(made));
+    for (int i = 0; results && i < PyList_GET_SIZE(results); i++) {
+        dpm_message part = dpm_rollup_result(made, i);
+        int flavour = dpm_rollup_flavour(made, i);
+        PyObject *value = part.data == PyBytes_AS_STRING(own) ? Py_NewRef(own) : to_bytes(&part);
+        if (value && flavour != 0)
+            value = PyObject_CallFunction(decoder, "iN", flavour, value);
+        PyList_SET_ITEM(results, i, value);
+        if (!value)
+            Py_CLEAR(results);
+    }
+    return results;
+}
+
+PyObject *rollup(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    MPI_Comm comm;
+    PyObject *data, *combine, *decoder;
+    dpm_rollup *made = NULL;
+    int flavour, root, fanout, status;
+    double timeout_seconds;
+    if (!PyArg_ParseTuple(args, "O&SiiiOdO", to_comm, &comm, &data, &flavour, &root, &fanout,
+                          &combine, &timeout_seconds, &decoder))
+        return NULL;
+    dpm_message own = {root, PyBytes_AS_STRING(data), (size_t)PyBytes_GET_SIZE(data)};
+    WITHOUT_GIL(status, roll(comm, own, flavour, fanout, combine, timeout_seconds, &made));
+    PyObject *result = status == DPM_OK ? collect(made, data, decoder)
+                       : status == DPM_ERR_TIMEOUT
+                           ? describe_timeout(comm, made)
+                           : raise_status(status == DPM_ERR_MEMBER ? DPM_ERR_MEMORY : status);
+    dpm_rollup_free(&made);
+    return result;
+}

@@ -1,0 +1,145 @@
+import dpm
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from mpi4py import MPI
+from support import together
+
+WORLD = MPI.COMM_WORLD
+N, RANK = WORLD.size, WORLD.rank
+NEXT, PREVIOUS = (RANK + 1) % N, (RANK - 1) % N
+PATTERNS = st.dictionaries(
+    st.tuples(st.integers(0, N - 1), st.integers(0, N - 1)), st.sampled_from([0, 5, 100_000])
+)
+
+
+def sizes(side):
+    return {peer: len(side.buffer(peer)) for peer in side.peers}
+
+
+@together(st.lists(st.tuples(st.booleans(), PATTERNS), max_size=4), examples=40)
+def test_discovery_in_both_directions_again_and_again(rounds):
+    with dpm.Exchanger(tag=7) as plan:
+        for from_sends, pattern in rounds:
+            sends = {to: size for (by, to), size in pattern.items() if by == RANK}
+            receives = {by: size for (by, to), size in pattern.items() if to == RANK}
+            known, unknown = (plan.sends, plan.receives)[:: 1 if from_sends else -1]
+            known.clear()
+            for peer, size in (sends if from_sends else receives).items():
+                known.resize(peer, size)
+            unknown.discover()
+            unknown.discover()
+            assert (sizes(plan.sends), sizes(plan.receives)) == (sends, receives)
+            for peer in sends:
+                plan.sends.buffer(peer)[:] = 10 * RANK + peer
+            plan.start()
+            plan.wait()
+            assert all((plan.receives.buffer(peer) == 10 * peer + RANK).all() for peer in receives)
+
+
+def ring(data, **options):
+    plan = dpm.Exchanger(**options)
+    plan.sends.set(NEXT, data)
+    plan.receives.discover()
+    return plan
+
+
+def test_set_resize_and_clear():
+    with ring(np.arange(6, dtype="u1")[::2]) as plan:
+        plan.sends.resize(NEXT, 5)
+        assert plan.sends.buffer(NEXT).tolist() == [0, 2, 4, 0, 0]
+        plan.sends.clear(NEXT)
+        assert plan.sends.peers == []
+        with pytest.raises(ValueError, match=f"no send to rank {NEXT}"):
+            plan.sends.start(NEXT)
+        with pytest.raises(ValueError, match="the ranks are 0 to"):
+            plan.sends.resize(N, 1)
+        with pytest.raises(TypeError, match="use resize"):
+            plan.sends.set(0, 5)
+    with pytest.raises(dpm.UsageError, match="closed"):
+        plan.start()
+    with pytest.raises(ValueError, match="tag must be"):
+        dpm.Exchanger(tag=-1 if RANK == 0 else 0)
+
+
+def test_a_buffer_in_flight_cannot_be_resized_or_freed():
+    with ring(b"abc") as plan:
+        view = plan.receives.buffer(PREVIOUS)
+        plan.start()
+        for side, peer in (plan.sends, NEXT), (plan.receives, PREVIOUS):
+            assert side.is_active(peer)
+            with pytest.raises(dpm.UsageError, match="in flight"):
+                side.resize(peer, 9)
+            for call in side.clear, side.discover, side.start:
+                with pytest.raises(dpm.UsageError, match="in flight"):
+                    call()
+        with pytest.raises(ValueError, match="does not own its data"):
+            view.resize(100, refcheck=False)
+        plan.wait()
+        assert not plan.receives.is_active()
+        plan.receives.resize(PREVIOUS, 1 << 20)
+    assert bytes(view) == b"abc"
+
+
+def test_wait_any_with_some_left_out():
+    with dpm.Exchanger() as plan:
+        for peer in range(N):
+            plan.sends.set(peer, bytes([RANK]))
+        plan.receives.discover()
+        plan.start()
+        arrived = list(iter(lambda: plan.receives.wait_any(excluding=[0]), None))
+        assert sorted(arrived) == list(range(1, N))
+        assert (plan.receives.wait_any(), plan.receives.wait_any()) == (0, None)
+
+
+def test_continuous_receives_fill_a_second_buffer():
+    with ring(b"\0", continuous=True) as plan:
+        plan.receives.start()
+        for number in range(1, 20):
+            before = plan.receives.buffer(PREVIOUS)
+            plan.sends.set(NEXT, bytes([number]))
+            plan.sends.start()
+            plan.sends.wait()
+            WORLD.Barrier()
+            assert before[0] == number - 1
+            plan.receives.wait(PREVIOUS)
+            assert plan.receives.buffer(PREVIOUS)[0] == number
+            assert plan.receives.is_active(PREVIOUS)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 20])
+@pytest.mark.parametrize("receiving", [False, True])
+def test_after_cancelling_together_nothing_old_arrives(size, receiving):
+    with ring(b"\1" * size) as plan:
+        plan.receives.start()
+        plan.receives.cancel(PREVIOUS)
+        assert not plan.receives.is_active()
+        plan.sends.start()
+        plan.sends.cancel()
+        plan.sends.start(NEXT)
+        if receiving:
+            plan.receives.start()
+        plan.cancel()
+        plan.sends.buffer(NEXT)[:] = 2
+        plan.start()
+        plan.wait()
+        assert (plan.receives.buffer(PREVIOUS) == 2).all()
+
+
+def test_exchangers_never_meet():
+    with ring(b"a") as first, ring(b"b") as second:
+        first.sends.start()
+        second.start()
+        second.wait()
+        first.receives.start()
+        first.wait()
+        assert [bytes(p.receives.buffer(PREVIOUS)) for p in (first, second)] == [b"a", b"b"]
+
+
+@pytest.mark.parametrize(("size", "word"), [(2, "fewer"), (4, "more")])
+def test_a_message_of_the_wrong_size_is_reported(size, word):
+    with ring(b"abc") as plan:
+        plan.sends.resize(NEXT, size)
+        plan.start()
+        with pytest.raises(ValueError, match=f"sent {word} than the 3 bytes"):
+            plan.wait()

@@ -1,0 +1,76 @@
+import operator
+import threading
+
+import dpm
+import pytest
+from hypothesis import strategies as st
+from mpi4py import MPI
+from support import together
+
+WORLD = MPI.COMM_WORLD
+N, RANK = WORLD.size, WORLD.rank
+
+
+@together(
+    st.tuples(
+        st.integers(0, N - 1),
+        st.sampled_from([None, 1, 2, 3]),
+        st.lists(st.sampled_from([0, 1, 100_000]), min_size=N, max_size=N),
+        st.sampled_from([None, 60]),
+    ),
+    examples=60,
+)
+def test_rank_order_for_any_root_and_fanout(example):
+    root, fanout, sizes, timeout = example
+    payloads = [bytes([rank]) * size if rank % 3 else [rank] for rank, size in enumerate(sizes)]
+    options = {"root": root, "fanout": fanout, "timeout": timeout}
+    listed = dpm.rollup(payloads[RANK], **options)
+    joined = dpm.rollup(f"{RANK},", combine=operator.add, **options)
+    expected = payloads, "".join(f"{rank}," for rank in range(N))
+    assert (listed, joined) == (expected if root == RANK else (None, None))
+
+
+@pytest.mark.skipif(N == 1, reason="the root cannot be late for itself")
+@pytest.mark.parametrize("fanout", [1, 8])
+def test_a_timeout_names_the_missing_rank_and_its_late_data_is_dropped(fanout):
+    """With a fan-out of 1, the late rank hides all those above it, which are not missing."""
+    comm = WORLD.Dup()
+    dpm.rollup(b"", comm)
+    comm.Barrier()
+    if RANK == 0:
+        with pytest.raises(dpm.Timeout, match=f"1 of {N} ranks are missing: 1$") as raised:
+            dpm.rollup(b"old", comm, fanout=fanout, timeout=2)
+        assert raised.value.missing == [1]
+        comm.send(None, 1)
+    else:
+        if RANK == 1:
+            comm.recv(source=0)
+        assert dpm.rollup(b"old", comm, fanout=fanout, timeout=2) is None
+    assert dpm.rollup(b"new", comm, fanout=fanout) == ([b"new"] * N if RANK == 0 else None)
+    comm.free()
+
+
+@pytest.mark.parametrize("combine", [None, max])
+def test_a_payload_that_cannot_be_pickled_is_reported_on_the_root(combine):
+    payload = threading.Lock() if RANK == N - 1 else 1
+    if RANK == 0:
+        with pytest.raises(dpm.MemberError, match="cannot pickle") as raised:
+            dpm.rollup(payload, combine=combine)
+        assert raised.value.rank == N - 1
+    else:
+        dpm.rollup(payload, combine=combine)
+
+
+@pytest.mark.skipif(N == 1, reason="one payload is never combined")
+def test_a_failing_combine_is_reported_on_the_root():
+    if RANK == 0:
+        with pytest.raises(dpm.MemberError, match="ZeroDivisionError"):
+            dpm.rollup(0, combine=operator.truediv, fanout=1)
+    else:
+        dpm.rollup(0, combine=operator.truediv, fanout=1)
+
+
+@pytest.mark.parametrize("options", [{"root": N}, {"fanout": 0}, {"timeout": -1}])
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        dpm.rollup(b"", **options)
