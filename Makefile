@@ -8,10 +8,10 @@ demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
 
 test:
-	$(MPIEXEC) -n 1 pytest -q tests/ranks
-	$(MPIEXEC) -n 2 pytest -q tests/ranks
-	$(MPIEXEC) -n 4 pytest -q tests/ranks
-	$(RUN) pytest -q tests/jobs
+	$(MPIEXEC) -n 1 pytest -q --color=no tests/ranks
+	$(MPIEXEC) -n 2 pytest -q --color=no tests/ranks
+	$(MPIEXEC) -n 4 pytest -q --color=no tests/ranks
+	$(RUN) pytest -q --color=no tests/jobs
 
 lint:
 	EXTRAS=lint $(RUN) scripts/lint

@@ -1,4 +1,4 @@
-"""dpm.rollup of bytes against mpi4py's gather. A barrier after each keeps calls from overlapping."""
+"""dpm.rollup of bytes against mpi4py's gather, each with a barrier so that calls do not overlap."""
 
 import dpm
 from harness import race, report

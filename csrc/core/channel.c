@@ -9,6 +9,20 @@
 static pthread_once_t key_made = PTHREAD_ONCE_INIT;
 static int channel_key = MPI_KEYVAL_INVALID;
 
+/* Checking a communicator and finding its attribute costs a tenth of a small
+ * exchange, so each thread remembers its last, until anything changes. */
+static _Atomic uint64_t epoch = 1;
+static _Thread_local struct {
+    uint64_t epoch;
+    MPI_Comm comm;
+    dpm_channel *channel;
+} last;
+
+void dpm_recheck_channels(void)
+{
+    epoch++;
+}
+
 void dpm_free_comm(MPI_Comm *comm)
 {
     if (*comm != MPI_COMM_NULL)
@@ -31,6 +45,7 @@ static int destroy_channel(MPI_Comm comm, int key, void *value, void *extra)
     (void)comm, (void)key, (void)extra;
     dpm_channel *channel = value;
     int finalised = 0;
+    dpm_recheck_channels();
     for (int slot = 0; slot < DPM_SLOT_COUNT; slot++)
         if (channel->slots[slot].state)
             channel->slots[slot].destroy(channel->slots[slot].state);
@@ -56,7 +71,7 @@ static void make_key(void)
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, destroy_channel, &channel_key, NULL);
 }
 
-int dpm_channel_of(MPI_Comm comm, dpm_channel **channel)
+static int find_channel(MPI_Comm comm, dpm_channel **channel)
 {
     int found = 0;
     DPM_TRY(dpm_require_intracomm(comm));
@@ -78,5 +93,18 @@ int dpm_channel_of(MPI_Comm comm, dpm_channel **channel)
     MPI_Comm_rank(copy, &made->rank);
     MPI_Comm_size(copy, &made->size);
     *channel = made;
+    return DPM_OK;
+}
+
+int dpm_channel_of(MPI_Comm comm, dpm_channel **channel)
+{
+    uint64_t now = epoch;
+    if (last.epoch != now || last.comm != comm) {
+        DPM_TRY(find_channel(comm, channel));
+        last.epoch = now;
+        last.comm = comm;
+        last.channel = *channel;
+    }
+    *channel = last.channel;
     return DPM_OK;
 }

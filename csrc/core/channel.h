@@ -24,6 +24,9 @@ typedef struct {
 /* Collective the first time for each communicator, local afterwards. */
 int dpm_channel_of(MPI_Comm comm, dpm_channel **channel);
 
+/* Make dpm_channel_of check every communicator afresh. */
+void dpm_recheck_channels(void);
+
 /* A protocol's state, zeroed at first, or NULL if there is no memory. */
 void *dpm_channel_state(dpm_channel *channel, dpm_slot slot, size_t size, void (*destroy)(void *));
 

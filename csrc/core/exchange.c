@@ -292,7 +292,9 @@ int dpm_exchange(MPI_Comm comm, const dpm_message *sends, int send_count, dpm_me
 
     int problem = DPM_OK, count = 0;
     bool listed = send_count == 0 || (send_count > 0 && sends);
-    dpm_parcel *out = listed ? calloc((size_t)send_count + 1, sizeof *out) : NULL, *arrivals = NULL;
+    dpm_parcel few[8], *out = listed ? few : NULL, *arrivals = NULL;
+    if (listed && (size_t)send_count > sizeof few / sizeof *few)
+        out = calloc((size_t)send_count, sizeof *out);
     if (!listed)
         problem = dpm_fail(DPM_ERR_ARGUMENT, "rank %d gave no list of %d messages",
                            state->channel->rank, send_count);
@@ -301,7 +303,8 @@ int dpm_exchange(MPI_Comm comm, const dpm_message *sends, int send_count, dpm_me
     for (int i = 0; out && i < send_count; i++)
         out[i] = (dpm_parcel){.rank = sends[i].rank, .data = sends[i].data, .size = sends[i].size};
     int status = dpm_announce(state, DPM_METHOD_AUTO, out, send_count, problem, &arrivals, &count);
-    free(out);
+    if (out != few)
+        free(out);
     DPM_TRY(status);
 
     dpm_message *messages = make_room(arrivals, count);

@@ -155,14 +155,19 @@ static int check_spawned_live(void *subject)
 
 int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, double deadline)
 {
+    if (until(job))
+        return DPM_OK;
     pumping goal = {job, until};
+    const dpm_process *sender = &job->processes[dpm_is_owner(job) ? job->world[0] : DPM_OWNER];
+    bool is_near = job->bell.socket >= 0 && dpm_is_on(sender, job->self.host);
     return dpm_wait(&(dpm_waiting){.test = test_pumped,
                                    .subject = &goal,
                                    .patience = soon ? DPM_DOZE : DPM_SLEEP,
                                    .deadline = deadline,
                                    .bell = &job->bell,
                                    .check = dpm_is_owner(job) ? check_spawned_live : NULL,
-                                   .guard = job});
+                                   .guard = job,
+                                   .will_be_rung = is_near});
 }
 
 static bool is_answered(const dpm_job *job)

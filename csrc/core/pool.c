@@ -147,6 +147,7 @@ static int note_exit(const dpm_job *job, const dpm_process *process)
     if (job->self.launch_rank < 0)
         return DPM_OK;
     dpm_allow_early_exit();
+    dpm_recheck_channels();
     return dpm_note_launch_exit(process->launch_rank);
 }
 

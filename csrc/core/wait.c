@@ -7,11 +7,12 @@
 #include <time.h>
 
 static const double spin_seconds = 5e-3;
-static const double longest_nap_seconds = 10e-3;
+static const double longest_nap_seconds = 15e-3, longest_rung_nap_seconds = 50e-3;
 static const double nap_share = 0.03; /* of the time waited so far */
 static const double check_seconds = 1e-3;
 static const double interrupt_seconds = 50e-3;
 enum { TESTS_PER_LOOK = 3 }; /* Open MPI's first test only sets progress going */
+enum { QUICK_LOOKS = 8 };    /* before the first reading of the clock */
 
 static bool (*interrupt_check)(void);
 
@@ -37,9 +38,12 @@ static int look(const dpm_waiting *waiting, bool *done)
 int dpm_wait(const dpm_waiting *waiting)
 {
     bool done = false;
-    int status = look(waiting, &done);
-    if (status != DPM_OK || done)
-        return status;
+    int status = DPM_OK;
+    for (int i = 0; i < (waiting->patience == DPM_SPIN ? QUICK_LOOKS : 1); i++) {
+        status = look(waiting, &done);
+        if (status != DPM_OK || done)
+            return status;
+    }
 
     double checked = dpm_seconds(), asked = checked;
     double alert_since = waiting->patience == DPM_SLEEP ? -INFINITY : checked;
@@ -60,7 +64,9 @@ int dpm_wait(const dpm_waiting *waiting)
                 return dpm_fail(DPM_ERR_INTERRUPTED, "a signal interrupted the wait");
         }
         if (waiting->patience != DPM_SPIN && now - alert_since > spin_seconds) {
-            double nap = fmin((now - alert_since) * nap_share, longest_nap_seconds);
+            double nap =
+                fmin((now - alert_since) * nap_share,
+                     waiting->will_be_rung ? longest_rung_nap_seconds : longest_nap_seconds);
             if (waiting->deadline > 0)
                 nap = fmin(nap, waiting->deadline - now);
             if (dpm_bell_sleep(waiting->bell, nap))
