@@ -105,7 +105,7 @@ int dpm_handshake(MPI_Comm comm, const char *const *names, int count, MPI_Comm *
     MPI_Comm_rank(comm, &shake.rank);
     MPI_Comm_size(comm, &shake.size);
     int status = take_part(&shake);
-    for (int i = 0; status != DPM_OK && i < shake.count; i++) {
+    for (int i = 0; status != DPM_OK && groups && i < shake.count; i++) {
         for (int later = i + 1; later < count; later++)
             if (groups[later] == groups[i])
                 groups[later] = MPI_COMM_NULL;

@@ -115,9 +115,10 @@ static int add_parts(dpm_rollup *rollup, const part *parts, int count)
 static void finish(dpm_rollup *rollup, int status)
 {
     dpm_rollup **link = &rollup->state->active;
-    while (*link != rollup)
+    while (*link && *link != rollup)
         link = &(*link)->next;
-    *link = rollup->next;
+    if (*link)
+        *link = rollup->next;
     /* Messages may still come, and must find their communicator. */
     rollup->state->channel->must_last |= rollup->deadline > 0 || status != DPM_OK;
     rollup->state = NULL;
@@ -280,8 +281,8 @@ static int time_out(const dpm_rollup *rollup)
                     missing, rollup->size, list, missing > 16 ? ", ..." : "");
 }
 
-/* Returns an error, or sets *over. */
-static int advance(dpm_rollup *rollup, bool *over)
+/* Returns an error, or sets *over. Deadlines count only once the inbox is empty. */
+static int advance(dpm_rollup *rollup, bool inbox_is_empty, bool *over)
 {
     bool is_root = rollup->parent < 0;
     if (!rollup->sent && rollup->buckets == rollup->children) {
@@ -296,7 +297,7 @@ static int advance(dpm_rollup *rollup, bool *over)
     }
     if (rollup->sent)
         DPM_TRY(dpm_test_request(&rollup->sent->request, over));
-    if (*over || rollup->deadline == 0)
+    if (*over || rollup->deadline == 0 || !inbox_is_empty)
         return DPM_OK;
     double now = dpm_seconds();
     *over = now > rollup->deadline;
@@ -327,19 +328,26 @@ static void empty_outbox(rollup_state *state)
     }
 }
 
+static void advance_all(rollup_state *state, bool inbox_is_empty)
+{
+    for (dpm_rollup *rollup = state->active, *next; rollup; rollup = next) {
+        bool over = false;
+        next = rollup->next;
+        int status = advance(rollup, inbox_is_empty, &over);
+        if (over || status != DPM_OK)
+            finish(rollup, status);
+    }
+}
+
 /* Any rollup's test drives them all, so that ranks may wait in different orders. */
 static int progress(rollup_state *state)
 {
-    for (bool found = true; found && state->active;) {
-        for (dpm_rollup *rollup = state->active, *next; rollup; rollup = next) {
-            bool over = false;
-            next = rollup->next;
-            int status = advance(rollup, &over);
-            if (over || status != DPM_OK)
-                finish(rollup, status);
-        }
-        if (state->active || state->channel->must_last)
-            DPM_TRY(receive_one(state, &found));
+    advance_all(state, false);
+    for (int misses = 0; misses < 2 && (state->active || state->channel->must_last);) {
+        bool found = false;
+        DPM_TRY(receive_one(state, &found));
+        misses = found ? 0 : misses + 1;
+        advance_all(state, misses == 2);
     }
     empty_outbox(state);
     return DPM_OK;

@@ -26,7 +26,8 @@ void dpm_begin_generation(dpm_job *job)
     job->plan.limit = INT_MAX;
     snprintf(job->plan.limit_reason, sizeof job->plan.limit_reason, "MPI counts ranks in an int");
     job->votes.used = job->votes.settled = job->votes.resuming = false;
-    job->votes.news = 0;
+    /* The change may have admitted the awaited processes, and then no news will come. */
+    job->votes.news = job->plan.awaited.size ? DPM_VOTE_NEWS : 0;
     restart_votes(&job->votes);
     dpm_watch_start(job);
 }

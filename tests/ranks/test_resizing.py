@@ -188,6 +188,20 @@ def test_a_parked_owner_reports_a_background_spawn():
     assert dpm.run(fn, size=N + 1, result="all") == [*range(1, N + 1), 0, N + 1]
 
 
+def test_a_growth_in_the_background_outlasts_another_change():
+    def fn(world):
+        for step in world.steps():
+            if step == 0:
+                world.resize(N + 2, wait=False)
+                time.sleep(1.5)  # so that, most likely, the newcomer is connecting in step 2
+            elif step == 2:
+                world.remove([0])
+            elif step > 2 and world.size != N:
+                return world.size >= N + 1
+
+    assert dpm.run(fn, size=N + 1, leavers="park", result="all")
+
+
 def test_a_growth_in_the_background_can_be_superseded():
     def fn(world):
         for step in world.steps(3):

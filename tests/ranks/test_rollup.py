@@ -50,6 +50,15 @@ def test_a_timeout_names_the_missing_rank_and_its_late_data_is_dropped(fanout):
     comm.free()
 
 
+def test_data_that_has_come_is_not_late():
+    dpm.rollup(b"")  # the first on a communicator needs every rank
+    if RANK > 0:
+        dpm.rollup(b"here", timeout=0.2)
+    WORLD.Barrier()
+    if RANK == 0:
+        assert dpm.rollup(b"here", timeout=0) == [b"here"] * N
+
+
 @pytest.mark.parametrize("combine", [None, max])
 def test_a_payload_that_cannot_be_pickled_is_reported_on_the_root(combine):
     payload = threading.Lock() if RANK == N - 1 else 1
