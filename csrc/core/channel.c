@@ -2,6 +2,7 @@
 
 #include "error.h"
 #include "runtime.h"
+#include "wait.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -51,7 +52,7 @@ static int destroy_channel(MPI_Comm comm, int key, void *value, void *extra)
             channel->slots[slot].destroy(channel->slots[slot].state);
     /* Open MPI deletes the attributes of MPI_COMM_WORLD after it has finalised. */
     MPI_Finalized(&finalised);
-    if (!finalised && !channel->must_last)
+    if (!finalised && !channel->must_last && !channel->opening)
         dpm_free_comm(&channel->comm);
     free(channel);
     return MPI_SUCCESS;
@@ -71,7 +72,50 @@ static void make_key(void)
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, destroy_channel, &channel_key, NULL);
 }
 
-static int find_channel(MPI_Comm comm, dpm_channel **channel)
+/* With no private communicator yet, only a collective can tell the root who has come
+ * without touching the caller's messages. Open MPI's MPI_Igather sends straight to
+ * the root, whose buffer therefore fills rank by rank. */
+struct dpm_opening {
+    MPI_Request requests[2];
+    MPI_Comm copy;
+    char here, roll[];
+};
+
+static int start_opening(MPI_Comm comm, int root, dpm_channel *channel)
+{
+    struct dpm_opening *opening = calloc(1, sizeof *opening + (size_t)channel->size);
+    if (!opening)
+        return dpm_no_memory();
+    channel->opening = opening;
+    opening->here = 1;
+    DPM_TRY(DPM_MPI(MPI_Igather(&opening->here, 1, MPI_CHAR, opening->roll, 1, MPI_CHAR, root, comm,
+                                &opening->requests[0])));
+    return DPM_MPI(MPI_Comm_idup(comm, &opening->copy, &opening->requests[1]));
+}
+
+int dpm_channel_test(void *channel, bool *is_open)
+{
+    dpm_channel *own = channel;
+    int done = !own->opening;
+    if (!done)
+        DPM_TRY(DPM_MPI(MPI_Testall(2, own->opening->requests, &done, MPI_STATUSES_IGNORE)));
+    *is_open = done;
+    if (done && own->opening) {
+        own->comm = own->opening->copy;
+        MPI_Comm_set_errhandler(own->comm, MPI_ERRORS_RETURN);
+        free(own->opening);
+        own->opening = NULL;
+    }
+    return DPM_OK;
+}
+
+bool dpm_channel_has_come(const dpm_channel *channel, int rank)
+{
+    return channel->opening && channel->opening->roll[rank];
+}
+
+/* With a `root` of 0 or more, a new channel opens without waiting. */
+static int find_channel(MPI_Comm comm, int root, dpm_channel **channel)
 {
     int found = 0;
     DPM_TRY(dpm_require_intracomm(comm));
@@ -80,27 +124,35 @@ static int find_channel(MPI_Comm comm, dpm_channel **channel)
     if (found)
         return DPM_OK;
 
-    MPI_Comm copy;
-    DPM_TRY(dpm_private_copy(comm, &copy));
     dpm_channel *made = calloc(1, sizeof *made);
-    int status = made ? DPM_MPI(MPI_Comm_set_attr(comm, channel_key, made)) : dpm_no_memory();
-    if (status != DPM_OK) {
-        free(made);
-        dpm_free_comm(&copy);
-        return status;
-    }
-    made->comm = copy;
-    MPI_Comm_rank(copy, &made->rank);
-    MPI_Comm_size(copy, &made->size);
-    *channel = made;
-    return DPM_OK;
+    if (!made)
+        return dpm_no_memory();
+    made->comm = MPI_COMM_NULL;
+    MPI_Comm_rank(comm, &made->rank);
+    MPI_Comm_size(comm, &made->size);
+    int status = root >= 0 && root < made->size ? start_opening(comm, root, made)
+                                                : dpm_private_copy(comm, &made->comm);
+    if (status == DPM_OK)
+        status = DPM_MPI(MPI_Comm_set_attr(comm, channel_key, made));
+    if (status == DPM_OK)
+        *channel = made;
+    else
+        destroy_channel(comm, channel_key, made, NULL);
+    return status;
+}
+
+int dpm_channel_begin(MPI_Comm comm, int root, dpm_channel **channel)
+{
+    return find_channel(comm, root, channel);
 }
 
 int dpm_channel_of(MPI_Comm comm, dpm_channel **channel)
 {
     uint64_t now = epoch;
     if (last.epoch != now || last.comm != comm) {
-        DPM_TRY(find_channel(comm, channel));
+        DPM_TRY(find_channel(comm, -1, channel));
+        DPM_TRY(dpm_wait(
+            &(dpm_waiting){.test = dpm_channel_test, .subject = *channel, .interruptible = true}));
         last.epoch = now;
         last.comm = comm;
         last.channel = *channel;

@@ -14,6 +14,7 @@ enum { DPM_TAG_NOTICE = 0 /* and 1 */, DPM_TAG_PAYLOAD = 2, DPM_TAG_ROLLUP, DPM_
 typedef struct {
     MPI_Comm comm;
     int rank, size;
+    struct dpm_opening *opening; /* until it is NULL, `comm` cannot be used */
     bool must_last; /* a late message would reach the successor, so `comm` is never freed */
     struct {
         void *state;
@@ -23,6 +24,12 @@ typedef struct {
 
 /* Collective the first time for each communicator, local afterwards. */
 int dpm_channel_of(MPI_Comm comm, dpm_channel **channel);
+
+/* The same without waiting for the other ranks, for a caller with a deadline. Until
+ * dpm_channel_test says that the channel is open, `root` can ask who has come. */
+int dpm_channel_begin(MPI_Comm comm, int root, dpm_channel **channel);
+int dpm_channel_test(void *channel, bool *is_open);
+bool dpm_channel_has_come(const dpm_channel *channel, int rank);
 
 /* Make dpm_channel_of check every communicator afresh. */
 void dpm_recheck_channels(void);

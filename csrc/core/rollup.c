@@ -339,9 +339,28 @@ static void advance_all(rollup_state *state, bool inbox_is_empty)
     }
 }
 
+/* Before the channel is open nothing can be sent, but deadlines hold. */
+static void expire_all(rollup_state *state)
+{
+    for (dpm_rollup *rollup = state->active, *next; rollup; rollup = next) {
+        next = rollup->next;
+        if (dpm_seconds() <= rollup->deadline + longest_silence_seconds)
+            continue;
+        for (int rank = 0; rollup->present && rank < rollup->size; rank++)
+            rollup->present[rank] |= dpm_channel_has_come(state->channel, rank);
+        finish(rollup, rollup->present ? time_out(rollup) : DPM_OK);
+    }
+}
+
 /* Any rollup's test drives them all, so that ranks may wait in different orders. */
 static int progress(rollup_state *state)
 {
+    bool is_open = false;
+    DPM_TRY(dpm_channel_test(state->channel, &is_open));
+    if (!is_open) {
+        expire_all(state);
+        return DPM_OK;
+    }
     advance_all(state, false);
     for (int misses = 0; misses < 2 && (state->active || state->channel->must_last);) {
         bool found = false;
@@ -362,10 +381,11 @@ static void destroy_state(void *subject)
     free(state); /* MPI may still read what is in the outbox */
 }
 
-static int state_of(MPI_Comm comm, rollup_state **state)
+static int state_of(MPI_Comm comm, int root, bool has_deadline, rollup_state **state)
 {
     dpm_channel *channel = NULL;
-    DPM_TRY(dpm_channel_of(comm, &channel));
+    DPM_TRY(has_deadline ? dpm_channel_begin(comm, root, &channel)
+                         : dpm_channel_of(comm, &channel));
     *state = dpm_channel_state(channel, DPM_SLOT_ROLLUP, sizeof **state, destroy_state);
     if (!*state)
         return dpm_no_memory();
@@ -405,7 +425,7 @@ int dpm_rollup_begin_flavoured(MPI_Comm comm, const void *data, size_t size, int
 {
     rollup_state *state = NULL;
     *rollup = NULL;
-    DPM_TRY(state_of(comm, &state));
+    DPM_TRY(state_of(comm, root, timeout_seconds >= 0, &state));
     const dpm_channel *channel = state->channel;
     if (root < 0 || root >= channel->size)
         return dpm_fail(DPM_ERR_ARGUMENT, "the root is %d, but the ranks are 0 to %d", root,

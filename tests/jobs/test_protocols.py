@@ -85,3 +85,18 @@ def test_clocks_in_time_namespaces(launcher):
     ]
     words = [*ranks[0], ":", "-n", "1", *ranks[1], ":", "-n", "1", *ranks[2]]
     assert launcher.run(words, n=1, oversubscribe=True).stdout == "([493, -8500, 500, 500], True)"
+
+
+def test_a_rollup_whose_rank_never_comes_lets_the_job_end(launcher):
+    script = """
+        import dpm
+        from mpi4py import MPI
+
+        try:
+            if MPI.COMM_WORLD.rank not in (1, 4):
+                dpm.rollup("here", root=2, fanout=2, timeout=3)
+        except dpm.Timeout as error:
+            print(error.missing)
+        MPI.COMM_WORLD.Barrier()
+    """
+    assert launcher.python(script, n=6).stdout == "[1, 4]\n"

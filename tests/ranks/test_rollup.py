@@ -32,20 +32,22 @@ def test_rank_order_for_any_root_and_fanout(example):
 
 @pytest.mark.skipif(N == 1, reason="the root cannot be late for itself")
 @pytest.mark.parametrize("fanout", [1, 8])
-def test_a_timeout_names_the_missing_rank_and_its_late_data_is_dropped(fanout):
+@pytest.mark.parametrize("is_first_call", [False, True])
+def test_a_timeout_names_the_missing_rank_and_its_late_data_is_dropped(fanout, is_first_call):
     """With a fan-out of 1, the late rank hides all those above it, which are not missing."""
     comm = WORLD.Dup()
-    dpm.rollup(b"", comm)
+    if not is_first_call:
+        dpm.rollup(b"", comm)
     comm.Barrier()
     if RANK == 0:
         with pytest.raises(dpm.Timeout, match=f"1 of {N} ranks are missing: 1$") as raised:
-            dpm.rollup(b"old", comm, fanout=fanout, timeout=2)
+            dpm.rollup(b"old", comm, fanout=fanout, timeout=1.5)
         assert raised.value.missing == [1]
         comm.send(None, 1)
     else:
         if RANK == 1:
             comm.recv(source=0)
-        assert dpm.rollup(b"old", comm, fanout=fanout, timeout=2) is None
+        assert dpm.rollup(b"old", comm, fanout=fanout, timeout=1.5) is None
     assert dpm.rollup(b"new", comm, fanout=fanout) == ([b"new"] * N if RANK == 0 else None)
     comm.free()
 
