@@ -46,12 +46,13 @@ def newcomer_command() -> tuple[bytes, ...]:
 
 
 @contextlib.contextmanager
-def _by_value_unless_importable(fn: Any) -> Iterator[None]:
+def _by_value_unless_importable(name: str) -> Iterator[None]:
     """Cover a module that was loaded from a file off ``sys.path``, as pytest can do."""
-    module = sys.modules.get(getattr(fn, "__module__", "__main__"))
+    module = sys.modules.get(name)
     top = getattr(module, "__name__", "__main__").partition(".")[0]
     finders = [f for f in sys.meta_path if hasattr(f, "find_spec")]
-    if top == "__main__" or any(finder.find_spec(top, None) for finder in finders):
+    registered = name in cloudpickle.list_registry_pickle_by_value()
+    if registered or top == "__main__" or any(finder.find_spec(top, None) for finder in finders):
         yield
         return
     cloudpickle.register_pickle_by_value(module)
@@ -66,7 +67,10 @@ def greeting(program: Program, main_names: dict[str, Any]) -> tuple[NDArray[np.u
     buffers: list[pickle.PickleBuffer] = []
     problem, pickled = None, b""
     try:
-        with _by_value_unless_importable(program.fn):
+        with contextlib.ExitStack() as stack:
+            functions = filter(callable, (program.fn, *program.args))
+            for name in {getattr(fn, "__module__", "__main__") for fn in functions}:
+                stack.enter_context(_by_value_unless_importable(name))
             pickled = _payloads.dumps_by_value((program, main_names), buffers)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()

@@ -41,8 +41,8 @@ def save_picture(field: Field, path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--n", type=int, default=256, help="points along each side")
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--n", type=int, default=384, help="points along each side")
+    parser.add_argument("--steps", type=int, default=6000)
     parser.add_argument("--picture", help="a PNG file to save the field in")
     options = parser.parse_args()
     n, steps = options.n, options.steps

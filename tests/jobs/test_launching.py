@@ -47,6 +47,20 @@ def test_newcomers_see_what_the_owner_sees(launcher, n):
     assert "5 True" in done.stdout
 
 
+def test_a_function_from_a_module_that_is_not_on_the_path(launcher):
+    launcher.write("def fn(world): return len([*world.steps(4)]) > 0", "hidden/model.py")
+    script = """
+        import importlib.util, sys, dpm
+
+        spec = importlib.util.spec_from_file_location("model", "hidden/model.py")
+        model = sys.modules["model"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(model)
+        dpm.testing.check_elastic(model.fn)
+        print(dpm.run(model.fn, size=2))
+    """
+    assert launcher.python(script, n=None).stdout == "True\n"
+
+
 def test_importing_dpm_does_not_initialise_mpi(launcher):
     script = """
         import sys

@@ -150,7 +150,7 @@ def unimportable(monkeypatch):
     module = types.ModuleType("only_here")
     exec("def helper(): return 1", vars(module))
     monkeypatch.setitem(sys.modules, "only_here", module)
-    return module.helper
+    return [module.helper]
 
 
 class Unloadable:
