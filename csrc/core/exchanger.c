@@ -43,7 +43,7 @@ void dpm_buffer_release(dpm_buffer *buffer)
 /* Zeros, after as much of `from` as fits. */
 static dpm_buffer *new_buffer(size_t size, const dpm_buffer *from)
 {
-    dpm_buffer *buffer = size < SIZE_MAX / 2 ? calloc(1, sizeof *buffer + size) : NULL;
+    dpm_buffer *buffer = size < SIZE_MAX / 2 ? calloc(1, sizeof *buffer + size + 1) : NULL;
     if (!buffer)
         return NULL;
     buffer->users = 1;
@@ -263,7 +263,9 @@ static int post(const dpm_exchanger *exchanger, dpm_direction side, slot *own, d
         return dpm_no_memory();
     own->flying = buffer;
     own->messages += side == DPM_SEND;
-    dpm_span span = dpm_span_of(buffer->size);
+    /* One spare byte shows a message that is too long. Open MPI does not report
+     * truncation in a message from a rank to itself. */
+    dpm_span span = dpm_span_of(buffer->size + (side == DPM_RECEIVE));
     int status = side == DPM_SEND
                      ? DPM_MPI(MPI_Isend(buffer->data, span.count, span.type, own->peer,
                                          exchanger->tag, exchanger->comm, &own->request))
@@ -321,8 +323,10 @@ static int test_slot(const dpm_exchanger *exchanger, dpm_direction side, slot *o
         return dpm_fail(DPM_ERR_ARGUMENT,
                         "rank %d sent %s than the %zu bytes that rank %d expects; "
                         "discover the receives after changing the sends",
-                        own->peer, kind == MPI_ERR_TRUNCATE ? "more" : "fewer", own->buffer->size,
-                        exchanger->rank);
+                        own->peer,
+                        kind == MPI_ERR_TRUNCATE || (size_t)size > own->buffer->size ? "more"
+                                                                                     : "fewer",
+                        own->buffer->size, exchanger->rank);
     }
     dpm_buffer *read = own->buffer;
     own->buffer = own->flying;

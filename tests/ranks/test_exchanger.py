@@ -136,7 +136,7 @@ def test_exchangers_never_meet():
         assert [bytes(p.receives.buffer(PREVIOUS)) for p in (first, second)] == [b"a", b"b"]
 
 
-@pytest.mark.parametrize(("size", "word"), [(2, "fewer"), (4, "more")])
+@pytest.mark.parametrize(("size", "word"), [(2, "fewer"), (4, "more"), (40, "more")])
 def test_a_message_of_the_wrong_size_is_reported(size, word):
     with ring(b"abc") as plan:
         plan.sends.resize(NEXT, size)
