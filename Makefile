@@ -18,7 +18,7 @@ lint:
 
 # ONLY="pause move" runs a part.
 bench:
-	@$(RUN) python benchmarks/run.py $(ONLY)
+	@EXTRAS=bench $(RUN) python benchmarks/run.py $(ONLY)
 
 SEED = 1
 soak:

@@ -1,11 +1,17 @@
 """How a benchmark reports: one JSON line for each measure, which run.py gathers in a table."""
 
+from __future__ import annotations
+
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import dpm  # noqa: F401 (the baselines get the same MPI settings)
-from mpi4py import MPI
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 
 def report(
@@ -17,21 +23,23 @@ def report(
     unit: str = "s",
 ) -> None:
     """``most`` is the target: the largest acceptable ratio of dpm's median to the baseline's."""
-    if MPI.COMM_WORLD.rank == 0:
+    if os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0":
         row = [name, list(ours), baseline_name, list(baseline), most, unit]
         print("MEASURE", json.dumps(row), flush=True)
 
 
 def race(calls: Sequence[Callable[[], object]], repeats: int) -> list[list[float]]:
     """Time the calls in turns, so that noise hits all alike. The first turn warms up."""
+    from mpi4py import MPI
+
     turns = [[seconds_each(MPI.COMM_WORLD, call, repeats) for call in calls] for _ in range(16)]
     return [list(samples) for samples in zip(*turns[1:], strict=True)]
 
 
-def seconds_each(comm: MPI.Intracomm, call: Callable[[], object], repeats: int) -> float:
+def seconds_each(comm: Intracomm, call: Callable[[], object], repeats: int) -> float:
     """The mean time of a collective call on the slowest rank."""
     comm.Barrier()
     started = time.perf_counter()
     for _ in range(repeats):
         call()
-    return comm.allreduce(time.perf_counter() - started, MPI.MAX) / repeats
+    return max(comm.allgather(time.perf_counter() - started)) / repeats

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-# Each script, with the ranks that it is launched on and its arguments.
+# Each script, with the ranks that it is launched on (0: it launches its own) and its arguments.
 LAUNCHES = [
     ("pause.py", 4, "launched"),
     ("pause.py", 2, "spawned"),
@@ -25,6 +25,7 @@ LAUNCHES = [
     ("counts.c", 8),
     ("counts.c", 32),
     ("clock.py", 2),
+    ("cluster.py", 0),
 ]
 PREFIXES = [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")]
 
@@ -56,8 +57,8 @@ def program(script: str, folder: str) -> list[str]:
 def launch(script: str, ranks: int, *args: str) -> list[str]:
     mpiexec = [os.environ.get("MPIEXEC", "mpiexec"), "--oversubscribe", "-n", str(ranks)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [*mpiexec, *program(script, folder), *args]
-        output = subprocess.check_output(command, cwd=HERE, text=True, timeout=300)
+        command = [*mpiexec * (ranks > 0), *program(script, folder), *args]
+        output = subprocess.check_output(command, cwd=HERE, text=True, timeout=600)
     return [line[8:] for line in output.splitlines() if line.startswith("MEASURE ")]
 
 

@@ -7,24 +7,26 @@ before ``mpi4py.MPI``.
 import importlib
 from typing import TYPE_CHECKING
 
+from . import _loading
+
 try:
-    from . import _core
+    with _loading.without_ucx_hooks():
+        from . import _core
 except ImportError as error:
     raise ImportError(
         f"dpm's extension did not load from {__path__[0]}. If that is a checkout, it hides the "
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
-from . import _mpi
 from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 
-_mpi.check_build()
 _core.configure()
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.
 _HOMES = {
     "Clock": "_clock",
+    "Cluster": "_cluster.cluster",
     "Exchanger": "_exchanger",
     "exchange": "_exchange",
     "handshake": "_handshake",
@@ -38,6 +40,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from . import testing
     from ._clock import Clock
+    from ._cluster.cluster import Cluster
     from ._current import current_world
     from ._exchange import exchange
     from ._exchanger import Exchanger
@@ -62,8 +65,16 @@ else:
         return __all__
 
 
+def load_ipython_extension(shell: object) -> None:
+    """Add the ``%%dpm`` magic. IPython calls this for ``%load_ext dpm``."""
+    from ._cluster.magics import register
+
+    register(shell)
+
+
 __all__ = [
     "Clock",
+    "Cluster",
     "Error",
     "Exchanger",
     "Job",

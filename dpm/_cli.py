@@ -1,25 +1,167 @@
 """The ``dpm`` command."""
 
+from __future__ import annotations
+
 import argparse
+import json
+import os
 import shlex
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
+
+from . import _keeper, _launch, _settings
+from ._control import channel, registry, views
+from ._errors import Error
+from ._history import Change, describe
 
 _PACKAGE = Path(__file__).absolute().parent
+_PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
+_INTERRUPTED = 130
 
 
-def _config(options: argparse.Namespace) -> None:
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            kind = "a positive whole number" if least else "a whole number, 0 or more"
+            raise argparse.ArgumentTypeError(f"must be {kind}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _ask(record: registry.Record, request: channel.Request, waiting: str | None = None) -> Any:
+    with channel.connect(record.address, request) as connection:
+        if waiting and not connection.poll(_PATIENCE_SECONDS):
+            print(waiting, file=sys.stderr, flush=True)
+        try:
+            reply = json.loads(connection.recv_bytes())
+        except (EOFError, OSError):
+            raise Error(f"{record.name} ended before it answered") from None
+    if "error" in reply:
+        raise Error(reply["error"])
+    return reply["answer"]
+
+
+def _status_of(record: registry.Record, with_usage: bool = False) -> views.Status:
+    status: views.Status = _ask(record, {"ask": "status", "with_usage": with_usage})
+    return status
+
+
+def _launch_script(count: int, words: list[str], options: _launch.RunOptions) -> int:
+    command = _launch.launch_command(count, [sys.executable, *words])
+    environment = _launch.launch_environment() | options.as_environment()
+    environment.setdefault("PYTHONUNBUFFERED", "1")  # the launcher's pipes would hold output back
+    return _keeper.keep(command, environment, _settings.grace_seconds())
+
+
+def _run(options: argparse.Namespace) -> int:
+    words = options.script[options.script[:1] == ["--"] :]
+    if not words:
+        raise ValueError("run needs a script: dpm run -n 2 script.py")
+    if not os.path.exists(words[0]):
+        raise ValueError(f"there is no script {words[0]!r}")
+    _launch.check_size(options.n + (options.reserve or 0), _launch.count_cores())
+    if options.name is not None:
+        registry.require_free(registry.check_name(options.name))
+    if options.listen:
+        os.environ["DPM_LISTEN"] = options.listen
+    script_name = registry.name_from(Path(words[0]).stem)
+    return _launch_script(
+        options.n, words, _launch.RunOptions(options.name, script_name, options.reserve)
+    )
+
+
+def _demo(options: argparse.Namespace) -> int:
+    start = _launch.python_command("dpm._demo")
+    return _launch_script(2, start[start.index(sys.executable) + 1 :], _launch.RunOptions())
+
+
+def _ps(options: argparse.Namespace) -> int:
+    def describe_job(record: registry.Record) -> list[object]:
+        where = [record.name, record.address.host, record.pid]
+        try:
+            status = _status_of(record)
+        except Error:
+            return [*where, "?", "?", "?", "out of reach"]
+        facts = status["size"], views.count_parked(status), views.duration(status["seconds"])
+        return [*where, *facts, views.position(status)]
+
+    with ThreadPoolExecutor(16) as threads:
+        rows = list(threads.map(describe_job, registry.records()))
+    print(views.table(("name", "host", "pid", "size", "parked", "up", "step"), rows))
+    return 0
+
+
+def _status(options: argparse.Namespace) -> int:
+    status = _status_of(registry.find(options.name), with_usage=True)
+    print(json.dumps(status, indent=2) if options.json else views.as_text(status))
+    return 0
+
+
+def _resize(options: argparse.Namespace) -> int:
+    record = registry.find(options.name)
+    status = _status_of(record)
+    _launch.check_size(options.size, status["cores"], len(status["members"]))
+    waiting = f"{record.name}: waiting for any new processes, and for the end of a step"
+    try:
+        change = _ask(record, {"ask": "resize", "size": options.size}, waiting)
+    except KeyboardInterrupt:
+        print(f"\n{record.name}: no longer waiting, but the request stands", file=sys.stderr)
+        return _INTERRUPTED
+    had = f"has {views.plural(options.size, 'member')} already"
+    print(f"{record.name}: {describe(Change(*change)) if change else had}")
+    return 0
+
+
+def _config(options: argparse.Namespace) -> int:
     both = not (options.cflags or options.libs)
     flags = [f"-I{_PACKAGE / 'include'}"] * (options.cflags or both)
     flags += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-pthread"] * (options.libs or both)
     print(shlex.join(flags))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="dpm", description="Dynamic process management for MPI.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, act: Callable[..., int], purpose: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        added.set_defaults(act=act)
+        return added
+
+    run = command("run", _run, "launch a script as a job that can be resized")
+    run.add_argument("-n", type=_at_least(1), default=1, help="processes to launch (default 1)")
+    run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
+    run.add_argument("--name", help="the job's name (default: from the script)")
+    run.add_argument("--listen", metavar="HOST[:PORT]", help="take requests by TCP too")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    command("ps", _ps, "list your running jobs")
+    status = command("status", _status, "show a job's members, progress and resizes")
+    status.add_argument("name")
+    status.add_argument("--json", action="store_true", help="print it as JSON")
+    resize = command("resize", _resize, "resize a running job, and wait until it has")
+    resize.add_argument("name")
+    resize.add_argument("size", type=_at_least(1))
+    command("demo", _demo, "resize a small heat solver while it runs")
+    config = command("config", _config, "print the flags that mpicc needs for dpm.h")
+    config.add_argument("--cflags", action="store_true", help="the flags for compiling")
+    config.add_argument("--libs", action="store_true", help="the flags for linking")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="dpm", description="Dynamic process management for MPI.")
-    commands = parser.add_subparsers(required=True, dest="command")
-    config = commands.add_parser("config", help="print the flags that mpicc needs for dpm.h")
-    config.add_argument("--cflags", action="store_true", help="the flags for compiling")
-    config.add_argument("--libs", action="store_true", help="the flags for linking")
-    config.set_defaults(act=_config)
-    options = parser.parse_args()
-    options.act(options)
+    options = _parser().parse_args()
+    try:
+        status = options.act(options)
+        sys.stdout.flush()
+    except (Error, ValueError) as error:
+        sys.exit(f"dpm: {error}")
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except BrokenPipeError:  # as into `head`
+        os._exit(141)
+    sys.exit(status)

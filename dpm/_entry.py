@@ -13,6 +13,8 @@ from ._exchanger import Exchanger
 from ._store import Store
 
 if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
     from ._array import Spec
 
 _H = TypeVar("_H")
@@ -29,18 +31,23 @@ def issue_warnings(job: _core.Job) -> None:
 
 
 class Entry:
-    def __init__(self, job: _core.Job, store: Store) -> None:
+    def __init__(self, job: _core.Job, store: Store, comm: Intracomm | None = None) -> None:
         self.job = job
         self.store = store
         self.rank, self.size = job.rank, job.size
-        self.comm = _mpi.wrap(job.take_comm())
+        self.comm = comm or _mpi.wrap(job.take_comm())
         self.comm.Set_errhandler(_mpi.load().ERRORS_RETURN)
         self.ok = True  # whether check() would pass for certain
         self.unwinding: Unwinding | None = None
         self.owned: list[Any] = [self.comm]
         self._closed = False
         self._handles: dict[tuple[object, str], Any] = {}
-        for name, block in store.blocks.items():
+        self.is_setting_up = False  # in a cluster's set-up code, which must not resize
+        self.stale_advice = "the function is entered again, and must ask the new world for it"
+        self.limit_sizes()
+
+    def limit_sizes(self) -> None:
+        for name, block in self.store.blocks.items():
             self.limit_size(name, block.spec)
 
     def limit_size(self, name: str, spec: Spec) -> None:
@@ -59,8 +66,8 @@ class Entry:
             return
         if self._closed:
             raise UsageError(
-                f"{what} is from an earlier entry of the function. After a resize the function "
-                "is entered again, and must ask the new world for it"
+                f"{what} is from an earlier entry of the function. After a resize "
+                f"{self.stale_advice}"
             )
         # A finally block, or a handler that raises again, may still use the world.
         error = sys.exc_info()[1]
@@ -76,19 +83,25 @@ class Entry:
         self.unwinding = Unwinding("dpm leaves the function for a resize")
         raise self.unwinding
 
+    def forget(self, names: set[str]) -> None:
+        """Drop the handles to data of those names."""
+        self._handles = {
+            key: handle for key, handle in self._handles.items() if key[1] not in names
+        }
+
     def invalidate(self) -> None:
         """Make every handle raise, and let go of the frames that hold the old blocks."""
         self.ok, self._closed, self.unwinding = False, True, None
         self._handles.clear()
         self.store = Store()
 
-    def release(self, in_step: bool) -> str | None:
-        """Free the communicator and what was owned, once every member has left.
+    def release(self, in_step: bool, keep: int = 0) -> str | None:
+        """Free the communicator and what was owned, but for the first ``keep``, after all left.
 
         Returns a description of any message that was never received.
         """
         mpi, stray = _mpi.load(), None
-        while self.owned:
+        while len(self.owned) > keep:
             thing = self.owned.pop()
             if isinstance(thing, mpi.Comm):
                 stray = _mpi.drop_strays(thing) or stray

@@ -1,6 +1,8 @@
 """The exceptions, and how they map to the codes of dpm.h."""
 
+import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import TypeVar
 
 
@@ -54,6 +56,18 @@ class Unwinding(BaseException):
 
 class Abandoned(Unwinding):
     """Another member failed."""
+
+
+def is_dpms(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__package__")).partition(".")[0] == __package__
+
+
+def users_traceback(error: BaseException) -> str:
+    """Format an error without the frames by which dpm called the user's code."""
+    frames = error.__traceback__
+    while frames and is_dpms(frames.tb_frame):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
 
 
 _E = TypeVar("_E", bound=BaseException)

@@ -27,7 +27,8 @@ class Member(NamedTuple):
 
 
 def members_of(job: _core.Job) -> list[Member]:
-    return [Member(*job.member(rank)) for rank in range(job.size)]
+    everyone = map(Member._make, job.processes())
+    return sorted((member for member in everyone if member.rank >= 0), key=lambda m: m.rank)
 
 
 def _free(comm: Intracomm) -> None:

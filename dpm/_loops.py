@@ -4,36 +4,62 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from . import _checks, _swaps
 from ._entry import Entry, issue_warnings
 from ._errors import SpawnError, UsageError
-from ._store import Change, Loop
+from ._history import Change, Spell
+from ._store import Loop
 
-if TYPE_CHECKING:
-    from ._progress import Progress
-
-_CHANGE_DUE = 2
+_CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
+STOP = 1  # the flags that a member can raise
 _ENDLESS = 2**63 - 1
+
+
+class Observer(Protocol):
+    """What follows the loops of a member. The calls come at the same steps on all members."""
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        """A loop starts at ``step``, or resumes there after ``change``."""
+
+    def update(self, step: int, flags: int) -> None:
+        """``step`` is about to begin, and some member raised ``flags``. Not at every step."""
+
+    def close(self, step: int, resumes: bool) -> None:
+        """The loop has stopped before ``step``."""
 
 
 class Loops:
     """The loops of one entry."""
 
-    def __init__(self, entry: Entry, progress: Progress | None) -> None:
+    def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        self._progress = progress
+        self.observers: Sequence[Observer] = ()
         self._used: set[str] = set()
         self._name: str | None = None  # of the latest loop, until it is finished
         self._holders: _swaps.Holders = {}
-        self._opened = (0.0, 0)  # when, and at which step
+        self._opened = (0.0, 0, 0.0)  # when, at which step, and when by the job's clock
         self._running: Loop | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def running_spell(self) -> list[Spell]:
+        """The steps so far of the running loop, if there are any."""
+        loop, (opened_at, first, start) = self._running, self._opened
+        if loop is None or loop.next_step == first:
+            return []
+        end = start + time.perf_counter() - opened_at
+        if self._entry.unwinding:
+            end = max(start, min(end, self._entry.store.paused_at))
+        return [(start, end, loop.next_step - first, self._entry.size)]
 
     def mean_step_seconds(self) -> float | None:
         """Over the running loop, or None outside one. For the watching thread."""
-        loop, (opened_at, first) = self._running, self._opened
+        loop, (opened_at, first, _) = self._running, self._opened
         if loop is None:
             return None
         return (time.perf_counter() - opened_at) / max(loop.next_step - first, 1)
@@ -72,10 +98,10 @@ class Loops:
         if change:
             change = change._replace(pause=now - change.time)
             store.left_loop, store.history[-1] = None, (*change,)
-        if self._progress:
-            self._progress.open(name, loop.next_step, count, change)
         self._name, self._running = name, loop
-        self._opened = time.perf_counter(), loop.next_step
+        self._opened = time.perf_counter(), loop.next_step, now
+        for observer in self.observers:
+            observer.open(name, loop.next_step, None if count is None else stop, change)
         self._holders = _swaps.find_holders(sys._getframe())
         return self._iterate(name, loop, stop)
 
@@ -86,17 +112,24 @@ class Loops:
                 "must open the same loops in the same order, and loops cannot nest"
             )
 
+    def _stop(self) -> None:
+        if loop := self._running:
+            self._entry.store.spells += self.running_spell()
+            self._running = None
+            for observer in self.observers:
+                observer.close(loop.next_step, resumes=self._entry.unwinding is not None)
+
     def _finish(self) -> None:
+        self._stop()
         if self._name is not None:
             self._entry.store.loops[self._name].finished = True
-        self._name = self._running = None
+        self._name = None
 
     def close(self) -> None:
         """The function has been left."""
-        self._running = None
-        self._holders = {}
-        if self._progress:
-            self._progress.close(keep=self._entry.unwinding is None)
+        self._stop()
+        self._name, self._holders = None, {}
+        self._used.clear()
 
     def _next_scheduled(self, name: str, step: int) -> int:
         steps = (at for loop, at in self._entry.store.schedule if loop == name and at >= step)
@@ -114,25 +147,22 @@ class Loops:
                     scheduled = self._next_scheduled(name, step + 1)
                     job.resize(entry.store.schedule.pop((name, step)), True)
                 if signal := begin_step():
-                    self._pause(name, step, step == first + 1, signal == _CHANGE_DUE)
+                    self._pause(name, step, step == first + 1, signal)
                 loop.next_step = step + 1
                 yield step
             if not entry.ok or self._running is not loop:
                 self._refuse_stale(name)
         except SpawnError:
             self._used.discard(name)  # the job is intact, so the loop may be opened again
-            self._running = None
+            self._stop()
             raise
         except GeneratorExit:
             # Only a hint, which lets a lone break be found while others are blocked.
             if entry.ok and self._running is loop:
                 job.report_break()
-                self._running = None
+                self._stop()
             raise
-        self._running = None
-        if self._progress:
-            self._progress.update(loop.next_step)
-            self._progress.close(keep=True)
+        self._stop()
 
     def _refuse_stale(self, name: str) -> None:
         self._entry.check(f"the loop {name!r}")
@@ -141,13 +171,14 @@ class Loops:
             "nest; use a plain range() for the inner one"
         )
 
-    def _pause(self, name: str, step: int, after_first: bool, leaving: bool) -> None:
+    def _pause(self, name: str, step: int, after_first: bool, signal: int) -> None:
         """Do what is too costly for every step."""
         issue_warnings(self._entry.job)
-        if self._progress:
-            self._progress.update(step)
+        leaving = signal & _CHANGE_DUE
         if leaving or after_first:
             _swaps.check(self._holders)
+        for observer in self.observers:
+            observer.update(step, signal >> _FLAGS_SHIFT)
         if leaving:
             self._entry.store.left_loop = name
             self._entry.unwind()

@@ -76,14 +76,7 @@ def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
         _name_differing_field(job, store, fields)
         store.paused_at = job.agree("resize()", 0, store.paused_at)
     return Manifest(
-        Store(
-            store.schedule,
-            store.loops,
-            store.left_loop,
-            store.history,
-            store.once,
-            paused_at=store.paused_at,
-        ),
+        store.replicated(),
         fields,
         {name: block.spec for name, block in store.blocks.items()},
         {name: _rows.row_type(share) for name, share in store.shares.items()},

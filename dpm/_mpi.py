@@ -18,10 +18,15 @@ def _first_part(version: str) -> str:
     return version.partition("\n")[0].partition(",")[0].strip("\0 ")
 
 
+def is_builds_library() -> bool:
+    """Whether this process has the MPI of the build. Open MPI 4 and 5 share one file name."""
+    _, version, major = _core.library()
+    return not major or version.startswith(f"Open MPI v{major}.")
+
+
 def check_build() -> None:
-    """Refuse another MPI than the build's. Open MPI 4 and 5 share one file name."""
     path, version, major = _core.library()
-    if major and not version.startswith(f"Open MPI v{major}."):
+    if not is_builds_library():
         raise ImportError(
             f"dpm was built for Open MPI {major}, but this process has loaded "
             f"{_first_part(version)} from {path}. Put `import dpm` above any import of mpi4py, "
@@ -32,6 +37,7 @@ def check_build() -> None:
 @functools.cache
 def load() -> Any:
     """Return ``mpi4py.MPI``, initialised, and using the same library as dpm."""
+    check_build()
     from mpi4py import MPI
 
     path, version, _ = _core.library()

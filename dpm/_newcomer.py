@@ -12,7 +12,7 @@ import sys
 import traceback
 from typing import Any
 
-from . import _core
+from . import _core, _mpi
 from ._errors import printable
 
 # These tell a process who it is and where its launcher listens.
@@ -45,19 +45,17 @@ def _adopt(surroundings: bytearray) -> str | None:
 
 
 def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> Any:
-    from . import _mpi
-    from ._participant import Participant
-
     mpi = _mpi.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-    program, main_names = pickle.loads(pickled, buffers=buffers)
+    kind, program, main_names = pickle.loads(pickled, buffers=buffers)
     # So that instances of the script's classes pickle here as they do on the owner.
     vars(sys.modules["__main__"]).update(main_names)
-    return Participant(job, program, None)
+    return kind(job, program)
 
 
 def main() -> None:
+    _mpi.check_build()
     _core.initialize()
     atexit.register(_core.finalize)
     job = _core.arrive()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _core, _current, _move, _mpi, _payloads, _swaps
+from ._control.liaison import Liaison, NoteLink, Office
 from ._entry import SWALLOWED, Entry, issue_warnings
 from ._errors import (
     Abandoned,
@@ -19,10 +21,11 @@ from ._errors import (
     is_refusal,
     printable,
     refusal,
+    users_traceback,
 )
-from ._loops import Loops
+from ._loops import Loops, Observer
 from ._program import Program, read_only
-from ._progress import Progress
+from ._progress import Bar
 from ._rollup import rollup
 from ._store import Store
 from ._watchdog import Watchdog
@@ -42,20 +45,25 @@ class Outcome:
     exited: bool = False
 
 
-def _users_traceback(error: BaseException) -> str:
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+class Ending(NamedTuple):
+    """How the members left the user's code. Alike on all, but for the value."""
+
+    value: Any
+    resizing: bool
+    verdict: BaseException | None  # why the world stopped, if it did
 
 
 class Participant:
-    def __init__(self, job: _core.Job, program: Program, context: Any) -> None:
+    def __init__(
+        self, job: _core.Job, program: Program, context: Any = None, office: Office | None = None
+    ) -> None:
         self._job = job
         self._program = program
         self._args = tuple(map(read_only, program.args))
         self._context = context
-        self._progress = Progress() if program.progress else None
+        self._progress = Bar() if program.progress else None
+        self._office = office
+        self._liaison = Liaison(job, office or NoteLink(job)) if program.is_named else None
         self._watchdog = Watchdog(job)
         self._cache: dict[str, Any] = {}
         self._move: _move.Move | None = None
@@ -71,7 +79,9 @@ class Participant:
                 if job.state == _ACTIVE and first is not None:
                     self._start(first, size)
                 while job.state <= _MOVING:
-                    if job.state == _PARKED:
+                    if job.state == _PARKED and self._office:
+                        self._office.wait_parked(job)
+                    elif job.state == _PARKED:
                         job.wait(_SIGNAL_SECONDS)
                     elif job.state == _MOVING:
                         self._finish_change(Store(), None)
@@ -96,9 +106,7 @@ class Participant:
         except Exception as error:
             self._end_with(error)
             return
-        manifest = _move.prepare(self._job, store, None)
-        self._job.change()
-        self._finish_change(store, manifest)
+        self._change(store, None)
 
     def _finish_change(self, store: Store, manifest: _move.Manifest | None) -> None:
         move = _move.Move(self._job, store, manifest)
@@ -111,17 +119,25 @@ class Participant:
         self._raised = shared
         self._job.end()
 
-    def _call(self, entry: Entry, loops: Loops) -> Any:
+    def _finish_move(self) -> None:
         move, self._move = self._move, None
         if move:
             move.finish()
         issue_warnings(self._job)
+
+    def _call(self, entry: Entry, loops: Loops) -> Any:
+        self._finish_move()
         _current.world = world = World(entry, loops, self._cache, self._context)
-        value = _swaps.call_function(self._program.fn, world, *self._args)
-        if entry.unwinding:
-            raise UsageError(SWALLOWED)
-        loops.require_resumed()
-        return value
+        return _swaps.call_function(self._program.fn, world, *self._args)
+
+    def _announce(self, error: BaseException, is_first: bool) -> None:
+        # One traceback is enough where one member's failure leads to the next.
+        if is_first and not is_refusal(error):
+            job = self._job
+            sys.stderr.write(
+                f"dpm: rank {job.rank} of {job.size} failed:\n{users_traceback(error)}"
+            )
+            sys.stderr.flush()
 
     def _fail(self, error: BaseException) -> None:
         """Tell the others at once: they may be waiting for this member."""
@@ -132,28 +148,19 @@ class Participant:
         summary = "".join(traceback.format_exception_only(error)).strip()
         self._raised = error
         self._watchdog.own_failure = f"rank {job.rank} failed: {summary}"
-        # One traceback is enough where one member's failure leads to the next.
-        if not is_refusal(error) and not (stopped_by or "").startswith("rank "):
-            sys.stderr.write(
-                f"dpm: rank {job.rank} of {job.size} failed:\n{_users_traceback(error)}"
-            )
-            sys.stderr.flush()
+        self._announce(error, is_first=not (stopped_by or "").startswith("rank "))
         job.fail(printable(summary))
 
-    def _enter(self, first: Store | None = None) -> None:
-        """Call the function once, and then make the change that it was left for, or end."""
-        job, watchdog = self._job, self._watchdog
-        store = self._move.store if self._move else first
-        assert store is not None
-        entry = Entry(job, store)
-        progress = self._progress if entry.rank == 0 else None
-        if progress:
-            progress.members = entry.size
-        loops = Loops(entry, progress)
+    def _attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Ending:
+        """Run the user's code, and wait until every member has left it."""
+        watchdog = self._watchdog
         watchdog.rank, watchdog.has_arrived, watchdog.loops = entry.rank, False, loops
-        value, resizing = None, False
+        value, resizing, verdict = None, False, None
         try:
-            value = self._call(entry, loops)
+            value = work()
+            if entry.unwinding:
+                raise UsageError(SWALLOWED)
+            loops.require_resumed()
         except Abandoned:
             pass
         except Unwinding:
@@ -162,29 +169,48 @@ class Participant:
             self._fail(error)
         _current.world = None
         loops.close()
-        entry.invalidate()
 
         watchdog.has_arrived = True
         try:
-            job.settle("a resize" if resizing else "the end of the function")
-        except (Abandoned, UsageError) as verdict:
-            watchdog.loops = None
-            self._release(entry, in_step=False)
-            self._end_after_failure(verdict)
-            return
-        watchdog.loops = None
-        strays = self._release(entry, in_step=True)
-        if resizing:
+            self._job.settle("a resize" if resizing else "the end of the function")
+        except (Abandoned, UsageError) as error:
+            resizing, verdict = False, error
+        watchdog.loops = watchdog.own_failure = None
+        return Ending(value, resizing, verdict)
+
+    def _observers(self, entry: Entry, loops: Loops) -> list[Observer]:
+        observers: list[Observer] = []
+        if self._progress and entry.rank == 0:
+            self._progress.members = entry.size
+            observers.append(self._progress)
+        if self._liaison and self._job.is_asker:
+            self._liaison.enter(entry.store, loops)
+            observers.append(self._liaison)
+        return observers
+
+    def _enter(self, first: Store | None = None) -> None:
+        """Call the function once, and then make the change that it was left for, or end."""
+        store = self._move.store if self._move else first
+        assert store is not None
+        entry = Entry(self._job, store)
+        loops = Loops(entry)
+        loops.observers = self._observers(entry, loops)
+        ending = self._attempt(entry, loops, lambda: self._call(entry, loops))
+        entry.invalidate()
+        strays = self._release(entry, in_step=ending.verdict is None)
+        if ending.verdict:
+            self._end_after_failure(ending.verdict)
+        elif ending.resizing:
             self._change(store, strays)
         else:
-            self._end(store, strays, value)
+            self._end(store, strays, ending.value)
 
-    def _release(self, entry: Entry, in_step: bool) -> str | None:
+    def _release(self, entry: Entry, in_step: bool, keep: int = 0) -> str | None:
         try:
-            return entry.release(in_step)
+            return entry.release(in_step, keep)
         except Exception as error:
             self._warnings.append(f"freeing an object given to world.own failed: {error!r}")
-            return self._release(entry, in_step)
+            return self._release(entry, in_step, keep)
 
     def _change(self, store: Store, strays: str | None) -> None:
         try:
@@ -193,9 +219,12 @@ class Participant:
         except (UsageError, TypeError, ValueError) as error:
             if not is_refusal(error):
                 raise
-            self._end_with(error)
+            self._refuse_change(store, error)
         else:
             self._finish_change(store, manifest)
+
+    def _refuse_change(self, store: Store, error: Exception) -> None:
+        self._end_with(error)
 
     def _end(self, store: Store, strays: str | None, value: Any) -> None:
         if strays:
@@ -218,7 +247,7 @@ class Participant:
             return
         if error is not None and first == job.rank:
             if not is_refusal(error):
-                text = f"rank {job.rank} of {job.size} failed:\n{_users_traceback(error).rstrip()}"
+                text = f"rank {job.rank} of {job.size} failed:\n{users_traceback(error).rstrip()}"
                 error = MemberError(text, job.rank)
             self._report = Outcome(error=error)
         job.end()

@@ -1,11 +1,13 @@
 """Turning the user's values into bytes and back, and comparing them."""
 
 import cmath
+import contextlib
 import functools
 import io
 import marshal
 import numbers
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -17,7 +19,7 @@ from numpy.typing import NDArray
 loads = pickle.loads
 
 
-class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle may drop the file's name, and tracebacks would lose their source.
         if isinstance(obj, CodeType):
@@ -28,8 +30,29 @@ class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
 def dumps_by_value(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
     """Pickle with the code of what the receiver cannot import, and arrays into ``buffers``."""
     file = io.BytesIO()
-    _ByValue(file, 5, None if buffers is None else buffers.append).dump(value)
+    ByValue(file, 5, None if buffers is None else buffers.append).dump(value)
     return file.getvalue()
+
+
+def _is_importable(name: str) -> bool:
+    top = getattr(sys.modules.get(name), "__name__", "__main__").partition(".")[0]
+    finders = [f for f in sys.meta_path if hasattr(f, "find_spec")]
+    return top == "__main__" or any(finder.find_spec(top, None) for finder in finders)
+
+
+@contextlib.contextmanager
+def by_value_unless_importable(*values: Any) -> Iterator[None]:
+    """Cover functions whose module was loaded from a file off ``sys.path``, as pytest can do."""
+    names = {getattr(value, "__module__", "__main__") for value in values if callable(value)}
+    names -= cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names if not _is_importable(name)]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
 
 
 def dumps(value: Any) -> bytes:

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _newcomer, _payloads
-
-# The interpreter and the loader read these before a newcomer can be told anything.
-_EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
+from . import _core, _launch, _newcomer, _payloads
 
 
 class Program(NamedTuple):
@@ -25,6 +18,7 @@ class Program(NamedTuple):
     args: tuple[Any, ...]
     result_to_all: bool
     progress: bool
+    is_named: bool
 
 
 def read_only(value: Any) -> Any:
@@ -36,42 +30,15 @@ def read_only(value: Any) -> Any:
     return view
 
 
-def newcomer_command() -> tuple[bytes, ...]:
-    early = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_EARLY_VARIABLES)]
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    start = "import sys; sys.path.insert(0, sys.argv[1]); from dpm._newcomer import main; main()"
-    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    words = ["/usr/bin/env", *early, sys.executable, *flags, "-c", start, home]
-    return tuple(map(os.fsencode, words))
-
-
-@contextlib.contextmanager
-def _by_value_unless_importable(name: str) -> Iterator[None]:
-    """Cover a module that was loaded from a file off ``sys.path``, as pytest can do."""
-    module = sys.modules.get(name)
-    top = getattr(module, "__name__", "__main__").partition(".")[0]
-    finders = [f for f in sys.meta_path if hasattr(f, "find_spec")]
-    registered = name in cloudpickle.list_registry_pickle_by_value()
-    if registered or top == "__main__" or any(finder.find_spec(top, None) for finder in finders):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
-
-
-def greeting(program: Program, main_names: dict[str, Any]) -> tuple[NDArray[np.uint8], ...]:
-    """Pack the owner's surroundings, then the program, then its arrays, uncopied."""
+def greeting(
+    kind: type, program: Program, main_names: dict[str, Any]
+) -> tuple[NDArray[np.uint8], ...]:
+    """Pack the owner's surroundings, the participant's class and program, and arrays uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     problem, pickled = None, b""
     try:
-        with contextlib.ExitStack() as stack:
-            functions = filter(callable, (program.fn, *program.args))
-            for name in {getattr(fn, "__module__", "__main__") for fn in functions}:
-                stack.enter_context(_by_value_unless_importable(name))
-            pickled = _payloads.dumps_by_value((program, main_names), buffers)
+        with _payloads.by_value_unless_importable(program.fn, *program.args):
+            pickled = _payloads.dumps_by_value((kind, program, main_names), buffers)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (
@@ -84,3 +51,13 @@ def greeting(program: Program, main_names: dict[str, Any]) -> tuple[NDArray[np.u
         *(b.raw() for b in buffers),
     ]
     return tuple(np.frombuffer(part, np.uint8) for part in parts)
+
+
+def prepare_spawns(
+    job: _core.Job, parts: tuple[NDArray[np.uint8], ...], reserve: int, short: int = 0
+) -> None:
+    """Tell the owner's job how to spawn. The starting size is ``short`` of that many."""
+    job.set_greeting(parts)
+    command = tuple(map(os.fsencode, _launch.python_command("dpm._newcomer")))
+    job.set_command(command, reserve + short if reserve else 0)  # one batch for both
+    job.set_command(command, reserve)

@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any
 
-from ._store import Change
+from ._history import Change, describe
 
 
 def is_visible() -> bool:
@@ -22,39 +22,36 @@ def is_visible() -> bool:
     return launched and is_piped and launchers.startswith(("/dev/pts/", "/dev/tty"))
 
 
-class Progress:
+class Bar:
+    """A bar on standard error for one loop after another."""
+
     def __init__(self) -> None:
         # Every process imports tqdm now, so that no resize has to wait for it.
         from tqdm import tqdm
 
-        class Bar(tqdm):  # type: ignore[type-arg]
+        class Plain(tqdm):  # type: ignore[type-arg]
             monitor_interval = 0
 
-        Bar.set_lock(threading.RLock())  # the default imports multiprocessing
-        self._kind = Bar
+        Plain.set_lock(threading.RLock())  # the default imports multiprocessing
+        self._kind = Plain
         self._bar: Any = None
         self.members = 0
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        self.close(keep=True)
         if change:
-            print(
-                f"step {change.step}: {change.old_size} -> {change.new_size} members, paused "
-                f"{change.pause * 1e3:.1f} ms, moved {change.bytes_moved:,} bytes",
-                file=sys.stderr,
-                flush=True,
-            )
+            print(describe(change), file=sys.stderr, flush=True)
         label = f"{name} on {self.members}"
         self._bar = self._kind(
             desc=label, initial=step, total=count, unit="step", ncols=79, nrows=24
         )
 
-    def update(self, step: int) -> None:
+    def update(self, step: int, flags: int = 0) -> None:
         if self._bar is not None:
             self._bar.update(step - self._bar.n)
 
-    def close(self, keep: bool) -> None:
+    def close(self, step: int, resumes: bool) -> None:
         if self._bar is not None:
-            self._bar.leave = keep
+            self.update(step)
+            self._bar.leave = not resumes
             self._bar.close()
             self._bar = None

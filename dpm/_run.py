@@ -6,9 +6,22 @@ import pickle
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from . import _checks, _core, _current, _payloads, _program, _progress, _scan, _watchdog
+from . import (
+    _checks,
+    _core,
+    _current,
+    _launch,
+    _mpi,
+    _payloads,
+    _program,
+    _progress,
+    _scan,
+    _settings,
+)
+from ._control import registry
+from ._control.liaison import Office
 from ._errors import UsageError
 from ._participant import Participant
 from ._store import Store
@@ -16,6 +29,7 @@ from ._store import Store
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+_T = TypeVar("_T")
 _LEAVERS = ("auto", "park", "exit")  # in the order of dpm_leavers
 
 
@@ -28,6 +42,7 @@ class _Options(NamedTuple):
     leavers: str
     keep_root: bool
     result: str
+    name: str | None
 
 
 def _choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
@@ -77,11 +92,11 @@ def _compare_argument(comm: Intracomm, index: int, value: Any) -> None:
 
 
 def _agree_on_call(
-    comm: Intracomm, args: tuple[Any, ...], options: _Options | Exception, progress: bool
-) -> bool:
-    """Raise the same error on every rank, or return rank 0's choice of a progress bar."""
+    comm: Intracomm, args: tuple[Any, ...], options: _Options | Exception, choices: _T
+) -> _T:
+    """Raise the same error on every rank, or return rank 0's ``choices``."""
     checksums = [_checksum(arg) for arg in args] if comm.size > 1 else []
-    calls = comm.allgather((options, checksums, progress))
+    calls = comm.allgather((options, checksums, choices))
     for rank, (theirs, _, _) in enumerate(calls):
         if isinstance(theirs, Exception):
             raise options if rank == comm.rank and isinstance(options, Exception) else theirs
@@ -96,7 +111,14 @@ def _agree_on_call(
         sums = {theirs[index] for _, theirs, _ in calls}
         if len(sums) > 1 and None not in sums:
             _compare_argument(comm, index, args[index])
-    return bool(calls[0][2])
+    choices = calls[0][2]
+    return choices
+
+
+def _open_office(name: str | None, shell: _launch.RunOptions) -> Office | None:
+    if name := shell.name or name:
+        return Office(name, must_match=True)
+    return Office(shell.script_name, must_match=False) if shell.script_name else None
 
 
 def run(
@@ -110,6 +132,7 @@ def run(
     keep_root: bool = False,
     context: Any = None,
     result: str = "root",
+    name: str | None = None,
     progress: bool | None = None,
 ) -> Any:
     """Call ``fn(world, *args)`` on every member, and again after each resize.
@@ -124,6 +147,7 @@ def run(
         keep_root: Keep rank 0 of ``comm`` as rank 0 of the world.
         context: Any object, as ``world.context`` on this process. It is never pickled.
         result: Who gets the final rank 0's value: rank 0 of ``comm`` ("root"), or "all".
+        name: The name by which ``dpm ps`` and ``dpm resize`` know the job.
         progress: Whether to show a progress bar; by default, where a terminal shows it.
     """
     if _current.world is not None:
@@ -131,9 +155,12 @@ def run(
     comm = _current.resolve(comm)
     _core.check_comm(comm.py2f())
     options: _Options | Exception
+    office = None
+    # Of several runs side by side, that of the launch's rank 0 is the command's.
+    shell = _launch.RUN_OPTIONS if _mpi.load().COMM_WORLD.rank == 0 else _launch.RunOptions()
     try:
         _checks.function(fn, "fn")
-        _watchdog.grace_seconds()
+        _settings.grace_seconds()
         options = _Options(
             getattr(fn, "__qualname__", type(fn).__qualname__),
             len(args),
@@ -143,26 +170,30 @@ def run(
             _choice(leavers, "leavers", _LEAVERS),
             bool(keep_root),
             _choice(result, "result", ("root", "all")),
+            None if name is None else registry.check_name(name),
         )
         main_names = _scan.scan(fn, args)
-    except (TypeError, ValueError, UsageError) as error:
+        if comm.rank == 0:
+            office = _open_office(options.name, shell)
+    except (TypeError, ValueError, UsageError, OSError) as error:
         options = error
-    shown = _agree_on_call(
-        comm, args, options, _progress.is_visible() if progress is None else bool(progress)
-    )
-    assert isinstance(options, _Options)
-
-    program = _program.Program(fn, args, result == "all", shown)
-    job = _core.create(
-        comm.py2f(), min(options.size, comm.size), _LEAVERS.index(leavers), keep_root
-    )
-    if comm.rank == 0:
-        job.set_greeting(_program.greeting(program, main_names))
-        # At first, the spares include those that the starting size needs.
-        command, short = _program.newcomer_command(), max(options.size - comm.size, 0)
-        job.set_command(command, options.reserve + short if options.reserve else 0)
-        job.set_command(command, options.reserve)
-    outcome = Participant(job, program, context).take_part(Store(options.schedule), options.size)
+    try:
+        shown = _progress.is_visible() if progress is None else bool(progress)
+        shown, is_named = _agree_on_call(comm, args, options, (shown, office is not None))
+        assert isinstance(options, _Options)
+        program = _program.Program(fn, args, result == "all", shown, is_named)
+        job = _core.create(
+            comm.py2f(), min(options.size, comm.size), _LEAVERS.index(leavers), keep_root
+        )
+        if comm.rank == 0:
+            greeting = _program.greeting(Participant, program, main_names)
+            spares = options.reserve if shell.reserve is None else shell.reserve
+            _program.prepare_spawns(job, greeting, spares, max(options.size - comm.size, 0))
+        participant = Participant(job, program, context, office)
+        outcome = participant.take_part(Store(options.schedule), options.size)
+    finally:
+        if office:
+            office.close()
 
     _core.await_departures()
     if outcome.error is not None:

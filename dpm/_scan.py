@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from . import _mpi
 from ._errors import UsageError
 
 _NOTHING = (int, ())
@@ -36,7 +35,7 @@ def _is_users(module_name: str | None) -> bool:
     return bool(path) and not in_packages and not str(path).startswith(_library_folders())
 
 
-def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
+def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """Each global that the code loads, with the attribute that it takes of it."""
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     for loading, following in itertools.pairwise(instructions):
@@ -45,7 +44,7 @@ def _globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
             yield loading.argval, following.argval if takes else None
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _globals_read(constant)
+            yield from globals_read(constant)
 
 
 def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]]:
@@ -55,7 +54,7 @@ def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]
         except ValueError:  # an empty cell
             continue
     yield f"a default argument of {fn.__name__}()", (fn.__defaults__, fn.__kwdefaults__)
-    for name, attribute in dict.fromkeys(_globals_read(fn.__code__)) if with_globals else ():
+    for name, attribute in dict.fromkeys(globals_read(fn.__code__)) if with_globals else ():
         value = fn.__globals__.get(name)
         if isinstance(value, ModuleType) and attribute and _is_users(value.__name__):
             name, value = f"{name}.{attribute}", vars(value).get(attribute)
@@ -72,7 +71,8 @@ class _Scanner(pickle.Pickler):
 
     def __init__(self, fn: Any) -> None:
         super().__init__(_Discard(), pickle.HIGHEST_PROTOCOL)
-        mpi = _mpi.load()
+        mpi = sys.modules["mpi4py.MPI"]
+        self._harmless = mpi.COMM_SELF
         self._handles = (mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message)
         self._made = (mpi.Datatype, mpi.Op, mpi.Info)
         self._entry_module = getattr(fn, "__module__", None)
@@ -83,7 +83,7 @@ class _Scanner(pickle.Pickler):
     def _is_bound_to_this_job(self, obj: Any) -> bool:
         if isinstance(obj, self._made):
             return not obj.is_predefined
-        return isinstance(obj, self._handles) and bool(obj) and obj != _mpi.load().COMM_SELF
+        return isinstance(obj, self._handles) and bool(obj) and obj != self._harmless
 
     def _follow(self, obj: type | FunctionType) -> None:
         is_users = obj.__module__ == self._entry_module or _is_users(obj.__module__)
@@ -117,7 +117,10 @@ class _Scanner(pickle.Pickler):
 
 
 def scan(fn: Any, args: tuple[Any, ...]) -> dict[str, Any]:
-    """Refuse MPI objects, and return the classes and functions used from ``__main__``."""
+    """Refuse MPI objects, and return the classes and functions used from ``__main__``.
+
+    ``mpi4py.MPI`` must have been imported.
+    """
     scanner = _Scanner(fn)
     scanner.pending += [(f"argument {i + 1}", arg) for i, arg in enumerate(args)]
     scanner.pending += [("the function", fn)]

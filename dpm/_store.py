@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._array import Block
+    from ._history import RawChange, Spell
     from ._rows import Share
 
 
-class Change(NamedTuple):
-    """One resize. ``step`` is the first at the new size; ``pause`` is in seconds, from ``time``."""
-
-    step: int
-    old_size: int
-    new_size: int
-    pause: float
-    bytes_moved: int
-    time: float  # by world.clock
+Names = set[tuple[str, str]]  # each a kind and a name
 
 
 @dataclass
@@ -34,8 +27,10 @@ class Store:
     schedule: dict[tuple[str, int], int] = field(default_factory=dict)  # yet to fire
     loops: dict[str, Loop] = field(default_factory=dict)
     left_loop: str | None = None  # where the function was left, until it is back there
-    # Each a Change, but plain tuples pickle ten times faster.
-    history: list[tuple[int, int, int, float, int, float]] = field(default_factory=list)
+    history: list[RawChange] = field(default_factory=list)
+    spells: list[Spell] = field(default_factory=list)  # as this member timed them
+    tally_names: set[str] = field(default_factory=set)
+    agenda: Any = None  # what a cluster's newcomers need to catch up
     once: dict[str, bytes] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
 
@@ -44,6 +39,29 @@ class Store:
     shares: dict[str, Share] = field(default_factory=dict)
     tallies: dict[str, Any] = field(default_factory=dict)
     paused_at: float = 0.0  # by the job's clock
+
+    def replicated(self) -> Store:
+        """Return what a newcomer can unpickle without the user's code."""
+        return replace(self, fields={}, blocks={}, shares={}, tallies={})
+
+    def _by_kind(self) -> dict[str, dict[str, Any]]:
+        return {"array": self.blocks, "rows": self.shares, "state": self.fields, "once": self.once}
+
+    def names(self) -> Names:
+        """Return what has been declared."""
+        names = {(kind, name) for kind, held in self._by_kind().items() for name in held}
+        return names | {("tally", name) for name in self.tally_names}
+
+    def keep_only(self, kept: Names) -> set[str]:
+        """Drop all else that has been declared, and return its names."""
+        dropped = self.names() - kept
+        for kind, name in dropped:
+            if kind == "tally":
+                self.tally_names.remove(name)
+            else:
+                del self._by_kind()[kind][name]
+        self.tallies = {name: v for name, v in self.tallies.items() if name in self.tally_names}
+        return {name for _, name in dropped}
 
     def add_to_tally(self, name: str, value: Any) -> None:
         if name in self.tallies:

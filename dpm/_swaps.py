@@ -9,7 +9,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ._array import Array
-from ._errors import UsageError
+from ._errors import UsageError, is_dpms
 from ._rows import Rows
 
 Holders = dict[tuple[int, CodeType, str], Any]
@@ -51,7 +51,7 @@ def find_holders(frame: FrameType | None) -> Holders:
     return {
         (depth, users.f_code, place): handle
         for depth, users in enumerate(reversed(frames))
-        if users.f_globals.get("__package__") != __package__
+        if not is_dpms(users)
         for name, value in users.f_locals.items()
         for place, handle in _places(name, value)
     }

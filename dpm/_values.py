@@ -107,6 +107,7 @@ def _add_shares(left: list[Any], right: list[Any]) -> list[Any]:
 def declare_tally(entry: Entry, name: Any, zero: Any) -> Tally:
     tally = entry.handle(Tally, _checks.text(name, "a tally's name"))
     tally._zero = zero
+    entry.store.tally_names.add(name)
     return tally
 
 

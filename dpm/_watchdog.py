@@ -12,7 +12,7 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from . import _core, _mpi
+from . import _core, _mpi, _settings
 
 if TYPE_CHECKING:
     from ._loops import Loops
@@ -27,20 +27,10 @@ _WAITING_CALL = re.compile(
 )
 
 
-def grace_seconds() -> float:
-    text = os.environ.get("DPM_GRACE", "10")
-    try:
-        if float(text) > 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise ValueError(f"DPM_GRACE must be a positive number of seconds, not {text!r}")
-
-
 class Watchdog:
     def __init__(self, job: _core.Job) -> None:
         self._job = job
-        self._grace_seconds = grace_seconds()
+        self._grace_seconds = _settings.grace_seconds()
         self._can_listen = _mpi.has_threads()
         self._main = threading.get_ident()
         self._stopping = threading.Event()
@@ -50,6 +40,7 @@ class Watchdog:
         self.rank = -1
         self.own_failure: str | None = None  # what has not been printed yet
         self.has_arrived = False
+        self.is_patient = False  # a person decides how long to wait
 
     def __enter__(self) -> Watchdog:
         self._thread.start()
@@ -69,7 +60,7 @@ class Watchdog:
             if loops is not None and self._can_listen:
                 self._notice_lone_break(loops)
                 reason = reason or self._job.watch()
-            if loops is None or reason is None:
+            if loops is None or reason is None or self.is_patient:
                 deadline = None
             elif deadline is None:
                 deadline = time.monotonic() + self._grace_seconds

@@ -13,12 +13,14 @@ from . import _array, _checks, _rows, _values
 from ._clock import Clock, job_clock
 from ._entry import Entry
 from ._errors import UsageError, refusal
+from ._history import History
 from ._job import Member, members_of
 from ._loops import Loops
-from ._store import Change
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from ._core import Job
 
 _T = TypeVar("_T")
 
@@ -39,14 +41,21 @@ class World:
 
     __module__ = "dpm"
 
-    def __init__(self, entry: Entry, loops: Loops, cache: dict[str, Any], context: Any) -> None:
+    def __init__(
+        self,
+        entry: Entry,
+        loops: Loops,
+        cache: dict[str, Any],
+        context: Any,
+        origin: tuple[int, int] = (0, 0),  # the changes and spells of a cluster before this job
+    ) -> None:
         self._entry = entry
         self._loops = loops
         self._cache = cache
         self._context = context
         self._id = entry.job.id
-        self._history = entry.store.history
-        self._generation = len(self._history)
+        self._history, self._spells, self._origin = entry.store.history, entry.store.spells, origin
+        self._generation = len(self._history) - origin[0]
 
     def __repr__(self) -> str:
         return f"<dpm.World rank {self.rank} of {self.size}, generation {self.generation}>"
@@ -58,6 +67,14 @@ class World:
     def _live(self) -> Entry:
         self._entry.check("this world")
         return self._entry
+
+    def _check_steerable(self) -> Job:
+        if self._live.is_setting_up:
+            raise UsageError(
+                "set-up code runs again after every resize, so it can neither resize nor loop "
+                "over world.steps(). Put that in a plain cell"
+            )
+        return self._entry.job
 
     @property
     def comm(self) -> Intracomm:
@@ -100,18 +117,19 @@ class World:
         return job_clock(self._live.job, self._live.comm)
 
     @property
-    def history(self) -> list[Change]:
+    def history(self) -> History:
         """Each change so far: its step, old_size, new_size, pause, bytes_moved and time."""
-        return [Change(*change) for change in self._history[: self._generation]]
+        changes, spells = self._history[self._origin[0] :], self._spells[self._origin[1] :]
+        return History(changes[: self._generation], spells + self._loops.running_spell())
 
     def steps(self, n: int | None = None, name: str = "main") -> Iterator[int]:
         """Count from where the job was up to ``n``, resizing between steps. Collective."""
-        self._entry.check("this world")
+        self._check_steerable()
         return self._loops.open(n, name)
 
     def resize(self, n: int, wait: bool = True) -> None:
         """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
-        job = self._live.job
+        job = self._check_steerable()
         job.resize(_checks.checked(job, "resize", lambda: _checks.integer(n, "the size")), wait)
 
     def grow(self, by: int, hosts: Iterable[str] | str | None = None, wait: bool = True) -> None:
@@ -121,12 +139,12 @@ class World:
             names = [hosts] if isinstance(hosts, str) else hosts or []
             return _checks.integer(by, "by"), ",".join(_checks.text(h, "a host") for h in names)
 
-        job = self._live.job
+        job = self._check_steerable()
         job.grow(*_checks.checked(job, "grow", parse), wait)
 
     def shrink(self, by: int, wait: bool = True) -> None:
         """Remove the ``by`` highest ranks when this step ends. Collective."""
-        job = self._live.job
+        job = self._check_steerable()
         job.shrink(_checks.checked(job, "shrink", lambda: _checks.integer(by, "by")))
 
     def remove(self, ranks: Iterable[int] | int, wait: bool = True) -> None:
@@ -136,17 +154,17 @@ class World:
             listed = ranks if isinstance(ranks, Iterable) else [ranks]
             return sorted({_checks.integer(rank, "a rank") for rank in listed})
 
-        job = self._live.job
+        job = self._check_steerable()
         unique = _checks.checked(job, "remove", parse)
         job.remove(np.array(unique, np.intc), len(unique))
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""
-        self._live.job.request_resize(_checks.integer(n, "the size"))
+        self._check_steerable().request_resize(_checks.integer(n, "the size"))
 
     def request_remove(self, rank: int) -> None:
         """Ask, from this member alone, that ``rank`` leave a few steps from now."""
-        self._live.job.request_remove(_checks.integer(rank, "the rank"))
+        self._check_steerable().request_remove(_checks.integer(rank, "the rank"))
 
     def leave(self) -> None:
         """Ask that this member leave a few steps from now."""

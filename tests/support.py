@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+DPM = [sys.executable, "-m", "dpm"]
 
 
 def is_alive(pid):
@@ -21,6 +23,14 @@ def all_gone(pids, within=10):
     while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.01)
     return not any(map(is_alive, pids))
+
+
+def wait_for(condition, within=30):
+    deadline = time.monotonic() + within
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {within} s in vain"
+        time.sleep(0.01)
+    return value
 
 
 def processes_with(part, text):

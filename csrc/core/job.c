@@ -85,6 +85,7 @@ static void destroy(dpm_job *job)
     dpm_requests_free(&job->halo_receives);
     dpm_requests_free(&job->halo_sends);
     free_texts(job->warnings);
+    free_texts(job->notes);
     free_texts(job->backlog);
     free(job->warning_read);
     free((void *)job->command);

@@ -57,7 +57,8 @@ typedef struct {
 
 typedef struct {
     bool is_removal;
-    int value; /* a size or an id */
+    int value;       /* a size or an id */
+    bool is_outside; /* passed on for somebody else, and answered in job->reply */
 } dpm_request;
 
 typedef struct {
@@ -78,7 +79,8 @@ enum {
     DPM_VOTE_NEWS = 1,     /* a spawn has settled */
     DPM_VOTE_REQUESTS = 2, /* a member has requests */
     DPM_VOTE_STAYING = 4,  /* a member is not settling */
-    DPM_VOTE_SENDING = 8   /* a member has unfinished messages */
+    DPM_VOTE_SENDING = 8,  /* a member has unfinished messages */
+    DPM_VOTE_FLAG = 16     /* this bit and those above are dpm_raise_flags' */
 };
 
 typedef struct {
@@ -96,6 +98,8 @@ typedef struct {
     dpm_vote own, result;
     bool used, settled; /* in this generation */
     int news;           /* flags of step votes that were not acted on yet */
+    _Atomic int raised; /* by this process, and not yet seen by all */
+    int agreed;         /* the raised flags that the latest step brought */
     int interval, countdown;
     double posted_at;
     bool resuming; /* the next step follows a change */
@@ -156,6 +160,7 @@ struct dpm_job {
     int clock_generation;  /* of its peers, plus one */
     dpm_greeting greeting; /* borrowed on the owner, owned on a newcomer */
     dpm_text *warnings, *warning_read;
+    dpm_text *notes; /* each a size_t and that many bytes */
 
     int asker; /* whose proposal this process awaits the answer to, or -1 */
     int answer;
@@ -174,7 +179,11 @@ struct dpm_job {
     dpm_plan plan;
     dpm_request *requests;
     int request_count;
-    int awaited_request; /* the size that this member asked for and still awaits */
+    dpm_request awaited_request; /* this member's, if its value is not 0 */
+    struct {
+        int status;
+        char text[DPM_MESSAGE_BYTES]; /* empty for none */
+    } reply;                          /* why the outside request was not applied */
     double stall_seconds;
     dpm_votes votes;
     dpm_watch watch;
@@ -253,6 +262,7 @@ typedef enum {
     DPM_PROPOSE_CHANGE, /* to `size` members, without those listed by id */
     DPM_PROPOSE_EVICT,  /* the one listed */
     DPM_PROPOSE_CLOSE,
+    DPM_NOTE, /* in either direction; lists bytes */
     DPM_ORDER_NEWS,
     DPM_ORDER_CONNECT,
     DPM_ORDER_ADMIT,
@@ -284,6 +294,10 @@ int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, doub
 /* The owner sends an order to one process, or to all with -1, and obeys it. */
 int dpm_send_order(dpm_job *job, const dpm_order *order, int pool_rank);
 int dpm_obey(dpm_job *job, const dpm_order *order);
+
+/* Pass bytes from the world's asker to a parked owner, or back. They arrive in
+ * job->notes, in order with the changes. */
+int dpm_send_note(dpm_job *job, const void *data, size_t size);
 
 /* Save the proposals in flight before the pool is replaced. Collective over it. */
 int dpm_flush_proposals(dpm_job *job);
@@ -345,6 +359,15 @@ bool dpm_change_is_due(const dpm_job *job);
 /* Act on the flags of a step vote. Collective over the world. */
 int dpm_update_plan(dpm_job *job, int flags);
 
+/* Ask for a size on behalf of somebody outside the job. Local to the world's asker.
+ * The request lapses with the generation. */
+int dpm_pass_on_request(dpm_job *job, int size);
+void dpm_drop_outside_requests(dpm_job *job);
+
+/* Act on every request and wait for every newcomer, so that the change, if there is
+ * one, is due. Collective over the world. */
+int dpm_complete_plan(dpm_job *job);
+
 /* Who speaks to the owner for the world. */
 int dpm_world_asker(const dpm_job *job);
 
@@ -361,6 +384,17 @@ static inline bool dpm_step_votes(const dpm_job *job)
 {
     return job->votes.countdown <= 1;
 }
+
+/* Have every member see these flags in job->votes.agreed, at one step soon. Any
+ * thread of any member may call it. */
+static inline void dpm_raise_flags(dpm_job *job, int flags)
+{
+    atomic_fetch_or(&job->votes.raised, flags * DPM_VOTE_FLAG);
+}
+
+/* Go on in the same world after dpm_settle, whatever that returned. A world that had
+ * `stopped` drops its plans. Returns whether any remain, alike on all members. */
+bool dpm_resume(dpm_job *job, bool stopped);
 
 /* Forget the last generation's steps and votes. */
 void dpm_begin_generation(dpm_job *job);

@@ -49,6 +49,22 @@ int dpm_propose(dpm_job *job, const dpm_order *proposal)
     return send_to(job, proposal, DPM_OWNER, DPM_OWNER + 1, DPM_TAG_PROPOSAL);
 }
 
+int dpm_send_note(dpm_job *job, const void *data, size_t size)
+{
+    dpm_order note = {.kind = DPM_NOTE, .list = data, .list_bytes = size};
+    return dpm_is_owner(job) ? dpm_send_order(job, &note, job->world[0]) : dpm_propose(job, &note);
+}
+
+static int keep_note(dpm_job *job, const dpm_order *note)
+{
+    char *room = dpm_text_append(&job->notes, sizeof note->list_bytes + note->list_bytes);
+    if (!room)
+        return dpm_no_memory();
+    memcpy(room, &note->list_bytes, sizeof note->list_bytes);
+    memcpy(room + sizeof note->list_bytes, note->list, note->list_bytes);
+    return DPM_OK;
+}
+
 static int obey_change(dpm_job *job, const dpm_order *order)
 {
     job->plan.size = job->plan.leaver_count = 0;
@@ -123,7 +139,9 @@ int dpm_pump(dpm_job *job, bool *handled)
     dpm_order order;
     memcpy(&order, message->text, sizeof order);
     order.list = message->text + sizeof order;
-    int status = dpm_is_owner(job) ? dpm_serve(job, &order) : dpm_obey(job, &order);
+    int status = order.kind == DPM_NOTE ? keep_note(job, &order)
+                 : dpm_is_owner(job)    ? dpm_serve(job, &order)
+                                        : dpm_obey(job, &order);
     free(message);
     return status;
 }

@@ -83,6 +83,33 @@ static int ask_for_spares(dpm_job *job, int count, bool wait, const dpm_growth *
     return status;
 }
 
+static void answer(dpm_job *job, dpm_request request, int status, const char *outcome,
+                   const char *reason)
+{
+    if (request.is_outside) {
+        job->reply.status = status;
+        snprintf(job->reply.text, sizeof job->reply.text, "the resize to %d %s%.8000s",
+                 request.value, outcome, reason);
+    } else if (request.is_removal) {
+        dpm_warn(job, "the request to remove the member with id %d %s%s", request.value, outcome,
+                 reason);
+    } else {
+        dpm_warn(job, "request_resize(%d) %s%s", request.value, outcome, reason);
+    }
+}
+
+static void refuse(dpm_job *job, dpm_request request, int status)
+{
+    answer(job, request, status, "was refused: ", dpm_error_message());
+}
+
+static void supersede(dpm_job *job, dpm_request request, int size)
+{
+    char number[16];
+    snprintf(number, sizeof number, "%d", size);
+    answer(job, request, DPM_OK, "was superseded by a resize to ", number);
+}
+
 /* Replace the planned size. An error leaves the plan as it was. */
 static int aim(dpm_job *job, dpm_growth growth, bool exact, bool wait)
 {
@@ -92,11 +119,11 @@ static int aim(dpm_job *job, dpm_growth growth, bool exact, bool wait)
         DPM_TRY(ask_for_spares(job, joiners, wait, &growth));
     bool ready = joiners <= dpm_count_parked(job, growth.hosts);
 
-    if (job->awaited_request && job->awaited_request != growth.size)
-        dpm_warn(job, "request_resize(%d) was superseded by a resize to %d", job->awaited_request,
-                 growth.size);
-    if (ready || job->awaited_request != growth.size)
-        job->awaited_request = 0;
+    dpm_request *own = &job->awaited_request;
+    if (own->value && own->value != growth.size)
+        supersede(job, *own, growth.size);
+    if (ready || own->value != growth.size)
+        own->value = 0;
     job->plan.exact = exact;
     job->plan.size = ready ? growth.size : staying(job);
     job->plan.awaited = growth;
@@ -213,16 +240,22 @@ int dpm_job_request_remove(dpm_job *job, int rank)
 {
     DPM_TRY(dpm_require_member(job, "request_remove"));
     DPM_TRY(dpm_require_rank(job, rank));
-    return queue(job, (dpm_request){true, job->processes[job->world[rank]].id});
+    return queue(job,
+                 (dpm_request){.is_removal = true, .value = job->processes[job->world[rank]].id});
 }
 
-static void answer(dpm_job *job, dpm_request request, const char *outcome, const char *reason)
+int dpm_pass_on_request(dpm_job *job, int size)
 {
-    if (request.is_removal)
-        dpm_warn(job, "the request to remove the member with id %d %s: %s", request.value, outcome,
-                 reason);
-    else
-        dpm_warn(job, "request_resize(%d) %s: %s", request.value, outcome, reason);
+    return queue(job, (dpm_request){.value = size, .is_outside = true});
+}
+
+void dpm_drop_outside_requests(dpm_job *job)
+{
+    int kept = 0;
+    for (int i = 0; i < job->request_count; i++)
+        if (!job->requests[i].is_outside)
+            job->requests[kept++] = job->requests[i];
+    job->request_count = kept;
 }
 
 /* Removals first, then the last resize. The caller's are own_start to own_end. */
@@ -235,7 +268,7 @@ static int weigh(dpm_job *job, const dpm_request *requests, int count, int own_s
         if (pool_rank >= 0 && job->processes[pool_rank].rank >= 0 &&
             plan_removal(job, job->processes[pool_rank].rank) != DPM_OK && i >= own_start &&
             i < own_end)
-            answer(job, requests[i], "was refused", dpm_error_message());
+            refuse(job, requests[i], DPM_ERR_ARGUMENT);
     }
     for (int i = count - 1; i >= 0; i--) {
         int size = requests[i].value, status = DPM_OK;
@@ -252,11 +285,11 @@ static int weigh(dpm_job *job, const dpm_request *requests, int count, int own_s
         if (i < own_start || i >= own_end)
             continue;
         if (status != DPM_OK)
-            answer(job, requests[i], "was refused", dpm_error_message());
+            refuse(job, requests[i], status);
         else if (size != winner)
-            dpm_warn(job, "request_resize(%d) was superseded by a resize to %d", size, winner);
+            supersede(job, requests[i], winner);
         else if (job->plan.awaited.size)
-            job->awaited_request = size;
+            job->awaited_request = requests[i];
     }
     return DPM_OK;
 }
@@ -280,20 +313,20 @@ static int gather_requests(dpm_job *job, int *bytes, int *offsets)
     return status;
 }
 
-static int hear_of_spawn(dpm_job *job)
+static int hear_of_spawn(dpm_job *job, bool wait)
 {
     dpm_growth awaited = job->plan.awaited;
     int joiners = awaited.size - staying(job);
     if (joiners <= dpm_count_parked(job, awaited.hosts))
         DPM_TRY(ask_for_spares(job, 0, false, &awaited));
-    int status = awaited.size ? aim(job, awaited, true, false) : DPM_OK;
+    int status = awaited.size ? aim(job, awaited, true, wait) : DPM_OK;
     if (status != DPM_ERR_ARGUMENT && status != DPM_ERR_SPAWN)
         return status;
     job->plan.awaited.size = 0;
     job->stall_seconds = 0;
-    if (job->awaited_request)
-        answer(job, (dpm_request){.value = awaited.size}, "was refused", dpm_error_message());
-    job->awaited_request = 0;
+    if (job->awaited_request.value)
+        refuse(job, job->awaited_request, status);
+    job->awaited_request.value = 0;
     return awaited.requested ? DPM_OK : status;
 }
 
@@ -306,13 +339,22 @@ int dpm_update_plan(dpm_job *job, int flags)
         free(scratch);
         DPM_TRY(status);
     }
-    return flags & DPM_VOTE_NEWS ? hear_of_spawn(job) : DPM_OK;
+    return flags & DPM_VOTE_NEWS ? hear_of_spawn(job, false) : DPM_OK;
+}
+
+int dpm_complete_plan(dpm_job *job)
+{
+    DPM_TRY(dpm_update_plan(job, DPM_VOTE_REQUESTS));
+    return job->plan.awaited.size ? hear_of_spawn(job, true) : DPM_OK;
 }
 
 void dpm_give_up_requests(dpm_job *job, bool ending)
 {
     const char *reason = ending ? "the job had no more steps" : "its member left the world";
     bool quiet = job->watch.broken != DPM_OK;
+    dpm_drop_outside_requests(job);
+    if (job->awaited_request.is_outside)
+        job->awaited_request.value = 0;
     for (int i = 0; i < job->request_count && !quiet; i++) {
         dpm_request request = job->requests[i];
         int pool_rank = request.is_removal && job->pool != MPI_COMM_NULL
@@ -320,15 +362,15 @@ void dpm_give_up_requests(dpm_job *job, bool ending)
                             : -1;
         if (request.is_removal ? pool_rank >= 0 && job->processes[pool_rank].rank >= 0
                                : request.value != job->size)
-            answer(job, request, "came too late", reason);
+            answer(job, request, DPM_OK, "came too late: ", reason);
     }
-    if (ending && !quiet && job->awaited_request)
-        answer(job, (dpm_request){.value = job->awaited_request}, "came too late", reason);
+    if (ending && !quiet && job->awaited_request.value)
+        answer(job, job->awaited_request, DPM_OK, "came too late: ", reason);
     bool planned =
         dpm_change_is_due(job) || (job->plan.awaited.size && !job->plan.awaited.requested);
     if (ending && !quiet && planned && job->self.rank == 0)
         dpm_warn(job, "the resize to %d came too late: %s", planned_size(job), reason);
-    job->request_count = job->awaited_request = 0;
+    job->request_count = job->awaited_request.value = 0;
     if (ending)
         job->plan.size = job->plan.awaited.size = 0;
 }

@@ -29,7 +29,24 @@ void dpm_begin_generation(dpm_job *job)
     /* The change may have admitted the awaited processes, and then no news will come. */
     job->votes.news = job->plan.awaited.size ? DPM_VOTE_NEWS : 0;
     restart_votes(&job->votes);
+    dpm_drop_outside_requests(job);
     dpm_watch_start(job);
+}
+
+bool dpm_resume(dpm_job *job, bool stopped)
+{
+    bool has_requests = !stopped && (job->votes.result.flags & DPM_VOTE_REQUESTS);
+    if (stopped) {
+        job->plan.size = job->plan.leaver_count = job->plan.awaited.size = 0;
+        job->request_count = job->awaited_request.value = 0;
+    }
+    pthread_mutex_lock(&job->watch.lock);
+    job->watch.failed = false;
+    job->watch.broken = DPM_OK;
+    pthread_mutex_unlock(&job->watch.lock);
+    job->votes.raised = 0;
+    dpm_begin_generation(job);
+    return has_requests || job->plan.awaited.size || dpm_change_is_due(job);
 }
 
 int dpm_require_member(dpm_job *job, const char *call)
@@ -52,11 +69,11 @@ int dpm_open_loop(dpm_job *job, const char *call, int64_t step, bool resuming, d
 
 static int own_flags(dpm_job *job, int *flags)
 {
-    bool handled = false;
-    if (job->self.id == dpm_world_asker(job) && !dpm_is_owner(job))
+    for (bool handled = job->self.id == dpm_world_asker(job) && !dpm_is_owner(job); handled;)
         DPM_TRY(dpm_pump(job, &handled));
     bool news = dpm_is_owner(job) ? dpm_tend_spawns(job) : job->has_news;
-    *flags = (news ? DPM_VOTE_NEWS : 0) | (job->request_count ? DPM_VOTE_REQUESTS : 0);
+    *flags = (news ? DPM_VOTE_NEWS : 0) | (job->request_count ? DPM_VOTE_REQUESTS : 0) |
+             job->votes.raised;
     return DPM_OK;
 }
 
@@ -67,7 +84,9 @@ static int turn_votes(dpm_job *job)
     double steps_in_time = votes->interval * vote_seconds / fmax(now - votes->posted_at, 1e-9);
     int proposed = (int)fmax(1, fmin(steps_in_time, fmin(2 * votes->interval, LONGEST_INTERVAL)));
     DPM_TRY(dpm_finish_step_vote(job));
-    int flags = votes->news;
+    int flags = votes->news % DPM_VOTE_FLAG;
+    votes->agreed = votes->news / DPM_VOTE_FLAG;
+    atomic_fetch_and(&votes->raised, ~(votes->news - flags));
     votes->news = 0;
     votes->countdown = votes->interval;
     votes->posted_at = now;
@@ -83,6 +102,7 @@ int dpm_job_step(dpm_job *job, int *due)
 {
     *due = 0;
     DPM_TRY(dpm_require_member(job, "step"));
+    job->votes.agreed = 0;
     if (job->votes.resuming) {
         job->votes.resuming = false; /* at least one step between two changes */
     } else {

@@ -161,7 +161,7 @@ int dpm_finish_step_vote(dpm_job *job)
         return DPM_OK;
     DPM_TRY(finish(job));
     DPM_TRY(check_in_step(job));
-    votes->news |= votes->result.flags & (DPM_VOTE_NEWS | DPM_VOTE_REQUESTS);
+    votes->news |= votes->result.flags & ~DPM_VOTE_STAYING;
     votes->interval = votes->result.interval;
     return DPM_OK;
 }
@@ -186,7 +186,8 @@ static int settle_once(dpm_job *job, const char *why)
 {
     bool sending = false;
     DPM_TRY(dpm_watch_settle(job, &sending));
-    dpm_vote *vote = prepare(job, why, 0, sending ? DPM_VOTE_SENDING : 0);
+    int flags = (sending ? DPM_VOTE_SENDING : 0) | (job->request_count ? DPM_VOTE_REQUESTS : 0);
+    dpm_vote *vote = prepare(job, why, 0, flags);
     if (job->watch.failed)
         vote->first_failed = job->self.rank;
     else if (job->watch.broken == DPM_ERR_USAGE)

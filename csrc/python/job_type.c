@@ -202,16 +202,20 @@ static PyObject *job_clock(job_object *self, PyObject *Py_UNUSED(unused))
     return wrap_clock(PyType_GetModuleState(Py_TYPE(self)), dpm_job_clock(self->job));
 }
 
-static PyObject *member(job_object *self, PyObject *args)
+static PyObject *processes(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    dpm_member who;
-    int rank;
-    if (!PyArg_ParseTuple(args, "i", &rank) || !is_usable(self))
+    if (!is_usable(self))
         return NULL;
-    int status = dpm_job_member(self->job, rank, &who);
-    if (status != DPM_OK)
-        return raise_status(status);
-    return Py_BuildValue("iNiNi", who.id, decode(who.name), who.rank, decode(who.host), who.pid);
+    PyObject *list = PyList_New(self->job->shared.process_count);
+    for (Py_ssize_t i = 0; list && i < PyList_GET_SIZE(list); i++) {
+        const dpm_process *who = &self->job->processes[i];
+        PyObject *row = Py_BuildValue("iNiNi", who->id, decode(who->name), who->rank,
+                                      decode(who->host), who->pid);
+        PyList_SET_ITEM(list, i, row);
+        if (!row)
+            Py_CLEAR(list);
+    }
+    return list;
 }
 
 static PyObject *warning(job_object *self, PyObject *Py_UNUSED(unused))
@@ -232,7 +236,8 @@ static PyObject *step(job_object *self, PyObject *Py_UNUSED(unused))
         BLOCKING(status, dpm_job_step(self->job, &due));
     else
         status = dpm_job_step(self->job, &due);
-    return status == DPM_OK ? PyLong_FromLong(due ? 2 : votes) : raise_status(status);
+    return status == DPM_OK ? PyLong_FromLong(votes | due << 1 | self->job->votes.agreed << 2)
+                            : raise_status(status);
 }
 
 static PyObject *longest_or_raise(job_object *self, int status)
@@ -326,6 +331,66 @@ static PyObject *limit_size(job_object *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *complete_plan(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    RETURN_BLOCKING(dpm_complete_plan(self->job));
+}
+
+/* ---- The outside ---- */
+
+static PyObject *pass_on_request(job_object *self, PyObject *args)
+{
+    int size;
+    if (!PyArg_ParseTuple(args, "i", &size) || !is_usable(self))
+        return NULL;
+    return none_or_raise(dpm_pass_on_request(self->job, size));
+}
+
+static PyObject *take_reply(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    if (!self->job->reply.text[0])
+        Py_RETURN_NONE;
+    PyObject *reply = Py_BuildValue("iN", self->job->reply.status, decode(self->job->reply.text));
+    self->job->reply.text[0] = '\0';
+    return reply;
+}
+
+static PyObject *send_note(job_object *self, PyObject *args)
+{
+    const char *data;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#", &data, &size))
+        return NULL;
+    RETURN_BLOCKING(dpm_send_note(self->job, data, (size_t)size));
+}
+
+static PyObject *take_note(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    dpm_text *note = self->job->notes;
+    if (!note)
+        Py_RETURN_NONE;
+    size_t size;
+    memcpy(&size, note->text, sizeof size);
+    PyObject *bytes = PyBytes_FromStringAndSize(note->text + sizeof size, (Py_ssize_t)size);
+    self->job->notes = note->next;
+    free(note);
+    return bytes;
+}
+
+static PyObject *raise_flags(job_object *self, PyObject *args)
+{
+    int flags;
+    if (!PyArg_ParseTuple(args, "i", &flags))
+        return NULL;
+    if (self->job)
+        dpm_raise_flags(self->job, flags);
+    Py_RETURN_NONE;
+}
+
 /* ---- Stopping. The last three are for the watching thread too. ---- */
 
 static PyObject *settle(job_object *self, PyObject *args)
@@ -334,6 +399,14 @@ static PyObject *settle(job_object *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "s", &why))
         return NULL;
     RETURN_BLOCKING(dpm_settle(self->job, why));
+}
+
+static PyObject *resume(job_object *self, PyObject *args)
+{
+    int stopped;
+    if (!PyArg_ParseTuple(args, "p", &stopped) || !is_usable(self))
+        return NULL;
+    return PyBool_FromLong(dpm_resume(self->job, stopped));
 }
 
 static PyObject *report_break(job_object *self, PyObject *Py_UNUSED(unused))
@@ -464,6 +537,8 @@ GETTER(size, PyLong_FromLong(dpm_job_size(self->job)))
 GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
+GETTER(is_asker, PyBool_FromLong(self->job->self.id == dpm_world_asker(self->job)))
+GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
 GETTER(has_joiners, PyBool_FromLong(self->job->transit.size > self->job->transit.old_size))
 GETTER(has_leavers, PyBool_FromLong(self->job->transit.size > self->job->size))
 GETTER(inner, PyLong_FromLong(MPI_Comm_c2f(self->job->inner)))
@@ -471,9 +546,13 @@ GETTER(transit, PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm)))
 GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),      ATTRIBUTE(rank),          ATTRIBUTE(size),        ATTRIBUTE(id),
-    ATTRIBUTE(generation), ATTRIBUTE(stall_seconds), ATTRIBUTE(inner),       ATTRIBUTE(transit),
-    ATTRIBUTE(pool),       ATTRIBUTE(has_joiners),   ATTRIBUTE(has_leavers), {0},
+    ATTRIBUTE(state),         ATTRIBUTE(rank),
+    ATTRIBUTE(size),          ATTRIBUTE(id),
+    ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
+    ATTRIBUTE(inner),         ATTRIBUTE(transit),
+    ATTRIBUTE(pool),          ATTRIBUTE(has_joiners),
+    ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
+    ATTRIBUTE(process_count), {0},
 };
 
 static PyMethodDef methods[] = {
@@ -489,7 +568,7 @@ static PyMethodDef methods[] = {
     {"close", FUNCTION(close_job), METH_NOARGS, NULL},
     {"take_comm", FUNCTION(take_comm), METH_NOARGS, NULL},
     {"clock", FUNCTION(job_clock), METH_NOARGS, NULL},
-    {"member", FUNCTION(member), METH_VARARGS, NULL},
+    {"processes", FUNCTION(processes), METH_NOARGS, NULL},
     {"warning", FUNCTION(warning), METH_NOARGS, NULL},
     {"step", FUNCTION(step), METH_NOARGS, NULL},
     {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
@@ -501,6 +580,13 @@ static PyMethodDef methods[] = {
     {"request_resize", FUNCTION(request_resize), METH_VARARGS, NULL},
     {"request_remove", FUNCTION(request_remove), METH_VARARGS, NULL},
     {"limit_size", FUNCTION(limit_size), METH_VARARGS, NULL},
+    {"complete_plan", FUNCTION(complete_plan), METH_NOARGS, NULL},
+    {"pass_on_request", FUNCTION(pass_on_request), METH_VARARGS, NULL},
+    {"take_reply", FUNCTION(take_reply), METH_NOARGS, NULL},
+    {"send_note", FUNCTION(send_note), METH_VARARGS, NULL},
+    {"take_note", FUNCTION(take_note), METH_NOARGS, NULL},
+    {"raise_flags", FUNCTION(raise_flags), METH_VARARGS, NULL},
+    {"resume", FUNCTION(resume), METH_VARARGS, NULL},
     {"settle", FUNCTION(settle), METH_VARARGS, NULL},
     {"report_break", FUNCTION(report_break), METH_NOARGS, NULL},
     {"fail", FUNCTION(fail), METH_VARARGS, NULL},

@@ -12,7 +12,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import ROOT, all_gone, processes_with
+from support import DPM, ROOT, all_gone, processes_with
 
 MPICC = os.environ.get("MPICC", "mpicc")
 MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
@@ -54,35 +54,57 @@ class Launcher:
         subprocess.run([MPICC, source, *flags, "-o", program], check=True)
         return program
 
-    def command(self, words, n, oversubscribe=False):
+    def command(self, words, n):
         """Launch on n ranks, or with n=None run as it is."""
         flags = [
             "--allow-run-as-root",
             "-n",
             str(n),
-            *["--oversubscribe"] * (oversubscribe or (n or 0) > 1),
+            *["--oversubscribe"] * (n != 1 or ":" in words),
         ]
         launch = [shutil.which(MPIEXEC), *flags] if n else []
         return [*ISOLATE * can_isolate(), *launch, *map(str, words)]
 
     def environment(self, extra=None):
-        return users_environment() | dict([self.mark.split("=")]) | (extra or {})
+        own = dict([self.mark.split("=")]) | {"DPM_DIR": str(self.folder / "names")}
+        return users_environment() | own | (extra or {})
 
-    def run(self, words, n=2, status=0, env=None, oversubscribe=False):
-        """Check the exit status (None: any failure), and that no process is left."""
-        done = subprocess.run(
-            self.command(words, n, oversubscribe),
+    def start(self, words, n=None, env=None, **options):
+        """Start it in the background, in a process group of its own, as a shell would."""
+        return subprocess.Popen(
+            self.command(words, n),
             cwd=self.folder,
             env=self.environment(env),
-            stdin=subprocess.DEVNULL,
+            text=True,
+            start_new_session=True,
+            **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            | options,
+        )
+
+    def finish(self, process, status=0):
+        """Check the exit status (None: any failure), and that no process is left."""
+        stdout, stderr = process.communicate(timeout=100)
+        done = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        output = f"status {done.returncode}\n{stdout}\n{stderr}"
+        assert (done.returncode != 0) if status is None else (done.returncode == status), output
+        assert all_gone(self.processes()), output
+        return done
+
+    def dpm(self, *words, status=0, env=None):
+        """Run the command beside a job."""
+        done = subprocess.run(
+            [*DPM, *map(str, words)],
+            cwd=self.folder,
+            env=self.environment(env),
             capture_output=True,
             text=True,
             timeout=100,
         )
-        output = f"status {done.returncode}\n{done.stdout}\n{done.stderr}"
-        assert (done.returncode != 0) if status is None else (done.returncode == status), output
-        assert all_gone(self.processes()), output
-        return done
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def run(self, words, n=2, status=0, env=None):
+        return self.finish(self.start(words, n, env), status)
 
     def python(self, script, *args, **options):
         path = script if isinstance(script, Path) else self.write(script)
@@ -103,6 +125,16 @@ def launcher(tmp_path):
     for pid in made.processes():
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def here(launcher, monkeypatch):
+    """Mark what this process launches itself, and check that none of it is left."""
+    for name in ("DPM_DIR", "DPM_TEST_MARK"):
+        monkeypatch.setenv(name, launcher.environment()[name])
+    monkeypatch.chdir(launcher.folder)
+    yield launcher
+    assert all_gone(launcher.processes())
 
 
 @pytest.fixture(scope="session")

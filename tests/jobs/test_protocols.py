@@ -29,7 +29,7 @@ def test_the_handshake_with_a_peer_that_shares_no_code(launcher):
     peer = [":", "-n", "1", launcher.compile(ROOT / "tests/c/foreign_peer.c"), "1"]
     ours = [":", "-n", "1", sys.executable, launcher.write(OURS)]
     words = [*peer[3:], FOREIGN, "theirs", LONG, *ours, "ours", LONG, FOREIGN, "é", *ours, *peer]
-    done = launcher.run([*words, *peer, "é"], n=1, oversubscribe=True)
+    done = launcher.run([*words, *peer, "é"], n=1)
     # The foreign ranks' sizes are summed by position: FOREIGN and é are both first.
     assert done.stdout == "[1, 2, 2, 2] [4, 1, 2]\n"
 
@@ -37,7 +37,7 @@ def test_the_handshake_with_a_peer_that_shares_no_code(launcher):
 def test_a_peer_of_another_version_is_an_error(launcher):
     peer = launcher.compile(ROOT / "tests/c/foreign_peer.c")
     words = [peer, "0", ":", "-n", "1", sys.executable, launcher.write(OURS), "a"]
-    assert "a peer speaks version 0" in launcher.run(words, n=1, oversubscribe=True).stdout
+    assert "a peer speaks version 0" in launcher.run(words, n=1).stdout
 
 
 def test_the_coupling_goes_on_while_the_ocean_resizes(launcher):
@@ -84,7 +84,7 @@ def test_clocks_in_time_namespaces(launcher):
         for at in (500, 7, 9000)
     ]
     words = [*ranks[0], ":", "-n", "1", *ranks[1], ":", "-n", "1", *ranks[2]]
-    assert launcher.run(words, n=1, oversubscribe=True).stdout == "([493, -8500, 500, 500], True)"
+    assert launcher.run(words, n=1).stdout == "([493, -8500, 500, 500], True)"
 
 
 def test_a_rollup_whose_rank_never_comes_lets_the_job_end(launcher):

@@ -1,0 +1,15 @@
+"""The matplotlib backend of a cluster's members."""
+
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from . import displays
+
+FigureCanvas = FigureCanvasAgg
+
+
+def show(*args: Any, **kwargs: Any) -> None:
+    if displays.publish:
+        for figure in displays.take_figures():
+            displays.publish(figure)

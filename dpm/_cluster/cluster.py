@@ -1,0 +1,297 @@
+"""``dpm.Cluster``: a job that a notebook, or any other Python process, starts and drives."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+import queue
+import textwrap
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from types import TracebackType
+from typing import Any
+
+from .. import _checks, _launch
+from .._control import views
+from .._errors import MemberError, UsageError
+from .._history import History
+from . import shipping
+from .crew import Shape
+from .hub import Hub
+from .messages import Call, Cell, Get, Put, Work
+from .output import Folder, Notice, spell_ranks
+from .screen import Screen, is_notebook, name_cells
+from .task import Task
+
+_LOOK_SECONDS = 0.1
+_BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or a word on its wait
+
+newest: Cluster | None = None  # the one that %%dpm uses
+
+
+def _parse_hosts(hosts: Any) -> list[str] | None:
+    if hosts is None:
+        return None
+    names = [hosts] if isinstance(hosts, str) or not isinstance(hosts, Iterable) else hosts
+    return [_checks.text(name, "a host") for name in names] or None
+
+
+def _parse_ranks(ranks: Any) -> frozenset[int] | None:
+    if ranks is None:
+        return None
+    listed = ranks if isinstance(ranks, Iterable) else [ranks]
+    if chosen := frozenset(_checks.integer(rank, "a rank", 0) for rank in listed):
+        return chosen
+    raise ValueError("ranks is empty; pass None for all")
+
+
+def _check_variable(name: Any, may_have_dots: bool) -> str:
+    parts = _checks.text(name, "a variable's name").split(".")
+    if not all(part.isidentifier() for part in parts) or (len(parts) > 1 and not may_have_dots):
+        raise ValueError(f"{name!r} is not a variable's name")
+    return str(name)
+
+
+class _Follower:
+    """Shows a task's output and progress, in the thread that waits for it."""
+
+    def __init__(self, hub: Hub, task: Task) -> None:
+        self._board, self._task = hub.board, task
+        self.screen = Screen(len(hub.board.view.history))
+        self._folder = Folder(self.screen)
+        self._started = self._drawn = time.monotonic()
+        self._later: Notice | None = None
+
+    def follow(self) -> None:
+        task = self._task
+        while not (task.is_over and task.events.empty()):
+            with contextlib.suppress(queue.Empty):
+                event = task.events.get(timeout=_LOOK_SECONDS)
+                if isinstance(event, Notice) and not event.is_urgent:
+                    self._later = event
+                elif isinstance(event, Notice):
+                    self._tell(event)
+                elif event:
+                    self._folder.add(*event)
+            if task.events.empty() or time.monotonic() - self._drawn > _LOOK_SECONDS:
+                self._draw()
+        self._folder.flush(0, is_final=True)
+        self.screen.flush()
+        if task.last_position:
+            self.screen.draw_progress(task.last_position, self._board.view, is_final=True)
+
+    def _tell(self, notice: Notice) -> None:
+        self._folder.end_line()
+        self.screen.write("stderr", f"dpm: {notice.text}\n")
+
+    def _draw(self) -> None:
+        task, now = self._task, time.monotonic()
+        self._folder.flush(self._board.view.size)
+        is_long = now - self._started > _BAR_SECONDS
+        if self._later and is_long and not task.has_started:
+            self._tell(self._later)
+            self._later = None
+        self.screen.flush()
+        if now - self._drawn >= _LOOK_SECONDS:
+            self._drawn, position = now, self._board.position
+            if is_long and task.has_started and not task.is_over:
+                self.screen.draw_progress(position, self._board.view)
+
+
+def _error_of(task: Task) -> BaseException | None:
+    if isinstance(task.error, MemberError):
+        return MemberError(name_cells(str(task.error)), task.error.rank)
+    return task.error
+
+
+class Cluster:
+    """Starts ``size`` members, and ``reserve`` parked processes, with the loaded MPI's launcher.
+
+    This process does not initialise MPI. The members end with ``close``, or with this process.
+    """
+
+    __module__ = "dpm"
+
+    def __init__(
+        self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
+    ) -> None:
+        global newest
+        shape = Shape(
+            _checks.integer(size, "size", 1),
+            _checks.integer(reserve, "reserve", 0),
+            _parse_hosts(hosts),
+        )
+        cores = _launch.count_cores() * len(set(shape.hosts or "."))
+        _launch.check_size(shape.size + shape.reserve, cores)
+        self._hub = Hub(shape)
+        self._close = weakref.finalize(self, self._hub.close)
+        self._cell_numbers = itertools.count(1)
+        try:
+            _Follower(self._hub, self._hub.start).follow()
+            if self._hub.start.error:
+                raise self._hub.start.error
+        except BaseException:
+            self._close()
+            raise
+        newest = self
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise UsageError("a cluster belongs to the process that made it; members use `world`")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._hub.closed else views.plural(self.size, "member")
+        return f"<dpm.Cluster {self._hub.board.name!r}: {state}>"
+
+    def _repr_html_(self) -> str | None:
+        return None if self._hub.closed else views.as_html(self._hub.board.status())
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return 0 if self._hub.closed else self._hub.board.view.size
+
+    @property
+    def history(self) -> History:
+        """Each resize so far, as ``world.history``."""
+        return self._hub.board.history()
+
+    def _wait(self, task: Task, interrupt: Callable[[], None]) -> None:
+        """Follow a task to its end, turning each Ctrl-C into an interrupt of the members."""
+        __tracebackhide__ = True
+        follower, interrupts = _Follower(self._hub, task), 0
+        while True:
+            try:
+                follower.follow()
+                break
+            except KeyboardInterrupt:
+                interrupts += 1
+                if interrupts > 2:
+                    raise
+                interrupt()
+        error = _error_of(task)
+        if interrupts and (error is None or isinstance(error, CancelledError)):
+            raise KeyboardInterrupt(f"dpm: {error or 'the command had finished'}")
+        if error:
+            raise error
+
+    def _command(self, work: Work) -> dict[int, bytes | None]:
+        __tracebackhide__ = True
+        task = self._hub.make_task(work)
+        self._hub.submit(task)
+        self._wait(task, lambda: self._hub.interrupt(task))
+        return task.values
+
+    def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Call:
+        _checks.function(fn, "fn")
+        return Call(shipping.pack("the function, or an argument,", fn, *args), is_notebook())
+
+    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call ``fn(world, *args)`` as ``dpm.run`` does, and return rank 0's value."""
+        __tracebackhide__ = True
+        return pickle.loads(self._command(self._pack_call(fn, args))[0] or b"")
+
+    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Start ``run`` in the background, after any earlier commands."""
+        task, future = self._hub.make_task(self._pack_call(fn, args)), Future[Any]()
+        task.may_start = future.set_running_or_notify_cancel
+        follower = _Follower(self._hub, task)
+        follower.screen.reserve_bar()
+
+        def follow(cluster: Cluster) -> None:  # which lasts as long as its jobs
+            try:
+                follower.follow()
+                if error := _error_of(task):
+                    raise error
+                future.set_result(pickle.loads(task.values[0] or b""))
+            except BaseException as error:
+                if not future.done():
+                    future.set_exception(error)
+
+        self._hub.submit(task)
+        threading.Thread(target=follow, args=(self,), name="dpm job", daemon=True).start()
+        return future
+
+    def execute(
+        self, code: str, setup: bool = False, ranks: Iterable[int] | int | None = None
+    ) -> None:
+        """Run code on every member, or on ``ranks``, in a lasting namespace that holds ``world``.
+
+        With ``setup``, it runs again on all members after each resize.
+        """
+        __tracebackhide__ = True
+        source = textwrap.dedent(_checks.text(code, "code"))
+        filename = f"<cell {next(self._cell_numbers)}>"
+        self._execute(source, filename, filename if setup else None, ranks)
+
+    def _execute(self, source: str, filename: str, setup_key: str | None, ranks: Any) -> None:
+        __tracebackhide__ = True
+        chosen = _parse_ranks(ranks)
+        if setup_key is not None and chosen is not None:
+            raise ValueError("set-up code runs on all members, so it takes no ranks")
+        definitions = shipping.pack_definitions(
+            compile(source, filename, "exec", dont_inherit=True)
+        )
+        self._command(Cell(source, filename, definitions, chosen, setup_key, is_notebook()))
+
+    def __getitem__(self, name: str) -> list[Any]:
+        """Return a variable's values, or an attribute's as in "u.local", in rank order."""
+        __tracebackhide__ = True
+        values = self._command(Get(_check_variable(name, may_have_dots=True)))
+        if missing := [rank for rank, pickled in values.items() if pickled is None]:
+            raise KeyError(
+                f"there is no variable {name.partition('.')[0]!r} on rank {spell_ranks(missing)}"
+            )
+        return [pickle.loads(values[rank] or b"") for rank in sorted(values)]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Set a variable on all members, and on those that come later."""
+        __tracebackhide__ = True
+        if _check_variable(name, may_have_dots=False) == "world":
+            raise ValueError("the name 'world' is taken")
+        self._command(Put(name, shipping.pack(f"the value of {name}", value)))
+
+    __iter__ = None  # or Python would try cluster[0]
+
+    def resize(self, n: int) -> None:
+        """Return once there are ``n`` members. A running job is resized between two steps."""
+        __tracebackhide__ = True
+        board, size = self._hub.board, _checks.integer(n, "the size", 1)
+        task = self._hub.make_task(None)
+        _launch.check_size(size, board.count_cores(), len(board.view.processes))
+        wish = board.ask(size, task.events)
+        wish.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
+
+        def interrupt() -> None:
+            if not self._hub.interrupt_wish(wish):
+                raise KeyboardInterrupt("dpm: no longer waiting, but the resize stands")
+
+        self._wait(task, interrupt)
+
+    def interrupt(self) -> None:
+        """Stop the running command at a step's end, without waiting for that.
+
+        A second call, while it still runs, restarts the members.
+        """
+        self._hub.interrupt()
+
+    def close(self) -> None:
+        """Stop any running command, and end the members."""
+        global newest
+        if newest is self:
+            newest = None
+        self._close()

@@ -1,0 +1,148 @@
+"""A member's connections to its cluster, and the stopping of a command."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from .._control import channel
+from .._errors import Abandoned, is_dpms
+from .._loops import STOP
+from .._swaps import call_function
+from .messages import ROLES, Bye, Command, Stop, Wanted
+
+if TYPE_CHECKING:
+    from .. import _core
+    from .._history import Change
+    from .._watchdog import Watchdog
+
+# These work on the user's communicator, which is replaced after a stop.
+_INTERRUPTIBLE = {"dpm._exchange", "dpm._exchanger", "dpm._rollup", "dpm._clock"}
+
+
+class Interrupted(KeyboardInterrupt):
+    """The cluster's user has stopped the command."""
+
+
+def _is_users_code(frame: FrameType | None) -> bool:
+    """Whether an exception here would leave dpm's own state whole."""
+    while frame is not None and frame.f_code is not call_function.__code__:
+        if is_dpms(frame) and frame.f_globals["__name__"] not in _INTERRUPTIBLE:
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+class Line:
+    """The liaison's link, and an observer of the loops that stops them when it is told to."""
+
+    def __init__(
+        self, address: channel.Address, launch: int, job: _core.Job, watchdog: Watchdog
+    ) -> None:
+        self._job, self._watchdog = job, watchdog
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()  # the user's threads may show figures
+        self._number: int | None = None  # of the command that can be stopped now
+        self._stop: Stop | None = None
+        self._wanted: Wanted | None = None
+        self._has_raised = False
+        self.is_in_loop: Callable[[], bool] = lambda: False
+
+        who = {"ask": "join", "launch": launch, "host": socket.gethostname(), "pid": os.getpid()}
+        stdout, stderr, self._signals, self._messages = (
+            channel.connect(address, who | {"role": role}) for role in ROLES
+        )
+        # The descriptors themselves, so that C's output and a crash's last words get there too.
+        for connection, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
+            os.dup2(connection.fileno(), stream.fileno())
+            connection.close()
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        faulthandler.enable()
+        signal.signal(signal.SIGINT, self._on_signal)
+        atexit.register(self._say_bye, os.getpid())
+        threading.Thread(target=self._listen, name="dpm signals", daemon=True).start()
+
+    def _say_bye(self, pid: int) -> None:
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                self.send(Bye())
+
+    def send(self, message: Any) -> None:
+        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._sending:
+            self._messages.send_bytes(pickled)
+
+    def receive(self) -> Command:
+        try:
+            command: Command = pickle.loads(self._messages.recv_bytes())
+        except (EOFError, OSError):
+            os._exit(1)  # the cluster's process is gone
+        return command
+
+    def allow_stop(self, number: int | None) -> None:
+        with self._lock:
+            if number != self._number:
+                self._number, self._has_raised, self._watchdog.is_patient = number, False, False
+
+    def _listen(self) -> None:
+        while True:
+            try:
+                received = pickle.loads(self._signals.recv_bytes())
+            except (EOFError, OSError):
+                os._exit(1)
+            if isinstance(received, Wanted):
+                self._wanted = received
+            else:
+                self._begin_stop(received)
+
+    def _begin_stop(self, stop: Stop) -> None:
+        """The cluster repeats it until the command is over."""
+        with self._lock:
+            if stop.number != self._number or self._has_raised:
+                return
+            self._stop = stop
+            if stop.by_person:
+                self._watchdog.is_patient = True
+                self._job.raise_flags(STOP)
+            if stop.is_forced and not (stop.by_person and self.is_in_loop()):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        stop = self._stop
+        if stop and stop.number == self._number and not self._has_raised and _is_users_code(frame):
+            self._has_raised = True
+            raise Interrupted("outside a loop") if stop.by_person else Abandoned()
+
+    # ---- As a link ----
+
+    report = send
+
+    def take_wish(self) -> tuple[int, int] | None:
+        wanted = self._wanted
+        if wanted is None or wanted.number != self._number:
+            return None
+        self._wanted = None
+        return wanted.generation, wanted.size
+
+    # ---- As an observer ----
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        pass
+
+    def update(self, step: int, flags: int) -> None:
+        if flags & STOP:
+            self._has_raised = True
+            raise Interrupted(f"before step {step}")
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass

@@ -1,0 +1,261 @@
+"""A process of a cluster: a participant whose function is a series of commands.
+
+The members stay in one entry from command to command, so that handles in their namespace last.
+Only a resize leaves it. The command is then entered again, after the set-up code.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .. import _core, _current, _mpi, _program, _swaps
+from .._control.channel import Address
+from .._control.liaison import Liaison
+from .._entry import Entry, issue_warnings
+from .._errors import UsageError, is_refusal, refusal, users_traceback
+from .._loops import Loops
+from .._participant import Ending, Participant
+from .._store import Names, Store
+from .._world import World
+from . import displays, messages
+from .line import Interrupted, Line
+from .messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Value
+from .namespace import Namespace, Prelude, add_to_prelude
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_STALE_ADVICE = "only set-up code runs again: declare it with `%%dpm --setup` or setup=True"
+
+
+@dataclass
+class Agenda:
+    """Travels with the store. It holds the user's values pickled."""
+
+    command: Command | None
+    prelude: Prelude = field(default_factory=list)
+    lasting: Names | None = None  # during a job, what was declared outside it
+    origin: tuple[int, int] = (0, 0)  # of that job's history
+
+
+def _exchange_handles(a: Intracomm, b: Intracomm) -> None:
+    mpi = _mpi.load()
+    kind = ctypes.c_char * mpi._sizeof(a)
+    first, second = (kind.from_address(mpi._addressof(comm)) for comm in (a, b))
+    first.raw, second.raw = second.raw, first.raw
+
+
+class Member(Participant):
+    def __init__(self, job: _core.Job, program: _program.Program) -> None:
+        super().__init__(job, program)
+        address, launch = program.args
+        self._line = Line(address, launch, job, self._watchdog)
+        self._liaison = Liaison(job, self._line)
+        self._namespace = Namespace()
+        self._refused: tuple[Store, Exception] | None = None
+        self._retired: list[Intracomm] = []
+        self._job_cache: dict[str, Any] = {}
+        self._owned_outside_job: int | None = None
+        self._has_lost_data = False
+
+    def _announce(self, error: BaseException, is_first: bool) -> None:
+        rank, size, is_interrupt = self._job.rank, self._job.size, isinstance(error, Interrupted)
+        text = str(error) if is_interrupt else users_traceback(error).rstrip()
+        as_it_is = error if is_refusal(error) else None
+        self._line.send(
+            messages.Failed(rank, size, text, as_it_is, is_interrupt, self._has_lost_data)
+        )
+
+    def _refuse_change(self, store: Store, error: Exception) -> None:
+        self._job.resume(True)
+        self._refused = store, error
+
+    def _enter(self, first: Store | None = None) -> None:
+        job, error, comm = self._job, None, None
+        if self._refused:
+            (first, error), self._refused = self._refused, None
+            comm = _mpi.wrap(job.inner).Dup()
+        store = self._move.store if self._move else first
+        assert store is not None
+        entry = Entry(job, store, comm)
+        entry.stale_advice = _STALE_ADVICE
+        self._line.send(messages.Entered(entry.rank))
+        # Outside the namespace its classes pickle by value, as a newcomer needs them.
+        outer, sys.modules["__main__"] = sys.modules["__main__"], self._namespace.module
+        resizing = self._serve(entry, error)
+        sys.modules["__main__"] = outer
+        entry.invalidate()
+        while self._retired:
+            _mpi.drop_strays(retired := self._retired.pop())
+            retired.free()
+        strays = self._release(entry, in_step=True)
+        self._owned_outside_job = None
+        if resizing:
+            self._change(store, strays)
+        else:
+            self._end(store, None, None)
+
+    def _serve(self, entry: Entry, refused: Exception | None) -> bool:
+        """Carry out commands until one resizes, or return False after the last."""
+        agenda: Agenda = entry.store.agenda
+        loops = Loops(entry)
+        loops.observers = [self._line, *self._observers(entry, loops)]
+        self._line.is_in_loop = lambda: loops.is_running
+        world = self._namespace.variables["world"] = World(entry, loops, self._cache, None)
+        is_fresh = True
+
+        def work() -> None:
+            _current.world = world
+            if is_fresh:
+                self._set_up(entry)
+                if refused:
+                    raise refused
+            self._perform(entry, loops, command.work)
+
+        while True:
+            command = agenda.command = agenda.command or self._line.receive()
+            if isinstance(command.work, Close):
+                return False
+            self._line.allow_stop(command.number)
+            ending = self._attempt(entry, loops, work)
+            if ending.resizing:
+                return True
+            is_fresh = False
+            self._conclude(entry, command, ending)
+
+    def _set_up(self, entry: Entry) -> None:
+        self._has_lost_data = True
+        self._finish_move()
+        self._has_lost_data = False
+        agenda, before = entry.store.agenda, entry.store.names()
+        displays.publish, entry.is_setting_up = None, True
+        try:
+            self._namespace.replay(agenda.prelude)
+        finally:
+            entry.is_setting_up = False
+            if agenda.lasting is not None:
+                agenda.lasting |= entry.store.names() - before
+        if agenda.prelude:
+            displays.drop_figures()
+
+    def _perform(self, entry: Entry, loops: Loops, work: messages.Work) -> None:
+        namespace = self._namespace
+        if isinstance(work, Resize):
+            self._resize(entry, loops, work.size)
+        elif isinstance(work, Put):
+            namespace.put(work)
+        elif isinstance(work, Get):
+            self._line.send(Value(entry.rank, namespace.get(work.name)))
+        elif isinstance(work, (Cell, Call)):
+            displays.publish = self._show if work.is_rich else None
+            try:
+                if isinstance(work, Cell):
+                    self._execute(entry, work)
+                else:
+                    self._call_job(entry, loops, work)
+                for figure in displays.take_figures() if work.is_rich else ():
+                    self._line.send(Shown(figure, True))
+            finally:
+                if work.is_rich:
+                    displays.drop_figures()
+        issue_warnings(self._job)
+
+    def _show(self, bundle: messages.Bundle) -> None:
+        self._line.send(Shown(bundle, False))
+
+    def _execute(self, entry: Entry, cell: Cell) -> None:
+        if cell.ranks is not None and max(cell.ranks) >= entry.size:
+            problem = f"there is no rank {max(cell.ranks)}: the ranks are 0 to {entry.size - 1}"
+            raise refusal(ValueError(problem))
+        if cell.ranks is not None and entry.rank not in cell.ranks:
+            return
+        entry.is_setting_up = cell.setup_key is not None
+        try:
+            value = self._namespace.execute(cell)
+        finally:
+            entry.is_setting_up = False
+        if value is not None:
+            self._line.send(Shown(displays.bundle(value, cell.is_rich), True))
+
+    def _call_job(self, entry: Entry, loops: Loops, call: Call) -> None:
+        store, importer = entry.store, self._namespace.importer
+        agenda: Agenda = store.agenda
+        if agenda.lasting is None:
+            agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
+        self._owned_outside_job = len(entry.owned)
+        fn, *args = importer.unpack(call.parcel)
+        _current.world = world = World(entry, loops, self._job_cache, None, agenda.origin)
+        value = _swaps.call_function(fn, world, *map(_program.read_only, args))
+        if entry.rank == 0:
+            self._line.send(Value(0, importer.pack("the result", value)))
+
+    def _resize(self, entry: Entry, loops: Loops, size: int | None) -> None:
+        """A loop of one step makes the change, and records it as any other."""
+        job, store = self._job, entry.store
+        if store.left_loop is None and size is None:
+            job.complete_plan()
+        elif store.left_loop is None and size is not None:
+            job.resize(size, True)
+        observers, loops.observers = loops.observers, ()
+        try:
+            for _ in loops.open(1, "between commands"):
+                pass
+            store.spells.pop()
+        finally:
+            loops.close()
+            loops.observers = observers
+        if self._liaison and job.is_asker:
+            self._liaison.report_view()
+
+    def _end_job(self, entry: Entry, in_step: bool) -> None:
+        agenda: Agenda = entry.store.agenda
+        if self._owned_outside_job is not None:
+            self._release(entry, in_step, keep=self._owned_outside_job)
+        if in_step and (stray := _mpi.drop_strays(entry.comm)):
+            self._warnings.append(stray)
+        if agenda.lasting is not None:
+            entry.forget(entry.store.keep_only(agenda.lasting))
+        agenda.lasting = self._owned_outside_job = None
+        self._job_cache = {}
+
+    def _conclude(self, entry: Entry, command: Command, ending: Ending) -> None:
+        """Make ready for the next command, after any resize that this one has asked for."""
+        store, work, stopped = entry.store, command.work, ending.verdict is not None
+        agenda: Agenda = store.agenda
+        if stopped:
+            # What a broken-off collective has sent would be taken for the next one's.
+            entry.ok, entry.unwinding, self._raised = True, None, None
+            self._retired.append(_mpi.wrap(self._job.inner).Dup())
+            _exchange_handles(entry.comm, self._retired[-1])
+        elif isinstance(work, Put) or (isinstance(work, Cell) and work.setup_key is not None):
+            add_to_prelude(agenda.prelude, work)
+        if isinstance(work, Call):
+            self._end_job(entry, in_step=not stopped)
+        while self._warnings:
+            print(f"dpm: {self._warnings.pop(0)}", file=sys.stderr)
+        store.loops.clear()
+        store.left_loop = None
+        self._line.allow_stop(None)
+        has_plans = self._job.resume(stopped)
+        entry.limit_sizes()
+        agenda.command = Command(command.number, Resize(None)) if has_plans else None
+        if not has_plans:
+            verdict = ending.verdict if isinstance(ending.verdict, UsageError) else None
+            self._line.send(messages.Done(entry.size, verdict))
+
+
+def main() -> None:
+    """The program of a cluster's launch processes."""
+    address, launch, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
+    mpi = _mpi.load()
+    sys.path[:] = path
+    program = _program.Program(main, (Address(*address), launch), False, False, False)
+    job = _core.create(mpi.COMM_WORLD.py2f(), size, 0, False)
+    if job.id == 0:
+        _program.prepare_spawns(job, _program.greeting(Member, program, {}), reserve)
+    Member(job, program).take_part(Store(agenda=Agenda(Command(0, None))), size)

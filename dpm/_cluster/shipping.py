@@ -1,0 +1,109 @@
+"""Pickling between the caller's ``__main__`` and the members' namespace."""
+
+from __future__ import annotations
+
+import io
+import linecache
+import pickle
+import sys
+from types import CodeType
+from typing import Any
+
+from .. import _payloads, _scan
+from .._errors import refusal
+
+
+class _Packer(_payloads.ByValue):
+    """Notes the caller's own classes, and the source of code that is in no file."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.classes: dict[str, type] = {}
+        self.sources: dict[str, list[str]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and _is_in_main(obj):
+            self.classes[obj.__name__] = obj
+        elif isinstance(obj, CodeType):
+            known: tuple[Any, ...] = linecache.cache.get(obj.co_filename, ())
+            if len(known) == 4 and known[1] is None:
+                self.sources[obj.co_filename] = known[2]
+        return super().reducer_override(obj)
+
+
+def _is_in_main(obj: type) -> bool:
+    main = sys.modules["__main__"]
+    return obj.__module__ == "__main__" and getattr(main, obj.__name__, None) is obj
+
+
+def pack(what: str, *values: Any) -> bytes:
+    """Pickle values for the members, with the code that they cannot import."""
+    if "mpi4py.MPI" in sys.modules:
+        _scan.scan(values[0], values[1:])
+    file = io.BytesIO()
+    packer = _Packer(file)
+    try:
+        with _payloads.by_value_unless_importable(*values):
+            packer.dump((values, packer.classes, packer.sources))  # filled by then
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled for the members: {error}") from error
+    return file.getvalue()
+
+
+def pack_definitions(code: CodeType) -> bytes | None:
+    """Pickle the functions and classes of the caller's ``__main__`` that the code names."""
+    main = vars(sys.modules["__main__"])
+    definitions = {
+        name: main[name]
+        for name, _ in _scan.globals_read(code)
+        if callable(main.get(name))
+        and getattr(main[name], "__module__", None) == "__main__"
+        and hasattr(main[name], "__qualname__")  # which an instance lacks
+    }
+    return pack(" or ".join(definitions), definitions) if definitions else None
+
+
+def remember_source(filename: str, lines: list[str]) -> None:
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+class Importer:
+    """A member's side: puts the caller's definitions into the namespace."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables = variables
+        self._callers: dict[str, Any] = {}
+
+    def define(self, definitions: dict[str, Any]) -> None:
+        """What the members have defined themselves wins."""
+        for name, value in definitions.items():
+            if name not in self._variables or self._variables[name] is self._callers.get(name):
+                self._variables[name] = self._callers[name] = value
+
+    def unpack(self, parcel: bytes) -> tuple[Any, ...]:
+        values, classes, sources = pickle.loads(parcel)
+        self.define(classes)
+        for filename, lines in sources.items():
+            remember_source(filename, lines)
+        return tuple(values)
+
+    def pack(self, what: str, value: Any) -> bytes:
+        """Pickle a value for the caller."""
+        file = io.BytesIO()
+        try:
+            _Returner(file, self._callers).dump(value)
+        except Exception as error:
+            raise refusal(TypeError(f"{what} cannot be pickled for the caller: {error}")) from None
+        return file.getvalue()
+
+
+class _Returner(_payloads.ByValue):
+    def __init__(self, file: io.BytesIO, callers: dict[str, Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._callers = callers
+
+    def reducer_override(self, obj: Any) -> Any:
+        # By value, the copy's methods would replace those of the caller's own class.
+        if isinstance(obj, type) and _is_in_main(obj) and self._callers.get(obj.__name__) is obj:
+            return NotImplemented
+        return super().reducer_override(obj)

@@ -1,0 +1,78 @@
+"""One command as the cluster sees it: what the members have answered, and what that comes to."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any
+
+from .._errors import MemberError
+from .messages import Command, Done, Failed, Work
+from .output import Event, spell_ranks
+
+if TYPE_CHECKING:
+    from .._control.board import Wish
+    from .crew import Peer
+
+_MOST_TRACEBACKS = 3
+
+
+class Task:
+    def __init__(self, number: int, work: Work) -> None:
+        self.number = number
+        self.kind = type(work)
+        self.pickled = pickle.dumps(Command(number, work), pickle.HIGHEST_PROTOCOL)
+        self.wish: Wish | None = None  # that it grants
+        self.may_start: Callable[[], bool] = lambda: True
+        # For the thread that follows it. None only wakes that thread.
+        self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self.has_started = self.is_over = False
+        self.values: dict[int, bytes | None] = {}
+        self.error: BaseException | None = None
+        self.last_position: Any = None
+
+        self.failures: list[Failed] = []
+        self.done: dict[Peer, Done] = {}
+        self.interrupts = 0
+        self.stopping_since = self.nudge_at = math.inf
+        self.has_explained_wait = False
+
+    def begin_stopping(self, nudge_in_seconds: float) -> None:
+        now = time.monotonic()
+        self.stopping_since = min(self.stopping_since, now)
+        self.nudge_at = min(self.nudge_at, now + nudge_in_seconds)
+
+    def finish(self, error: BaseException | None) -> None:
+        self.error, self.is_over = error, True
+        self.events.put(None)
+
+    def member_error(self, postscript: str = "") -> MemberError | None:
+        """Report each different traceback once."""
+        groups: dict[str, list[Failed]] = {}
+        for failure in sorted(self.failures, key=lambda failure: failure.rank):
+            if not failure.is_interrupt:
+                groups.setdefault(failure.traceback, []).append(failure)
+        if not groups:
+            return None
+        reports = [
+            f"rank{'s' * (len(group) > 1)} {spell_ranks([f.rank for f in group])} of "
+            f"{group[0].size} failed:\n{text}"
+            for text, group in list(groups.items())[:_MOST_TRACEBACKS]
+        ]
+        first = next(iter(groups.values()))[0]
+        return MemberError("\n\n".join(filter(None, [*reports, postscript])), first.rank)
+
+    def verdict(self) -> BaseException | None:
+        """The error, once every member is done."""
+        errors = [failure for failure in self.failures if not failure.is_interrupt]
+        if errors and all(failure.refusal for failure in errors):
+            return min(errors, key=lambda failure: failure.rank).refusal
+        if errors:
+            return self.member_error()
+        if self.failures:
+            return CancelledError(f"the members were interrupted {self.failures[0].traceback}")
+        return next(iter(self.done.values())).verdict

@@ -1,0 +1,199 @@
+"""What is known of a running job, and the resizes that people outside it wait for."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .. import _checks, _launch
+from .._errors import Error, from_code
+from .._history import Change, History, RawChange, Spell
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from .channel import Request
+
+_SAMPLE_SECONDS = 0.2  # over which CPU use is measured
+
+
+class Position(NamedTuple):
+    loop: str | None = None
+    step: int = 0
+    steps: int | None = None
+    spell: Spell | None = None  # of a loop that is running
+
+
+class View(NamedTuple):
+    generation: int = -1
+    size: int = 0
+    processes: tuple[tuple[int, str, int, str, int], ...] = ()  # as job.processes()
+    history: tuple[RawChange, ...] = ()
+    spells: tuple[Spell, ...] = ()
+
+
+class Refusal(NamedTuple):
+    size: int
+    code: int
+    text: str
+
+
+Report = Position | View | Refusal
+
+
+class Wish:
+    def __init__(self, size: int, listener: Any = None) -> None:
+        self.size = size
+        self.listener = listener  # the asker's own
+        self.outcome: Future[Change | None] = Future()  # None: the job had that size
+        self.passed_on: object = None  # the occasion on which it last was
+
+
+def _usage(pids: list[int]) -> dict[int, tuple[float, int]]:
+    """Each living process's CPU use in percent of a core, and its resident bytes."""
+    import psutil
+
+    watched, usage = [], {}
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            watched.append(psutil.Process(pid))
+            watched[-1].cpu_percent()
+    time.sleep(_SAMPLE_SECONDS)
+    for process in watched:
+        with contextlib.suppress(psutil.Error):
+            usage[process.pid] = process.cpu_percent(), process.memory_info().rss
+    return usage
+
+
+class Board:
+    """Any thread may use it. Wishes are granted one by one, in order."""
+
+    def __init__(self, on_wish: Callable[[], object] = lambda: None) -> None:
+        self.name = ""
+        self.view, self.position = View(), Position()
+        self._on_wish = on_wish
+        self._started = time.monotonic()
+        self._wishes: collections.deque[Wish] = collections.deque()
+        self._ended: str | None = None
+        self._lock = threading.RLock()
+        self._answering = threading.Condition(self._lock)
+        self._unanswered = 0  # clients in the middle of a resize
+
+    def hear(self, report: Report) -> None:
+        if isinstance(report, Position):
+            self.position = report
+            return
+        with self._lock:
+            if isinstance(report, View):
+                self.view = report
+            wish = self.first_wish()
+            if wish is None or wish.passed_on is None or wish.size != report.size:
+                return
+            if isinstance(report, Refusal):
+                self.answer(wish, from_code(report.code, report.text))
+            else:
+                self.answer(wish, Change(*report.history[-1]) if report.history else None)
+
+    def ask(self, size: int, listener: Any = None) -> Wish:
+        wish = Wish(size, listener)
+        with self._lock:
+            self._wishes.append(wish)
+            if self._ended:
+                self.end(self._ended)
+        self._on_wish()
+        return wish
+
+    def first_wish(self) -> Wish | None:
+        with self._lock:
+            return self._wishes[0] if self._wishes else None
+
+    def take_wish(self, occasion: object = None) -> tuple[int, int] | None:
+        """Return a generation and the size wanted, once for each generation and occasion."""
+        with self._lock:
+            while (wish := self.first_wish()) and wish.size == self.view.size:
+                self.answer(wish, None)
+            generation = self.view.generation
+            if wish is None or generation < 0 or wish.passed_on == (generation, occasion):
+                return None
+            wish.passed_on = generation, occasion
+            return generation, wish.size
+
+    def answer(self, wish: Wish, outcome: Change | BaseException | None) -> None:
+        with self._lock:
+            if wish not in self._wishes:
+                return
+            self._wishes.remove(wish)
+        if isinstance(outcome, BaseException):
+            wish.outcome.set_exception(outcome)
+        else:
+            wish.outcome.set_result(outcome)
+
+    def end(self, reason: str) -> None:
+        """Refuse all wishes, now and later, and give the refusals time to leave the process."""
+        with self._lock:
+            is_news, self._ended = self._ended is None, reason
+            while wish := self.first_wish():
+                self.answer(wish, Error(f"the resize to {wish.size} came too late: {reason}"))
+            if is_news:
+                self._answering.wait_for(lambda: self._unanswered == 0, 1.0)
+
+    def history(self) -> History:
+        view, running = self.view, self.position.spell
+        return History(view.history, [*view.spells, *([running] if running else [])])
+
+    def count_cores(self) -> int:
+        return _launch.count_cores() * max(len({row[3] for row in self.view.processes}), 1)
+
+    def status(self, with_usage: bool = True) -> dict[str, Any]:
+        """Describe the job as ``dpm status --json`` does."""
+        view, position, here = self.view, self.position, socket.gethostname()
+        pids = [pid for _, _, _, host, pid in view.processes if host == here]
+        usage = _usage(pids) if with_usage else {}
+        members = []
+        for id_, name, rank, host, pid in sorted(view.processes, key=lambda p: (p[2] < 0, p[2])):
+            cpu, memory = usage.get(pid, (None, None)) if host == here else (None, None)
+            members.append(
+                {"id": id_, "name": name, "rank": rank if rank >= 0 else None}
+                | {"state": "active" if rank >= 0 else "parked", "host": host, "pid": pid}
+                | {"cpu_percent": cpu, "memory_bytes": memory}
+            )
+        return {
+            "name": self.name,
+            "host": here,
+            "pid": os.getpid(),
+            "seconds": time.monotonic() - self._started,
+            "cores": self.count_cores(),
+            "size": view.size,
+            "loop": position.loop,
+            "step": position.step if position.loop is not None else None,
+            "steps": position.steps,
+            "members": members,
+            "history": [Change(*change)._asdict() for change in view.history],
+        }
+
+    def serve(self, connection: Connection[Any, Any], request: Request) -> None:
+        """Answer one of the shell's requests."""
+        from .channel import send_json
+
+        with connection:
+            if request["ask"] == "status":
+                send_json(connection, {"answer": self.status(request["with_usage"])})
+                return
+            with self._lock:
+                self._unanswered += 1
+            try:
+                change = self.ask(_checks.integer(request["size"], "the size", 1)).outcome.result()
+                send_json(connection, {"answer": change})
+            except Exception as error:
+                send_json(connection, {"error": str(error)})
+            finally:
+                with self._lock:
+                    self._unanswered -= 1
+                    self._answering.notify_all()

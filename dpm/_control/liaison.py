@@ -1,0 +1,124 @@
+"""Between a job's members and its board.
+
+One member, the world's asker, is the liaison: between steps it reports, and passes wishes on as
+requests. The board of a named run is in the owner, which is the liaison itself unless it is parked.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from typing import TYPE_CHECKING, Protocol
+
+from .board import Board, Position, Refusal, Report, View
+
+if TYPE_CHECKING:
+    from .. import _core
+    from .._history import Change
+    from .._loops import Loops
+    from .._store import Store
+
+_REPORT_SECONDS = 0.1
+
+
+class Link(Protocol):
+    def report(self, report: Report) -> None: ...
+
+    def take_wish(self) -> tuple[int, int] | None:
+        """A generation, and the size wanted in it."""
+
+
+class NoteLink:
+    """To the board in a parked owner."""
+
+    def __init__(self, job: _core.Job) -> None:
+        self._job = job
+
+    def report(self, report: Report) -> None:
+        self._job.send_note(pickle.dumps(report))
+
+    def take_wish(self) -> tuple[int, int] | None:
+        note = self._job.take_note()
+        return pickle.loads(note) if note else None
+
+
+class Office:
+    """The owner's part in a named run: the board, its server and its name."""
+
+    def __init__(self, name: str, must_match: bool) -> None:
+        from .channel import Server  # newcomers need not load these
+        from .registry import Registration
+
+        self._board = Board()
+        self.report, self.take_wish = self._board.hear, self._board.take_wish
+        self._server = Server(self._board.serve)
+        try:
+            self._registration = Registration(name, self._server.address, must_match)
+        except BaseException:
+            self._server.close()
+            raise
+        self._board.name = self._registration.name
+
+    def wait_parked(self, job: _core.Job) -> None:
+        """Relay between the board and the liaison, and sleep for a moment."""
+        if wish := self.take_wish():
+            job.send_note(pickle.dumps(wish))
+        job.wait(_REPORT_SECONDS)
+        while note := job.take_note():
+            self.report(pickle.loads(note))
+
+    def close(self) -> None:
+        self._registration.close()
+        self._server.close()
+        self._board.end("the job has ended")
+
+
+class Liaison:
+    """An observer of the loops."""
+
+    def __init__(self, job: _core.Job, link: Link) -> None:
+        self._job = job
+        self._link = link
+        self._position = Position()
+        self._reported_at = 0.0
+        self._process_count = self._wanted = 0
+
+    def enter(self, store: Store, loops: Loops) -> None:
+        self._store, self._loops = store, loops
+        self._job.take_reply()  # to a wish that has been passed on again since
+        if store.left_loop is None:  # otherwise the pause is not over
+            self.report_view()
+
+    def report_view(self) -> None:
+        job, store = self._job, self._store
+        self._process_count = job.process_count
+        processes, history = tuple(job.processes()), tuple(store.history)
+        self._link.report(View(job.generation, job.size, processes, history, tuple(store.spells)))
+
+    def _report_step(self, step: int) -> None:
+        self._reported_at = time.monotonic()
+        spell = next(iter(self._loops.running_spell()), None)
+        self._link.report(self._position._replace(step=step, spell=spell))
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        self._position = Position(name, step, count)
+        self.report_view()
+        self._report_step(step)
+
+    def update(self, step: int, flags: int) -> None:
+        job = self._job
+        if reply := job.take_reply():
+            self._link.report(Refusal(self._wanted, *reply))
+        while wish := self._link.take_wish():
+            if wish[0] == job.generation:
+                self._wanted = wish[1]
+                job.pass_on_request(wish[1])
+        if job.process_count != self._process_count:
+            self.report_view()
+        if time.monotonic() - self._reported_at > _REPORT_SECONDS:
+            self._report_step(step)
+
+    def close(self, step: int, resumes: bool) -> None:
+        if not resumes:
+            self._report_step(step)
+            self.report_view()

@@ -1,0 +1,153 @@
+"""The names of running jobs: one private file each, with the job's address and key."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import socket
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._errors import UsageError, refusal
+from .channel import Address, remove_socket
+
+_NAME = re.compile(r"\w[\w.+-]{0,63}")
+_SUFFIX = ".job"
+_HEARTBEAT_SECONDS = 20.0
+_SILENCE_SECONDS = 180.0  # after which a job on another host counts as dead
+
+
+class Record(NamedTuple):
+    name: str
+    pid: int
+    birth: str  # tells the process from a later one with its pid
+    address: Address
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise refusal(TypeError(f"name must be a string, not {name!r}"))
+    if not _NAME.fullmatch(name):
+        raise refusal(
+            ValueError(
+                f"a job's name has up to 64 letters, digits or _.+- and does not start with any "
+                f"of .+-, but this one is {name!r}"
+            )
+        )
+    return name
+
+
+def name_from(text: str) -> str:
+    return re.sub(r"[^\w.+-]", "_", text).lstrip(".+-")[:56] or "job"
+
+
+def _folder() -> Path:
+    path = Path(os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm"))
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        facts = path.stat()
+    except OSError as error:
+        raise UsageError(f"cannot keep the names of jobs ({error}); set DPM_DIR") from None
+    if facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
+        raise UsageError(
+            f"{path} holds the keys of jobs, so it must be yours and nobody else may write to it: "
+            f"chmod 700 it, or set DPM_DIR"
+        )
+    return path
+
+
+def _birth(pid: int) -> str | None:
+    try:
+        state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else rest[18]  # the start, in ticks since the boot
+
+
+def _read(path: Path) -> Record | None:
+    """Return a living job's record, and clean up after a dead one."""
+    try:
+        facts, silence = json.loads(path.read_text()), time.time() - path.stat().st_mtime
+        record = Record(path.stem, facts["pid"], facts["birth"], Address(**facts["address"]))
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+    is_here = record.address.host == socket.gethostname()
+    if _birth(record.pid) == record.birth if is_here else silence < _SILENCE_SECONDS:
+        return record
+    path.unlink(missing_ok=True)
+    if is_here:
+        remove_socket(record.address.path)
+    return None
+
+
+def records() -> list[Record]:
+    return [record for path in sorted(_folder().glob(f"*{_SUFFIX}")) if (record := _read(path))]
+
+
+def find(name: str) -> Record:
+    known = {record.name: record for record in records()}
+    if name not in known:
+        others = f"Known jobs: {', '.join(known)}" if known else "No job is running"
+        raise ValueError(f"there is no job named {name!r}. {others}")
+    return known[name]
+
+
+def require_free(name: str) -> None:
+    path = _folder() / (name + _SUFFIX)
+    if record := _read(path):
+        raise ValueError(
+            f"the name {name!r} is in use by process {record.pid} on {record.address.host}; "
+            "choose another"
+        )
+    if path.exists():
+        raise ValueError(f"the name {name!r} is taken by {path}, which dpm cannot read")
+
+
+class Registration:
+    """Holds a name, or unless it ``must_match`` the first free one that starts with it."""
+
+    def __init__(self, name: str, address: Address, must_match: bool) -> None:
+        facts = {"pid": os.getpid(), "birth": _birth(os.getpid()), "address": address._asdict()}
+        self._text = json.dumps(facts)
+        for number in itertools.count(1):
+            self.name = name if number == 1 else f"{name}-{number}"
+            self._path = _folder() / (self.name + _SUFFIX)
+            _read(self._path)
+            if self._claim():
+                break
+            if must_match:
+                require_free(name)
+                raise ValueError(f"the name {name!r} was in use a moment ago; try again")
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="dpm heartbeat", daemon=True)
+        self._thread.start()
+
+    def _claim(self) -> bool:
+        """The file appears whole or not at all, with mode 0600."""
+        with tempfile.NamedTemporaryFile("w", dir=self._path.parent) as draft:
+            draft.write(self._text)
+            draft.flush()
+            try:
+                os.link(draft.name, self._path)
+            except FileExistsError:
+                return False
+        return True
+
+    def _beat(self) -> None:
+        while not self._closing.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                if not self._claim():  # another host may have taken a stalled job for dead
+                    os.utime(self._path)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        with contextlib.suppress(OSError):
+            if self._path.read_text() == self._text:
+                self._path.unlink()

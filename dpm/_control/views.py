@@ -1,0 +1,84 @@
+"""A job's status as text and as HTML."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+from .._history import Change, describe
+
+Status = dict[str, Any]
+
+_MEMBER_COLUMNS = ("rank", "name", "state", "host", "pid", "CPU", "memory")
+_CHANGES_SHOWN = 10
+
+
+def _printable(value: object) -> str:
+    """A terminal would obey the control characters in a loop's name."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [[column.upper() for column in columns], *([*map(_printable, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(int(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def position(status: Status) -> str:
+    if status["loop"] is None:
+        return "-"
+    total = "" if status["steps"] is None else f"/{status['steps']}"
+    return f"{status['loop']} {status['step']}{total}"
+
+
+def count_parked(status: Status) -> int:
+    return sum(member["state"] == "parked" for member in status["members"])
+
+
+def _summary(status: Status) -> str:
+    parts = [plural(status["size"], "member"), f"{count_parked(status)} parked"]
+    parts += [f"at {position(status)}"] * (status["loop"] is not None)
+    return ", ".join([*parts, f"up {duration(status['seconds'])}"])
+
+
+def _member_rows(status: Status) -> list[list[object]]:
+    return [
+        [
+            "-" if member["rank"] is None else member["rank"],
+            *(member[key] for key in ("name", "state", "host", "pid")),
+            "-" if member["cpu_percent"] is None else f"{member['cpu_percent']:.0f}%",
+            "-" if member["memory_bytes"] is None else f"{member['memory_bytes'] / 1e6:,.0f} MB",
+        ]
+        for member in status["members"]
+    ]
+
+
+def as_text(status: Status) -> str:
+    changes = [describe(Change(**change)) for change in status["history"][-_CHANGES_SHOWN:]]
+    parts = [_printable(f"{status['name']}: {_summary(status)}")]
+    parts += [table(_MEMBER_COLUMNS, _member_rows(status)), "\n".join(changes)]
+    return "\n\n".join(filter(None, parts))
+
+
+def as_html(status: Status) -> str:
+    def row(tag: str, cells: Sequence[object], style: str = "") -> str:
+        inner = "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells)
+        return f"<tr{style}>{inner}</tr>"
+
+    rows = [
+        row("td", cells, ' style="opacity:0.55"' * ("parked" in cells[2:3]))
+        for cells in _member_rows(status)
+    ]
+    return (
+        f"<div><b>{html.escape(status['name'])}</b>: {html.escape(_summary(status))}"
+        f"<table style='margin-left:0'><thead>{row('th', _MEMBER_COLUMNS)}</thead>"
+        f"<tbody>{''.join(rows)}</tbody></table></div>"
+    )

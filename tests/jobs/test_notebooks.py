@@ -1,0 +1,135 @@
+"""The notebooks and the magic, in a real Jupyter kernel."""
+
+import os
+import signal
+
+import nbformat
+import pytest
+from jupyter_client import KernelManager
+from nbclient import NotebookClient
+from support import ROOT, all_gone
+
+
+@pytest.fixture
+def manager(here, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(here.folder / "jupyter"))
+    return KernelManager(transport="ipc", ip=str(here.folder / "k"))
+
+
+def texts_of(outputs):
+    parts = (o.get("text") or o.get("data", {}).get("text/plain", "") + "\n" for o in outputs)
+    return "".join(parts)
+
+
+@pytest.mark.parametrize(
+    ("name", "pictures", "phrases"),
+    [
+        ("1-tour", 2, ["[0-1] hello from 2 members", "[3] array([ 90., 100., 110.])", "660.0"]),
+        ("2-live-resize", 2, ["main: step 8,000 of 8,000 on "]),
+        ("3-protocols", 0, ["[0,2] {'atmosphere': 2, 'coupler': 3}", "[2] {1: array([2]), 2: "]),
+    ],
+)
+def test_each_notebook_runs(manager, name, pictures, phrases):
+    assert len(list(ROOT.glob("notebooks/*.ipynb"))) == 3
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
+    NotebookClient(notebook, timeout=100, km=manager).execute(cleanup_kc=True)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == pictures
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+    assert [phrase for phrase in phrases if phrase not in texts_of(outputs)] == []
+
+
+class Kernel:
+    def __init__(self, manager):
+        self.manager = manager
+        manager.start_kernel()
+        self.client = manager.blocking_client()
+        self.client.start_channels()
+        self.start_cluster()
+
+    def start_cluster(self):
+        self.client.wait_for_ready(60)
+        self.run("import dpm\n%load_ext dpm\ncluster = dpm.Cluster(2)")
+        self.pids = eval(self.run("cluster.run(lambda world: [m.pid for m in world.members])"))
+
+    def run(self, code, interrupt_at=(), cell_id=None):
+        """Return all that the cell shows. Interrupt as each of those phrases appears."""
+        request = self.client.session.msg(
+            "execute_request",
+            {"code": code, "silent": False, "stop_on_error": False},
+            metadata={"cellId": cell_id},
+        )
+        self.client.shell_channel.send(request)
+        self.outputs, shown, awaited = [], "", list(interrupt_at)
+        while True:
+            message = self.client.get_iopub_msg(timeout=60)
+            content = message["content"]
+            if message["parent_header"].get("msg_id") != request["header"]["msg_id"]:
+                continue
+            if content.get("execution_state") == "idle":
+                assert not awaited, shown
+                return shown
+            if "traceback" in content:
+                shown += "\n".join(content["traceback"])
+            elif "text" in content or "data" in content:
+                self.outputs.append(content)
+                shown += texts_of([content])
+            if awaited and awaited[0] in shown:
+                awaited.pop(0)
+                self.manager.interrupt_kernel()
+
+
+@pytest.fixture
+def kernel(manager):
+    try:
+        made = Kernel(manager)
+        yield made
+        made.client.stop_channels()
+    finally:
+        manager.shutdown_kernel(now=True)
+
+
+def test_cells_show_values_figures_and_their_own_lines(kernel):
+    kernel.run("def halve(n):\n    return 1 / n\n\nclass Page:\n    _repr_html_ = lambda s: '<i>'")
+    said = kernel.run("%%dpm\nrank = world.rank\nhalve(rank)")
+    assert "rank 0 of 2 failed" in said and "site-packages" not in said
+    assert "Cell In[4], line 3" in said and "halve(rank)" in said
+    assert "Cell In[3], line 2, in halve" in said and "return 1 / n" in said
+
+    kernel.run("def halve(n):\n    return n / 2")
+    assert kernel.run("%%dpm --ranks 1\nhalve(rank)") == "[1] 0.5\n"
+    kernel.run("%%dpm\nPage()")
+    assert kernel.outputs[-1]["data"]["text/html"] == "<i>"
+    kernel.run("%%dpm\nimport matplotlib.pyplot as plt\nplt.plot([1]); plt.show(); plt.figure()")
+    assert sum("image/png" in output.get("data", {}) for output in kernel.outputs) == 2
+
+    kernel.run("%%dpm --setup\nprint('old')", cell_id="edited")
+    kernel.run("%%dpm --setup\nprint('new')", cell_id="edited")
+    assert kernel.run("cluster.resize(1)") == "[0] new\n"
+
+    kernel.run("cluster.submit(lambda world: [*world.steps(5, name='<b>')]).result();")
+    bar = kernel.outputs[-1]["data"]["text/html"]
+    assert 'value="5" max="5"' in bar and "&lt;b&gt;" in bar and "<b>" not in bar
+
+
+def test_the_first_interrupt_keeps_the_members_and_the_second_restarts_them(kernel):
+    cell = "%%dpm\nfor step in world.steps():\n    step == 0 and print('looping')"
+    said = kernel.run(cell, interrupt_at=["looping"])
+    assert "KeyboardInterrupt: dpm: the members were interrupted before step" in said
+    assert eval(kernel.run("cluster['step']")) == [int(said.split()[-1]) - 1] * 2
+
+    cell = "%%dpm\nprint('stuck'); world.comm.recv()"
+    said = kernel.run(cell, interrupt_at=["stuck", "A second interrupt"])
+    assert "namespace, set-up code and declared data were lost" in said
+    assert all_gone(kernel.pids, within=0)
+    assert kernel.run("%%dpm\n'step' in globals()") == "[0-1] False\n"
+
+
+def test_restarting_or_killing_the_kernel_leaves_no_process(kernel):
+    kernel.run("future = cluster.submit(lambda world: world.comm.recv())")
+    kernel.manager.restart_kernel()
+    assert all_gone(kernel.pids)
+    kernel.start_cluster()
+    os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
+    assert all_gone(kernel.pids)
