@@ -49,7 +49,7 @@ def _bar_bundle(position: Position, view: View, changes: list[Change]) -> Bundle
             f" (from {change.old_size} at step {change.step:,}, paused {change.pause * 1e3:.1f} ms)"
         )
     extent = f' value="{position.step}" max="{position.steps}"' if position.steps else ""
-    bar = f'<progress{extent} style="width:16em;vertical-align:middle"></progress>'
+    bar = f'<progress{extent} style="width:10em;vertical-align:middle"></progress>'
     return {"text/plain": text, "text/html": f"<div>{bar} {html.escape(text)}</div>"}
 
 

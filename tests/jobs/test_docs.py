@@ -12,4 +12,5 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_each_python_sample_runs(launcher, name):
-    assert launcher.python(SAMPLES[name]).stderr == ""
+    ranks = None if "dpm.Cluster(" in SAMPLES[name] else 2
+    assert launcher.python(SAMPLES[name], n=ranks).stderr == ""

@@ -26,7 +26,7 @@ def texts_of(outputs):
     ("name", "pictures", "phrases"),
     [
         ("1-tour", 2, ["[0-1] hello from 2 members", "[3] array([ 90., 100., 110.])", "660.0"]),
-        ("2-live-resize", 2, ["main: step 8,000 of 8,000 on "]),
+        ("2-live-resize", 2, ["main: step 3,000 of 3,000 on "]),
         ("3-protocols", 0, ["[0,2] {'atmosphere': 2, 'coupler': 3}", "[2] {1: array([2]), 2: "]),
     ],
 )
