@@ -163,22 +163,22 @@ class Crew:
     def _read_peer(self, peer: Peer) -> bool:
         """Output comes before the message that was sent after it, but after a new rank."""
         texts, has_message = self._read_texts(peer)
-        message = None
+        messages = []
         if has_message:
             try:
-                message = pickle.loads(peer.connections["messages"].recv_bytes())
+                messages = pickle.loads(peer.connections["messages"].recv_bytes())
             except (EOFError, OSError):
                 self._drop(peer, "messages")
                 self._drop(peer, "signals")
                 del self._peers[peer.host, peer.pid]
                 self.dead += [peer] * (not peer.has_said_bye)
-            if isinstance(message, Entered):
-                peer.rank, message = message.rank, None
-            elif isinstance(message, Bye):
-                peer.has_said_bye, message = True, None
             if texts:
                 texts += self._read_texts(peer)[0]
-        for item in [*texts, message] if message is not None else texts:
+        for message in messages:
+            if isinstance(message, Entered):
+                peer.rank = message.rank
+            peer.has_said_bye |= isinstance(message, Bye)
+        for item in (*texts, *messages):
             self._hear(peer, item)
         return has_message
 

@@ -7,10 +7,12 @@ import contextlib
 import faulthandler
 import os
 import pickle
+import select
 import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -23,9 +25,11 @@ from .messages import ROLES, Bye, Command, Stop, Wanted
 
 if TYPE_CHECKING:
     from .. import _core
+    from .._control.board import Report
     from .._history import Change
     from .._watchdog import Watchdog
 
+_ALERT_SECONDS = 2e-3  # before sleeping: commands come in bursts, and waking a core is slow
 # These work on the user's communicator, which is replaced after a stop.
 _INTERRUPTIBLE = {"dpm._exchange", "dpm._exchanger", "dpm._rollup", "dpm._clock"}
 
@@ -56,6 +60,7 @@ class Line:
         self._stop: Stop | None = None
         self._wanted: Wanted | None = None
         self._has_raised = False
+        self._held: list[Any] = []
         self.is_in_loop: Callable[[], bool] = lambda: False
 
         who = {"ask": "join", "launch": launch, "host": socket.gethostname(), "pid": os.getpid()}
@@ -67,6 +72,8 @@ class Line:
             os.dup2(connection.fileno(), stream.fileno())
             connection.close()
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        self._poller = select.poll()
+        self._poller.register(self._messages, select.POLLIN)
         faulthandler.enable()
         signal.signal(signal.SIGINT, self._on_signal)
         atexit.register(self._say_bye, os.getpid())
@@ -77,12 +84,20 @@ class Line:
             with contextlib.suppress(OSError):
                 self.send(Bye())
 
-    def send(self, message: Any) -> None:
-        pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    def hold(self, message: Any) -> None:
+        """Send it along with the next, so that the cluster need not wake for it."""
+        self._held.append(message)
+
+    def send(self, *messages: Any) -> None:
         with self._sending:
-            self._messages.send_bytes(pickled)
+            held, self._held = self._held, []
+            if held or messages:
+                self._messages.send_bytes(pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL))
 
     def receive(self) -> Command:
+        alert_until = time.monotonic() + _ALERT_SECONDS
+        while not self._poller.poll(0) and time.monotonic() < alert_until:
+            os.sched_yield()
         try:
             command: Command = pickle.loads(self._messages.recv_bytes())
         except (EOFError, OSError):
@@ -125,7 +140,8 @@ class Line:
 
     # ---- As a link ----
 
-    report = send
+    def report(self, report: Report) -> None:
+        self.send(report)
 
     def take_wish(self) -> tuple[int, int] | None:
         wanted = self._wanted

@@ -150,7 +150,7 @@ class Member(Participant):
         elif isinstance(work, Put):
             namespace.put(work)
         elif isinstance(work, Get):
-            self._line.send(Value(entry.rank, namespace.get(work.name)))
+            self._line.hold(Value(entry.rank, namespace.get(work.name)))
         elif isinstance(work, (Cell, Call)):
             displays.publish = self._show if work.is_rich else None
             try:
@@ -192,7 +192,7 @@ class Member(Participant):
         _current.world = world = World(entry, loops, self._job_cache, None, agenda.origin)
         value = _swaps.call_function(fn, world, *map(_program.read_only, args))
         if entry.rank == 0:
-            self._line.send(Value(0, importer.pack("the result", value)))
+            self._line.hold(Value(0, importer.pack("the result", value)))
 
     def _resize(self, entry: Entry, loops: Loops, size: int | None) -> None:
         """A loop of one step makes the change, and records it as any other."""
@@ -244,7 +244,9 @@ class Member(Participant):
         has_plans = self._job.resume(stopped)
         entry.limit_sizes()
         agenda.command = Command(command.number, Resize(None)) if has_plans else None
-        if not has_plans:
+        if has_plans:
+            self._line.send()  # this member may be about to leave
+        else:
             verdict = ending.verdict if isinstance(ending.verdict, UsageError) else None
             self._line.send(messages.Done(entry.size, verdict))
 
