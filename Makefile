@@ -2,7 +2,7 @@
 RUN = scripts/with-env
 MPIEXEC = $(RUN) mpiexec --oversubscribe
 
-.PHONY: demo test lint bench soak clean
+.PHONY: demo test lint bench soak chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -23,6 +23,11 @@ bench:
 SEED = 1
 soak:
 	$(MPIEXEC) -n 2 python tests/soak.py 300 $(SEED)
+
+# Kills a random process in each of RUNS runs.
+RUNS = 100
+chaos:
+	$(RUN) python tests/chaos.py $(RUNS) $(SEED)
 
 clean:
 	rm -rf .env build dist *.egg-info heat.png

@@ -86,15 +86,23 @@ def check_halo(name: str, spec: Spec, size: int) -> None:
 class Block:
     """One member's part of an array. It outlives the entry; its handles do not."""
 
-    def __init__(self, spec: Spec, size: int, rank: int) -> None:
+    def __init__(
+        self, spec: Spec, size: int, rank: int, padded: NDArray[Any] | None = None
+    ) -> None:
         self.spec = spec
         self.start, self.stop = _core.block(spec.length, size, rank)
         end = self.stop - self.start + spec.halo
-        self.padded: NDArray[Any] = np.empty(spec.with_rows(end + spec.halo), spec.dtype)
+        shape = spec.with_rows(end + spec.halo)
+        self.padded: NDArray[Any] = np.empty(shape, spec.dtype) if padded is None else padded
         self.local = self.padded[spec.rows(spec.halo, end)]
-        if spec.halo:
+        if spec.halo and padded is None:
             zero = np.zeros((), spec.dtype)
             self.padded[spec.rows(0, spec.halo)] = self.padded[spec.rows(end, None)] = zero
+
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        """Return a view of those global rows, which may be ghost rows."""
+        first = self.start - self.spec.halo
+        return self.padded[self.spec.rows(start - first, stop - first)]
 
     def fill(self, name: str, values: Any, rank: int) -> None:
         if np.shape(values) != self.local.shape:
@@ -202,7 +210,8 @@ def declare(entry: Entry, name: Any, layout: tuple[Any, ...], init: Any) -> Arra
         try:
             spec, known = parse_spec(name, *layout), store.blocks[name].spec
             if spec != known:
-                raise ValueError(f"array {name!r} was declared as ({known}), but now as ({spec})")
+                problem = f"array {name!r} was declared as ({known}), but now as ({spec})"
+                raise (entry.explain_mismatch or ValueError)(problem)
         except (TypeError, ValueError) as error:
             raise refusal(error) from None
         return entry.handle(Array, name)

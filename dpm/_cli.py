@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import _keeper, _launch, _settings
+from . import _launch
 from ._control import channel, registry, views
 from ._errors import Error
 from ._history import Change, describe
+from ._recovery.supervisor import supervise
 
 _PACKAGE = Path(__file__).absolute().parent
 _PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
@@ -50,13 +51,6 @@ def _status_of(record: registry.Record, with_usage: bool = False) -> views.Statu
     return status
 
 
-def _launch_script(count: int, words: list[str], options: _launch.RunOptions) -> int:
-    command = _launch.launch_command(count, [sys.executable, *words])
-    environment = _launch.launch_environment() | options.as_environment()
-    environment.setdefault("PYTHONUNBUFFERED", "1")  # the launcher's pipes would hold output back
-    return _keeper.keep(command, environment, _settings.grace_seconds())
-
-
 def _run(options: argparse.Namespace) -> int:
     words = options.script[options.script[:1] == ["--"] :]
     if not words:
@@ -69,14 +63,21 @@ def _run(options: argparse.Namespace) -> int:
     if options.listen:
         os.environ["DPM_LISTEN"] = options.listen
     script_name = registry.name_from(Path(words[0]).stem)
-    return _launch_script(
-        options.n, words, _launch.RunOptions(options.name, script_name, options.reserve)
-    )
+    told = _launch.RunOptions(options.name, script_name, options.reserve)
+    if options.recover:
+        return supervise(options.n, words, told, options.relaunches)
+    return _launch.run_in_foreground(options.n, [sys.executable, *words], told).status
 
 
 def _demo(options: argparse.Namespace) -> int:
-    start = _launch.python_command("dpm._demo")
-    return _launch_script(2, start[start.index(sys.executable) + 1 :], _launch.RunOptions())
+    program = _launch.python_command("dpm._demo")
+    return _launch.run_in_foreground(2, program, _launch.RunOptions()).status
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from ._doctor import examine
+
+    return examine()
 
 
 def _ps(options: argparse.Namespace) -> int:
@@ -138,6 +139,14 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
     run.add_argument("--name", help="the job's name (default: from the script)")
     run.add_argument("--listen", metavar="HOST[:PORT]", help="take requests by TCP too")
+    run.add_argument("--recover", action="store_true", help="go on when a process dies")
+    run.add_argument(
+        "--relaunches",
+        type=_at_least(0),
+        default=3,
+        metavar="K",
+        help="at most, with --recover (default 3)",
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     command("ps", _ps, "list your running jobs")
     status = command("status", _status, "show a job's members, progress and resizes")
@@ -147,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     resize.add_argument("name")
     resize.add_argument("size", type=_at_least(1))
     command("demo", _demo, "resize a small heat solver while it runs")
+    command("doctor", _doctor, "try what dpm needs of this MPI, and say what to mend")
     config = command("config", _config, "print the flags that mpicc needs for dpm.h")
     config.add_argument("--cflags", action="store_true", help="the flags for compiling")
     config.add_argument("--libs", action="store_true", help="the flags for linking")

@@ -44,6 +44,8 @@ class Entry:
         self._handles: dict[tuple[object, str], Any] = {}
         self.is_setting_up = False  # in a cluster's set-up code, which must not resize
         self.stale_advice = "the function is entered again, and must ask the new world for it"
+        # Until a resumed run is back in its loop, a mismatch is the checkpoint's.
+        self.explain_mismatch: Callable[[str], Exception] | None = None
         self.limit_sizes()
 
     def limit_sizes(self) -> None:

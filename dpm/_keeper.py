@@ -6,22 +6,24 @@ is gone. So that it starts quickly, it needs nothing of dpm.
 
 import contextlib
 import ctypes
+import math
 import os
+import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_LOOK_SECONDS = 0.25
 _LAUNCHER_SECONDS = 3.0  # for the launcher to end its job, before all is killed
-_HANDLED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD}
+_FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+class Ending(NamedTuple):
+    status: int  # as a shell gives it
+    signal: int | None  # the first that asked for an end
 
 
 def _descendants(pid: int, recursive: bool) -> list[Any]:
@@ -32,12 +34,12 @@ def _descendants(pid: int, recursive: bool) -> list[Any]:
     return []
 
 
-def _signal_all(processes: list[Any], number: int) -> None:
-    import psutil
-
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
+def _signal_ranks(launcher: int, number: int) -> None:
+    """Those on this host, which each lead a process group. Other children lead to other hosts."""
+    for child in _descendants(launcher, recursive=False):
+        with contextlib.suppress(OSError), open(f"/proc/{child.pid}/environ", "rb") as variables:
+            if b"PMIX_RANK=" in variables.read():
+                os.killpg(child.pid, number)
 
 
 def _kill_the_rest() -> None:
@@ -45,52 +47,77 @@ def _kill_the_rest() -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                _signal_all(_descendants(os.getpid(), recursive=True), signal.SIGKILL)
+                for process in _descendants(os.getpid(), recursive=True):
+                    with contextlib.suppress(OSError):
+                        os.kill(process.pid, signal.SIGKILL)
                 time.sleep(0.01)
 
 
-def _prepare_launcher() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    # A terminal's Ctrl-C would make mpiexec kill its ranks. It unblocks the signal for them.
-    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT})
+def _prepare_launcher(prctl: Callable[..., int]) -> None:
+    prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+    # At these from a terminal, mpiexec would kill its ranks. It unblocks them for the ranks.
+    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT, signal.SIGHUP})
+
+
+@contextlib.contextmanager
+def _hearing_signals() -> Iterator[Callable[[float], bytes]]:
+    """Gives a function that waits that long for signals, and returns their numbers."""
+    numbers = [*_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGCHLD]
+    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    heard, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(bell)
+    earlier = {number: signal.signal(number, lambda *_: None) for number in numbers}
+    try:
+        yield (
+            lambda seconds: (
+                os.read(heard, 64) if select.select([heard], [], [], seconds)[0] else b""
+            )
+        )
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(-1)
+        os.close(heard)
+        os.close(bell)
 
 
 def keep(
     command: Sequence[str],
-    environment: Mapping[str, str] | None = None,
-    grace_seconds: float = 0.0,
-    parent: int | None = None,
-) -> int:
-    """Run the launcher and return its status as a shell would. Main thread only.
+    environment: Mapping[str, str] | None,
+    grace_seconds: float,
+    is_over: Callable[[], bool],
+    look_seconds: float = 0.05,
+) -> Ending:
+    """Run the launcher until it ends, or ``is_over``. For the main thread.
 
-    A first SIGINT goes on to the ranks, which have ``grace_seconds`` to end by themselves.
+    A first SIGINT or SIGTERM goes on to the ranks, which have ``grace_seconds`` to end.
     """
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
-    launcher = subprocess.Popen(command, env=environment, preexec_fn=_prepare_launcher)
-    received = None
-    terminate_at = kill_at = float("inf")
-    while launcher.poll() is None and time.monotonic() < kill_at:
-        news = signal.sigtimedwait(_HANDLED, _LOOK_SECONDS)
-        number = news.si_signo if news and news.si_signo != signal.SIGCHLD else None
-        now = time.monotonic()
-        if number == signal.SIGINT and received is None:
-            _signal_all(_descendants(launcher.pid, recursive=False), number)
-            terminate_at = now + grace_seconds
-        elif number or (parent and os.getppid() != parent):
-            terminate_at = now
-        received = received or number
-        if now >= terminate_at and kill_at == float("inf"):
-            launcher.terminate()
-            kill_at = now + _LAUNCHER_SECONDS
-    launcher.kill()
-    status = launcher.wait()
-    _kill_the_rest()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    if received and (status != 0 or kill_at != float("inf")):
-        return 128 + received
-    return status if status >= 0 else 128 - status
+    prctl, received = ctypes.CDLL(None).prctl, None
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    terminate_at = kill_at = math.inf
+    with _hearing_signals() as listen:
+        launcher = subprocess.Popen(
+            command, env=environment, preexec_fn=lambda: _prepare_launcher(prctl)
+        )
+        while launcher.poll() is None and time.monotonic() < kill_at:
+            for number in listen(look_seconds):
+                if number == signal.SIGUSR1:
+                    launcher.send_signal(number)
+                elif number in _FOR_THE_RANKS and received is None and grace_seconds:
+                    _signal_ranks(launcher.pid, number)
+                    received, terminate_at = number, time.monotonic() + grace_seconds
+                elif number != signal.SIGCHLD:
+                    received, terminate_at = received or number, 0
+            if kill_at == math.inf and (time.monotonic() >= terminate_at or is_over()):
+                launcher.terminate()
+                kill_at = time.monotonic() + _LAUNCHER_SECONDS
+        launcher.kill()
+        status = launcher.wait()
+        _kill_the_rest()
+    if received and (kill_at < math.inf or (status != 0 and received == signal.SIGINT)):
+        return Ending(128 + received, received)
+    return Ending(status if status >= 0 else 128 - status, received)
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[2:], parent=int(sys.argv[1])))
+    sys.exit(keep(sys.argv[2:], None, 0, lambda: os.getppid() != int(sys.argv[1]), 0.25).status)

@@ -7,10 +7,11 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import _core, _mpi
+from . import _core, _keeper, _mpi, _settings
 from ._errors import SpawnError
 
 # The interpreter and the loader read these before a new process can be told anything.
@@ -29,6 +30,7 @@ class RunOptions(NamedTuple):
     name: str | None = None
     script_name: str | None = None  # for a job that has no other
     reserve: int | None = None
+    supervisor: tuple[Any, int] | None = None  # its address, and the number of the launch
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}
@@ -59,7 +61,7 @@ def python_command(module: str) -> list[str]:
     """Run ``main()`` of one of dpm's modules in an interpreter like this one."""
     early = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_EARLY_VARIABLES)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    start = f"import sys; sys.path.insert(0, sys.argv[1]); from {module} import main; main()"
+    start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     return ["/usr/bin/env", *early, sys.executable, *flags, "-c", start, home]
 
@@ -87,9 +89,11 @@ def find_launcher() -> str:
     )
 
 
-def launch_command(count: int, program: list[str], hosts: list[str] | None = None) -> list[str]:
+def launch_command(
+    count: int, program: list[str], hosts: list[str] | None = None, more: Sequence[str] = ()
+) -> list[str]:
     # An elastic job outgrows the slots and the cores that it starts with.
-    flags = ["--oversubscribe", "--bind-to", "none"]
+    flags = ["--oversubscribe", "--bind-to", "none", *more]
     flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
     flags += ["--host", ",".join(hosts)] if hosts else []
     return [find_launcher(), *flags, "-n", str(count), *program]
@@ -113,3 +117,18 @@ def launch_environment(is_local: bool = True) -> dict[str, str]:
     if _core.library()[2] >= 5:
         environment.setdefault("PMIX_MCA_gds", "hash")  # see csrc/core/defaults.c
     return environment
+
+
+def run_in_foreground(
+    count: int,
+    program: list[str],
+    options: RunOptions,
+    flags: Sequence[str] = (),
+    settings: Mapping[str, str] | None = None,
+    is_over: Callable[[], bool] = lambda: False,
+) -> _keeper.Ending:
+    """Launch a program on this process's streams, with this process as its keeper."""
+    environment = {"PYTHONUNBUFFERED": "1"}  # the launcher's pipes would hold output back
+    environment |= launch_environment() | options.as_environment() | dict(settings or {})
+    command = launch_command(count, program, more=flags)
+    return _keeper.keep(command, environment, _settings.grace_seconds(), is_over)

@@ -14,7 +14,7 @@ from ._history import Change, Spell
 from ._store import Loop
 
 _CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
-STOP = 1  # the flags that a member can raise
+STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 _ENDLESS = 2**63 - 1
 
 
@@ -34,8 +34,9 @@ class Observer(Protocol):
 class Loops:
     """The loops of one entry."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, save_every: int | None = None) -> None:
         self._entry = entry
+        self._save_every = save_every
         self.observers: Sequence[Observer] = ()
         self._used: set[str] = set()
         self._name: str | None = None  # of the latest loop, until it is finished
@@ -107,6 +108,10 @@ class Loops:
 
     def require_resumed(self) -> None:
         if (name := self._entry.store.left_loop) is not None:
+            if explain := self._entry.explain_mismatch:
+                raise explain(
+                    f"it is in the loop {name!r}, which the function did not open in turn"
+                )
             raise UsageError(
                 f"after a resize the function did not come back to the loop {name!r}. Every entry "
                 "must open the same loops in the same order, and loops cannot nest"
@@ -131,22 +136,34 @@ class Loops:
         self._name, self._holders = None, {}
         self._used.clear()
 
-    def _next_scheduled(self, name: str, step: int) -> int:
-        steps = (at for loop, at in self._entry.store.schedule if loop == name and at >= step)
+    def _next_marked(self, name: str, step: int, first: int) -> int:
+        """The first step from this one on with a scheduled resize or a checkpoint, or -1."""
+        steps = [at for loop, at in self._entry.store.schedule if loop == name and at >= step]
+        if every := self._save_every:
+            steps.append(-(-max(step, first + 1) // every) * every)
         return min(steps, default=-1)
+
+    def _begin_marked(self, name: str, step: int, first: int) -> int:
+        job = self._entry.job
+        if size := self._entry.store.schedule.pop((name, step), None):
+            job.resize(size, True)
+        saves = self._save_every and step > first and step % self._save_every == 0
+        return job.step() | (SAVE << _FLAGS_SHIFT if saves else 0)
 
     def _iterate(self, name: str, loop: Loop, stop: int) -> Iterator[int]:
         entry, job = self._entry, self._entry.job
         begin_step, first = job.step, loop.next_step
-        scheduled = self._next_scheduled(name, first)
+        marked = self._next_marked(name, first, first)
         try:
             for step in range(first, stop):
                 if not entry.ok or self._running is not loop:
                     self._refuse_stale(name)
-                if step == scheduled:
-                    scheduled = self._next_scheduled(name, step + 1)
-                    job.resize(entry.store.schedule.pop((name, step)), True)
-                if signal := begin_step():
+                if step == marked:
+                    marked = self._next_marked(name, step + 1, first)
+                    signal = self._begin_marked(name, step, first)
+                else:
+                    signal = begin_step()
+                if signal:
                     self._pause(name, step, step == first + 1, signal)
                 loop.next_step = step + 1
                 yield step

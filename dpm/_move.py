@@ -188,14 +188,7 @@ class Move:
                 raise
             self._error = error  # every process of the change has it
         bytes_moved = job.commit() + object_bytes
-        if store.left_loop is not None:
-            step, pause = (
-                store.loops[store.left_loop].next_step,
-                job.clock().now() - store.paused_at,
-            )
-            store.history.append(
-                (step, manifest.old_size, job.size, pause, bytes_moved, store.paused_at)
-            )
+        store.record_change(manifest.old_size, job.size, job.clock().now(), bytes_moved)
 
     def finish(self) -> None:
         """Unpickle the user's values, now that a failure is one member's like any other."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from . import _core
+from ._errors import MemberLost
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -62,22 +64,30 @@ def drop_strays(comm: Intracomm) -> str | None:
     return f"rank {comm.rank} never received a message from rank {source} with tag {tag}"
 
 
-def abort_at_exit() -> None:
+def abort_at_exit(status: int = 1) -> None:
     """Make this process's exit end the job, where MPI_Finalize would wait for ever."""
     from mpi4py.run import set_abort_status
 
-    set_abort_status(1)
+    set_abort_status(status)
+
+
+def tells_of_a_death(error: BaseException) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi and isinstance(error, mpi.Exception):
+        kinds = mpi.ERR_PROC_FAILED, mpi.ERR_PROC_FAILED_PENDING, mpi.ERR_REVOKED
+        return error.Get_error_class() in kinds
+    return isinstance(error, MemberLost)
 
 
 def has_threads() -> bool:
     return bool(load().Query_thread() == load().THREAD_MULTIPLE)
 
 
-def abort() -> None:
+def abort(status: int) -> None:
     """End the whole job, from any thread."""
     if has_threads():
-        load().COMM_WORLD.Abort(1)
-    os._exit(1)
+        load().COMM_WORLD.Abort(status)
+    os._exit(status)
 
 
 def large(handle: int) -> Intracomm:

@@ -8,15 +8,19 @@ import atexit
 import contextlib
 import os
 import pickle
+import signal
 import sys
+import threading
+import time
 import traceback
 from typing import Any
 
-from . import _core, _mpi
+from . import _core, _mpi, _settings
 from ._errors import printable
 
 # These tell a process who it is and where its launcher listens.
 _OWN_VARIABLES = ("OMPI_", "OPAL_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "DPM_CHOSEN_")
+_LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
 
 
@@ -54,22 +58,65 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     return kind(job, program)
 
 
-def main() -> None:
-    _mpi.check_build()
-    _core.initialize()
-    atexit.register(_core.finalize)
-    job = _core.arrive()
-    participant = problem = None
+def _answer(job: _core.Job, problem: str | None) -> None:
+    tail = printable(problem or "").encode()[-_PROBLEM_BYTES:].decode(errors="ignore")
+    job.enter(tail.rstrip() or None)
+
+
+def _give_up(job: _core.Job, turn: threading.Lock, seconds: float) -> None:
+    """Leave in good order from this thread, because the main one is stuck in an import."""
+    if not turn.acquire(blocking=False):
+        return
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    where = traceback.format_list([frame for frame in stack if "<frozen" not in frame.filename])
+    limit = f"It was not ready within {seconds:g} s; DPM_SPAWN_TIMEOUT sets this limit."
+    _answer(job, f"{limit} It was here:\n{''.join(where[-3:])}")
+    job.close()
+    _finish()
+    os._exit(0)
+
+
+def _finish() -> None:
+    """With fault tolerance, MPI_Finalize would wait for the processes that stay."""
+    if not _core.tolerates_faults():
+        _core.finalize()
+        return
+    time.sleep(_LEAVING_SECONDS)  # or the others would take this for a death
+
+
+def _get_ready(job: _core.Job, started: float) -> Any:
+    """Return the participant, or None if there is no need for one or it cannot be made."""
+    participant = problem = timer = None
+    turn = threading.Lock()  # to answer
     if greeting := job.take_greeting():
         try:
-            problem = _adopt(greeting[0])
+            problem, seconds = _adopt(greeting[0]), _settings.spawn_seconds()
+            timer = threading.Timer(
+                started + seconds - time.monotonic(), _give_up, (job, turn, seconds)
+            )
+            timer.daemon = True
+            timer.start()
             participant = None if problem else _prepare(job, greeting[1], greeting[2:])
         except BaseException:
             problem = traceback.format_exc()
-    del greeting
-    tail = printable(problem or "").encode()[-_PROBLEM_BYTES:].decode(errors="ignore")
-    job.enter(tail.rstrip() or None)
-    if participant:
-        for text in participant.take_part().warnings:
-            print(f"dpm: {text}", file=sys.stderr)
+    turn.acquire()
+    if timer:
+        timer.cancel()
+    _answer(job, problem)
+    return participant
+
+
+def main() -> None:
+    started = time.monotonic()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning is for the members
+    _mpi.check_build()
+    _core.initialize()
+    atexit.register(_finish)
+    job = _core.arrive()
+    try:
+        if participant := _get_ready(job, started):
+            for text in participant.take_part().warnings:
+                print(f"dpm: {text}", file=sys.stderr)
+    except KeyboardInterrupt:
+        os._exit(130)  # the launch processes have had it too, and report it
     job.close()

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,11 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _core, _current, _move, _mpi, _payloads, _swaps
+from ._checkpoint.saver import Saver
 from ._control.liaison import Liaison, NoteLink, Office
 from ._entry import SWALLOWED, Entry, issue_warnings
 from ._errors import (
     Abandoned,
     MemberError,
+    MemberLost,
     Unwinding,
     UsageError,
     is_refusal,
@@ -23,9 +29,12 @@ from ._errors import (
     refusal,
     users_traceback,
 )
-from ._loops import Loops, Observer
+from ._job import members_of
+from ._loops import SAVE_AND_STOP, Loops, Observer
 from ._program import Program, read_only
 from ._progress import Bar
+from ._recovery import lifeline
+from ._recovery.guard import Guard
 from ._rollup import rollup
 from ._store import Store
 from ._watchdog import Watchdog
@@ -33,6 +42,8 @@ from ._world import World
 
 _ACTIVE, _PARKED, _MOVING, _EXITED = range(4)  # dpm_state
 _SIGNAL_SECONDS = 0.5  # how often a parked process lets Python handle signals
+_INTERRUPT_SECONDS = 3.0
+_IS_SINGLETON = not {"PMIX_RANK", "PMI_RANK"} & os.environ.keys()
 
 
 @dataclass
@@ -53,6 +64,11 @@ class Ending(NamedTuple):
     verdict: BaseException | None  # why the world stopped, if it did
 
 
+def _concerns_all(error: BaseException) -> bool:
+    """Whether every caller gets the error as it is, not as a MemberError."""
+    return is_refusal(error) or type(error) is KeyboardInterrupt
+
+
 class Participant:
     def __init__(
         self, job: _core.Job, program: Program, context: Any = None, office: Office | None = None
@@ -64,7 +80,16 @@ class Participant:
         self._progress = Bar() if program.progress else None
         self._office = office
         self._liaison = Liaison(job, office or NoteLink(job)) if program.is_named else None
-        self._watchdog = Watchdog(job)
+        self._guard: Guard | None = None
+        self._lifeline = None
+        self._saver = program.checkpoints and Saver(job, program.checkpoints, self._certify)
+        on_warning = functools.partial(job.raise_flags, SAVE_AND_STOP) if self._saver else None
+        self._watchdog = Watchdog(job, on_warning)
+        if program.supervisor:
+            self._lifeline = lifeline.connect(*program.supervisor, is_launched=False)
+            self._watchdog.before_abort = functools.partial(self._lifeline.tell, status=1)
+        self._entry: Entry | None = None
+        self._interrupted_at: float | None = None  # while parked
         self._cache: dict[str, Any] = {}
         self._move: _move.Move | None = None
         self._report: Outcome | None = None  # on the one member that tells the rest
@@ -74,28 +99,69 @@ class Participant:
     def take_part(self, first: Store | None = None, size: int = 0) -> Outcome:
         """Stay until the run ends or this process exits. ``size`` is the size to start at."""
         job = self._job
+        if self._lifeline and job.protect():
+            self._guard = Guard(job, self._lifeline)
+            self._lifeline.tell(role=lifeline.PROTECTED if job.id else lifeline.FRAGILE)
         try:
             with self._watchdog:
-                if job.state == _ACTIVE and first is not None:
-                    self._start(first, size)
-                while job.state <= _MOVING:
-                    if job.state == _PARKED and self._office:
-                        self._office.wait_parked(job)
-                    elif job.state == _PARKED:
-                        job.wait(_SIGNAL_SECONDS)
-                    elif job.state == _MOVING:
-                        self._finish_change(Store(), None)
-                    else:
-                        self._enter()
+                while restart := self._survive(first, size):
+                    first, size = restart
+            if self._lifeline:
+                self._lifeline.end_run()
             outcome = Outcome(exited=True) if job.state == _EXITED else self._share_outcome()
             while (text := job.warning()) is not None:
                 self._warnings.append(text)
             job.close()
-        except BaseException:
-            _mpi.abort_at_exit()  # the others are still waiting for this process
+        except BaseException as error:
+            # The others are still waiting for this process.
+            _mpi.abort_at_exit(130 if isinstance(error, KeyboardInterrupt) else 1)
             raise
+        if self._interrupted_at is not None:
+            outcome.error = KeyboardInterrupt()
         outcome.warnings += self._warnings
         return outcome
+
+    def _survive(self, first: Store | None, size: int) -> tuple[Store, int] | None:
+        """Go on to the end, or until a death. Then return how to start again."""
+        job = self._job
+        try:
+            if job.state == _ACTIVE and first is not None:
+                self._start(first, size)
+            while job.state <= _MOVING:
+                if job.state == _PARKED:
+                    self._wait_parked()
+                elif job.state == _MOVING:
+                    self._finish_change(Store(), None)
+                else:
+                    self._enter()
+        except Exception as error:
+            if not (self._guard and self._guard.is_loss(error)):
+                raise
+            self._watchdog.loops = self._watchdog.own_failure = _current.world = None
+            self._move = self._report = self._raised = None
+            restart = self._guard.repair()  # MPI may use the entry's buffers until then
+            if self._entry:
+                self._entry.invalidate()
+            return restart
+        return None
+
+    def _wait_parked(self) -> None:
+        """After Ctrl-C, give the members a moment to end the run in good order."""
+        try:
+            if self._office:
+                self._office.wait_parked(self._job)
+            else:
+                self._job.wait(_SIGNAL_SECONDS)
+        except KeyboardInterrupt:
+            if self._interrupted_at is not None:
+                raise
+            self._interrupted_at = time.monotonic()
+        if self._interrupted_at and time.monotonic() > self._interrupted_at + _INTERRUPT_SECONDS:
+            raise KeyboardInterrupt
+
+    def _certify(self) -> None:
+        if self._guard:
+            self._guard.certify()
 
     def _start(self, store: Store, size: int) -> None:
         if size <= self._job.size:
@@ -111,6 +177,10 @@ class Participant:
     def _finish_change(self, store: Store, manifest: _move.Manifest | None) -> None:
         move = _move.Move(self._job, store, manifest)
         self._move = move if self._job.state == _ACTIVE else None
+        if self._job.state != _ACTIVE:
+            self._watchdog.rank = -1
+            if self._guard:
+                self._guard.park()
 
     def _end_with(self, shared: BaseException) -> None:
         """End the run with an error that every member has."""
@@ -127,21 +197,30 @@ class Participant:
 
     def _call(self, entry: Entry, loops: Loops) -> Any:
         self._finish_move()
+        source, entry.store.restores = entry.store.restores, None
+        if source == "checkpoint" and self._saver:
+            self._saver.resume()
+        elif source == "snapshot" and self._guard:
+            self._guard.restore()
+        if source:
+            entry.limit_sizes()
         _current.world = world = World(entry, loops, self._cache, self._context)
         return _swaps.call_function(self._program.fn, world, *self._args)
 
     def _announce(self, error: BaseException, is_first: bool) -> None:
         # One traceback is enough where one member's failure leads to the next.
-        if is_first and not is_refusal(error):
+        if is_first and not _concerns_all(error):
             job = self._job
-            sys.stderr.write(
-                f"dpm: rank {job.rank} of {job.size} failed:\n{users_traceback(error)}"
-            )
-            sys.stderr.flush()
+            text = f"dpm: rank {job.rank} of {job.size} failed:\n{users_traceback(error)}"
+            with contextlib.suppress(OSError):  # a closed pipe may be the very error
+                sys.stderr.write(text)
+                sys.stderr.flush()
 
     def _fail(self, error: BaseException) -> None:
         """Tell the others at once: they may be waiting for this member."""
         job = self._job
+        if self._guard and self._guard.is_loss(error):
+            raise MemberLost("a process of the job has died")
         stopped_by = job.watch()
         if isinstance(error, UsageError) and stopped_by == str(error):
             return  # this member only saw that the members are out of step
@@ -154,21 +233,23 @@ class Participant:
     def _attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Ending:
         """Run the user's code, and wait until every member has left it."""
         watchdog = self._watchdog
-        watchdog.rank, watchdog.has_arrived, watchdog.loops = entry.rank, False, loops
+        watchdog.enter(entry.rank, entry.size, loops)
         value, resizing, verdict = None, False, None
         try:
             value = work()
             if entry.unwinding:
                 raise UsageError(SWALLOWED)
-            loops.require_resumed()
+            if not entry.is_setting_up:
+                loops.require_resumed()
         except Abandoned:
             pass
         except Unwinding:
             resizing = True
         except BaseException as error:
             self._fail(error)
-        _current.world = None
-        loops.close()
+        finally:
+            _current.world = None
+            loops.close()
 
         watchdog.has_arrived = True
         try:
@@ -186,16 +267,26 @@ class Participant:
         if self._liaison and self._job.is_asker:
             self._liaison.enter(entry.store, loops)
             observers.append(self._liaison)
+        if self._saver:
+            self._saver.enter(entry)
+            observers.append(self._saver)
+        if self._guard:
+            self._guard.enter(entry, loops)
+            observers.append(self._guard)
         return observers
 
     def _enter(self, first: Store | None = None) -> None:
         """Call the function once, and then make the change that it was left for, or end."""
         store = self._move.store if self._move else first
         assert store is not None
-        entry = Entry(self._job, store)
-        loops = Loops(entry)
+        entry = self._entry = Entry(self._job, store)
+        loops = Loops(entry, self._program.checkpoints and self._program.checkpoints.every)
+        if _IS_SINGLETON:
+            self._watchdog.watch_over(members_of(self._job))
         loops.observers = self._observers(entry, loops)
         ending = self._attempt(entry, loops, lambda: self._call(entry, loops))
+        if not ending.resizing:
+            self._certify()
         entry.invalidate()
         strays = self._release(entry, in_step=ending.verdict is None)
         if ending.verdict:
@@ -246,7 +337,7 @@ class Participant:
             self._end_with(verdict if isinstance(verdict, UsageError) else UsageError(SWALLOWED))
             return
         if error is not None and first == job.rank:
-            if not is_refusal(error):
+            if not _concerns_all(error):
                 text = f"rank {job.rank} of {job.size} failed:\n{users_traceback(error).rstrip()}"
                 error = MemberError(text, job.rank)
             self._report = Outcome(error=error)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _core, _launch, _newcomer, _payloads
+
+if TYPE_CHECKING:
+    from ._checkpoint.saver import Settings
+    from ._control.channel import Address
 
 
 class Program(NamedTuple):
@@ -19,6 +23,8 @@ class Program(NamedTuple):
     result_to_all: bool
     progress: bool
     is_named: bool
+    checkpoints: Settings | None = None
+    supervisor: tuple[Address, int] | None = None  # and the number of the launch
 
 
 def read_only(value: Any) -> Any:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import pickle
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from . import (
@@ -19,11 +22,16 @@ from . import (
     _progress,
     _scan,
     _settings,
+    _uncaught,
 )
+from ._checkpoint import folder, loading
+from ._checkpoint.identity import Identity
+from ._checkpoint.saver import Settings
 from ._control import registry
 from ._control.liaison import Office
 from ._errors import UsageError
 from ._participant import Participant
+from ._recovery import lifeline
 from ._store import Store
 
 if TYPE_CHECKING:
@@ -43,6 +51,8 @@ class _Options(NamedTuple):
     keep_root: bool
     result: str
     name: str | None
+    checkpoint: str | None
+    checkpoint_every: int | None
 
 
 def _choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
@@ -64,6 +74,19 @@ def _parse_schedule(schedule: Any) -> dict[tuple[str, int], int]:
             raise ValueError(f"the schedule has two entries for step {step} of loop {loop!r}")
         parsed[loop, step] = _checks.integer(size, f"the size in the schedule at {key!r}", 1)
     return parsed
+
+
+def _parse_checkpoint(path: Any, every: Any) -> tuple[str | None, int | None]:
+    if path is None and every is not None:
+        raise ValueError("checkpoint_every needs checkpoint=, the directory to save in")
+    if path is not None and not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"checkpoint must be the path of a directory, not {path!r}")
+    if path == "":
+        raise ValueError("checkpoint must be the path of a directory, not ''")
+    return (
+        None if path is None else os.path.abspath(os.path.expanduser(os.fsdecode(path))),
+        None if every is None else _checks.integer(every, "checkpoint_every", 1, 2**62),
+    )
 
 
 def _checksum(value: Any) -> int | None:
@@ -133,6 +156,8 @@ def run(
     context: Any = None,
     result: str = "root",
     name: str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
     progress: bool | None = None,
 ) -> Any:
     """Call ``fn(world, *args)`` on every member, and again after each resize.
@@ -148,55 +173,68 @@ def run(
         context: Any object, as ``world.context`` on this process. It is never pickled.
         result: Who gets the final rank 0's value: rank 0 of ``comm`` ("root"), or "all".
         name: The name by which ``dpm ps`` and ``dpm resize`` know the job.
+        checkpoint: A directory to save in. The run resumes from what it finds there.
+        checkpoint_every: The interval in steps; by default five minutes.
         progress: Whether to show a progress bar; by default, where a terminal shows it.
     """
     if _current.world is not None:
         raise UsageError("dpm.run cannot be called inside the function of another dpm.run")
     comm = _current.resolve(comm)
     _core.check_comm(comm.py2f())
-    options: _Options | Exception
-    office = None
+    size = comm.size if size is None else size
+    if lifeline.current and lifeline.current.has_lost_processes:
+        comm = _mpi.wrap(_core.survivors(comm.py2f()))
     # Of several runs side by side, that of the launch's rank 0 is the command's.
     shell = _launch.RUN_OPTIONS if _mpi.load().COMM_WORLD.rank == 0 else _launch.RunOptions()
-    try:
-        _checks.function(fn, "fn")
-        _settings.grace_seconds()
-        options = _Options(
-            getattr(fn, "__qualname__", type(fn).__qualname__),
-            len(args),
-            comm.size if size is None else _checks.integer(size, "size", 1),
-            _parse_schedule(schedule),
-            _checks.integer(reserve, "reserve", 0),
-            _choice(leavers, "leavers", _LEAVERS),
-            bool(keep_root),
-            _choice(result, "result", ("root", "all")),
-            None if name is None else registry.check_name(name),
-        )
-        main_names = _scan.scan(fn, args)
-        if comm.rank == 0:
-            office = _open_office(options.name, shell)
-    except (TypeError, ValueError, UsageError, OSError) as error:
-        options = error
-    try:
+    options: _Options | Exception
+    office, first_size = None, None
+    with contextlib.ExitStack() as owned:
+        try:
+            _checks.function(fn, "fn")
+            _settings.grace_seconds(), _settings.spawn_seconds()
+            options = _Options(
+                getattr(fn, "__qualname__", type(fn).__qualname__),
+                len(args),
+                _checks.integer(size, "size", 1),
+                _parse_schedule(schedule),
+                _checks.integer(reserve, "reserve", 0),
+                _choice(leavers, "leavers", _LEAVERS),
+                bool(keep_root),
+                _choice(result, "result", ("root", "all")),
+                None if name is None else registry.check_name(name),
+                *_parse_checkpoint(checkpoint, checkpoint_every),
+            )
+            main_names = _scan.scan(fn, args)
+            if comm.rank == 0 and (office := _open_office(options.name, shell)):
+                owned.callback(office.close)
+            if comm.rank == 0 and options.checkpoint:
+                owned.enter_context(folder.claim(Path(options.checkpoint)))
+                if lifeline.current and lifeline.current.origin[1] > 0:  # a relaunch
+                    first_size = loading.newest_size(Path(options.checkpoint))
+        except (TypeError, ValueError, UsageError, OSError) as error:
+            options = error
         shown = _progress.is_visible() if progress is None else bool(progress)
-        shown, is_named = _agree_on_call(comm, args, options, (shown, office is not None))
+        choices = shown, office is not None, first_size
+        shown, is_named, first_size = _agree_on_call(comm, args, options, choices)
         assert isinstance(options, _Options)
+
         program = _program.Program(fn, args, result == "all", shown, is_named)
-        job = _core.create(
-            comm.py2f(), min(options.size, comm.size), _LEAVERS.index(leavers), keep_root
-        )
+        store, size = Store(options.schedule), first_size or options.size
+        if options.checkpoint:
+            saving = Path(options.checkpoint), options.checkpoint_every, Identity.of(fn, args)
+            program, store.restores = program._replace(checkpoints=Settings(*saving)), "checkpoint"
+        if lifeline.current:
+            program = program._replace(supervisor=lifeline.current.origin)
+        job = _core.create(comm.py2f(), min(size, comm.size), _LEAVERS.index(leavers), keep_root)
         if comm.rank == 0:
             greeting = _program.greeting(Participant, program, main_names)
             spares = options.reserve if shell.reserve is None else shell.reserve
-            _program.prepare_spawns(job, greeting, spares, max(options.size - comm.size, 0))
-        participant = Participant(job, program, context, office)
-        outcome = participant.take_part(Store(options.schedule), options.size)
-    finally:
-        if office:
-            office.close()
+            _program.prepare_spawns(job, greeting, spares, max(size - comm.size, 0))
+        outcome = Participant(job, program, context, office).take_part(store, size)
 
     _core.await_departures()
     if outcome.error is not None:
+        _uncaught.report_once(outcome.error, comm.rank)
         raise outcome.error
     for text in outcome.warnings:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=2)

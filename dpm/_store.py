@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,10 @@ class Store:
     history: list[RawChange] = field(default_factory=list)
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
     tally_names: set[str] = field(default_factory=set)
+    restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
+    snapshot_number: int = 0
+    last_checkpoint: str | None = None  # known to be whole
+    next_save: float = math.inf  # by the job's clock
     agenda: Any = None  # what a cluster's newcomers need to catch up
     once: dict[str, bytes] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
@@ -43,6 +48,15 @@ class Store:
     def replicated(self) -> Store:
         """Return what a newcomer can unpickle without the user's code."""
         return replace(self, fields={}, blocks={}, shares={}, tallies={})
+
+    def at(self, loop: str) -> Store:
+        """Return a view that would resume in that loop, which is running."""
+        return replace(self, left_loop=loop)
+
+    def record_change(self, old_size: int, new_size: int, now: float, bytes_moved: int) -> None:
+        if self.left_loop is not None:
+            step, pause = self.loops[self.left_loop].next_step, now - self.paused_at
+            self.history.append((step, old_size, new_size, pause, bytes_moved, self.paused_at))
 
     def _by_kind(self) -> dict[str, dict[str, Any]]:
         return {"array": self.blocks, "rows": self.shares, "state": self.fields, "once": self.once}

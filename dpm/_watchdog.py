@@ -1,24 +1,31 @@
-"""The thread that ends a job whose members cannot all reach dpm after a failure."""
+"""The thread that reports, and ends the job, where the main thread is stuck and cannot."""
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import re
+import signal
+import socket
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from . import _core, _mpi, _settings
+from ._signals import Signals
 
 if TYPE_CHECKING:
+    from ._job import Member
     from ._loops import Loops
 
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
+_REPORTING_RANKS = 8
 _SLOW_STEP_FACTOR = 10
 _WAITING_CALL = re.compile(
     r"\.(all(gather|reduce|toall)\w*|barrier|bcast|gatherv?|scatterv?|reduce\w*|(ex)?scan"
@@ -28,12 +35,16 @@ _WAITING_CALL = re.compile(
 
 
 class Watchdog:
-    def __init__(self, job: _core.Job) -> None:
+    def __init__(self, job: _core.Job, on_warning: Callable[[], None] | None) -> None:
         self._job = job
         self._grace_seconds = _settings.grace_seconds()
         self._can_listen = _mpi.has_threads()
         self._main = threading.get_ident()
-        self._stopping = threading.Event()
+        self._stopping = False
+        self._signals = Signals(on_warning, self._report_termination)
+        self._has_reported = False
+        self._spawned: list[tuple[str, int]] = []
+        self.before_abort: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._watch, name="dpm watchdog", daemon=True)
         self._behind: tuple[object, float] | None = None  # a place, and the deadline there
         self.loops: Loops | None = None  # set from an entry's start until all have left it
@@ -43,20 +54,36 @@ class Watchdog:
         self.is_patient = False  # a person decides how long to wait
 
     def __enter__(self) -> Watchdog:
+        self._signals.__enter__()
         self._thread.start()
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._stopping.set()
+        self._stopping = True
+        self._signals.ring()
         self._thread.join()
+        self._signals.__exit__()
+
+    def enter(self, rank: int, size: int, loops: Loops) -> None:
+        self.rank, self.has_arrived, self.loops = rank, False, loops
+        _core.set_crash_report(f"dpm: rank {rank} of {size} has crashed\n")
+
+    def watch_over(self, members: list[Member]) -> None:
+        """Without mpiexec, Open MPI 4 leaves the owner waiting when a spawned process dies."""
+        here = socket.gethostname()
+        self._spawned = [(f"rank {m.rank}", m.pid) for m in members if m.host == here]
 
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]
 
     def _watch(self) -> None:
         deadline = None
-        while not self._stopping.wait(_LOOK_SECONDS):
+        while not self._stopping:
+            self._signals.listen(_LOOK_SECONDS)
+            self._notice_signals()
             loops, reason = self.loops, self.own_failure
+            if loops is not None:
+                self._notice_deaths(loops)
             if loops is not None and self._can_listen:
                 self._notice_lone_break(loops)
                 reason = reason or self._job.watch()
@@ -65,7 +92,25 @@ class Watchdog:
             elif deadline is None:
                 deadline = time.monotonic() + self._grace_seconds
             elif time.monotonic() > deadline:
-                self._end_job(reason)
+                self._end_job(
+                    f"not every member came back to dpm within {self._grace_seconds:g} s "
+                    f"(DPM_GRACE) of this: {reason}"
+                )
+
+    def _notice_signals(self) -> None:
+        for number, since in list(self._signals.unhandled.items()):
+            waited = time.monotonic() - since
+            if number == signal.SIGTERM and waited > _LOOK_SECONDS:
+                self._report_termination()
+            elif number == signal.SIGINT and waited > self._grace_seconds:
+                self._end_job(
+                    f"Ctrl-C had no effect for {self._grace_seconds:g} s (DPM_GRACE)", 130
+                )
+
+    def _notice_deaths(self, loops: Loops) -> None:
+        for who, pid in self._spawned:
+            if not os.path.exists(f"/proc/{pid}") and self.loops is loops:
+                self._end_job(f"{who} (pid {pid}) has died")
 
     def _notice_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?
@@ -86,21 +131,30 @@ class Watchdog:
         elif time.monotonic() > self._behind[1]:
             self._job.give_up_waiting()
 
-    def _end_job(self, reason: str) -> None:
-        report = (
-            f"dpm: rank {self.rank} ends the job, because not every member came back to dpm within "
-            f"{self._grace_seconds:g} s (DPM_GRACE) of this: {reason}\n"
-        )
-        if not self.has_arrived:
-            own_folder = os.path.dirname(__file__) + os.sep
-            stack = traceback.extract_stack(self._main_frame())
-            users = [frame for frame in stack if not frame.filename.startswith(own_folder)]
-            report += f"dpm: rank {self.rank} was waiting here:\n"
-            report += "".join(traceback.format_list(users[-3:]))
+    def _whereabouts(self) -> str:
+        if self.has_arrived or self.loops is None:
+            return ""
+        own_folder = os.path.dirname(__file__) + os.sep
+        stack = traceback.extract_stack(self._main_frame())
+        users = [frame for frame in stack if not frame.filename.startswith(own_folder)]
+        lines = "".join(traceback.format_list(users[-3:]))
+        return f"dpm: rank {self.rank} was waiting here:\n{lines}"
+
+    def _report_termination(self) -> None:
+        """This is how a launcher ends the other members when one has died."""
+        if not self._has_reported and self.rank < _REPORTING_RANKS:
+            self._has_reported = True
+            with contextlib.suppress(OSError):
+                os.write(2, self._whereabouts().encode(errors="backslashreplace"))
+
+    def _end_job(self, reason: str, status: int = 1) -> None:
+        who = "a parked process" if self.rank < 0 else f"rank {self.rank}"
         try:
-            sys.stderr.write(report)
+            self._has_reported = True
+            sys.stderr.write(f"dpm: {who} ends the job, because {reason}\n{self._whereabouts()}")
             sys.stderr.flush()
             sys.stdout.flush()
         finally:
             time.sleep(_REPORT_SECONDS)
-            _mpi.abort()
+            self.before_abort()
+            _mpi.abort(status)

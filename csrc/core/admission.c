@@ -75,7 +75,7 @@ int dpm_start_admission(dpm_job *job, bool in_background)
 {
     dpm_admission *admission = &job->admission;
     dpm_prepare_for_spawns();
-    admission->started = true;
+    admission->started = job->is_pool_changing = true;
     admission->connected = false;
     admission->pool = job->pool;
     admission->clock = job->self.clock;
@@ -110,6 +110,7 @@ static int adopt(dpm_job *job)
         return dpm_no_memory();
     job->processes = table;
     DPM_TRY(dpm_broadcast(table, table_bytes, DPM_OWNER, merged));
+    job->is_pool_changing = false;
     return dpm_index_world(job);
 }
 

@@ -22,12 +22,18 @@ void dpm_set_message(const char *format, ...)
     memcpy(message, text, strlen(text) + 1);
 }
 
-void dpm_set_mpi_message(int result, const char *call)
+bool dpm_note_mpi_error(int result, const char *call)
 {
     char text[MPI_MAX_ERROR_STRING] = "unknown error";
     int length = 0;
     MPI_Error_string(result, text, &length);
     dpm_set_message("%.*s failed: %s", (int)strcspn(call, "("), call, text);
+#ifdef MPI_ERR_PROC_FAILED
+    return result == MPI_ERR_PROC_FAILED || result == MPI_ERR_PROC_FAILED_PENDING ||
+           result == MPI_ERR_REVOKED;
+#else
+    return false;
+#endif
 }
 
 int dpm_share_error_of(MPI_Comm comm, int rank, int status)

@@ -4,6 +4,8 @@
 
 #include "dpm.h"
 
+#include <stdbool.h>
+
 enum { DPM_MESSAGE_BYTES = 8192 }; /* room for a newcomer's traceback */
 
 /* Set this thread's message. The arguments may include the old message. */
@@ -13,13 +15,12 @@ void dpm_set_message(const char *format, ...) __attribute__((format(printf, 1, 2
 #define dpm_no_memory() dpm_fail(DPM_ERR_MEMORY, "out of memory in %s", __func__)
 
 /* Turn the result of the MPI call spelled `call` into a dpm code. */
-void dpm_set_mpi_message(int result, const char *call);
+bool dpm_note_mpi_error(int result, const char *call); /* whether a death caused it */
 static inline int dpm_check_mpi(int result, const char *call)
 {
     if (result == MPI_SUCCESS)
         return DPM_OK;
-    dpm_set_mpi_message(result, call);
-    return DPM_ERR_MPI;
+    return dpm_note_mpi_error(result, call) ? DPM_ERR_LOST : DPM_ERR_MPI;
 }
 #define DPM_MPI(call) dpm_check_mpi((call), #call)
 

@@ -17,12 +17,12 @@ char *dpm_text_append(dpm_text **list, size_t size)
     return *list ? (*list)->text : NULL;
 }
 
-static void free_texts(dpm_text *list)
+void dpm_free_texts(dpm_text **list)
 {
-    while (list) {
-        dpm_text *next = list->next;
-        free(list);
-        list = next;
+    while (*list) {
+        dpm_text *next = (*list)->next;
+        free(*list);
+        *list = next;
     }
 }
 
@@ -84,9 +84,9 @@ static void destroy(dpm_job *job)
     dpm_requests_free(&job->watch.sends);
     dpm_requests_free(&job->halo_receives);
     dpm_requests_free(&job->halo_sends);
-    free_texts(job->warnings);
-    free_texts(job->notes);
-    free_texts(job->backlog);
+    dpm_free_texts(&job->warnings);
+    dpm_free_texts(&job->notes);
+    dpm_free_texts(&job->backlog);
     free(job->warning_read);
     free((void *)job->command);
     free(job->requests);

@@ -10,6 +10,7 @@
  *   watch.c    alarms, for members that will not come to the next vote
  *   plan.c     the change that the members want
  *   steps.c    the step at which they make it
+ *   recover.c  going on after a process has died
  *   data.c     moving the data; halos; gathering
  */
 #ifndef DPM_JOB_H
@@ -147,6 +148,8 @@ typedef struct dpm_text {
     char text[];
 } dpm_text;
 
+enum { DPM_OLDER_HANDLES = 256 };
+
 struct dpm_job {
     dpm_state state;
     dpm_shared shared;
@@ -190,6 +193,9 @@ struct dpm_job {
     dpm_admission admission;
     dpm_transit transit;
     dpm_requests halo_receives, halo_sends;
+
+    bool is_protected, is_pool_changing;
+    bool is_older[DPM_OLDER_HANDLES]; /* than the job, by a communicator's Fortran handle */
 };
 
 static inline bool dpm_is_owner(const dpm_job *job)
@@ -209,6 +215,7 @@ void dpm_warn(dpm_job *job, const char *format, ...) __attribute__((format(print
 
 /* Append a node with room for `size` bytes and return the room, or NULL. */
 char *dpm_text_append(dpm_text **list, size_t size);
+void dpm_free_texts(dpm_text **list);
 
 /* DPM_ERR_USAGE unless the job is in that state. */
 int dpm_require_state(const dpm_job *job, dpm_state state, const char *call);
@@ -392,6 +399,9 @@ static inline void dpm_raise_flags(dpm_job *job, int flags)
     atomic_fetch_or(&job->votes.raised, flags * DPM_VOTE_FLAG);
 }
 
+/* Forget why the world has stopped, and all plans and requests. */
+void dpm_clear_failure(dpm_job *job);
+
 /* Go on in the same world after dpm_settle, whatever that returned. A world that had
  * `stopped` drops its plans. Returns whether any remain, alike on all members. */
 bool dpm_resume(dpm_job *job, bool stopped);
@@ -401,5 +411,21 @@ void dpm_begin_generation(dpm_job *job);
 
 /* DPM_OK if this process is a member of a world that has not stopped. */
 int dpm_require_member(dpm_job *job, const char *call);
+
+/* ---- recover.c ---- */
+
+/* Look out for deaths from now on, and return whether this MPI lets the job survive them. */
+bool dpm_protect(dpm_job *job);
+
+/* Whether a process of a protected job is known to have died. */
+bool dpm_has_lost(const dpm_job *job);
+
+/* A new communicator of the living processes of `comm`. Collective over them. */
+int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors);
+
+/* Make the survivors the pool, all parked; then give each a rank, or -1. Both are
+ * collective over them. After an error the job is beyond repair. */
+int dpm_regroup(dpm_job *job);
+int dpm_reopen(dpm_job *job, const int *ranks);
 
 #endif

@@ -39,6 +39,7 @@ static int start_admission(dpm_job *job, dpm_batch *batch, const dpm_process *ne
         else
             snprintf(process->name, sizeof process->name, "member-%d", process->id);
     }
+    job->is_pool_changing = true;
     job->admission.batch = batch;
     job->admission.count = count;
     how.kind = DPM_ORDER_CONNECT;

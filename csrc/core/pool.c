@@ -159,6 +159,7 @@ static int drop_exits(dpm_job *job, const dpm_assignment *roles, int count, int 
             job->processes[roles[i].pool_rank].id = -1;
         }
     }
+    job->is_pool_changing = true;
     MPI_Comm smaller = MPI_COMM_NULL;
     int kept = 0;
     if (!job->transit.exiting) {
@@ -175,6 +176,7 @@ static int drop_exits(dpm_job *job, const dpm_assignment *roles, int count, int 
     }
     dpm_free_comm(&job->pool);
     job->pool = smaller;
+    job->is_pool_changing = false;
     if (job->transit.exiting && job->state == DPM_PARKED)
         job->state = DPM_EXITED;
     return DPM_OK;

@@ -121,6 +121,17 @@ void dpm_prepare_for_spawns(void)
     MPI_Comm_free_keyval(&key);
 }
 
+bool dpm_has_fault_tolerance(void)
+{
+    return mpi_symbol("ompi_ftmpi_enabled") != NULL;
+}
+
+bool dpm_tolerates_faults(void)
+{
+    const bool *is_enabled = mpi_symbol("ompi_ftmpi_enabled");
+    return is_enabled && *is_enabled;
+}
+
 bool dpm_can_exit_early(void)
 {
     return mpi_symbol("ompi_async_mpi_finalize") != NULL;

@@ -24,6 +24,10 @@ int dpm_require_spawn_settings(void);
 
 bool dpm_has_threads(void);
 
+/* Whether this MPI can outlive a process's death, and whether it was launched to. */
+bool dpm_has_fault_tolerance(void);
+bool dpm_tolerates_faults(void);
+
 /* Get ready for communicators that span spawns. */
 void dpm_prepare_for_spawns(void);
 

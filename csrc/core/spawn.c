@@ -2,6 +2,7 @@
 
 #include "error.h"
 #include "runtime.h"
+#include "shim.h"
 #include "transfer.h"
 #include "wait.h"
 
@@ -17,11 +18,15 @@
 
 enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
 static const double default_timeout_seconds = 120;
+static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
+
+static _Atomic bool has_abandoned;
 
 typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
 struct dpm_batch {
-    char **command, program[PATH_MAX], hosts[DPM_HOST_BYTES];
+    char **arguments, program[PATH_MAX], hosts[DPM_HOST_BYTES];
+    dpm_shim_log log; /* for the owner's main thread */
     int count;
     dpm_greeting greeting;
     const dpm_bell *bell;
@@ -129,7 +134,7 @@ static int launch(dpm_batch *batch)
 #endif
     if (batch->hosts[0] && strcmp(batch->hosts, batch->owner.host) != 0)
         MPI_Info_set(info, "host", batch->hosts);
-    int status = DPM_MPI(MPI_Comm_spawn(batch->program, batch->command + 1, batch->count, info, 0,
+    int status = DPM_MPI(MPI_Comm_spawn(dpm_shim_program, batch->arguments, batch->count, info, 0,
                                         self, &batch->children, MPI_ERRCODES_IGNORE));
     MPI_Info_free(&info);
     MPI_Comm_free(&self);
@@ -158,12 +163,13 @@ static int greet(const dpm_batch *batch)
     return DPM_OK;
 }
 
-static int timed_out(const dpm_batch *batch, const char *goal)
+static int check_wanted(void *subject)
 {
-    return dpm_fail(DPM_ERR_SPAWN, "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
-                    batch->program, goal, batch->timeout_seconds);
+    const dpm_batch *batch = subject;
+    return atomic_load(&batch->stage) == ABANDONED ? DPM_ERR_SPAWN : DPM_OK;
 }
 
+/* DPM_ERR_MEMBER if all have answered, but one has a problem. */
 static int hear_hellos(dpm_batch *batch)
 {
     int status = DPM_OK;
@@ -173,24 +179,23 @@ static int hear_hellos(dpm_batch *batch)
         dpm_waiting waiting = {.test = dpm_test_arrival,
                                .subject = &expected,
                                .patience = DPM_SLEEP,
-                               .deadline = batch->deadline};
-        if (dpm_wait(&waiting) != DPM_OK)
-            return timed_out(batch, "join the job");
+                               .check = check_wanted,
+                               .guard = batch};
+        DPM_TRY(dpm_wait(&waiting));
         DPM_TRY(DPM_MPI(MPI_Recv(&reply, sizeof reply, MPI_BYTE, child, TAG_HELLO, batch->children,
                                  MPI_STATUS_IGNORE)));
         batch->newcomers[child] = reply.process;
         if (reply.problem[0] && status == DPM_OK)
-            status = dpm_fail(DPM_ERR_SPAWN, "a new process on %s could not start:\n%s",
+            status = dpm_fail(DPM_ERR_MEMBER, "a new process on %s could not start:\n%s",
                               reply.process.host, reply.problem);
     }
-    if (status != DPM_OK && dpm_batch_tell(batch, "") == DPM_OK)
-        MPI_Comm_disconnect(&batch->children);
     return status;
 }
 
 static void release(dpm_batch *batch)
 {
-    free((void *)batch->command);
+    dpm_shim_close(&batch->log);
+    free((void *)batch->arguments);
     free(batch);
 }
 
@@ -198,21 +203,21 @@ static void *prepare(void *subject)
 {
     dpm_batch *batch = subject;
     int status = launch(batch);
-    batch_stage launching = LAUNCHING;
-    if (!atomic_compare_exchange_strong(&batch->stage, &launching, PREPARING)) {
+    batch_stage stage = LAUNCHING;
+    if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
         if (status == DPM_OK && announce_parts(batch, DISMISSED) == DPM_OK)
             MPI_Comm_disconnect(&batch->children);
-        release(batch);
         return NULL;
     }
     if (status == DPM_OK)
         status = greet(batch);
     if (status == DPM_OK)
         status = hear_hellos(batch);
-    batch->status = status == DPM_OK ? DPM_OK : DPM_ERR_SPAWN;
+    batch->status = status;
     snprintf(batch->message, sizeof batch->message, "%s", dpm_error_message());
-    atomic_store(&batch->stage, SETTLED);
-    dpm_ring(batch->bell, &batch->owner, &batch->owner);
+    stage = PREPARING;
+    if (atomic_compare_exchange_strong(&batch->stage, &stage, SETTLED))
+        dpm_ring(batch->bell, &batch->owner, &batch->owner);
     return NULL;
 }
 
@@ -223,8 +228,12 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
     dpm_batch *made = calloc(1, sizeof *made + (size_t)count * sizeof(dpm_process));
     if (!made)
         return dpm_no_memory();
-    made->command = dpm_copy_command(command);
-    int status = made->command ? find_program(command[0], made->program) : dpm_no_memory();
+    made->log.descriptor = -1;
+    int status = find_program(command[0], made->program);
+    if (status == DPM_OK)
+        made->arguments = dpm_shim_open(&made->log, made->program, command + 1);
+    if (status == DPM_OK && !made->arguments)
+        status = dpm_no_memory();
     if (status != DPM_OK) {
         release(made);
         return status;
@@ -237,8 +246,11 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
     made->timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
     made->deadline = dpm_seconds() + made->timeout_seconds;
     dpm_prepare_for_spawns();
-    made->threaded = dpm_has_threads() && pthread_create(&made->thread, NULL, prepare, made) == 0;
+    made->threaded = dpm_has_threads();
+    if (!made->threaded) /* nobody would read it */
+        dpm_shim_close(&made->log);
     *batch = made;
+    made->threaded = made->threaded && pthread_create(&made->thread, NULL, prepare, made) == 0;
     if (!made->threaded)
         prepare(made);
     return DPM_OK;
@@ -247,7 +259,8 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
 bool dpm_batch_is_settled(const dpm_batch *batch)
 {
     batch_stage stage = atomic_load(&batch->stage);
-    return stage == SETTLED || (stage == LAUNCHING && dpm_seconds() > batch->deadline);
+    return stage == SETTLED || dpm_shim_first_status(&batch->log) >= 0 ||
+           dpm_seconds() > batch->deadline + (stage == LAUNCHING ? 0 : excuse_seconds);
 }
 
 static int test_settled(void *batch, bool *done)
@@ -256,21 +269,44 @@ static int test_settled(void *batch, bool *done)
     return DPM_OK;
 }
 
+/* No MPI call can be cancelled, so the batch is left to its thread, and never freed. */
+static int abandon(dpm_batch *batch, batch_stage stage)
+{
+    int status = dpm_shim_first_status(&batch->log);
+    const char *goal = stage == LAUNCHING ? "initialise MPI" : "join the job";
+    has_abandoned = true;
+    pthread_detach(batch->thread);
+    dpm_shim_kill_all(&batch->log);
+    dpm_shim_close(&batch->log);
+    if (status < 0)
+        return dpm_fail(DPM_ERR_SPAWN,
+                        "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
+                        batch->program, goal, batch->timeout_seconds);
+    if (status > 128)
+        return dpm_fail(DPM_ERR_SPAWN, "'%s' died of signal %d (%s) before it could join the job",
+                        batch->program, status - 128, strsignal(status - 128));
+    return dpm_fail(DPM_ERR_SPAWN, "'%s' exited with status %d before it could join the job",
+                    batch->program, status);
+}
+
+bool dpm_has_abandoned_spawn(void)
+{
+    return has_abandoned;
+}
+
 int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
 {
     dpm_wait(&(dpm_waiting){
         .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .bell = batch->bell});
-    /* MPI_Comm_spawn cannot be cancelled, so a late batch is left to its thread. */
-    pthread_t thread = batch->thread;
-    int late = dpm_seconds() > batch->deadline ? timed_out(batch, "initialise MPI") : DPM_OK;
-    batch_stage launching = LAUNCHING;
-    if (atomic_compare_exchange_strong(&batch->stage, &launching, ABANDONED)) {
-        pthread_detach(thread);
-        return late;
-    }
+    batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
+    if (stage != SETTLED || dpm_shim_first_status(&batch->log) >= 0)
+        return abandon(batch, stage);
     if (batch->threaded)
-        pthread_join(thread, NULL);
+        pthread_join(batch->thread, NULL);
+    dpm_shim_close(&batch->log);
     if (batch->status != DPM_OK) {
+        if (batch->status == DPM_ERR_MEMBER && dpm_batch_tell(batch, "") == DPM_OK)
+            MPI_Comm_disconnect(&batch->children);
         int status = dpm_fail(DPM_ERR_SPAWN, "%s", batch->message);
         release(batch);
         return status;

@@ -54,9 +54,13 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
 /* Whether dpm_batch_wait would return at once. */
 bool dpm_batch_is_settled(const dpm_batch *batch);
 
-/* Wait until all are ready. After an error they are dismissed and the batch is
- * freed. */
+/* Wait until all are ready. After an error they are dismissed or killed, and the
+ * batch is gone. */
 int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count);
+
+/* Whether this process has given up on a batch whose processes died or hung. A thread
+ * may still use its greeting. */
+bool dpm_has_abandoned_spawn(void);
 
 /* Send the verdict to a ready batch; an empty port dismisses it. */
 int dpm_batch_tell(dpm_batch *batch, const char *port);

@@ -33,17 +33,21 @@ void dpm_begin_generation(dpm_job *job)
     dpm_watch_start(job);
 }
 
-bool dpm_resume(dpm_job *job, bool stopped)
+void dpm_clear_failure(dpm_job *job)
 {
-    bool has_requests = !stopped && (job->votes.result.flags & DPM_VOTE_REQUESTS);
-    if (stopped) {
-        job->plan.size = job->plan.leaver_count = job->plan.awaited.size = 0;
-        job->request_count = job->awaited_request.value = 0;
-    }
+    job->plan.size = job->plan.leaver_count = job->plan.awaited.size = 0;
+    job->request_count = job->awaited_request.value = 0;
     pthread_mutex_lock(&job->watch.lock);
     job->watch.failed = false;
     job->watch.broken = DPM_OK;
     pthread_mutex_unlock(&job->watch.lock);
+}
+
+bool dpm_resume(dpm_job *job, bool stopped)
+{
+    bool has_requests = !stopped && (job->votes.result.flags & DPM_VOTE_REQUESTS);
+    if (stopped)
+        dpm_clear_failure(job);
     job->votes.raised = 0;
     dpm_begin_generation(job);
     return has_requests || job->plan.awaited.size || dpm_change_is_due(job);
@@ -69,6 +73,8 @@ int dpm_open_loop(dpm_job *job, const char *call, int64_t step, bool resuming, d
 
 static int own_flags(dpm_job *job, int *flags)
 {
+    if (dpm_has_lost(job)) /* no message would tell of a parked one */
+        return dpm_fail(DPM_ERR_LOST, "a process of the job has died");
     for (bool handled = job->self.id == dpm_world_asker(job) && !dpm_is_owner(job); handled;)
         DPM_TRY(dpm_pump(job, &handled));
     bool news = dpm_is_owner(job) ? dpm_tend_spawns(job) : job->has_news;

@@ -202,8 +202,9 @@ int dpm_settle(dpm_job *job, const char *why)
     pthread_mutex_lock(&job->watch.lock);
     job->watch.settling = true;
     pthread_mutex_unlock(&job->watch.lock);
-    if (dpm_finish_step_vote(job) == DPM_ERR_MPI)
-        return DPM_ERR_MPI;
+    int last_step = dpm_finish_step_vote(job);
+    if (last_step == DPM_ERR_MPI || last_step == DPM_ERR_LOST)
+        return last_step;
     do {
         DPM_TRY(settle_once(job, why));
         if (vote->flags & DPM_VOTE_STAYING)

@@ -49,7 +49,7 @@ PyObject *arrive_job(PyObject *module, PyObject *Py_UNUSED(unused))
 static void deallocate(job_object *self)
 {
     PyTypeObject *type = Py_TYPE(self);
-    if (!self->job) {
+    if (!self->job && !dpm_has_abandoned_spawn()) {
         Py_XDECREF(self->greeting);
         PyMem_Free(self->parts);
     }
@@ -443,6 +443,33 @@ static PyObject *give_up_waiting(job_object *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
+/* ---- Recovery ---- */
+
+static PyObject *protect(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return is_usable(self) ? PyBool_FromLong(dpm_protect(self->job)) : NULL;
+}
+
+static PyObject *has_lost(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    bool lost;
+    BLOCKING(lost, dpm_has_lost(self->job));
+    return PyBool_FromLong(lost);
+}
+
+static PyObject *regroup(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    RETURN_BLOCKING(dpm_regroup(self->job));
+}
+
+static PyObject *reopen(job_object *self, PyObject *array)
+{
+    void *ranks;
+    if (!to_data(array, (void *)&ranks))
+        return NULL;
+    RETURN_BLOCKING(dpm_reopen(self->job, ranks));
+}
+
 /* ---- Data ---- */
 
 static PyObject *change(job_object *self, PyObject *Py_UNUSED(unused))
@@ -593,6 +620,10 @@ static PyMethodDef methods[] = {
     {"watch", FUNCTION(watch), METH_NOARGS, NULL},
     {"is_left_behind", FUNCTION(is_left_behind), METH_NOARGS, NULL},
     {"give_up_waiting", FUNCTION(give_up_waiting), METH_NOARGS, NULL},
+    {"protect", FUNCTION(protect), METH_NOARGS, NULL},
+    {"has_lost", FUNCTION(has_lost), METH_NOARGS, NULL},
+    {"regroup", FUNCTION(regroup), METH_NOARGS, NULL},
+    {"reopen", FUNCTION(reopen), METH_O, NULL},
     {"change", FUNCTION(change), METH_NOARGS, NULL},
     {"broadcast", FUNCTION(broadcast), METH_VARARGS, NULL},
     {"move", FUNCTION(move), METH_VARARGS, NULL},

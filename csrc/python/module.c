@@ -2,6 +2,7 @@
 #include "module.h"
 
 #include "error.h"
+#include "job.h"
 #include "runtime.h"
 #include "transfer.h"
 #include "wait.h"
@@ -170,6 +171,31 @@ static PyObject *await_departures(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     Py_RETURN_NONE;
 }
 
+static PyObject *has_abandoned_spawn(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(dpm_has_abandoned_spawn());
+}
+
+static PyObject *has_fault_tolerance(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(dpm_has_fault_tolerance());
+}
+
+static PyObject *tolerates_faults(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(dpm_tolerates_faults());
+}
+
+static PyObject *survivors(PyObject *Py_UNUSED(module), PyObject *handle)
+{
+    MPI_Comm comm, living;
+    int status;
+    if (!to_comm(handle, (void *)&comm))
+        return NULL;
+    WITHOUT_GIL(status, dpm_survivors(comm, &living));
+    return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(living)) : raise_status(status);
+}
+
 static PyObject *block(PyObject *Py_UNUSED(module), PyObject *args)
 {
     long long length;
@@ -241,6 +267,11 @@ static PyMethodDef functions[] = {
     {"library", library, METH_NOARGS, NULL},
     {"check_comm", check_comm, METH_O, NULL},
     {"await_departures", await_departures, METH_NOARGS, NULL},
+    {"has_abandoned_spawn", has_abandoned_spawn, METH_NOARGS, NULL},
+    {"has_fault_tolerance", has_fault_tolerance, METH_NOARGS, NULL},
+    {"tolerates_faults", tolerates_faults, METH_NOARGS, NULL},
+    {"survivors", survivors, METH_O, NULL},
+    {"set_crash_report", set_crash_report, METH_VARARGS, NULL},
     {"block", block, METH_VARARGS, NULL},
     {"drop_strays", drop_strays, METH_O, NULL},
     {"migrate", migrate, METH_VARARGS, NULL},

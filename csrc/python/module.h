@@ -85,6 +85,7 @@ PyObject *decode(const char *text);
 PyObject *wrap_clock(module_state *state, dpm_clock *clock);
 PyObject *create_clock(PyObject *module, PyObject *args);
 PyObject *create_exchanger(PyObject *module, PyObject *args);
+PyObject *set_crash_report(PyObject *module, PyObject *args);
 PyObject *rollup(PyObject *module, PyObject *args);
 
 extern PyType_Spec job_spec, clock_spec, exchanger_spec;

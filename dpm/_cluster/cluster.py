@@ -30,7 +30,13 @@ from .task import Task
 _LOOK_SECONDS = 0.1
 _BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or a word on its wait
 
-newest: Cluster | None = None  # the one that %%dpm uses
+_made: list[weakref.ref[Cluster]] = []
+_kept: list[Cluster] = []  # the last one made, which %%dpm may use without a variable
+
+
+def newest() -> Cluster | None:
+    living = [cluster for ref in _made if (cluster := ref()) and not cluster._hub.closed]
+    return living[-1] if living else None
 
 
 def _parse_hosts(hosts: Any) -> list[str] | None:
@@ -119,8 +125,7 @@ class Cluster:
     def __init__(
         self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
     ) -> None:
-        global newest
-        shape = Shape(
+        shape = Shape.here(
             _checks.integer(size, "size", 1),
             _checks.integer(reserve, "reserve", 0),
             _parse_hosts(hosts),
@@ -137,7 +142,8 @@ class Cluster:
         except BaseException:
             self._close()
             raise
-        newest = self
+        _made[:] = [*(ref for ref in _made if ref()), weakref.ref(self)]
+        _kept[:] = [self]
 
     def __enter__(self) -> Cluster:
         return self
@@ -236,17 +242,17 @@ class Cluster:
         __tracebackhide__ = True
         source = textwrap.dedent(_checks.text(code, "code"))
         filename = f"<cell {next(self._cell_numbers)}>"
-        self._execute(source, filename, filename if setup else None, ranks)
+        self._execute(source, filename, bool(setup), filename, ranks)
 
-    def _execute(self, source: str, filename: str, setup_key: str | None, ranks: Any) -> None:
+    def _execute(self, source: str, filename: str, setup: bool, key: str, ranks: Any) -> None:
         __tracebackhide__ = True
         chosen = _parse_ranks(ranks)
-        if setup_key is not None and chosen is not None:
+        if setup and chosen is not None:
             raise ValueError("set-up code runs on all members, so it takes no ranks")
         definitions = shipping.pack_definitions(
             compile(source, filename, "exec", dont_inherit=True)
         )
-        self._command(Cell(source, filename, definitions, chosen, setup_key, is_notebook()))
+        self._command(Cell(source, filename, definitions, chosen, setup, key, is_notebook()))
 
     def __getitem__(self, name: str) -> list[Any]:
         """Return a variable's values, or an attribute's as in "u.local", in rank order."""
@@ -291,7 +297,4 @@ class Cluster:
 
     def close(self) -> None:
         """Stop any running command, and end the members."""
-        global newest
-        if newest is self:
-            newest = None
         self._close()

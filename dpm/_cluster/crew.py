@@ -34,6 +34,15 @@ class Shape(NamedTuple):
     size: int
     reserve: int
     hosts: list[str] | None
+    # The caller's as the cluster began, so that a restart is like the start.
+    directory: str
+    path: list[str]
+    environment: dict[str, str]
+
+    @classmethod
+    def here(cls, size: int, reserve: int, hosts: list[str] | None) -> Shape:
+        environment = _launch.launch_environment(is_local=not hosts)
+        return cls(size, reserve, hosts, os.getcwd(), list(sys.path), environment)
 
 
 class Peer:
@@ -68,8 +77,8 @@ class Crew:
         self._poller = select.poll()
         self._log = b""
 
-        environment = _launch.launch_environment(is_local=not shape.hosts) | {
-            VARIABLE: json.dumps([address, number, shape.size, shape.reserve, sys.path]),
+        environment = shape.environment | {
+            VARIABLE: json.dumps([address, number, shape.size, shape.reserve, shape.path]),
             "MPLBACKEND": "module://dpm._cluster.backend",
         }
         # The members wait for each other at the end of each command, and share cores with us.
@@ -79,6 +88,7 @@ class Crew:
         command = _launch.launch_command(shape.size + shape.reserve, program, shape.hosts)
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", _keeper.__file__, str(os.getpid()), *command],
+            cwd=shape.directory,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -26,7 +26,7 @@ from .._control.registry import Registration
 from .._errors import Error, MemberLost, SpawnError, UsageError
 from .._history import Change
 from .crew import Crew, Peer, Shape, Text
-from .messages import Call, Close, Done, Failed, Resize, Shown, Stop, Value, Wanted, Work
+from .messages import Call, Close, Done, Dropped, Failed, Resize, Shown, Stop, Value, Wanted, Work
 from .output import Event, Notice
 from .task import Task
 
@@ -244,6 +244,8 @@ class Hub:
             task.done[peer] = message
         elif isinstance(message, Value):
             task.values[message.rank] = message.pickled
+        elif isinstance(message, Dropped):
+            task.go_on_without(message, peer.rank)
         elif isinstance(message, Failed):
             task.failures.append(message)
             task.begin_stopping(min(_EXPLAIN_SECONDS, self._grace_seconds / 2))
@@ -287,7 +289,9 @@ class Hub:
             self._signal(Stop(task.number, True, task.interrupts > 0))
         if waited >= _EXPLAIN_SECONDS and not task.has_explained_wait:
             task.has_explained_wait = True
-            text = "the members have not stopped yet. A second interrupt restarts them"
+            text = (
+                "waiting for a step to end. A second interrupt restarts the members: data is lost"
+            )
             if not task.interrupts:
                 rank, cause = task.failures[0].rank, task.failures[0].traceback.splitlines()[-1]
                 text = f"rank {rank} failed ({cause}); waiting for the others to stop"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any
 
@@ -25,7 +26,7 @@ def _parse_ranks(text: str) -> list[int]:
 
 
 def _find_cluster(shell: Any, name: str | None) -> clusters.Cluster:
-    found = clusters.newest if name is None else shell.user_ns.get(name)
+    found = clusters.newest() if name is None else shell.user_ns.get(name)
     if isinstance(found, clusters.Cluster):
         return found
     if name is not None:
@@ -39,6 +40,7 @@ def register(shell: Any) -> None:
     def note_cell(info: Any) -> None:
         running["cell_id"] = getattr(info, "cell_id", None)
 
+    numbers = itertools.count()
     arguments: Any = magic_arguments
 
     def dpm(line: str, cell: str) -> None:
@@ -49,9 +51,11 @@ def register(shell: Any) -> None:
         ranks = None if options.ranks is None else _parse_ranks(options.ranks)
         filename = f"<Cell In[{len(shell.history_manager.input_hist_raw) - 1}]>"
         # Where the front end tells cells apart, an edited set-up cell replaces its old self.
-        key = (running["cell_id"] or filename) if options.setup else None
+        key = running["cell_id"] or f"{filename} {next(numbers)}"
         try:
-            cluster._execute("\n" + cell, filename, key, ranks)  # line 1 is the magic's
+            cluster._execute(
+                "\n" + cell, filename, options.setup, key, ranks
+            )  # line 1 is the magic's
         except (Error, ValueError, TypeError, KeyboardInterrupt) as error:
             lines = f"{type(error).__name__}: {error}".splitlines()
             error._render_traceback_ = lambda: lines  # type: ignore[union-attr]

@@ -25,7 +25,7 @@ from .._world import World
 from . import displays, messages
 from .line import Interrupted, Line
 from .messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Value
-from .namespace import Namespace, Prelude, add_to_prelude
+from .namespace import Namespace, Prelude
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -38,7 +38,7 @@ class Agenda:
     """Travels with the store. It holds the user's values pickled."""
 
     command: Command | None
-    prelude: Prelude = field(default_factory=list)
+    prelude: Prelude = field(default_factory=Prelude)
     lasting: Names | None = None  # during a job, what was declared outside it
     origin: tuple[int, int] = (0, 0)  # of that job's history
 
@@ -107,14 +107,13 @@ class Member(Participant):
         loops.observers = [self._line, *self._observers(entry, loops)]
         self._line.is_in_loop = lambda: loops.is_running
         world = self._namespace.variables["world"] = World(entry, loops, self._cache, None)
-        is_fresh = True
+        is_set_up = False
 
         def work() -> None:
             _current.world = world
-            if is_fresh:
-                self._set_up(entry)
-                if refused:
-                    raise refused
+            self._finish_move()
+            if refused:
+                raise refused
             self._perform(entry, loops, command.work)
 
         while True:
@@ -122,26 +121,75 @@ class Member(Participant):
             if isinstance(command.work, Close):
                 return False
             self._line.allow_stop(command.number)
-            ending = self._attempt(entry, loops, work)
+            ending = None if is_set_up else self._set_up(entry, loops, world, command.number)
+            is_set_up = ending is None
+            ending = ending or self._attempt(entry, loops, work)
             if ending.resizing:
                 return True
-            is_fresh = False
+            refused = None
             self._conclude(entry, command, ending)
 
-    def _set_up(self, entry: Entry) -> None:
+    def _finish_move(self) -> None:
         self._has_lost_data = True
-        self._finish_move()
+        super()._finish_move()
         self._has_lost_data = False
-        agenda, before = entry.store.agenda, entry.store.names()
-        displays.publish, entry.is_setting_up = None, True
-        try:
-            self._namespace.replay(agenda.prelude)
-        finally:
-            entry.is_setting_up = False
-            if agenda.lasting is not None:
-                agenda.lasting |= entry.store.names() - before
-        if agenda.prelude:
+
+    def _set_up(self, entry: Entry, loops: Loops, world: World, number: int) -> Ending | None:
+        """Replay the prelude, without what fails. Returns the ending that stopped it, if any."""
+        job, namespace, store = self._job, self._namespace, entry.store
+        agenda: Agenda = store.agenda
+
+        def replay() -> None:
+            _current.world, displays.publish, namespace.replaying = world, None, None
+            self._finish_move()
+            before = store.names()
+            namespace.replay(agenda.prelude)
             displays.drop_figures()
+            if agenda.lasting is not None:
+                agenda.lasting |= store.names() - before
+            if job.has_joiners and entry.rank == 0:
+                for name in namespace.reassigned(agenda.prelude):
+                    text = f"a cell has changed {name}, but newcomers get the value that you set"
+                    print(f"dpm: {text}", file=sys.stderr)
+
+        while agenda.prelude.steps or agenda.prelude.definitions:
+            entry.is_setting_up = True
+            ending = self._attempt(entry, loops, replay)
+            entry.is_setting_up = False
+            if ending.verdict and not self._drop_culprit(agenda.prelude):
+                return ending
+            if ending.verdict:
+                self._revive(entry)
+                self._line.allow_stop(None)
+                self._line.allow_stop(number)
+            job.resume(ending.verdict is not None)
+            entry.limit_sizes()
+            if not ending.verdict:
+                break
+        return None
+
+    def _drop_culprit(self, prelude: Prelude) -> bool:
+        """Remove the first step that raised on any member, and return whether one had."""
+        job, error, index, own = self._job, self._raised, self._namespace.replaying, []
+        if error is not None and index is not None and not isinstance(error, Interrupted):
+            own = [(index, job.rank, users_traceback(error).rstrip())]
+        culprits = _mpi.wrap(job.inner).allreduce(own)
+        if culprits:
+            index, rank, text = min(culprits)
+            del prelude.steps[index]
+            report = (
+                f"the resize to {job.size} was made, but set-up code then failed on rank {rank}, "
+                f"and is dropped. Mend it and run it again. It can use only what other set-up "
+                f"code and cluster[...] = have made:\n{text}"
+            )
+            self._line.send(messages.Dropped(rank, report))
+        return bool(culprits)
+
+    def _revive(self, entry: Entry) -> None:
+        """What a broken-off collective has sent would be taken for the next one's."""
+        entry.ok, entry.unwinding, self._raised = True, None, None
+        self._retired.append(_mpi.wrap(self._job.inner).Dup())
+        _exchange_handles(entry.comm, self._retired[-1])
 
     def _perform(self, entry: Entry, loops: Loops, work: messages.Work) -> None:
         namespace = self._namespace
@@ -172,9 +220,10 @@ class Member(Participant):
         if cell.ranks is not None and max(cell.ranks) >= entry.size:
             problem = f"there is no rank {max(cell.ranks)}: the ranks are 0 to {entry.size - 1}"
             raise refusal(ValueError(problem))
+        entry.store.agenda.prelude.definitions |= cell.definitions
         if cell.ranks is not None and entry.rank not in cell.ranks:
             return
-        entry.is_setting_up = cell.setup_key is not None
+        entry.is_setting_up = cell.is_setup
         try:
             value = self._namespace.execute(cell)
         finally:
@@ -209,8 +258,6 @@ class Member(Participant):
         finally:
             loops.close()
             loops.observers = observers
-        if self._liaison and job.is_asker:
-            self._liaison.report_view()
 
     def _end_job(self, entry: Entry, in_step: bool) -> None:
         agenda: Agenda = entry.store.agenda
@@ -228,18 +275,17 @@ class Member(Participant):
         store, work, stopped = entry.store, command.work, ending.verdict is not None
         agenda: Agenda = store.agenda
         if stopped:
-            # What a broken-off collective has sent would be taken for the next one's.
-            entry.ok, entry.unwinding, self._raised = True, None, None
-            self._retired.append(_mpi.wrap(self._job.inner).Dup())
-            _exchange_handles(entry.comm, self._retired[-1])
-        elif isinstance(work, Put) or (isinstance(work, Cell) and work.setup_key is not None):
-            add_to_prelude(agenda.prelude, work)
+            self._revive(entry)
+        elif isinstance(work, (Put, Cell)):
+            agenda.prelude.add(work)
         if isinstance(work, Call):
             self._end_job(entry, in_step=not stopped)
         while self._warnings:
             print(f"dpm: {self._warnings.pop(0)}", file=sys.stderr)
         store.loops.clear()
         store.left_loop = None
+        if self._liaison and self._job.is_asker and (stopped or isinstance(work, Resize)):
+            self._liaison.report_view()
         self._line.allow_stop(None)
         has_plans = self._job.resume(stopped)
         entry.limit_sizes()

@@ -16,9 +16,10 @@ Bundle = dict[str, Any]  # by MIME type
 class Cell(NamedTuple):
     source: str
     filename: str
-    definitions: bytes | None  # the caller's functions and classes that it uses
+    definitions: dict[str, bytes]  # the caller's functions and classes that it names
     ranks: frozenset[int] | None
-    setup_key: str | None  # set-up code replaces earlier code with the same key
+    is_setup: bool
+    key: str  # it replaces set-up code with the same key
     is_rich: bool  # the caller can show pictures
 
 
@@ -91,6 +92,13 @@ class Failed(NamedTuple):
     refusal: BaseException | None  # to be raised as it is
     is_interrupt: bool
     is_fatal: bool  # declared data is gone
+
+
+class Dropped(NamedTuple):
+    """Set-up code failed after a resize, and the members go on without it."""
+
+    rank: int
+    report: str
 
 
 class Done(NamedTuple):

@@ -6,26 +6,35 @@ import ast
 import contextlib
 import functools
 import types
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._swaps import call_function
 from .messages import Cell, Put
 from .shipping import Importer, remember_source
 
-Prelude = list[Cell | Put]  # what runs again after each resize, in order
 
+@dataclass
+class Prelude:
+    """What brings a newcomer up to date."""
 
-def add_to_prelude(prelude: Prelude, step: Cell | Put) -> None:
-    if isinstance(step, Put):
-        prelude[:] = [old for old in prelude if not isinstance(old, Put) or old.name != step.name]
-    else:
-        for i, old in enumerate(prelude):
+    steps: list[Cell | Put] = field(default_factory=list)  # set-up code and values, in order
+    definitions: dict[str, bytes] = field(default_factory=dict)  # the caller's latest
+
+    def add(self, done: Cell | Put) -> None:
+        """Take account of a command that has succeeded."""
+        if isinstance(done, Put):
+            self.steps = [s for s in self.steps if not isinstance(s, Put) or s.name != done.name]
+            self.steps.append(done)
+            return
+        cell = done._replace(definitions={})
+        for i, old in enumerate(self.steps):
             if isinstance(old, Cell) and (
-                old.setup_key == step.setup_key or old.source == step.source
+                old.key == cell.key or (cell.is_setup and old.source == cell.source)
             ):
-                prelude[i] = step
+                self.steps[i : i + 1] = [cell] * cell.is_setup
                 return
-    prelude.append(step)
+        self.steps += [cell] * cell.is_setup
 
 
 def _split(cell: Cell) -> tuple[types.CodeType, types.CodeType | None]:
@@ -44,12 +53,19 @@ class Namespace:
         self.module = types.ModuleType("__main__")
         self.variables = vars(self.module)
         self.importer = Importer(self.variables)
-        self._received: dict[str, bytes] = {}
+        self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
+        self._defined: dict[str, bytes] = {}
+        self.replaying: int | None = None  # the index of that step of the prelude
+
+    def define(self, definitions: dict[str, bytes]) -> None:
+        for name, parcel in definitions.items():
+            if self._defined.get(name) != parcel or name not in self.variables:
+                self.importer.define({name: self.importer.unpack(parcel)[0]})
+                self._defined[name] = parcel
 
     def execute(self, cell: Cell) -> Any:
         """Run the cell, and return the value of its last expression."""
-        if cell.definitions:
-            self.importer.define(self.importer.unpack(cell.definitions)[0])
+        self.define(cell.definitions)
         remember_source(cell.filename, [f"{line}\n" for line in cell.source.split("\n")])
         body, last = _split(cell)
         call_function(exec, body, self.variables)
@@ -57,7 +73,15 @@ class Namespace:
 
     def put(self, put: Put) -> None:
         self.variables[put.name] = self.importer.unpack(put.parcel)[0]
-        self._received[put.name] = put.parcel
+        self._received[put.name] = put.parcel, id(self.variables[put.name])
+
+    def _has(self, put: Put) -> bool:
+        return put.name in self._received and self._received[put.name][0] == put.parcel
+
+    def reassigned(self, prelude: Prelude) -> list[str]:
+        """The caller's values that a cell has replaced on this member."""
+        names = (s.name for s in prelude.steps if isinstance(s, Put) and self._has(s))
+        return [name for name in names if id(self.variables.get(name)) != self._received[name][1]]
 
     def get(self, name: str) -> bytes | None:
         first, *attributes = name.split(".")
@@ -68,18 +92,25 @@ class Namespace:
 
     def replay(self, prelude: Prelude) -> None:
         """Bring a newcomer up to date, and give every member fresh handles."""
-        # Set-up code sees the latest values on newcomers, as it does on survivors.
-        puts = [step for step in prelude if isinstance(step, Put)]
-        for put in puts:
-            if self._received.get(put.name) != put.parcel:
-                with contextlib.suppress(Exception):  # it may need set-up code first
+        # These come first, so that set-up code sees on newcomers what it sees on survivors.
+        # Unpickling one may have to wait for set-up code, though.
+        for name, parcel in prelude.definitions.items():
+            with contextlib.suppress(Exception):
+                self.define({name: parcel})
+        puts = [(i, step) for i, step in enumerate(prelude.steps) if isinstance(step, Put)]
+        for _, put in puts:
+            with contextlib.suppress(Exception):
+                if not self._has(put):
                     self.put(put)
-        before = {put.name: self.variables.get(put.name) for put in puts}
-        for step in prelude:
-            if isinstance(step, Cell):
-                self.execute(step)
-            elif (
-                self._received.get(step.name) != step.parcel
-                or self.variables.get(step.name) is not before[step.name]
-            ):
-                self.put(step)
+        for index, step in enumerate(prelude.steps):
+            self.replaying = index
+            if isinstance(step, Put):
+                if not self._has(step):
+                    self.put(step)
+                continue
+            later = [(put, self.variables.get(put.name)) for i, put in puts if i > index]
+            self.execute(step)
+            for put, before in later:
+                if self.variables.get(put.name) is not before:
+                    self.put(put)
+        self.replaying = None

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from .. import _payloads, _scan
-from .._errors import refusal
+from .._errors import UsageError, refusal
 
 
 class _Packer(_payloads.ByValue):
@@ -50,17 +50,28 @@ def pack(what: str, *values: Any) -> bytes:
     return file.getvalue()
 
 
-def pack_definitions(code: CodeType) -> bytes | None:
+class _Unsendable:
+    """Fails only if it is used: the members may have their own of that name."""
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError(self._problem)
+
+
+def pack_definitions(code: CodeType) -> dict[str, bytes]:
     """Pickle the functions and classes of the caller's ``__main__`` that the code names."""
-    main = vars(sys.modules["__main__"])
-    definitions = {
-        name: main[name]
-        for name, _ in _scan.globals_read(code)
-        if callable(main.get(name))
-        and getattr(main[name], "__module__", None) == "__main__"
-        and hasattr(main[name], "__qualname__")  # which an instance lacks
-    }
-    return pack(" or ".join(definitions), definitions) if definitions else None
+    main, parcels = vars(sys.modules["__main__"]), {}
+    for name in {name for name, _ in _scan.globals_read(code)}:
+        value = main.get(name)
+        # An instance has no __qualname__.
+        if hasattr(value, "__qualname__") and getattr(value, "__module__", None) == "__main__":
+            try:
+                parcels[name] = pack(name, value)
+            except (TypeError, UsageError) as error:
+                parcels[name] = pack(name, _Unsendable(str(error)))
+    return parcels
 
 
 def remember_source(filename: str, lines: list[str]) -> None:

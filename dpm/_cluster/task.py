@@ -11,8 +11,8 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 from .._errors import MemberError
-from .messages import Command, Done, Failed, Work
-from .output import Event, spell_ranks
+from .messages import Command, Done, Dropped, Failed, Resize, Work
+from .output import Event, Notice, spell_ranks
 
 if TYPE_CHECKING:
     from .._control.board import Wish
@@ -36,6 +36,7 @@ class Task:
         self.last_position: Any = None
 
         self.failures: list[Failed] = []
+        self.dropped: dict[Dropped, None] = {}
         self.done: dict[Peer, Done] = {}
         self.interrupts = 0
         self.stopping_since = self.nudge_at = math.inf
@@ -75,4 +76,16 @@ class Task:
             return self.member_error()
         if self.failures:
             return CancelledError(f"the members were interrupted {self.failures[0].traceback}")
+        if self.dropped and self.kind is Resize:
+            reports = (dropped.report for dropped in self.dropped)
+            return MemberError("\n\n".join(reports), next(iter(self.dropped)).rank)
         return next(iter(self.done.values())).verdict
+
+    def go_on_without(self, dropped: Dropped, rank: int | None) -> None:
+        """That member's failure was in set-up code, and is dealt with."""
+        self.failures = [failure for failure in self.failures if failure.rank != rank]
+        if not self.interrupts:
+            self.stopping_since = self.nudge_at = math.inf
+        if dropped not in self.dropped and self.kind is not Resize:
+            self.events.put(Notice(dropped.report))
+        self.dropped[dropped] = None

@@ -7,6 +7,7 @@ requests. The board of a named run is in the owner, which is the liaison itself 
 from __future__ import annotations
 
 import pickle
+import sys
 import time
 from typing import TYPE_CHECKING, Protocol
 
@@ -58,6 +59,8 @@ class Office:
             self._server.close()
             raise
         self._board.name = self._registration.name
+        if self._board.name != name:
+            print(f"dpm: {name} is in use, so this job is {self._board.name}", file=sys.stderr)
 
     def wait_parked(self, job: _core.Job) -> None:
         """Relay between the board and the liaison, and sleep for a moment."""

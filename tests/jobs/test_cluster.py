@@ -111,10 +111,52 @@ def test_declared_data_survives_and_jobs_reach_it(cluster):
 
 def test_the_latest_value_reaches_later_members_despite_set_up_code(cluster):
     cluster["a"] = 1
-    cluster.execute("b = 0; twice = 2 * a", setup=True)
+    cluster.execute("b = 0", setup=True)
+    cluster.execute("twice = a + b", setup=True)
     cluster["a"], cluster["b"] = 5, 6
     cluster.resize(4)
-    assert (cluster["a"], cluster["b"], cluster["twice"]) == ([5] * 4, [6] * 4, [10] * 4)
+    assert (cluster["a"], cluster["b"], cluster["twice"]) == ([5] * 4, [6] * 4, [11] * 4)
+
+
+def test_growing_says_when_a_cell_has_changed_a_value_that_newcomers_get(cluster, capsys):
+    cluster["dt"] = 0.1
+    cluster.execute("dt = 0.5")
+    cluster.resize(3)
+    assert "a cell has changed dt" in capsys.readouterr().err
+    cluster["dt"] = 0.5
+
+
+def test_set_up_code_that_fails_after_a_resize_is_dropped(cluster, capsys, tmp_path):
+    def break_set_up(size):
+        cluster.execute("plain_only = 1")
+        cluster.execute("plain_only += 1", setup=True)
+        cluster.execute("del plain_only")
+        cluster.execute(f"after{size} = world.array('after', 4)", setup=True)
+
+    break_set_up(3)
+    with pytest.raises(dpm.MemberError, match=r"(?s)resize to 3 was made.*NameError"):
+        cluster.resize(3)
+    assert cluster.size == cluster.history[-1].new_size == len(cluster["after3.local"]) == 3
+
+    break_set_up(4)
+    future = cluster.submit(count_up, None, tmp_path / "gate")
+    cluster.resize(4)
+    (tmp_path / "gate").touch()
+    assert future.result()[3] == [4] and capsys.readouterr().err.count("is dropped") == 1
+
+
+def test_interrupted_set_up_code_runs_before_the_next_command(cluster, tmp_path):
+    cluster["flags"] = tmp_path
+    slow = "if (flags / 'slow').exists(): (flags / 'asleep').touch(), time.sleep(100)"
+    cluster.execute(f"{slow}\nlate = world.array('late', 3)", setup=True)
+    (tmp_path / "slow").touch()
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        resizing = threads.submit(cluster.resize, 3)
+        wait_for((tmp_path / "asleep").exists)
+        cluster.interrupt()
+        assert isinstance(resizing.exception(), concurrent.futures.CancelledError)
+    (tmp_path / "slow").unlink()
+    assert (cluster.size, cluster["late.start"]) == (3, [0, 1, 2])
 
 
 def test_a_cell_resizes_when_it_ends(cluster):

@@ -107,6 +107,12 @@ def test_cells_show_values_figures_and_their_own_lines(kernel):
     kernel.run("%%dpm --setup\nprint('old')", cell_id="edited")
     kernel.run("%%dpm --setup\nprint('new')", cell_id="edited")
     assert kernel.run("cluster.resize(1)") == "[0] new\n"
+    kernel.run("%%dpm\nprint('plain')", cell_id="edited")
+    kernel.run("%%dpm --setup\nlater = lambda: halve(4)")
+    kernel.run("def halve(n):\n    return n // 2\n\ndef own():\n    return cluster.size")
+    assert kernel.run("%%dpm\nown = lambda: halve(2)\nown()") == "[0] 1\n"
+    assert kernel.run("cluster.resize(2); dpm.Cluster(1).close()") == ""
+    assert kernel.run("%%dpm\nlater()") == "[0-1] 2\n"
 
     kernel.run("cluster.submit(lambda world: [*world.steps(5, name='<b>')]).result();")
     bar = kernel.outputs[-1]["data"]["text/html"]

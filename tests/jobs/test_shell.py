@@ -9,6 +9,7 @@ import socket
 import stat
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
@@ -219,6 +220,17 @@ def test_run_passes_on_ctrl_c_and_leaves_nothing_if_it_is_killed(launcher, numbe
     else:
         job.kill()
         assert all_gone(launcher.processes())
+
+
+def test_run_outlives_a_suspension_and_under_nohup_its_terminal(launcher):
+    job = launcher.start(["nohup", *DPM, "run", launcher.write(SOLVER), 1, "stay"])
+    entry_of(launcher, "script")
+    job.send_signal(signal.SIGSTOP)
+    time.sleep(0.3)  # longer than any of its waits
+    job.send_signal(signal.SIGCONT)
+    os.killpg(job.pid, signal.SIGHUP)
+    launcher.dpm("resize", "script", 2)
+    assert launcher.finish(job).stdout == "True [2]\n"
 
 
 @pytest.mark.parametrize(

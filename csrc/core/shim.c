@@ -1,0 +1,103 @@
+#include "shim.h"
+
+#include "spawn.h"
+#include "wait.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+const char dpm_shim_program[] = "/bin/sh";
+
+/* $0 is the log. The launcher signals the whole process group, which the shell outlasts. */
+static const char script[] = "trap : INT TERM USR1 USR2\n"
+                             "logs() { [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
+                             "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
+                             "/bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
+                             "status=$?\n"
+                             "if logs; then echo 0 $status >&9; exit 0; fi\n"
+                             "trap - INT TERM USR1 USR2\n"
+                             "if [ $status -gt 128 ] && [ $status -lt 144 ]; then ulimit -c 0; "
+                             "kill -$((status - 128)) $$; fi\n"
+                             "exit $status";
+
+char **dpm_shim_open(dpm_shim_log *log, const char *program, const char *const *arguments)
+{
+    const char *folder = getenv("TMPDIR");
+    snprintf(log->path, sizeof log->path, "%s/dpm-spawn-XXXXXX",
+             folder && folder[0] == '/' ? folder : "/tmp");
+    log->descriptor = mkostemp(log->path, O_CLOEXEC);
+    size_t count = 0;
+    while (arguments[count])
+        count++;
+    const char *head[] = {"-c", script, log->path, program};
+    const char **words = (const char **)malloc(sizeof head + (count + 1) * sizeof *words);
+    if (!words)
+        return NULL;
+    memcpy((void *)words, (const void *)head, sizeof head);
+    memcpy((char *)words + sizeof head, (const void *)arguments, (count + 1) * sizeof *words);
+    char **copy = dpm_copy_command(words);
+    free((void *)words);
+    return copy;
+}
+
+void dpm_shim_close(dpm_shim_log *log)
+{
+    if (log->descriptor < 0)
+        return;
+    unlink(log->path);
+    close(log->descriptor);
+    log->descriptor = -1;
+}
+
+typedef struct {
+    int running, first_status;
+} tally;
+
+/* Each line has a pid and -1, or 0 and a status. */
+static tally read_log(const dpm_shim_log *log, int signal_number)
+{
+    tally seen = {0, -1};
+    char line[32];
+    for (off_t at = 0; log->descriptor >= 0;) {
+        ssize_t length = pread(log->descriptor, line, sizeof line - 1, at);
+        char *end = length > 0 ? memchr(line, '\n', (size_t)length) : NULL, *rest = NULL;
+        if (!end)
+            break;
+        *end = '\0';
+        at += end - line + 1;
+        pid_t pid = (pid_t)strtol(line, &rest, 10);
+        seen.running += pid > 0 ? 1 : -1;
+        if (pid > 0 && signal_number)
+            kill(pid, signal_number);
+        if (pid == 0 && seen.first_status < 0)
+            seen.first_status = (int)strtol(rest, NULL, 10);
+    }
+    return seen;
+}
+
+int dpm_shim_first_status(const dpm_shim_log *log)
+{
+    return read_log(log, 0).first_status;
+}
+
+static int test_all_ended(void *log, bool *done)
+{
+    *done = read_log(log, 0).running == 0;
+    return DPM_OK;
+}
+
+void dpm_shim_kill_all(const dpm_shim_log *log)
+{
+    /* The rest may be about to fail alike, and to say why. */
+    dpm_waiting waiting = {.test = test_all_ended, .subject = (void *)log, .patience = DPM_SLEEP};
+    waiting.deadline = dpm_seconds() + 0.5;
+    if (dpm_wait(&waiting) == DPM_OK)
+        return;
+    read_log(log, SIGKILL);
+    waiting.deadline = dpm_seconds() + 1;
+    dpm_wait(&waiting);
+}

@@ -1,0 +1,103 @@
+"""When a run saves, and how it resumes."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import _move
+from .._errors import Error, refusal
+from .._loops import SAVE, SAVE_AND_STOP
+from . import loading, saving
+from .identity import Identity
+
+if TYPE_CHECKING:
+    from .. import _core
+    from .._entry import Entry
+    from .._history import Change
+    from .._store import Names
+
+STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
+_INTERVAL_SECONDS = 300.0
+_MOST_SHARE = 0.05  # of the time, which lengthens the interval
+
+
+class Settings(NamedTuple):
+    root: Path
+    every: int | None
+    identity: Identity
+
+
+class Saver:
+    """An observer of the loops. ``certify`` raises unless the members' data can be trusted."""
+
+    def __init__(self, job: _core.Job, settings: Settings, certify: Callable[[], None]) -> None:
+        self._job = job
+        self._settings = settings
+        self._certify = certify
+        self._loop = ""
+        self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
+
+    def enter(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def resume(self) -> None:
+        entry, settings = self._entry, self._settings
+        store = entry.store
+        store.paused_at = self._job.agree("resume()", 0, self._job.clock().now())
+        store.next_save = store.paused_at + _INTERVAL_SECONDS
+        if loaded := loading.load(self._job, store, settings.root, settings.identity):
+            store.record_change(
+                loaded.old_size, entry.size, self._job.clock().now(), loaded.bytes_read
+            )
+            self._resumed = loaded.path, store.names()
+            entry.explain_mismatch = lambda text: loading.refuse(loaded.path, text)
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        self._loop = name
+        if self._resumed is None:
+            return
+        (path, saved), self._resumed, self._entry.explain_mismatch = self._resumed, None, None
+        for kind, extra in sorted(self._entry.store.names() - saved):
+            if kind in ("array", "rows"):
+                raise loading.refuse(path, f"it has no {kind} {extra!r}")
+        if count is not None and count < step:
+            raise loading.refuse(path, f"it is at step {step}, but loop {name!r} has only {count}")
+        if self._entry.rank == 0:
+            print(f"dpm: resuming from {path}, at step {step}", file=sys.stderr, flush=True)
+
+    def update(self, step: int, flags: int) -> None:
+        job, store = self._job, self._entry.store
+        if flags & (SAVE | SAVE_AND_STOP):
+            self._save(step, then_stop=bool(flags & SAVE_AND_STOP))
+        elif not self._settings.every and job.rank == 0 and job.clock().now() > store.next_save:
+            job.raise_flags(SAVE)
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass
+
+    def _save(self, step: int, then_stop: bool) -> None:
+        job, store, settings = self._job, self._entry.store, self._settings
+        started = job.clock().now()
+        checked = _move.prepare(job, store, None)
+        self._certify()
+        outcome = saving.save(job, store.at(self._loop), checked, settings.root, settings.identity)
+        now = job.clock().now()
+        store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
+        if isinstance(outcome, Path):
+            store.last_checkpoint = outcome.name
+            if then_stop and job.rank == 0:
+                text = f"dpm: saved step {step} in {outcome} and stopped, as a signal asked"
+                print(text, file=sys.stderr, flush=True)
+            if then_stop:
+                raise refusal(SystemExit(STOPPED_STATUS))
+            return
+        kept = f"{store.last_checkpoint} is whole" if store.last_checkpoint else "there is no other"
+        problem = f"the checkpoint of step {step} could not be written ({outcome}); {kept}"
+        if then_stop:
+            raise refusal(Error(f"a signal stopped the job, but {problem}"))
+        if job.rank == 0:
+            warnings.warn(f"dpm: {problem}", RuntimeWarning, stacklevel=4)

@@ -1,0 +1,1 @@
+"""``dpm run --recover``: snapshots in memory, repair in place, and relaunching."""

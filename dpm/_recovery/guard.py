@@ -1,0 +1,128 @@
+"""One process's part in recovering in place: when to take snapshots, and the repair."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .. import _core, _move, _mpi
+from .._errors import Error, MemberLost
+from .._job import members_of
+from .._loops import SNAPSHOT
+from .._store import Store
+from . import snapshots
+
+if TYPE_CHECKING:
+    from .._entry import Entry
+    from .._history import Change
+    from .._loops import Loops
+    from .lifeline import Lifeline
+
+_LEAST_SECONDS = 1.0  # between snapshots
+_MOST_SHARE = 0.02  # of the time, which lengthens that
+_MOST_SETBACKS = 3  # recoveries in a row that got no further
+_NEWS_SECONDS = 1.0  # for the news of a death to follow an error of MPI's
+
+
+class Guard:
+    """An observer of the loops."""
+
+    def __init__(self, job: _core.Job, lifeline: Lifeline) -> None:
+        self._job = job
+        self._lifeline = lifeline
+        self._snapshots = snapshots.Snapshots(job)
+        self._loop = ""
+        self._due_at = 0.0  # by time.monotonic(); 0 for at once
+        self._setbacks = 0
+
+    def is_loss(self, error: BaseException) -> bool:
+        """Whether a death is behind the error. With a peer gone, MPI can return wrong data."""
+        if _mpi.tells_of_a_death(error):
+            return True
+        is_mpis = isinstance(error, _mpi.load().Exception) or type(error) is Error
+        deadline = time.monotonic() + _NEWS_SECONDS * is_mpis
+        while not self._job.has_lost():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(1e-3)
+        return True
+
+    def certify(self) -> None:
+        """Raise unless all members are alive, and none knows of a death. Collective."""
+        job, count = self._job, np.ones(1, np.int64)
+        if not job.has_lost():
+            _mpi.wrap(job.inner).Allreduce(_mpi.load().IN_PLACE, count)
+        if count[0] != job.size or job.has_lost():
+            raise MemberLost("a process of the job has died")
+
+    def enter(self, entry: Entry, loops: Loops) -> None:
+        self._entry, self._loops, self._due_at = entry, loops, 0.0
+        self._hosts = [member.host for member in members_of(self._job)]
+        self._lifeline.tell(rank=entry.rank)
+
+    def park(self) -> None:
+        self._snapshots.keep_only(None)
+        self._lifeline.tell(rank=None)
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        self._loop = name
+
+    def update(self, step: int, flags: int) -> None:
+        job, store = self._job, self._entry.store
+        if self._due_at and not flags & SNAPSHOT:
+            if job.rank == 0 and time.monotonic() > self._due_at:
+                job.raise_flags(SNAPSHOT)
+            return
+        started = time.monotonic()
+        _move.prepare(job, store, None)
+        self.certify()
+        store.snapshot_number += 1
+        self._snapshots.take(store.at(self._loop), self._hosts)
+        self.certify()
+        self._snapshots.keep_only(store.snapshot_number)
+        if self._due_at:
+            self._setbacks = 0
+        now = time.monotonic()
+        self._due_at = now + max(_LEAST_SECONDS, (now - started) / _MOST_SHARE)
+        if job.rank == 0:
+            self._lifeline.tell(pace=self._loops.mean_step_seconds())
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass
+
+    def repair(self) -> tuple[Store, int]:
+        """Rebuild the pool and the world, or else wait to be relaunched. Collective.
+
+        Returns a store to be restored, and the size that this needs.
+        """
+        job = self._job
+        before, noticed_at = job.processes(), job.clock().now()
+        try:
+            job.regroup()
+            own = self._snapshots.offers(), self._setbacks, noticed_at
+            offers, setbacks, times = zip(*_mpi.wrap(job.pool).allgather(own), strict=True)
+            self._setbacks = max(setbacks) + 1
+            if self._setbacks > _MOST_SETBACKS:
+                raise MemberLost(f"the last {_MOST_SETBACKS} recoveries got no further")
+            if (number := snapshots.choose(list(offers))) is None:
+                raise MemberLost("no whole snapshot is left")
+            parts = [own.get(number) for own in offers]
+            size = next(part.size for part in parts if part)
+            job.reopen(np.array(snapshots.seat(parts, size), np.intc))
+        except Exception as error:
+            self._lifeline.give_up(str(error))
+        self._snapshots.keep_only(number)
+        lost = {row[3:] for row in before} - {row[3:] for row in job.processes()}
+        self._lifeline.note_recovery(sorted(lost) if job.id == 0 else [])
+        return Store(snapshot_number=number, restores="snapshot", paused_at=min(times)), size
+
+    def restore(self) -> None:
+        job, store = self._job, self._entry.store
+        paused_at = store.paused_at
+        bytes_moved = self._snapshots.restore(store.snapshot_number, store)
+        store.paused_at = paused_at
+        store.record_change(job.size, job.size, job.clock().now(), bytes_moved)
+        if job.rank == 0:
+            self._lifeline.tell(restored=store.history[-1][0])

@@ -1,0 +1,106 @@
+"""A process's connection to ``dpm run --recover``, which takes its silent end for a death."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import threading
+from typing import Any, NoReturn
+
+from .. import _core, _launch, _mpi
+from .._control import channel
+from .._errors import SpawnError, is_dpms
+
+# What this process's death would mean.
+FRAGILE, PROTECTED, HARMLESS = "fragile", "protected", "harmless"
+
+current: Lifeline | None = None
+
+
+class Lifeline:
+    def __init__(self, address: channel.Address, launch: int, is_launched: bool) -> None:
+        self.origin = address, launch
+        self.has_lost_processes = False
+        self._is_launched = is_launched
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        who = {"host": socket.gethostname(), "pid": self._pid, "is_launched": is_launched}
+        self._connection = channel.connect(address, {"launch": launch} | who)
+        os.register_at_fork(after_in_child=self._connection.close)
+
+    def tell(self, **news: Any) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            channel.send_json(self._connection, news)
+
+    def end_run(self) -> None:
+        self.tell(role=FRAGILE if self._is_launched else HARMLESS, rank=None)
+
+    def note_recovery(self, lost: list[tuple[str, int]]) -> None:
+        self.has_lost_processes = True
+        self.tell(buried=lost)
+
+    def give_up(self, reason: str) -> NoReturn:
+        """Ask for a relaunch, and wait for the end."""
+        self.tell(give_up=reason)
+        with contextlib.suppress(EOFError, OSError):
+            self._connection.recv_bytes()
+        os._exit(1)
+
+    def finish(self, status: int) -> None:
+        """Report the end. Without MPI_Finalize, an early exit would count as a death."""
+        if os.getpid() != self._pid:
+            return
+        self.tell(status=status)
+        while _core.tolerates_faults() and status == 0 and not self._connection.poll(0.01):
+            if not _mpi.load().Is_finalized():
+                _mpi.load().COMM_SELF.Iprobe()  # a last message may still have to leave
+
+
+def connect(address: channel.Address, launch: int, is_launched: bool) -> Lifeline:
+    global current
+    current = current or Lifeline(address, launch, is_launched)
+    return current
+
+
+def _follows_from_a_death(error: BaseException) -> bool:
+    if isinstance(error, SpawnError):
+        return _core.has_abandoned_spawn()
+    return _mpi.tells_of_a_death(error)
+
+
+def _run_script(path: str) -> None:
+    main = sys.modules["__main__"]
+    del vars(main)["main"], vars(main)["sys"]
+    main.__file__ = os.path.abspath(path)
+    with open(path, "rb") as script:
+        code = compile(script.read(), main.__file__, "exec", dont_inherit=True)
+    exec(code, vars(main))
+
+
+def main() -> None:
+    """Run the script as ``python script.py`` would, and report how it ends."""
+    assert _launch.RUN_OPTIONS.supervisor
+    address, launch = _launch.RUN_OPTIONS.supervisor
+    lifeline, status = connect(channel.Address(*address), launch, is_launched=True), 1
+    atexit.register(lambda: lifeline.finish(status))  # so it runs last
+    del sys.argv[0]
+    home, *path = sys.path
+    sys.path[:] = [os.path.dirname(os.path.realpath(sys.argv[0])), *filter(None, path), home]
+    try:
+        _run_script(sys.argv[0])
+        status = 0
+    except SystemExit as exit_:
+        status = exit_.code % 256 if isinstance(exit_.code, int) else int(exit_.code is not None)
+        raise
+    except BaseException as error:
+        if _follows_from_a_death(error):
+            lifeline.give_up(str(error))
+        frames = error.__traceback__
+        while frames and is_dpms(frames.tb_frame):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        sys.exit(status)

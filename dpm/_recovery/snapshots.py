@@ -1,0 +1,105 @@
+"""Snapshots: each member keeps a copy of its store, and gives one to a partner."""
+
+from __future__ import annotations
+
+import collections
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from .. import _checks, _core, _mpi, _payloads
+from .._array import Block
+from .._store import Store
+
+
+def choose_partners(hosts: Sequence[str]) -> list[int]:
+    """Return for each rank the one that keeps its copy: on another host, if there is one."""
+    order = sorted(range(len(hosts)), key=hosts.__getitem__)
+    crowded, most = collections.Counter(hosts).most_common(1)[0]
+    elsewhere = [rank for rank in order if hosts[rank] != crowded]
+    partners = [0] * len(hosts)
+    for place, rank in enumerate(order):
+        partner = order[(place + (most if elsewhere else 1)) % len(order)]
+        if elsewhere and hosts[partner] == hosts[rank]:
+            partner = elsewhere[place % len(elsewhere)]
+        partners[rank] = partner
+    return partners
+
+
+class Offer(NamedTuple):
+    """What one process has of a snapshot."""
+
+    size: int
+    rank: int
+    held: frozenset[int]
+
+
+@dataclass
+class _Snapshot:
+    size: int
+    rank: int
+    copies: dict[int, bytes] = field(default_factory=dict)  # by rank, this member's too
+
+
+def choose(offers: list[dict[int, Offer]]) -> int | None:
+    """Return the number of the newest snapshot of which those processes have every part."""
+    for number in sorted({number for own in offers for number in own}, reverse=True):
+        parts = [own[number] for own in offers if number in own]
+        if len(frozenset().union(*(part.held for part in parts))) == parts[0].size:
+            return number
+    return None
+
+
+def seat(offers: list[Offer | None], size: int) -> list[int]:
+    """Return each process's rank or -1. Survivors keep theirs, and spares fill the gaps."""
+    taken = {offer.rank for offer in offers if offer}
+    gaps = (rank for rank in range(size) if rank not in taken)
+    ranks = [offer.rank if offer else next(gaps, -1) for offer in offers]
+    closed_up = {rank: place for place, rank in enumerate(sorted(set(ranks) - {-1}))}
+    return [closed_up.get(rank, -1) for rank in ranks]
+
+
+class Snapshots:
+    def __init__(self, job: _core.Job) -> None:
+        self._job = job
+        self._kept: dict[int, _Snapshot] = {}
+
+    def offers(self) -> dict[int, Offer]:
+        return {n: Offer(s.size, s.rank, frozenset(s.copies)) for n, s in self._kept.items()}
+
+    def keep_only(self, number: int | None) -> None:
+        self._kept = {n: snapshot for n, snapshot in self._kept.items() if n == number}
+
+    def take(self, store: Store, hosts: Sequence[str]) -> None:
+        """Add the snapshot ``store.snapshot_number``. Collective."""
+        job = self._job
+        blocks = {name: (block.spec, block.padded) for name, block in store.blocks.items()}
+        content = replace(store, blocks={}, spells=[]), blocks
+        copy = _checks.checked(
+            job, "snapshot", lambda: _payloads.dumps_or_refuse(content, "the declared data")
+        )
+        _checks.agree(job, "snapshot()")
+        snapshot = self._kept[store.snapshot_number] = _Snapshot(job.size, job.rank)
+        snapshot.copies[job.rank] = copy
+        if job.size > 1:
+            snapshot.copies |= _core.exchange(
+                {choose_partners(hosts)[job.rank]: copy}, job.inner, 0
+            )
+
+    def restore(self, number: int, store: Store) -> int:
+        """Fill the store, in a world of the snapshot's size. Returns the bytes that moved."""
+        job, comm = self._job, _mpi.wrap(self._job.inner)
+        own = self._kept[number].copies if number in self._kept else {}
+        holdings = comm.allgather({rank: len(copy) for rank, copy in own.items()})
+        sources = {rank: holder for holder, held in enumerate(holdings) for rank in held}
+        moves = {rank: sources[rank] for rank in range(job.size) if rank not in holdings[rank]}
+        sends = {rank: own[rank] for rank, holder in moves.items() if holder == job.rank}
+        arrived = _core.exchange(sends, job.inner, 0)
+        saved, blocks = pickle.loads(arrived[moves[job.rank]] if arrived else own[job.rank])
+        vars(store).update(vars(saved))
+        for name, (spec, padded) in blocks.items():
+            store.blocks[name] = Block(spec, job.size, job.rank, padded)
+        for key, block in enumerate(store.blocks.values()):
+            job.update_halo(block.spec.layout, block.padded, key)
+        return sum(holdings[holder][rank] for rank, holder in moves.items())

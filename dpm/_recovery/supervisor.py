@@ -1,0 +1,160 @@
+"""``dpm run --recover``: launching again when a death cannot be repaired in place.
+
+With fault tolerance on, the launcher ends nothing and exits with 0 whatever happens. So every
+process reports to the supervisor, which alone knows whether the job has finished.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .. import _core, _launch, _settings
+from .._control.channel import Request, Server
+from .lifeline import FRAGILE, HARMLESS
+
+_FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
+_SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "MPI4PY_RC_FINALIZE": "0"}
+_LINGER_SECONDS = 2.0  # after a failure, for the other processes to say their piece
+_SLOW_STEP_FACTOR = 10
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"dpm: {text}", file=sys.stderr, flush=True)
+
+
+@dataclass
+class _Process:
+    host: str
+    pid: int
+    is_launched: bool
+    connection: Connection[Any, Any]
+    role: str = FRAGILE
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        who = "a process" if self.rank is None else f"rank {self.rank}"
+        return f"{who} (pid {self.pid} on {self.host})"
+
+
+class _Launch:
+    """What is known of one launch."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._lock = threading.Lock()
+        self._grace_seconds = self._patience_seconds = _settings.grace_seconds()
+        self._start_by = time.monotonic() + _settings.spawn_seconds()
+        self._launched: list[_Process] = []
+        self._accounted: set[tuple[str, int]] = set()  # have finished, or were replaced
+        self._dead: dict[tuple[str, int], tuple[_Process, float]] = {}  # and not yet replaced
+        self._end_at = math.inf
+        self.failure: int | None = None  # the program's own
+        self.setback: str | None = None  # why another launch is needed
+        self.is_finished = False
+
+    def attend(self, connection: Connection[Any, Any], hello: Request) -> None:
+        process = _Process(hello["host"], hello["pid"], hello["is_launched"], connection)
+        with self._lock:
+            self._launched += [process] * process.is_launched
+        with contextlib.suppress(EOFError, OSError), connection:
+            while True:
+                news = json.loads(connection.recv_bytes())
+                with self._lock:
+                    self._hear(process, news)
+        with self._lock:
+            self._hear_of_death(process)
+
+    def _give_up(self, reason: str) -> None:
+        self.setback, self._end_at = self.setback or reason, 0
+
+    def _hear(self, process: _Process, news: dict[str, Any]) -> None:
+        process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
+        if "pace" in news:
+            self._patience_seconds = self._grace_seconds + _SLOW_STEP_FACTOR * news["pace"]
+        if "give_up" in news:
+            deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
+            self._give_up(deaths + news["give_up"])
+        if "restored" in news:
+            _say(f"recovered in place, at step {news['restored']}")
+        for host, pid in news.get("buried", ()):
+            self._accounted.add((host, pid))
+            if dead := self._dead.pop((host, pid), None):
+                _say(f"{dead[0]} died")
+        if "status" in news:
+            process.role = HARMLESS
+            self._accounted.add((process.host, process.pid))
+            if news["status"] and self.failure is None:
+                self.failure = news["status"]
+                self._end_at = min(self._end_at, time.monotonic() + _LINGER_SECONDS)
+        self._check_finished()
+
+    def _hear_of_death(self, process: _Process) -> None:
+        key = process.host, process.pid
+        if process.role == HARMLESS or self.failure is not None or self._end_at < math.inf:
+            return
+        if key in self._accounted:
+            _say(f"{process} died")
+        elif process.role == FRAGILE:
+            self._give_up(f"{process} died")
+        else:
+            self._dead[key] = process, time.monotonic()
+
+    def _check_finished(self) -> None:
+        keys = {(process.host, process.pid) for process in self._launched}
+        if self._end_at == math.inf and len(keys) == self._count and keys <= self._accounted:
+            self.is_finished, self._end_at = True, time.monotonic() + self._grace_seconds
+            for process in self._launched:
+                with contextlib.suppress(OSError):
+                    process.connection.send_bytes(b"")
+
+    def is_over(self) -> bool:
+        """Whether to end the launcher."""
+        now = time.monotonic()
+        with self._lock:
+            if self._end_at == math.inf:
+                for process, since in self._dead.values():
+                    if now > since + self._patience_seconds:
+                        self._give_up(f"{process} died, and the rest did not recover in time")
+                if len(self._launched) < self._count and now > self._start_by:
+                    self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
+            return now >= self._end_at
+
+
+def supervise(count: int, words: list[str], options: _launch.RunOptions, relaunches: int) -> int:
+    """Run the script until it has finished or failed, and return its exit status."""
+    launches: list[_Launch] = []
+    tolerates_faults = _core.has_fault_tolerance()
+
+    def attend(connection: Connection[Any, Any], hello: Request) -> None:
+        launches[hello["launch"]].attend(connection, hello)
+
+    with contextlib.closing(Server(attend)) as server:
+        for number in range(relaunches + 1):
+            launch = _Launch(count)
+            launches.append(launch)
+            program = [*_launch.python_command("dpm._recovery.lifeline"), *words]
+            ending = _launch.run_in_foreground(
+                count,
+                program,
+                options._replace(supervisor=(server.address, number)),
+                _FAULT_TOLERANCE * tolerates_faults,
+                _SETTINGS if tolerates_faults else {},
+                launch.is_over,
+            )
+            if launch.is_finished:
+                return 0
+            if ending.signal or (launch.failure is not None and launch.setback is None):
+                return launch.failure or 128 + (ending.signal or 0)
+            reason = launch.setback or f"the launcher ended with status {ending.status}"
+            then = f"launching again ({number + 1} of {relaunches})"
+            _say(f"{reason}; {then if number < relaunches else 'giving up'}")
+    return 1

@@ -1,0 +1,122 @@
+"""Signals during a run.
+
+Python runs a handler only between bytecodes, which never come in a blocked MPI call. So the
+watchdog's thread hears of each signal too, through the wake-up descriptor.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+
+from . import _core
+
+
+def die_of(number: int) -> None:
+    """From any thread."""
+    ctypes.CDLL(None).signal(number, None)
+    os.kill(os.getpid(), number)
+
+
+_taking: set[Signals] = set()
+
+
+def _leave_to_parent() -> None:
+    """A forked child, as of multiprocessing, must not pass its signals off as the parent's."""
+    while _taking:
+        _taking.pop()._undo.close()
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+class Signals:
+    """Takes over only the signals that the program has left at their defaults."""
+
+    def __init__(
+        self, on_warning: Callable[[], None] | None, on_terminate: Callable[[], None]
+    ) -> None:
+        self._on_warning = on_warning  # of a scheduler
+        self._on_terminate = on_terminate  # before the process dies
+        self._hearing = threading.RLock()
+        self.unhandled: dict[int, float] = {}  # since when, by time.monotonic()
+        self._taken: set[int] = set()
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Signals:
+        undo = self._undo
+        self._heard, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        undo.callback(os.close, self._heard)
+        undo.callback(os.close, self._bell)
+        _core.set_crash_report("")
+        undo.callback(_core.set_crash_report, None)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2, all_threads=False)
+            undo.callback(faulthandler.disable)
+        if threading.current_thread() is not threading.main_thread():
+            return self
+        if (other := signal.set_wakeup_fd(self._bell)) != -1:
+            signal.set_wakeup_fd(other)  # an event loop's
+        else:
+            undo.callback(signal.set_wakeup_fd, -1)
+        _taking.add(self)
+        undo.callback(_taking.discard, self)
+        self._take(signal.SIGINT, signal.default_int_handler)
+        if self._on_warning or other == -1:
+            self._take(signal.SIGTERM, signal.SIG_DFL)
+        if self._on_warning:
+            self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._undo.close()
+
+    def _take(self, number: int, *defaults: object) -> None:
+        def give_back() -> None:
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, earlier)
+
+        if (earlier := signal.getsignal(number)) in defaults:
+            signal.signal(number, self._handle)
+            self._taken.add(number)
+            self._undo.callback(give_back)
+
+    def _act(self, number: int) -> None:
+        if self._on_warning and number != signal.SIGINT:
+            self._on_warning()
+        elif number == signal.SIGTERM:
+            self._on_terminate()
+            die_of(number)
+
+    def _hear(self) -> None:
+        with self._hearing, contextlib.suppress(BlockingIOError):
+            for number in set(os.read(self._heard, 4096)) & self._taken:
+                if signal.getsignal(number) == self._handle:
+                    self.unhandled.setdefault(number, time.monotonic())
+                    self._act(number)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        with self._hearing:
+            self._hear()
+            if self.unhandled.pop(number, None) is None:
+                self._act(number)
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    def ring(self) -> None:
+        os.write(self._bell, b"\0")
+
+    def listen(self, timeout_seconds: float) -> None:
+        """Sleep until a signal or ``ring``. For the watching thread."""
+        poller = select.poll()
+        poller.register(self._heard, select.POLLIN)
+        if poller.poll(timeout_seconds * 1e3):
+            self._hear()
