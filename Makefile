@@ -7,11 +7,13 @@ MPIEXEC = $(RUN) mpiexec --oversubscribe
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
 
+RANKS = 1 2 4
+PYTEST = pytest -q --color=no
 test:
-	$(MPIEXEC) -n 1 pytest -q --color=no tests/ranks
-	$(MPIEXEC) -n 2 pytest -q --color=no tests/ranks
-	$(MPIEXEC) -n 4 pytest -q --color=no tests/ranks
-	$(RUN) pytest -q --color=no tests/jobs
+	for n in $(RANKS); do \
+		$(MPIEXEC) -n $$n $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks || exit; \
+	done
+	$(RUN) $(PYTEST) tests/jobs
 
 lint:
 	EXTRAS=lint $(RUN) scripts/lint

@@ -26,6 +26,8 @@ LAUNCHES = [
     ("counts.c", 32),
     ("clock.py", 2),
     ("cluster.py", 0),
+    ("checkpoint.py", 2),
+    ("recovery.py", 0),
 ]
 PREFIXES = [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")]
 

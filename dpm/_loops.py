@@ -15,6 +15,7 @@ from ._store import Loop
 
 _CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
+LEAVING = 16  # given to observers with them, if a change comes before the step
 _ENDLESS = 2**63 - 1
 
 
@@ -195,7 +196,7 @@ class Loops:
         if leaving or after_first:
             _swaps.check(self._holders)
         for observer in self.observers:
-            observer.update(step, signal >> _FLAGS_SHIFT)
+            observer.update(step, signal >> _FLAGS_SHIFT | (LEAVING if leaving else 0))
         if leaving:
             self._entry.store.left_loop = name
             self._entry.unwind()

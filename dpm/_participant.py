@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import sys
 import time
 import traceback
@@ -29,7 +28,6 @@ from ._errors import (
     refusal,
     users_traceback,
 )
-from ._job import members_of
 from ._loops import SAVE_AND_STOP, Loops, Observer
 from ._program import Program, read_only
 from ._progress import Bar
@@ -43,7 +41,6 @@ from ._world import World
 _ACTIVE, _PARKED, _MOVING, _EXITED = range(4)  # dpm_state
 _SIGNAL_SECONDS = 0.5  # how often a parked process lets Python handle signals
 _INTERRUPT_SECONDS = 3.0
-_IS_SINGLETON = not {"PMIX_RANK", "PMI_RANK"} & os.environ.keys()
 
 
 @dataclass
@@ -233,7 +230,7 @@ class Participant:
     def _attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Ending:
         """Run the user's code, and wait until every member has left it."""
         watchdog = self._watchdog
-        watchdog.enter(entry.rank, entry.size, loops)
+        watchdog.has_arrived, watchdog.loops = False, loops
         value, resizing, verdict = None, False, None
         try:
             value = work()
@@ -260,6 +257,8 @@ class Participant:
         return Ending(value, resizing, verdict)
 
     def _observers(self, entry: Entry, loops: Loops) -> list[Observer]:
+        """Tell all who follow this member of a new entry."""
+        self._watchdog.meet(is_protected=self._guard is not None)
         observers: list[Observer] = []
         if self._progress and entry.rank == 0:
             self._progress.members = entry.size
@@ -281,8 +280,6 @@ class Participant:
         assert store is not None
         entry = self._entry = Entry(self._job, store)
         loops = Loops(entry, self._program.checkpoints and self._program.checkpoints.every)
-        if _IS_SINGLETON:
-            self._watchdog.watch_over(members_of(self._job))
         loops.observers = self._observers(entry, loops)
         ending = self._attempt(entry, loops, lambda: self._call(entry, loops))
         if not ending.resizing:

@@ -56,8 +56,8 @@ class Signals:
         self._heard, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         undo.callback(os.close, self._heard)
         undo.callback(os.close, self._bell)
-        _core.set_crash_report("")
-        undo.callback(_core.set_crash_report, None)
+        _core.set_crash_report("", [])
+        undo.callback(_core.set_crash_report, None, [])
         if not faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
             undo.callback(faulthandler.disable)
@@ -72,6 +72,7 @@ class Signals:
         self._take(signal.SIGINT, signal.default_int_handler)
         if self._on_warning or other == -1:
             self._take(signal.SIGTERM, signal.SIG_DFL)
+        self._take(signal.SIGURG, signal.SIG_DFL)  # from a member that has crashed
         if self._on_warning:
             self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN)
         return self
@@ -90,7 +91,9 @@ class Signals:
             self._undo.callback(give_back)
 
     def _act(self, number: int) -> None:
-        if self._on_warning and number != signal.SIGINT:
+        if number == signal.SIGURG:
+            self._on_terminate()
+        elif self._on_warning and number != signal.SIGINT:
             self._on_warning()
         elif number == signal.SIGTERM:
             self._on_terminate()

@@ -34,6 +34,8 @@ class Store:
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
     snapshot_number: int = 0
     last_checkpoint: str | None = None  # known to be whole
+    owes_save: bool = False  # put off until after a change
+    awaited_size: int = 0  # of a growth in the background, as a snapshot was taken
     next_save: float = math.inf  # by the job's clock
     agenda: Any = None  # what a cluster's newcomers need to catch up
     once: dict[str, bytes] = field(default_factory=dict)

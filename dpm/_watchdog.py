@@ -20,11 +20,11 @@ from . import _core, _mpi, _settings
 from ._signals import Signals
 
 if TYPE_CHECKING:
-    from ._job import Member
     from ._loops import Loops
 
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
+_IS_SINGLETON = not {"PMIX_RANK", "PMI_RANK"} & os.environ.keys()
 _REPORTING_RANKS = 8
 _SLOW_STEP_FACTOR = 10
 _WAITING_CALL = re.compile(
@@ -43,7 +43,7 @@ class Watchdog:
         self._stopping = False
         self._signals = Signals(on_warning, self._report_termination)
         self._has_reported = False
-        self._spawned: list[tuple[str, int]] = []
+        self._spawned: list[tuple[int, int]] = []  # ranks and pids
         self.before_abort: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._watch, name="dpm watchdog", daemon=True)
         self._behind: tuple[object, float] | None = None  # a place, and the deadline there
@@ -64,14 +64,16 @@ class Watchdog:
         self._thread.join()
         self._signals.__exit__()
 
-    def enter(self, rank: int, size: int, loops: Loops) -> None:
-        self.rank, self.has_arrived, self.loops = rank, False, loops
-        _core.set_crash_report(f"dpm: rank {rank} of {size} has crashed\n")
-
-    def watch_over(self, members: list[Member]) -> None:
-        """Without mpiexec, Open MPI 4 leaves the owner waiting when a spawned process dies."""
-        here = socket.gethostname()
-        self._spawned = [(f"rank {m.rank}", m.pid) for m in members if m.host == here]
+    def meet(self, is_protected: bool) -> None:
+        """Take note of a new world."""
+        job, here = self._job, socket.gethostname()
+        self.rank = job.rank
+        near = [(rank, pid) for _, _, rank, host, pid in job.processes() if host == here]
+        others = [(rank, pid) for rank, pid in near if rank not in (-1, self.rank)]
+        # Without mpiexec, Open MPI 4 leaves the owner waiting when a spawned process dies.
+        self._spawned = others if _IS_SINGLETON else []
+        report = f"dpm: rank {job.rank} of {job.size} has crashed\n"
+        _core.set_crash_report(report, [] if is_protected else [pid for _, pid in others])
 
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]
@@ -108,9 +110,9 @@ class Watchdog:
                 )
 
     def _notice_deaths(self, loops: Loops) -> None:
-        for who, pid in self._spawned:
+        for rank, pid in self._spawned:
             if not os.path.exists(f"/proc/{pid}") and self.loops is loops:
-                self._end_job(f"{who} (pid {pid}) has died")
+                self._end_job(f"rank {rank} (pid {pid}) has died")
 
     def _notice_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?
@@ -141,7 +143,7 @@ class Watchdog:
         return f"dpm: rank {self.rank} was waiting here:\n{lines}"
 
     def _report_termination(self) -> None:
-        """This is how a launcher ends the other members when one has died."""
+        """The job is being ended, most likely because another member has died."""
         if not self._has_reported and self.rank < _REPORTING_RANKS:
             self._has_reported = True
             with contextlib.suppress(OSError):

@@ -224,4 +224,5 @@ class World:
             raise refusal(TypeError(f"own needs an object with free() or close(), not {obj!r}"))
         if not any(obj is other for other in self._live.owned):
             self._live.owned.append(obj)
+            self._entry.job.note_comms()
         return obj

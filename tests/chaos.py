@@ -42,7 +42,7 @@ def kill_one(job, rng):
     return False
 
 
-def run_once(rng, folder):
+def run_once(rng, folder, latest=4.5):
     """Return how the job got over the death, or None if it had finished by then."""
     steps = rng.sample(range(10, STEPS), 4)
     options = {
@@ -53,7 +53,7 @@ def run_once(rng, folder):
     }
     if rng.random() < 0.7:
         options |= {"checkpoint": "saved", "checkpoint_every": rng.randint(20, 80)}
-    delay, mark = rng.uniform(0.1, 4.5), str(uuid.uuid4())
+    delay, mark = rng.uniform(0.1, latest), str(uuid.uuid4())
     Path(folder, "script.py").write_text(SCRIPT.format(steps=STEPS))
     settings = {"PYTHONPATH": str(Path(__file__).parent), "DPM_DIR": folder, "DPM_TEST_MARK": mark}
     job = subprocess.Popen(

@@ -2,6 +2,7 @@
 
 #include "channel.h"
 #include "runtime.h"
+#include "shim.h"
 #include "wait.h"
 
 #include <stdarg.h>
@@ -200,6 +201,7 @@ static int arrive(dpm_job *job)
     bool dismissed = false;
     MPI_Comm_get_parent(&job->parent);
     MPI_Comm_set_errhandler(job->parent, MPI_ERRORS_RETURN);
+    dpm_shim_follow();
     dpm_prepare_for_spawns();
     dpm_allow_early_exit();
     DPM_TRY(dpm_receive_greeting(job->parent, &job->greeting, &dismissed));

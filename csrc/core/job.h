@@ -148,7 +148,9 @@ typedef struct dpm_text {
     char text[];
 } dpm_text;
 
-enum { DPM_OLDER_HANDLES = 256 };
+/* What a protected job knows of the process's communicators, by Fortran handle. */
+enum { DPM_HANDLES = 4096 };
+typedef enum { DPM_UNKNOWN, DPM_TO_REVOKE, DPM_TO_SPARE } dpm_fate;
 
 struct dpm_job {
     dpm_state state;
@@ -195,7 +197,7 @@ struct dpm_job {
     dpm_requests halo_receives, halo_sends;
 
     bool is_protected, is_pool_changing;
-    bool is_older[DPM_OLDER_HANDLES]; /* than the job, by a communicator's Fortran handle */
+    dpm_fate fates[DPM_HANDLES];
 };
 
 static inline bool dpm_is_owner(const dpm_job *job)
@@ -419,6 +421,10 @@ bool dpm_protect(dpm_job *job);
 
 /* Whether a process of a protected job is known to have died. */
 bool dpm_has_lost(const dpm_job *job);
+
+/* Remember the communicators made so far, to revoke them after a death. One whose
+ * making the death cut short must not be: that crashes Open MPI. */
+void dpm_note_comms(dpm_job *job);
 
 /* A new communicator of the living processes of `comm`. Collective over them. */
 int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors);

@@ -42,16 +42,20 @@ int dpm_count_parked(const dpm_job *job, const char *hosts)
 }
 
 /* Collective over those pool ranks alone, so that the parked can sleep on. */
-static int create_among(const dpm_job *job, const int *pool_ranks, int count, MPI_Comm *comm)
+static int create_among(dpm_job *job, const int *pool_ranks, int count, MPI_Comm *comm)
 {
     MPI_Group pool, group;
     DPM_TRY(DPM_MPI(MPI_Comm_group(job->pool, &pool)));
     MPI_Group_incl(pool, count, pool_ranks, &group);
+    dpm_note_comms(job); /* which forgets those just freed, whose handles come next */
     int status = DPM_MPI(MPI_Comm_create_group(job->pool, group, DPM_TAG_CREATE, comm));
     MPI_Group_free(&group);
     MPI_Group_free(&pool);
     if (status == DPM_OK)
         MPI_Comm_set_errhandler(*comm, MPI_ERRORS_RETURN);
+    else
+        *comm = MPI_COMM_NULL;
+    dpm_note_comms(job);
     return status;
 }
 
@@ -83,6 +87,7 @@ int dpm_open_world(dpm_job *job)
     MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
     MPI_Comm_set_errhandler(job->comm, handler);
     MPI_Errhandler_free(&handler);
+    dpm_note_comms(job);
     return DPM_OK;
 }
 

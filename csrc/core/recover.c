@@ -23,7 +23,7 @@
 #pragma weak MPIX_Comm_revoke
 #pragma weak MPIX_Comm_shrink
 
-enum { UNUSED_HANDLES = 1024 }; /* in a row; Open MPI numbers communicators densely */
+enum { UNUSED_HANDLES = 64 }; /* in a row; Open MPI numbers communicators densely */
 
 static MPI_Comm comm_numbered(int handle)
 {
@@ -31,14 +31,30 @@ static MPI_Comm comm_numbered(int handle)
     return comm ? comm : MPI_COMM_NULL;
 }
 
+static void note_comms(dpm_job *job, dpm_fate fate)
+{
+    for (int handle = 0, unused = 0; handle < DPM_HANDLES && unused < UNUSED_HANDLES; handle++) {
+        bool exists = comm_numbered(handle) != MPI_COMM_NULL;
+        unused = exists ? 0 : unused + 1;
+        if (!exists || job->fates[handle] != DPM_TO_SPARE)
+            job->fates[handle] = exists ? fate : DPM_UNKNOWN;
+    }
+}
+
+void dpm_note_comms(dpm_job *job)
+{
+    if (job->is_protected && !dpm_has_lost(job))
+        note_comms(job, DPM_TO_REVOKE);
+}
+
 bool dpm_protect(dpm_job *job)
 {
     job->is_protected = dpm_tolerates_faults();
-    for (int handle = 0; handle < DPM_OLDER_HANDLES; handle++) {
-        MPI_Comm comm = comm_numbered(handle);
-        job->is_older[handle] =
-            comm != MPI_COMM_NULL && comm != job->pool && comm != job->inner && comm != job->comm;
-    }
+    note_comms(job, DPM_TO_SPARE); /* they are older than the job, but for its own */
+    MPI_Comm own[] = {job->pool, job->inner, job->comm};
+    for (size_t i = 0; i < sizeof own / sizeof *own; i++)
+        if (own[i] != MPI_COMM_NULL && MPI_Comm_c2f(own[i]) < DPM_HANDLES)
+            job->fates[MPI_Comm_c2f(own[i])] = DPM_TO_REVOKE;
     return job->is_protected;
 }
 
@@ -68,17 +84,17 @@ bool dpm_has_lost(const dpm_job *job)
 static void revoke_all(dpm_job *job)
 {
     MPIX_Comm_revoke(job->pool);
-    for (int handle = 0, unused = 0; unused < UNUSED_HANDLES; handle++) {
-        MPI_Comm comm = comm_numbered(handle);
+    for (int handle = 0; handle < DPM_HANDLES; handle++) {
+        MPI_Comm comm = job->fates[handle] == DPM_TO_REVOKE ? comm_numbered(handle) : MPI_COMM_NULL;
         int inter = 0, size = 0;
-        unused = comm == MPI_COMM_NULL ? unused + 1 : 0;
-        if (comm == MPI_COMM_NULL || (handle < DPM_OLDER_HANDLES && job->is_older[handle]))
+        if (comm == MPI_COMM_NULL)
             continue;
         MPI_Comm_test_inter(comm, &inter);
         MPI_Comm_size(comm, &size);
         if (!inter && size > 1 && !is_revoked(comm))
             MPIX_Comm_revoke(comm);
     }
+    note_comms(job, DPM_TO_SPARE);
     for (int i = 0; i < job->shared.process_count; i++)
         dpm_ring(&job->bell, &job->self, &job->processes[i]);
 }
@@ -90,6 +106,11 @@ int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors)
 }
 
 #else
+
+void dpm_note_comms(dpm_job *job)
+{
+    (void)job;
+}
 
 bool dpm_protect(dpm_job *job)
 {
@@ -162,6 +183,7 @@ int dpm_reopen(dpm_job *job, const int *ranks)
         job->processes[i].has_served |= ranks[i] >= 0;
     }
     DPM_TRY(dpm_open_world(job));
+    dpm_note_comms(job);
     if (job->self.rank >= 0)
         dpm_begin_generation(job);
     job->is_pool_changing = false;

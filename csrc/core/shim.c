@@ -9,6 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/prctl.h>
+#endif
 
 const char dpm_shim_program[] = "/bin/sh";
 
@@ -18,7 +21,12 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
                              "/bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
                              "status=$?\n"
-                             "if logs; then echo 0 $status >&9; exit 0; fi\n"
+                             "if logs; then\n"
+                             "  how=\"exited with status $status\"\n"
+                             "  [ $status -gt 128 ] && how=\"died of signal $((status - 128))\"\n"
+                             "  echo \"dpm: $1 $how before it joined the job\" >&2\n"
+                             "  echo 0 $status >&9; exit 0\n"
+                             "fi\n"
                              "trap - INT TERM USR1 USR2\n"
                              "if [ $status -gt 128 ] && [ $status -lt 144 ]; then ulimit -c 0; "
                              "kill -$((status - 128)) $$; fi\n"
@@ -100,4 +108,11 @@ void dpm_shim_kill_all(const dpm_shim_log *log)
     read_log(log, SIGKILL);
     waiting.deadline = dpm_seconds() + 1;
     dpm_wait(&waiting);
+}
+
+void dpm_shim_follow(void)
+{
+#ifdef __linux__
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+#endif
 }

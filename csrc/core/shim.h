@@ -27,4 +27,7 @@ int dpm_shim_first_status(const dpm_shim_log *log);
 /* Kill the programs that are still running, and wait a moment for their shells. */
 void dpm_shim_kill_all(const dpm_shim_log *log);
 
+/* In the program: die with the shell, as the launcher takes the two for one. */
+void dpm_shim_follow(void);
+
 #endif

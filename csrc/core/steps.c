@@ -75,6 +75,7 @@ static int own_flags(dpm_job *job, int *flags)
 {
     if (dpm_has_lost(job)) /* no message would tell of a parked one */
         return dpm_fail(DPM_ERR_LOST, "a process of the job has died");
+    dpm_note_comms(job);
     for (bool handled = job->self.id == dpm_world_asker(job) && !dpm_is_owner(job); handled;)
         DPM_TRY(dpm_pump(job, &handled));
     bool news = dpm_is_owner(job) ? dpm_tend_spawns(job) : job->has_news;

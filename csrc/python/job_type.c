@@ -450,6 +450,11 @@ static PyObject *protect(job_object *self, PyObject *Py_UNUSED(unused))
     return is_usable(self) ? PyBool_FromLong(dpm_protect(self->job)) : NULL;
 }
 
+static PyObject *note_comms(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    RETURN_BLOCKING((dpm_note_comms(self->job), DPM_OK));
+}
+
 static PyObject *has_lost(job_object *self, PyObject *Py_UNUSED(unused))
 {
     bool lost;
@@ -564,6 +569,7 @@ GETTER(size, PyLong_FromLong(dpm_job_size(self->job)))
 GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
+GETTER(awaited_size, PyLong_FromLong(self->job->plan.awaited.size))
 GETTER(is_asker, PyBool_FromLong(self->job->self.id == dpm_world_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
 GETTER(has_joiners, PyBool_FromLong(self->job->transit.size > self->job->transit.old_size))
@@ -573,13 +579,11 @@ GETTER(transit, PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm)))
 GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),         ATTRIBUTE(rank),
-    ATTRIBUTE(size),          ATTRIBUTE(id),
-    ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
-    ATTRIBUTE(inner),         ATTRIBUTE(transit),
-    ATTRIBUTE(pool),          ATTRIBUTE(has_joiners),
-    ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
-    ATTRIBUTE(process_count), {0},
+    ATTRIBUTE(state),        ATTRIBUTE(rank),          ATTRIBUTE(size),
+    ATTRIBUTE(id),           ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
+    ATTRIBUTE(inner),        ATTRIBUTE(transit),       ATTRIBUTE(pool),
+    ATTRIBUTE(has_joiners),  ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
+    ATTRIBUTE(awaited_size), ATTRIBUTE(process_count), {0},
 };
 
 static PyMethodDef methods[] = {
@@ -621,6 +625,7 @@ static PyMethodDef methods[] = {
     {"is_left_behind", FUNCTION(is_left_behind), METH_NOARGS, NULL},
     {"give_up_waiting", FUNCTION(give_up_waiting), METH_NOARGS, NULL},
     {"protect", FUNCTION(protect), METH_NOARGS, NULL},
+    {"note_comms", FUNCTION(note_comms), METH_NOARGS, NULL},
     {"has_lost", FUNCTION(has_lost), METH_NOARGS, NULL},
     {"regroup", FUNCTION(regroup), METH_NOARGS, NULL},
     {"reopen", FUNCTION(reopen), METH_O, NULL},

@@ -139,7 +139,7 @@ def _read(
     store.history[:] = [(*change[:5], change.time + shift) for change in changes]
     for name, step in list(store.schedule):
         loop = store.loops.get(name)
-        if loop and (loop.finished or step < loop.next_step):
+        if loop and (loop.finished or step <= loop.next_step):
             del store.schedule[name, step]
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _move
 from .._errors import Error, refusal
-from .._loops import SAVE, SAVE_AND_STOP
+from .._loops import LEAVING, SAVE, SAVE_AND_STOP
 from . import loading, saving
 from .identity import Identity
 
@@ -71,7 +71,9 @@ class Saver:
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
-        if flags & (SAVE | SAVE_AND_STOP):
+        store.owes_save |= bool(flags & SAVE)
+        if flags & SAVE_AND_STOP or (store.owes_save and not flags & LEAVING):
+            store.owes_save = False
             self._save(step, then_stop=bool(flags & SAVE_AND_STOP))
         elif not self._settings.every and job.rank == 0 and job.clock().now() > store.next_save:
             job.raise_flags(SAVE)

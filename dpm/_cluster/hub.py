@@ -289,9 +289,7 @@ class Hub:
             self._signal(Stop(task.number, True, task.interrupts > 0))
         if waited >= _EXPLAIN_SECONDS and not task.has_explained_wait:
             task.has_explained_wait = True
-            text = (
-                "waiting for a step to end. A second interrupt restarts the members: data is lost"
-            )
+            text = "waiting for a step to end. A second interrupt restarts, and loses the data"
             if not task.interrupts:
                 rank, cause = task.failures[0].rank, task.failures[0].traceback.splitlines()[-1]
                 text = f"rank {rank} failed ({cause}); waiting for the others to stop"

@@ -10,7 +10,7 @@ import numpy as np
 from .. import _core, _move, _mpi
 from .._errors import Error, MemberLost
 from .._job import members_of
-from .._loops import SNAPSHOT
+from .._loops import LEAVING, SNAPSHOT
 from .._store import Store
 from . import snapshots
 
@@ -71,6 +71,8 @@ class Guard:
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
+        if flags & LEAVING:  # one follows the change
+            return
         if self._due_at and not flags & SNAPSHOT:
             if job.rank == 0 and time.monotonic() > self._due_at:
                 job.raise_flags(SNAPSHOT)
@@ -78,7 +80,7 @@ class Guard:
         started = time.monotonic()
         _move.prepare(job, store, None)
         self.certify()
-        store.snapshot_number += 1
+        store.snapshot_number, store.awaited_size = store.snapshot_number + 1, job.awaited_size
         self._snapshots.take(store.at(self._loop), self._hosts)
         self.certify()
         self._snapshots.keep_only(store.snapshot_number)
@@ -99,6 +101,7 @@ class Guard:
         """
         job = self._job
         before, noticed_at = job.processes(), job.clock().now()
+        self._lifeline.tell(is_repairing=True)
         try:
             job.regroup()
             own = self._snapshots.offers(), self._setbacks, noticed_at
@@ -123,6 +126,8 @@ class Guard:
         paused_at = store.paused_at
         bytes_moved = self._snapshots.restore(store.snapshot_number, store)
         store.paused_at = paused_at
+        if store.awaited_size:
+            job.resize(store.awaited_size, False)
         store.record_change(job.size, job.size, job.clock().now(), bytes_moved)
         if job.rank == 0:
             self._lifeline.tell(restored=store.history[-1][0])

@@ -40,7 +40,7 @@ class Lifeline:
 
     def note_recovery(self, lost: list[tuple[str, int]]) -> None:
         self.has_lost_processes = True
-        self.tell(buried=lost)
+        self.tell(buried=lost, is_repairing=False)
 
     def give_up(self, reason: str) -> NoReturn:
         """Ask for a relaunch, and wait for the end."""

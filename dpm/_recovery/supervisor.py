@@ -56,7 +56,8 @@ class _Launch:
         self._launched: list[_Process] = []
         self._accounted: set[tuple[str, int]] = set()  # have finished, or were replaced
         self._dead: dict[tuple[str, int], tuple[_Process, float]] = {}  # and not yet replaced
-        self._end_at = math.inf
+        self._starting: set[int] = set()  # the pids on this host
+        self._end_at = self._repairing_since = math.inf
         self.failure: int | None = None  # the program's own
         self.setback: str | None = None  # why another launch is needed
         self.is_finished = False
@@ -83,6 +84,9 @@ class _Launch:
         if "give_up" in news:
             deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
             self._give_up(deaths + news["give_up"])
+        if "is_repairing" in news:
+            since = min(self._repairing_since, time.monotonic())
+            self._repairing_since = since if news["is_repairing"] else math.inf
         if "restored" in news:
             _say(f"recovered in place, at step {news['restored']}")
         for host, pid in news.get("buried", ()):
@@ -116,6 +120,19 @@ class _Launch:
                 with contextlib.suppress(OSError):
                     process.connection.send_bytes(b"")
 
+    def _watch_start(self, now: float) -> None:
+        """A process that dies before it has reported would leave the rest in MPI_Init."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            launchers = psutil.Process().children()
+            seen = {child.pid for launcher in launchers for child in launcher.children()}
+            if self._starting - seen - {process.pid for process in self._launched}:
+                self._give_up("a process died as it started")
+            self._starting = seen
+        if now > self._start_by:
+            self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
+
     def is_over(self) -> bool:
         """Whether to end the launcher."""
         now = time.monotonic()
@@ -124,8 +141,10 @@ class _Launch:
                 for process, since in self._dead.values():
                     if now > since + self._patience_seconds:
                         self._give_up(f"{process} died, and the rest did not recover in time")
-                if len(self._launched) < self._count and now > self._start_by:
-                    self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
+                if self._repairing_since < now - self._patience_seconds:
+                    self._give_up("the processes did not recover in time")
+                if len(self._launched) < self._count:
+                    self._watch_start(now)
             return now >= self._end_at
 
 

@@ -1,0 +1,101 @@
+"""Checkpoints under kills, full disks and a scheduler's signals."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from mixture import answer
+from support import DPM
+
+SCRIPT = """
+    import os, sys, time, dpm
+    from mixture import mixture
+
+    def each_step(world, step):
+        if "ENDLESS" in os.environ and step >= 3:
+            if step == 3 and world.rank == 0:
+                print("running", flush=True)
+            time.sleep(0.02)
+
+    {before}
+    if result := dpm.run(mixture, {steps}, each_step, checkpoint="saved", {options}):
+        print(result)
+"""
+
+
+def script(launcher, steps=10, before="", options="checkpoint_every=3"):
+    return launcher.write(SCRIPT.format(steps=steps, before=before, options=options))
+
+
+def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
+    """The directory is copied before each operation: that is what a kill there would leave."""
+    source = """
+        import shutil, sys, warnings
+        import dpm
+        from mixture import answer, mixture
+
+        def fn(world):
+            return mixture(world, 13), world.history
+
+        def audit(event, args):
+            operation = event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
+            if operation and "saved/dpm-" in str(args[0]) and not copying:
+                copying.append(True)
+                copies.append(shutil.copytree("saved", f"copy{len(copies)}"))
+                copying.clear()
+
+        copies, copying = [], []
+        sys.addaudithook(audit)
+        warnings.simplefilter("error")  # as of a damaged checkpoint
+        dpm.run(fn, checkpoint="saved", checkpoint_every=3)
+        steps = []
+        for copy in copies:
+            result, history = dpm.run(fn, checkpoint=copy, checkpoint_every=6)
+            assert result == answer(13)
+            steps.append(history[0].step if history else 0)
+        print(len(copies) > 50, steps == sorted(steps), sorted(set(steps)))
+    """
+    assert launcher.python(source, n=1).stdout == "True True [0, 3, 6, 9, 12]\n"
+
+
+def test_a_member_killed_in_the_middle_of_a_checkpoint(launcher):
+    kill = "sys.addaudithook(lambda e, a: e == 'open' and '02.partial/array1-1' in str(a[0]) and "
+    launcher.python(script(launcher, before=f"{kill}os.kill(os.getpid(), 9))"), status=None)
+    assert sorted(os.listdir(launcher.folder / "saved")) == ["dpm-000001", "dpm-000002.partial"]
+    done = launcher.python(script(launcher), n=3)
+    assert done.stdout == answer(10) + "\n" and "dpm-000001, at step 3" in done.stderr
+    assert sorted(os.listdir(launcher.folder / "saved")) == ["dpm-000003", "dpm-000004"]
+
+
+def test_a_full_disk_is_a_warning_and_leaves_the_last_checkpoint_whole(launcher):
+    if subprocess.run(["unshare", "--mount", "true"]).returncode != 0:
+        pytest.skip("a small disk needs the right to make mount namespaces")
+    (launcher.folder / "saved").mkdir()
+    twice = 'mount -t tmpfs -o size=80k none saved && "$@" && ls saved && "$@"'
+    job = launcher.command([sys.executable, script(launcher)], 2)
+    done = launcher.run(["unshare", "--mount", "sh", "-c", twice, "sh", *job], n=None)
+    assert done.stdout.splitlines() == [answer(10), "dpm-000001", answer(10)]
+    assert "step 6 could not be written ([Errno 28] No space left" in done.stderr
+    assert "dpm-000001 is whole" in done.stderr and "dpm-000001, at step 3" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "how"),
+    [(signal.SIGUSR1, "mpiexec"), (signal.SIGUSR1, "dpm run"), (signal.SIGTERM, "dpm run")],
+)
+def test_a_schedulers_warning_saves_and_stops(launcher, number, how):
+    path = script(launcher, 2000, options="size=int(sys.argv[1])")
+    words, n = (
+        ([sys.executable, path, 3], 2) if how == "mpiexec" else ([*DPM, "run", path, 2], None)
+    )
+    job = launcher.start(words, n, env={"ENDLESS": "1"})
+    assert job.stdout.readline() == "running\n"
+    if how == "mpiexec":
+        assert "another job is keeping" in launcher.start(words, 1).communicate()[1]
+    job.send_signal(number)
+    said = launcher.finish(job, status=75).stderr
+    assert said.count("and stopped, as a signal asked") == 1 and "Traceback" not in said
+    done = launcher.python(path, 1, n=1)
+    assert done.stdout == answer(2000) + "\n" and "resuming from" in done.stderr

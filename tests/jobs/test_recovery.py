@@ -1,0 +1,124 @@
+"""dpm run --recover. On Open MPI 4 every death leads to a relaunch."""
+
+import random
+
+import chaos
+import pytest
+from dpm import _core
+from dpm._recovery.snapshots import choose_partners
+from hypothesis import given
+from hypothesis import strategies as st
+from mixture import answer
+from support import DPM
+
+IN_PLACE = _core.has_fault_tolerance()
+STEPS = 12
+
+# Each victim, by id, dies once in the job's life, at its step.
+SCRIPT = """
+    import ast, os, pathlib, sys, dpm
+    from mixture import mixture
+
+    deaths, options = map(ast.literal_eval, sys.argv[1:])
+
+    def each_step(world, step):
+        pids = world.context
+        # dpm is not told of this one, and a member may wait in it for a survivor.
+        line = world.cached(f"line {world.generation}", world.comm.Dup)
+        line.sendrecv(None, (world.rank + 1) % world.size, source=(world.rank - 1) % world.size)
+        for victims, at in deaths:
+            mark = pathlib.Path(f"died-{victims}-{at}")
+            if step == at and world.comm.bcast(not mark.exists()):
+                if world.rank == 0:
+                    mark.touch()
+                    pids = dict(enumerate(pids or [])) | {m.id: m.pid for m in world.members}
+                    for victim in victims:
+                        os.kill(pids[victim], 9)
+                world.comm.Split(0)  # which the death cuts short
+
+    from mpi4py import MPI
+    pids = MPI.COMM_WORLD.allgather(os.getpid())
+    for _ in range(2):
+        result = dpm.run(mixture, 12, each_step, context=pids, **options)
+    if result:
+        print(result)
+"""
+
+
+def recover(launcher, n, deaths, status=0, **options):
+    words = [*DPM, "run", "--recover", "-n", n, launcher.write(SCRIPT), deaths, options]
+    done = launcher.run(words, n=None, status=status)
+    assert done.stdout == (answer(STEPS) + "\n") * (status == 0), done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize(
+    ("n", "deaths", "options"),
+    [
+        (4, [([1], 5)], {"size": 3}),  # a parked process takes its place
+        (3, [([2], 4), ([3], 8)], {}),  # a new one does, and dies in turn
+        (3, [([2], 5)], {"size": 2}),  # a parked process dies
+        (5, [([1, 3], 7)], {"size": 2, "schedule": {3: 4, 9: 2}}),  # two, but not partners
+    ],
+)
+def test_a_death_is_repaired_in_place(launcher, n, deaths, options):
+    if not IN_PLACE:
+        deaths = deaths[:1]  # the ids start again at a relaunch
+    said = recover(launcher, n, deaths, **options)
+    assert said.count("recovered in place") >= len(deaths) * IN_PLACE
+    assert ("launching again" in said) != IN_PLACE, said
+
+
+@pytest.mark.parametrize(
+    ("victims", "reason"), [([0], "rank 0 (pid"), ([1, 2], "no whole snapshot is left")]
+)
+def test_otherwise_it_relaunches_from_the_last_checkpoint_at_its_size(launcher, victims, reason):
+    options = {"size": 2, "schedule": {2: 4}, "checkpoint": "saved", "checkpoint_every": 5}
+    said = recover(launcher, 4, [(victims, 7)], **options)
+    assert "launching again (1 of 3)" in said and "dpm-000001, at step 5" in said
+    assert reason in said or not IN_PLACE
+
+
+def test_a_crash_that_repeats_is_given_up_on(launcher):
+    script = """
+        import ctypes, dpm
+
+        def fn(world):
+            for step in world.steps(5):
+                if step == 3 and world.rank == 1:
+                    ctypes.string_at(0)
+
+        dpm.run(fn, size=2)
+    """
+    words = [*DPM, "run", "--recover", "--relaunches", 0, "-n", 6, launcher.write(script)]
+    said = launcher.run(words, n=None, status=1).stderr
+    assert "giving up" in said and said.count("recovered in place") == 3 * IN_PLACE
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit(7)", 7),
+        ("dpm.run(lambda world: 1 / world.rank)", 1),
+        ("dpm.run(lambda world: (1 / world.rank, world.comm.Barrier()))", 1),
+    ],
+)
+def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
+    script = launcher.write(f"import sys, dpm\nprint(__name__, sys.argv[1:])\n{ending}")
+    words = [*DPM, "run", "--recover", "-n", 2, script, "a b"]
+    done = launcher.run(words, n=None, status=status, env={"DPM_GRACE": "1"})
+    assert done.stdout.count("['a b']") == done.stdout.count("__main__") == 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_chaos(launcher, seed):
+    assert chaos.run_once(random.Random(seed), str(launcher.folder), latest=2.0)
+
+
+@given(st.lists(st.sampled_from("abc"), min_size=2))
+def test_a_partner_is_on_another_host_if_there_is_one(hosts):
+    partners = choose_partners(hosts)
+    for rank, partner in enumerate(partners):
+        assert partner != rank and (hosts[partner] != hosts[rank] or len(set(hosts)) == 1)
+    if 2 * max(map(hosts.count, hosts)) <= len(hosts) or len(set(hosts)) == 1:
+        assert sorted(partners) == list(range(len(hosts)))  # each keeps one copy

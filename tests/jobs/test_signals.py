@@ -1,0 +1,129 @@
+"""Crashes, Ctrl-C and closed pipes: each ends the job, with a true status and nothing left."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from dpm import _core
+from support import DPM, wait_for
+
+GRACE = {"DPM_GRACE": "2"}
+
+
+@pytest.mark.parametrize(("n", "victim"), [(2, 1), (2, 2), (None, 1)])
+def test_a_segfault_is_shown_once_with_its_rank_and_where_the_others_were(launcher, n, victim):
+    script = f"""
+        import ctypes, dpm
+
+        def fn(world):
+            for step in world.steps(5):
+                if step == 3 and world.rank == {victim}:
+                    ctypes.string_at(0)
+                world.comm.Barrier()
+
+        dpm.run(fn, size=3)
+    """
+    said = launcher.python(script, n=n, status=None).stderr
+    assert said.count("Fatal Python error") == said.count("line 7 in fn") == 1, said
+    assert f"dpm: rank {victim} of 3 has crashed" in said
+    assert "was waiting here" in said and "world.comm.Barrier()" in said, said
+
+
+INTERRUPTED = """
+    import os, pathlib, sys, time, dpm, slow
+
+    def fn(world):
+        for step in world.steps():
+            if step == 0 and sys.argv[1] == "parked":
+                world.remove([0])
+            if step == 1 and sys.argv[1] == "spawning":
+                world.grow(1)
+            if step == 1:
+                pathlib.Path("ready").touch()
+                if sys.argv[1] == "collective":
+                    world.comm.recv()
+            time.sleep(0.01)
+        return slow
+
+    os.environ["SLOW"] = sys.argv[1]
+    dpm.run(fn, size=2)
+"""
+SLOW = """
+    import os, pathlib, time
+
+    if os.environ.get("SLOW") == "spawning" and os.environ["OMPI_COMM_WORLD_SIZE"] == "1":
+        if pathlib.Path("spawned").exists() or "LAUNCHED" in os.environ:
+            pathlib.Path("ready").touch()
+            time.sleep(100)
+        pathlib.Path("spawned").touch()
+"""
+
+
+@pytest.mark.parametrize("moment", ["spawning", "parked", "collective"])
+@pytest.mark.parametrize("how", ["python", "mpiexec", "dpm run"])
+def test_ctrl_c(launcher, how, moment):
+    launcher.write(SLOW, "slow.py")
+    start = [*DPM, "run", "-n", 2] if how == "dpm run" else [sys.executable]
+    env = GRACE | ({} if how == "python" else {"LAUNCHED": "1"})
+    job = launcher.start([*start, launcher.write(INTERRUPTED), moment], 2 * (how == "mpiexec"), env)
+    wait_for((launcher.folder / "ready").exists)
+    os.killpg(job.pid, signal.SIGINT)
+    job.wait(20)
+    said = launcher.finish(job, status=130 if how == "dpm run" else None).stderr
+    assert said.count("Traceback") <= 1, said
+    if moment == "collective" and how != "mpiexec":  # which passes on no more output
+        assert "world.comm.recv()" in said
+
+
+@pytest.mark.parametrize("how", ["python", "mpiexec", "dpm run"])
+def test_a_closed_pipe_ends_an_endless_job(launcher, how):
+    script = """
+        import time, dpm
+
+        def fn(world):
+            for step in world.steps():
+                print(step, flush=True)
+                time.sleep(0.001)
+                world.comm.Barrier()
+
+        dpm.run(fn, size=3)
+    """
+    start = [*DPM, "run", "-n", 2] if how == "dpm run" else [sys.executable]
+    job = launcher.start([*start, launcher.write(script)], 2 * (how == "mpiexec"), GRACE)
+    subprocess.run(["head", "-n", "3"], stdin=job.stdout, stdout=subprocess.DEVNULL, check=True)
+    job.stdout.close()
+    job.stdout = None
+    job.wait(20)
+    launcher.finish(job, status=None)
+
+
+def test_another_mpi_under_mpi4py_is_an_import_error_that_names_both(launcher):
+    other = "/usr/lib/x86_64-linux-gnu/libmpi.so.40"
+    other = os.environ.get("DPM_TEST_OTHER_MPI", other)
+    if not os.path.exists(other) or os.path.samefile(other, _core.library()[0]):
+        pytest.skip("DPM_TEST_OTHER_MPI does not name the library of a second Open MPI")
+    script = f"""
+        import ctypes, mpi4py
+        ctypes.CDLL({other!r}, ctypes.RTLD_GLOBAL)
+        mpi4py.rc.initialize = False
+        from mpi4py import MPI
+        import dpm
+
+        dpm.run(print)
+    """
+    said = launcher.python(script, n=None, status=1).stderr
+    assert f"ImportError: dpm was built for Open MPI {_core.library()[2]}, but" in said
+    assert "has loaded Open MPI v" in said and other in said
+
+
+def test_doctor(launcher):
+    lines = launcher.run([*DPM, "doctor"], n=None).stdout.splitlines()
+    assert sum(line.endswith(" works") for line in lines) == 4 + _core.has_fault_tolerance()
+    assert any(_core.library()[0] in line for line in lines)
+
+
+def test_doctor_gives_the_evidence_and_a_remedy(launcher):
+    out = launcher.run([*DPM, "doctor"], n=None, status=1, env={"OMPI_MCA_pml": "none"}).stdout
+    assert "FAILS\n    | " in out and "OMPI_MCA_ settings" in out and out.count("not tried") == 4

@@ -1,0 +1,225 @@
+"""Saving and resuming. tests/jobs/test_checkpoint_faults.py has kills, signals and full disks."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import dpm
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from mixture import answer, mixture
+from mpi4py import MPI
+from support import ROOT, together
+
+WORLD = MPI.COMM_WORLD
+
+
+def on_first(act):
+    WORLD.Barrier()
+    return WORLD.bcast(act() if WORLD.rank == 0 else None)
+
+
+@pytest.fixture
+def folder():
+    path = Path(on_first(tempfile.mkdtemp))
+    yield path
+    on_first(lambda: shutil.rmtree(path))
+
+
+def saved(folder):
+    return on_first(lambda: sorted(path.name for path in folder.iterdir()))
+
+
+def logged(world, steps):
+    first = []
+    result = mixture(world, steps, lambda world, step: first or first.append(step))
+    return result, first[0], [(c.step, c.old_size, c.new_size) for c in world.history]
+
+
+def run(folder, steps=10, every=4, fn=logged, **options):
+    return dpm.run(fn, steps, checkpoint=folder, checkpoint_every=every, result="all", **options)
+
+
+def test_a_run_resumes_at_any_size_with_the_same_answer(folder):
+    assert run(folder) == (answer(10), 0, [])
+    assert saved(folder) == ["dpm-000001", "dpm-000002"]  # steps 4 and 8
+    for size in {1, WORLD.size, WORLD.size + 1}:
+        assert run(folder, size=size) == (answer(10), 8, [(8, WORLD.size, size)])
+    assert saved(folder) == ["dpm-000001", "dpm-000002"]
+
+
+def test_resizes_before_and_after_a_checkpoint(folder):
+    schedule, size = {2: 1, 8: 2, 9: 1}, WORLD.size
+    before = [(2, size, 1)] * (size > 1) + [(8, 1, 2)]
+    assert run(folder, schedule=schedule)[::2] == (answer(10), [*before, (9, 2, 1)])
+    result, _, changes = run(folder, size=2, schedule=schedule)
+    assert (result, changes) == (answer(10), [*before, (8, 2, 2), (9, 2, 1)])
+
+
+@together(
+    st.tuples(
+        st.lists(st.integers(0, 5), min_size=1, max_size=3),
+        st.integers(0, 2),
+        st.sampled_from(["f8", ">i2", "U3", "M8[s]", "?", [("a", "i1"), ("é", "f4", 2)]]),
+        st.booleans(),
+        st.integers(1, WORLD.size),
+        st.integers(1, WORLD.size),
+    )
+)
+def test_any_layout_comes_back_whole_and_numpy_alone_can_read_it(example):
+    shape, axis, dtype, has_halo, first_size, second_size = example
+    axis %= len(shape)
+    halo = int(has_halo and shape[axis] > 0)
+    whole = np.arange(np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+
+    def fn(world, steps):
+        assert world.generation == (0 if world.context else 1)
+        init = world.context and (lambda start, stop: whole.take(range(start, stop), axis))
+        u = world.array("u", shape, dtype, axis, halo, init=init or None)
+        rows = world.rows("r", lambda: whole[: len(whole) * (world.rank == 0)])
+        list(world.steps(steps))
+        return u.gather(), np.concatenate(world.comm.allgather(rows.local), dtype=whole.dtype)
+
+    path = Path(on_first(tempfile.mkdtemp))
+    try:
+        run(path, 2, 1, fn, size=first_size, context=True)
+        for got in run(path, 2, 1, fn, size=second_size):
+            assert got.dtype == whole.dtype and np.array_equal(got, whole)
+        array = json.loads((path / "dpm-000001/manifest.json").read_text())["arrays"]["u"]
+        parts = [np.load(path / "dpm-000001" / part["file"]) for part in array["parts"]]
+        assert np.array_equal(np.concatenate(parts, array["axis"]), whole)
+    finally:
+        on_first(lambda: shutil.rmtree(path))
+
+
+def flip_last_byte(path):
+    path.write_bytes(path.read_bytes()[:-1] + b"\xff")
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "words"),
+    [
+        ("array0-0.npy", flip_last_byte, "does not match its checksum"),
+        ("values.pickle", lambda path: path.write_bytes(b""), "has 0 bytes"),
+        (f"rows0-{WORLD.size - 1}.npy", Path.unlink, "cannot be read"),
+        ("manifest.json", lambda path: path.write_text("{"), "cannot be read"),
+        (
+            "manifest.json",
+            lambda path: path.write_text(path.read_text().replace('step": 8', 'step": 9')),
+            "does not match its checksum",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
+    folder, recwarn, file, damage, words
+):
+    run(folder)
+    on_first(lambda: damage(folder / "dpm-000002" / file) and None)
+    assert run(folder)[:2] == (answer(10), 4)
+    if WORLD.rank == 0:
+        assert f"dpm-000002 is damaged: {file} {words}" in str(recwarn.pop().message)
+    assert saved(folder) == ["dpm-000001", "dpm-000003"]
+
+    on_first(lambda: [flip_last_byte(path) for path in folder.glob("*/values.pickle")])
+    with pytest.raises(dpm.UsageError, match=r"dpm-000003 is damaged.*None is left"):
+        run(folder)
+
+
+def test_nothing_that_dpm_did_not_write_is_deleted(folder):
+    run(folder)
+    mine = ["notes.txt", "dpm-000001/plot.png", "dpm-000002-copy/manifest.json", "dpm-9/x"]
+
+    def scatter():
+        for name in mine:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(name)
+
+    on_first(scatter)
+    run(folder, every=1)
+    texts = on_first(lambda: [p.read_bytes() for p in folder.rglob("*") if p.is_file()])
+    assert {name.encode() for name in mine} <= set(texts)
+    assert "dpm-000001" not in saved(folder) and "dpm-000003" in saved(folder)
+
+
+def solver(world, rate, weights, options):
+    shape, names, loop, steps = world.context
+    for name in names:
+        world.array(name, shape)
+    return list(world.steps(steps, name=loop))
+
+
+SAME = {"args": (0.5, np.arange(999.0), {"a", "b", "c"}), "context": (8, ["u"], "main", 5)}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"fn": lambda world, *args: None}, r"it is of solver\(world, 0.5, .*<lambda>\(world"),
+        ({"args": (0.25, *SAME["args"][1:])}, "argument 1 of solver was 0.5, but is now 0.25"),
+        ({"args": (0.5, np.arange(999.0) % 998, {"a", "b", "c"})}, "argument 2 of solver"),
+        ({"context": (9, ["u"], "main", 5)}, r"'u' was declared as \(\(8,\).* now as \(\(9,\)"),
+        ({"context": (8, ["u", "v"], "main", 5)}, "it has no array 'v'"),
+        ({"context": (8, ["u"], "other", 5)}, "it is in the loop 'main'"),
+        ({"context": (8, ["u"], "main", 3)}, "at step 4, but loop 'main' has only 3"),
+    ],
+)
+def test_another_programs_checkpoint_is_refused_with_the_difference(folder, change, words):
+    def call(args, context, fn=solver):
+        options = {"checkpoint": folder, "checkpoint_every": 4, "result": "all"}
+        return dpm.run(fn, *args, context=context, **options)
+
+    call(**SAME)
+    with pytest.raises(dpm.UsageError, match=f"dpm-000001 does not fit this run: .*{words}"):
+        call(**SAME | change)
+    assert saved(folder) == ["dpm-000001"]
+    assert call(**SAME | {"context": (8, ["u"], "main", 6)}) == [4, 5]  # a longer run is fine
+
+
+def test_a_version_1_checkpoint_opens_whole(folder):
+    on_first(lambda: shutil.copytree(ROOT / "tests/checkpoint-v1", folder, dirs_exist_ok=True))
+    assert run(folder) == (answer(10), 8, [(2, 2, 3), (8, 3, WORLD.size)])
+
+
+def test_a_later_version_is_refused_not_skipped(folder):
+    from dpm._checkpoint import files
+
+    def write_future():
+        (folder / "dpm-000007").mkdir()
+        files.write_manifest(folder / "dpm-000007", {"version": 2})
+
+    run(folder)
+    on_first(write_future)
+    with pytest.raises(dpm.UsageError, match=r"version 2.*Upgrade dpm"):
+        run(folder)
+
+
+def test_by_default_it_saves_by_time(folder, monkeypatch):
+    def fn(world, steps):
+        for step in world.steps():
+            if world.comm.bcast(step == steps or any(folder.glob("dpm-000001"))):
+                return step
+
+    assert run(folder, 50, None, fn) == 50 and saved(folder) == []
+    monkeypatch.setattr("dpm._checkpoint.saver._INTERVAL_SECONDS", 0.01)
+    run(folder, None, None, fn)
+    assert saved(folder) == ["dpm-000001"]
+
+
+def test_bad_options_and_data_are_refused_on_every_rank(folder):
+    def differing(world, steps):
+        world.state(odd=world.rank, unpicklable=world.size > 1 or (i for i in ()))
+        list(world.steps(steps))
+
+    on_first((folder / "file").touch)
+    for call, kind, words in [
+        (lambda: run(None), ValueError, "needs checkpoint="),
+        (lambda: run(True), TypeError, "path of a directory"),
+        (lambda: run(folder, every=0), ValueError, "at least 1"),
+        (lambda: run(folder / "file"), ValueError, "cannot be a directory"),
+        (lambda: run(folder, fn=differing), (dpm.UsageError, TypeError), "of world.state"),
+    ]:
+        with pytest.raises(kind, match=words):
+            call()
+    assert saved(folder) == ["file"]
