@@ -2,18 +2,23 @@
 RUN = scripts/with-env
 MPIEXEC = $(RUN) mpiexec --oversubscribe
 
-.PHONY: demo test lint bench soak chaos clean
+.PHONY: demo test matrix lint bench soak chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
 
 RANKS = 1 2 4
+JOBS = tests/jobs
 PYTEST = pytest -q --color=no
 test:
 	for n in $(RANKS); do \
 		$(MPIEXEC) -n $$n $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks || exit; \
 	done
-	$(RUN) $(PYTEST) tests/jobs
+	$(RUN) $(PYTEST) $(JOBS)
+
+matrix:
+	DPM_MPI=conda $(MAKE) test
+	DPM_MPI=debian $(MAKE) test
 
 lint:
 	EXTRAS=lint $(RUN) scripts/lint

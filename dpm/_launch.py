@@ -21,6 +21,7 @@ _LAUNCHERS_VARIABLES = ("OMPI_", "OPAL_USER_", "ORTE_", "PMI_", "PMIX_", "PRTE_"
 _SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_")
 _JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")
 _RUN_VARIABLE = "DPM_RUN_OPTIONS"
+_REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
 _PROCESSES_PER_CORE, _LEAST_LIMIT = 4, 16
 
 
@@ -128,7 +129,6 @@ def run_in_foreground(
     is_over: Callable[[], bool] = lambda: False,
 ) -> _keeper.Ending:
     """Launch a program on this process's streams, with this process as its keeper."""
-    environment = {"PYTHONUNBUFFERED": "1"}  # the launcher's pipes would hold output back
-    environment |= launch_environment() | options.as_environment() | dict(settings or {})
+    environment = launch_environment() | options.as_environment() | dict(settings or {})
     command = launch_command(count, program, more=flags)
-    return _keeper.keep(command, environment, _settings.grace_seconds(), is_over)
+    return _keeper.keep(command, environment, _settings.grace_seconds() + _REPORT_SECONDS, is_over)

@@ -44,8 +44,10 @@ def processes_with(part, text):
 
 
 def descendants_of_launcher(running):
-    children = processes_with("status", f"PPid:\t{os.getppid()}\n")
-    return set(children) & set(processes_with("cmdline", running))
+    """A spawned program is the child of a shell, which is the launcher's."""
+    shells = processes_with("status", f"PPid:\t{os.getppid()}\n")
+    programs = {pid for shell in shells for pid in processes_with("status", f"PPid:\t{shell}\n")}
+    return programs & set(processes_with("cmdline", running))
 
 
 def count_communicators():

@@ -30,6 +30,7 @@ def can_isolate():
 def users_environment():
     """No MPI settings and no activated environment."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PRTE_", "PMIX_"))}
+    kept.pop("PYTHONUNBUFFERED", None)  # or the ranks' lines could mix
     kept["PATH"] = "/usr/sbin:/usr/bin:/sbin:/bin"
     kept["PYTHONPATH"] = str(ROOT / "tests")
     if not can_isolate():

@@ -103,8 +103,8 @@ def test_closing_stops_a_job_and_refuses_more(cluster):
 
 
 def test_a_launch_that_fails_gives_the_launchers_words(here, monkeypatch):
-    monkeypatch.setenv("OMPI_MCA_pml", "nonesuch")
-    with pytest.raises(dpm.SpawnError, match=r"nonesuch|mca_pml_base_open"):
+    monkeypatch.setenv("PYTHONPATH", str(here.write("1 / 0", "broken/numpy.py").parent))
+    with pytest.raises(dpm.SpawnError, match="ZeroDivisionError"):
         dpm.Cluster(1)
     assert not list((here.folder / "names").iterdir())
 

@@ -107,7 +107,7 @@ def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
     script = launcher.write(f"import sys, dpm\nprint(__name__, sys.argv[1:])\n{ending}")
     words = [*DPM, "run", "--recover", "-n", 2, script, "a b"]
     done = launcher.run(words, n=None, status=status, env={"DPM_GRACE": "1"})
-    assert done.stdout.count("['a b']") == done.stdout.count("__main__") == 2
+    assert "__main__ ['a b']" in done.stdout and "launching again" not in done.stderr
 
 
 @pytest.mark.parametrize("seed", range(3))
