@@ -62,7 +62,11 @@ def python_command(module: str) -> list[str]:
     """Run ``main()`` of one of dpm's modules in an interpreter like this one."""
     early = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_EARLY_VARIABLES)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    start = f"import sys; sys.path.insert(0, sys.argv.pop(1)); from {module} import main; main()"
+    # This very dpm, but all else in the usual order, and nothing from the working directory.
+    start = (
+        "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; import dpm; "
+        f"sys.path.append(sys.path.pop(0)); from {module} import main; main()"
+    )
     home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     return ["/usr/bin/env", *early, sys.executable, *flags, "-c", start, home]
 

@@ -8,12 +8,9 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from . import _core, _current, _move, _mpi, _payloads, _swaps
+from . import _core, _current, _move, _mpi, _swaps
 from ._checkpoint.saver import Saver
 from ._control.liaison import Liaison, NoteLink, Office
 from ._entry import SWALLOWED, Entry, issue_warnings
@@ -25,10 +22,10 @@ from ._errors import (
     UsageError,
     is_refusal,
     printable,
-    refusal,
     users_traceback,
 )
 from ._loops import SAVE_AND_STOP, Loops, Observer
+from ._outcome import Outcome, share
 from ._program import Program, read_only
 from ._progress import Bar
 from ._recovery import lifeline
@@ -41,16 +38,6 @@ from ._world import World
 _ACTIVE, _PARKED, _MOVING, _EXITED = range(4)  # dpm_state
 _SIGNAL_SECONDS = 0.5  # how often a parked process lets Python handle signals
 _INTERRUPT_SECONDS = 3.0
-
-
-@dataclass
-class Outcome:
-    """How a run ended, for this process."""
-
-    value: Any = None
-    error: BaseException | None = None
-    warnings: list[str] = field(default_factory=list)
-    exited: bool = False
 
 
 class Ending(NamedTuple):
@@ -105,7 +92,9 @@ class Participant:
                     first, size = restart
             if self._lifeline:
                 self._lifeline.end_run()
-            outcome = Outcome(exited=True) if job.state == _EXITED else self._share_outcome()
+            outcome = Outcome(exited=True)
+            if job.state != _EXITED:
+                outcome = share(job, self._report, self._program.result_to_all, self._raised)
             while (text := job.warning()) is not None:
                 self._warnings.append(text)
             job.close()
@@ -339,45 +328,3 @@ class Participant:
                 error = MemberError(text, job.rank)
             self._report = Outcome(error=error)
         job.end()
-
-    def _pickle_report(self, report: Outcome, for_others: bool) -> tuple[bytes, bytes | None]:
-        try:
-            value = _payloads.dumps_or_refuse(report.value, "the result") if for_others else None
-        except TypeError as error:
-            report.error, value = refusal(error), None
-        return _payloads.dumps((report.error, report.warnings)), value
-
-    def _share_outcome(self) -> Outcome:
-        """Bring the report to the callers. Collective over the pool, which is awake."""
-        pool, report, to_all = _mpi.large(self._job.pool), self._report, self._program.result_to_all
-        reporter = np.array(pool.rank if report else -1)
-        pool.Allreduce(_mpi.load().IN_PLACE, reporter, _mpi.load().MAX)
-        root, value = int(reporter), None
-        sends = pool.size > 1 if to_all else root != 0
-        head, pickled = self._pickle_report(report, sends) if report else (b"", None)
-        error, warnings = _payloads.loads(pool.bcast(head, root))
-        if error is None and sends:
-            if to_all:
-                pickled = pool.bcast(pickled, root)
-            elif pool.rank == root:
-                pool.send(pickled, 0)
-            elif pool.rank == 0:
-                pickled = pool.recv(source=root, tag=0)
-        if error is not None:
-            return Outcome(error=self._local_form(error))
-        if to_all or pool.rank == 0:
-            try:
-                value = report.value if report else _payloads.loads(pickled or b"")
-            except Exception as unpickling:
-                return Outcome(error=unpickling)
-        return Outcome(value, warnings=warnings if pool.rank == 0 else [])
-
-    def _local_form(self, error: BaseException) -> BaseException:
-        """Prefer this process's own exception, which has its traceback."""
-        own = self._raised
-        if isinstance(own, KeyboardInterrupt) or (
-            type(own) is type(error) and str(own) == str(error)
-        ):
-            return own
-        error.__cause__ = own if isinstance(error, MemberError) and self._report else None
-        return error

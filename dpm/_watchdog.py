@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
 _IS_SINGLETON = not {"PMIX_RANK", "PMI_RANK"} & os.environ.keys()
+_ENDING_SIGNALS: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 _REPORTING_RANKS = 8
 _SLOW_STEP_FACTOR = 10
 _WAITING_CALL = re.compile(
@@ -104,10 +105,9 @@ class Watchdog:
             waited = time.monotonic() - since
             if number == signal.SIGTERM and waited > _LOOK_SECONDS:
                 self._report_termination()
-            elif number == signal.SIGINT and waited > self._grace_seconds:
-                self._end_job(
-                    f"Ctrl-C had no effect for {self._grace_seconds:g} s (DPM_GRACE)", 130
-                )
+            if number in _ENDING_SIGNALS and waited > self._grace_seconds:
+                cause = f"{_ENDING_SIGNALS[number]} had no effect for {self._grace_seconds:g} s"
+                self._end_job(f"{cause} (DPM_GRACE)", 128 + number)
 
     def _notice_deaths(self, loops: Loops) -> None:
         for rank, pid in self._spawned:

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
@@ -38,6 +39,7 @@ struct dpm_batch {
     _Atomic batch_stage stage;
 
     MPI_Comm children;
+    int announced; /* in flight */
     int status;
     char message[DPM_MESSAGE_BYTES];
     dpm_process newcomers[];
@@ -145,28 +147,44 @@ static int launch(dpm_batch *batch)
     return DPM_OK;
 }
 
-static int announce_parts(const dpm_batch *batch, int count)
+static int check_wanted(void *subject)
 {
-    for (int child = 0; child < batch->count; child++)
-        DPM_TRY(DPM_MPI(MPI_Send(&count, 1, MPI_INT, child, TAG_GREETING, batch->children)));
-    return DPM_OK;
+    const dpm_batch *batch = subject;
+    return atomic_load(&batch->stage) == ABANDONED ? DPM_ERR_SPAWN : DPM_OK;
 }
 
-static int greet(const dpm_batch *batch)
+/* The first message, to children that may be gone: a blocking send would spin for good. */
+static int announce(dpm_batch *batch, int count)
 {
-    DPM_TRY(announce_parts(batch, batch->greeting.count));
+    dpm_requests sends = {0};
+    int status = DPM_OK;
+    batch->announced = count;
+    for (int child = 0; child < batch->count && status == DPM_OK; child++) {
+        MPI_Request *request = dpm_requests_add(&sends);
+        status = request ? DPM_MPI(MPI_Issend(&batch->announced, 1, MPI_INT, child, TAG_GREETING,
+                                              batch->children, request))
+                         : dpm_no_memory();
+    }
+    dpm_waiting waiting = {.test = dpm_test_requests, .subject = &sends, .patience = DPM_DOZE};
+    if (count == DISMISSED)
+        waiting.deadline = dpm_seconds() + excuse_seconds;
+    else
+        waiting.check = check_wanted, waiting.guard = batch;
+    if (status == DPM_OK)
+        status = dpm_wait(&waiting);
+    dpm_requests_free(&sends);
+    return status;
+}
+
+static int greet(dpm_batch *batch)
+{
+    DPM_TRY(announce(batch, batch->greeting.count));
     for (int i = 0; i < batch->greeting.count; i++) {
         dpm_bytes part = batch->greeting.parts[i];
         DPM_TRY(dpm_broadcast(&part.size, sizeof part.size, MPI_ROOT, batch->children));
         DPM_TRY(dpm_broadcast(part.data, part.size, MPI_ROOT, batch->children));
     }
     return DPM_OK;
-}
-
-static int check_wanted(void *subject)
-{
-    const dpm_batch *batch = subject;
-    return atomic_load(&batch->stage) == ABANDONED ? DPM_ERR_SPAWN : DPM_OK;
 }
 
 /* DPM_ERR_MEMBER if all have answered, but one has a problem. */
@@ -205,7 +223,7 @@ static void *prepare(void *subject)
     int status = launch(batch);
     batch_stage stage = LAUNCHING;
     if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
-        if (status == DPM_OK && announce_parts(batch, DISMISSED) == DPM_OK)
+        if (status == DPM_OK && announce(batch, DISMISSED) == DPM_OK)
             MPI_Comm_disconnect(&batch->children);
         return NULL;
     }
@@ -275,8 +293,12 @@ static int abandon(dpm_batch *batch, batch_stage stage)
     int status = dpm_shim_first_status(&batch->log);
     const char *goal = stage == LAUNCHING ? "initialise MPI" : "join the job";
     has_abandoned = true;
-    pthread_detach(batch->thread);
     dpm_shim_kill_all(&batch->log);
+    struct timespec soon; /* a thread that is still in MPI would crash MPI_Finalize */
+    clock_gettime(CLOCK_REALTIME, &soon);
+    soon.tv_sec += stage != LAUNCHING;
+    if (batch->threaded && pthread_timedjoin_np(batch->thread, NULL, &soon) != 0)
+        pthread_detach(batch->thread);
     dpm_shim_close(&batch->log);
     if (status < 0)
         return dpm_fail(DPM_ERR_SPAWN,

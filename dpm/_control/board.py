@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .. import _checks, _launch
 from .._errors import Error, from_code
 from .._history import Change, History, RawChange, Spell
+from .channel import Request, send_json
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
-
-    from .channel import Request
 
 _SAMPLE_SECONDS = 0.2  # over which CPU use is measured
 
@@ -180,8 +179,6 @@ class Board:
 
     def serve(self, connection: Connection[Any, Any], request: Request) -> None:
         """Answer one of the shell's requests."""
-        from .channel import send_json
-
         with connection:
             if request["ask"] == "status":
                 send_json(connection, {"answer": self.status(request["with_usage"])})

@@ -12,6 +12,8 @@ import time
 from typing import TYPE_CHECKING, Protocol
 
 from .board import Board, Position, Refusal, Report, View
+from .channel import Server
+from .registry import Registration
 
 if TYPE_CHECKING:
     from .. import _core
@@ -47,9 +49,6 @@ class Office:
     """The owner's part in a named run: the board, its server and its name."""
 
     def __init__(self, name: str, must_match: bool) -> None:
-        from .channel import Server  # newcomers need not load these
-        from .registry import Registration
-
         self._board = Board()
         self.report, self.take_wish = self._board.hear, self._board.take_wish
         self._server = Server(self._board.serve)

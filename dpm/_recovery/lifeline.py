@@ -73,7 +73,7 @@ def _follows_from_a_death(error: BaseException) -> bool:
 
 def _run_script(path: str) -> None:
     main = sys.modules["__main__"]
-    del vars(main)["main"], vars(main)["sys"]
+    del vars(main)["main"], vars(main)["sys"], vars(main)["dpm"]
     main.__file__ = os.path.abspath(path)
     with open(path, "rb") as script:
         code = compile(script.read(), main.__file__, "exec", dont_inherit=True)
@@ -87,8 +87,7 @@ def main() -> None:
     lifeline, status = connect(channel.Address(*address), launch, is_launched=True), 1
     atexit.register(lambda: lifeline.finish(status))  # so it runs last
     del sys.argv[0]
-    home, *path = sys.path
-    sys.path[:] = [os.path.dirname(os.path.realpath(sys.argv[0])), *filter(None, path), home]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
     try:
         _run_script(sys.argv[0])
         status = 0

@@ -99,3 +99,14 @@ def test_a_schedulers_warning_saves_and_stops(launcher, number, how):
     assert said.count("and stopped, as a signal asked") == 1 and "Traceback" not in said
     done = launcher.python(path, 1, n=1)
     assert done.stdout == answer(2000) + "\n" and "resuming from" in done.stderr
+
+
+def test_sigterm_ends_a_job_that_cannot_reach_a_step(launcher):
+    source = """
+        import dpm
+        dpm.run(lambda world: print("stuck", flush=True) or world.comm.recv(), checkpoint="saved")
+    """
+    job = launcher.start([sys.executable, launcher.write(source)], env={"DPM_GRACE": "0.5"})
+    assert job.stdout.readline() == "stuck\n"
+    job.terminate()
+    assert "SIGTERM had no effect for 0.5 s" in launcher.finish(job, status=143).stderr

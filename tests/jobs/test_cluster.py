@@ -70,6 +70,14 @@ def test_a_resize_that_the_job_does_not_live_to_see_is_made_after_it(cluster):
     assert (future.result(), cluster.size) == (2, 3)
 
 
+def test_resizes_asked_for_at_once_are_all_made(cluster, tmp_path):
+    future = cluster.submit(count_up, None, tmp_path / "gate")
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        list(threads.map(cluster.resize, (1, 3, 4)))
+    (tmp_path / "gate").touch()
+    assert sorted(future.result()[3]) == [1, 3, 4]
+
+
 def test_a_job_resizes_itself(cluster):
     def fn(world):
         for step in world.steps(3):
@@ -214,6 +222,9 @@ def test_an_error_names_the_rank_and_the_line_and_loses_nothing(cluster):
     assert str(caught.value).count("Traceback") == 1
 
 
+LONE_BREAK = "for step in world.steps(10**9):\n    if step == 2 and world.rank: break"
+
+
 @pytest.mark.parametrize(
     ("act", "kind", "words"),
     [
@@ -229,6 +240,8 @@ def test_an_error_names_the_rank_and_the_line_and_loses_nothing(cluster):
         (lambda c: c.execute("1", setup=True, ranks=0), ValueError, "takes no ranks"),
         (lambda c: c.execute("world.grow(1)", setup=True), dpm.UsageError, "plain cell"),
         (lambda c: c.execute("world.array('half', 2)", ranks=0), dpm.UsageError, "out of step"),
+        (lambda c: c.execute("[*world.steps(3 + world.rank)]"), ValueError, r"steps\(3.*steps\(4"),
+        (lambda c: c.execute(LONE_BREAK), dpm.UsageError, "out of step"),
         (lambda c: c.resize(0), ValueError, "at least 1"),
         (lambda c: c.resize(2.0), TypeError, "integer"),
         (lambda c: c.resize(4000), ValueError, "DPM_MAX_SIZE=4000"),
@@ -246,6 +259,9 @@ def test_a_refused_resize_leaves_the_cluster_as_it_was(cluster):
     with pytest.raises(dpm.UsageError, match="disagree on the field 'odd'"):
         cluster.resize(3)
     cluster.execute("del world.state().odd")
+    cluster.execute("sent = np.ones(1 << 20); world.comm.Isend(sent, 1, tag=9).Free()", ranks=0)
+    with pytest.raises(dpm.UsageError, match="never received a message from rank 0 with tag 9"):
+        cluster.resize(1)
     assert cluster.size == 2
 
     def narrow(world):

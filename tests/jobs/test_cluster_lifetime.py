@@ -37,8 +37,29 @@ def test_spawned_members_catch_up_and_exit_and_the_shell_resizes_too(cluster, he
     assert [
         m["pid"] for m in json.loads(here.dpm("status", "cluster", "--json"))["members"]
     ] == pids
+    cluster.execute("leaked = world.comm.Dup(), world.comm.Create_cart([3])")
     cluster.resize(1)
     assert all_gone(pids[2:]) and cluster["u.counts"] == [[9]]
+
+
+def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypatch):
+    flag = here.folder / "sabotage.py"
+    hook = f"import os, time\nif os.path.exists({str(flag)!r}): exec(open({str(flag)!r}).read())"
+    monkeypatch.setenv("PYTHONPATH", str(here.write(hook, "site/sitecustomize.py").parent))
+    monkeypatch.setenv("DPM_SPAWN_TIMEOUT", "6")
+    with dpm.Cluster(1) as cluster, concurrent.futures.ThreadPoolExecutor() as threads:
+        cluster["kept"] = 1
+        flag.write_text("os._exit(3)")
+        with pytest.raises(dpm.SpawnError, match="exited with status 3"):
+            cluster.resize(2)
+        flag.write_text("open('asleep', 'w'); time.sleep(100)")
+        resizing = threads.submit(cluster.resize, 2)
+        wait_for((here.folder / "asleep").exists)
+        cluster.interrupt()
+        assert "within 6 s" in str(resizing.exception())
+        flag.unlink()
+        cluster.resize(2)
+        assert cluster["kept"] == [1, 1]
 
 
 def test_a_deadlock_after_an_error_restarts_the_members(cluster, capsys):

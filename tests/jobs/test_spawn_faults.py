@@ -44,6 +44,11 @@ def test_a_child_that_ends_after_mpi_init_ends_the_job_with_the_cause(launcher, 
     assert f"{ENDINGS[ending]} before it joined" in said
 
 
+def test_a_child_that_finalises_without_joining_leaves_the_job_intact(launcher):
+    done = launcher.python(launcher.write(SPAWNER), "from mpi4py import MPI")
+    assert "exited with status 0" in done.stdout and "size 3" in done.stdout
+
+
 GROWER = """
     import os, sys, dpm
     os.environ["ONCE"] = "1"
