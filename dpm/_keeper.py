@@ -35,11 +35,19 @@ def _descendants(pid: int, recursive: bool) -> list[Any]:
 
 
 def _signal_ranks(launcher: int, number: int) -> None:
-    """Those on this host, which each lead a process group. Other children lead to other hosts."""
+    """Those on this host. Only Ctrl-C is also for the programs that they run."""
+    import psutil
+
     for child in _descendants(launcher, recursive=False):
-        with contextlib.suppress(OSError), open(f"/proc/{child.pid}/environ", "rb") as variables:
-            if b"PMIX_RANK=" in variables.read():
+        with contextlib.suppress(OSError, psutil.Error):
+            if "PMIX_RANK" not in child.environ():  # it leads to another host
+                continue
+            if number == signal.SIGINT:
                 os.killpg(child.pid, number)
+                continue
+            is_shim = child.cmdline()[:2] == ["/bin/sh", "-c"]
+            for rank in child.children() if is_shim else [child]:
+                rank.send_signal(number)
 
 
 def _kill_the_rest() -> None:
@@ -92,7 +100,7 @@ def keep(
 
     A first SIGINT or SIGTERM goes on to the ranks, which have ``grace_seconds`` to end.
     """
-    prctl, received = ctypes.CDLL(None).prctl, None
+    prctl, received, warning = ctypes.CDLL(None).prctl, None, None
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     terminate_at = kill_at = math.inf
     with _hearing_signals() as listen:
@@ -102,7 +110,8 @@ def keep(
         while launcher.poll() is None and time.monotonic() < kill_at:
             for number in listen(look_seconds):
                 if number == signal.SIGUSR1:
-                    launcher.send_signal(number)
+                    _signal_ranks(launcher.pid, number)
+                    warning = number
                 elif number in _FOR_THE_RANKS and received is None and grace_seconds:
                     _signal_ranks(launcher.pid, number)
                     received, terminate_at = number, time.monotonic() + grace_seconds
@@ -116,7 +125,7 @@ def keep(
         _kill_the_rest()
     if received and (kill_at < math.inf or (status != 0 and received == signal.SIGINT)):
         return Ending(128 + received, received)
-    return Ending(status if status >= 0 else 128 - status, received)
+    return Ending(status if status >= 0 else 128 - status, received or warning)
 
 
 if __name__ == "__main__":

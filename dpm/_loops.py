@@ -88,12 +88,16 @@ class Loops:
             self._finish()
         self._used.add(name)
         loop = store.loops.setdefault(name, Loop())
+        length = None if count is None else stop
+        if loop.finished and entry.explain_mismatch and loop.steps != length:
+            raise entry.explain_mismatch(f"its loop {name!r} had {loop.steps} steps, not {length}")
         if loop.finished:
             return iter(())
+        loop.steps = length
         resuming = store.left_loop == name
         if not resuming:
             self.require_resumed()
-        call = f"steps({'None' if count is None else stop}, name={name!r})"
+        call = f"steps({length}, name={name!r})"
         # The vote gives all the time at which the last member got here.
         now = job.open_loop(call, loop.next_step, resuming, job.clock().now())
         change = Change(*store.history[-1]) if resuming else None
@@ -103,7 +107,7 @@ class Loops:
         self._name, self._running = name, loop
         self._opened = time.perf_counter(), loop.next_step, now
         for observer in self.observers:
-            observer.open(name, loop.next_step, None if count is None else stop, change)
+            observer.open(name, loop.next_step, length, change)
         self._holders = _swaps.find_holders(sys._getframe())
         return self._iterate(name, loop, stop)
 
@@ -193,7 +197,7 @@ class Loops:
         """Do what is too costly for every step."""
         issue_warnings(self._entry.job)
         leaving = signal & _CHANGE_DUE
-        if leaving or after_first:
+        if leaving or after_first or signal >> _FLAGS_SHIFT:
             _swaps.check(self._holders)
         for observer in self.observers:
             observer.update(step, signal >> _FLAGS_SHIFT | (LEAVING if leaving else 0))

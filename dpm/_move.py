@@ -12,6 +12,7 @@ import numpy as np
 
 from . import _checks, _core, _mpi, _payloads, _rows
 from ._array import Block, Spec
+from ._entry import Entry
 from ._errors import UsageError, is_refusal
 from ._store import Store
 
@@ -27,7 +28,9 @@ class Manifest(NamedTuple):
     old_size: int
 
 
-def _name_differing_field(job: _core.Job, store: Store, pickled: dict[str, bytes]) -> None:
+def _name_differing_field(
+    job: _core.Job, store: Store, pickled: dict[str, bytes], occasion: str
+) -> None:
     roots = _mpi.large(job.inner).bcast(pickled)
     problem = None
     for name in {**roots, **pickled}:
@@ -50,10 +53,10 @@ def _name_differing_field(job: _core.Job, store: Store, pickled: dict[str, bytes
                 "be the same everywhere; keep per-member values in a tally or in rows"
             )
 
-    _checks.checked(job, "resize", check)  # the caller's agreement follows
+    _checks.checked(job, occasion, check)  # the caller's agreement follows
 
 
-def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
+def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "resize") -> Manifest:
     """Check that the old world's store can move. Collective over the old world."""
 
     def pickle_fields() -> dict[str, bytes]:
@@ -64,17 +67,17 @@ def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
             for name, value in store.fields.items()
         }
 
-    fields = _checks.checked(job, "resize", pickle_fields)
+    fields = _checks.checked(job, occasion, pickle_fields)
     kinds = [_rows.describe(name, share) for name, share in store.shares.items()]
     summary = _checks.digest(pickle.dumps((sorted(fields.items()), str(kinds))))
     # All record the same start of the pause: the time at which the last member stopped.
     try:
-        store.paused_at = job.agree("resize()", summary, store.paused_at)
+        store.paused_at = job.agree(f"{occasion}()", summary, store.paused_at)
     except ValueError:
         for kind in kinds:
-            _checks.agree(job, f"resize({kind})")
-        _name_differing_field(job, store, fields)
-        store.paused_at = job.agree("resize()", 0, store.paused_at)
+            _checks.agree(job, f"{occasion}({kind})")
+        _name_differing_field(job, store, fields, occasion)
+        store.paused_at = job.agree(f"{occasion}()", 0, store.paused_at)
     return Manifest(
         store.replicated(),
         fields,
@@ -83,6 +86,14 @@ def prepare(job: _core.Job, store: Store, strays: str | None) -> Manifest:
         job.rank,
         job.size,
     )
+
+
+def prepare_in_step(entry: Entry, occasion: str) -> Manifest:
+    """The same checks between two steps, without leaving the function."""
+    _checks.agree(entry.job, f"{occasion}()")
+    comms = [thing for thing in entry.owned if isinstance(thing, _mpi.load().Comm)]
+    strays = next(filter(None, map(_mpi.drop_strays, comms)), None)
+    return prepare(entry.job, entry.store, strays, occasion)
 
 
 def _move_blocks(job: _core.Job, store: Store, specs: dict[str, Spec]) -> None:

@@ -9,7 +9,7 @@ import numbers
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -55,12 +55,22 @@ def by_value_unless_importable(*values: Any) -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
+class _ByNameIfPossible(ByValue):
+    def reducer_override(self, obj: Any) -> Any:
+        is_code = isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__"
+        if is_code and getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
+            return NotImplemented
+        return super().reducer_override(obj)
+
+
 def dumps(value: Any) -> bytes:
     """Pickle by name where that works, so that a class stays the receiver's own."""
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
-        return dumps_by_value(value)
+        file = io.BytesIO()
+        _ByNameIfPossible(file, 5).dump(value)
+        return file.getvalue()
 
 
 def dumps_or_refuse(value: Any, what: str) -> bytes:

@@ -22,10 +22,10 @@ from . import (
     _progress,
     _scan,
     _settings,
+    _signals,
     _uncaught,
 )
-from ._checkpoint import folder, loading
-from ._checkpoint.identity import Identity
+from ._checkpoint import folder, identity, loading
 from ._checkpoint.saver import Settings
 from ._control import registry
 from ._control.liaison import Office
@@ -221,7 +221,7 @@ def run(
         program = _program.Program(fn, args, result == "all", shown, is_named)
         store, size = Store(options.schedule), first_size or options.size
         if options.checkpoint:
-            saving = Path(options.checkpoint), options.checkpoint_every, Identity.of(fn, args)
+            saving = Path(options.checkpoint), options.checkpoint_every, identity.of(fn, args)
             program, store.restores = program._replace(checkpoints=Settings(*saving)), "checkpoint"
         if lifeline.current:
             program = program._replace(supervisor=lifeline.current.origin)
@@ -233,6 +233,8 @@ def run(
         outcome = Participant(job, program, context, office).take_part(store, size)
 
     _core.await_departures()
+    if isinstance(outcome.error, SystemExit):  # a scheduler's warning has been heeded
+        _signals.warnings.clear()
     if outcome.error is not None:
         _uncaught.report_once(outcome.error, comm.rank)
         raise outcome.error

@@ -27,12 +27,16 @@ def die_of(number: int) -> None:
 
 
 _taking: set[Signals] = set()
+warnings: set[int] = set()  # a scheduler's, until a run has saved and stopped
 
 
 def _leave_to_parent() -> None:
     """A forked child, as of multiprocessing, must not pass its signals off as the parent's."""
     while _taking:
-        _taking.pop()._undo.close()
+        signals = _taking.pop()
+        signals._undo.close()
+        if signal.SIGUSR1 in signals._taken:  # mpiexec sends it to the whole process group
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
@@ -75,6 +79,8 @@ class Signals:
         self._take(signal.SIGURG, signal.SIG_DFL)  # from a member that has crashed
         if self._on_warning:
             self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN)
+        for number in list(warnings):  # it came after the last step of an earlier run
+            self._act(number)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -94,6 +100,7 @@ class Signals:
         if number == signal.SIGURG:
             self._on_terminate()
         elif self._on_warning and number != signal.SIGINT:
+            warnings.add(number)
             self._on_warning()
         elif number == signal.SIGTERM:
             self._on_terminate()

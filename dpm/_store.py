@@ -20,6 +20,7 @@ Names = set[tuple[str, str]]  # each a kind and a name
 class Loop:
     next_step: int = 0
     finished: bool = False
+    steps: int | None = None
 
 
 @dataclass
@@ -33,7 +34,8 @@ class Store:
     tally_names: set[str] = field(default_factory=set)
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
     snapshot_number: int = 0
-    last_checkpoint: str | None = None  # known to be whole
+    damaged_checkpoints: list[str] = field(default_factory=list)
+    steps_saved: int = 0  # of all loops, at the last checkpoint
     owes_save: bool = False  # put off until after a change
     awaited_size: int = 0  # of a growth in the background, as a snapshot was taken
     next_save: float = math.inf  # by the job's clock
@@ -54,6 +56,9 @@ class Store:
     def at(self, loop: str) -> Store:
         """Return a view that would resume in that loop, which is running."""
         return replace(self, left_loop=loop)
+
+    def count_steps(self) -> int:
+        return sum(loop.next_step for loop in self.loops.values())
 
     def record_change(self, old_size: int, new_size: int, now: float, bytes_moved: int) -> None:
         if self.left_loop is not None:

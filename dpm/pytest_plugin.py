@@ -53,6 +53,7 @@ class _Referee:
         self._test, self._deadline = "collection", time.monotonic() + self._timeout_seconds
         self._outcome: _State | None = None
         self._is_between_tests = False
+        self._farewell = ""
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="dpm referee", daemon=True)
         if _mpi.has_threads():
@@ -117,19 +118,28 @@ class _Referee:
             f"\n--- {title}, rank {self._comm.rank}\n{text.rstrip()}"
             for title, text in report.sections
         )
-        self._outcome = _State("FAILED", report.longreprtext, captured)
-        if self._thread.is_alive():
-            self._thread.join()
-        self._end_run({self._comm.rank: self._outcome})
+        self._end_with(_State("FAILED", report.longreprtext, captured))
 
-    def _wait_for_all(self) -> None:
-        self._is_between_tests, request = True, self._together.Ibarrier()
-        faulthandler.cancel_dump_traceback_later()
+    def _wait_for_all(self, is_last: bool = False) -> None:
+        self._is_between_tests, goes_on = True, bytearray([not is_last])
+        request = self._together.Iallreduce(self._mpi.IN_PLACE, goes_on, self._mpi.BOR)
         while not request.Test():
             time.sleep(1e-4)
+        if is_last and goes_on[0]:
+            self._end_with(_State("LEFT THE SESSION EARLY", self._farewell))
+
+    def _end_with(self, outcome: _State) -> None:
+        self._outcome = outcome
+        if self._thread.is_alive():
+            self._thread.join()
+        self._end_run({self._comm.rank: outcome})
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._farewell = excinfo.exconly()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        faulthandler.cancel_dump_traceback_later()
         self._wait_for_all()
         self._test, self._deadline = item.nodeid, time.monotonic() + self._timeout_seconds
         self._is_between_tests = False
@@ -154,11 +164,11 @@ class _Referee:
         firsts = self._together.bcast(tests)
         if tests != firsts:
             own, other = next(p for p in zip([*tests, None], [*firsts, None]) if p[0] != p[1])  # noqa: B905
-            self._outcome = _State("COLLECTED OTHER TESTS", f"{own} in place of rank 0's {other}")
-            self._thread.join()
+            self._end_with(_State("COLLECTED OTHER TESTS", f"{own} in place of rank 0's {other}"))
 
     def pytest_sessionfinish(self) -> None:
-        self._wait_for_all()
+        faulthandler.cancel_dump_traceback_later()
+        self._wait_for_all(is_last=True)
         self._stopping.set()
         if self._thread.is_alive():
             self._thread.join()

@@ -36,9 +36,13 @@ PyObject *set_crash_report(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *pids;
     if (!PyArg_ParseTuple(args, "zO!", &text, &PyList_Type, &pids))
         return NULL;
-    for (other_count = 0; other_count < Py_MIN(MOST_OTHERS, PyList_GET_SIZE(pids)); other_count++)
-        if ((others[other_count] = (pid_t)PyLong_AsLong(PyList_GET_ITEM(pids, other_count))) < 1)
+    other_count = 0;
+    for (Py_ssize_t i = 0; i < Py_MIN(MOST_OTHERS, PyList_GET_SIZE(pids)); i++) {
+        long pid = PyLong_AsLong(PyList_GET_ITEM(pids, i));
+        if (pid < 1)
             return PyErr_Format(PyExc_ValueError, "a pid must be a positive integer");
+        others[other_count++] = (pid_t)pid;
+    }
     snprintf(report, sizeof report, "%s", text ? text : "");
     struct sigaction action = {.sa_handler = on_crash, .sa_flags = SA_ONSTACK | SA_NODEFER};
     for (int i = 0; i < SIGNAL_COUNT && is_installed != (text != NULL); i++) {

@@ -81,12 +81,13 @@ def begin(root: Path) -> Path:
     return draft
 
 
-def commit(draft: Path, last_good: str | None) -> Path:
+def commit(draft: Path, damaged: list[str]) -> Path:
     """Make the draft the newest checkpoint, and keep beside it only the last good one."""
     _sync(draft)
     folder = draft.rename(draft.with_suffix(""))
     _sync(folder.parent)
+    sound = [path for path in newest_first(folder.parent) if path.name not in damaged]
     for path in newest_first(folder.parent):
-        if path.name not in (folder.name, last_good):
+        if path not in sound[:2]:
             discard(path)
     return folder

@@ -1,78 +1,124 @@
-"""Telling whether a checkpoint comes from the same call of the same function."""
+"""Telling whether a checkpoint comes from the same call of the same function.
+
+A call is outlined as short texts by path, as in ``{"argument 1.dt": "0.5"}``. Unlike pickles,
+these are the same in every process, and say what has changed.
+"""
 
 from __future__ import annotations
 
-import io
-import pickle
-import reprlib
+import contextlib
+import functools
+import os
 import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 
-from .. import _payloads
+Identity = dict[str, str]
+
+_LONGEST_TEXT, _MOST_ITEMS, _DEEPEST = 60, 32, 100
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype)
+_DIFFERENCES_SHOWN = 3
 
 
-def _name(fn: Any) -> str:
-    fn = getattr(fn, "func", fn)  # of a functools.partial
-    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
+def _shorten(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    return f"{text[:_LONGEST_TEXT]}... (checksum {zlib.crc32(text.encode(errors='replace'))})"
 
 
-class _Outliner(pickle.Pickler):
-    """Puts checksums for arrays and names for code, so that an outline is small and stable."""
-
-    def persistent_id(self, obj: Any) -> str | None:
-        if type(obj) is np.ndarray and not obj.dtype.hasobject:
-            data = np.ascontiguousarray(obj).reshape(-1).view(np.uint8)
-            return f"array {obj.shape} {obj.dtype.str} {zlib.crc32(data.data)}"
-        if callable(obj) and "<" in getattr(obj, "__qualname__", ""):
-            return f"code {obj.__qualname__}"
-        return None
+def _parts_of_function(fn: FunctionType) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield f", variable {name}", cell.cell_contents
+    if fn.__defaults__ or fn.__kwdefaults__:
+        yield ", defaults", (fn.__defaults__, fn.__kwdefaults__)
 
 
-class _OutlineReader(pickle.Unpickler):
-    def persistent_load(self, description: Any) -> Any:
-        return description
-
-
-def _outline(value: Any) -> bytes:
-    file = io.BytesIO()
+def _parts_of_object(value: Any) -> list[tuple[str, Any]]:
+    """What pickling would keep. What cannot be pickled, as an open file, is only its type."""
     try:
-        _Outliner(file, 5).dump(value)
+        reduced = value.__reduce_ex__(4)
     except Exception:
-        return pickle.dumps(f"an object of type {type(value).__qualname__}", 5)
-    return file.getvalue()
+        return []
+    if isinstance(reduced, str):  # found by its name
+        return [(", name", reduced)]
+    _, arguments, state, *items = [*reduced, None]
+    parts = [(f"({i})", part) for i, part in enumerate(arguments) if part is not type(value)]
+    if isinstance(state, dict):
+        parts += [(f".{name}", part) for name, part in state.items()]
+    elif state is not None:
+        parts.append((".state", state))
+    return parts + [(".items", list(part)) for part in items[:2] if part is not None]
 
 
-def _match(first: bytes, second: bytes) -> bool:
-    try:
-        return first == second or _payloads.same(
-            *(_OutlineReader(io.BytesIO(outline)).load() for outline in (first, second))
-        )
-    except Exception:
-        return False
+def _describe(value: Any) -> tuple[str, list[tuple[str, Any]]]:
+    """Return a text for the value itself, and its parts."""
+    kind = type(value)
+    if isinstance(value, np.generic):
+        return str(value), []
+    if kind in _PLAIN or isinstance(value, np.dtype):
+        return repr(value), []
+    if isinstance(value, os.PathLike):
+        return repr(os.fspath(value)), []
+    if kind is np.ndarray and not value.dtype.hasobject:
+        checksum = zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return f"array {value.shape} of {value.dtype.str}, checksum {checksum}", []
+    if kind in (list, tuple):
+        return f"{len(value)} items", [(f"[{i}]", item) for i, item in enumerate(value)]
+    if kind is dict:
+        return f"{len(value)} keys", [(f"[{_summary(key)}]", v) for key, v in value.items()]
+    if kind in (set, frozenset):
+        return f"{{{', '.join(sorted(map(_summary, value)))}}}", []
+    if kind is FunctionType:
+        return value.__qualname__, list(_parts_of_function(value))
+    if kind is MethodType:
+        return value.__qualname__, [(", self", value.__self__)]
+    if kind is functools.partial:
+        return "partial", [(f".{a}", getattr(value, a)) for a in ("func", "args", "keywords")]
+    if isinstance(value, (type, ModuleType, np.ufunc)):
+        return value.__name__, []
+    return kind.__qualname__, _parts_of_object(value)
 
 
-class Identity(NamedTuple):
-    function: str
-    arguments: list[str]  # for people
-    outlines: list[bytes]
+def _outline(path: str, value: Any, seen: dict[int, Any], depth: int = 0) -> Identity:
+    if id(value) in seen or depth > _DEEPEST:
+        return {path: "as above"}
+    text, parts = _describe(value)
+    if parts and type(value) is not tuple:  # equal tuples may or may not be one object
+        seen[id(value)] = value
+    inner: Identity = {}
+    for step, part in parts:
+        inner |= _outline(path + step, part, seen, depth + 1)
+    if len(parts) > _MOST_ITEMS and type(value) in (list, tuple, dict):
+        checksum = zlib.crc32(repr(sorted(inner.items())).encode(errors="replace"))
+        return {path: f"{text}, checksum {checksum}"}
+    return {path: _shorten(text)} | inner
 
-    @classmethod
-    def of(cls, fn: Callable[..., Any], args: tuple[Any, ...]) -> Identity:
-        args = (*getattr(fn, "args", ()), *args, *getattr(fn, "keywords", {}).items())
-        return cls(_name(fn), [*map(reprlib.repr, args)], [*map(_outline, args)])
 
-    def difference(self, saved: Identity) -> str | None:
-        if saved.function != self.function or len(saved.outlines) != len(self.outlines):
-            return (
-                f"it is of {saved.function}({', '.join(['world', *saved.arguments])}), but this is "
-                f"{self.function}({', '.join(['world', *self.arguments])})"
-            )
-        for i, (then, now) in enumerate(zip(saved.outlines, self.outlines, strict=True)):
-            if not _match(then, now):
-                was, is_ = saved.arguments[i], self.arguments[i]
-                how = f"was {was}, but is now {is_}" if was != is_ else f"({was}) has changed"
-                return f"argument {i + 1} of {self.function} {how}"
-        return None
+def _summary(value: Any) -> str:
+    """Of a key, or of a set's item."""
+    if type(value) in _PLAIN:
+        return _shorten(repr(value))
+    if type(value).__hash__ is object.__hash__ and not callable(value):
+        return type(value).__qualname__  # it may lead back to the set
+    return _shorten(" ".join(_outline("", value, {}, _DEEPEST - 4).values()))
+
+
+def of(fn: Callable[..., Any], args: tuple[Any, ...]) -> Identity:
+    identity = _outline("the function", fn, {})
+    for number, value in enumerate(args, 1):
+        identity |= _outline(f"argument {number}", value, {})
+    return identity
+
+
+def difference(saved: Identity, now: Identity) -> str:
+    """Return "" if there is none."""
+    changes = [
+        f"{path} was {saved.get(path, 'absent')}, but is now {now.get(path, 'absent')}"
+        for path in saved | now
+        if saved.get(path) != now.get(path)
+    ]
+    return "; ".join(changes[:_DIFFERENCES_SHOWN])

@@ -18,8 +18,7 @@ from .._errors import UsageError
 from .._history import Change
 from .._rows import Share
 from .._store import Loop, Store
-from . import files, folder
-from .identity import Identity
+from . import files, folder, identity
 
 
 class Loaded(NamedTuple):
@@ -44,7 +43,7 @@ def newest_size(root: Path) -> int | None:
     return None
 
 
-def _find_sound(job: _core.Job, root: Path) -> tuple[Path, files.Manifest] | None:
+def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.Manifest] | None:
     """Return the newest checkpoint that is whole. The members share the checking."""
     comm = _mpi.wrap(job.inner)
     damaged: list[str] = []
@@ -67,6 +66,7 @@ def _find_sound(job: _core.Job, root: Path) -> tuple[Path, files.Manifest] | Non
                 warnings.warn(f"dpm: {text}. Using {path.name}", RuntimeWarning, stacklevel=2)
             return path, found
         damaged.append(problem)
+        store.damaged_checkpoints.append(path.name)
     if damaged:
         raise UsageError(f"{'; '.join(damaged)}. None is left. To start afresh, remove {root}")
     return None
@@ -114,12 +114,11 @@ def _read_rows(
 
 
 def _read(
-    path: Path, manifest: files.Manifest, store: Store, job: _core.Job, now: Identity
+    path: Path, manifest: files.Manifest, store: Store, job: _core.Job, now: identity.Identity
 ) -> None:
     unpickle = functools.cache(lambda file: pickle.loads((path / file).read_bytes()))
     values, size, rank = unpickle("values.pickle"), job.size, job.rank
-    saved = Identity(manifest["function"], manifest["arguments"], values["arguments"])
-    if difference := now.difference(saved):
+    if difference := identity.difference(manifest["call"], now):
         raise refuse(path, difference)
     for name, array in manifest["arrays"].items():
         store.blocks[name] = _read_block(path, name, array, size, rank)
@@ -143,14 +142,14 @@ def _read(
             del store.schedule[name, step]
 
 
-def load(job: _core.Job, store: Store, root: Path, identity: Identity) -> Loaded | None:
+def load(job: _core.Job, store: Store, root: Path, now: identity.Identity) -> Loaded | None:
     """Fill an empty store from the newest sound checkpoint, if there is one. Collective."""
-    if (found := _find_sound(job, root)) is None:
+    if (found := _find_sound(job, store, root)) is None:
         return None
     path, manifest = found
-    _checks.checked(job, "resume", lambda: _read(path, manifest, store, job, identity))
+    _checks.checked(job, "resume", lambda: _read(path, manifest, store, job, now))
     _checks.agree(job, "resume()")
     for key, block in enumerate(store.blocks.values()):
         job.update_halo(block.spec.layout, block.padded, key)
-    store.last_checkpoint = path.name
+    store.steps_saved = store.count_steps()
     return Loaded(path, manifest["size"], sum(s["bytes"] for s in manifest["files"].values()))

@@ -57,7 +57,9 @@ class Saver:
             entry.explain_mismatch = lambda text: loading.refuse(loaded.path, text)
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        self._loop = name
+        self._loop, store, every = name, self._entry.store, self._settings.every
+        if every and store.count_steps() - store.steps_saved >= every:  # in short loops
+            store.owes_save = True
         if self._resumed is None:
             return
         (path, saved), self._resumed, self._entry.explain_mismatch = self._resumed, None, None
@@ -84,21 +86,20 @@ class Saver:
     def _save(self, step: int, then_stop: bool) -> None:
         job, store, settings = self._job, self._entry.store, self._settings
         started = job.clock().now()
-        checked = _move.prepare(job, store, None)
+        checked = _move.prepare_in_step(self._entry, "checkpoint")
         self._certify()
         outcome = saving.save(job, store.at(self._loop), checked, settings.root, settings.identity)
         now = job.clock().now()
+        store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
         if isinstance(outcome, Path):
-            store.last_checkpoint = outcome.name
             if then_stop and job.rank == 0:
                 text = f"dpm: saved step {step} in {outcome} and stopped, as a signal asked"
                 print(text, file=sys.stderr, flush=True)
             if then_stop:
                 raise refusal(SystemExit(STOPPED_STATUS))
             return
-        kept = f"{store.last_checkpoint} is whole" if store.last_checkpoint else "there is no other"
-        problem = f"the checkpoint of step {step} could not be written ({outcome}); {kept}"
+        problem = f"the checkpoint of step {step} was not written ({outcome}); earlier ones stand"
         if then_stop:
             raise refusal(Error(f"a signal stopped the job, but {problem}"))
         if job.rank == 0:

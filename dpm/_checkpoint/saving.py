@@ -78,8 +78,7 @@ def _describe(store: Store, shares: list[_Share], identity: Identity, now: float
         rows[name] = {"kind": "list" if isinstance(own, list) else "array", "parts": parts}
     return {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-        "function": identity.function,
-        "arguments": identity.arguments,
+        "call": identity,
         "size": len(shares),
         "loop": store.left_loop,
         "loops": {name: vars(loop) for name, loop in store.loops.items()},
@@ -108,7 +107,7 @@ def save(
     def write_share() -> _Share:
         share, contents = _plan_share(store, job.rank, objects)
         if is_first:
-            values = {"state": checked.fields, "once": store.once, "arguments": identity.outlines}
+            values = {"state": checked.fields, "once": store.once}
             contents["values.pickle"] = pickle.dumps(values, 5)
         share.files.update({name: files.write(draft / name, c) for name, c in contents.items()})
         return share
@@ -119,7 +118,7 @@ def save(
                 if isinstance(share, OSError):
                     raise share
             files.write_manifest(draft, _describe(store, shares, identity, job.clock().now()))
-            return folder.commit(draft, store.last_checkpoint)
+            return folder.commit(draft, store.damaged_checkpoints)
         except OSError:
             folder.discard(draft)
             raise

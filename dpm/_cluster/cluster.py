@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import pickle
 import queue
+import re
 import textwrap
 import threading
 import time
@@ -20,13 +22,14 @@ from .._control import views
 from .._errors import MemberError, UsageError
 from .._history import History
 from . import shipping
-from .crew import Shape
+from .crew import Shape, far_hosts
 from .hub import Hub
 from .messages import Call, Cell, Get, Put, Work
 from .output import Folder, Notice, spell_ranks
 from .screen import Screen, is_notebook, name_cells
 from .task import Task
 
+_HOST = re.compile(r"\w[\w.-]*(:[1-9]\d*)?", re.ASCII)
 _LOOK_SECONDS = 0.1
 _BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or a word on its wait
 
@@ -43,7 +46,19 @@ def _parse_hosts(hosts: Any) -> list[str] | None:
     if hosts is None:
         return None
     names = [hosts] if isinstance(hosts, str) or not isinstance(hosts, Iterable) else hosts
-    return [_checks.text(name, "a host") for name in names] or None
+    listed = [_checks.text(name, "a host") for name in names]
+    for name in listed:
+        if not _HOST.fullmatch(name):
+            raise ValueError(
+                f"a host is a name, or a name and its slots as in node:4, not {name!r}"
+            )
+    far = far_hosts(listed)
+    if far and not os.environ.get("DPM_LISTEN"):
+        raise UsageError(
+            f"members on {min(far)} must reach this process by TCP, which is off by default. Set "
+            "DPM_LISTEN to an address of this host"
+        )
+    return listed or None
 
 
 def _parse_ranks(ranks: Any) -> frozenset[int] | None:

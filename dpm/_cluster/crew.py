@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import select
+import socket
 import subprocess
 import sys
 import time
@@ -30,6 +31,10 @@ class Text(NamedTuple):
     text: str
 
 
+def far_hosts(hosts: list[str] | None) -> set[str]:
+    return {host.partition(":")[0] for host in hosts or ()} - {"localhost", socket.gethostname()}
+
+
 class Shape(NamedTuple):
     size: int
     reserve: int
@@ -41,7 +46,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def here(cls, size: int, reserve: int, hosts: list[str] | None) -> Shape:
-        environment = _launch.launch_environment(is_local=not hosts)
+        environment = _launch.launch_environment(is_local=not far_hosts(hosts))
         return cls(size, reserve, hosts, os.getcwd(), list(sys.path), environment)
 
 
@@ -85,7 +90,10 @@ class Crew:
         environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         program = _launch.python_command("dpm._cluster.member")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
-        command = _launch.launch_command(shape.size + shape.reserve, program, shape.hosts)
+        # Other hosts get only the variables that are named. The values stay off the command line.
+        names = [name for name in environment if name.startswith(("DPM_", "MPLBACKEND"))]
+        exports = [word for name in names for word in ("-x", name)]
+        command = _launch.launch_command(shape.size + shape.reserve, program, shape.hosts, exports)
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", _keeper.__file__, str(os.getpid()), *command],
             cwd=shape.directory,

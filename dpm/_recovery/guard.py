@@ -78,7 +78,7 @@ class Guard:
                 job.raise_flags(SNAPSHOT)
             return
         started = time.monotonic()
-        _move.prepare(job, store, None)
+        _move.prepare_in_step(self._entry, "snapshot")
         self.certify()
         store.snapshot_number, store.awaited_size = store.snapshot_number + 1, job.awaited_size
         self._snapshots.take(store.at(self._loop), self._hosts)

@@ -10,14 +10,14 @@ from mixture import answer
 from support import DPM
 
 SCRIPT = """
-    import os, sys, time, dpm
+    import os, subprocess, sys, dpm
     from mixture import mixture
 
     def each_step(world, step):
         if "ENDLESS" in os.environ and step >= 3:
             if step == 3 and world.rank == 0:
                 print("running", flush=True)
-            time.sleep(0.02)
+            subprocess.run(["sleep", "0.02"], check=os.environ["ENDLESS"] == "dpm run")
 
     {before}
     if result := dpm.run(mixture, {steps}, each_step, checkpoint="saved", {options}):
@@ -77,8 +77,8 @@ def test_a_full_disk_is_a_warning_and_leaves_the_last_checkpoint_whole(launcher)
     job = launcher.command([sys.executable, script(launcher)], 2)
     done = launcher.run(["unshare", "--mount", "sh", "-c", twice, "sh", *job], n=None)
     assert done.stdout.splitlines() == [answer(10), "dpm-000001", answer(10)]
-    assert "step 6 could not be written ([Errno 28] No space left" in done.stderr
-    assert "dpm-000001 is whole" in done.stderr and "dpm-000001, at step 3" in done.stderr
+    assert "step 6 was not written ([Errno 28] No space left" in done.stderr
+    assert "earlier ones stand" in done.stderr and "dpm-000001, at step 3" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_schedulers_warning_saves_and_stops(launcher, number, how):
     words, n = (
         ([sys.executable, path, 3], 2) if how == "mpiexec" else ([*DPM, "run", path, 2], None)
     )
-    job = launcher.start(words, n, env={"ENDLESS": "1"})
+    job = launcher.start(words, n, env={"ENDLESS": how})
     assert job.stdout.readline() == "running\n"
     if how == "mpiexec":
         assert "another job is keeping" in launcher.start(words, 1).communicate()[1]
@@ -110,3 +110,31 @@ def test_sigterm_ends_a_job_that_cannot_reach_a_step(launcher):
     assert job.stdout.readline() == "stuck\n"
     job.terminate()
     assert "SIGTERM had no effect for 0.5 s" in launcher.finish(job, status=143).stderr
+
+
+def test_a_warning_after_the_last_step_stops_the_next_run(launcher):
+    source = """
+        import os, signal, dpm
+
+        print(dpm.run(lambda world: os.kill(os.getpid(), signal.SIGUSR1) or 1, checkpoint="first"))
+        dpm.run(lambda world: list(world.steps()), checkpoint="second")
+    """
+    done = launcher.python(source, n=None, status=75)
+    assert done.stdout == "1\n" and "second/dpm-000001 and stopped" in done.stderr
+
+
+def test_the_scripts_classes_stay_its_own_beside_a_lambda(launcher):
+    source = """
+        import enum, dpm
+
+        Phase = enum.Enum("Phase", "HEAT COOL")
+
+        def fn(world):
+            items = world.rows("items", lambda: [Phase.HEAT, lambda: Phase.COOL])
+            list(world.steps(2))
+            return world.generation, items.local[0] is Phase.HEAT, items.local[1]() is Phase.COOL
+
+        print(dpm.run(fn, checkpoint="saved", checkpoint_every=1))
+    """
+    outputs = [launcher.python(source, n=None).stdout for _ in range(2)]
+    assert outputs == ["(0, True, True)\n", "(1, True, True)\n"]

@@ -24,6 +24,11 @@ SUITE = """
         if comm.rank == 1:
             comm.recv(source=0)
 
+    @pytest.mark.parametrize("turn", [1, 2])
+    def test_exits(turn):
+        if comm.rank == 1:
+            pytest.exit("no input")
+
     def test_holds_the_lock():
         if comm.rank == 0:
             ctypes.PyDLL(None).sleep(100)
@@ -61,3 +66,8 @@ def test_a_failure_or_a_hang_on_any_rank_ends_the_run_with_one_report(launcher, 
 def test_ranks_that_collect_other_tests_are_named(launcher):
     suite = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank != 1:\n    def test_some(): pass"
     assert "rank 1 COLLECTED OTHER TESTS" in run_suite(launcher, "some", suite=suite)
+
+
+def test_a_rank_that_leaves_the_session_is_named(launcher):
+    said = run_suite(launcher, "exits")
+    assert "rank 1 LEFT THE SESSION EARLY:\n_pytest.outcomes.Exit: no input" in said

@@ -1,8 +1,12 @@
 """Saving and resuming. tests/jobs/test_checkpoint_faults.py has kills, signals and full disks."""
 
 import json
+import re
 import shutil
+import sys
 import tempfile
+from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 import dpm
@@ -156,9 +160,9 @@ SAME = {"args": (0.5, np.arange(999.0), {"a", "b", "c"}), "context": (8, ["u"], 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"fn": lambda world, *args: None}, r"it is of solver\(world, 0.5, .*<lambda>\(world"),
-        ({"args": (0.25, *SAME["args"][1:])}, "argument 1 of solver was 0.5, but is now 0.25"),
-        ({"args": (0.5, np.arange(999.0) % 998, {"a", "b", "c"})}, "argument 2 of solver"),
+        ({"fn": lambda world, *args: None}, "the function was solver, but is now <lambda>"),
+        ({"args": (0.25, *SAME["args"][1:])}, "argument 1 was 0.5, but is now 0.25"),
+        ({"args": (0.5, np.arange(999.0) % 998, {"a", "b", "c"})}, "argument 2 was array"),
         ({"context": (9, ["u"], "main", 5)}, r"'u' was declared as \(\(8,\).* now as \(\(9,\)"),
         ({"context": (8, ["u", "v"], "main", 5)}, "it has no array 'v'"),
         ({"context": (8, ["u"], "other", 5)}, "it is in the loop 'main'"),
@@ -175,6 +179,62 @@ def test_another_programs_checkpoint_is_refused_with_the_difference(folder, chan
         call(**SAME | change)
     assert saved(folder) == ["dpm-000001"]
     assert call(**SAME | {"context": (8, ["u"], "main", 6)}) == [4, 5]  # a longer run is fine
+
+
+class Model:
+    def __init__(self, dt):
+        self.dt, self.itself = dt, self
+
+    def run(self, world, *args):
+        return list(world.steps(3))
+
+
+def closing_over(dt):
+    return lambda world: dt and list(world.steps(3))
+
+
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        (lambda dt: [Model(0).run, Namespace(out=sys.stdout, dt=dt)], "argument 1.dt"),
+        (lambda dt: [Model(0).run, Model(dt).run], "argument 1, self.dt"),
+        (lambda dt: [Model(dt).run], "the function, self.dt"),
+        (lambda dt: [closing_over(dt)], "the function, variable dt"),
+        (lambda dt: [partial(Model(0).run), {"a": [Path("x"), dt]}], "argument 1['a'][1]"),
+    ],
+)
+def test_a_parameter_is_found_wherever_the_call_holds_it(folder, make, path):
+    def call(dt):
+        return dpm.run(*make(dt), checkpoint=folder, checkpoint_every=2, result="all")
+
+    assert (call(1), call(1)) == ([0, 1, 2], [2])
+    with pytest.raises(dpm.UsageError, match=re.escape(f": {path} was 1, but is now 2.")):
+        call(2)
+
+
+def test_short_loops_are_saved_too_and_must_keep_their_lengths(folder):
+    def epochs(world, count):
+        return [len([*world.steps(world.context, name=str(n))]) for n in range(count)]
+
+    assert run(folder, 5, 4, epochs, context=3) == [3] * 5
+    assert run(folder, 5, 4, epochs, context=3) == [0, 0, 0, 0, 3]
+    with pytest.raises(dpm.UsageError, match="its loop '0' had 3 steps, not 2"):
+        run(folder, 5, 4, epochs, context=2)
+
+
+@pytest.mark.parametrize(("sin", "words"), [("swap", "u.swap"), ("stray", "never received")])
+def test_what_a_resize_would_refuse_is_not_saved(folder, sin, words):
+    def fn(world, steps):
+        u, v = world.array("u", 4), world.array("v", 4)
+        for step in world.steps(steps):
+            if step == 2 and sin == "swap":
+                u, v = v, u
+            elif step == 3 and sin == "stray":
+                world.comm.isend(None, 0).wait()
+
+    with pytest.raises(dpm.UsageError, match=words):
+        run(folder, fn=fn)
+    assert saved(folder) == []
 
 
 def test_a_version_1_checkpoint_opens_whole(folder):
