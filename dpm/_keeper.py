@@ -34,20 +34,23 @@ def _descendants(pid: int, recursive: bool) -> list[Any]:
     return []
 
 
-def _signal_ranks(launcher: int, number: int) -> None:
-    """Those on this host. Only Ctrl-C is also for the programs that they run."""
+def _signal_ranks(launcher: int, number: int) -> bool:
+    """Return whether this host has any. Only Ctrl-C is also for the programs that they run."""
     import psutil
 
+    has_ranks = False
     for child in _descendants(launcher, recursive=False):
         with contextlib.suppress(OSError, psutil.Error):
             if "PMIX_RANK" not in child.environ():  # it leads to another host
                 continue
+            has_ranks = True
             if number == signal.SIGINT:
                 os.killpg(child.pid, number)
                 continue
             is_shim = child.cmdline()[:2] == ["/bin/sh", "-c"]
             for rank in child.children() if is_shim else [child]:
                 rank.send_signal(number)
+    return has_ranks
 
 
 def _kill_the_rest() -> None:
@@ -113,8 +116,8 @@ def keep(
                     _signal_ranks(launcher.pid, number)
                     warning = number
                 elif number in _FOR_THE_RANKS and received is None and grace_seconds:
-                    _signal_ranks(launcher.pid, number)
-                    received, terminate_at = number, time.monotonic() + grace_seconds
+                    patience = grace_seconds if _signal_ranks(launcher.pid, number) else 0
+                    received, terminate_at = number, time.monotonic() + patience
                 elif number != signal.SIGCHLD:
                     received, terminate_at = received or number, 0
             if kill_at == math.inf and (time.monotonic() >= terminate_at or is_over()):

@@ -26,6 +26,13 @@ def die_of(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
+def _is_caught(number: int) -> bool:
+    """Python does not know of a handler that a C library has installed."""
+    action = (ctypes.c_void_p * 32)()  # room for a struct sigaction, which starts with the handler
+    ctypes.CDLL(None).sigaction(number, None, action)
+    return action[0] not in (None, signal.SIG_IGN)
+
+
 _taking: set[Signals] = set()
 warnings: set[int] = set()  # a scheduler's, until a run has saved and stopped
 
@@ -91,7 +98,8 @@ class Signals:
             if signal.getsignal(number) == self._handle:
                 signal.signal(number, earlier)
 
-        if (earlier := signal.getsignal(number)) in defaults:
+        earlier = signal.getsignal(number)
+        if earlier in defaults and (callable(earlier) or not _is_caught(number)):
             signal.signal(number, self._handle)
             self._taken.add(number)
             self._undo.callback(give_back)

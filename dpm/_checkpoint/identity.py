@@ -40,12 +40,12 @@ def _parts_of_function(fn: FunctionType) -> Iterator[tuple[str, Any]]:
 def _parts_of_object(value: Any) -> list[tuple[str, Any]]:
     """What pickling would keep. What cannot be pickled, as an open file, is only its type."""
     try:
-        reduced = value.__reduce_ex__(4)
+        reduced: Any = value.__reduce_ex__(4)
     except Exception:
         return []
     if isinstance(reduced, str):  # found by its name
         return [(", name", reduced)]
-    _, arguments, state, *items = [*reduced, None]
+    _, arguments, state, *items = list(reduced) + [None] * (len(reduced) == 2)
     parts = [(f"({i})", part) for i, part in enumerate(arguments) if part is not type(value)]
     if isinstance(state, dict):
         parts += [(f".{name}", part) for name, part in state.items()]
@@ -102,7 +102,7 @@ def _summary(value: Any) -> str:
     """Of a key, or of a set's item."""
     if type(value) in _PLAIN:
         return _shorten(repr(value))
-    if type(value).__hash__ is object.__hash__ and not callable(value):
+    if hash(value) == object.__hash__(value) and not callable(value):
         return type(value).__qualname__  # it may lead back to the set
     return _shorten(" ".join(_outline("", value, {}, _DEEPEST - 4).values()))
 

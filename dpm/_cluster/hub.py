@@ -52,7 +52,6 @@ class Hub:
         self._members: list[Peer] = []
         self._unreported: BaseException | None = None  # a loss that nobody was waiting to hear of
         self._closing_at = math.inf
-        self._was_busy = False
         self._generation = 0  # as the running command began
         self.closed: str | None = None  # why
 
@@ -198,13 +197,15 @@ class Hub:
             return
         if self._current and self._current.kind is Call:
             task.events.put(Notice("waiting for the submitted job to end", is_urgent=False))
+        task.was_first_in_line = not self._queue and not (self._current and self._current.number)
         self._queue.append(task)
 
     def _dispatch(self) -> None:
         while self._current is None:
             wish = self.board.first_wish()
-            # A resize goes before queued commands, but not before one that could start at once.
-            if wish and not (self._queue and not self._was_busy):
+            if self._posted:  # a command may have been submitted before that wish
+                return
+            if wish and not (self._queue and self._queue[0].was_first_in_line):
                 task = Task(next(self._numbers), Resize(wish.size))
                 task.wish, wish.passed_on = wish, None
                 task.events = wish.listener or task.events
@@ -215,12 +216,11 @@ class Hub:
             elif self._queue:
                 task = self._queue.popleft()
             else:
-                self._was_busy = False
                 return
             if not task.may_start():
                 task.finish(CancelledError())
                 continue
-            self._current, self._was_busy, task.has_started = task, True, True
+            self._current, task.has_started = task, True
             self._generation = self.board.view.generation
             self._broadcast("messages", task.pickled)
             task.pickled = b""

@@ -30,6 +30,7 @@ class Task:
         self.may_start: Callable[[], bool] = lambda: True
         # For the thread that follows it. None only wakes that thread.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self.was_first_in_line = False  # so that a later resize does not go before it
         self.has_started = self.is_over = False
         self.values: dict[int, bytes | None] = {}
         self.error: BaseException | None = None

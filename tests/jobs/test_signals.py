@@ -127,3 +127,23 @@ def test_doctor(launcher):
 def test_doctor_gives_the_evidence_and_a_remedy(launcher):
     out = launcher.run([*DPM, "doctor"], n=None, status=1, env={"OMPI_MCA_pml": "none"}).stdout
     assert "FAILS\n    | " in out and "OMPI_MCA_ settings" in out and out.count("not tried") == 4
+
+
+def test_handlers_of_the_program_and_of_c_libraries_are_left_alone(launcher):
+    script = """
+        import ctypes, os, signal, dpm
+
+        heard = []
+        handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(heard.append)
+        ctypes.CDLL(None).signal(signal.SIGUSR1, handler)
+        signal.signal(signal.SIGTERM, lambda number, frame: heard.append(number))
+
+        def fn(world):
+            for step in world.steps(200):
+                if step < 2:
+                    signal.raise_signal([signal.SIGUSR1, signal.SIGTERM][step])
+
+        dpm.run(fn, checkpoint="saved")
+        print(heard == [signal.SIGUSR1, signal.SIGTERM], signal.getsignal(signal.SIGINT).__name__)
+    """
+    assert launcher.python(script, n=None).stdout == "True default_int_handler\n"
