@@ -15,8 +15,10 @@
 
 const char dpm_shim_program[] = "/bin/sh";
 
-/* $0 is the log. The launcher signals the whole process group, which the shell outlasts. */
+/* $0 is the log, and $1 the name. The launcher signals the whole process group, which the shell
+ * outlasts. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
+                             "name=$1; shift\n"
                              "logs() { [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
                              "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
                              "/bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
@@ -24,7 +26,7 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "if logs; then\n"
                              "  how=\"exited with status $status\"\n"
                              "  [ $status -gt 128 ] && how=\"died of signal $((status - 128))\"\n"
-                             "  echo \"dpm: $1 $how before it joined the job\" >&2\n"
+                             "  echo \"dpm: $name $how before it joined the job\" >&2\n"
                              "  echo 0 $status >&9; exit 0\n"
                              "fi\n"
                              "trap - INT TERM USR1 USR2\n"
@@ -32,7 +34,8 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "kill -$((status - 128)) $$; fi\n"
                              "exit $status";
 
-char **dpm_shim_open(dpm_shim_log *log, const char *program, const char *const *arguments)
+char **dpm_shim_open(dpm_shim_log *log, const char *name, const char *program,
+                     const char *const *arguments)
 {
     const char *folder = getenv("TMPDIR");
     snprintf(log->path, sizeof log->path, "%s/dpm-spawn-XXXXXX",
@@ -41,7 +44,7 @@ char **dpm_shim_open(dpm_shim_log *log, const char *program, const char *const *
     size_t count = 0;
     while (arguments[count])
         count++;
-    const char *head[] = {"-c", script, log->path, program};
+    const char *head[] = {"-c", script, log->path, name, program};
     const char **words = (const char **)malloc(sizeof head + (count + 1) * sizeof *words);
     if (!words)
         return NULL;

@@ -18,7 +18,8 @@ typedef struct {
 extern const char dpm_shim_program[];
 
 /* Open the log, and return the shell's arguments as dpm_copy_command does. */
-char **dpm_shim_open(dpm_shim_log *log, const char *program, const char *const *arguments);
+char **dpm_shim_open(dpm_shim_log *log, const char *name, const char *program,
+                     const char *const *arguments);
 void dpm_shim_close(dpm_shim_log *log);
 
 /* The shell's status of the first program that has ended, or -1. */

@@ -26,7 +26,7 @@ static _Atomic bool has_abandoned;
 typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
 struct dpm_batch {
-    char **arguments, program[PATH_MAX], hosts[DPM_HOST_BYTES];
+    char **arguments, name[PATH_MAX], hosts[DPM_HOST_BYTES];
     dpm_shim_log log; /* for the owner's main thread */
     int count;
     dpm_greeting greeting;
@@ -121,6 +121,15 @@ static int find_program(const char *name, char program[PATH_MAX])
                                                : "there is no such program");
 }
 
+/* For messages: the program itself, behind any `env NAME=VALUE...`. */
+static const char *name_of(const char *const *command)
+{
+    int i = strcmp(command[0], "/usr/bin/env") == 0;
+    while (i > 0 && command[i] && strchr(command[i], '='))
+        i++;
+    return command[i] ? command[i] : command[0];
+}
+
 static int launch(dpm_batch *batch)
 {
     MPI_Comm self;
@@ -141,8 +150,7 @@ static int launch(dpm_batch *batch)
     MPI_Info_free(&info);
     MPI_Comm_free(&self);
     if (status != DPM_OK)
-        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", batch->program,
-                        dpm_error_message());
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", batch->name, dpm_error_message());
     MPI_Comm_set_errhandler(batch->children, MPI_ERRORS_RETURN);
     return DPM_OK;
 }
@@ -247,9 +255,11 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
     if (!made)
         return dpm_no_memory();
     made->log.descriptor = -1;
-    int status = find_program(command[0], made->program);
+    char program[PATH_MAX];
+    int status = find_program(command[0], program);
+    snprintf(made->name, sizeof made->name, "%s", name_of(command));
     if (status == DPM_OK)
-        made->arguments = dpm_shim_open(&made->log, made->program, command + 1);
+        made->arguments = dpm_shim_open(&made->log, made->name, program, command + 1);
     if (status == DPM_OK && !made->arguments)
         status = dpm_no_memory();
     if (status != DPM_OK) {
@@ -303,12 +313,12 @@ static int abandon(dpm_batch *batch, batch_stage stage)
     if (status < 0)
         return dpm_fail(DPM_ERR_SPAWN,
                         "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
-                        batch->program, goal, batch->timeout_seconds);
+                        batch->name, goal, batch->timeout_seconds);
     if (status > 128)
         return dpm_fail(DPM_ERR_SPAWN, "'%s' died of signal %d (%s) before it could join the job",
-                        batch->program, status - 128, strsignal(status - 128));
+                        batch->name, status - 128, strsignal(status - 128));
     return dpm_fail(DPM_ERR_SPAWN, "'%s' exited with status %d before it could join the job",
-                    batch->program, status);
+                    batch->name, status);
 }
 
 bool dpm_has_abandoned_spawn(void)

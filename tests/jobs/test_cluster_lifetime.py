@@ -50,7 +50,7 @@ def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypa
     with dpm.Cluster(1) as cluster, concurrent.futures.ThreadPoolExecutor() as threads:
         cluster["kept"] = 1
         flag.write_text("os._exit(3)")
-        with pytest.raises(dpm.SpawnError, match="exited with status 3"):
+        with pytest.raises(dpm.SpawnError, match=f"{sys.executable}' exited with status 3"):
             cluster.resize(2)
         flag.write_text("open('asleep', 'w'); time.sleep(100)")
         resizing = threads.submit(cluster.resize, 2)
