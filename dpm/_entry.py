@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ._array import Spec
 
 _H = TypeVar("_H")
+_NOTHING = Store()  # what a closed entry holds
 
 SWALLOWED = (
     "the function caught the exception by which dpm leaves it for a resize. Replace the bare "
@@ -95,7 +96,7 @@ class Entry:
         """Make every handle raise, and let go of the frames that hold the old blocks."""
         self.ok, self._closed, self.unwinding = False, True, None
         self._handles.clear()
-        self.store = Store()
+        self.store = _NOTHING
 
     def release(self, in_step: bool, keep: int = 0) -> str | None:
         """Free the communicator and what was owned, but for the first ``keep``, after all left.

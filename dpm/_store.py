@@ -51,7 +51,9 @@ class Store:
 
     def replicated(self) -> Store:
         """Return what a newcomer can unpickle without the user's code."""
-        return replace(self, fields={}, blocks={}, shares={}, tallies={})
+        view = Store.__new__(Store)  # dataclasses.replace would lengthen every pause
+        view.__dict__ = self.__dict__ | {"fields": {}, "blocks": {}, "shares": {}, "tallies": {}}
+        return view
 
     def at(self, loop: str) -> Store:
         """Return a view that would resume in that loop, which is running."""

@@ -40,6 +40,7 @@ class Watchdog:
         self._job = job
         self._grace_seconds = _settings.grace_seconds()
         self._can_listen = _mpi.has_threads()
+        self._host = socket.gethostname()
         self._main = threading.get_ident()
         self._stopping = False
         self._signals = Signals(on_warning, self._report_termination)
@@ -67,10 +68,11 @@ class Watchdog:
 
     def meet(self, is_protected: bool) -> None:
         """Take note of a new world."""
-        job, here = self._job, socket.gethostname()
-        self.rank = job.rank
-        near = [(rank, pid) for _, _, rank, host, pid in job.processes() if host == here]
-        others = [(rank, pid) for rank, pid in near if rank not in (-1, self.rank)]
+        job, others = self._job, []
+        own = self.rank = job.rank
+        for _, _, rank, host, pid in job.processes():
+            if host == self._host and rank not in (-1, own):
+                others.append((rank, pid))
         # Without mpiexec, Open MPI 4 leaves the owner waiting when a spawned process dies.
         self._spawned = others if _IS_SINGLETON else []
         report = f"dpm: rank {job.rank} of {job.size} has crashed\n"
