@@ -71,7 +71,9 @@ class Participant:
         self._watchdog = Watchdog(job, on_warning)
         if program.supervisor:
             self._lifeline = lifeline.connect(*program.supervisor, is_launched=False)
-            self._watchdog.before_abort = functools.partial(self._lifeline.tell, status=1)
+            self._watchdog.before_abort = functools.partial(
+                self._lifeline.tell, status=1, aborts=True
+            )
         self._entry: Entry | None = None
         self._interrupted_at: float | None = None  # while parked
         self._cache: dict[str, Any] = {}

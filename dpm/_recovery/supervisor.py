@@ -58,6 +58,7 @@ class _Launch:
         self._dead: dict[tuple[str, int], tuple[_Process, float]] = {}  # and not yet replaced
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
+        self._has_aborted = False
         self.failure: int | None = None  # the program's own
         self.setback: str | None = None  # why another launch is needed
         self.is_finished = False
@@ -81,7 +82,8 @@ class _Launch:
         process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
         if "pace" in news:
             self._patience_seconds = self._grace_seconds + _SLOW_STEP_FACTOR * news["pace"]
-        if "give_up" in news:
+        self._has_aborted |= news.get("aborts", False)
+        if "give_up" in news and not self._has_aborted:  # to the rest, an abort is a death
             deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
             self._give_up(deaths + news["give_up"])
         if "is_repairing" in news:

@@ -100,12 +100,12 @@ def test_a_crash_that_repeats_is_given_up_on(launcher):
     [
         ("sys.exit(7)", 7),
         ("dpm.run(lambda world: 1 / world.rank)", 1),
-        ("dpm.run(lambda world: (1 / world.rank, world.comm.Barrier()))", 1),
+        ("dpm.run(lambda world: (1 / world.rank, world.comm.Barrier()), size=2)", 1),
     ],
 )
 def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
     script = launcher.write(f"import sys, dpm\nprint(__name__, sys.argv[1:])\n{ending}")
-    words = [*DPM, "run", "--recover", "-n", 2, script, "a b"]
+    words = [*DPM, "run", "--recover", "-n", 3, script, "a b"]
     done = launcher.run(words, n=None, status=status, env={"DPM_GRACE": "1"})
     assert "__main__ ['a b']" in done.stdout and "launching again" not in done.stderr
 
