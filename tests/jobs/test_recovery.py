@@ -18,6 +18,7 @@ STEPS = 12
 SCRIPT = """
     import ast, os, pathlib, sys, dpm
     from mixture import mixture
+    from support import wait_for
 
     deaths, options = map(ast.literal_eval, sys.argv[1:])
 
@@ -34,6 +35,7 @@ SCRIPT = """
                     pids = dict(enumerate(pids or [])) | {m.id: m.pid for m in world.members}
                     for victim in victims:
                         os.kill(pids[victim], 9)
+                    wait_for(world._entry.job.has_lost)  # or the run could end before the news
                 world.comm.Split(0)  # which the death cuts short
 
     from mpi4py import MPI
