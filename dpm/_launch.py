@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import _core, _keeper, _mpi, _settings
+from . import _core, _keeper, _loading, _mpi, _settings
 from ._errors import SpawnError
 
 # The interpreter and the loader read these before a new process can be told anything.
@@ -107,7 +107,7 @@ def launch_command(
 def launch_environment(is_local: bool = True) -> dict[str, str]:
     """Return this process's environment, less its part in any MPI job."""
     environment = dict(os.environ)
-    if "PMIX_RANK" in environment or "PMI_RANK" in environment:
+    if not _loading.is_singleton():
         environment = {
             name: value
             for name, value in environment.items()

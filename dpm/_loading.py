@@ -7,15 +7,19 @@ from collections.abc import Iterator
 _HOOKS = "UCX_MEM_MMAP_HOOK_MODE"
 
 
+def is_singleton() -> bool:
+    """Whether this process was started without a launcher."""
+    return "PMIX_RANK" not in os.environ and "PMI_RANK" not in os.environ
+
+
 def _will_use_ob1() -> bool:
     """A cautious forecast of the choice in csrc/core/defaults.c, which runs too late for this."""
     get = os.environ.get
     if get("OMPI_MCA_pml") or get("OMPI_PARENT_PORT"):
         return get("OMPI_MCA_pml") == "ob1"
     counts = ("SLURM_JOB_NUM_NODES", "PBS_NUM_NODES", "OMPI_NUM_APP_CTX")
-    is_alone = not get("PMIX_RANK") and not get("PMI_RANK")
     is_local = get("OMPI_COMM_WORLD_SIZE", "?") == get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    return all(get(name, "1") == "1" for name in counts) and (is_alone or is_local)
+    return all(get(name, "1") == "1" for name in counts) and (is_singleton() or is_local)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,8 @@
 import math
 import os
 
+SLOW_STEP_FACTOR = 10  # mean steps, beyond the grace, that a member may take to come back
+
 
 def _seconds(name: str, default: float) -> float:
     text = os.environ.get(name, str(default))

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from . import _core, _mpi, _settings
+from . import _core, _loading, _mpi, _settings
 from ._signals import Signals
 
 if TYPE_CHECKING:
@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
-_IS_SINGLETON = not {"PMIX_RANK", "PMI_RANK"} & os.environ.keys()
+_IS_SINGLETON = _loading.is_singleton()
 _ENDING_SIGNALS: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 _REPORTING_RANKS = 8
-_SLOW_STEP_FACTOR = 10
 _WAITING_CALL = re.compile(
     r"\.(all(gather|reduce|toall)\w*|barrier|bcast|gatherv?|scatterv?|reduce\w*|(ex)?scan"
     r"|recv|s?send\w*|wait\w*|update_halo|exchange)\(",
@@ -130,7 +129,7 @@ class Watchdog:
         if place is None or step_seconds is None:
             self._behind = None
         elif self._behind is None or self._behind[0] != place:
-            patience = self._grace_seconds + _SLOW_STEP_FACTOR * step_seconds
+            patience = self._grace_seconds + _settings.SLOW_STEP_FACTOR * step_seconds
             self._behind = place, time.monotonic() + patience
         elif time.monotonic() > self._behind[1]:
             self._job.give_up_waiting()

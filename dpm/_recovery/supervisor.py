@@ -23,7 +23,6 @@ from .lifeline import FRAGILE, HARMLESS
 _FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
 _SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "MPI4PY_RC_FINALIZE": "0"}
 _LINGER_SECONDS = 2.0  # after a failure, for the other processes to say their piece
-_SLOW_STEP_FACTOR = 10
 
 
 def _say(text: str) -> None:
@@ -81,7 +80,7 @@ class _Launch:
     def _hear(self, process: _Process, news: dict[str, Any]) -> None:
         process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
         if "pace" in news:
-            self._patience_seconds = self._grace_seconds + _SLOW_STEP_FACTOR * news["pace"]
+            self._patience_seconds = self._grace_seconds + _settings.SLOW_STEP_FACTOR * news["pace"]
         self._has_aborted |= news.get("aborts", False)
         if "give_up" in news and not self._has_aborted:  # to the rest, an abort is a death
             deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
