@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import _launch
+from . import _hosts, _launch
+from ._checkpoint.saver import STOPPED_STATUS
 from ._control import channel, registry, views
+from ._course import Course
 from ._errors import Error
 from ._history import Change, describe
 from ._recovery.supervisor import supervise
 
 _PACKAGE = Path(__file__).absolute().parent
 _PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
+_LOOK_SECONDS = 0.2
 _INTERRUPTED = 130
 
 
@@ -51,13 +56,22 @@ def _status_of(record: registry.Record, with_usage: bool = False) -> views.Statu
     return status
 
 
+def _hosts_of(options: argparse.Namespace) -> _hosts.Hosts:
+    if options.hostfile is not None:
+        return _hosts.read_file(options.hostfile)
+    return _hosts.parse(() if options.hosts is None else options.hosts)
+
+
 def _run(options: argparse.Namespace) -> int:
     words = options.script[options.script[:1] == ["--"] :]
     if not words:
         raise ValueError("run needs a script: dpm run -n 2 script.py")
     if not os.path.exists(words[0]):
         raise ValueError(f"there is no script {words[0]!r}")
-    _launch.check_size(options.n + (options.reserve or 0), _launch.count_cores())
+    hosts = _hosts_of(options) or _hosts.allocated()
+    slots, cores = sum(hosts.values()), _launch.count_cores() * max(len(hosts), 1)
+    count = options.n or slots or 1
+    _launch.check_size(count + (options.reserve or 0), cores, slots)
     if options.name is not None:
         registry.require_free(registry.check_name(options.name))
     if options.listen:
@@ -65,13 +79,20 @@ def _run(options: argparse.Namespace) -> int:
     script_name = registry.name_from(Path(words[0]).stem)
     told = _launch.RunOptions(options.name, script_name, options.reserve)
     if options.recover:
-        return supervise(options.n, words, told, options.relaunches)
-    return _launch.run_in_foreground(options.n, [sys.executable, *words], told).status
+        channel.require_reach(_hosts.far(hosts))
+    with contextlib.closing(Course(count, hosts, told)) as course:
+        while True:
+            if options.recover:
+                status = supervise(course, words, options.relaunches)
+            else:
+                status = course.launch([sys.executable, *words]).status
+            if status != STOPPED_STATUS or not course.follow_word():
+                return status
 
 
 def _demo(options: argparse.Namespace) -> int:
-    program = _launch.python_command("dpm._demo")
-    return _launch.run_in_foreground(2, program, _launch.RunOptions()).status
+    with contextlib.closing(Course(2, {}, _launch.RunOptions())) as course:
+        return course.launch(_launch.python_command("dpm._demo")).status
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -102,18 +123,47 @@ def _status(options: argparse.Namespace) -> int:
     return 0
 
 
+def _await_relaunch(record: registry.Record, word: str, hosts: _hosts.Hosts) -> int:
+    """The file ``word`` lasts as long as the job's ``dpm run``."""
+    print(
+        f"{record.name}: saving, to be launched again on other hosts", file=sys.stderr, flush=True
+    )
+    while os.path.exists(word):
+        time.sleep(_LOOK_SECONDS)
+        try:
+            successor = registry.find(record.name)
+            status = _status_of(successor) if successor != record else None
+        except (Error, ValueError):
+            continue
+        if status and status["loop"] is not None:
+            where = f"{views.plural(status['size'], 'member')} on {', '.join(status['hosts'])}"
+            if list(status["hosts"]) != list(hosts):
+                raise Error(f"{record.name} could not use those hosts, and goes on with {where}")
+            print(f"{record.name}: launched again from its checkpoint, with {where}")
+            return 0
+    raise Error(f"{record.name} ended before it was launched again")
+
+
 def _resize(options: argparse.Namespace) -> int:
+    hosts = _hosts_of(options) if options.drain is None else _hosts.parse(options.drain)
+    if not (options.size or hosts):
+        raise ValueError("resize needs a size, or --hosts, --hostfile or --drain")
+    refit = _hosts.DRAIN if options.drain else _hosts.FIT if hosts else _hosts.KEEP
     record = registry.find(options.name)
     status = _status_of(record)
-    _launch.check_size(options.size, status["cores"], len(status["members"]))
+    slots = sum((hosts if refit == _hosts.FIT else status["hosts"]).values())
+    _launch.check_size(options.size, status["cores"], max(len(status["members"]), slots))
+    request = {"ask": "resize", "size": options.size, "refit": refit, "hosts": hosts}
     waiting = f"{record.name}: waiting for any new processes, and for the end of a step"
     try:
-        change = _ask(record, {"ask": "resize", "size": options.size}, waiting)
+        reply = _ask(record, request, waiting)
+        if "relaunching" in reply:
+            return _await_relaunch(record, reply["relaunching"], hosts)
     except KeyboardInterrupt:
         print(f"\n{record.name}: no longer waiting, but the request stands", file=sys.stderr)
         return _INTERRUPTED
     had = f"has {views.plural(options.size, 'member')} already"
-    print(f"{record.name}: {describe(Change(*change)) if change else had}")
+    print(f"{record.name}: {describe(Change(*reply['change'])) if reply['change'] else had}")
     return 0
 
 
@@ -134,8 +184,17 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(act=act)
         return added
 
+    def add_hosts(added: argparse.ArgumentParser, purpose: str) -> Any:
+        either = added.add_mutually_exclusive_group()
+        either.add_argument("--hosts", metavar="A:4,B:4", help=f"{purpose}, each with its slots")
+        either.add_argument("--hostfile", metavar="FILE", help="the same, one to a line")
+        return either
+
     run = command("run", _run, "launch a script as a job that can be resized")
-    run.add_argument("-n", type=_at_least(1), default=1, help="processes to launch (default 1)")
+    run.add_argument(
+        "-n", type=_at_least(1), help="processes to launch (default: one for each slot)"
+    )
+    add_hosts(run, "the hosts that the job may use (default: Slurm's, or this one)")
     run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
     run.add_argument("--name", help="the job's name (default: from the script)")
     run.add_argument("--listen", metavar="HOST[:PORT]", help="take requests by TCP too")
@@ -154,7 +213,9 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--json", action="store_true", help="print it as JSON")
     resize = command("resize", _resize, "resize a running job, and wait until it has")
     resize.add_argument("name")
-    resize.add_argument("size", type=_at_least(1))
+    resize.add_argument("size", type=_at_least(1), nargs="?", default=0)
+    either = add_hosts(resize, "the hosts to be on from now on")
+    either.add_argument("--drain", metavar="A,B", help="the hosts to leave")
     command("demo", _demo, "resize a small heat solver while it runs")
     command("doctor", _doctor, "try what dpm needs of this MPI, and say what to mend")
     config = command("config", _config, "print the flags that mpicc needs for dpm.h")

@@ -34,11 +34,16 @@ def _descendants(pid: int, recursive: bool) -> list[Any]:
     return []
 
 
-def _signal_ranks(launcher: int, number: int) -> bool:
-    """Return whether this host has any. Only Ctrl-C is also for the programs that they run."""
+def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
+    """Return whether any got it. Only Ctrl-C is also for the programs that they run."""
     import psutil
 
-    has_ranks = False
+    # Of these signals, only SIGUSR1 can reach other hosts. It too makes a job save and stop.
+    has_ranks = spans_hosts and number != signal.SIGINT
+    if has_ranks:
+        os.kill(launcher, signal.SIGUSR1)
+        if number == signal.SIGUSR1:
+            return True
     for child in _descendants(launcher, recursive=False):
         with contextlib.suppress(OSError, psutil.Error):
             if "PMIX_RANK" not in child.environ():  # it leads to another host
@@ -106,6 +111,7 @@ def keep(
     prctl, received, warning = ctypes.CDLL(None).prctl, None, None
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     terminate_at = kill_at = math.inf
+    spans_hosts = "DPM_HOSTS" in (environment or os.environ)
     with _hearing_signals() as listen:
         launcher = subprocess.Popen(
             command, env=environment, preexec_fn=lambda: _prepare_launcher(prctl)
@@ -113,10 +119,12 @@ def keep(
         while launcher.poll() is None and time.monotonic() < kill_at:
             for number in listen(look_seconds):
                 if number == signal.SIGUSR1:
-                    _signal_ranks(launcher.pid, number)
+                    _signal_ranks(launcher.pid, number, spans_hosts)
                     warning = number
                 elif number in _FOR_THE_RANKS and received is None and grace_seconds:
-                    patience = grace_seconds if _signal_ranks(launcher.pid, number) else 0
+                    patience = (
+                        grace_seconds if _signal_ranks(launcher.pid, number, spans_hosts) else 0
+                    )
                     received, terminate_at = number, time.monotonic() + patience
                 elif number != signal.SIGCHLD:
                     received, terminate_at = received or number, 0

@@ -7,21 +7,16 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import _core, _keeper, _loading, _mpi, _settings
+from . import _core, _environment, _hosts, _keeper, _mpi
 from ._errors import SpawnError
 
 # The interpreter and the loader read these before a new process can be told anything.
 _EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
-# What a launcher has told this process of its own job, and what among that may be the user's.
-_LAUNCHERS_VARIABLES = ("OMPI_", "OPAL_USER_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_")
-_SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_")
-_JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")
 _RUN_VARIABLE = "DPM_RUN_OPTIONS"
-_REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
 _PROCESSES_PER_CORE, _LEAST_LIMIT = 4, 16
 
 
@@ -32,6 +27,8 @@ class RunOptions(NamedTuple):
     script_name: str | None = None  # for a job that has no other
     reserve: int | None = None
     supervisor: tuple[Any, int] | None = None  # its address, and the number of the launch
+    word: str | None = None  # the file in which to say where a next launch should go
+    resume: tuple[str, int] | None = None  # a checkpoint, and the size for the run that has it
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}
@@ -94,45 +91,31 @@ def find_launcher() -> str:
     )
 
 
-def launch_command(
-    count: int, program: list[str], hosts: list[str] | None = None, more: Sequence[str] = ()
-) -> list[str]:
-    # An elastic job outgrows the slots and the cores that it starts with.
-    flags = ["--oversubscribe", "--bind-to", "none", *more]
-    flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    flags += ["--host", ",".join(hosts)] if hosts else []
-    return [find_launcher(), *flags, "-n", str(count), *program]
-
-
-def launch_environment(is_local: bool = True) -> dict[str, str]:
-    """Return this process's environment, less its part in any MPI job."""
-    environment = dict(os.environ)
-    if not _loading.is_singleton():
-        environment = {
-            name: value
-            for name, value in environment.items()
-            if not name.startswith(_LAUNCHERS_VARIABLES)
-            or (
-                name.startswith(_SETTINGS)
-                and not name.removeprefix("OMPI_MCA_").startswith(_JOBS_SETTINGS)
-            )
-        }
-    if is_local and "OMPI_MCA_oob_tcp_if_exclude" not in environment:
+def launch_environment(hosts: _hosts.Hosts) -> dict[str, str]:
+    """Return the environment for a new job's launcher."""
+    environment = _environment.for_new_job()
+    if _hosts.far(hosts):
+        environment["DPM_HOSTS"] = _hosts.spell(hosts)
+    elif "OMPI_MCA_oob_tcp_if_exclude" not in environment:
         environment.setdefault("OMPI_MCA_oob_tcp_if_include", "lo")
     if _core.library()[2] >= 5:
         environment.setdefault("PMIX_MCA_gds", "hash")  # see csrc/core/defaults.c
     return environment
 
 
-def run_in_foreground(
-    count: int,
-    program: list[str],
-    options: RunOptions,
-    flags: Sequence[str] = (),
-    settings: Mapping[str, str] | None = None,
-    is_over: Callable[[], bool] = lambda: False,
-) -> _keeper.Ending:
-    """Launch a program on this process's streams, with this process as its keeper."""
-    environment = launch_environment() | options.as_environment() | dict(settings or {})
-    command = launch_command(count, program, more=flags)
-    return _keeper.keep(command, environment, _settings.grace_seconds() + _REPORT_SECONDS, is_over)
+def launch_command(
+    count: int, program: list[str], environment: Mapping[str, str], more: Sequence[str] = ()
+) -> list[str]:
+    # An elastic job outgrows the slots and the cores that it starts with.
+    flags = ["--oversubscribe", "--bind-to", "none", *more]
+    flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
+    if hosts := environment.get("DPM_HOSTS"):
+        # Only the names of the variables: their values stay off the command line.
+        exports = [word for name in _environment.to_export(environment) for word in ("-x", name)]
+        flags += ["--host", hosts, "--map-by", "slot", *exports]
+    return [find_launcher(), *flags, "-n", str(count), *program]
+
+
+def kept(command: list[str]) -> list[str]:
+    """Wrap a launch so that it ends, to its last process, at SIGTERM or when this process does."""
+    return [sys.executable, "-I", _keeper.__file__, str(os.getpid()), *command]

@@ -17,6 +17,8 @@ def _will_use_ob1() -> bool:
     get = os.environ.get
     if get("OMPI_MCA_pml") or get("OMPI_PARENT_PORT"):
         return get("OMPI_MCA_pml") == "ob1"
+    if get("DPM_HOSTS"):
+        return False
     counts = ("SLURM_JOB_NUM_NODES", "PBS_NUM_NODES", "OMPI_NUM_APP_CTX")
     is_local = get("OMPI_COMM_WORLD_SIZE", "?") == get("OMPI_COMM_WORLD_LOCAL_SIZE")
     return all(get(name, "1") == "1" for name in counts) and (is_singleton() or is_local)

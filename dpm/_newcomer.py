@@ -15,32 +15,32 @@ import time
 import traceback
 from typing import Any
 
-from . import _core, _mpi, _settings
+from . import _core, _environment, _mpi, _settings
 from ._errors import printable
 
-# These tell a process who it is and where its launcher listens.
-_OWN_VARIABLES = ("OMPI_", "OPAL_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "DPM_CHOSEN_")
 _LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
 
 
 def describe_surroundings(problem: str | None) -> bytes:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(_OWN_VARIABLES)}
+    environment = {k: v for k, v in os.environ.items() if not _environment.is_own(k, False)}
     directory = None
     with contextlib.suppress(OSError):  # the core refuses a spawn without one
         directory = os.getcwd()
     main_file = getattr(sys.modules["__main__"], "__file__", None)
-    return pickle.dumps((problem, directory, sys.path, sys.argv, environment, main_file))
+    host = os.uname().nodename
+    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, main_file))
 
 
 def _adopt(surroundings: bytearray) -> str | None:
-    problem, directory, sys.path[:], sys.argv[:], environment, main_file = pickle.loads(
+    problem, host, directory, sys.path[:], sys.argv[:], environment, main_file = pickle.loads(
         surroundings
     )
+    is_far = host != os.uname().nodename
     for name in list(os.environ):
-        if name not in environment and not name.startswith(_OWN_VARIABLES):
+        if name not in environment and not _environment.is_own(name, is_far):
             del os.environ[name]
-    os.environ.update(environment)
+    os.environ.update({k: v for k, v in environment.items() if not _environment.is_own(k, is_far)})
     if directory is not None:
         os.chdir(directory)
     if main_file is not None:

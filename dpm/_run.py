@@ -138,10 +138,11 @@ def _agree_on_call(
     return choices
 
 
-def _open_office(name: str | None, shell: _launch.RunOptions) -> Office | None:
-    if name := shell.name or name:
-        return Office(name, must_match=True)
-    return Office(shell.script_name, must_match=False) if shell.script_name else None
+def _open_office(options: _Options, shell: _launch.RunOptions) -> Office | None:
+    chosen = shell.name or options.name
+    if name := chosen or shell.script_name:
+        return Office(name, chosen is not None, shell.word, options.checkpoint)
+    return None
 
 
 def run(
@@ -205,12 +206,14 @@ def run(
                 *_parse_checkpoint(checkpoint, checkpoint_every),
             )
             main_names = _scan.scan(fn, args)
-            if comm.rank == 0 and (office := _open_office(options.name, shell)):
+            if comm.rank == 0 and (office := _open_office(options, shell)):
                 owned.callback(office.close)
             if comm.rank == 0 and options.checkpoint:
                 owned.enter_context(folder.claim(Path(options.checkpoint)))
                 if lifeline.current and lifeline.current.origin[1] > 0:  # a relaunch
                     first_size = loading.newest_size(Path(options.checkpoint))
+                elif shell.resume and shell.resume[0] == options.checkpoint:
+                    first_size = shell.resume[1]
         except (TypeError, ValueError, UsageError, OSError) as error:
             options = error
         shown = _progress.is_visible() if progress is None else bool(progress)

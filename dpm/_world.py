@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _array, _checks, _rows, _values
+from . import _array, _checks, _hosts, _rows, _values
 from ._clock import Clock, job_clock
 from ._entry import Entry
 from ._errors import UsageError, refusal
@@ -136,8 +136,7 @@ class World:
         """Add ``by`` members, on ``hosts`` if given. Collective."""
 
         def parse() -> tuple[int, str]:
-            names = [hosts] if isinstance(hosts, str) else hosts or []
-            return _checks.integer(by, "by"), ",".join(_checks.text(h, "a host") for h in names)
+            return _checks.integer(by, "by"), ",".join(_hosts.entries(hosts or ()))
 
         job = self._check_steerable()
         job.grow(*_checks.checked(job, "grow", parse), wait)
@@ -157,6 +156,12 @@ class World:
         job = self._check_steerable()
         unique = _checks.checked(job, "remove", parse)
         job.remove(np.array(unique, np.intc), len(unique))
+
+    def drain(self, hosts: Iterable[str] | str) -> None:
+        """Remove all members on those hosts when this step ends, and keep off them. Collective."""
+        job = self._check_steerable()
+        listed = _checks.checked(job, "drain", lambda: _hosts.entries(hosts))
+        job.refit(0, _hosts.DRAIN, 0, ",".join(listed))
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""

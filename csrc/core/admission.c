@@ -4,6 +4,7 @@
  *
  * Connecting through MPI_Intercomm_create instead of accept hangs on Open MPI 5. */
 #include "channel.h"
+#include "connect.h"
 #include "job.h"
 #include "runtime.h"
 #include "wait.h"
@@ -53,7 +54,10 @@ static int accept_batch(dpm_admission *admission)
         DPM_TRY(DPM_MPI(MPI_Open_port(MPI_INFO_NULL, port)));
         DPM_TRY(dpm_batch_tell(admission->batch, port));
     }
-    DPM_TRY(DPM_MPI(MPI_Comm_accept(port, MPI_INFO_NULL, DPM_OWNER, admission->pool, &bridge)));
+    dpm_connect_across_hosts(admission->across_hosts);
+    int status = DPM_MPI(MPI_Comm_accept(port, MPI_INFO_NULL, DPM_OWNER, admission->pool, &bridge));
+    dpm_connect_across_hosts(false);
+    DPM_TRY(status);
     DPM_TRY(merge(&bridge, false, admission));
     if (admission->batch) {
         MPI_Close_port(port);
@@ -78,6 +82,7 @@ int dpm_start_admission(dpm_job *job, bool in_background)
     admission->started = job->is_pool_changing = true;
     admission->connected = false;
     admission->pool = job->pool;
+    admission->across_hosts = job->shared.host_count > 1;
     admission->clock = job->self.clock;
     admission->threaded = in_background && dpm_has_threads() &&
                           pthread_create(&admission->thread, NULL, connect_batch, job) == 0;
@@ -110,6 +115,7 @@ static int adopt(dpm_job *job)
         return dpm_no_memory();
     job->processes = table;
     DPM_TRY(dpm_broadcast(table, table_bytes, DPM_OWNER, merged));
+    DPM_TRY(dpm_share_hosts(job, merged));
     job->is_pool_changing = false;
     return dpm_index_world(job);
 }
@@ -135,7 +141,10 @@ int dpm_seek_admission(dpm_job *job, const char *port)
 {
     MPI_Comm bridge;
     job->admission.clock = job->self.clock;
-    DPM_TRY(DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge)));
+    dpm_connect_across_hosts(job->admission.across_hosts);
+    int status = DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge));
+    dpm_connect_across_hosts(false);
+    DPM_TRY(status);
     DPM_TRY(merge(&bridge, true, &job->admission));
     MPI_Comm merged = job->admission.merged;
     DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&job->parent)));

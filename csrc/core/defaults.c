@@ -1,4 +1,5 @@
 /* The MPI settings that a job on one host gets unless its user chose others. */
+#include "connect.h"
 #include "error.h"
 #include "runtime.h"
 
@@ -8,11 +9,23 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Slurm's PMI and PMIx servers cannot spawn, and asking them ends the job. */
+static int require_no_srun(void)
+{
+    const char *job = getenv("PMIX_NAMESPACE");
+    if (job ? strncmp(job, "slurm.", strlen("slurm.")) != 0
+            : !getenv("SLURM_STEP_ID") || !getenv("PMI_JOBID"))
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_SPAWN,
+                    "a job that srun has started cannot spawn, so it is elastic only within its "
+                    "tasks. Ask srun for more and start with a smaller size=, or use `dpm run`");
+}
+
 #ifdef OPEN_MPI
 
 /* Lists what dpm set, so that a job launched from this process can tell those
- * variables from its user's. */
-#define CHOSEN "DPM_CHOSEN_SETTINGS"
+ * variables from its user's. The prefix makes mpiexec carry it to other hosts with them. */
+#define CHOSEN "OMPI_MCA_dpm_chosen_settings"
 
 static bool configured, in_time;
 
@@ -29,6 +42,8 @@ static bool is_singleton(void)
 
 static bool on_one_host(void)
 {
+    if (getenv("DPM_HOSTS") || getenv(DPM_SPAWNED_ACROSS))
+        return false;
     if (number_in("SLURM_JOB_NUM_NODES", 1) > 1 || number_in("PBS_NUM_NODES", 1) > 1 ||
         number_in("OMPI_MCA_orte_num_nodes", 1) > 1)
         return false;
@@ -124,6 +139,8 @@ void dpm_configure(void)
     /* A spawned process must keep what it inherits: both sides need the same pml. */
     bool spawned = getenv("OMPI_PARENT_PORT") != NULL;
     in_time = !initialised || spawned;
+    const char *across = getenv(DPM_SPAWNED_ACROSS);
+    dpm_connect_across_hosts(spawned && !initialised && across && strcmp(across, "far") == 0);
     if (initialised || spawned)
         return;
     forget_inherited_choices();
@@ -160,6 +177,7 @@ void dpm_configure(void)
 
 int dpm_require_spawn_settings(void)
 {
+    DPM_TRY(require_no_srun());
     if (in_time || !on_one_host() || has_chosen_interfaces())
         return DPM_OK;
     return dpm_fail(DPM_ERR_SPAWN,
@@ -177,7 +195,7 @@ void dpm_configure(void)
 
 int dpm_require_spawn_settings(void)
 {
-    return DPM_OK;
+    return require_no_srun();
 }
 
 #endif

@@ -1,6 +1,7 @@
 #include "job.h"
 
 #include "channel.h"
+#include "connect.h"
 #include "runtime.h"
 #include "shim.h"
 #include "wait.h"
@@ -91,7 +92,10 @@ static void destroy(dpm_job *job)
     free(job->warning_read);
     free((void *)job->command);
     free(job->requests);
+    free(job->outside_hosts);
     free(job->plan.leavers);
+    free(job->plan.joiners);
+    free(job->hosts);
     free(job->transit.new_ranks);
     free(job->world);
     free(job->processes);
@@ -159,6 +163,7 @@ static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int
     job->self.rank = job->self.has_served ? job->pool_rank : -1;
     MPI_Comm_rank(MPI_COMM_WORLD, &job->self.launch_rank);
     snprintf(job->self.name, sizeof job->self.name, "member-%d", job->self.id);
+    DPM_TRY(dpm_list_hosts(job));
     dpm_clock_model *clocks = NULL;
     job->self.clock.is_set = dpm_is_owner(job);
     int status = dpm_align_pool(job->pool, job->self.clock, &clocks);
@@ -171,6 +176,7 @@ static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int
         return dpm_no_memory();
     DPM_TRY(DPM_MPI(MPI_Allgather(&job->self, sizeof job->self, MPI_BYTE, job->processes,
                                   sizeof job->self, MPI_BYTE, job->pool)));
+    DPM_TRY(dpm_add_launch_hosts(job));
     DPM_TRY(dpm_open_world(job));
     if (job->self.rank >= 0)
         dpm_begin_generation(job);
@@ -201,6 +207,8 @@ static int arrive(dpm_job *job)
     bool dismissed = false;
     MPI_Comm_get_parent(&job->parent);
     MPI_Comm_set_errhandler(job->parent, MPI_ERRORS_RETURN);
+    dpm_connect_across_hosts(false);
+    job->admission.across_hosts = getenv(DPM_SPAWNED_ACROSS) != NULL;
     dpm_shim_follow();
     dpm_prepare_for_spawns();
     dpm_allow_early_exit();
@@ -282,7 +290,7 @@ static int disband(dpm_job *job)
 {
     for (int i = 0; i < job->shared.process_count; i++)
         if (job->processes[i].launch_rank < 0 && i != job->pool_rank &&
-            dpm_is_on(&job->processes[i], job->self.host) && job->self.launch_rank >= 0)
+            job->processes[i].site == job->self.site && job->self.launch_rank >= 0)
             dpm_note_departure(job->processes[i].pid);
     DPM_TRY(DPM_MPI(MPI_Barrier(job->pool)));
     dpm_dismiss_batch(job);

@@ -8,7 +8,10 @@
  *   notices.c  changes by notice
  *   votes.c    how the members of a world agree
  *   watch.c    alarms, for members that will not come to the next vote
+ *   hosts.c    the hosts that the job may use
  *   plan.c     the change that the members want
+ *   seating.c  which processes it takes, and where
+ *   requests.c what single members and outsiders ask for
  *   steps.c    the step at which they make it
  *   recover.c  going on after a process has died
  *   data.c     moving the data; halos; gathering
@@ -35,15 +38,29 @@ enum { DPM_OWNER = 0 }; /* its pool rank and its id */
 typedef struct {
     dpm_leavers leavers;
     bool keep_root;
-    bool launchers_can_exit;
-    int generation, next_id, process_count;
+    bool launchers_can_exit, launch_spans_hosts;
+    int generation, next_id, process_count, host_count;
+    int ticket; /* of the last outside request for hosts that was applied */
 } dpm_shared;
 
-/* A growth that waits for processes which are being spawned. */
 typedef struct {
-    int size; /* 0 for none */
-    bool requested;
-    char hosts[DPM_HOST_BYTES];
+    char name[DPM_HOST_BYTES];
+    int slots;    /* 0 once it is drained */
+    int planned;  /* its slots after a refit */
+    int is_named; /* by a confined growth */
+} dpm_host;
+
+typedef enum {
+    DPM_KEEP_HOSTS,
+    DPM_DRAIN_HOSTS, /* members leave the hosts that have no planned slots */
+    DPM_FIT_HOSTS    /* and also those that have too few */
+} dpm_refit;
+
+typedef struct {
+    int size;
+    bool requested, is_confined;
+    dpm_refit refit;
+    int ticket;
 } dpm_growth;
 
 /* The next change, alike on all members of the world. */
@@ -51,7 +68,8 @@ typedef struct {
     int size;                   /* 0 for none */
     bool exact;                 /* the size was asked for as such, not as more or fewer */
     int *leavers, leaver_count; /* ids */
-    dpm_growth awaited;
+    int *joiners, joiner_count;
+    dpm_growth growth; /* it has a size only while it waits for processes to be spawned */
     int limit;
     char limit_reason[256];
 } dpm_plan;
@@ -60,6 +78,8 @@ typedef struct {
     bool is_removal;
     int value;       /* a size or an id */
     bool is_outside; /* passed on for somebody else, and answered in job->reply */
+    dpm_refit refit;
+    int ticket, host_bytes; /* the hosts are in the asker's job->outside_hosts */
 } dpm_request;
 
 typedef struct {
@@ -136,6 +156,7 @@ typedef struct {
     _Atomic bool connected;
     pthread_t thread;
     MPI_Comm pool, merged;
+    bool across_hosts;
     dpm_clock_model clock, *clocks; /* this process's, and then everyone's */
     int status;
     /* The owner's alone. The newcomers wait beyond the end of its table. */
@@ -157,6 +178,7 @@ struct dpm_job {
     dpm_shared shared;
     dpm_process self;
     dpm_process *processes; /* by pool rank */
+    dpm_host *hosts;        /* by site */
     int pool_rank;
     int *world, size; /* pool ranks, by world rank */
     MPI_Comm pool, inner, comm, parent;
@@ -184,6 +206,7 @@ struct dpm_job {
     dpm_plan plan;
     dpm_request *requests;
     int request_count;
+    char *outside_hosts;
     dpm_request awaited_request; /* this member's, if its value is not 0 */
     struct {
         int status;
@@ -240,9 +263,7 @@ typedef struct {
     dpm_role role;
 } dpm_assignment;
 
-int dpm_pool_rank_of(const dpm_job *job, int id);              /* -1 if it is gone */
-bool dpm_is_on(const dpm_process *process, const char *hosts); /* "" is anywhere */
-int dpm_count_parked(const dpm_job *job, const char *hosts);
+int dpm_pool_rank_of(const dpm_job *job, int id); /* -1 if it is gone */
 
 /* Build `world` from the table's ranks; and also the communicators, on its members. */
 int dpm_index_world(dpm_job *job);
@@ -267,12 +288,14 @@ int dpm_seek_admission(dpm_job *job, const char *port);
 /* ---- orders.c ---- */
 
 typedef enum {
-    DPM_PROPOSE_SPARES, /* have `size` processes parked */
-    DPM_PROPOSE_CHANGE, /* to `size` members, without those listed by id */
+    DPM_PROPOSE_SPARES, /* have as many parked on each host as listed */
+    DPM_PROPOSE_HOSTS,  /* lists the new table */
+    DPM_PROPOSE_CHANGE, /* to `size` members; lists the ids of leavers, then of joiners */
     DPM_PROPOSE_EVICT,  /* the one listed */
     DPM_PROPOSE_CLOSE,
     DPM_NOTE, /* in either direction; lists bytes */
     DPM_ORDER_NEWS,
+    DPM_ORDER_HOSTS,
     DPM_ORDER_CONNECT,
     DPM_ORDER_ADMIT,
     DPM_ORDER_CHANGE, /* lists dpm_assignment */
@@ -282,9 +305,9 @@ typedef enum {
 
 typedef struct {
     dpm_order_kind kind;
-    int asker, status, size;
+    int asker, status, size, joiner_count;
     int wait, by_notice;
-    dpm_growth awaited;
+    dpm_growth growth;
     size_t list_bytes;
     const void *list; /* or the message, where status is an error */
 } dpm_order;
@@ -359,26 +382,81 @@ void dpm_watch_start(dpm_job *job);
 int dpm_watch_settle(dpm_job *job, bool *sending);
 void dpm_watch_stop(dpm_job *job);
 
+/* ---- hosts.c ---- */
+
+/* Read the owner's DPM_HOSTS and find this process's site; then, once the table of processes is
+ * there, add the hosts that were not listed. The first is collective over the pool. */
+int dpm_list_hosts(dpm_job *job);
+int dpm_add_launch_hosts(dpm_job *job);
+
+/* Copy the owner's table to all. */
+int dpm_share_hosts(dpm_job *job, MPI_Comm pool);
+
+/* Count a list's slots by site. DPM_ERR_SPAWN for a host that the job does not have. */
+int dpm_read_slots(const dpm_job *job, const char *list, int *slots);
+
+/* Make this the whole pool's table. Collective over the world. */
+int dpm_publish_hosts(dpm_job *job, const dpm_host *hosts);
+
+/* ---- seating.c ---- */
+
+enum { DPM_UNMOVED, DPM_LEAVING, DPM_JOINING };
+typedef struct {
+    int *loads;  /* by site: the members afterwards. Freeing it frees all three. */
+    int *wanted; /* by site: the joiners, parked or yet to be spawned */
+    int *roles;  /* by pool rank */
+    int missing; /* yet to be spawned, if positive */
+} dpm_seating;
+
+/* Seat a growth, with the plan's leavers and its first `kept` joiners. */
+int dpm_seat(const dpm_job *job, const dpm_growth *growth, int kept, dpm_seating *seating);
+
+/* Where one more process goes, given so many on each host. */
+int dpm_choose_site(const dpm_job *job, const dpm_growth *growth, const int *loads);
+
+/* On that site, or with -1 on all that are not drained. */
+int dpm_count_parked(const dpm_job *job, int site);
+
 /* ---- plan.c ---- */
+
+/* Who speaks to the owner for the world. */
+int dpm_world_asker(const dpm_job *job);
+
+int dpm_planned_size(const dpm_job *job);
+int dpm_check_size(const dpm_job *job, int64_t size);
+bool dpm_change_is_due(const dpm_job *job);
+
+/* Forget the plan, but for a growth that is still `awaited`. */
+void dpm_clear_plan(dpm_job *job, dpm_growth awaited);
 
 /* DPM_ERR_ARGUMENT if that rank may not leave when `staying` would be left. */
 int dpm_check_removal(const dpm_job *job, int rank, int staying);
-bool dpm_change_is_due(const dpm_job *job);
+int dpm_plan_removal(dpm_job *job, int rank);
+
+/* Replace the planned size. An error leaves the plan as it was. These four are collective over the
+ * world, and only the last checks that the members agree. With `hosts`, the size may be 0. */
+typedef enum { DPM_AFRESH, DPM_BY_MORE, DPM_AGAIN } dpm_aiming;
+int dpm_aim(dpm_job *job, dpm_growth growth, dpm_aiming how, bool wait);
+int dpm_aim_at_hosts(dpm_job *job, dpm_growth growth, const char *hosts, bool wait);
+int dpm_ask_for_spares(dpm_job *job, const int *wanted, bool wait);
+int dpm_refit_hosts(dpm_job *job, dpm_growth growth, const char *hosts);
+
+/* ---- requests.c ---- */
 
 /* Act on the flags of a step vote. Collective over the world. */
 int dpm_update_plan(dpm_job *job, int flags);
 
-/* Ask for a size on behalf of somebody outside the job. Local to the world's asker.
- * The request lapses with the generation. */
-int dpm_pass_on_request(dpm_job *job, int size);
+/* Answer this member's awaited request if `growth` takes its place. */
+void dpm_review_awaited_request(dpm_job *job, const dpm_growth *growth, bool ready);
+
+/* Ask on behalf of somebody outside the job. Local to the world's asker. The request lapses with
+ * the generation. */
+int dpm_pass_on_request(dpm_job *job, dpm_growth growth, const char *hosts);
 void dpm_drop_outside_requests(dpm_job *job);
 
 /* Act on every request and wait for every newcomer, so that the change, if there is
  * one, is due. Collective over the world. */
 int dpm_complete_plan(dpm_job *job);
-
-/* Who speaks to the owner for the world. */
-int dpm_world_asker(const dpm_job *job);
 
 /* Warn of what was asked and will now not happen. */
 void dpm_give_up_requests(dpm_job *job, bool ending);

@@ -65,10 +65,25 @@ static int keep_note(dpm_job *job, const dpm_order *note)
     return DPM_OK;
 }
 
+static void settle_slots(dpm_job *job, const dpm_order *order)
+{
+    if (order->growth.refit != DPM_KEEP_HOSTS && !order->growth.size) {
+        for (int site = 0; site < job->shared.host_count; site++)
+            job->hosts[site].slots = job->hosts[site].planned;
+        job->shared.ticket = order->growth.ticket;
+    }
+    const dpm_assignment *roles = order->list;
+    for (size_t i = 0; i < order->list_bytes / sizeof *roles; i++) {
+        dpm_host *host = &job->hosts[job->processes[roles[i].pool_rank].site];
+        if (roles[i].role == DPM_JOINS && host->slots == 0) /* it was asked for by name */
+            host->slots = 1;
+    }
+}
+
 static int obey_change(dpm_job *job, const dpm_order *order)
 {
-    job->plan.size = job->plan.leaver_count = 0;
-    job->plan.awaited = order->awaited;
+    dpm_clear_plan(job, order->growth);
+    settle_slots(job, order);
     DPM_TRY(dpm_reassign(job, order->list, (int)(order->list_bytes / sizeof(dpm_assignment)),
                          order->by_notice));
     return order->by_notice && job->state == DPM_MOVING ? dpm_job_commit(job, NULL) : DPM_OK;
@@ -88,7 +103,9 @@ int dpm_obey(dpm_job *job, const dpm_order *order)
         return dpm_finish_admission(job);
     if (order->kind == DPM_ORDER_END)
         job->state = DPM_ENDED;
-    if (order->kind != DPM_ORDER_CHANGE && order->kind != DPM_ORDER_ANSWER)
+    if (order->kind == DPM_ORDER_HOSTS)
+        memcpy(job->hosts, order->list, order->list_bytes);
+    else if (order->kind != DPM_ORDER_CHANGE && order->kind != DPM_ORDER_ANSWER)
         return DPM_OK;
     if (order->asker == job->asker) {
         job->asker = -1;
@@ -165,7 +182,7 @@ static int check_spawned_live(void *subject)
 {
     const dpm_job *job = subject;
     const dpm_process *last = &job->processes[job->shared.process_count - 1];
-    if (last->launch_rank >= 0 || !dpm_is_on(last, job->self.host) || kill(last->pid, 0) == 0 ||
+    if (last->launch_rank >= 0 || last->site != job->self.site || kill(last->pid, 0) == 0 ||
         errno != ESRCH)
         return DPM_OK;
     return dpm_fail(DPM_ERR_LOST, "%s (pid %d) has died", last->name, last->pid);
@@ -177,7 +194,7 @@ int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, doub
         return DPM_OK;
     pumping goal = {job, until};
     const dpm_process *sender = &job->processes[dpm_is_owner(job) ? job->world[0] : DPM_OWNER];
-    bool is_near = job->bell.socket >= 0 && dpm_is_on(sender, job->self.host);
+    bool is_near = job->bell.socket >= 0 && sender->site == job->self.site;
     return dpm_wait(&(dpm_waiting){.test = test_pumped,
                                    .subject = &goal,
                                    .patience = soon ? DPM_DOZE : DPM_SLEEP,

@@ -73,13 +73,49 @@ void dpm_dismiss_batch(dpm_job *job)
         dpm_warn(job, "a spawn that the job no longer needed failed: %s", dpm_error_message());
 }
 
-static int start_batch(dpm_job *job, int count, const char *hosts)
+/* Spawn `counts[site]` processes on each host; or only on the first of them, where this MPI needs
+ * a batch to stay on one. */
+static int start_on_hosts(dpm_job *job, const char *const *command, const int *counts,
+                          dpm_batch **batch)
+{
+    dpm_spawn_plan plan = {.command = command, .across_hosts = job->shared.host_count > 1};
+    dpm_spawn_part *parts = malloc((size_t)job->shared.host_count * sizeof *parts);
+    if (!parts)
+        return dpm_no_memory();
+    for (int site = 0; site < job->shared.host_count; site++)
+        if (counts[site] > 0 && (plan.part_count == 0 || dpm_survives_exits_across_hosts()))
+            parts[plan.part_count++] =
+                (dpm_spawn_part){job->hosts[site].name, site, counts[site], site != job->self.site};
+    plan.parts = parts;
+    int status = dpm_batch_start(&plan, job->greeting, &job->bell, batch);
+    free(parts);
+    return status;
+}
+
+static int start_batch(dpm_job *job, const int *counts)
 {
     if (!job->command)
         return dpm_fail(DPM_ERR_SPAWN, "too few processes are parked, and the owner has set no "
                                        "command to spawn");
-    return dpm_batch_start((const char *const *)job->command, count, hosts, job->greeting,
-                           &job->bell, &job->batch);
+    return start_on_hosts(job, (const char *const *)job->command, counts, &job->batch);
+}
+
+static int start_reserve(dpm_job *job, int missing)
+{
+    int *counts = calloc(2 * (size_t)job->shared.host_count, sizeof *counts);
+    if (!counts)
+        return dpm_no_memory();
+    int *loads = counts + job->shared.host_count;
+    for (int i = 0; i < job->shared.process_count; i++)
+        loads[job->processes[i].site]++;
+    while (missing-- > 0) {
+        int site = dpm_choose_site(job, &(dpm_growth){0}, loads);
+        loads[site]++;
+        counts[site]++;
+    }
+    int status = start_batch(job, counts);
+    free(counts);
+    return status;
 }
 
 static void give_up_reserve(dpm_job *job)
@@ -92,8 +128,8 @@ bool dpm_tend_spawns(dpm_job *job)
 {
     if (job->admission.started)
         return job->admission.connected;
-    int missing = job->reserve - (job->shared.process_count - job->size);
-    if (!job->batch && missing > 0 && start_batch(job, missing, "") != DPM_OK)
+    int missing = job->reserve && !job->batch ? job->reserve - dpm_count_parked(job, -1) : 0;
+    if (missing > 0 && start_reserve(job, missing) != DPM_OK)
         give_up_reserve(job);
     return job->batch && dpm_batch_is_settled(job->batch);
 }
@@ -115,10 +151,25 @@ int dpm_job_set_command(dpm_job *job, const char *const *command, int reserve)
     return DPM_OK;
 }
 
-static int provide(dpm_job *job, int needed, bool wait, const char *hosts)
+/* Fill in how many each host lacks of the parked processes that are `wanted`; return the sum. */
+static int count_missing(const dpm_job *job, const int *wanted, int *counts)
 {
+    int missing = 0;
+    memcpy(counts, wanted, (size_t)job->shared.host_count * sizeof *counts);
+    for (int i = 0; i < job->shared.process_count; i++)
+        counts[job->processes[i].site] -= job->processes[i].rank < 0;
+    for (int site = 0; site < job->shared.host_count; site++)
+        missing += counts[site] > 0 ? counts[site] : 0;
+    return missing;
+}
+
+static int provide(dpm_job *job, const int *wanted, bool wait, int *counts)
+{
+    int needed = 0;
+    for (int site = 0; site < job->shared.host_count; site++)
+        needed += wanted[site];
     for (;;) {
-        int missing = needed - dpm_count_parked(job, hosts);
+        int missing = count_missing(job, wanted, counts);
         bool urgent = wait && missing > 0;
         if (job->admission.started) {
             if (!urgent && !job->admission.connected)
@@ -127,11 +178,11 @@ static int provide(dpm_job *job, int needed, bool wait, const char *hosts)
             continue;
         }
         if (!job->batch && missing > 0)
-            DPM_TRY(start_batch(job, missing, hosts));
+            DPM_TRY(start_batch(job, counts));
         if (!job->batch || !(urgent || dpm_batch_is_settled(job->batch)))
             return DPM_OK;
-        bool wanted = missing > 0 || dpm_count_parked(job, "") - needed < job->reserve;
-        int status = collect(job, wanted, urgent);
+        bool is_of_use = missing > 0 || dpm_count_parked(job, -1) - needed < job->reserve;
+        int status = collect(job, is_of_use, urgent);
         if (status != DPM_ERR_SPAWN || missing > 0)
             DPM_TRY(status);
         else
@@ -139,54 +190,86 @@ static int provide(dpm_job *job, int needed, bool wait, const char *hosts)
     }
 }
 
-static dpm_role leavers_role(dpm_job *job, int pool_rank)
+static int provide_spares(dpm_job *job, const dpm_order *proposal)
 {
-    const dpm_process *process = &job->processes[pool_rank];
-    bool launched = process->launch_rank >= 0;
-    if (pool_rank == DPM_OWNER || job->shared.leavers == DPM_LEAVERS_PARK ||
-        (launched && job->shared.leavers == DPM_LEAVERS_AUTO))
-        return DPM_PARKS;
-    if (dpm_can_exit_early() && (!launched || job->shared.launchers_can_exit))
-        return DPM_EXITS;
-    dpm_warn(job, "%s parks instead of exiting: %s", process->name,
-             dpm_can_exit_early() ? "the job has only a part of MPI_COMM_WORLD, and the rest would "
-                                    "wait for it in MPI_Finalize"
-                                  : "this MPI cannot finalise one process before the others");
-    return DPM_PARKS;
+    int *wanted = calloc(2 * (size_t)job->shared.host_count, sizeof *wanted);
+    if (!wanted)
+        return dpm_no_memory();
+    if (proposal->list_bytes)
+        memcpy(wanted, proposal->list, proposal->list_bytes);
+    int status = provide(job, wanted, proposal->wait, wanted + job->shared.host_count);
+    free(wanted);
+    return status;
 }
 
-static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment *roles)
+static const char *why_it_cannot_exit(const dpm_job *job, const dpm_process *process)
 {
-    const int *leavers = proposal->list;
-    int listed = (int)(proposal->list_bytes / sizeof *leavers), count = 0, size = job->size;
-    for (int i = 0; i < listed; i++, size--) {
-        int pool_rank = dpm_pool_rank_of(job, leavers[i]);
-        roles[count++] = (dpm_assignment){pool_rank, leavers_role(job, pool_rank)};
+    if (!dpm_can_exit_early())
+        return "this MPI cannot finalise one process before the others";
+    if (process->launch_rank < 0)
+        return NULL;
+    if (!job->shared.launchers_can_exit)
+        return "the job has only a part of MPI_COMM_WORLD, and the rest would wait for it in "
+               "MPI_Finalize";
+    if (job->shared.launch_spans_hosts && !dpm_survives_exits_across_hosts())
+        return "this MPI could no longer spawn once a launch across hosts had lost a process";
+    return NULL;
+}
+
+static bool is_drained(const dpm_job *job, const dpm_order *proposal, const dpm_process *process)
+{
+    return proposal->growth.refit != DPM_KEEP_HOSTS && !proposal->growth.size &&
+           job->hosts[process->site].planned == 0 && job->hosts[process->site].slots > 0;
+}
+
+static dpm_assignment dismiss(dpm_job *job, const dpm_order *proposal, int pool_rank)
+{
+    const dpm_process *process = &job->processes[pool_rank];
+    dpm_leavers leavers =
+        is_drained(job, proposal, process) ? DPM_LEAVERS_EXIT : job->shared.leavers;
+    if (pool_rank == DPM_OWNER || leavers == DPM_LEAVERS_PARK ||
+        (process->launch_rank >= 0 && leavers == DPM_LEAVERS_AUTO))
+        return (dpm_assignment){pool_rank, DPM_PARKS};
+    const char *obstacle = why_it_cannot_exit(job, process);
+    if (obstacle)
+        dpm_warn(job, "%s parks instead of exiting: %s", process->name, obstacle);
+    return (dpm_assignment){pool_rank, obstacle ? DPM_PARKS : DPM_EXITS};
+}
+
+/* `is_listed`, by pool rank, starts as all false. Returns the number of roles. */
+static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment *roles,
+                        bool *is_listed)
+{
+    const int *ids = proposal->list;
+    int listed = (int)(proposal->list_bytes / sizeof *ids), count = 0, size = job->size;
+    for (int i = 0; i < listed; i++) {
+        int pool_rank = dpm_pool_rank_of(job, ids[i]);
+        bool leaves = i < listed - proposal->joiner_count;
+        if (!leaves && size >= proposal->size)
+            break;
+        roles[count++] =
+            leaves ? dismiss(job, proposal, pool_rank) : (dpm_assignment){pool_rank, DPM_JOINS};
+        is_listed[pool_rank] = true;
+        size += leaves ? -1 : 1;
     }
     for (int rank = job->size - 1; size > proposal->size; rank--) {
-        int i = 0;
-        while (i < listed && roles[i].pool_rank != job->world[rank])
-            i++;
-        if (i < listed)
-            continue;
-        roles[count++] = (dpm_assignment){job->world[rank], leavers_role(job, job->world[rank])};
-        size--;
+        if (!is_listed[job->world[rank]]) {
+            roles[count++] = dismiss(job, proposal, job->world[rank]);
+            size--;
+        }
     }
-    /* Launch processes come first in the pool, and talk through shared memory. */
     int spares = 0;
-    bool trims = job->shared.leavers != DPM_LEAVERS_PARK && proposal->awaited.size == 0 &&
+    bool trims = job->shared.leavers != DPM_LEAVERS_PARK && proposal->growth.size == 0 &&
                  dpm_can_exit_early();
     for (int i = 0; i < job->shared.process_count; i++) {
         const dpm_process *process = &job->processes[i];
-        if (process->rank >= 0)
+        if (process->rank >= 0 || is_listed[i])
             continue;
-        if (size < proposal->size && dpm_is_on(process, proposal->awaited.hosts)) {
-            roles[count++] = (dpm_assignment){i, DPM_JOINS};
-            size++;
-        } else if (++spares > job->reserve && trims && process->launch_rank < 0 &&
-                   !process->has_served) {
+        if (is_drained(job, proposal, process))
+            roles[count++] = dismiss(job, proposal, i);
+        else if (job->hosts[process->site].slots > 0 && ++spares > job->reserve && trims &&
+                 process->launch_rank < 0 && !process->has_served)
             roles[count++] = (dpm_assignment){i, DPM_EXITS}; /* spawned for a superseded resize */
-        }
     }
     return count;
 }
@@ -194,12 +277,14 @@ static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment 
 static int change(dpm_job *job, const dpm_order *proposal)
 {
     DPM_TRY(finish_admission(job, false));
-    dpm_assignment *roles = malloc((size_t)job->shared.process_count * sizeof *roles);
+    size_t count = (size_t)job->shared.process_count;
+    dpm_assignment *roles = calloc(count, sizeof *roles + sizeof(bool));
     if (!roles)
         return dpm_no_memory();
     dpm_order order = *proposal;
     order.kind = DPM_ORDER_CHANGE;
-    order.list_bytes = (size_t)assign_roles(job, proposal, roles) * sizeof *roles;
+    order.list_bytes =
+        (size_t)assign_roles(job, proposal, roles, (bool *)(roles + count)) * sizeof *roles;
     order.list = roles;
     int status = issue(job, &order);
     free(roles);
@@ -232,8 +317,12 @@ static int evict(dpm_job *job, const dpm_order *proposal)
 int dpm_serve(dpm_job *job, const dpm_order *proposal)
 {
     if (proposal->kind == DPM_PROPOSE_SPARES)
-        return answer(job, proposal->asker,
-                      provide(job, proposal->size, proposal->wait, proposal->awaited.hosts));
+        return answer(job, proposal->asker, provide_spares(job, proposal));
+    if (proposal->kind == DPM_PROPOSE_HOSTS) {
+        dpm_order order = *proposal;
+        order.kind = DPM_ORDER_HOSTS;
+        return issue(job, &order);
+    }
     if (proposal->kind == DPM_PROPOSE_CHANGE)
         return change(job, proposal);
     if (proposal->kind == DPM_PROPOSE_EVICT)
@@ -248,7 +337,9 @@ int dpm_spawn_members(dpm_job *job, const char *const *command, int count, const
 {
     dpm_batch *batch = NULL;
     const dpm_process *newcomers = NULL;
-    DPM_TRY(dpm_batch_start(command, count, "", job->greeting, &job->bell, &batch));
+    dpm_spawn_part here = {job->hosts[job->self.site].name, job->self.site, count, false};
+    dpm_spawn_plan plan = {command, &here, 1, job->shared.host_count > 1};
+    DPM_TRY(dpm_batch_start(&plan, job->greeting, &job->bell, &batch));
     DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
     DPM_TRY(start_admission(job, batch, newcomers, count, names,
                             (dpm_order){.wait = true, .by_notice = true}));

@@ -21,26 +21,6 @@ int dpm_pool_rank_of(const dpm_job *job, int id)
     return job->processes[low].id == id ? low : -1;
 }
 
-bool dpm_is_on(const dpm_process *process, const char *hosts)
-{
-    if (!hosts[0])
-        return true;
-    for (size_t length = 0; *hosts; hosts += length + (hosts[length] == ',')) {
-        length = strcspn(hosts, ",");
-        if (strlen(process->host) == length && strncmp(process->host, hosts, length) == 0)
-            return true;
-    }
-    return false;
-}
-
-int dpm_count_parked(const dpm_job *job, const char *hosts)
-{
-    int count = 0;
-    for (int i = 0; i < job->shared.process_count; i++)
-        count += job->processes[i].rank < 0 && dpm_is_on(&job->processes[i], hosts);
-    return count;
-}
-
 /* Collective over those pool ranks alone, so that the parked can sleep on. */
 static int create_among(dpm_job *job, const int *pool_ranks, int count, MPI_Comm *comm)
 {
@@ -145,7 +125,7 @@ static int switch_world(dpm_job *job, const int *passengers)
 static int note_exit(const dpm_job *job, const dpm_process *process)
 {
     if (process->launch_rank < 0) {
-        if (job->self.launch_rank >= 0 && dpm_is_on(process, job->self.host))
+        if (job->self.launch_rank >= 0 && process->site == job->self.site)
             dpm_note_departure(process->pid);
         return DPM_OK;
     }

@@ -36,6 +36,16 @@ void dpm_prepare_for_spawns(void);
 bool dpm_can_exit_early(void);
 void dpm_allow_early_exit(void);
 
+/* Whether spawns still work after a process has exited whose launch or batch spans hosts. */
+static inline bool dpm_survives_exits_across_hosts(void)
+{
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5
+    return false;
+#else
+    return true;
+#endif
+}
+
 /* Remember a spawned process on this host that is on its way out, and wait, for
  * a bounded time, until all such are gone. */
 void dpm_note_departure(int pid);

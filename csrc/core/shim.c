@@ -1,5 +1,6 @@
 #include "shim.h"
 
+#include "connect.h"
 #include "spawn.h"
 #include "wait.h"
 
@@ -15,14 +16,21 @@
 
 const char dpm_shim_program[] = "/bin/sh";
 
-/* $0 is the log, and $1 the name. The launcher signals the whole process group, which the shell
- * outlasts. */
+/* $0 is the log, or - on another host. The launcher signals the whole process group, which the
+ * shell outlasts. Without a log, only 126 and 127 surely mean that the program never started. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
-                             "name=$1; shift\n"
-                             "logs() { [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
+                             "name=$1 folder=$2 across=$3; shift 3\n"
+                             "[ $across = - ] || export " DPM_SPAWNED_ACROSS "=$across\n"
+                             "logs() { [ \"$0\" != - ] && [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
                              "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
-                             "/bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
-                             "status=$?\n"
+                             "if [ \"$0\" = - ] && ! cd \"$folder\"; then status=127; else\n"
+                             "  /bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
+                             "  status=$?\n"
+                             "fi\n"
+                             "case $0$status in -126|-127)\n"
+                             "  echo \"dpm: $name cannot start in $folder on $(uname -n)\" >&2\n"
+                             "  exit 0\n"
+                             "esac\n"
                              "if logs; then\n"
                              "  how=\"exited with status $status\"\n"
                              "  [ $status -gt 128 ] && how=\"died of signal $((status - 128))\"\n"
@@ -34,17 +42,23 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "kill -$((status - 128)) $$; fi\n"
                              "exit $status";
 
-char **dpm_shim_open(dpm_shim_log *log, const char *name, const char *program,
-                     const char *const *arguments)
+void dpm_shim_open(dpm_shim_log *log)
 {
     const char *folder = getenv("TMPDIR");
     snprintf(log->path, sizeof log->path, "%s/dpm-spawn-XXXXXX",
              folder && folder[0] == '/' ? folder : "/tmp");
     log->descriptor = mkostemp(log->path, O_CLOEXEC);
+}
+
+char **dpm_shim_arguments(const dpm_shim_call *call)
+{
+    const char *const *arguments = call->arguments;
     size_t count = 0;
     while (arguments[count])
         count++;
-    const char *head[] = {"-c", script, log->path, name, program};
+    const char *head[] = {"-c",         script,       call->log ? call->log->path : "-",
+                          call->name,   call->folder, call->across,
+                          call->program};
     const char **words = (const char **)malloc(sizeof head + (count + 1) * sizeof *words);
     if (!words)
         return NULL;

@@ -3,7 +3,7 @@
  * A program that ends before it joins would leave MPI_Comm_spawn waiting, and its
  * exit status would end the job or become the job's. So on the owner's host the shell
  * writes the program's pid and status to a log, and while that exists it exits with 0.
- * Later, and on other hosts, it passes on how the program ended. */
+ * Later, and on other hosts, it passes on how the program ended, if that started at all. */
 #ifndef DPM_SHIM_H
 #define DPM_SHIM_H
 
@@ -17,10 +17,18 @@ typedef struct {
 
 extern const char dpm_shim_program[];
 
-/* Open the log, and return the shell's arguments as dpm_copy_command does. */
-char **dpm_shim_open(dpm_shim_log *log, const char *name, const char *program,
-                     const char *const *arguments);
+void dpm_shim_open(dpm_shim_log *log);
 void dpm_shim_close(dpm_shim_log *log);
+
+typedef struct {
+    const dpm_shim_log *log; /* NULL on another host */
+    const char *name, *folder;
+    const char *across; /* the value of DPM_SPAWNED_ACROSS, or "-" */
+    const char *program, *const *arguments;
+} dpm_shim_call;
+
+/* The shell's arguments, as dpm_copy_command gives them. */
+char **dpm_shim_arguments(const dpm_shim_call *call);
 
 /* The shell's status of the first program that has ended, or -1. */
 int dpm_shim_first_status(const dpm_shim_log *log);

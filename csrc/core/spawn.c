@@ -1,19 +1,17 @@
 #include "spawn.h"
 
 #include "error.h"
+#include "launch.h"
 #include "runtime.h"
 #include "shim.h"
 #include "transfer.h"
 #include "wait.h"
 
-#include <errno.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -26,8 +24,7 @@ static _Atomic bool has_abandoned;
 typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
 struct dpm_batch {
-    char **arguments, name[PATH_MAX], hosts[DPM_HOST_BYTES];
-    dpm_shim_log log; /* for the owner's main thread */
+    dpm_launch launch; /* its log is for the owner's main thread */
     int count;
     dpm_greeting greeting;
     const dpm_bell *bell;
@@ -55,7 +52,7 @@ dpm_process dpm_this_process(const dpm_bell *bell)
     dpm_process process;
     memset(&process, 0, sizeof process); /* the padding is sent too */
     process.pid = (int)getpid();
-    process.rank = process.launch_rank = -1;
+    process.rank = process.launch_rank = process.site = -1;
     process.clock = dpm_blank_model((dpm_source){0}, false);
     process.bell = bell->address;
     gethostname(process.host, sizeof process.host - 1);
@@ -66,93 +63,6 @@ void dpm_ring(const dpm_bell *bell, const dpm_process *self, const dpm_process *
 {
     if (strcmp(self->host, other->host) == 0)
         dpm_bell_ring(bell, &other->bell);
-}
-
-char **dpm_copy_command(const char *const *command)
-{
-    size_t count = 0, bytes = 0;
-    while (command[count])
-        bytes += strlen(command[count++]) + 1;
-    char **copy = (char **)malloc((count + 1) * sizeof *copy + bytes);
-    if (!copy)
-        return NULL;
-    char *text = (char *)(copy + count + 1);
-    for (size_t i = 0; i < count; i++) {
-        copy[i] = text;
-        text = stpcpy(text, command[i]) + 1;
-    }
-    copy[count] = NULL;
-    return copy;
-}
-
-static bool is_executable(const char *path)
-{
-    struct stat file;
-    return stat(path, &file) == 0 && S_ISREG(file.st_mode) && access(path, X_OK) == 0;
-}
-
-static bool find_in(const char *folder, int length, const char *name, const char *cwd,
-                    char program[PATH_MAX])
-{
-    bool absolute = length ? folder[0] == '/' : name[0] == '/';
-    int needed = snprintf(program, PATH_MAX, "%s%s%.*s%s%s", absolute ? "" : cwd,
-                          absolute ? "" : "/", length, folder, length ? "/" : "", name);
-    return needed < PATH_MAX && is_executable(program);
-}
-
-/* A launch that fails inside MPI spoils the job's exit status, even if handled. */
-static int find_program(const char *name, char program[PATH_MAX])
-{
-    char cwd[PATH_MAX];
-    if (!getcwd(cwd, sizeof cwd))
-        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn from the working directory: %s",
-                        strerror(errno));
-    const char *path = strchr(name, '/') ? NULL : getenv("PATH");
-    while (path && *path) {
-        size_t length = strcspn(path, ":");
-        if (find_in(path, (int)length, name, cwd, program))
-            return DPM_OK;
-        path += length + (path[length] == ':');
-    }
-    if (find_in("", 0, name, cwd, program))
-        return DPM_OK;
-    return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", name,
-                    access(program, F_OK) == 0 ? "it is not an executable file"
-                                               : "there is no such program");
-}
-
-/* For messages: the program itself, behind any `env NAME=VALUE...`. */
-static const char *name_of(const char *const *command)
-{
-    int i = strcmp(command[0], "/usr/bin/env") == 0;
-    while (i > 0 && command[i] && strchr(command[i], '='))
-        i++;
-    return command[i] ? command[i] : command[0];
-}
-
-static int launch(dpm_batch *batch)
-{
-    MPI_Comm self;
-    MPI_Info info;
-    dpm_await_departures(); /* Open MPI 4.1 can hang on a spawn while others finalise */
-    DPM_TRY(DPM_MPI(MPI_Comm_dup(MPI_COMM_SELF, &self)));
-    MPI_Comm_set_errhandler(self, MPI_ERRORS_RETURN);
-    MPI_Info_create(&info);
-#ifdef OPEN_MPI
-    /* A spawn without a free slot ruins the job, and slots are freed late. */
-    MPI_Info_set(info, "map_by", "slot:OVERSUBSCRIBE");
-    MPI_Info_set(info, "bind_to", "none");
-#endif
-    if (batch->hosts[0] && strcmp(batch->hosts, batch->owner.host) != 0)
-        MPI_Info_set(info, "host", batch->hosts);
-    int status = DPM_MPI(MPI_Comm_spawn(dpm_shim_program, batch->arguments, batch->count, info, 0,
-                                        self, &batch->children, MPI_ERRCODES_IGNORE));
-    MPI_Info_free(&info);
-    MPI_Comm_free(&self);
-    if (status != DPM_OK)
-        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", batch->name, dpm_error_message());
-    MPI_Comm_set_errhandler(batch->children, MPI_ERRORS_RETURN);
-    return DPM_OK;
 }
 
 static int check_wanted(void *subject)
@@ -210,6 +120,7 @@ static int hear_hellos(dpm_batch *batch)
         DPM_TRY(dpm_wait(&waiting));
         DPM_TRY(DPM_MPI(MPI_Recv(&reply, sizeof reply, MPI_BYTE, child, TAG_HELLO, batch->children,
                                  MPI_STATUS_IGNORE)));
+        reply.process.site = batch->newcomers[child].site;
         batch->newcomers[child] = reply.process;
         if (reply.problem[0] && status == DPM_OK)
             status = dpm_fail(DPM_ERR_MEMBER, "a new process on %s could not start:\n%s",
@@ -220,15 +131,14 @@ static int hear_hellos(dpm_batch *batch)
 
 static void release(dpm_batch *batch)
 {
-    dpm_shim_close(&batch->log);
-    free((void *)batch->arguments);
+    dpm_launch_free(&batch->launch);
     free(batch);
 }
 
 static void *prepare(void *subject)
 {
     dpm_batch *batch = subject;
-    int status = launch(batch);
+    int status = dpm_launch_run(&batch->launch, &batch->children);
     batch_stage stage = LAUNCHING;
     if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
         if (status == DPM_OK && announce(batch, DISMISSED) == DPM_OK)
@@ -247,26 +157,23 @@ static void *prepare(void *subject)
     return NULL;
 }
 
-int dpm_batch_start(const char *const *command, int count, const char *hosts, dpm_greeting greeting,
-                    const dpm_bell *bell, dpm_batch **batch)
+int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm_bell *bell,
+                    dpm_batch **batch)
 {
-    DPM_TRY(dpm_require_spawn_settings());
+    int count = 0;
+    for (int i = 0; i < plan->part_count; i++)
+        count += plan->parts[i].count;
     dpm_batch *made = calloc(1, sizeof *made + (size_t)count * sizeof(dpm_process));
     if (!made)
         return dpm_no_memory();
-    made->log.descriptor = -1;
-    char program[PATH_MAX];
-    int status = find_program(command[0], program);
-    snprintf(made->name, sizeof made->name, "%s", name_of(command));
-    if (status == DPM_OK)
-        made->arguments = dpm_shim_open(&made->log, made->name, program, command + 1);
-    if (status == DPM_OK && !made->arguments)
-        status = dpm_no_memory();
+    int status = dpm_launch_prepare(&made->launch, plan);
     if (status != DPM_OK) {
         release(made);
         return status;
     }
-    snprintf(made->hosts, sizeof made->hosts, "%s", hosts);
+    for (int i = 0, child = 0; i < plan->part_count; i++)
+        for (int j = 0; j < plan->parts[i].count; j++)
+            made->newcomers[child++].site = plan->parts[i].site;
     made->count = count;
     made->greeting = greeting;
     made->bell = bell;
@@ -276,7 +183,7 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
     dpm_prepare_for_spawns();
     made->threaded = dpm_has_threads();
     if (!made->threaded) /* nobody would read it */
-        dpm_shim_close(&made->log);
+        dpm_shim_close(&made->launch.log);
     *batch = made;
     made->threaded = made->threaded && pthread_create(&made->thread, NULL, prepare, made) == 0;
     if (!made->threaded)
@@ -287,7 +194,7 @@ int dpm_batch_start(const char *const *command, int count, const char *hosts, dp
 bool dpm_batch_is_settled(const dpm_batch *batch)
 {
     batch_stage stage = atomic_load(&batch->stage);
-    return stage == SETTLED || dpm_shim_first_status(&batch->log) >= 0 ||
+    return stage == SETTLED || dpm_shim_first_status(&batch->launch.log) >= 0 ||
            dpm_seconds() > batch->deadline + (stage == LAUNCHING ? 0 : excuse_seconds);
 }
 
@@ -300,25 +207,25 @@ static int test_settled(void *batch, bool *done)
 /* No MPI call can be cancelled, so the batch is left to its thread, and never freed. */
 static int abandon(dpm_batch *batch, batch_stage stage)
 {
-    int status = dpm_shim_first_status(&batch->log);
+    int status = dpm_shim_first_status(&batch->launch.log);
     const char *goal = stage == LAUNCHING ? "initialise MPI" : "join the job";
     has_abandoned = true;
-    dpm_shim_kill_all(&batch->log);
+    dpm_shim_kill_all(&batch->launch.log);
     struct timespec soon; /* a thread that is still in MPI would crash MPI_Finalize */
     clock_gettime(CLOCK_REALTIME, &soon);
     soon.tv_sec += stage != LAUNCHING;
     if (batch->threaded && pthread_timedjoin_np(batch->thread, NULL, &soon) != 0)
         pthread_detach(batch->thread);
-    dpm_shim_close(&batch->log);
+    dpm_shim_close(&batch->launch.log);
     if (status < 0)
         return dpm_fail(DPM_ERR_SPAWN,
                         "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
-                        batch->name, goal, batch->timeout_seconds);
+                        batch->launch.name, goal, batch->timeout_seconds);
     if (status > 128)
         return dpm_fail(DPM_ERR_SPAWN, "'%s' died of signal %d (%s) before it could join the job",
-                        batch->name, status - 128, strsignal(status - 128));
+                        batch->launch.name, status - 128, strsignal(status - 128));
     return dpm_fail(DPM_ERR_SPAWN, "'%s' exited with status %d before it could join the job",
-                    batch->name, status);
+                    batch->launch.name, status);
 }
 
 bool dpm_has_abandoned_spawn(void)
@@ -331,11 +238,11 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
     dpm_wait(&(dpm_waiting){
         .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .bell = batch->bell});
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
-    if (stage != SETTLED || dpm_shim_first_status(&batch->log) >= 0)
+    if (stage != SETTLED || dpm_shim_first_status(&batch->launch.log) >= 0)
         return abandon(batch, stage);
     if (batch->threaded)
         pthread_join(batch->thread, NULL);
-    dpm_shim_close(&batch->log);
+    dpm_shim_close(&batch->launch.log);
     if (batch->status != DPM_OK) {
         if (batch->status == DPM_ERR_MEMBER && dpm_batch_tell(batch, "") == DPM_OK)
             MPI_Comm_disconnect(&batch->children);

@@ -18,6 +18,7 @@ enum { DPM_NAME_BYTES = 64, DPM_HOST_BYTES = 256 };
 typedef struct {
     int id, pid;
     int rank;        /* in the world; -1 while parked */
+    int site;        /* its host in the job's table */
     int launch_rank; /* in MPI_COMM_WORLD; -1 if spawned */
     bool has_served; /* has been in the world */
     bool has_closed; /* known to the owner only */
@@ -47,9 +48,22 @@ char **dpm_copy_command(const char *const *command);
 
 typedef struct dpm_batch dpm_batch;
 
-/* The greeting and the bell must outlive the batch. `hosts` may be empty. */
-int dpm_batch_start(const char *const *command, int count, const char *hosts, dpm_greeting greeting,
-                    const dpm_bell *bell, dpm_batch **batch);
+typedef struct {
+    const char *host;
+    int site, count;
+    bool is_far; /* not the owner's host */
+} dpm_spawn_part;
+
+typedef struct {
+    const char *const *command;
+    const dpm_spawn_part *parts;
+    int part_count;
+    bool across_hosts; /* the job has several */
+} dpm_spawn_plan;
+
+/* The greeting and the bell must outlive the batch. */
+int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm_bell *bell,
+                    dpm_batch **batch);
 
 /* Whether dpm_batch_wait would return at once. */
 bool dpm_batch_is_settled(const dpm_batch *batch);

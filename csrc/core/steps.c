@@ -7,6 +7,7 @@
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 static const double vote_seconds = 0.02;
 enum { LONGEST_INTERVAL = 1024 }; /* bounds the delay if the steps slow down */
@@ -27,7 +28,7 @@ void dpm_begin_generation(dpm_job *job)
     snprintf(job->plan.limit_reason, sizeof job->plan.limit_reason, "MPI counts ranks in an int");
     job->votes.used = job->votes.settled = job->votes.resuming = false;
     /* The change may have admitted the awaited processes, and then no news will come. */
-    job->votes.news = job->plan.awaited.size ? DPM_VOTE_NEWS : 0;
+    job->votes.news = job->plan.growth.size ? DPM_VOTE_NEWS : 0;
     restart_votes(&job->votes);
     dpm_drop_outside_requests(job);
     dpm_watch_start(job);
@@ -35,7 +36,7 @@ void dpm_begin_generation(dpm_job *job)
 
 void dpm_clear_failure(dpm_job *job)
 {
-    job->plan.size = job->plan.leaver_count = job->plan.awaited.size = 0;
+    dpm_clear_plan(job, (dpm_growth){0});
     job->request_count = job->awaited_request.value = 0;
     pthread_mutex_lock(&job->watch.lock);
     job->watch.failed = false;
@@ -50,7 +51,7 @@ bool dpm_resume(dpm_job *job, bool stopped)
         dpm_clear_failure(job);
     job->votes.raised = 0;
     dpm_begin_generation(job);
-    return has_requests || job->plan.awaited.size || dpm_change_is_due(job);
+    return has_requests || job->plan.growth.size || dpm_change_is_due(job);
 }
 
 int dpm_require_member(dpm_job *job, const char *call)
@@ -118,6 +119,8 @@ int dpm_job_step(dpm_job *job, int *due)
         *due = dpm_change_is_due(job);
         if (!*due)
             job->plan.size = 0;
+        if (!*due && !job->plan.growth.size)
+            job->plan.joiner_count = 0;
     }
     if (!*due)
         atomic_store_explicit(&job->step, dpm_position_of(job).step + 1, memory_order_relaxed);
@@ -131,11 +134,17 @@ int dpm_job_change(dpm_job *job)
         return dpm_fail(DPM_ERR_USAGE, "no change is due");
     if (!job->votes.settled)
         DPM_TRY(dpm_settle(job, "a resize"));
-    return dpm_consult(job,
-                       &(dpm_order){.kind = DPM_PROPOSE_CHANGE,
-                                    .asker = dpm_world_asker(job),
-                                    .size = job->plan.size,
-                                    .awaited = job->plan.awaited,
-                                    .list = job->plan.leavers,
-                                    .list_bytes = (size_t)job->plan.leaver_count * sizeof(int)});
+    const dpm_plan *plan = &job->plan;
+    if (plan->joiner_count) /* there is room for every process */
+        memcpy(plan->leavers + plan->leaver_count, plan->joiners,
+               (size_t)plan->joiner_count * sizeof(int));
+    return dpm_consult(
+        job, &(dpm_order){.kind = DPM_PROPOSE_CHANGE,
+                          .asker = dpm_world_asker(job),
+                          .size = plan->size,
+                          .joiner_count = plan->joiner_count,
+                          .growth = plan->growth,
+                          .list = plan->leavers,
+                          .list_bytes =
+                              (size_t)(plan->leaver_count + plan->joiner_count) * sizeof(int)});
 }

@@ -186,12 +186,17 @@ int dpm_job_step(dpm_job *job, int *due);
 /* Plan a change for the next dpm_job_step. Collective over the world, with equal
  * arguments. With `wait` the call returns when the new processes are ready;
  * without, the change is due at some step after they are. A shrink by number
- * takes the highest ranks. `hosts` is NULL or a comma-separated list of hosts on
- * which the job has processes. After DPM_ERR_SPAWN the job is as it was. */
+ * takes the highest ranks. `hosts` is NULL or a comma-separated list of hosts that
+ * the job was launched on, or that DPM_HOSTS lists. After DPM_ERR_SPAWN the job is as it
+ * was. */
 int dpm_job_resize(dpm_job *job, int size, int wait);
 int dpm_job_grow(dpm_job *job, int by, const char *hosts, int wait);
 int dpm_job_shrink(dpm_job *job, int by);
 int dpm_job_remove(dpm_job *job, const int *ranks, int count);
+
+/* Plan, likewise, that all members on those hosts leave. Every process there exits if it can,
+ * whatever `leavers` is, and the job grows there again only if dpm_job_grow names the host. */
+int dpm_job_drain(dpm_job *job, const char *hosts);
 
 /* Ask for a change some steps from now. Local to one member. A request that is
  * superseded, refused or too late is answered through dpm_job_warning. */

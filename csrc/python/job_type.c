@@ -218,6 +218,20 @@ static PyObject *processes(job_object *self, PyObject *Py_UNUSED(unused))
     return list;
 }
 
+static PyObject *hosts(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    PyObject *list = PyList_New(self->job->shared.host_count);
+    for (Py_ssize_t i = 0; list && i < PyList_GET_SIZE(list); i++) {
+        const dpm_host *host = &self->job->hosts[i];
+        PyList_SET_ITEM(list, i, Py_BuildValue("Ni", decode(host->name), host->slots));
+        if (!PyList_GET_ITEM(list, i))
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
 static PyObject *warning(job_object *self, PyObject *Py_UNUSED(unused))
 {
     const char *text = self->job && !self->busy ? dpm_job_warning(self->job) : NULL;
@@ -288,6 +302,24 @@ static PyObject *grow(job_object *self, PyObject *args)
     RETURN_BLOCKING(dpm_job_grow(self->job, by, hosts, wait));
 }
 
+/* From a size, a dpm_refit, a ticket and hosts. */
+static bool parse_target(PyObject *args, dpm_growth *growth, const char **hosts)
+{
+    int refit = DPM_KEEP_HOSTS;
+    bool parsed = PyArg_ParseTuple(args, "iiis", &growth->size, &refit, &growth->ticket, hosts);
+    growth->refit = (dpm_refit)refit;
+    return parsed;
+}
+
+static PyObject *refit(job_object *self, PyObject *args)
+{
+    const char *hosts;
+    dpm_growth growth = {0};
+    if (!parse_target(args, &growth, &hosts))
+        return NULL;
+    RETURN_BLOCKING(dpm_refit_hosts(self->job, growth, hosts));
+}
+
 static PyObject *shrink(job_object *self, PyObject *args)
 {
     int by;
@@ -340,10 +372,11 @@ static PyObject *complete_plan(job_object *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *pass_on_request(job_object *self, PyObject *args)
 {
-    int size;
-    if (!PyArg_ParseTuple(args, "i", &size) || !is_usable(self))
+    const char *hosts;
+    dpm_growth growth = {0};
+    if (!parse_target(args, &growth, &hosts) || !is_usable(self))
         return NULL;
-    return none_or_raise(dpm_pass_on_request(self->job, size));
+    return none_or_raise(dpm_pass_on_request(self->job, growth, hosts));
 }
 
 static PyObject *take_reply(job_object *self, PyObject *Py_UNUSED(unused))
@@ -569,7 +602,8 @@ GETTER(size, PyLong_FromLong(dpm_job_size(self->job)))
 GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
-GETTER(awaited_size, PyLong_FromLong(self->job->plan.awaited.size))
+GETTER(awaited_size, PyLong_FromLong(self->job->plan.growth.size))
+GETTER(ticket, PyLong_FromLong(self->job->shared.ticket))
 GETTER(is_asker, PyBool_FromLong(self->job->self.id == dpm_world_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
 GETTER(has_joiners, PyBool_FromLong(self->job->transit.size > self->job->transit.old_size))
@@ -579,11 +613,10 @@ GETTER(transit, PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm)))
 GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),        ATTRIBUTE(rank),          ATTRIBUTE(size),
-    ATTRIBUTE(id),           ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
-    ATTRIBUTE(inner),        ATTRIBUTE(transit),       ATTRIBUTE(pool),
-    ATTRIBUTE(has_joiners),  ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
-    ATTRIBUTE(awaited_size), ATTRIBUTE(process_count), {0},
+    ATTRIBUTE(state),        ATTRIBUTE(rank),          ATTRIBUTE(size),        ATTRIBUTE(id),
+    ATTRIBUTE(generation),   ATTRIBUTE(stall_seconds), ATTRIBUTE(inner),       ATTRIBUTE(transit),
+    ATTRIBUTE(pool),         ATTRIBUTE(has_joiners),   ATTRIBUTE(has_leavers), ATTRIBUTE(is_asker),
+    ATTRIBUTE(awaited_size), ATTRIBUTE(process_count), ATTRIBUTE(ticket),      {0},
 };
 
 static PyMethodDef methods[] = {
@@ -600,12 +633,14 @@ static PyMethodDef methods[] = {
     {"take_comm", FUNCTION(take_comm), METH_NOARGS, NULL},
     {"clock", FUNCTION(job_clock), METH_NOARGS, NULL},
     {"processes", FUNCTION(processes), METH_NOARGS, NULL},
+    {"hosts", FUNCTION(hosts), METH_NOARGS, NULL},
     {"warning", FUNCTION(warning), METH_NOARGS, NULL},
     {"step", FUNCTION(step), METH_NOARGS, NULL},
     {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
     {"agree", FUNCTION(agree), METH_VARARGS, NULL},
     {"resize", FUNCTION(resize), METH_VARARGS, NULL},
     {"grow", FUNCTION(grow), METH_VARARGS, NULL},
+    {"refit", FUNCTION(refit), METH_VARARGS, NULL},
     {"shrink", FUNCTION(shrink), METH_VARARGS, NULL},
     {"remove", FUNCTION(remove_ranks), METH_VARARGS, NULL},
     {"request_resize", FUNCTION(request_resize), METH_VARARGS, NULL},

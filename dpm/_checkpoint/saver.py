@@ -94,7 +94,7 @@ class Saver:
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
         if isinstance(outcome, Path):
             if then_stop and job.rank == 0:
-                text = f"dpm: saved step {step} in {outcome} and stopped, as a signal asked"
+                text = f"dpm: saved step {step} in {outcome} and stopped, as asked"
                 print(text, file=sys.stderr, flush=True)
             if then_stop:
                 raise refusal(SystemExit(STOPPED_STATUS))

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import pickle
 import queue
-import re
 import textwrap
 import threading
 import time
@@ -17,19 +15,19 @@ from concurrent.futures import CancelledError, Future
 from types import TracebackType
 from typing import Any
 
-from .. import _checks, _launch
-from .._control import views
+from .. import _checks, _hosts, _launch
+from .._control import channel, views
+from .._control.board import Target
 from .._errors import MemberError, UsageError
 from .._history import History
 from . import shipping
-from .crew import Shape, far_hosts
+from .crew import Shape
 from .hub import Hub
 from .messages import Call, Cell, Get, Put, Work
 from .output import Folder, Notice, spell_ranks
 from .screen import Screen, is_notebook, name_cells
 from .task import Task
 
-_HOST = re.compile(r"\w[\w.-]*(:[1-9]\d*)?", re.ASCII)
 _LOOK_SECONDS = 0.1
 _BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or a word on its wait
 
@@ -40,25 +38,6 @@ _kept: list[Cluster] = []  # the last one made, which %%dpm may use without a va
 def newest() -> Cluster | None:
     living = [cluster for ref in _made if (cluster := ref()) and not cluster._hub.closed]
     return living[-1] if living else None
-
-
-def _parse_hosts(hosts: Any) -> list[str] | None:
-    if hosts is None:
-        return None
-    names = [hosts] if isinstance(hosts, str) or not isinstance(hosts, Iterable) else hosts
-    listed = [_checks.text(name, "a host") for name in names]
-    for name in listed:
-        if not _HOST.fullmatch(name):
-            raise ValueError(
-                f"a host is a name, or a name and its slots as in node:4, not {name!r}"
-            )
-    far = far_hosts(listed)
-    if far and not os.environ.get("DPM_LISTEN"):
-        raise UsageError(
-            f"members on {min(far)} must reach this process by TCP, which is off by default. Set "
-            "DPM_LISTEN to an address of this host"
-        )
-    return listed or None
 
 
 def _parse_ranks(ranks: Any) -> frozenset[int] | None:
@@ -140,13 +119,12 @@ class Cluster:
     def __init__(
         self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
     ) -> None:
-        shape = Shape.here(
-            _checks.integer(size, "size", 1),
-            _checks.integer(reserve, "reserve", 0),
-            _parse_hosts(hosts),
-        )
-        cores = _launch.count_cores() * len(set(shape.hosts or "."))
-        _launch.check_size(shape.size + shape.reserve, cores)
+        size, reserve = _checks.integer(size, "size", 1), _checks.integer(reserve, "reserve", 0)
+        listed = _hosts.parse(hosts or ())
+        channel.require_reach(_hosts.far(listed))
+        cores = _launch.count_cores() * max(len(listed), 1)
+        _launch.check_size(size + reserve, cores, sum(listed.values()))
+        shape = Shape.here(size, reserve, listed)
         self._hub = Hub(shape)
         self._close = weakref.finalize(self, self._hub.close)
         self._cell_numbers = itertools.count(1)
@@ -288,13 +266,17 @@ class Cluster:
 
     __iter__ = None  # or Python would try cluster[0]
 
-    def resize(self, n: int) -> None:
-        """Return once there are ``n`` members. A running job is resized between two steps."""
+    def resize(self, n: int, hosts: Iterable[str] | str | None = None) -> None:
+        """Return once there are ``n`` members, all on ``hosts`` if those are given.
+
+        A running job is resized between two steps.
+        """
         __tracebackhide__ = True
         board, size = self._hub.board, _checks.integer(n, "the size", 1)
-        task = self._hub.make_task(None)
-        _launch.check_size(size, board.count_cores(), len(board.view.processes))
-        wish = board.ask(size, task.events)
+        task, listed = self._hub.make_task(None), _hosts.parse(hosts or ())
+        board.check_size(size, listed)
+        refit = _hosts.FIT if listed else _hosts.KEEP
+        wish = board.ask(Target(size, refit, hosts=_hosts.spell(listed)), task.events)
         wish.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
 
         def interrupt() -> None:

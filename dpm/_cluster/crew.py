@@ -9,7 +9,6 @@ import json
 import os
 import pickle
 import select
-import socket
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from .. import _keeper, _launch
+from .. import _hosts, _launch
 from .._control.channel import Address, Request
 from .messages import ROLES, VARIABLE, Bye, Entered
 
@@ -31,23 +30,17 @@ class Text(NamedTuple):
     text: str
 
 
-def far_hosts(hosts: list[str] | None) -> set[str]:
-    return {host.partition(":")[0] for host in hosts or ()} - {"localhost", socket.gethostname()}
-
-
 class Shape(NamedTuple):
     size: int
     reserve: int
-    hosts: list[str] | None
     # The caller's as the cluster began, so that a restart is like the start.
     directory: str
     path: list[str]
     environment: dict[str, str]
 
     @classmethod
-    def here(cls, size: int, reserve: int, hosts: list[str] | None) -> Shape:
-        environment = _launch.launch_environment(is_local=not far_hosts(hosts))
-        return cls(size, reserve, hosts, os.getcwd(), list(sys.path), environment)
+    def here(cls, size: int, reserve: int, hosts: _hosts.Hosts) -> Shape:
+        return cls(size, reserve, os.getcwd(), list(sys.path), _launch.launch_environment(hosts))
 
 
 class Peer:
@@ -90,12 +83,8 @@ class Crew:
         environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
         program = _launch.python_command("dpm._cluster.member")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
-        # Other hosts get only the variables that are named. The values stay off the command line.
-        names = [name for name in environment if name.startswith(("DPM_", "MPLBACKEND"))]
-        exports = [word for name in names for word in ("-x", name)]
-        command = _launch.launch_command(shape.size + shape.reserve, program, shape.hosts, exports)
         self._keeper = subprocess.Popen(
-            [sys.executable, "-I", _keeper.__file__, str(os.getpid()), *command],
+            _launch.kept(_launch.launch_command(shape.size + shape.reserve, program, environment)),
             cwd=shape.directory,
             env=environment,
             stdin=subprocess.DEVNULL,

@@ -206,7 +206,7 @@ class Hub:
             if self._posted:  # a command may have been submitted before that wish
                 return
             if wish and not (self._queue and self._queue[0].was_first_in_line):
-                task = Task(next(self._numbers), Resize(wish.size))
+                task = Task(next(self._numbers), Resize(wish.target))
                 task.wish, wish.passed_on = wish, None
                 task.events = wish.listener or task.events
                 if wish.listener and self._unreported:

@@ -25,7 +25,7 @@ from .messages import ROLES, Bye, Command, Stop, Wanted
 
 if TYPE_CHECKING:
     from .. import _core
-    from .._control.board import Report
+    from .._control.board import Report, Target
     from .._history import Change
     from .._watchdog import Watchdog
 
@@ -143,12 +143,12 @@ class Line:
     def report(self, report: Report) -> None:
         self.send(report)
 
-    def take_wish(self) -> tuple[int, int] | None:
+    def take_wish(self) -> tuple[int, Target] | None:
         wanted = self._wanted
         if wanted is None or wanted.number != self._number:
             return None
         self._wanted = None
-        return wanted.generation, wanted.size
+        return wanted.generation, wanted.target
 
     # ---- As an observer ----
 

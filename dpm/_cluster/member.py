@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .. import _core, _current, _mpi, _program, _swaps
+from .._control.board import Target
 from .._control.channel import Address
 from .._control.liaison import Liaison
 from .._entry import Entry, issue_warnings
@@ -194,7 +195,7 @@ class Member(Participant):
     def _perform(self, entry: Entry, loops: Loops, work: messages.Work) -> None:
         namespace = self._namespace
         if isinstance(work, Resize):
-            self._resize(entry, loops, work.size)
+            self._resize(entry, loops, work.target)
         elif isinstance(work, Put):
             namespace.put(work)
         elif isinstance(work, Get):
@@ -243,13 +244,13 @@ class Member(Participant):
         if entry.rank == 0:
             self._line.hold(Value(0, importer.pack("the result", value)))
 
-    def _resize(self, entry: Entry, loops: Loops, size: int | None) -> None:
+    def _resize(self, entry: Entry, loops: Loops, target: Target | None) -> None:
         """A loop of one step makes the change, and records it as any other."""
         job, store = self._job, entry.store
-        if store.left_loop is None and size is None:
+        if store.left_loop is None and target is None:
             job.complete_plan()
-        elif store.left_loop is None and size is not None:
-            job.resize(size, True)
+        elif store.left_loop is None and target is not None:
+            job.refit(*target) if target.hosts else job.resize(target.size, True)
         observers, loops.observers = loops.observers, ()
         try:
             for _ in loops.open(1, "between commands"):

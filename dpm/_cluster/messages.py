@@ -6,6 +6,8 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
+from .._control.board import Target
+
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.
 ROLES = ("stdout", "stderr", "signals", "messages")
@@ -38,7 +40,7 @@ class Put(NamedTuple):
 
 
 class Resize(NamedTuple):
-    size: int | None  # None: as the members have planned
+    target: Target | None  # None: as the members have planned
 
 
 class Close(NamedTuple):
@@ -65,7 +67,7 @@ class Stop(NamedTuple):
 class Wanted(NamedTuple):
     number: int
     generation: int
-    size: int
+    target: Target
 
 
 # ---- From the members, beside the liaison's reports ----

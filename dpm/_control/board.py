@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
 import socket
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import _checks, _launch
+from .. import _checks, _hosts, _launch
 from .._errors import Error, from_code
 from .._history import Change, History, RawChange, Spell
 from .channel import Request, send_json
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 _SAMPLE_SECONDS = 0.2  # over which CPU use is measured
+SAVE_AND_RELAUNCH = -1  # in place of a refit
 
 
 class Position(NamedTuple):
@@ -36,10 +38,28 @@ class View(NamedTuple):
     processes: tuple[tuple[int, str, int, str, int], ...] = ()  # as job.processes()
     history: tuple[RawChange, ...] = ()
     spells: tuple[Spell, ...] = ()
+    hosts: tuple[tuple[str, int], ...] = ()  # as job.hosts()
+    ticket: int = 0  # of the last target with hosts that was reached
+
+    def lacks(self, hosts: _hosts.Hosts) -> list[str]:
+        known = {name for name, _ in self.hosts} | {row[3] for row in self.processes}
+        return [name for name in hosts if not any(_hosts.is_same(name, k) for k in known)]
+
+
+class Target(NamedTuple):
+    """What somebody outside wants of the job. The fields are those of job.refit."""
+
+    size: int  # 0: as follows from the hosts
+    refit: int = _hosts.KEEP
+    ticket: int = 0
+    hosts: str = ""
+
+    def is_reached(self, view: View) -> bool:
+        return self.size == view.size if self.refit == _hosts.KEEP else self.ticket == view.ticket
 
 
 class Refusal(NamedTuple):
-    size: int
+    ticket: int
     code: int
     text: str
 
@@ -48,8 +68,8 @@ Report = Position | View | Refusal
 
 
 class Wish:
-    def __init__(self, size: int, listener: Any = None) -> None:
-        self.size = size
+    def __init__(self, target: Target, listener: Any = None) -> None:
+        self.target = target
         self.listener = listener  # the asker's own
         self.outcome: Future[Change | None] = Future()  # None: the job had that size
         self.passed_on: object = None  # the occasion on which it last was
@@ -77,7 +97,10 @@ class Board:
     def __init__(self, on_wish: Callable[[], object] = lambda: None) -> None:
         self.name = ""
         self.view, self.position = View(), Position()
+        # Arranges a relaunch with that size and those hosts. Returns a file that lasts as long.
+        self.relaunch: Callable[[int, _hosts.Hosts], str] | None = None
         self._on_wish = on_wish
+        self._tickets = itertools.count(1)
         self._started = time.monotonic()
         self._wishes: collections.deque[Wish] = collections.deque()
         self._ended: str | None = None
@@ -93,15 +116,15 @@ class Board:
             if isinstance(report, View):
                 self.view = report
             wish = self.first_wish()
-            if wish is None or wish.passed_on is None or wish.size != report.size:
+            if wish is None or wish.passed_on is None:
                 return
-            if isinstance(report, Refusal):
+            if isinstance(report, Refusal) and report.ticket == wish.target.ticket:
                 self.answer(wish, from_code(report.code, report.text))
-            else:
+            elif isinstance(report, View) and wish.target.is_reached(report):
                 self.answer(wish, Change(*report.history[-1]) if report.history else None)
 
-    def ask(self, size: int, listener: Any = None) -> Wish:
-        wish = Wish(size, listener)
+    def ask(self, target: Target, listener: Any = None) -> Wish:
+        wish = Wish(target._replace(ticket=next(self._tickets)), listener)
         with self._lock:
             self._wishes.append(wish)
             if self._ended:
@@ -113,16 +136,16 @@ class Board:
         with self._lock:
             return self._wishes[0] if self._wishes else None
 
-    def take_wish(self, occasion: object = None) -> tuple[int, int] | None:
-        """Return a generation and the size wanted, once for each generation and occasion."""
+    def take_wish(self, occasion: object = None) -> tuple[int, Target] | None:
+        """Return a generation and the target in it, once for each generation and occasion."""
         with self._lock:
-            while (wish := self.first_wish()) and wish.size == self.view.size:
+            while (wish := self.first_wish()) and wish.target.is_reached(self.view):
                 self.answer(wish, None)
             generation = self.view.generation
             if wish is None or generation < 0 or wish.passed_on == (generation, occasion):
                 return None
             wish.passed_on = generation, occasion
-            return generation, wish.size
+            return generation, wish.target
 
     def answer(self, wish: Wish, outcome: Change | BaseException | None) -> None:
         with self._lock:
@@ -139,7 +162,8 @@ class Board:
         with self._lock:
             is_news, self._ended = self._ended is None, reason
             while wish := self.first_wish():
-                self.answer(wish, Error(f"the resize to {wish.size} came too late: {reason}"))
+                size = f" to {wish.target.size}" if wish.target.size else ""
+                self.answer(wish, Error(f"the resize{size} came too late: {reason}"))
             if is_news:
                 self._answering.wait_for(lambda: self._unanswered == 0, 1.0)
 
@@ -148,7 +172,13 @@ class Board:
         return History(view.history, [*view.spells, *([running] if running else [])])
 
     def count_cores(self) -> int:
-        return _launch.count_cores() * max(len({row[3] for row in self.view.processes}), 1)
+        return _launch.count_cores() * max(len(self.view.hosts), 1)
+
+    def check_size(self, size: int, hosts: _hosts.Hosts) -> None:
+        view = self.view
+        cores = max(self.count_cores(), _launch.count_cores() * len(hosts))
+        slots = sum(slots for _, slots in hosts.items() or view.hosts)
+        _launch.check_size(size, cores, max(len(view.processes), slots))
 
     def status(self, with_usage: bool = True) -> dict[str, Any]:
         """Describe the job as ``dpm status --json`` does."""
@@ -169,6 +199,7 @@ class Board:
             "pid": os.getpid(),
             "seconds": time.monotonic() - self._started,
             "cores": self.count_cores(),
+            "hosts": dict(view.hosts),
             "size": view.size,
             "loop": position.loop,
             "step": position.step if position.loop is not None else None,
@@ -176,6 +207,20 @@ class Board:
             "members": members,
             "history": [Change(*change)._asdict() for change in view.history],
         }
+
+    def _resize(self, request: Request) -> dict[str, Any]:
+        size, hosts = _checks.integer(request["size"], "the size", 0), request.get("hosts", {})
+        target = Target(size, request.get("refit", _hosts.KEEP), hosts=_hosts.spell(hosts))
+        if target.refit == _hosts.FIT and (lacking := self.view.lacks(hosts)):
+            if self.relaunch is None:
+                raise Error(
+                    f"the job was not launched with {', '.join(lacking)}, so it goes on as it is. "
+                    "Only a job under `dpm run` with checkpoint= can add a host, by a relaunch"
+                )
+            lasting = self.relaunch(size or sum(hosts.values()), hosts)
+            self.ask(Target(size, SAVE_AND_RELAUNCH))
+            return {"relaunching": lasting}
+        return {"change": self.ask(target).outcome.result()}
 
     def serve(self, connection: Connection[Any, Any], request: Request) -> None:
         """Answer one of the shell's requests."""
@@ -186,8 +231,7 @@ class Board:
             with self._lock:
                 self._unanswered += 1
             try:
-                change = self.ask(_checks.integer(request["size"], "the size", 1)).outcome.result()
-                send_json(connection, {"answer": change})
+                send_json(connection, {"answer": self._resize(request)})
             except Exception as error:
                 send_json(connection, {"error": str(error)})
             finally:

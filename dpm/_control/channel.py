@@ -107,6 +107,14 @@ def connect(address: Address, request: Request) -> Connection[Any, Any]:
     return connection
 
 
+def require_reach(far_hosts: list[str]) -> None:
+    if far_hosts and not os.environ.get("DPM_LISTEN"):
+        raise UsageError(
+            f"processes on {far_hosts[0]} must reach this one by TCP, which is off by default. Set "
+            "DPM_LISTEN to an address of this host"
+        )
+
+
 def _listen_on_tcp(where: str) -> socket.socket:
     host, _, port = where.rpartition(":") if where.count(":") == 1 else (where, "", "0")
     try:

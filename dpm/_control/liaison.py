@@ -6,18 +6,22 @@ requests. The board of a named run is in the owner, which is the liaison itself 
 
 from __future__ import annotations
 
+import functools
 import pickle
 import sys
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from .board import Board, Position, Refusal, Report, View
+from .._course import leave_word
+from .._loops import SAVE_AND_STOP
+from .board import SAVE_AND_RELAUNCH, Board, Position, Refusal, Report, Target, View
 from .channel import Server
 from .registry import Registration
 
 if TYPE_CHECKING:
     from .. import _core
     from .._history import Change
+    from .._hosts import Hosts
     from .._loops import Loops
     from .._store import Store
 
@@ -27,8 +31,8 @@ _REPORT_SECONDS = 0.1
 class Link(Protocol):
     def report(self, report: Report) -> None: ...
 
-    def take_wish(self) -> tuple[int, int] | None:
-        """A generation, and the size wanted in it."""
+    def take_wish(self) -> tuple[int, Target] | None:
+        """A generation, and the target in it."""
 
 
 class NoteLink:
@@ -40,7 +44,7 @@ class NoteLink:
     def report(self, report: Report) -> None:
         self._job.send_note(pickle.dumps(report))
 
-    def take_wish(self) -> tuple[int, int] | None:
+    def take_wish(self) -> tuple[int, Target] | None:
         note = self._job.take_note()
         return pickle.loads(note) if note else None
 
@@ -48,9 +52,15 @@ class NoteLink:
 class Office:
     """The owner's part in a named run: the board, its server and its name."""
 
-    def __init__(self, name: str, must_match: bool) -> None:
+    def __init__(
+        self, name: str, must_match: bool, word: str | None, checkpoint: str | None
+    ) -> None:
+        """``word`` is the file of a ``dpm run`` that has launched the job."""
         self._board = Board()
-        self.report, self.take_wish = self._board.hear, self._board.take_wish
+        self.take_wish = self._board.take_wish
+        self._word = word
+        if word and checkpoint:
+            self._board.relaunch = functools.partial(self._ask_for_relaunch, word, checkpoint)
         self._server = Server(self._board.serve)
         try:
             self._registration = Registration(name, self._server.address, must_match)
@@ -60,6 +70,17 @@ class Office:
         self._board.name = self._registration.name
         if self._board.name != name:
             print(f"dpm: {name} is in use, so this job is {self._board.name}", file=sys.stderr)
+
+    def _ask_for_relaunch(self, word: str, checkpoint: str, size: int, hosts: Hosts) -> str:
+        self._word = None  # this is the last
+        leave_word(word, hosts, (checkpoint, size))
+        return word
+
+    def report(self, report: Report) -> None:
+        known = self._board.view.hosts
+        if self._word and isinstance(report, View) and known not in ((), report.hosts):
+            leave_word(self._word, {name: slots for name, slots in report.hosts if slots})
+        self._board.hear(report)
 
     def wait_parked(self, job: _core.Job) -> None:
         """Relay between the board and the liaison, and sleep for a moment."""
@@ -83,7 +104,7 @@ class Liaison:
         self._link = link
         self._position = Position()
         self._reported_at = 0.0
-        self._process_count = self._wanted = 0
+        self._process_count = self._ticket = 0
 
     def enter(self, store: Store, loops: Loops) -> None:
         self._store, self._loops = store, loops
@@ -95,7 +116,9 @@ class Liaison:
         job, store = self._job, self._store
         self._process_count = job.process_count
         processes, history = tuple(job.processes()), tuple(store.history)
-        self._link.report(View(job.generation, job.size, processes, history, tuple(store.spells)))
+        spells, hosts = tuple(store.spells), tuple(job.hosts())
+        view = View(job.generation, job.size, processes, history, spells, hosts, job.ticket)
+        self._link.report(view)
 
     def _report_step(self, step: int) -> None:
         self._reported_at = time.monotonic()
@@ -110,11 +133,14 @@ class Liaison:
     def update(self, step: int, flags: int) -> None:
         job = self._job
         if reply := job.take_reply():
-            self._link.report(Refusal(self._wanted, *reply))
+            self._link.report(Refusal(self._ticket, *reply))
         while wish := self._link.take_wish():
-            if wish[0] == job.generation:
-                self._wanted = wish[1]
-                job.pass_on_request(wish[1])
+            generation, target = wish
+            if target.refit == SAVE_AND_RELAUNCH:
+                job.raise_flags(SAVE_AND_STOP)
+            elif generation == job.generation:
+                self._ticket = target.ticket
+                job.pass_on_request(*target)
         if job.process_count != self._process_count:
             self.report_view()
         if time.monotonic() - self._reported_at > _REPORT_SECONDS:

@@ -47,7 +47,7 @@ def name_from(text: str) -> str:
     return re.sub(r"[^\w.+-]", "_", text).lstrip(".+-")[:56] or "job"
 
 
-def _folder() -> Path:
+def folder() -> Path:
     path = Path(os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm"))
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
@@ -87,7 +87,7 @@ def _read(path: Path) -> Record | None:
 
 
 def records() -> list[Record]:
-    return [record for path in sorted(_folder().glob(f"*{_SUFFIX}")) if (record := _read(path))]
+    return [record for path in sorted(folder().glob(f"*{_SUFFIX}")) if (record := _read(path))]
 
 
 def find(name: str) -> Record:
@@ -99,7 +99,7 @@ def find(name: str) -> Record:
 
 
 def require_free(name: str) -> None:
-    path = _folder() / (name + _SUFFIX)
+    path = folder() / (name + _SUFFIX)
     if record := _read(path):
         raise ValueError(
             f"the name {name!r} is in use by process {record.pid} on {record.address.host}; "
@@ -117,7 +117,7 @@ class Registration:
         self._text = json.dumps(facts)
         for number in itertools.count(1):
             self.name = name if number == 1 else f"{name}-{number}"
-            self._path = _folder() / (self.name + _SUFFIX)
+            self._path = folder() / (self.name + _SUFFIX)
             _read(self._path)
             if self._claim():
                 break

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -18,16 +17,12 @@ from typing import Any
 
 from .. import _core, _launch, _settings
 from .._control.channel import Request, Server
+from .._course import Course, say
 from .lifeline import FRAGILE, HARMLESS
 
 _FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
 _SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "MPI4PY_RC_FINALIZE": "0"}
 _LINGER_SECONDS = 2.0  # after a failure, for the other processes to say their piece
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"dpm: {text}", file=sys.stderr, flush=True)
 
 
 @dataclass
@@ -89,11 +84,11 @@ class _Launch:
             since = min(self._repairing_since, time.monotonic())
             self._repairing_since = since if news["is_repairing"] else math.inf
         if "restored" in news:
-            _say(f"recovered in place, at step {news['restored']}")
+            say(f"recovered in place, at step {news['restored']}")
         for host, pid in news.get("buried", ()):
             self._accounted.add((host, pid))
             if dead := self._dead.pop((host, pid), None):
-                _say(f"{dead[0]} died")
+                say(f"{dead[0]} died")
         if "status" in news:
             process.role = HARMLESS
             self._accounted.add((process.host, process.pid))
@@ -107,7 +102,7 @@ class _Launch:
         if process.role == HARMLESS or self.failure is not None or self._end_at < math.inf:
             return
         if key in self._accounted:
-            _say(f"{process} died")
+            say(f"{process} died")
         elif process.role == FRAGILE:
             self._give_up(f"{process} died")
         else:
@@ -149,7 +144,7 @@ class _Launch:
             return now >= self._end_at
 
 
-def supervise(count: int, words: list[str], options: _launch.RunOptions, relaunches: int) -> int:
+def supervise(course: Course, words: list[str], relaunches: int) -> int:
     """Run the script until it has finished or failed, and return its exit status."""
     launches: list[_Launch] = []
     tolerates_faults = _core.has_fault_tolerance()
@@ -159,13 +154,13 @@ def supervise(count: int, words: list[str], options: _launch.RunOptions, relaunc
 
     with contextlib.closing(Server(attend)) as server:
         for number in range(relaunches + 1):
-            launch = _Launch(count)
+            if number > 0:
+                course.drop_lost_hosts()
+            launch = _Launch(course.count)
             launches.append(launch)
-            program = [*_launch.python_command("dpm._recovery.lifeline"), *words]
-            ending = _launch.run_in_foreground(
-                count,
-                program,
-                options._replace(supervisor=(server.address, number)),
+            course.options = course.options._replace(supervisor=(server.address, number))
+            ending = course.launch(
+                [*_launch.python_command("dpm._recovery.lifeline"), *words],
                 _FAULT_TOLERANCE * tolerates_faults,
                 _SETTINGS if tolerates_faults else {},
                 launch.is_over,
@@ -176,5 +171,5 @@ def supervise(count: int, words: list[str], options: _launch.RunOptions, relaunc
                 return launch.failure or 128 + (ending.signal or 0)
             reason = launch.setback or f"the launcher ended with status {ending.status}"
             then = f"launching again ({number + 1} of {relaunches})"
-            _say(f"{reason}; {then if number < relaunches else 'giving up'}")
+            say(f"{reason}; {then if number < relaunches else 'giving up'}")
     return 1

@@ -96,7 +96,7 @@ def test_a_schedulers_warning_saves_and_stops(launcher, number, how):
         assert "another job is keeping" in launcher.start(words, 1).communicate()[1]
     job.send_signal(number)
     said = launcher.finish(job, status=75).stderr
-    assert said.count("and stopped, as a signal asked") == 1 and "Traceback" not in said
+    assert said.count("and stopped, as asked") == 1 and "Traceback" not in said
     done = launcher.python(path, 1, n=1)
     assert done.stdout == answer(2000) + "\n" and "resuming from" in done.stderr
 

@@ -1,49 +1,235 @@
 """Several hosts, which are network namespaces with different clocks."""
 
+import contextlib
+import functools
+import json
+import os
+import shlex
+import shutil
+import signal
 import subprocess
 import sys
 
 import dpm
 import pytest
-from support import ROOT
+from dpm import _core
+from support import DPM, ROOT, all_gone, wait_for
 
 HOSTS = ROOT / "tests/hosts.sh"
+PLATE = ROOT / "tests/plate.py"
+THREE = "host0:2,host1:2,host2:2"
+LAUNCHED_CAN_EXIT = _core.library()[2] >= 5
+
+
+@functools.cache
+def can_make_hosts():
+    return subprocess.run([HOSTS, HOSTS, "--ssh", "host1", "true"]).returncode == 0
+
+
+class Network:
+    """Three hosts, which last as long as the command that runs on host0."""
+
+    def __init__(self, launcher):
+        self.launcher = launcher
+
+    def start(self, *words, **env):
+        self.job = self.launcher.start([HOSTS, *words], env=env)
+
+    def run(self, *words, status=0, **env):
+        self.start(*words, **env)
+        return self.launcher.finish(self.job, status)
+
+    def next_world(self):
+        """The launcher's complaints come on the same stream."""
+        line = next((line for line in self.job.stdout if line.startswith("host")), None)
+        assert line, self.job.stderr.read()
+        return line.split()
+
+    def inside(self, *words):
+        command = ["nsenter", f"--target={self.job.pid}", "--net", "--mount", "--uts", *words]
+        return subprocess.run(command, capture_output=True, text=True, timeout=100)
+
+    def dpm(self, host, *words, status=0):
+        names = self.launcher.environment()["DPM_DIR"]
+        command = shlex.join(map(str, ["env", f"DPM_DIR={names}", *DPM, *words]))
+        done = self.inside(*(["sh", "-c"] if host == "host0" else [HOSTS, "--ssh", host]), command)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def pids(self, host=None):
+        members = json.loads(self.dpm("host0", "status", "plate", "--json"))["members"]
+        return [member["pid"] for member in members if host in (None, member["host"])]
+
+    def finish(self):
+        (self.launcher.folder / "stop").touch()
+        rest = self.job.stdout.read()
+        done = self.launcher.finish(self.job)
+        assert rest.split()[-1:] == ["right"], rest + done.stderr
+        return done.stderr
 
 
 @pytest.fixture
-def on_hosts(launcher):
-    if subprocess.run([HOSTS, HOSTS, "--ssh", "host1", "true"]).returncode != 0:
+def network(launcher):
+    if not can_make_hosts():
         pytest.skip("test hosts need the right to make network, mount and time namespaces")
-    return lambda script, **env: launcher.run(
-        [HOSTS, sys.executable, launcher.write(script)], n=None, env=env
-    )
+    return Network(launcher)
 
 
-def test_a_cluster_spans_hosts_and_the_shell_reaches_it_from_another(on_hosts):
-    script = f"""
-        import os, shlex, subprocess, sys, dpm
+def test_the_solver_grows_onto_hosts_and_drains_others(network):
+    script = {
+        2: "world.grow(2, hosts='host1')",
+        4: "world.grow(1, hosts=['host2']); world.drain('host1')",
+        6: "world.resize(4)",  # not on host1
+        8: "world.grow(1, hosts='host1'); world.drain(['host0', 'host2'])",
+        10: "world.grow(1, hosts='host0'); world.grow(1, hosts='host2')",
+        "last": 12,
+    }
+    done = network.run(*DPM, "run", "-n", 2, "--hosts", THREE, PLATE, f"script={script}")
+    assert done.stdout.replace("host", "").splitlines() == [
+        *["0 0", "0 0 1 1", "0 0 2", "0 0 2 2", "1", "1 0 2"],
+        "right",
+    ]
+    assert "ERROR" not in done.stderr
 
-        with dpm.Cluster(3, hosts=["host0", "host1", "host2"]) as cluster:
+
+def test_the_shell_moves_a_job_from_another_host(network):
+    hostfile = network.launcher.write("host0\nhost1 slots=2\nhost2:1\n", "hosts")
+    network.start(*DPM, "run", "--hostfile", hostfile, "--listen", "host0", PLATE, "size=2")
+    assert network.next_world() == ["host0", "host1"]
+    assert "2 -> 5 members" in network.dpm("host2", "resize", "plate", 5)
+    assert network.next_world() == ["host0", "host1", "host1", "host2", "host1"]
+    drained = network.pids("host1")
+    assert "5 -> 2 members" in network.dpm("host1", "resize", "plate", "--drain", "host1")
+    assert network.next_world() == ["host0", "host2"]
+    assert all_gone(drained if LAUNCHED_CAN_EXIT else drained[2:])
+    assert len(network.pids("host1")) == (0 if LAUNCHED_CAN_EXIT else 2)
+    network.dpm("host2", "resize", "plate", "--hosts", "host2:2")
+    assert network.next_world() == ["host2", "host2"]
+    said = network.dpm("host0", "resize", "plate", "--drain", "host2", status=1)
+    assert "would drain every member" in said
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host2,host3", status=1)
+    assert "not launched with host3, so it goes on" in said
+    network.finish()
+
+
+def test_plain_mpiexec_wakes_processes_on_other_hosts_and_refuses_unknown_ones(network):
+    script = network.launcher.write("""
+        import os, dpm
+
+        def main(world):
+            for step in world.steps(4):
+                clock = world.clock
+                truth = -1000 * int(world.members[world.rank].host[-1])
+                assert abs(clock.offset - truth) <= clock.error_bound < 0.1
+                assert not {"OMPI_MCA_pml", "OMPI_MCA_btl", "OMPI_MCA_btl_tcp_if_include"} & {
+                    entry.partition("=")[0] for entry in os.popen("env").read().splitlines()
+                }
+                if step == 0:
+                    try:
+                        world.grow(1, hosts="host2")
+                    except dpm.SpawnError as error:
+                        world.rank or print(error)
+            return [member.host for member in world.members]
+
+        if hosts := dpm.run(main, size=1, schedule={1: 2, 2: 4}):
+            print(*hosts)
+    """)
+    mpiexec = [shutil.which(os.environ.get("MPIEXEC", "mpiexec")), "--allow-run-as-root"]
+    done = network.run(*mpiexec, "--host", "host0,host1,host2", "-n", 2, sys.executable, script)
+    refusal, hosts = done.stdout.splitlines()
+    assert "not launched with host 'host2'" in refusal and "are host0, host1" in refusal
+    assert sorted(hosts.split()) == ["host0", "host0", "host1", "host1"]
+
+
+def test_a_job_that_was_launched_on_one_host_spawns_there(network):
+    mpiexec = [shutil.which(os.environ.get("MPIEXEC", "mpiexec")), "--allow-run-as-root"]
+    options = "schedule={1: 2}, script={'last': 2}"
+    done = network.run(*mpiexec, "--host", "host0,host1", "-n", 1, sys.executable, PLATE, options)
+    assert done.stdout.splitlines() == ["host0", "host0 host0", "right"]
+
+
+def test_a_new_host_is_reached_by_a_relaunch(network):
+    network.start(*DPM, "run", "-n", 2, PLATE, "size=2, checkpoint='saved'", DPM_GRACE="5")
+    assert network.next_world() == ["host0", "host0"]
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host2:2")
+    assert "launched again from its checkpoint, with 3 members on host0, host2" in said
+    assert network.next_world() == ["host0", "host2", "host2"]
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host3", status=1)
+    assert "could not use those hosts, and goes on with 3 members" in said
+    said = network.finish()
+    assert "launching again with 3 on host0:1,host2:2" in said
+    assert "cannot start a process on host3" in said
+
+
+def test_a_job_outlives_a_whole_host(network):
+    options = "checkpoint='saved', checkpoint_every=20"
+    words = ["run", "--recover", "--listen", "host0", "--hosts", "host0,host1,host2"]
+    network.start(*DPM, *words, PLATE, options, DPM_GRACE="5")
+    assert network.next_world() == ["host0", "host1", "host2"]
+    wait_for(lambda: list((network.launcher.folder / "saved").glob("[!.]*/")))
+    victims = network.inside("ip", "netns", "pids", "host2").stdout.split()
+    assert network.inside("ip", "link", "set", "port2", "down").returncode == 0
+    for pid in victims:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    assert network.inside("ip", "netns", "delete", "host2").returncode == 0
+    assert sorted(set(network.next_world())) == ["host0", "host1"]
+    assert "host2 no longer answers" in network.finish()
+
+
+def test_a_warning_reaches_members_on_other_hosts(network):
+    network.start(*DPM, "run", "--hosts", "host1,host2", PLATE, "checkpoint='saved'")
+    assert network.next_world() == ["host1", "host2"]
+    network.job.terminate()
+    assert "and stopped, as asked" in network.launcher.finish(network.job, 75).stderr
+
+
+def test_a_host_without_the_program_leaves_the_job_whole(network):
+    script = network.launcher.write("""
+        import os, dpm
+
+        def main(world):
+            try:
+                world.grow(1, hosts="host1")
+            except dpm.SpawnError as error:
+                print(error)
+
+        os.mkdir("/dev/shm/only-here")
+        os.chdir("/dev/shm/only-here")
+        dpm.run(main)
+    """)
+    words = ["run", "-n", 1, "--hosts", "host0,host1", script]
+    done = network.run(*DPM, *words, DPM_SPAWN_TIMEOUT="2")
+    assert "DPM_SPAWN_TIMEOUT" in done.stdout
+    assert "cannot start in /dev/shm/only-here on host1" in done.stderr
+
+
+def test_a_cluster_spans_hosts_and_moves_between_them(network):
+    script = network.launcher.write("""
+        import os, dpm
+
+        os.environ["FROM_THE_NOTEBOOK"] = "yes"
+        with dpm.Cluster(2, hosts=["host0", "host1", "host2:2"]) as cluster:
             cluster.execute("u = world.array('u', 6, init=range)", setup=True)
-            cluster.execute("print(world.members[world.rank].host)")
-            cluster.execute("off = round(world.clock.offset)")
-            print(cluster["off"])
-            cluster.resize(1)
-            words = ["env", "DPM_DIR=" + os.environ["DPM_DIR"], sys.executable, "-m", "dpm"]
-            command = shlex.join([*words, "resize", "cluster", "2"])
-            ssh = [{str(HOSTS)!r}, "--ssh", "host2"]
-            subprocess.run([*ssh, command], stdout=sys.stderr, check=True)
-            print([block.tolist() for block in cluster["u.local"]])
-    """
-    done = on_hosts(script, DPM_LISTEN="host0")
-    lines = done.stdout.splitlines()
-    assert sorted(lines[:3]) == ["[0] host0", "[1] host1", "[2] host2"]
-    assert lines[3:] == ["[0, -1000, -2000]", "[[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]"]
-    assert "1 -> 2 members" in done.stderr
+            cluster.execute("import os; told = os.environ['FROM_THE_NOTEBOOK']", setup=True)
+            cluster.execute("off = round(world.clock.offset)", setup=True)
+            print(cluster["off"], cluster["told"])
+            cluster.resize(3, hosts="host1,host2:2")
+            print(cluster["off"], cluster["told"])
+            cluster.execute("world.drain('host1')")
+            print(cluster["off"], [block.tolist() for block in cluster["u.local"]])
+    """)
+    assert network.run(sys.executable, script, DPM_LISTEN="host0").stdout.splitlines() == [
+        "[0, -1000] ['yes', 'yes']",
+        "[-1000, -2000, -2000] ['yes', 'yes', 'yes']",
+        "[-2000, -2000] [[0.0, 1.0, 2.0], [3.0, 4.0, 5.0]]",
+    ]
 
 
-def test_other_hosts_need_tcp_to_be_asked_for():
+def test_other_hosts_need_tcp_to_be_asked_for(launcher):
     with pytest.raises(dpm.UsageError, match="DPM_LISTEN"):
         dpm.Cluster(2, hosts=["host1.invalid"])
     with pytest.raises(ValueError, match="a host is a name"):
         dpm.Cluster(2, hosts=["-oProxyCommand=x"])
+    said = launcher.dpm("run", "--recover", "--hosts", "host1.invalid", PLATE, status=1)
+    assert "DPM_LISTEN" in said

@@ -313,7 +313,7 @@ def test_growing_on_a_host():
     def fn(world):
         for step in world.steps(2):
             if step == 0:
-                with pytest.raises(dpm.SpawnError, match="no process on host 'nowhere'"):
+                with pytest.raises(dpm.SpawnError, match="not launched with host 'nowhere'"):
                     world.grow(1, hosts=["nowhere"])
                 world.grow(1, hosts=[world.members[0].host])
         return world.size
