@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from glob import glob
 from pathlib import Path
 from typing import NoReturn
@@ -60,8 +61,21 @@ class BuildWithMPI(build_ext):
         for_compiler, for_linker = mpi_flags()
         ext.extra_compile_args += for_compiler
         ext.extra_link_args += [*for_linker, "-ldl", "-lm"]
+        for folder in reversed(values_of("-L", for_linker)):
+            self.search_first(folder)
         super().build_extension(ext)
         self.add_c_library(ext)
+
+    def search_first(self, folder: str) -> None:
+        """Put a folder of MPI's ahead of Python's own, where conda may have another libmpi."""
+        run_path = [folder]
+        # pip reuses a wheel that it has built, in other environments with their own MPI.
+        if not self.editable_mode and Path(folder).resolve() == Path(sys.prefix, "lib").resolve():
+            package = Path(sysconfig.get_path("platlib"), "dpm").resolve()
+            run_path.insert(0, f"$ORIGIN/{os.path.relpath(Path(folder).resolve(), package)}")
+        linker = self.compiler.linker_so
+        first_flag = next(i for i, word in enumerate(linker) if word.startswith("-"))
+        linker[first_flag:first_flag] = [f"-L{folder}", f"-Wl,-rpath,{':'.join(run_path)}"]
 
     def add_c_library(self, ext: Extension) -> None:
         """Put the core, as a static library, and its header into the package."""
