@@ -13,6 +13,12 @@ try:
     with _loading.without_ucx_hooks():
         from . import _core
 except ImportError as error:
+    if (error.path or "").endswith(".so"):  # the file is there, and the loader refused it
+        raise ImportError(
+            f"dpm's extension did not load: {error}. If the MPI that it was built for is gone, "
+            "install that again, or rebuild dpm with "
+            "`pip install --force-reinstall --no-deps --no-cache-dir`"
+        ) from error
     raise ImportError(
         f"dpm's extension did not load from {__path__[0]}. If that is a checkout, it hides the "
         "installed package: start Python in another directory, or use `pip install -e .`"
