@@ -59,6 +59,8 @@ class CheckThenBuild(build):
 class BuildWithMPI(build_ext):
     def build_extension(self, ext: Extension) -> None:
         for_compiler, for_linker = mpi_flags()
+        # Ahead of the environment's include folder, which may have another MPI's mpi.h.
+        ext.include_dirs += values_of("-I", for_compiler)
         ext.extra_compile_args += for_compiler
         ext.extra_link_args += [*for_linker, "-ldl", "-lm"]
         for folder in reversed(values_of("-L", for_linker)):
