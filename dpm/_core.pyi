@@ -92,7 +92,7 @@ class Job:
         """The id, name, rank (-1 if parked), host and pid of each process of the pool."""
 
     def hosts(self) -> list[tuple[str, int]]:
-        """The name and slots of each; a drained host has none."""
+        """The name and slots of each that can be used; a drained one has no slots."""
 
     def warning(self) -> str | None: ...
     def step(self) -> int:

@@ -40,9 +40,16 @@ def check_build() -> None:
 def load() -> Any:
     """Return ``mpi4py.MPI``, initialised, and using the same library as dpm."""
     check_build()
-    from mpi4py import MPI
-
     path, version, _ = _core.library()
+    # mpi4py's wheel would first load any libmpi in its environment, beside dpm's.
+    was_set = "MPI4PY_LIBMPI" in os.environ
+    os.environ.setdefault("MPI4PY_LIBMPI", path)
+    try:
+        from mpi4py import MPI
+    finally:
+        if not was_set:
+            del os.environ["MPI4PY_LIBMPI"]
+
     if _first_part(version) != _first_part(MPI.Get_library_version()):
         raise ImportError(
             f"dpm uses {_first_part(version)} from {path}, but mpi4py uses "

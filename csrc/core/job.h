@@ -48,6 +48,7 @@ typedef struct {
     int slots;    /* 0 once it is drained */
     int planned;  /* its slots after a refit */
     int is_named; /* by a confined growth */
+    int is_spent; /* its launch processes have exited, after which a spawn there would hang */
 } dpm_host;
 
 typedef enum {

@@ -72,32 +72,6 @@ static const char *name_of(const char *const *command)
     return command[i] ? command[i] : command[0];
 }
 
-static MPI_Info describe_placement(const dpm_spawn_part *part, bool is_first, bool across_hosts)
-{
-    MPI_Info info;
-    char host[DPM_HOST_BYTES + 16];
-    MPI_Info_create(&info);
-#ifdef OPEN_MPI
-    /* A spawn without a free slot ruins the job, and slots are freed late. These two hold for the
-     * whole batch, and are refused if they are repeated. */
-    if (is_first) {
-        MPI_Info_set(info, "map_by", "slot:OVERSUBSCRIBE");
-        MPI_Info_set(info, "bind_to", "none");
-    }
-    snprintf(host, sizeof host, "%.200s:%d", part->host, part->count);
-    /* The launcher may have more hosts than the job knows of, and would use their free slots. */
-    across_hosts |= getenv("OMPI_COMM_WORLD_SIZE") != NULL;
-#else
-    (void)is_first;
-    snprintf(host, sizeof host, "%s", part->host);
-#endif
-    if (across_hosts)
-        MPI_Info_set(info, "host", host);
-    if (part->is_far) /* the shim changes it, and can report a failure */
-        MPI_Info_set(info, "wdir", "/");
-    return info;
-}
-
 int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
 {
     char cwd[PATH_MAX], program[PATH_MAX];
@@ -108,47 +82,47 @@ int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
                                        "hosts. Launch all the processes that the job will need");
     DPM_TRY(find_program(plan->command[0], cwd, program));
     snprintf(launch->name, sizeof launch->name, "%s", name_of(plan->command));
-    size_t count = (size_t)plan->part_count;
-    launch->programs = (char **)calloc(count, sizeof *launch->programs);
-    launch->arguments = (char ***)calloc(count, sizeof *launch->arguments);
-    launch->counts = calloc(count, sizeof *launch->counts);
-    launch->placements = (MPI_Info *)calloc(count, sizeof(MPI_Info));
-    if (!launch->programs || !launch->arguments || !launch->counts || !launch->placements)
-        return dpm_no_memory();
-    for (size_t i = 0; i < count; i++)
-        launch->crosses_hosts |= plan->parts[i].is_far;
-    dpm_shim_open(&launch->log);
-    for (size_t i = 0; i < count; i++) {
-        const dpm_spawn_part *part = &plan->parts[i];
-        const char *across = launch->crosses_hosts ? "far" : plan->across_hosts ? "near" : "-";
-        dpm_shim_call call = {part->is_far ? NULL : &launch->log,
-                              launch->name,
-                              cwd,
-                              across,
-                              program,
-                              plan->command + 1};
-        launch->arguments[i] = dpm_shim_arguments(&call);
-        if (!launch->arguments[i])
-            return dpm_no_memory();
-        launch->programs[i] = (char *)dpm_shim_program;
-        launch->counts[i] = part->count;
-        launch->placements[i] = describe_placement(part, i == 0, plan->across_hosts);
-        launch->part_count++;
-    }
-    return DPM_OK;
+    launch->count = plan->count;
+    launch->is_far = plan->is_far;
+#ifdef OPEN_MPI
+    /* The launcher may have more hosts than the job knows of, and would use their free slots. */
+    if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE"))
+        snprintf(launch->host, sizeof launch->host, "%s:%d", plan->host, plan->count);
+#else
+    if (plan->across_hosts)
+        snprintf(launch->host, sizeof launch->host, "%s", plan->host);
+#endif
+    if (!plan->is_far)
+        dpm_shim_open(&launch->log);
+    const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";
+    launch->arguments =
+        dpm_shim_arguments(&(dpm_shim_call){plan->is_far ? "-" : launch->log.path, launch->name,
+                                            cwd, across, program, plan->command + 1});
+    return launch->arguments ? DPM_OK : dpm_no_memory();
 }
 
 int dpm_launch_run(dpm_launch *launch, MPI_Comm *children)
 {
     MPI_Comm self;
+    MPI_Info info;
     dpm_await_departures(); /* Open MPI 4.1 can hang on a spawn while others finalise */
     DPM_TRY(DPM_MPI(MPI_Comm_dup(MPI_COMM_SELF, &self)));
     MPI_Comm_set_errhandler(self, MPI_ERRORS_RETURN);
-    dpm_connect_across_hosts(launch->crosses_hosts);
-    int status = DPM_MPI(MPI_Comm_spawn_multiple(
-        launch->part_count, launch->programs, launch->arguments, launch->counts, launch->placements,
-        0, self, children, MPI_ERRCODES_IGNORE));
+    MPI_Info_create(&info);
+#ifdef OPEN_MPI
+    /* A spawn without a free slot ruins the job, and slots are freed late. */
+    MPI_Info_set(info, "map_by", "slot:OVERSUBSCRIBE");
+    MPI_Info_set(info, "bind_to", "none");
+#endif
+    if (launch->host[0])
+        MPI_Info_set(info, "host", launch->host);
+    if (launch->is_far) /* the shim changes it, and can report a failure */
+        MPI_Info_set(info, "wdir", "/");
+    dpm_connect_across_hosts(launch->is_far);
+    int status = DPM_MPI(MPI_Comm_spawn(dpm_shim_program, launch->arguments, launch->count, info, 0,
+                                        self, children, MPI_ERRCODES_IGNORE));
     dpm_connect_across_hosts(false);
+    MPI_Info_free(&info);
     MPI_Comm_free(&self);
     if (status != DPM_OK)
         return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", launch->name, dpm_error_message());
@@ -159,12 +133,5 @@ int dpm_launch_run(dpm_launch *launch, MPI_Comm *children)
 void dpm_launch_free(dpm_launch *launch)
 {
     dpm_shim_close(&launch->log);
-    for (int i = 0; i < launch->part_count; i++) {
-        free((void *)launch->arguments[i]);
-        MPI_Info_free(&launch->placements[i]);
-    }
-    free((void *)launch->programs);
     free((void *)launch->arguments);
-    free(launch->counts);
-    free((void *)launch->placements);
 }

@@ -10,11 +10,10 @@
 typedef struct {
     char name[PATH_MAX]; /* of the program, for messages */
     dpm_shim_log log;
-    bool crosses_hosts;
-    int part_count; /* the rest has one for each host */
-    char **programs, ***arguments;
-    int *counts;
-    MPI_Info *placements;
+    bool is_far;
+    int count;
+    char **arguments;
+    char host[DPM_HOST_BYTES + 16]; /* as MPI is told it, or empty */
 } dpm_launch;
 
 /* Check all that can be checked before MPI is asked. Free `launch` whatever this returns. */

@@ -74,7 +74,10 @@ static void settle_slots(dpm_job *job, const dpm_order *order)
     }
     const dpm_assignment *roles = order->list;
     for (size_t i = 0; i < order->list_bytes / sizeof *roles; i++) {
-        dpm_host *host = &job->hosts[job->processes[roles[i].pool_rank].site];
+        const dpm_process *process = &job->processes[roles[i].pool_rank];
+        dpm_host *host = &job->hosts[process->site];
+        host->is_spent |= roles[i].role == DPM_EXITS && process->launch_rank >= 0 &&
+                          process->site != job->processes[DPM_OWNER].site;
         if (roles[i].role == DPM_JOINS && host->slots == 0) /* it was asked for by name */
             host->slots = 1;
     }

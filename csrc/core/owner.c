@@ -73,31 +73,28 @@ void dpm_dismiss_batch(dpm_job *job)
         dpm_warn(job, "a spawn that the job no longer needed failed: %s", dpm_error_message());
 }
 
-/* Spawn `counts[site]` processes on each host; or only on the first of them, where this MPI needs
- * a batch to stay on one. */
-static int start_on_hosts(dpm_job *job, const char *const *command, const int *counts,
-                          dpm_batch **batch)
+static int start_on_host(dpm_job *job, const char *const *command, int count, int site,
+                         dpm_batch **batch)
 {
-    dpm_spawn_plan plan = {.command = command, .across_hosts = job->shared.host_count > 1};
-    dpm_spawn_part *parts = malloc((size_t)job->shared.host_count * sizeof *parts);
-    if (!parts)
-        return dpm_no_memory();
-    for (int site = 0; site < job->shared.host_count; site++)
-        if (counts[site] > 0 && (plan.part_count == 0 || dpm_survives_exits_across_hosts()))
-            parts[plan.part_count++] =
-                (dpm_spawn_part){job->hosts[site].name, site, counts[site], site != job->self.site};
-    plan.parts = parts;
-    int status = dpm_batch_start(&plan, job->greeting, &job->bell, batch);
-    free(parts);
-    return status;
+    dpm_spawn_plan plan = {.command = command,
+                           .count = count,
+                           .host = job->hosts[site].name,
+                           .site = site,
+                           .is_far = site != job->self.site,
+                           .across_hosts = job->shared.host_count > 1};
+    return dpm_batch_start(&plan, job->greeting, &job->bell, batch);
 }
 
+/* For the first host that lacks processes. */
 static int start_batch(dpm_job *job, const int *counts)
 {
     if (!job->command)
         return dpm_fail(DPM_ERR_SPAWN, "too few processes are parked, and the owner has set no "
                                        "command to spawn");
-    return start_on_hosts(job, (const char *const *)job->command, counts, &job->batch);
+    int site = 0;
+    while (counts[site] <= 0)
+        site++;
+    return start_on_host(job, (const char *const *)job->command, counts[site], site, &job->batch);
 }
 
 static int start_reserve(dpm_job *job, int missing)
@@ -202,7 +199,7 @@ static int provide_spares(dpm_job *job, const dpm_order *proposal)
     return status;
 }
 
-static const char *why_it_cannot_exit(const dpm_job *job, const dpm_process *process)
+static const char *why_it_cannot_exit(const dpm_job *job, const dpm_process *process, bool drains)
 {
     if (!dpm_can_exit_early())
         return "this MPI cannot finalise one process before the others";
@@ -211,8 +208,8 @@ static const char *why_it_cannot_exit(const dpm_job *job, const dpm_process *pro
     if (!job->shared.launchers_can_exit)
         return "the job has only a part of MPI_COMM_WORLD, and the rest would wait for it in "
                "MPI_Finalize";
-    if (job->shared.launch_spans_hosts && !dpm_survives_exits_across_hosts())
-        return "this MPI could no longer spawn once a launch across hosts had lost a process";
+    if (job->shared.launch_spans_hosts && !(drains && dpm_survives_exits_across_hosts()))
+        return "the exit of a launch process would keep this MPI from spawning across hosts";
     return NULL;
 }
 
@@ -225,12 +222,12 @@ static bool is_drained(const dpm_job *job, const dpm_order *proposal, const dpm_
 static dpm_assignment dismiss(dpm_job *job, const dpm_order *proposal, int pool_rank)
 {
     const dpm_process *process = &job->processes[pool_rank];
-    dpm_leavers leavers =
-        is_drained(job, proposal, process) ? DPM_LEAVERS_EXIT : job->shared.leavers;
+    bool drains = is_drained(job, proposal, process);
+    dpm_leavers leavers = drains ? DPM_LEAVERS_EXIT : job->shared.leavers;
     if (pool_rank == DPM_OWNER || leavers == DPM_LEAVERS_PARK ||
         (process->launch_rank >= 0 && leavers == DPM_LEAVERS_AUTO))
         return (dpm_assignment){pool_rank, DPM_PARKS};
-    const char *obstacle = why_it_cannot_exit(job, process);
+    const char *obstacle = why_it_cannot_exit(job, process, drains);
     if (obstacle)
         dpm_warn(job, "%s parks instead of exiting: %s", process->name, obstacle);
     return (dpm_assignment){pool_rank, obstacle ? DPM_PARKS : DPM_EXITS};
@@ -337,9 +334,7 @@ int dpm_spawn_members(dpm_job *job, const char *const *command, int count, const
 {
     dpm_batch *batch = NULL;
     const dpm_process *newcomers = NULL;
-    dpm_spawn_part here = {job->hosts[job->self.site].name, job->self.site, count, false};
-    dpm_spawn_plan plan = {command, &here, 1, job->shared.host_count > 1};
-    DPM_TRY(dpm_batch_start(&plan, job->greeting, &job->bell, &batch));
+    DPM_TRY(start_on_host(job, command, count, job->self.site, &batch));
     DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
     DPM_TRY(start_admission(job, batch, newcomers, count, names,
                             (dpm_order){.wait = true, .by_notice = true}));

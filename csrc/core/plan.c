@@ -162,8 +162,20 @@ static int edit_hosts(dpm_job *job, const char *list, host_editor *edit, dpm_gro
     return status;
 }
 
+static int require_unspent(const dpm_job *job, const int *named)
+{
+    for (int site = 0; site < job->shared.host_count; site++)
+        if (named[site] && job->hosts[site].is_spent)
+            return dpm_fail(DPM_ERR_SPAWN,
+                            "host '%s' was drained, and Open MPI cannot spawn where a job's launch "
+                            "processes have exited",
+                            job->hosts[site].name);
+    return DPM_OK;
+}
+
 static int confine(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *growth)
 {
+    DPM_TRY(require_unspent(job, named));
     for (int site = 0; site < job->shared.host_count; site++)
         hosts[site].is_named = named[site] > 0;
     growth->is_confined = true;
@@ -204,6 +216,7 @@ static int drain(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *gr
 /* Without a size, the world fills the slots. With a greater one, they grow in proportion. */
 static int fit(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *growth)
 {
+    DPM_TRY(require_unspent(job, named));
     int64_t total = 0;
     for (int site = 0; site < job->shared.host_count; site++)
         total += named[site];

@@ -36,7 +36,7 @@ void dpm_prepare_for_spawns(void);
 bool dpm_can_exit_early(void);
 void dpm_allow_early_exit(void);
 
-/* Whether spawns still work after a process has exited whose launch or batch spans hosts. */
+/* Whether spawns on other hosts still work after a host's launch processes have exited. */
 static inline bool dpm_survives_exits_across_hosts(void)
 {
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION < 5

@@ -56,9 +56,8 @@ char **dpm_shim_arguments(const dpm_shim_call *call)
     size_t count = 0;
     while (arguments[count])
         count++;
-    const char *head[] = {"-c",         script,       call->log ? call->log->path : "-",
-                          call->name,   call->folder, call->across,
-                          call->program};
+    const char *head[] = {"-c",         script,       call->log,    call->name,
+                          call->folder, call->across, call->program};
     const char **words = (const char **)malloc(sizeof head + (count + 1) * sizeof *words);
     if (!words)
         return NULL;

@@ -21,7 +21,7 @@ void dpm_shim_open(dpm_shim_log *log);
 void dpm_shim_close(dpm_shim_log *log);
 
 typedef struct {
-    const dpm_shim_log *log; /* NULL on another host */
+    const char *log; /* its path, or "-" on another host */
     const char *name, *folder;
     const char *across; /* the value of DPM_SPAWNED_ACROSS, or "-" */
     const char *program, *const *arguments;

@@ -25,7 +25,7 @@ typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
 struct dpm_batch {
     dpm_launch launch; /* its log is for the owner's main thread */
-    int count;
+    int count, site;
     dpm_greeting greeting;
     const dpm_bell *bell;
     dpm_process owner;
@@ -120,7 +120,7 @@ static int hear_hellos(dpm_batch *batch)
         DPM_TRY(dpm_wait(&waiting));
         DPM_TRY(DPM_MPI(MPI_Recv(&reply, sizeof reply, MPI_BYTE, child, TAG_HELLO, batch->children,
                                  MPI_STATUS_IGNORE)));
-        reply.process.site = batch->newcomers[child].site;
+        reply.process.site = batch->site;
         batch->newcomers[child] = reply.process;
         if (reply.problem[0] && status == DPM_OK)
             status = dpm_fail(DPM_ERR_MEMBER, "a new process on %s could not start:\n%s",
@@ -160,9 +160,7 @@ static void *prepare(void *subject)
 int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm_bell *bell,
                     dpm_batch **batch)
 {
-    int count = 0;
-    for (int i = 0; i < plan->part_count; i++)
-        count += plan->parts[i].count;
+    int count = plan->count;
     dpm_batch *made = calloc(1, sizeof *made + (size_t)count * sizeof(dpm_process));
     if (!made)
         return dpm_no_memory();
@@ -171,9 +169,7 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
         release(made);
         return status;
     }
-    for (int i = 0, child = 0; i < plan->part_count; i++)
-        for (int j = 0; j < plan->parts[i].count; j++)
-            made->newcomers[child++].site = plan->parts[i].site;
+    made->site = plan->site;
     made->count = count;
     made->greeting = greeting;
     made->bell = bell;

@@ -48,16 +48,14 @@ char **dpm_copy_command(const char *const *command);
 
 typedef struct dpm_batch dpm_batch;
 
-typedef struct {
-    const char *host;
-    int site, count;
-    bool is_far; /* not the owner's host */
-} dpm_spawn_part;
-
+/* A batch stays on one host: Open MPI can no longer spawn once a process has exited from one that
+ * spans hosts. */
 typedef struct {
     const char *const *command;
-    const dpm_spawn_part *parts;
-    int part_count;
+    int count;
+    const char *host;
+    int site;
+    bool is_far;       /* not the owner's host */
     bool across_hosts; /* the job has several */
 } dpm_spawn_plan;
 

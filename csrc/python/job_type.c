@@ -222,12 +222,13 @@ static PyObject *hosts(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
         return NULL;
-    PyObject *list = PyList_New(self->job->shared.host_count);
-    for (Py_ssize_t i = 0; list && i < PyList_GET_SIZE(list); i++) {
-        const dpm_host *host = &self->job->hosts[i];
-        PyList_SET_ITEM(list, i, Py_BuildValue("Ni", decode(host->name), host->slots));
-        if (!PyList_GET_ITEM(list, i))
+    PyObject *list = PyList_New(0);
+    for (int site = 0; list && site < self->job->shared.host_count; site++) {
+        const dpm_host *host = &self->job->hosts[site];
+        PyObject *row = Py_BuildValue("Ni", decode(host->name), host->slots);
+        if (!row || (!host->is_spent && PyList_Append(list, row) < 0))
             Py_CLEAR(list);
+        Py_XDECREF(row);
     }
     return list;
 }

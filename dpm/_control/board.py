@@ -214,7 +214,7 @@ class Board:
         if target.refit == _hosts.FIT and (lacking := self.view.lacks(hosts)):
             if self.relaunch is None:
                 raise Error(
-                    f"the job was not launched with {', '.join(lacking)}, so it goes on as it is. "
+                    f"this launch cannot use {', '.join(lacking)}, so the job goes on as it is. "
                     "Only a job under `dpm run` with checkpoint= can add a host, by a relaunch"
                 )
             lasting = self.relaunch(size or sum(hosts.values()), hosts)

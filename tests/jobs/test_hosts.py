@@ -92,6 +92,14 @@ def test_the_solver_grows_onto_hosts_and_drains_others(network):
     assert "ERROR" not in done.stderr
 
 
+def test_a_spawn_is_refused_where_launch_processes_have_exited(network):
+    script = {1: "world.drain('host1')", 2: "world.grow(1, hosts='host1')", "last": 3}
+    words = [*DPM, "run", "--hosts", "host0,host1", PLATE, f"script={script}"]
+    done = network.run(*words, status=1 if LAUNCHED_CAN_EXIT else 0)
+    expected = "host 'host1' was drained" if LAUNCHED_CAN_EXIT else "parks instead of exiting"
+    assert expected in done.stderr
+
+
 def test_the_shell_moves_a_job_from_another_host(network):
     hostfile = network.launcher.write("host0\nhost1 slots=2\nhost2:1\n", "hosts")
     network.start(*DPM, "run", "--hostfile", hostfile, "--listen", "host0", PLATE, "size=2")
@@ -108,7 +116,10 @@ def test_the_shell_moves_a_job_from_another_host(network):
     said = network.dpm("host0", "resize", "plate", "--drain", "host2", status=1)
     assert "would drain every member" in said
     said = network.dpm("host0", "resize", "plate", "--hosts", "host2,host3", status=1)
-    assert "not launched with host3, so it goes on" in said
+    assert "cannot use host3, so the job goes on" in said
+    if LAUNCHED_CAN_EXIT:
+        said = network.dpm("host0", "resize", "plate", "--hosts", "host1", status=1)
+        assert "cannot use host1" in said
     network.finish()
 
 
