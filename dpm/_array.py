@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,39 +18,45 @@ if TYPE_CHECKING:
     from ._entry import Entry
 
 
-class Spec(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    axis: int
-    halo: int
-    periodic: bool
+Fields = tuple[tuple[int, ...], np.dtype[Any], int, int, bool]
+
+
+class Spec:
+    """How an array was declared. What follows from that is worked out once, not at each resize."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], axis: int, halo: int, periodic: bool
+    ) -> None:
+        self.shape, self.dtype, self.axis = shape, dtype, axis
+        self.halo, self.periodic = halo, periodic
+        self.fields: Fields = shape, dtype, axis, halo, periodic
+        self.pickled = pickle.dumps(self.fields)
+        self.length = length = shape[axis]
+        self._outer, self._inner = shape[:axis], shape[axis + 1 :]
+        self._all_outer = (slice(None),) * axis
+        row_bytes = math.prod(self._inner) * dtype.itemsize
+        self.layout: _core.Layout = math.prod(self._outer), length, row_bytes, halo, periodic
+        # Beyond this, a block that has rows is narrower than the halo.
+        self.most_members = None if halo == 0 or (halo == 1 and length > 0) else length // halo
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Spec], tuple[bytes]]:
+        return unpickle_spec, (self.pickled,)
 
     def __str__(self) -> str:
         options = [f"axis={self.axis}"] * bool(self.axis) + [f"halo={self.halo}"] * bool(self.halo)
         options += ["periodic=True"] * self.periodic
         return ", ".join([str(self.shape), str(self.dtype), *options])
 
-    @property
-    def length(self) -> int:
-        return self.shape[self.axis]
-
-    @property
-    def layout(self) -> _core.Layout:
-        row_bytes = math.prod(self.shape[self.axis + 1 :]) * self.dtype.itemsize
-        return math.prod(self.shape[: self.axis]), self.length, row_bytes, self.halo, self.periodic
-
-    @property
-    def most_members(self) -> int | None:
-        """Beyond this, a block that has rows is narrower than the halo."""
-        if self.halo == 0 or (self.halo == 1 and self.length > 0):
-            return None
-        return self.length // self.halo
-
     def with_rows(self, rows: int) -> tuple[int, ...]:
-        return (*self.shape[: self.axis], rows, *self.shape[self.axis + 1 :])
+        return (*self._outer, rows, *self._inner)
 
     def rows(self, start: int, stop: int | None) -> tuple[slice, ...]:
-        return (*[slice(None)] * self.axis, slice(start, stop))
+        return (*self._all_outer, slice(start, stop))
+
+
+@functools.lru_cache(maxsize=1024)
+def unpickle_spec(pickled: bytes) -> Spec:
+    return Spec(*pickle.loads(pickled))
 
 
 def check_dtype(dtype: np.dtype[Any], what: str) -> None:
@@ -92,12 +101,17 @@ class Block:
         self.spec = spec
         self.start, self.stop = _core.block(spec.length, size, rank)
         end = self.stop - self.start + spec.halo
-        shape = spec.with_rows(end + spec.halo)
-        self.padded: NDArray[Any] = np.empty(shape, spec.dtype) if padded is None else padded
-        self.local = self.padded[spec.rows(spec.halo, end)]
-        if spec.halo and padded is None:
-            zero = np.zeros((), spec.dtype)
-            self.padded[spec.rows(0, spec.halo)] = self.padded[spec.rows(end, None)] = zero
+        if padded is None:
+            # A block with rows gets its ghost rows as it is filled.
+            make = np.empty if self.stop > self.start else np.zeros
+            padded = make(spec.with_rows(end + spec.halo), spec.dtype)
+        self.padded: NDArray[Any] = padded
+        self.local = padded[spec.rows(spec.halo, end)]
+
+    def clear_ghosts(self) -> None:
+        spec, zero = self.spec, np.zeros((), self.spec.dtype)
+        if spec.halo:
+            self.padded[spec.rows(0, spec.halo)] = self.padded[spec.rows(-spec.halo, None)] = zero
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
         """Return a view of those global rows, which may be ghost rows."""
@@ -112,6 +126,7 @@ class Block:
                 f"{rank}, but the block has shape {self.local.shape}"
             )
         self.local[...] = values
+        self.clear_ghosts()
 
 
 class Array:
@@ -122,7 +137,7 @@ class Array:
     def __init__(self, entry: Entry, name: str) -> None:
         self._entry = entry
         self._name = name
-        self._key = list(entry.store.blocks).index(name)
+        self._key = entry.halo_keys[name]
         self._layout = entry.store.blocks[name].spec.layout
 
     def __repr__(self) -> str:
@@ -179,7 +194,7 @@ class Array:
         if not isinstance(other, Array):
             raise refusal(TypeError(f"swap needs another world.array, not {type(other).__name__}"))
         own, others = self._block(), other._block()
-        if own.spec != others.spec:
+        if own.spec.fields != others.spec.fields:
             raise refusal(
                 ValueError(
                     f"cannot swap array {self._name!r} ({own.spec}) with array {other._name!r} "
@@ -203,17 +218,32 @@ class Array:
         return whole
 
 
+def _is_plainly(spec: Spec, layout: tuple[Any, ...]) -> bool:
+    """A quick look, for the usual spellings."""
+    shape = (layout[0],) if type(layout[0]) is int else layout[0]
+    try:
+        return (shape, np.dtype(layout[1]), *layout[2:]) == spec.fields
+    except (TypeError, ValueError):
+        return False
+
+
+def _require_same(entry: Entry, name: str, known: Spec, layout: tuple[Any, ...]) -> None:
+    try:
+        spec = parse_spec(name, *layout)
+        if spec.fields != known.fields:
+            problem = f"array {name!r} was declared as ({known}), but now as ({spec})"
+            raise (entry.explain_mismatch or ValueError)(problem)
+    except (TypeError, ValueError) as error:
+        raise refusal(error) from None
+
+
 def declare(entry: Entry, name: Any, layout: tuple[Any, ...], init: Any) -> Array:
     """Create the array, or find the one that has moved here."""
     job, store = entry.job, entry.store
     if isinstance(name, str) and name in store.blocks:
-        try:
-            spec, known = parse_spec(name, *layout), store.blocks[name].spec
-            if spec != known:
-                problem = f"array {name!r} was declared as ({known}), but now as ({spec})"
-                raise (entry.explain_mismatch or ValueError)(problem)
-        except (TypeError, ValueError) as error:
-            raise refusal(error) from None
+        known = store.blocks[name].spec
+        if not _is_plainly(known, layout):
+            _require_same(entry, name, known, layout)
         return entry.handle(Array, name)
 
     def parse() -> Spec:
@@ -240,7 +270,7 @@ def declare(entry: Entry, name: Any, layout: tuple[Any, ...], init: Any) -> Arra
     block = _checks.checked(job, "init", make_block)
     _checks.agree(job, f"init({name!r})")
     store.blocks[name] = block
-    entry.limit_size(name, spec)
+    entry.note_array(name, spec)
     array = entry.handle(Array, name)
     array.update_halo()
     return array

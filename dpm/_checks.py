@@ -13,6 +13,8 @@ _INT_MAX = 2**31 - 1
 
 
 def integer(value: Any, what: str, least: int = -_INT_MAX, most: int = _INT_MAX) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise refusal(TypeError(f"{what} must be an integer, not {value!r}"))
     number = operator.index(value)

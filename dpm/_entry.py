@@ -47,13 +47,16 @@ class Entry:
         self.stale_advice = "the function is entered again, and must ask the new world for it"
         # Until a resumed run is back in its loop, a mismatch is the checkpoint's.
         self.explain_mismatch: Callable[[str], Exception] | None = None
-        self.limit_sizes()
+        self.halo_keys: dict[str, int] = {}
+        self.note_arrays()
 
-    def limit_sizes(self) -> None:
+    def note_arrays(self) -> None:
+        self.halo_keys.clear()
         for name, block in self.store.blocks.items():
-            self.limit_size(name, block.spec)
+            self.note_array(name, block.spec)
 
-    def limit_size(self, name: str, spec: Spec) -> None:
+    def note_array(self, name: str, spec: Spec) -> None:
+        self.halo_keys[name] = len(self.halo_keys)
         if spec.most_members is not None and spec.most_members < 2**31:
             reason = f"the halo of array {name!r:.100} would be wider than a block"
             self.job.limit_size(spec.most_members, reason)
@@ -81,7 +84,7 @@ class Entry:
             raise UsageError(SWALLOWED)
 
     def unwind(self) -> NoReturn:
-        self.store.paused_at = self.job.clock().now() - self.job.stall_seconds
+        self.store.paused_at = self.job.now() - self.job.stall_seconds
         self.ok = False
         self.unwinding = Unwinding("dpm leaves the function for a resize")
         raise self.unwinding

@@ -87,7 +87,7 @@ class Loops:
         if self._name not in (None, name):
             self._finish()
         self._used.add(name)
-        loop = store.loops.setdefault(name, Loop())
+        loop = store.loops.get(name) or store.loops.setdefault(name, Loop())
         length = None if count is None else stop
         if loop.finished and entry.explain_mismatch and loop.steps != length:
             raise entry.explain_mismatch(f"its loop {name!r} had {loop.steps} steps, not {length}")
@@ -99,16 +99,18 @@ class Loops:
             self.require_resumed()
         call = f"steps({length}, name={name!r})"
         # The vote gives all the time at which the last member got here.
-        now = job.open_loop(call, loop.next_step, resuming, job.clock().now())
-        change = Change(*store.history[-1]) if resuming else None
-        if change:
-            change = change._replace(pause=now - change.time)
-            store.left_loop, store.history[-1] = None, (*change,)
+        now = job.open_loop(call, loop.next_step, resuming, job.now())
+        if resuming:
+            step, old_size, new_size, _, bytes_moved, since = store.history[-1]
+            store.history[-1] = step, old_size, new_size, now - since, bytes_moved, since
+            store.left_loop = None
         self._name, self._running = name, loop
         self._opened = time.perf_counter(), loop.next_step, now
         for observer in self.observers:
-            observer.open(name, loop.next_step, length, change)
-        self._holders = _swaps.find_holders(sys._getframe())
+            observer.open(
+                name, loop.next_step, length, Change(*store.history[-1]) if resuming else None
+            )
+        self._holders = _swaps.find_holders(sys._getframe(2))
         return self._iterate(name, loop, stop)
 
     def require_resumed(self) -> None:
@@ -158,7 +160,8 @@ class Loops:
     def _iterate(self, name: str, loop: Loop, stop: int) -> Iterator[int]:
         entry, job = self._entry, self._entry.job
         begin_step, first = job.step, loop.next_step
-        marked = self._next_marked(name, first, first)
+        has_marks = entry.store.schedule or self._save_every
+        marked = self._next_marked(name, first, first) if has_marks else -1
         try:
             for step in range(first, stop):
                 if not entry.ok or self._running is not loop:

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
-import contextlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import _checks, _core, _mpi, _payloads, _rows
-from ._array import Block, Spec
+from ._array import Block, Spec, unpickle_spec
 from ._entry import Entry
 from ._errors import UsageError, is_refusal
 from ._store import Store
 
-
-class Manifest(NamedTuple):
-    """What a joiner must know. The user's values stay pickled until the move is over."""
-
-    replicated: Store
-    fields: dict[str, bytes]
-    specs: dict[str, Spec]
-    row_types: dict[str, _rows.RowType | None]
-    old_rank: int
-    old_size: int
+Fields = dict[str, bytes]  # of world.state, pickled
 
 
 def _name_differing_field(
@@ -56,16 +47,19 @@ def _name_differing_field(
     _checks.checked(job, occasion, check)  # the caller's agreement follows
 
 
-def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "resize") -> Manifest:
+def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "resize") -> Fields:
     """Check that the old world's store can move. Collective over the old world."""
 
     def pickle_fields() -> dict[str, bytes]:
         if strays:
             raise UsageError(f"{strays}. Messages must be received within their step")
-        return {
-            name: _payloads.dumps_or_refuse(value, f"the field {name!r} of world.state")
-            for name, value in store.fields.items()
-        }
+        try:
+            return {name: pickle.dumps(value, 5) for name, value in store.fields.items()}
+        except Exception:
+            return {
+                name: _payloads.dumps_or_refuse(value, f"the field {name!r} of world.state")
+                for name, value in store.fields.items()
+            }
 
     fields = _checks.checked(job, occasion, pickle_fields)
     kinds = [_rows.describe(name, share) for name, share in store.shares.items()]
@@ -78,17 +72,10 @@ def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "r
             _checks.agree(job, f"{occasion}({kind})")
         _name_differing_field(job, store, fields, occasion)
         store.paused_at = job.agree(f"{occasion}()", 0, store.paused_at)
-    return Manifest(
-        store.replicated(),
-        fields,
-        {name: block.spec for name, block in store.blocks.items()},
-        {name: _rows.row_type(share) for name, share in store.shares.items()},
-        job.rank,
-        job.size,
-    )
+    return fields
 
 
-def prepare_in_step(entry: Entry, occasion: str) -> Manifest:
+def prepare_in_step(entry: Entry, occasion: str) -> Fields:
     """The same checks between two steps, without leaving the function."""
     _checks.agree(entry.job, f"{occasion}()")
     comms = [thing for thing in entry.owned if isinstance(thing, _mpi.load().Comm)]
@@ -100,8 +87,10 @@ def _move_blocks(job: _core.Job, store: Store, specs: dict[str, Spec]) -> None:
     for name, spec in specs.items():
         new = None
         if job.rank >= 0:
-            with contextlib.suppress(MemoryError):  # the core reports it, on every rank
+            try:  # noqa: SIM105 (contextlib would lengthen the pause)
                 new = Block(spec, job.size, job.rank)
+            except MemoryError:
+                pass  # the core reports it, on every rank
         job.move(
             spec.layout,
             store.blocks[name].padded if name in store.blocks else None,
@@ -114,7 +103,10 @@ def _move_blocks(job: _core.Job, store: Store, specs: dict[str, Spec]) -> None:
             del store.blocks[name]
 
 
-def _move_rows(job: _core.Job, store: Store, row_types: dict[str, _rows.RowType | None]) -> None:
+def _move_rows(
+    job: _core.Job, store: Store, row_types: dict[str, _rows.RowType | None]
+) -> list[str]:
+    """Move those that are arrays, and return the names of the lists."""
     for name, kind in row_types.items():
         if kind is None:
             store.shares.setdefault(name, [])
@@ -123,11 +115,23 @@ def _move_rows(job: _core.Job, store: Store, row_types: dict[str, _rows.RowType 
             store.shares[name] if name in store.shares else kind.allocate(0)
         )
         store.shares[name] = job.move_rows(rows, len(rows), kind.nbytes, kind.allocate)
+    return [name for name, kind in row_types.items() if kind is None]
 
 
 class _Parcel(NamedTuple):
     items: dict[str, list[Any]]
     tallies: dict[str, Any]
+
+
+def _deal(items: Any, first: int, total: int, size: int) -> Iterator[tuple[int, list[Any]]]:
+    """Give each rank that gets some of the items from ``first`` on, with those."""
+    rank = bisect.bisect(range(size), first, key=lambda rank: _core.block(total, size, rank)[1])
+    for taker in range(rank, size):
+        start, stop = _core.block(total, size, taker)
+        if start >= first + len(items):
+            return
+        if share := items[max(start - first, 0) : stop - first]:
+            yield taker, share
 
 
 def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Callable[[], None], int]:
@@ -136,19 +140,17 @@ def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Calla
     Returns the function that unpickles what came, and the bytes moved.
     """
     transit = _mpi.wrap(job.transit)
-    here = transit.rank
-    views = transit.allgather((job.rank, [len(store.shares[name]) for name in lists]))
-    places = {rank: place for place, (rank, _) in enumerate(views) if rank >= 0}
     parcels: dict[int, _Parcel] = collections.defaultdict(lambda: _Parcel({}, {}))
-    for i, name in enumerate(lists):
-        counts = [lengths[i] for _, lengths in views]
-        first, total = sum(counts[:here]), sum(counts)
-        for rank, place in places.items():
-            start, stop = _core.block(total, job.size, rank)
-            if items := store.shares[name][max(start - first, 0) : max(stop - first, 0)]:
-                parcels[place].items[name] = list(items)
+    here, counts = transit.rank, np.array([len(store.shares[name]) for name in lists], np.int64)
+    ends, totals = counts.copy(), counts.copy()
+    if lists:
+        transit.Scan(counts, ends)
+        transit.Allreduce(counts, totals)
+    for name, first, total in zip(lists, (ends - counts).tolist(), totals.tolist(), strict=True):
+        for rank, items in _deal(store.shares[name], first, total, job.size):
+            parcels[job.place_of(rank)].items[name] = items
     if job.rank < 0 and store.tallies:
-        parcels[places[0]].tallies.update(store.tallies)
+        parcels[job.place_of(0)].tallies.update(store.tallies)
     kept = parcels.pop(here, _Parcel({}, {}))
     sealed = {place: _payloads.Sealed(parcel) for place, parcel in parcels.items()}
     arrived = _core.exchange(sealed, job.transit, 0)
@@ -164,7 +166,9 @@ def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Calla
             for name, share in parcel.tallies.items():
                 store.add_to_tally(name, share)
 
-    return unpack, sum(transit.allgather(sum(map(len, arrived.values()))))
+    moved = np.array(sum(map(len, arrived.values())), np.int64)
+    transit.Allreduce(_mpi.load().IN_PLACE, moved)
+    return unpack, int(moved)
 
 
 def _any_leaver_has_tallies(job: _core.Job, store: Store) -> bool:
@@ -174,24 +178,32 @@ def _any_leaver_has_tallies(job: _core.Job, store: Store) -> bool:
 
 
 class Move:
-    """One process's part in a change. ``manifest`` is None on a joiner."""
+    """One process's part in a change. A joiner has no ``old`` store, fields and rank."""
 
-    def __init__(self, job: _core.Job, store: Store, manifest: Manifest | None) -> None:
-        self._fields: dict[str, bytes] = {}
+    def __init__(self, job: _core.Job, old: tuple[Store, Fields, int] | None) -> None:
+        self._fields: Fields = {}
         self._unpack: Callable[[], None] | None = None
         self._error: Exception | None = None
-        if manifest is None:
-            manifest = pickle.loads(job.broadcast(b""))
-            store, self._fields = manifest.replicated, manifest.fields
-        elif job.has_joiners:
-            job.broadcast(pickle.dumps(manifest) if manifest.old_rank == 0 else b"")
+        if old is None:
+            # The user's values stay pickled until the move is over.
+            replicated, self._fields, pickled, row_types = pickle.loads(job.broadcast(b""))
+            store = Store.from_replicated(replicated)
+            specs = {name: unpickle_spec(spec) for name, spec in pickled.items()}
+        else:
+            store, fields, old_rank = old
+            specs = {name: block.spec for name, block in store.blocks.items()}
+            row_types = {name: _rows.row_type(share) for name, share in store.shares.items()}
+            if job.has_joiners and old_rank == 0:
+                pickled = {name: spec.pickled for name, spec in specs.items()}
+                job.broadcast(pickle.dumps((store.replicated(), fields, pickled, row_types)))
+            elif job.has_joiners:
+                job.broadcast(b"")
         self.store = store
 
         object_bytes = 0
         try:
-            _move_blocks(job, store, manifest.specs)
-            _move_rows(job, store, manifest.row_types)
-            lists = [name for name, kind in manifest.row_types.items() if kind is None]
+            _move_blocks(job, store, specs)
+            lists = _move_rows(job, store, row_types) if row_types else []
             if lists or (job.has_leavers and _any_leaver_has_tallies(job, store)):
                 self._unpack, object_bytes = _move_objects(job, store, lists)
         except (ValueError, TypeError, MemoryError) as error:
@@ -199,7 +211,7 @@ class Move:
                 raise
             self._error = error  # every process of the change has it
         bytes_moved = job.commit() + object_bytes
-        store.record_change(manifest.old_size, job.size, job.clock().now(), bytes_moved)
+        store.record_change(job.old_size, job.size, job.now(), bytes_moved)
 
     def finish(self) -> None:
         """Unpickle the user's values, now that a failure is one member's like any other."""

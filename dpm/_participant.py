@@ -119,7 +119,7 @@ class Participant:
                 if job.state == _PARKED:
                     self._wait_parked()
                 elif job.state == _MOVING:
-                    self._finish_change(Store(), None)
+                    self._finish_change(None)
                 else:
                     self._enter()
         except Exception as error:
@@ -162,8 +162,8 @@ class Participant:
             return
         self._change(store, None)
 
-    def _finish_change(self, store: Store, manifest: _move.Manifest | None) -> None:
-        move = _move.Move(self._job, store, manifest)
+    def _finish_change(self, old: tuple[Store, _move.Fields, int] | None) -> None:
+        move = _move.Move(self._job, old)
         self._move = move if self._job.state == _ACTIVE else None
         if self._job.state != _ACTIVE:
             self._watchdog.rank = -1
@@ -191,7 +191,7 @@ class Participant:
         elif source == "snapshot" and self._guard:
             self._guard.restore()
         if source:
-            entry.limit_sizes()
+            entry.note_arrays()
         _current.world = world = World(entry, loops, self._cache, self._context)
         return _swaps.call_function(self._program.fn, world, *self._args)
 
@@ -293,14 +293,14 @@ class Participant:
 
     def _change(self, store: Store, strays: str | None) -> None:
         try:
-            manifest = _move.prepare(self._job, store, strays)
+            old = store, _move.prepare(self._job, store, strays), self._job.rank
             self._job.change()
         except (UsageError, TypeError, ValueError) as error:
             if not is_refusal(error):
                 raise
             self._refuse_change(store, error)
         else:
-            self._finish_change(store, manifest)
+            self._finish_change(old)
 
     def _refuse_change(self, store: Store, error: Exception) -> None:
         self._end_with(error)

@@ -67,8 +67,8 @@ class Signals:
         self._heard, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         undo.callback(os.close, self._heard)
         undo.callback(os.close, self._bell)
-        _core.set_crash_report("", [])
-        undo.callback(_core.set_crash_report, None, [])
+        _core.report_crashes(True)
+        undo.callback(_core.report_crashes, False)
         if not faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
             undo.callback(faulthandler.disable)

@@ -49,11 +49,18 @@ class Store:
     tallies: dict[str, Any] = field(default_factory=dict)
     paused_at: float = 0.0  # by the job's clock
 
-    def replicated(self) -> Store:
-        """Return what a newcomer can unpickle without the user's code."""
-        view = Store.__new__(Store)  # dataclasses.replace would lengthen every pause
-        view.__dict__ = self.__dict__ | {"fields": {}, "blocks": {}, "shares": {}, "tallies": {}}
-        return view
+    def replicated(self) -> dict[str, Any]:
+        """Return what a newcomer can unpickle without the user's code. Plain types are fastest."""
+        loops = {name: (it.next_step, it.finished, it.steps) for name, it in self.loops.items()}
+        own: dict[str, Any] = {"fields": {}, "blocks": {}, "shares": {}, "tallies": {}}
+        return self.__dict__ | own | {"loops": loops}
+
+    @classmethod
+    def from_replicated(cls, replicated: dict[str, Any]) -> Store:
+        store = cls.__new__(cls)
+        store.__dict__ = replicated
+        store.loops = {name: Loop(*loop) for name, loop in replicated["loops"].items()}
+        return store
 
     def at(self, loop: str) -> Store:
         """Return a view that would resume in that loop, which is running."""

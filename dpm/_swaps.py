@@ -15,6 +15,7 @@ from ._rows import Rows
 Holders = dict[tuple[int, CodeType, str], Any]
 
 _HANDLES = (Array, Rows)
+_CONTAINERS = (list, tuple, dict)
 _MOST_ITEMS = 64  # containers beyond this hold data, not handles
 
 
@@ -23,38 +24,37 @@ def call_function(fn: Any, *args: Any) -> Any:
     return fn(*args)
 
 
-def _places(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The variable itself, or what it holds directly."""
-    kind = type(value)
-    if kind in _HANDLES:
-        yield name, value
-    elif kind is list or kind is tuple:
-        for i, item in enumerate(value[:_MOST_ITEMS]):
-            if type(item) in _HANDLES:
-                yield f"{name}[{i}]", item
-    elif kind is dict:
-        for key, item in itertools.islice(value.items(), _MOST_ITEMS):
-            if type(item) in _HANDLES:
-                yield f"{name}[{key!r}]", item
-    elif kind.__dictoffset__ and not isinstance(value, (type, type(sys))):
-        for key, item in itertools.islice(getattr(value, "__dict__", {}).items(), _MOST_ITEMS):
-            if type(item) in _HANDLES:
-                yield f"{name}.{key}", item
+def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The handles that a container or an object holds directly."""
+    items: Iterator[tuple[Any, Any]]
+    if type(value) in (list, tuple):
+        form, items = "{}[{}]", iter(enumerate(value))
+    elif type(value) is dict:
+        form, items = "{}[{!r}]", iter(value.items())
+    elif isinstance(value, (type, type(sys))):
+        return
+    else:
+        form, items = "{}.{}", iter(getattr(value, "__dict__", {}).items())
+    for key, item in itertools.islice(items, _MOST_ITEMS):
+        if type(item) in _HANDLES:
+            yield form.format(name, key), item
 
 
 def find_holders(frame: FrameType | None) -> Holders:
     """Map the variables of the user's frames to the handles that they hold."""
-    frames = []
+    frames, holders = [], {}
     while frame is not None and frame.f_code is not call_function.__code__:
         frames.append(frame)
         frame = frame.f_back
-    return {
-        (depth, users.f_code, place): handle
-        for depth, users in enumerate(reversed(frames))
-        if not is_dpms(users)
-        for name, value in users.f_locals.items()
-        for place, handle in _places(name, value)
-    }
+    for depth, users in enumerate(reversed(frames)):
+        for name, value in () if is_dpms(users) else users.f_locals.items():
+            kind = type(value)
+            if kind in _HANDLES:
+                holders[depth, users.f_code, name] = value
+            elif kind in _CONTAINERS or (kind.__dictoffset__ and kind.__module__ != "dpm"):
+                for place, handle in _held(name, value):
+                    holders[depth, users.f_code, place] = handle
+    return holders
 
 
 def check(before: Holders) -> None:

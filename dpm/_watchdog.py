@@ -7,7 +7,6 @@ import linecache
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 import time
@@ -39,7 +38,6 @@ class Watchdog:
         self._job = job
         self._grace_seconds = _settings.grace_seconds()
         self._can_listen = _mpi.has_threads()
-        self._host = socket.gethostname()
         self._main = threading.get_ident()
         self._stopping = False
         self._signals = Signals(on_warning, self._report_termination)
@@ -67,15 +65,12 @@ class Watchdog:
 
     def meet(self, is_protected: bool) -> None:
         """Take note of a new world."""
-        job, others = self._job, []
-        own = self.rank = job.rank
-        for _, _, rank, host, pid in job.processes():
-            if host == self._host and rank not in (-1, own):
-                others.append((rank, pid))
-        # Without mpiexec, Open MPI 4 leaves the owner waiting when a spawned process dies.
-        self._spawned = others if _IS_SINGLETON else []
-        report = f"dpm: rank {job.rank} of {job.size} has crashed\n"
-        _core.set_crash_report(report, [] if is_protected else [pid for _, pid in others])
+        job = self._job
+        self.rank = job.rank
+        job.name_in_crashes(not is_protected)
+        if _IS_SINGLETON:  # Open MPI 4 leaves such an owner waiting when a spawned process dies
+            everyone = job.processes()
+            self._spawned = [(rank, pid) for id_, _, rank, _, pid in everyone if id_ and rank >= 0]
 
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]

@@ -360,6 +360,12 @@ int dpm_job_member(const dpm_job *job, int rank, dpm_member *member)
     return DPM_OK;
 }
 
+double dpm_job_now(dpm_job *job)
+{
+    return job->clock ? dpm_clock_now(job->clock)
+                      : dpm_model_time(&job->self.clock, dpm_read_source((dpm_source){0}));
+}
+
 dpm_clock *dpm_job_clock(dpm_job *job)
 {
     if (job && !job->clock)

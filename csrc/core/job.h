@@ -252,6 +252,9 @@ int dpm_require_rank(const dpm_job *job, int rank);
 int dpm_job_arrive(dpm_job **job);
 int dpm_job_enter(dpm_job *job, const char *problem);
 
+/* The time of dpm_job_clock, without the cost of listing its peers. */
+double dpm_job_now(dpm_job *job);
+
 /* The first half of dpm_job_close: wait for DPM_ENDED. The pool communicator then
  * holds every process, awake. */
 int dpm_job_end(dpm_job *job);

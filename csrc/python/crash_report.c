@@ -2,6 +2,8 @@
  * And gives some others a moment to say where they are, before the launcher kills them. */
 #include "module.h"
 
+#include "job.h"
+
 #include <signal.h>
 #include <stdio.h>
 #include <time.h>
@@ -30,29 +32,31 @@ static void on_crash(int number)
     raise(number);
 }
 
-PyObject *set_crash_report(PyObject *Py_UNUSED(module), PyObject *args)
+void describe_crashes(const dpm_job *job, bool tells_others)
 {
-    const char *text;
-    PyObject *pids;
-    if (!PyArg_ParseTuple(args, "zO!", &text, &PyList_Type, &pids))
-        return NULL;
     other_count = 0;
-    for (Py_ssize_t i = 0; i < Py_MIN(MOST_OTHERS, PyList_GET_SIZE(pids)); i++) {
-        long pid = PyLong_AsLong(PyList_GET_ITEM(pids, i));
-        if (pid < 1)
-            return PyErr_Format(PyExc_ValueError, "a pid must be a positive integer");
-        others[other_count++] = (pid_t)pid;
+    for (int rank = 0; tells_others && rank < job->size && other_count < MOST_OTHERS; rank++) {
+        const dpm_process *other = &job->processes[job->world[rank]];
+        if (other->site == job->self.site && rank != job->self.rank)
+            others[other_count++] = other->pid;
     }
-    snprintf(report, sizeof report, "%s", text ? text : "");
+    snprintf(report, sizeof report, "dpm: rank %d of %d has crashed\n", job->self.rank, job->size);
+}
+
+PyObject *report_crashes(PyObject *Py_UNUSED(module), PyObject *wish)
+{
+    bool is_wanted = PyObject_IsTrue(wish);
+    other_count = 0;
+    report[0] = '\0';
     struct sigaction action = {.sa_handler = on_crash, .sa_flags = SA_ONSTACK | SA_NODEFER};
-    for (int i = 0; i < SIGNAL_COUNT && is_installed != (text != NULL); i++) {
+    for (int i = 0; i < SIGNAL_COUNT && is_installed != is_wanted; i++) {
         struct sigaction current;
         sigaction(fatal_signals[i], NULL, &current);
-        if (text)
+        if (is_wanted)
             sigaction(fatal_signals[i], &action, &earlier[i]);
         else if (current.sa_handler == on_crash)
             sigaction(fatal_signals[i], &earlier[i], NULL);
     }
-    is_installed = text != NULL;
+    is_installed = is_wanted;
     Py_RETURN_NONE;
 }

@@ -202,6 +202,30 @@ static PyObject *job_clock(job_object *self, PyObject *Py_UNUSED(unused))
     return wrap_clock(PyType_GetModuleState(Py_TYPE(self)), dpm_job_clock(self->job));
 }
 
+static PyObject *now(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return is_usable(self) ? PyFloat_FromDouble(dpm_job_now(self->job)) : NULL;
+}
+
+static PyObject *name_in_crashes(job_object *self, PyObject *tells_others)
+{
+    if (!is_usable(self))
+        return NULL;
+    describe_crashes(self->job, PyObject_IsTrue(tells_others));
+    Py_RETURN_NONE;
+}
+
+static PyObject *place_of(job_object *self, PyObject *args)
+{
+    int rank, place = 0;
+    if (!PyArg_ParseTuple(args, "i", &rank) || !is_usable(self))
+        return NULL;
+    const dpm_transit *transit = &self->job->transit;
+    while (place < transit->size && transit->new_ranks[place] != rank)
+        place++;
+    return PyLong_FromLong(place);
+}
+
 static PyObject *processes(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
@@ -604,6 +628,7 @@ GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
 GETTER(awaited_size, PyLong_FromLong(self->job->plan.growth.size))
+GETTER(old_size, PyLong_FromLong(self->job->transit.old_size))
 GETTER(ticket, PyLong_FromLong(self->job->shared.ticket))
 GETTER(is_asker, PyBool_FromLong(self->job->self.id == dpm_world_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
@@ -614,10 +639,23 @@ GETTER(transit, PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm)))
 GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),        ATTRIBUTE(rank),          ATTRIBUTE(size),        ATTRIBUTE(id),
-    ATTRIBUTE(generation),   ATTRIBUTE(stall_seconds), ATTRIBUTE(inner),       ATTRIBUTE(transit),
-    ATTRIBUTE(pool),         ATTRIBUTE(has_joiners),   ATTRIBUTE(has_leavers), ATTRIBUTE(is_asker),
-    ATTRIBUTE(awaited_size), ATTRIBUTE(process_count), ATTRIBUTE(ticket),      {0},
+    ATTRIBUTE(state),
+    ATTRIBUTE(rank),
+    ATTRIBUTE(size),
+    ATTRIBUTE(id),
+    ATTRIBUTE(generation),
+    ATTRIBUTE(stall_seconds),
+    ATTRIBUTE(inner),
+    ATTRIBUTE(transit),
+    ATTRIBUTE(pool),
+    ATTRIBUTE(has_joiners),
+    ATTRIBUTE(has_leavers),
+    ATTRIBUTE(is_asker),
+    ATTRIBUTE(awaited_size),
+    ATTRIBUTE(process_count),
+    ATTRIBUTE(ticket),
+    ATTRIBUTE(old_size),
+    {0},
 };
 
 static PyMethodDef methods[] = {
@@ -633,6 +671,9 @@ static PyMethodDef methods[] = {
     {"close", FUNCTION(close_job), METH_NOARGS, NULL},
     {"take_comm", FUNCTION(take_comm), METH_NOARGS, NULL},
     {"clock", FUNCTION(job_clock), METH_NOARGS, NULL},
+    {"now", FUNCTION(now), METH_NOARGS, NULL},
+    {"name_in_crashes", FUNCTION(name_in_crashes), METH_O, NULL},
+    {"place_of", FUNCTION(place_of), METH_VARARGS, NULL},
     {"processes", FUNCTION(processes), METH_NOARGS, NULL},
     {"hosts", FUNCTION(hosts), METH_NOARGS, NULL},
     {"warning", FUNCTION(warning), METH_NOARGS, NULL},

@@ -271,7 +271,7 @@ static PyMethodDef functions[] = {
     {"has_fault_tolerance", has_fault_tolerance, METH_NOARGS, NULL},
     {"tolerates_faults", tolerates_faults, METH_NOARGS, NULL},
     {"survivors", survivors, METH_O, NULL},
-    {"set_crash_report", set_crash_report, METH_VARARGS, NULL},
+    {"report_crashes", report_crashes, METH_O, NULL},
     {"block", block, METH_VARARGS, NULL},
     {"drop_strays", drop_strays, METH_O, NULL},
     {"migrate", migrate, METH_VARARGS, NULL},

@@ -85,7 +85,8 @@ PyObject *decode(const char *text);
 PyObject *wrap_clock(module_state *state, dpm_clock *clock);
 PyObject *create_clock(PyObject *module, PyObject *args);
 PyObject *create_exchanger(PyObject *module, PyObject *args);
-PyObject *set_crash_report(PyObject *module, PyObject *args);
+PyObject *report_crashes(PyObject *module, PyObject *wish);
+void describe_crashes(const dpm_job *job, bool tells_others);
 PyObject *rollup(PyObject *module, PyObject *args);
 
 extern PyType_Spec job_spec, clock_spec, exchanger_spec;

@@ -91,6 +91,7 @@ def _read_block(path: Path, name: str, saved: dict[str, Any], size: int, rank: i
     spec = Spec(tuple(saved["shape"]), dtype, saved["axis"], saved["halo"], saved["periodic"])
     check_halo(name, spec, size)
     block = Block(spec, size, rank)
+    block.clear_ghosts()
     wanted = _overlaps(saved["parts"], block.start, block.stop)
     ghosts = _overlaps(saved["ghosts"], block.start - spec.halo, block.stop + spec.halo)
     for file, first, low, high in (*wanted, *(ghosts if block.stop > block.start else ())):

@@ -47,12 +47,10 @@ class Saver:
     def resume(self) -> None:
         entry, settings = self._entry, self._settings
         store = entry.store
-        store.paused_at = self._job.agree("resume()", 0, self._job.clock().now())
+        store.paused_at = self._job.agree("resume()", 0, self._job.now())
         store.next_save = store.paused_at + _INTERVAL_SECONDS
         if loaded := loading.load(self._job, store, settings.root, settings.identity):
-            store.record_change(
-                loaded.old_size, entry.size, self._job.clock().now(), loaded.bytes_read
-            )
+            store.record_change(loaded.old_size, entry.size, self._job.now(), loaded.bytes_read)
             self._resumed = loaded.path, store.names()
             entry.explain_mismatch = lambda text: loading.refuse(loaded.path, text)
 
@@ -77,7 +75,7 @@ class Saver:
         if flags & SAVE_AND_STOP or (store.owes_save and not flags & LEAVING):
             store.owes_save = False
             self._save(step, then_stop=bool(flags & SAVE_AND_STOP))
-        elif not self._settings.every and job.rank == 0 and job.clock().now() > store.next_save:
+        elif not self._settings.every and job.rank == 0 and job.now() > store.next_save:
             job.raise_flags(SAVE)
 
     def close(self, step: int, resumes: bool) -> None:
@@ -85,11 +83,11 @@ class Saver:
 
     def _save(self, step: int, then_stop: bool) -> None:
         job, store, settings = self._job, self._entry.store, self._settings
-        started = job.clock().now()
-        checked = _move.prepare_in_step(self._entry, "checkpoint")
+        started = job.now()
+        fields = _move.prepare_in_step(self._entry, "checkpoint")
         self._certify()
-        outcome = saving.save(job, store.at(self._loop), checked, settings.root, settings.identity)
-        now = job.clock().now()
+        outcome = saving.save(job, store.at(self._loop), fields, settings.root, settings.identity)
+        now = job.now()
         store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
         if isinstance(outcome, Path):

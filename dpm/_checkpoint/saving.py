@@ -91,7 +91,7 @@ def _describe(store: Store, shares: list[_Share], identity: Identity, now: float
 
 
 def save(
-    job: _core.Job, store: Store, checked: _move.Manifest, root: Path, identity: Identity
+    job: _core.Job, store: Store, fields: _move.Fields, root: Path, identity: Identity
 ) -> Path | OSError:
     """Return the new checkpoint, or on every member the error that prevented it. Collective."""
     comm, is_first = _mpi.wrap(job.inner), job.rank == 0
@@ -107,7 +107,7 @@ def save(
     def write_share() -> _Share:
         share, contents = _plan_share(store, job.rank, objects)
         if is_first:
-            values = {"state": checked.fields, "once": store.once}
+            values = {"state": fields, "once": store.once}
             contents["values.pickle"] = pickle.dumps(values, 5)
         share.files.update({name: files.write(draft / name, c) for name, c in contents.items()})
         return share
@@ -117,7 +117,7 @@ def save(
             for share in shares:
                 if isinstance(share, OSError):
                     raise share
-            files.write_manifest(draft, _describe(store, shares, identity, job.clock().now()))
+            files.write_manifest(draft, _describe(store, shares, identity, job.now()))
             return folder.commit(draft, store.damaged_checkpoints)
         except OSError:
             folder.discard(draft)

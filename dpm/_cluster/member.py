@@ -164,7 +164,7 @@ class Member(Participant):
                 self._line.allow_stop(None)
                 self._line.allow_stop(number)
             job.resume(ending.verdict is not None)
-            entry.limit_sizes()
+            entry.note_arrays()
             if not ending.verdict:
                 break
         return None
@@ -289,7 +289,7 @@ class Member(Participant):
             self._liaison.report_view()
         self._line.allow_stop(None)
         has_plans = self._job.resume(stopped)
-        entry.limit_sizes()
+        entry.note_arrays()
         agenda.command = Command(command.number, Resize(None)) if has_plans else None
         if has_plans:
             self._line.send()  # this member may be about to leave

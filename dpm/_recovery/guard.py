@@ -100,7 +100,7 @@ class Guard:
         Returns a store to be restored, and the size that this needs.
         """
         job = self._job
-        before, noticed_at = job.processes(), job.clock().now()
+        before, noticed_at = job.processes(), job.now()
         self._lifeline.tell(is_repairing=True)
         try:
             job.regroup()
@@ -128,6 +128,6 @@ class Guard:
         store.paused_at = paused_at
         if store.awaited_size:
             job.resize(store.awaited_size, False)
-        store.record_change(job.size, job.size, job.clock().now(), bytes_moved)
+        store.record_change(job.size, job.size, job.now(), bytes_moved)
         if job.rank == 0:
             self._lifeline.tell(restored=store.history[-1][0])
