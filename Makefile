@@ -1,6 +1,6 @@
 # scripts/with-env gets Open MPI if there is none, and installs dpm into .env/.
 RUN = scripts/with-env
-MPIEXEC = $(RUN) mpiexec --oversubscribe
+MPIEXEC = $(RUN) mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
 
 .PHONY: demo test matrix lint bench soak chaos clean
 
@@ -19,6 +19,7 @@ test:
 matrix:
 	DPM_MPI=conda $(MAKE) test
 	DPM_MPI=debian $(MAKE) test
+	DPM_MPI=mpich $(MAKE) test
 
 lint:
 	EXTRAS=lint $(RUN) scripts/lint
