@@ -14,6 +14,13 @@ static const double interrupt_seconds = 50e-3;
 enum { TESTS_PER_LOOK = 3 }; /* Open MPI's first test only sets progress going */
 enum { QUICK_LOOKS = 8 };    /* before the first reading of the clock */
 
+/* Open MPI's tests give up the core where processes outnumber cores. MPICH's never do. */
+#ifdef OPEN_MPI
+static const bool tests_yield = true;
+#else
+static const bool tests_yield = false;
+#endif
+
 static bool (*interrupt_check)(void);
 
 void dpm_set_interrupt_check(bool (*interrupted)(void))
@@ -71,8 +78,8 @@ int dpm_wait(const dpm_waiting *waiting)
                 nap = fmin(nap, waiting->deadline - now);
             if (dpm_bell_sleep(waiting->bell, nap))
                 alert_since = dpm_seconds();
-        } else if (waiting->bell) {
-            sched_yield(); /* whoever is to ring may be waiting for this core */
+        } else if (waiting->bell || !tests_yield) {
+            sched_yield(); /* whoever is awaited may be waiting for this core */
         }
     }
 }
