@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { DEPARTURES_KEPT = 256 };
@@ -16,6 +17,7 @@ static pthread_mutex_t departures_lock = PTHREAD_MUTEX_INITIALIZER;
 static int departures[DEPARTURES_KEPT], departure_count;
 static MPI_Group exited_launchers;
 static bool has_exited_launchers;
+static _Atomic int pending_spawns;
 
 int dpm_init(int *argc, char ***argv)
 {
@@ -80,6 +82,48 @@ int dpm_require_intracomm(MPI_Comm comm)
         return dpm_fail(DPM_ERR_USAGE, "some processes of this communicator exited when they left "
                                        "an earlier job; let them park (leavers=\"auto\") instead");
     return DPM_OK;
+}
+
+int dpm_open_port(char port[DPM_PORT_BYTES])
+{
+    /* Over UCX, MPICH's names outgrow its MPI_MAX_PORT_NAME. It takes a hint of more room. */
+    char room[16];
+    MPI_Info info;
+    snprintf(room, sizeof room, "%d", DPM_PORT_BYTES);
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "port_name_size", room);
+    int status = DPM_MPI(MPI_Open_port(info, port));
+    MPI_Info_free(&info);
+    return status;
+}
+
+int dpm_require_no_pending_spawn(void)
+{
+#ifndef OPEN_MPI
+    if (pending_spawns > 0)
+        return dpm_fail(DPM_ERR_SPAWN,
+                        "cannot spawn again: MPICH is still waiting for an earlier process that "
+                        "never initialised MPI, and makes one spawn at a time");
+#endif
+    return DPM_OK;
+}
+
+int dpm_comm_spawn(const char *program, char **arguments, int count, MPI_Info info, MPI_Comm comm,
+                   MPI_Comm *children)
+{
+    sigset_t blocked, before;
+    sigemptyset(&blocked);
+#ifndef OPEN_MPI
+    /* The mpiexec that a singleton forks here would answer Ctrl-C by killing it. */
+    sigaddset(&blocked, SIGINT);
+#endif
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    pending_spawns++;
+    int status = DPM_MPI(
+        MPI_Comm_spawn(program, arguments, count, info, 0, comm, children, MPI_ERRCODES_IGNORE));
+    pending_spawns--;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return status;
 }
 
 bool dpm_has_threads(void)

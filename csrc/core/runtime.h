@@ -9,6 +9,7 @@
 
 /* Choose defaults through the environment. Has effect only before MPI_Init. */
 void dpm_configure(void);
+void dpm_configure_mpich(void); /* its part for that library */
 
 /* The file of the loaded MPI library, or "". */
 const char *dpm_mpi_path(void);
@@ -21,6 +22,21 @@ int dpm_require_intracomm(MPI_Comm comm);
 
 /* DPM_ERR_SPAWN if MPI started with settings under which a spawn may crash. */
 int dpm_require_spawn_settings(void);
+
+/* Replace arguments for /bin/sh, from dpm_copy_command, with ones to the same effect that
+ * the launcher delivers intact. */
+int dpm_protect_shell_arguments(char ***arguments);
+
+/* Open a port for MPI_Comm_accept. Its name may be longer than MPI_MAX_PORT_NAME. */
+enum { DPM_PORT_BYTES = MPI_MAX_PORT_NAME > 4096 ? MPI_MAX_PORT_NAME : 4096 };
+int dpm_open_port(char port[DPM_PORT_BYTES]);
+
+/* DPM_ERR_SPAWN if an abandoned spawn would block the next. */
+int dpm_require_no_pending_spawn(void);
+
+/* MPI_Comm_spawn, with rank 0 as the root. */
+int dpm_comm_spawn(const char *program, char **arguments, int count, MPI_Info info, MPI_Comm comm,
+                   MPI_Comm *children);
 
 bool dpm_has_threads(void);
 

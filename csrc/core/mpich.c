@@ -1,0 +1,113 @@
+/* What MPICH and its launcher, Hydra, need. */
+#include "error.h"
+#include "runtime.h"
+#include "spawn.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+/* Whether the first mpiexec on the path is this file. */
+static bool is_first_launcher(const char *path, const struct stat *own)
+{
+    char program[PATH_MAX];
+    struct stat found;
+    for (size_t length = 0; *path; path += length + (path[length] == ':')) {
+        length = strcspn(path, ":");
+        snprintf(program, sizeof program, "%.*s/mpiexec", (int)length, path);
+        if (stat(program, &found) == 0)
+            return found.st_dev == own->st_dev && found.st_ino == own->st_ino;
+    }
+    return false;
+}
+
+/* At its first spawn a singleton runs the first mpiexec on PATH, and waits for ever if that
+ * is missing or another MPI's. */
+static void put_launcher_on_path(void)
+{
+    char folder[PATH_MAX], program[PATH_MAX + 16], *path = NULL;
+    struct stat own;
+    snprintf(folder, sizeof folder, "%s", dpm_mpi_path());
+    char *slash = strrchr(folder, '/');
+    if (!slash)
+        return;
+    *slash = '\0';
+    snprintf(program, sizeof program, "%s/../bin/mpiexec", folder);
+    const char *old = getenv("PATH");
+    old = old ? old : "/usr/bin:/bin";
+    if (stat(program, &own) == 0 && !is_first_launcher(old, &own) &&
+        asprintf(&path, "%s/../bin:%s", folder, old) >= 0) {
+        setenv("PATH", path, 1);
+        free(path);
+    }
+}
+
+void dpm_configure_mpich(void)
+{
+    static bool configured;
+    if (configured)
+        return;
+    configured = true;
+    /* MPICH does not notice when processes outnumber the cores, and spins through their turns. */
+    setenv("MPIR_CVAR_POLLS_BEFORE_YIELD", "1", 0);
+    if (!getenv("PMI_RANK") && !getenv("PMI_PORT") && !getenv("PMIX_RANK"))
+        put_launcher_on_path();
+}
+
+#ifndef OPEN_MPI
+
+enum { LONGEST_COMMAND = 60000 }; /* Hydra ends the job at a request of 64 KiB */
+
+/* Sets $n to a newline and $b to a backslash, whether or not the pair arrives halved. */
+static const char prelude[] = "n=${IFS#??}; b='\\\\'; b=${b%\"${b#?}\"}; exec /bin/sh";
+
+static char *append_quoted(char *end, const char *word)
+{
+    end = stpcpy(end, " '");
+    for (; *word; word++) {
+        if (*word == '\n')
+            end = stpcpy(end, "'\"$n\"'");
+        else if (*word == '\\')
+            end = stpcpy(end, "'\"$b\"'");
+        else if (*word == '\'')
+            end = stpcpy(end, "'\"'\"'");
+        else
+            *end++ = *word;
+    }
+    return stpcpy(end, "'");
+}
+
+/* Hydra cuts a spawn's argument at a newline, drops its backslashes, and crashes on an
+ * empty one. So all travel in one line without any of those, which a shell takes apart. */
+int dpm_protect_shell_arguments(char ***arguments)
+{
+    size_t room = sizeof prelude;
+    for (char **word = *arguments; *word; word++)
+        room += strlen(" ''") + strlen("'\"$n\"'") * strlen(*word);
+    char *line = malloc(room);
+    if (!line)
+        return dpm_no_memory();
+    char *end = stpcpy(line, prelude);
+    for (char **word = *arguments; *word; word++)
+        end = append_quoted(end, *word);
+    long length = end - line;
+    free((void *)*arguments);
+    *arguments = dpm_copy_command((const char *[]){"-c", line, NULL});
+    free(line);
+    if (length > LONGEST_COMMAND)
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn a command of %ld bytes: MPICH takes %d",
+                        length, LONGEST_COMMAND);
+    return *arguments ? DPM_OK : dpm_no_memory();
+}
+
+#else
+
+int dpm_protect_shell_arguments(char ***arguments)
+{
+    (void)arguments;
+    return DPM_OK;
+}
+
+#endif
