@@ -18,9 +18,12 @@ except ImportError as error:
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
+from . import _mpi
 from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 
 _core.configure()
+_mpi.offer_library()
+_loading.flush_each_line()
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.

@@ -12,7 +12,7 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _core, _launch
+from . import _core, _launch, _mpi
 from ._errors import Error
 
 _DEADLINE_SECONDS = 40
@@ -47,7 +47,8 @@ _CHECKS = [
         "return world.comm.allreduce(1) == 2",
         "",
         "dpm, mpi4py and mpiexec must belong to one MPI. Reinstall dpm with MPICC set to its "
-        "mpicc, or set DPM_MPIEXEC to its mpiexec. Look for OMPI_MCA_ settings that do not apply.",
+        "mpicc, or set DPM_MPIEXEC to its mpiexec. Look for "
+        f"{'OMPI_MCA_' if _mpi.is_for_open_mpi() else 'MPIR_CVAR_'} settings that do not apply.",
     ),
     _Check(
         "spawn",
@@ -66,7 +67,7 @@ _CHECKS = [
         return everyone == [0, 1, 2, 3] and np.array_equal(u.gather(), np.arange(1 << 18))
         """,
         "schedule={1: 3, 2: 4}",
-        "Spawned processes talk by TCP. Leave tcp in OMPI_MCA_btl, and give it an interface "
+        "Open MPI's spawns talk by TCP. Leave tcp in OMPI_MCA_btl, and give it an interface "
         "that works, as with OMPI_MCA_btl_tcp_if_include=lo.",
         "spawn",
     ),
@@ -99,6 +100,12 @@ _CHECKS = [
     ),
 ]
 _OPTIONAL = "fault tolerance"
+
+
+def _is_known_lack(check: _Check) -> bool:
+    if check.title == "early exit":
+        return not _mpi.is_for_open_mpi()
+    return check.title == _OPTIONAL and not _core.has_fault_tolerance()
 
 
 def _try(check: _Check, folder: str) -> str | None:
@@ -142,13 +149,13 @@ def _versions() -> dict[str, str]:
         "Python": f"{platform.python_version()}, {sys.executable}",
         "mpi4py": version("mpi4py"),
         "NumPy": version("numpy"),
-        "MPI": f"{mpi.splitlines()[0].partition(',')[0]}, {path}",
+        "MPI": f"{_mpi.name_in(mpi)}, {path}",
         "launcher": launcher,
     }
 
 
 def examine() -> int:
-    """Print the findings. Return 1 unless all works but, perhaps, fault tolerance."""
+    """Print the findings. Return 1 unless all works but fault tolerance and known lacks."""
     width = max(len(check.title) for check in _CHECKS) + 2
     for name, text in _versions().items():
         print(f"{name:{width}}{text}")
@@ -162,9 +169,12 @@ def examine() -> int:
                 print(f"not tried: it needs {check.needs}")
             elif problem := _try(check, folder):
                 failed.add(check.title)
-                is_expected = check.title == _OPTIONAL and not _core.has_fault_tolerance()
-                print("no" if is_expected else f"FAILS\n{textwrap.indent(problem, '    | ')}")
+                print(
+                    "no"
+                    if _is_known_lack(check)
+                    else f"FAILS\n{textwrap.indent(problem, '    | ')}"
+                )
                 print(textwrap.indent(textwrap.fill(check.remedy, 90), "    "))
             else:
                 print("works")
-    return int(bool(failed - {_OPTIONAL}))
+    return int(bool(failed - {_OPTIONAL} - {c.title for c in _CHECKS if _is_known_lack(c)}))

@@ -1,7 +1,9 @@
-"""What must be decided before the MPI library is loaded."""
+"""What is decided from the environment alone, before the MPI library is loaded."""
 
 import contextlib
+import io
 import os
+import sys
 from collections.abc import Iterator
 
 _HOOKS = "UCX_MEM_MMAP_HOOK_MODE"
@@ -10,6 +12,17 @@ _HOOKS = "UCX_MEM_MMAP_HOOK_MODE"
 def is_singleton() -> bool:
     """Whether this process was started without a launcher."""
     return "PMIX_RANK" not in os.environ and "PMI_RANK" not in os.environ
+
+
+def is_under_hydra() -> bool:
+    """Whether MPICH's launcher started this process."""
+    return "HYDI_CONTROL_FD" in os.environ
+
+
+def flush_each_line() -> None:
+    """Hydra gives a rank a pipe, where Python would hold output back, and lose it at an abort."""
+    if is_under_hydra() and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
 
 
 def _will_use_ob1() -> bool:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _core
@@ -16,37 +20,76 @@ if TYPE_CHECKING:
 _REINSTALL = "Rebuild dpm with MPICC=/path/to/that/mpicc pip install --force-reinstall --no-deps ."
 
 
-def _first_part(version: str) -> str:
-    return version.partition("\n")[0].partition(",")[0].strip("\0 ")
+def name_in(version: str) -> str:
+    return " ".join(version.partition("\n")[0].partition(",")[0].strip("\0").split())
+
+
+def is_for_open_mpi() -> bool:
+    """Whether dpm was built for Open MPI. It takes any other for MPICH or one of its kin."""
+    return bool(_core.library()[2])
+
+
+def offer_library() -> None:
+    """Have mpi4py choose dpm's MPICH.
+
+    Its wheels look among the global symbols and then for libmpi.so, which may be Open MPI's.
+    """
+    if not is_for_open_mpi():
+        ctypes.CDLL(_core.library()[0], os.RTLD_GLOBAL | os.RTLD_NOLOAD)
 
 
 def is_builds_library() -> bool:
     """Whether this process has the MPI of the build. Open MPI 4 and 5 share one file name."""
     _, version, major = _core.library()
-    return not major or version.startswith(f"Open MPI v{major}.")
+    if not major:
+        return not version.startswith("Open MPI")
+    return version.startswith(f"Open MPI v{major}.")
 
 
 def check_build() -> None:
     path, version, major = _core.library()
     if not is_builds_library():
+        build = f"Open MPI {major}" if major else "MPICH"
         raise ImportError(
-            f"dpm was built for Open MPI {major}, but this process has loaded "
-            f"{_first_part(version)} from {path}. Put `import dpm` above any import of mpi4py, "
+            f"dpm was built for {build}, but this process has loaded "
+            f"{name_in(version)} from {path}. Put `import dpm` above any import of mpi4py, "
             f"so that both use dpm's MPI. Or, to use the other: {_REINSTALL}"
         )
+
+
+def owns_handler(address: int) -> bool:
+    """Whether a signal handler is MPICH's own.
+
+    MPI_Init puts one on SIGUSR1, for news of deaths that Hydra by default never sends.
+    """
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+    if is_for_open_mpi() or not ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found):
+        return False
+    return bool(found[0] == os.fsencode(_core.library()[0]))
+
+
+@contextlib.contextmanager
+def _keeping_sigusr1() -> Iterator[None]:
+    """Keep a handler of the program's from being hidden behind MPICH's."""
+    sigaction, action = ctypes.CDLL(None).sigaction, (ctypes.c_void_p * 32)()
+    sigaction(signal.SIGUSR1, None, action)
+    yield
+    if action[0] and not is_for_open_mpi():
+        sigaction(signal.SIGUSR1, action, None)
 
 
 @functools.cache
 def load() -> Any:
     """Return ``mpi4py.MPI``, initialised, and using the same library as dpm."""
     check_build()
-    from mpi4py import MPI
+    with _keeping_sigusr1():
+        from mpi4py import MPI
 
     path, version, _ = _core.library()
-    if _first_part(version) != _first_part(MPI.Get_library_version()):
+    if name_in(version) != name_in(MPI.Get_library_version()):
         raise ImportError(
-            f"dpm uses {_first_part(version)} from {path}, but mpi4py uses "
-            f"{_first_part(MPI.Get_library_version())}. {_REINSTALL}"
+            f"dpm uses {name_in(version)} from {path}, but mpi4py uses "
+            f"{name_in(MPI.Get_library_version())}. {_REINSTALL}"
         )
     return MPI
 
@@ -88,6 +131,14 @@ def abort(status: int) -> None:
     if has_threads():
         load().COMM_WORLD.Abort(status)
     os._exit(status)
+
+
+def exit_finalised() -> None:
+    """Exit with 0 from any thread, after MPI_Finalize."""
+    if not is_for_open_mpi():
+        # MPICH takes leave of its launcher in an exit handler. Without that, Hydra kills the job.
+        ctypes.CDLL(None).exit(0)
+    os._exit(0)
 
 
 def large(handle: int) -> Intracomm:

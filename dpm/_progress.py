@@ -3,8 +3,10 @@
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
+from . import _loading
 from ._history import Change, describe
 
 
@@ -12,13 +14,17 @@ def is_visible() -> bool:
     """Whether a terminal or a notebook shows this process's standard error."""
     if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
         return True
-    # Open MPI gives each rank a pipe, and copies from it to the launcher's own.
+    # The launcher gives each rank a pipe, and copies from it to its own standard error.
+    is_hydras = _loading.is_under_hydra()
     try:
-        launchers = os.readlink(f"/proc/{os.getppid()}/fd/2")
+        launcher = os.getppid()
+        if is_hydras:  # whose proxy is in between
+            launcher = int(Path(f"/proc/{launcher}/stat").read_text().rpartition(")")[2].split()[1])
+        launchers = os.readlink(f"/proc/{launcher}/fd/2")
         is_piped = os.readlink("/proc/self/fd/2").startswith("pipe:")
     except OSError:
         return False
-    launched = "OMPI_COMM_WORLD_SIZE" in os.environ
+    launched = is_hydras or "OMPI_COMM_WORLD_SIZE" in os.environ
     return launched and is_piped and launchers.startswith(("/dev/pts/", "/dev/tty"))
 
 
