@@ -73,23 +73,29 @@ static void make_key(void)
 }
 
 /* With no private communicator yet, only a collective can tell the root who has come
- * without touching the caller's messages. Open MPI's MPI_Igather sends straight to
- * the root, whose buffer therefore fills rank by rank. */
+ * without touching the caller's messages. MPI_Igatherv sends straight to the root, whose
+ * buffer therefore fills rank by rank. MPICH's MPI_Igather goes up a tree. */
 struct dpm_opening {
     MPI_Request requests[2];
     MPI_Comm copy;
-    char here, roll[];
+    char here, *roll;
+    int layout[]; /* the counts and the displacements, and after them the roll */
 };
 
 static int start_opening(MPI_Comm comm, int root, dpm_channel *channel)
 {
-    struct dpm_opening *opening = calloc(1, sizeof *opening + (size_t)channel->size);
+    size_t size = (size_t)channel->size;
+    struct dpm_opening *opening = calloc(1, sizeof *opening + size * (2 * sizeof(int) + 1));
     if (!opening)
         return dpm_no_memory();
     channel->opening = opening;
     opening->here = 1;
-    DPM_TRY(DPM_MPI(MPI_Igather(&opening->here, 1, MPI_CHAR, opening->roll, 1, MPI_CHAR, root, comm,
-                                &opening->requests[0])));
+    int *counts = opening->layout, *places = counts + size;
+    opening->roll = (char *)(places + size);
+    for (int rank = 0; rank < channel->size; rank++)
+        counts[rank] = 1, places[rank] = rank;
+    DPM_TRY(DPM_MPI(MPI_Igatherv(&opening->here, 1, MPI_CHAR, opening->roll, counts, places,
+                                 MPI_CHAR, root, comm, &opening->requests[0])));
     return DPM_MPI(MPI_Comm_idup(comm, &opening->copy, &opening->requests[1]));
 }
 
