@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 from mixture import answer
-from support import DPM, all_gone, processes_with
+from support import DPM, all_gone, processes_with, without_banner
 
 STEPS, DEADLINE_SECONDS = 400, 90
 SCRIPT = """
@@ -74,7 +74,9 @@ def run_once(rng, folder, latest=4.5):
         raise AssertionError(f"a hang, with {options}:\n{job.communicate()[1]}") from None
     report = f"{options}, killed after {delay:.2f} s, status {job.returncode}:\n{err}"
     assert job.returncode == 0, report
-    assert set(out.splitlines()) == {answer(STEPS)}, f"a wrong answer, with {report}\n{out}"
+    assert set(without_banner(out).splitlines()) == {answer(STEPS)}, (
+        f"a wrong answer, with {report}\n{out}"
+    )
     assert all_gone(processes_with("environ", mark), within=0), f"processes are left: {report}"
     if relaunches := [line for line in err.splitlines() if "launching again" in line]:
         return "relaunched", relaunches[0]

@@ -3,12 +3,39 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import time
 from pathlib import Path
 
+from dpm import _core
+
 ROOT = Path(__file__).resolve().parent.parent
 DPM = [sys.executable, "-m", "dpm"]
+IS_MPICH = not _core.library()[2]
+EXITS_EARLY = not IS_MPICH  # otherwise every leaver parks until the job ends
+
+
+def needs(has_it, ability):
+    import pytest
+
+    return pytest.mark.skipif(not has_it, reason=f"this MPI lacks {ability}")
+
+
+def needs_early_exit(test):
+    return needs(EXITS_EARLY, "the early exit of one process")(test)
+
+
+def needs_spawns_after_a_lost_one(test):
+    return needs(not IS_MPICH, "a spawn after one that never reached MPI_Init")(test)
+
+
+def needs_open_mpis_settings(test):
+    return needs(not IS_MPICH, "Open MPI's MCA settings")(test)
+
+
+def only_on_mpich(test):
+    return needs(IS_MPICH, "this trap of MPICH's")(test)
 
 
 def is_alive(pid):
@@ -23,6 +50,18 @@ def all_gone(pids, within=10):
     while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.01)
     return not any(map(is_alive, pids))
+
+
+def have_left(pids):
+    """Whether spawned leavers have exited or, where they cannot, are still there."""
+    return all_gone(pids) if EXITS_EARLY else all(map(is_alive, pids))
+
+
+def without_banner(output):
+    """Hydra reports a process's death on standard output."""
+    banner = r"\n=+\n=   BAD TERMINATION .*\n(=   .*\n)+=+\n"
+    advice = r"YOUR APPLICATION TERMINATED .*\nThis typically .*\nPlease see the FAQ .*\n"
+    return re.sub(f"{banner}|{advice}", "", output)
 
 
 def wait_for(condition, within=30):
@@ -43,17 +82,32 @@ def processes_with(part, text):
     return found
 
 
+def children_of(parents):
+    return {pid for parent in parents for pid in processes_with("status", f"PPid:\t{parent}\n")}
+
+
 def descendants_of_launcher(running):
     """A spawned program is the child of a shell, which is the launcher's."""
-    shells = processes_with("status", f"PPid:\t{os.getppid()}\n")
-    programs = {pid for shell in shells for pid in processes_with("status", f"PPid:\t{shell}\n")}
-    return programs & set(processes_with("cmdline", running))
+    if IS_MPICH:  # which has a proxy in between, for each launch and spawn
+        launcher = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[1]
+        parents = children_of([launcher])
+    else:
+        parents = [os.getppid()]
+    return children_of(children_of(parents)) & set(processes_with("cmdline", running))
 
 
 def count_communicators():
     """Open MPI numbers communicators densely, and a free number is an invalid one."""
     from mpi4py import MPI
 
+    if IS_MPICH:  # which has a fixed stock of contexts, so count those that are left
+        copies = []
+        with contextlib.suppress(MPI.Exception):
+            while True:
+                copies.append(MPI.COMM_SELF.Dup())
+        for copy in copies:
+            copy.Free()
+        return -len(copies)
     count = 0
     for number in range(256):
         with contextlib.suppress(MPI.Exception):

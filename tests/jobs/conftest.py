@@ -12,7 +12,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from support import DPM, ROOT, all_gone, processes_with
+from support import DPM, IS_MPICH, ROOT, all_gone, processes_with
 
 MPICC = os.environ.get("MPICC", "mpicc")
 MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
@@ -29,7 +29,10 @@ def can_isolate():
 
 def users_environment():
     """No MPI settings and no activated environment."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("OMPI_", "PRTE_", "PMIX_"))}
+    settings = ("OMPI_", "PRTE_", "PMIX_", "MPIR_CVAR_")
+    if can_isolate():  # otherwise scripts/with-env keeps MPICH on loopback with these
+        settings += ("HYDRA_", "UCX_", "FI_")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(settings)}
     kept.pop("PYTHONUNBUFFERED", None)  # or the ranks' lines could mix
     kept["PATH"] = "/usr/sbin:/usr/bin:/sbin:/bin"
     kept["PYTHONPATH"] = str(ROOT / "tests")
@@ -63,7 +66,7 @@ class Launcher:
             str(n),
             *["--oversubscribe"] * (n != 1 or ":" in words),
         ]
-        launch = [shutil.which(MPIEXEC), *flags] if n else []
+        launch = [shutil.which(MPIEXEC), *(["-n", str(n)] if IS_MPICH else flags)] if n else []
         return [*ISOLATE * can_isolate(), *launch, *map(str, words)]
 
     def environment(self, extra=None):
@@ -168,6 +171,9 @@ def run_c(launcher, compile_c):
         # Open MPI itself frees little at exit.
         # PMIx's shared store needs an address that AddressSanitizer may have taken.
         env = {"ASAN_OPTIONS": "detect_leaks=0", "PMIX_MCA_gds": "hash"}
+        if IS_MPICH:  # whose MPI_Init reads past the end of a UCX address
+            known = launcher.write("interceptor_via_fun:MPIDI_UCX_comm_addr_exchange\n", "known")
+            env["ASAN_OPTIONS"] += f":suppressions={known}"
         return launcher.run([compile_c(source), *args], env=env, **options)
 
     return run

@@ -103,8 +103,14 @@ def test_a_schedulers_warning_saves_and_stops(launcher, number, how):
 
 def test_sigterm_ends_a_job_that_cannot_reach_a_step(launcher):
     source = """
-        import dpm
-        dpm.run(lambda world: print("stuck", flush=True) or world.comm.recv(), checkpoint="saved")
+        import threading, dpm
+
+        def fn(world):
+            # A signal that came before the call would be handled, and wait for a step.
+            threading.Timer(0.5, print, ["stuck"], {"flush": True}).start()
+            world.comm.recv()
+
+        dpm.run(fn, checkpoint="saved")
     """
     job = launcher.start([sys.executable, launcher.write(source)], env={"DPM_GRACE": "0.5"})
     assert job.stdout.readline() == "stuck\n"

@@ -10,7 +10,7 @@ import time
 
 import dpm
 import pytest
-from support import all_gone, wait_for
+from support import IS_MPICH, all_gone, have_left, wait_for
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_spawned_members_catch_up_and_exit_and_the_shell_resizes_too(cluster, he
     ] == pids
     cluster.execute("leaked = world.comm.Dup(), world.comm.Create_cart([3])")
     cluster.resize(1)
-    assert all_gone(pids[2:]) and cluster["u.counts"] == [[9]]
+    assert have_left(pids[2:]) and cluster["u.counts"] == [[9]]
 
 
 def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypatch):
@@ -52,6 +52,11 @@ def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypa
         flag.write_text("os._exit(3)")
         with pytest.raises(dpm.SpawnError, match=f"{sys.executable}' exited with status 3"):
             cluster.resize(2)
+        if IS_MPICH:  # which is still waiting for that process
+            with pytest.raises(dpm.SpawnError, match="cannot spawn again"):
+                cluster.resize(2)
+            assert cluster["kept"] == [1]
+            return
         flag.write_text("open('asleep', 'w'); time.sleep(100)")
         resizing = threads.submit(cluster.resize, 2)
         wait_for((here.folder / "asleep").exists)

@@ -1,10 +1,12 @@
 """Who exits, when, and with which status."""
 
 import pytest
+from support import needs_early_exit, only_on_mpich
 
 GRACE = {"DPM_GRACE": "1"}
 
 
+@needs_early_exit
 def test_leavers_exit_ends_launch_processes_too(launcher):
     script = """
         import dpm
@@ -28,6 +30,23 @@ def test_leavers_exit_ends_launch_processes_too(launcher):
     assert out.count("after") == out.count("exited when they left an earlier job") == 2
 
 
+@only_on_mpich
+@pytest.mark.parametrize(("leavers", "warnings"), [("exit", 2), ("auto", 0)])
+def test_without_early_exit_leavers_park_and_come_back(launcher, leavers, warnings):
+    script = f"""
+        import dpm
+
+        def fn(world):
+            list(world.steps(3))
+            return [member.id for member in world.members]
+
+        print(dpm.run(fn, size=3, leavers={leavers!r}, schedule={{1: 1, 2: 3}}) or "", end="")
+    """
+    done = launcher.python(script)
+    assert done.stdout == "[0, 1, 2]"
+    assert done.stderr.count("parks instead of exiting: this MPI cannot") == warnings
+
+
 def test_a_process_that_cannot_exit_safely_parks_with_a_warning(launcher):
     script = """
         import dpm
@@ -45,13 +64,13 @@ def test_a_process_that_cannot_exit_safely_parks_with_a_warning(launcher):
 def test_leaked_communicators_do_not_hold_a_leaver(launcher):
     script = """
         import dpm
-        from support import all_gone
+        from support import have_left
 
         def fn(world):
             leaked = world.comm.Dup(), world.comm.Create_cart([world.size])
             s = world.state(pids=[member.pid for member in world.members])
             list(world.steps(2))
-            return all_gone(s.pids[2:])
+            return have_left(s.pids[2:])
 
         print(dpm.run(fn, size=4, schedule={1: 2}) or "")
     """

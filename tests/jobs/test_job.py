@@ -2,6 +2,7 @@
 
 WORKER = """
     import sys, time, dpm
+    from support import EXITS_EARLY
 
     with dpm.Job() as job:
         me = job.members[job.comm.rank].name
@@ -15,7 +16,7 @@ WORKER = """
             else:
                 job.poll()
                 time.sleep(0.001)
-        assert not job.poll()
+        assert not (EXITS_EARLY and job.poll())  # one that parks sees later changes
 """
 
 
@@ -23,7 +24,7 @@ def test_members_evict_and_leave_by_themselves(launcher):
     launcher.write(WORKER, "worker.py")
     script = """
         import sys, time, dpm
-        from support import all_gone
+        from support import have_left
 
         with dpm.Job() as job:
             first = job.comm
@@ -37,7 +38,7 @@ def test_members_evict_and_leave_by_themselves(launcher):
                     break
                 while not job.poll():
                     time.sleep(0.001)
-            print(all_gone(pids))
+            print(have_left(pids))
     """
     assert launcher.python(script, n=1).stdout.splitlines() == [
         "member-0 victim quitter evictor",
@@ -51,7 +52,7 @@ def test_members_evict_and_leave_by_themselves(launcher):
 def test_requests_in_flight_survive_a_change_of_the_pool(launcher):
     script = """
         import sys, time, dpm
-        from support import all_gone
+        from support import have_left
 
         with dpm.Job() as job:
             if job.comm.rank > 0:
@@ -63,7 +64,7 @@ def test_requests_in_flight_survive_a_change_of_the_pool(launcher):
                 sizes = []
                 while job.comm.size > 1:
                     sizes += [job.comm.size] if job.poll() else []
-                print(sizes, all_gone(pids))
+                print(sizes, have_left(pids))
     """
     assert launcher.python(script).stdout == "[5, 4, 3, 2, 1] True\n"
 

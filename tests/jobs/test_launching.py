@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from support import needs_open_mpis_settings
 
 SURROUNDINGS = """
     import dataclasses, os, sys
@@ -91,6 +92,7 @@ MPI4PY_FIRST = """
 """
 
 
+@needs_open_mpis_settings
 def test_mpi4py_imported_first_says_what_to_change(launcher):
     if not launcher.is_isolated:
         pytest.skip("without a network namespace, MPI's default settings would leave loopback")
@@ -103,6 +105,7 @@ def test_mpi4py_imported_first_works_with_the_setting_that_the_error_names(launc
     assert launcher.python(MPI4PY_FIRST, env=env).stdout.split() == ["3"]
 
 
+@needs_open_mpis_settings
 def test_the_users_settings_win(launcher):
     launcher.write("btl_tcp_if_exclude = none\n", "home/.openmpi/mca-params.conf")
     script = """
@@ -124,6 +127,8 @@ def test_without_thread_support(launcher):
             world.resize(3, wait=False)
             for _ in world.steps():
                 if world.size == 3:
+                    for _ in range(20):  # MPICH changes its method after a few
+                        world.comm.Barrier()
                     return world.comm.allreduce(1)
 
         print(dpm.run(fn) or "")

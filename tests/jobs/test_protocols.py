@@ -29,7 +29,8 @@ def test_the_handshake_with_a_peer_that_shares_no_code(launcher):
     peer = [":", "-n", "1", launcher.compile(ROOT / "tests/c/foreign_peer.c"), "1"]
     ours = [":", "-n", "1", sys.executable, launcher.write(OURS)]
     words = [*peer[3:], FOREIGN, "theirs", LONG, *ours, "ours", LONG, FOREIGN, "é", *ours, *peer]
-    done = launcher.run([*words, *peer, "é"], n=1)
+    # MPICH's shared-memory collectives hang among programs that differ in their thread level.
+    done = launcher.run([*words, *peer, "é"], n=1, env={"MPIR_CVAR_DEVICE_COLLECTIVES": "none"})
     # The foreign ranks' sizes are summed by position: FOREIGN and é are both first.
     assert done.stdout == "[1, 2, 2, 2] [4, 1, 2]\n"
 

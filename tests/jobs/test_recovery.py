@@ -1,4 +1,4 @@
-"""dpm run --recover. On Open MPI 4 every death leads to a relaunch."""
+"""dpm run --recover. On Open MPI 4 and MPICH every death leads to a relaunch."""
 
 import random
 
@@ -9,7 +9,7 @@ from dpm._recovery.snapshots import choose_partners
 from hypothesis import given
 from hypothesis import strategies as st
 from mixture import answer
-from support import DPM
+from support import DPM, without_banner
 
 IN_PLACE = _core.has_fault_tolerance()
 STEPS = 12
@@ -50,7 +50,7 @@ SCRIPT = """
 def recover(launcher, n, deaths, status=0, **options):
     words = [*DPM, "run", "--recover", "-n", n, launcher.write(SCRIPT), deaths, options]
     done = launcher.run(words, n=None, status=status)
-    assert done.stdout == (answer(STEPS) + "\n") * (status == 0), done.stderr
+    assert without_banner(done.stdout) == (answer(STEPS) + "\n") * (status == 0), done.stderr
     return done.stderr
 
 

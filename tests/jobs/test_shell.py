@@ -16,7 +16,7 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 import pytest
-from support import DPM, all_gone, wait_for
+from support import DPM, EXITS_EARLY, IS_MPICH, all_gone, wait_for
 
 # Heat spreads for 300 steps after each resize that the test is to make, however late that comes.
 SOLVER = """
@@ -64,11 +64,12 @@ def test_dpm_resize_takes_a_script_up_and_down_with_the_same_answer(launcher):
     assert "4 -> 1 members" in launcher.dpm("resize", "heat", 1)
 
     status = status_of(launcher, "heat")
-    assert [(m["rank"], m["state"]) for m in status["members"]] == [(0, "active"), (None, "parked")]
+    parked = [(None, "parked")] * (1 if EXITS_EARLY else 3)
+    assert [(m["rank"], m["state"]) for m in status["members"]] == [(0, "active"), *parked]
     assert all(member["memory_bytes"] > 1e6 for member in status["members"])
     assert [change["new_size"] for change in status["history"]] == [4, 1]
-    assert "1 member, 1 parked, at main" in launcher.dpm("status", "heat")
-    assert launcher.dpm("ps").splitlines()[1].split()[3:5] == ["1", "1"]
+    assert f"1 member, {len(parked)} parked, at main" in launcher.dpm("status", "heat")
+    assert launcher.dpm("ps").splitlines()[1].split()[3:5] == ["1", str(len(parked))]
 
     assert "Known jobs: heat" in launcher.dpm("resize", "haet", 2, status=1)
     assert "DPM_MAX_SIZE=4000" in launcher.dpm("resize", "heat", 4000, status=1)
@@ -123,7 +124,7 @@ def test_a_name_in_use_is_refused_on_every_rank_and_a_dead_jobs_is_freed(launche
     said = launcher.start([sys.executable, script], n=2).communicate(timeout=60)[0]
     assert said.count(f"in use by process {facts['pid']}") == said.count("letters") == 2
     os.kill(facts["pid"], signal.SIGKILL)
-    launcher.finish(job, status=137)
+    launcher.finish(job, status=9 if IS_MPICH else 137)  # Hydra gives the bare signal
     assert "No job is running" in launcher.dpm("status", "x", status=1)
     assert not entry.exists() and not Path(facts["address"]["path"]).parent.exists()
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from dpm import _core
-from support import DPM, wait_for
+from support import DPM, EXITS_EARLY, IS_MPICH, wait_for
 
 GRACE = {"DPM_GRACE": "2"}
 
@@ -52,8 +52,9 @@ INTERRUPTED = """
 """
 SLOW = """
     import os, pathlib, time
+    from mpi4py import MPI
 
-    if os.environ.get("SLOW") == "spawning" and os.environ["OMPI_COMM_WORLD_SIZE"] == "1":
+    if os.environ.get("SLOW") == "spawning" and MPI.COMM_WORLD.size == 1:
         if pathlib.Path("spawned").exists() or "LAUNCHED" in os.environ:
             pathlib.Path("ready").touch()
             time.sleep(100)
@@ -114,19 +115,24 @@ def test_another_mpi_under_mpi4py_is_an_import_error_that_names_both(launcher):
         dpm.run(print)
     """
     said = launcher.python(script, n=None, status=1).stderr
-    assert f"ImportError: dpm was built for Open MPI {_core.library()[2]}, but" in said
+    build = "MPICH" if IS_MPICH else f"Open MPI {_core.library()[2]}"
+    assert f"ImportError: dpm was built for {build}, but" in said
     assert "has loaded Open MPI v" in said and other in said
 
 
 def test_doctor(launcher):
     lines = launcher.run([*DPM, "doctor"], n=None).stdout.splitlines()
-    assert sum(line.endswith(" works") for line in lines) == 4 + _core.has_fault_tolerance()
+    lacks = [EXITS_EARLY, _core.has_fault_tolerance()].count(False)
+    assert sum(line.endswith(" works") for line in lines) == 5 - lacks
+    assert sum(line.endswith("  no") for line in lines) == lacks
     assert any(_core.library()[0] in line for line in lines)
 
 
 def test_doctor_gives_the_evidence_and_a_remedy(launcher):
-    out = launcher.run([*DPM, "doctor"], n=None, status=1, env={"OMPI_MCA_pml": "none"}).stdout
-    assert "FAILS\n    | " in out and "OMPI_MCA_ settings" in out and out.count("not tried") == 4
+    prefix, name = ("MPIR_CVAR_", "CH4_NETMOD") if IS_MPICH else ("OMPI_MCA_", "pml")
+    out = launcher.run([*DPM, "doctor"], n=None, status=1, env={prefix + name: "none"}).stdout
+    assert "FAILS\n    | " in out and f"{prefix} settings" in " ".join(out.split())
+    assert out.count("not tried") == 4
 
 
 def test_handlers_of_the_program_and_of_c_libraries_are_left_alone(launcher):

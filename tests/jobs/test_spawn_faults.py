@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from conftest import MPIEXEC
+from support import IS_MPICH, needs_spawns_after_a_lost_one, only_on_mpich
 
 SPAWNER = """
     import sys, dpm
@@ -28,6 +29,7 @@ ENDINGS = {
 }
 
 
+@needs_spawns_after_a_lost_one
 def test_a_child_that_ends_or_hangs_before_mpi_init_leaves_the_job_intact(launcher):
     script = launcher.write(SPAWNER)
     done = launcher.python(script, *ENDINGS, "time.sleep(100)", env={"DPM_SPAWN_TIMEOUT": "4"})
@@ -36,11 +38,51 @@ def test_a_child_that_ends_or_hangs_before_mpi_init_leaves_the_job_intact(launch
         assert words in line
 
 
+@only_on_mpich
+@pytest.mark.parametrize(
+    ("code", "words"), [("os._exit(1)", "exited with status 1"), ("time.sleep(100)", "within 2 s")]
+)
+def test_after_a_child_that_never_reached_mpi_init_spawns_are_refused(launcher, code, words):
+    script = """
+        import sys, dpm
+
+        with dpm.Job() as job:
+            for code in sys.argv[1:] * (job.comm.rank == 0):
+                try:
+                    job.spawn([sys.executable, "-c", f"import os, time; {code}"])
+                except dpm.SpawnError as error:
+                    print(error)
+            assert job.comm.allreduce(1) == 2
+    """
+    done = launcher.python(script, code, "pass", env={"DPM_SPAWN_TIMEOUT": "2"})
+    first, second = done.stdout.splitlines()
+    assert words in first and "cannot spawn again" in second
+
+
+def test_arguments_arrive_as_they_were_given(launcher):
+    script = r"""
+        import sys, dpm
+
+        WORDS = ["", "two\nlines\n", "a\\b\\\\", "it's \"$HOME\" `x`", " é "]
+        with dpm.Job() as job:
+            if job.comm.size == 1:
+                job.spawn([sys.executable, __file__, *WORDS])
+            if given := job.comm.gather(sys.argv[1:]):
+                print(given == [[], WORDS])
+    """
+    assert launcher.python(script, n=1).stdout == "True\n"
+
+
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_child_that_ends_after_mpi_init_ends_the_job_with_the_cause(launcher, ending):
     """The launcher takes that for a broken job, and nothing can keep it from doing so."""
     code = f"from mpi4py import MPI; {ending}"
-    said = launcher.python(launcher.write(SPAWNER), code, status=None).stderr
+    job = launcher.start([sys.executable, launcher.write(SPAWNER), code], 2)
+    # Hydra spares the job if it sees the exit before the broken connection.
+    is_spared = IS_MPICH and job.wait(100) == 0
+    done = launcher.finish(job, status=0 if is_spared else None)
+    assert ("size 3" in done.stdout) == is_spared
+    said = done.stderr
     assert f"{ENDINGS[ending]} before it joined" in said
 
 
@@ -97,6 +139,7 @@ def test_growing_and_regrowing_with_no_free_slot(launcher):
 
         print(dpm.run(fn, schedule={1: 2, 2: 1, 3: 2, 4: 1, 5: 3, 6: 2, 7: 3}))
     """
-    exact = [shutil.which(MPIEXEC), "--allow-run-as-root", "--host", "localhost:1", "-n", 1]
+    flags = ["-hosts"] if IS_MPICH else ["--allow-run-as-root", "--host"]
+    exact = [shutil.which(MPIEXEC), *flags, "localhost:1", "-n", 1]
     done = launcher.run([*exact, sys.executable, launcher.write(script)], n=None)
     assert done.stdout == "[2, 1, 2, 1, 3, 2, 3]\n"

@@ -230,7 +230,7 @@ def test_what_a_resize_would_refuse_is_not_saved(folder, sin, words):
             if step == 2 and sin == "swap":
                 u, v = v, u
             elif step == 3 and sin == "stray":
-                world.comm.isend(None, 0).wait()
+                world.comm.Isend(b"", 0).Free()
 
     with pytest.raises(dpm.UsageError, match=words):
         run(folder, fn=fn)

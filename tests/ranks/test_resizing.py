@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from mpi4py import MPI
-from support import all_gone, count_communicators, is_alive, together
+from support import all_gone, count_communicators, is_alive, needs_early_exit, together
 
 WORLD = MPI.COMM_WORLD
 N = WORLD.size
@@ -90,6 +90,7 @@ def test_any_ranks_leave_and_join_in_order(plan):
     assert dpm.run(follow_plan, plan, result="all") == len(plan)
 
 
+@needs_early_exit
 def test_removed_spawned_processes_are_gone_even_from_the_middle_of_a_batch():
     def fn(world):
         u, s = numbers(world), world.state(pids=[])
