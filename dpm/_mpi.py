@@ -130,6 +130,8 @@ def abort(status: int) -> None:
     """End the whole job, from any thread."""
     if has_threads():
         load().COMM_WORLD.Abort(status)
+    if not is_for_open_mpi():  # Hydra can overlook an exit, and leave the others waiting
+        os.kill(os.getpid(), signal.SIGKILL)
     os._exit(status)
 
 

@@ -26,8 +26,8 @@ def needs_early_exit(test):
     return needs(EXITS_EARLY, "the early exit of one process")(test)
 
 
-def needs_spawns_after_a_lost_one(test):
-    return needs(not IS_MPICH, "a spawn after one that never reached MPI_Init")(test)
+def needs_to_outlive_a_lost_spawn(test):
+    return needs(not IS_MPICH, "a way out of a spawn whose child never reaches MPI_Init")(test)
 
 
 def needs_open_mpis_settings(test):

@@ -17,7 +17,6 @@ static pthread_mutex_t departures_lock = PTHREAD_MUTEX_INITIALIZER;
 static int departures[DEPARTURES_KEPT], departure_count;
 static MPI_Group exited_launchers;
 static bool has_exited_launchers;
-static _Atomic int pending_spawns;
 
 int dpm_init(int *argc, char ***argv)
 {
@@ -97,15 +96,13 @@ int dpm_open_port(char port[DPM_PORT_BYTES])
     return status;
 }
 
-int dpm_require_no_pending_spawn(void)
+bool dpm_spawn_locks_mpi(void)
 {
-#ifndef OPEN_MPI
-    if (pending_spawns > 0)
-        return dpm_fail(DPM_ERR_SPAWN,
-                        "cannot spawn again: MPICH is still waiting for an earlier process that "
-                        "never initialised MPI, and makes one spawn at a time");
+#ifdef OPEN_MPI
+    return false;
+#else
+    return true;
 #endif
-    return DPM_OK;
 }
 
 int dpm_comm_spawn(const char *program, char **arguments, int count, MPI_Info info, MPI_Comm comm,
@@ -118,10 +115,8 @@ int dpm_comm_spawn(const char *program, char **arguments, int count, MPI_Info in
     sigaddset(&blocked, SIGINT);
 #endif
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    pending_spawns++;
     int status = DPM_MPI(
         MPI_Comm_spawn(program, arguments, count, info, 0, comm, children, MPI_ERRCODES_IGNORE));
-    pending_spawns--;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return status;
 }

@@ -31,8 +31,9 @@ int dpm_protect_shell_arguments(char ***arguments);
 enum { DPM_PORT_BYTES = MPI_MAX_PORT_NAME > 4096 ? MPI_MAX_PORT_NAME : 4096 };
 int dpm_open_port(char port[DPM_PORT_BYTES]);
 
-/* DPM_ERR_SPAWN if an abandoned spawn would block the next. */
-int dpm_require_no_pending_spawn(void);
+/* MPICH holds its lock until a spawn's children have initialised MPI. If one never
+ * does, no thread of this process can use MPI again. */
+bool dpm_spawn_locks_mpi(void);
 
 /* MPI_Comm_spawn, with rank 0 as the root. */
 int dpm_comm_spawn(const char *program, char **arguments, int count, MPI_Info info, MPI_Comm comm,

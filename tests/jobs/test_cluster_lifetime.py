@@ -10,7 +10,7 @@ import time
 
 import dpm
 import pytest
-from support import IS_MPICH, all_gone, have_left, wait_for
+from support import all_gone, have_left, needs_to_outlive_a_lost_spawn, only_on_mpich, wait_for
 
 
 @pytest.fixture
@@ -42,6 +42,20 @@ def test_spawned_members_catch_up_and_exit_and_the_shell_resizes_too(cluster, he
     assert have_left(pids[2:]) and cluster["u.counts"] == [[9]]
 
 
+@only_on_mpich
+def test_a_spawn_that_fails_before_mpi_init_restarts_the_members(here, monkeypatch):
+    hook = "import os\nif os.path.exists('flag'):\n    os.remove('flag')\n    os._exit(3)"
+    monkeypatch.setenv("PYTHONPATH", str(here.write(hook, "site/sitecustomize.py").parent))
+    with dpm.Cluster(1) as cluster:
+        cluster.execute("import os; pid = os.getpid()")
+        pids = cluster["pid"]
+        here.write("", "flag")
+        with pytest.raises(dpm.MemberLost):
+            cluster.resize(2)
+        assert_restarted(cluster, pids)
+
+
+@needs_to_outlive_a_lost_spawn
 def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypatch):
     flag = here.folder / "sabotage.py"
     hook = f"import os, time\nif os.path.exists({str(flag)!r}): exec(open({str(flag)!r}).read())"
@@ -52,11 +66,6 @@ def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypa
         flag.write_text("os._exit(3)")
         with pytest.raises(dpm.SpawnError, match=f"{sys.executable}' exited with status 3"):
             cluster.resize(2)
-        if IS_MPICH:  # which is still waiting for that process
-            with pytest.raises(dpm.SpawnError, match="cannot spawn again"):
-                cluster.resize(2)
-            assert cluster["kept"] == [1]
-            return
         flag.write_text("open('asleep', 'w'); time.sleep(100)")
         resizing = threads.submit(cluster.resize, 2)
         wait_for((here.folder / "asleep").exists)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from conftest import MPIEXEC
-from support import IS_MPICH, needs_spawns_after_a_lost_one, only_on_mpich
+from support import IS_MPICH, needs_to_outlive_a_lost_spawn, only_on_mpich
 
 SPAWNER = """
     import sys, dpm
@@ -29,7 +29,7 @@ ENDINGS = {
 }
 
 
-@needs_spawns_after_a_lost_one
+@needs_to_outlive_a_lost_spawn
 def test_a_child_that_ends_or_hangs_before_mpi_init_leaves_the_job_intact(launcher):
     script = launcher.write(SPAWNER)
     done = launcher.python(script, *ENDINGS, "time.sleep(100)", env={"DPM_SPAWN_TIMEOUT": "4"})
@@ -40,23 +40,13 @@ def test_a_child_that_ends_or_hangs_before_mpi_init_leaves_the_job_intact(launch
 
 @only_on_mpich
 @pytest.mark.parametrize(
-    ("code", "words"), [("os._exit(1)", "exited with status 1"), ("time.sleep(100)", "within 2 s")]
+    ("code", "words"), [("os._exit(0)", "exited with status 0"), ("time.sleep(100)", "within 2 s")]
 )
-def test_after_a_child_that_never_reached_mpi_init_spawns_are_refused(launcher, code, words):
-    script = """
-        import sys, dpm
-
-        with dpm.Job() as job:
-            for code in sys.argv[1:] * (job.comm.rank == 0):
-                try:
-                    job.spawn([sys.executable, "-c", f"import os, time; {code}"])
-                except dpm.SpawnError as error:
-                    print(error)
-            assert job.comm.allreduce(1) == 2
-    """
-    done = launcher.python(script, code, "pass", env={"DPM_SPAWN_TIMEOUT": "2"})
-    first, second = done.stdout.splitlines()
-    assert words in first and "cannot spawn again" in second
+@pytest.mark.parametrize("n", [None, 2])
+def test_a_child_that_never_reaches_mpi_init_ends_the_job_with_the_cause(launcher, n, code, words):
+    script, env = launcher.write(SPAWNER), {"DPM_SPAWN_TIMEOUT": "2"}
+    said = launcher.python(script, code, n=n, status=None, env=env).stderr
+    assert words in said and "That ends the job" in said
 
 
 def test_arguments_arrive_as_they_were_given(launcher):
