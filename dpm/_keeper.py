@@ -34,6 +34,16 @@ def _descendants(pid: int, recursive: bool) -> list[Any]:
     return []
 
 
+def _launched(launcher: int) -> Iterator[Any]:
+    """Hydra puts a proxy between itself and the ranks of each launch or spawn."""
+    import psutil
+
+    for child in _descendants(launcher, recursive=False):
+        with contextlib.suppress(psutil.Error):
+            is_proxy = child.name() == "hydra_pmi_proxy"
+            yield from child.children() if is_proxy else [child]
+
+
 def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
     """Return whether any got it. Only Ctrl-C is also for the programs that they run."""
     import psutil
@@ -44,9 +54,9 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
         os.kill(launcher, signal.SIGUSR1)
         if number == signal.SIGUSR1:
             return True
-    for child in _descendants(launcher, recursive=False):
+    for child in _launched(launcher):
         with contextlib.suppress(OSError, psutil.Error):
-            if "PMIX_RANK" not in child.environ():  # it leads to another host
+            if not {"PMIX_RANK", "PMI_RANK"} & set(child.environ()):  # it leads to another host
                 continue
             has_ranks = True
             if number == signal.SIGINT:
@@ -69,8 +79,11 @@ def _kill_the_rest() -> None:
                 time.sleep(0.01)
 
 
-def _prepare_launcher(prctl: Callable[..., int]) -> None:
+def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+    if "hydra" in os.path.basename(os.path.realpath(program)):
+        os.setsid()  # away from the terminal: its ranks would inherit the mask below
+        return
     # At these from a terminal, mpiexec would kill its ranks. It unblocks them for the ranks.
     signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT, signal.SIGHUP})
 
@@ -114,7 +127,7 @@ def keep(
     spans_hosts = "DPM_HOSTS" in (environment or os.environ)
     with _hearing_signals() as listen:
         launcher = subprocess.Popen(
-            command, env=environment, preexec_fn=lambda: _prepare_launcher(prctl)
+            command, env=environment, preexec_fn=lambda: _prepare_launcher(prctl, command[0])
         )
         while launcher.poll() is None and time.monotonic() < kill_at:
             for number in listen(look_seconds):

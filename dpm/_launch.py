@@ -81,8 +81,9 @@ def find_launcher() -> str:
     library = _core.library()[0]
     if not _mpi.is_builds_library():  # this process had loaded another MPI before dpm's
         library = subprocess.check_output(python_command(__name__), text=True).strip()
+    own = "mpiexec.openmpi" if _mpi.is_for_open_mpi() else "mpiexec.hydra"
     for folder in Path(library).resolve().parents[1:3]:  # lib, or lib/x86_64-linux-gnu
-        for name in ("mpiexec.openmpi", "mpiexec"):  # Debian's plain one may be another MPI's
+        for name in (own, "mpiexec"):  # Debian's plain one may be another MPI's
             if os.access(folder / "bin" / name, os.X_OK):
                 return str(folder / "bin" / name)
     raise SpawnError(
@@ -106,10 +107,20 @@ def launch_environment(hosts: _hosts.Hosts) -> dict[str, str]:
 def launch_command(
     count: int, program: list[str], environment: Mapping[str, str], more: Sequence[str] = ()
 ) -> list[str]:
+    hosts = environment.get("DPM_HOSTS")
+    if not _mpi.is_for_open_mpi():  # Hydra neither counts slots nor binds, and exports all
+        return [
+            find_launcher(),
+            *more,
+            *(["-hosts", hosts] if hosts else []),
+            "-n",
+            str(count),
+            *program,
+        ]
     # An elastic job outgrows the slots and the cores that it starts with.
     flags = ["--oversubscribe", "--bind-to", "none", *more]
     flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    if hosts := environment.get("DPM_HOSTS"):
+    if hosts:
         # Only the names of the variables: their values stay off the command line.
         exports = [word for name in _environment.to_export(environment) for word in ("-x", name)]
         flags += ["--host", hosts, "--map-by", "slot", *exports]

@@ -73,7 +73,7 @@ def _give_up(job: _core.Job, turn: threading.Lock, seconds: float) -> None:
     _answer(job, f"{limit} It was here:\n{''.join(where[-3:])}")
     job.close()
     _finish()
-    os._exit(0)
+    _mpi.exit_finalised()
 
 
 def _finish() -> None:

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from . import _core
+from . import _core, _mpi
 
 
 def die_of(number: int) -> None:
@@ -30,7 +30,7 @@ def _is_caught(number: int) -> bool:
     """Python does not know of a handler that a C library has installed."""
     action = (ctypes.c_void_p * 32)()  # room for a struct sigaction, which starts with the handler
     ctypes.CDLL(None).sigaction(number, None, action)
-    return action[0] not in (None, signal.SIG_IGN)
+    return action[0] not in (None, signal.SIG_IGN) and not _mpi.owns_handler(action[0])
 
 
 _taking: set[Signals] = set()

@@ -15,6 +15,9 @@ case ${1-} in
         ip netns exec "$host" unshare --uts --mount --time --monotonic "${host#host}000" --fork \
         "$self" --become "$host" bash -c "$*"
     ;;
+host[0-9]) # Hydra takes no options for its rsh
+    exec "$self" --ssh "$@"
+    ;;
 --become)
     hostname "$2"
     mount -t tmpfs none /dev/shm
@@ -40,6 +43,7 @@ case ${1-} in
         ip -n host$n link set lo up
     done
     export OMPI_MCA_plm_rsh_agent="$self --ssh" PRTE_MCA_plm_ssh_agent="$self --ssh"
+    export HYDRA_LAUNCHER=rsh HYDRA_LAUNCHER_EXEC=$self
     exec "$self" --become host0 "$@"
     ;;
 *)

@@ -48,10 +48,10 @@ static int merge(MPI_Comm *bridge, bool is_newcomer, dpm_admission *admission)
 
 static int accept_batch(dpm_admission *admission)
 {
-    char port[MPI_MAX_PORT_NAME] = "";
+    char port[DPM_PORT_BYTES] = "";
     MPI_Comm bridge;
     if (admission->batch) {
-        DPM_TRY(DPM_MPI(MPI_Open_port(MPI_INFO_NULL, port)));
+        DPM_TRY(dpm_open_port(port));
         DPM_TRY(dpm_batch_tell(admission->batch, port));
     }
     dpm_connect_across_hosts(admission->across_hosts);

@@ -1,6 +1,7 @@
 /* The MPI settings that a job on one host gets unless its user chose others. */
 #include "connect.h"
 #include "error.h"
+#include "mpich.h"
 #include "runtime.h"
 
 #include <limits.h>
@@ -191,6 +192,7 @@ int dpm_require_spawn_settings(void)
 
 void dpm_configure(void)
 {
+    dpm_configure_mpich();
 }
 
 int dpm_require_spawn_settings(void)

@@ -237,7 +237,7 @@ static bool has_all_orders(const dpm_job *job)
 
 int dpm_job_enter(dpm_job *job, const char *problem)
 {
-    char port[MPI_MAX_PORT_NAME];
+    char port[DPM_PORT_BYTES];
     if (job->state == DPM_EXITED)
         return DPM_OK;
     DPM_TRY(dpm_await_verdict(job->parent, &job->bell, problem, port));

@@ -2,9 +2,12 @@
 
 #include "connect.h"
 #include "error.h"
+#include "mpich.h"
 #include "runtime.h"
 
 #include <errno.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -98,7 +101,9 @@ int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
     launch->arguments =
         dpm_shim_arguments(&(dpm_shim_call){plan->is_far ? "-" : launch->log.path, launch->name,
                                             cwd, across, program, plan->command + 1});
-    return launch->arguments ? DPM_OK : dpm_no_memory();
+    if (!launch->arguments)
+        return dpm_no_memory();
+    return DPM_IS_MPICH ? dpm_protect_shell_arguments(&launch->arguments) : DPM_OK;
 }
 
 int dpm_launch_run(dpm_launch *launch, MPI_Comm *children)
@@ -118,10 +123,17 @@ int dpm_launch_run(dpm_launch *launch, MPI_Comm *children)
         MPI_Info_set(info, "host", launch->host);
     if (launch->is_far) /* the shim changes it, and can report a failure */
         MPI_Info_set(info, "wdir", "/");
+    sigset_t blocked, before;
+    sigemptyset(&blocked);
+    if (DPM_IS_MPICH) /* the mpiexec that a singleton forks here would answer Ctrl-C by killing it
+                       */
+        sigaddset(&blocked, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
     dpm_connect_across_hosts(launch->is_far);
     int status = DPM_MPI(MPI_Comm_spawn(dpm_shim_program, launch->arguments, launch->count, info, 0,
                                         self, children, MPI_ERRCODES_IGNORE));
     dpm_connect_across_hosts(false);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     MPI_Info_free(&info);
     MPI_Comm_free(&self);
     if (status != DPM_OK)

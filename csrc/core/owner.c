@@ -225,7 +225,7 @@ static dpm_assignment dismiss(dpm_job *job, const dpm_order *proposal, int pool_
     bool drains = is_drained(job, proposal, process);
     dpm_leavers leavers = drains ? DPM_LEAVERS_EXIT : job->shared.leavers;
     if (pool_rank == DPM_OWNER || leavers == DPM_LEAVERS_PARK ||
-        (process->launch_rank >= 0 && leavers == DPM_LEAVERS_AUTO))
+        ((process->launch_rank >= 0 || !dpm_can_exit_early()) && leavers == DPM_LEAVERS_AUTO))
         return (dpm_assignment){pool_rank, DPM_PARKS};
     const char *obstacle = why_it_cannot_exit(job, process, drains);
     if (obstacle)

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { DEPARTURES_KEPT = 256 };
@@ -80,6 +81,19 @@ int dpm_require_intracomm(MPI_Comm comm)
         return dpm_fail(DPM_ERR_USAGE, "some processes of this communicator exited when they left "
                                        "an earlier job; let them park (leavers=\"auto\") instead");
     return DPM_OK;
+}
+
+int dpm_open_port(char port[DPM_PORT_BYTES])
+{
+    /* Over UCX, MPICH's names outgrow its MPI_MAX_PORT_NAME. It takes a hint of more room. */
+    char room[16];
+    MPI_Info info;
+    snprintf(room, sizeof room, "%d", DPM_PORT_BYTES);
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "port_name_size", room);
+    int status = DPM_MPI(MPI_Open_port(info, port));
+    MPI_Info_free(&info);
+    return status;
 }
 
 bool dpm_has_threads(void)

@@ -22,6 +22,10 @@ int dpm_require_intracomm(MPI_Comm comm);
 /* DPM_ERR_SPAWN if MPI started with settings under which a spawn may crash. */
 int dpm_require_spawn_settings(void);
 
+/* Open a port for MPI_Comm_accept. Its name may be longer than MPI_MAX_PORT_NAME. */
+enum { DPM_PORT_BYTES = MPI_MAX_PORT_NAME > 4096 ? MPI_MAX_PORT_NAME : 4096 };
+int dpm_open_port(char port[DPM_PORT_BYTES]);
+
 bool dpm_has_threads(void);
 
 /* Whether this MPI can outlive a process's death, and whether it was launched to. */

@@ -2,12 +2,14 @@
 
 #include "error.h"
 #include "launch.h"
+#include "mpich.h"
 #include "runtime.h"
 #include "shim.h"
 #include "transfer.h"
 #include "wait.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,6 +36,7 @@ struct dpm_batch {
     bool threaded;
     pthread_t thread;
     _Atomic batch_stage stage;
+    _Atomic bool has_launched;
 
     MPI_Comm children;
     int announced; /* in flight */
@@ -135,10 +138,40 @@ static void release(dpm_batch *batch)
     free(batch);
 }
 
+static int abandon(dpm_batch *batch, batch_stage stage);
+
+/* MPICH holds its lock until the children have initialised MPI. If one never does, no thread of
+ * this process can use MPI again, so this one ends the job. */
+static void *guard_launch(void *subject)
+{
+    dpm_batch *batch = subject;
+    while (!batch->has_launched) {
+        if (dpm_shim_first_status(&batch->launch.log) >= 0 || dpm_seconds() > batch->deadline) {
+            abandon(batch, LAUNCHING);
+            fprintf(stderr, "dpm: %s. That ends the job, because MPICH would wait for ever\n",
+                    dpm_error_message());
+            raise(SIGKILL); /* Hydra can overlook an exit, and leave the others waiting */
+        }
+        dpm_bell_sleep(NULL, 2e-3);
+    }
+    return NULL;
+}
+
+static int launch(dpm_batch *batch)
+{
+    pthread_t guard;
+    bool guarded = DPM_IS_MPICH && pthread_create(&guard, NULL, guard_launch, batch) == 0;
+    int status = dpm_launch_run(&batch->launch, &batch->children);
+    batch->has_launched = true;
+    if (guarded)
+        pthread_join(guard, NULL);
+    return status;
+}
+
 static void *prepare(void *subject)
 {
     dpm_batch *batch = subject;
-    int status = dpm_launch_run(&batch->launch, &batch->children);
+    int status = launch(batch);
     batch_stage stage = LAUNCHING;
     if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
         if (status == DPM_OK && announce(batch, DISMISSED) == DPM_OK)
@@ -190,6 +223,8 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
 bool dpm_batch_is_settled(const dpm_batch *batch)
 {
     batch_stage stage = atomic_load(&batch->stage);
+    if (stage == LAUNCHING && DPM_IS_MPICH) /* guard_launch decides */
+        return false;
     return stage == SETTLED || dpm_shim_first_status(&batch->launch.log) >= 0 ||
            dpm_seconds() > batch->deadline + (stage == LAUNCHING ? 0 : excuse_seconds);
 }
@@ -303,7 +338,7 @@ int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismisse
 }
 
 int dpm_await_verdict(MPI_Comm parent, const dpm_bell *bell, const char *problem,
-                      char port[MPI_MAX_PORT_NAME])
+                      char port[DPM_PORT_BYTES])
 {
     hello reply = {.process = dpm_this_process(bell)};
     snprintf(reply.problem, sizeof reply.problem, "%s", problem ? problem : "");
@@ -313,5 +348,5 @@ int dpm_await_verdict(MPI_Comm parent, const dpm_bell *bell, const char *problem
     DPM_TRY(dpm_wait(&(dpm_waiting){
         .test = dpm_test_arrival, .subject = &expected, .patience = DPM_SLEEP, .bell = bell}));
     return DPM_MPI(
-        MPI_Recv(port, MPI_MAX_PORT_NAME, MPI_CHAR, 0, TAG_VERDICT, parent, MPI_STATUS_IGNORE));
+        MPI_Recv(port, DPM_PORT_BYTES, MPI_CHAR, 0, TAG_VERDICT, parent, MPI_STATUS_IGNORE));
 }

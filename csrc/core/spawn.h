@@ -12,6 +12,7 @@
 
 #include "bell.h"
 #include "clock.h"
+#include "runtime.h"
 
 enum { DPM_NAME_BYTES = 64, DPM_HOST_BYTES = 256 };
 
@@ -83,6 +84,6 @@ void dpm_batch_free(dpm_batch *batch);
 /* The newcomer's side. The caller frees the greeting's parts and their list. */
 int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismissed);
 int dpm_await_verdict(MPI_Comm parent, const dpm_bell *bell, const char *problem,
-                      char port[MPI_MAX_PORT_NAME]);
+                      char port[DPM_PORT_BYTES]);
 
 #endif

@@ -1,6 +1,7 @@
 #include "wait.h"
 
 #include "error.h"
+#include "mpich.h"
 
 #include <math.h>
 #include <sched.h>
@@ -71,8 +72,10 @@ int dpm_wait(const dpm_waiting *waiting)
                 nap = fmin(nap, waiting->deadline - now);
             if (dpm_bell_sleep(waiting->bell, nap))
                 alert_since = dpm_seconds();
-        } else if (waiting->bell) {
-            sched_yield(); /* whoever is to ring may be waiting for this core */
+        } else if (waiting->bell || DPM_IS_MPICH) {
+            /* Whoever is awaited may be waiting for this core. Open MPI's own tests give it up
+             * where processes outnumber cores; MPICH's never do. */
+            sched_yield();
         }
     }
 }

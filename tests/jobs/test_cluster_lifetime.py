@@ -10,7 +10,7 @@ import time
 
 import dpm
 import pytest
-from support import all_gone, wait_for
+from support import all_gone, have_left, needs_to_outlive_a_lost_spawn, only_on_mpich, wait_for
 
 
 @pytest.fixture
@@ -39,9 +39,23 @@ def test_spawned_members_catch_up_and_exit_and_the_shell_resizes_too(cluster, he
     ] == pids
     cluster.execute("leaked = world.comm.Dup(), world.comm.Create_cart([3])")
     cluster.resize(1)
-    assert all_gone(pids[2:]) and cluster["u.counts"] == [[9]]
+    assert have_left(pids[2:]) and cluster["u.counts"] == [[9]]
 
 
+@only_on_mpich
+def test_a_spawn_that_fails_before_mpi_init_restarts_the_members(here, monkeypatch):
+    hook = "import os\nif os.path.exists('flag'):\n    os.remove('flag')\n    os._exit(3)"
+    monkeypatch.setenv("PYTHONPATH", str(here.write(hook, "site/sitecustomize.py").parent))
+    with dpm.Cluster(1) as cluster:
+        cluster.execute("import os; pid = os.getpid()")
+        pids = cluster["pid"]
+        here.write("", "flag")
+        with pytest.raises(dpm.MemberLost):
+            cluster.resize(2)
+        assert_restarted(cluster, pids)
+
+
+@needs_to_outlive_a_lost_spawn
 def test_a_spawn_that_fails_or_hangs_leaves_the_cluster_as_it_was(here, monkeypatch):
     flag = here.folder / "sabotage.py"
     hook = f"import os, time\nif os.path.exists({str(flag)!r}): exec(open({str(flag)!r}).read())"

@@ -13,10 +13,20 @@ import sys
 import dpm
 import pytest
 from dpm import _core
-from support import DPM, ROOT, all_gone, wait_for
+from support import (
+    DPM,
+    EXITS_EARLY,
+    IS_MPICH,
+    ROOT,
+    all_gone,
+    needs_to_outlive_a_lost_spawn,
+    wait_for,
+)
 
 HOSTS = ROOT / "tests/hosts.sh"
 PLATE = ROOT / "tests/plate.py"
+MPIEXEC_ON = [shutil.which(os.environ.get("MPIEXEC", "mpiexec"))]
+MPIEXEC_ON += ["-hosts"] if IS_MPICH else ["--allow-run-as-root", "--host"]
 THREE = "host0:2,host1:2,host2:2"
 LAUNCHED_CAN_EXIT = _core.library()[2] >= 5
 
@@ -109,8 +119,8 @@ def test_the_shell_moves_a_job_from_another_host(network):
     drained = network.pids("host1")
     assert "5 -> 2 members" in network.dpm("host1", "resize", "plate", "--drain", "host1")
     assert network.next_world() == ["host0", "host2"]
-    assert all_gone(drained if LAUNCHED_CAN_EXIT else drained[2:])
-    assert len(network.pids("host1")) == (0 if LAUNCHED_CAN_EXIT else 2)
+    staying = drained[: 0 if LAUNCHED_CAN_EXIT else 2 if EXITS_EARLY else 3]
+    assert all_gone(drained[len(staying) :]) and network.pids("host1") == staying
     network.dpm("host2", "resize", "plate", "--hosts", "host2:2")
     assert network.next_world() == ["host2", "host2"]
     said = network.dpm("host0", "resize", "plate", "--drain", "host2", status=1)
@@ -145,17 +155,15 @@ def test_plain_mpiexec_wakes_processes_on_other_hosts_and_refuses_unknown_ones(n
         if hosts := dpm.run(main, size=1, schedule={1: 2, 2: 4}):
             print(*hosts)
     """)
-    mpiexec = [shutil.which(os.environ.get("MPIEXEC", "mpiexec")), "--allow-run-as-root"]
-    done = network.run(*mpiexec, "--host", "host0,host1,host2", "-n", 2, sys.executable, script)
+    done = network.run(*MPIEXEC_ON, "host0,host1,host2", "-n", 2, sys.executable, script)
     refusal, hosts = done.stdout.splitlines()
     assert "not launched with host 'host2'" in refusal and "are host0, host1" in refusal
     assert sorted(hosts.split()) == ["host0", "host0", "host1", "host1"]
 
 
 def test_a_job_that_was_launched_on_one_host_spawns_there(network):
-    mpiexec = [shutil.which(os.environ.get("MPIEXEC", "mpiexec")), "--allow-run-as-root"]
     options = "schedule={1: 2}, script={'last': 2}"
-    done = network.run(*mpiexec, "--host", "host0,host1", "-n", 1, sys.executable, PLATE, options)
+    done = network.run(*MPIEXEC_ON, "host0,host1", "-n", 1, sys.executable, PLATE, options)
     assert done.stdout.splitlines() == ["host0", "host0 host0", "right"]
 
 
@@ -195,6 +203,7 @@ def test_a_warning_reaches_members_on_other_hosts(network):
     assert "and stopped, as asked" in network.launcher.finish(network.job, 75).stderr
 
 
+@needs_to_outlive_a_lost_spawn
 def test_a_host_without_the_program_leaves_the_job_whole(network):
     script = network.launcher.write("""
         import os, dpm

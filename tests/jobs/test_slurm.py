@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import IS_MPICH, ROOT
 
 SLURM = ROOT / "tests/slurm.sh"
 PLATE = ROOT / "tests/plate.py"
@@ -56,7 +56,9 @@ def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher):
         if result := dpm.run(main, size=1, schedule={1: 3, 4: 2}):
             print(result[0], result[1].tolist())
     """)
-    done = in_slurm("srun", "--mpi=pmix", "--ntasks=3", sys.executable, script)
+    done = in_slurm(
+        "srun", f"--mpi={'pmi2' if IS_MPICH else 'pmix'}", "--ntasks=3", sys.executable, script
+    )
     refusal, result = done.stdout.splitlines()
     assert "srun has started cannot spawn" in refusal
     assert result == "[3, 2] [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]"

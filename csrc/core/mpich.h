@@ -1,0 +1,21 @@
+/* What MPICH and its launcher, Hydra, need. */
+#ifndef DPM_MPICH_H
+#define DPM_MPICH_H
+
+#include "dpm.h"
+
+/* dpm takes any other MPI for MPICH or one of its kin. */
+#ifdef OPEN_MPI
+enum { DPM_IS_MPICH = 0 };
+#else
+enum { DPM_IS_MPICH = 1 };
+#endif
+
+/* Its part of dpm_configure. */
+void dpm_configure_mpich(void);
+
+/* Replace arguments for /bin/sh, from dpm_copy_command, with ones to the same effect that Hydra
+ * delivers intact. */
+int dpm_protect_shell_arguments(char ***arguments);
+
+#endif
