@@ -43,7 +43,7 @@ def main() -> None:
         repeats = 3 if size > 2**20 else 2000 if COMM.size == 2 else 100
         ours, by_nbx, by_alltoall = race(contenders(size), repeats)
         name, judged = f"exchange, {label}, {COMM.size} ranks", (size, COMM.size) == (1024, 2)
-        report(name, ours, "NBX in mpi4py", by_nbx, 1 / 3 if judged else None)
+        report(name, ours, "NBX in mpi4py", by_nbx, 1 / 4 if judged else None)
         report(name, ours, "`comm.alltoall`", by_alltoall, 1 / 5 if judged else None)
 
 

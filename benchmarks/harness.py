@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
+def mpiexec(ranks: int) -> list[str]:
+    return [os.environ.get("MPIEXEC", "mpiexec"), "--oversubscribe", "-n", str(ranks)]
+
+
 def report(
     name: str,
     ours: Sequence[float],
@@ -28,11 +32,13 @@ def report(
         print("MEASURE", json.dumps(row), flush=True)
 
 
-def race(calls: Sequence[Callable[[], object]], repeats: int) -> list[list[float]]:
+def race(calls: Sequence[Callable[[], object]], repeats: int, count: int = 15) -> list[list[float]]:
     """Time the calls in turns, so that noise hits all alike. The first turn warms up."""
     from mpi4py import MPI
 
-    turns = [[seconds_each(MPI.COMM_WORLD, call, repeats) for call in calls] for _ in range(16)]
+    turns = [
+        [seconds_each(MPI.COMM_WORLD, call, repeats) for call in calls] for _ in range(count + 1)
+    ]
     return [list(samples) for samples in zip(*turns[1:], strict=True)]
 
 

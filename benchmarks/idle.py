@@ -27,7 +27,7 @@ def time_steps(world: dpm.World) -> tuple[list[float], list[float]]:
 
 def main() -> None:
     steps, reductions = dpm.run(time_steps, result="all")
-    report("a step with no resize", steps, "mpi4py Allreduce", reductions, 1)
+    report("a step with no resize", steps, "mpi4py Allreduce", reductions, 1 / 4)
 
     used, passed = [], []
     for _ in range(3):

@@ -11,7 +11,7 @@ import dpm
 from harness import report
 from mpi4py import MPI
 
-REPEATS = 9
+REPEATS = 15
 CHILD = """
 import dpm  # only so that mpi4py loads the same MPI
 from mpi4py import MPI
@@ -73,12 +73,12 @@ def main() -> None:
     blocking = ("blocking Spawn + Merge", dpm.run(baseline, size=2, result="all"))
     parked = dpm.run(alternate, True, 0.05, size=2, leavers="park", result="all")
     if sys.argv[1] == "launched":
-        report("grow 2 → 4, parked launch processes", parked[4], *blocking, 1 / 100)
-        report("shrink 4 → 2, leavers park", parked[2], "that grow", parked[4], None)
+        report("grow 2 → 4, parked launch processes", parked[4], *blocking, 1 / 300)
+        report("shrink 4 → 2, leavers park", parked[2], "that grow", parked[4], 1)
         return
     report("grow 2 → 4, parked spawned processes", parked[4][1:], *blocking, 1 / 100)
     fresh = dpm.run(alternate, False, 0.3, result="all")
-    report("grow 2 → 4, `wait=False`", fresh[4], *blocking, 1 / 25)
+    report("grow 2 → 4, `wait=False`", fresh[4], *blocking, 1 / 50)
     report("shrink 4 → 2, leavers exit", fresh[2], *blocking, None)
 
 

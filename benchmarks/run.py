@@ -9,13 +9,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness import mpiexec
+
 HERE = Path(__file__).resolve().parent
 # Each script, with the ranks that it is launched on (0: it launches its own) and its arguments.
 LAUNCHES = [
     ("pause.py", 4, "launched"),
     ("pause.py", 2, "spawned"),
     ("idle.py", 2),
+    ("solver.py", 2),
     ("move.py", 4),
+    ("relaunch.py", 0),
+    ("migrate.py", 2),
+    ("traffic.py", 0),
     ("exchange.py", 2),
     ("exchange.py", 4),
     ("exchange.py", 8),
@@ -57,10 +63,9 @@ def program(script: str, folder: str) -> list[str]:
 
 
 def launch(script: str, ranks: int, *args: str) -> list[str]:
-    mpiexec = [os.environ.get("MPIEXEC", "mpiexec"), "--oversubscribe", "-n", str(ranks)]
     with tempfile.TemporaryDirectory() as folder:
-        command = [*mpiexec * (ranks > 0), *program(script, folder), *args]
-        output = subprocess.check_output(command, cwd=HERE, text=True, timeout=600)
+        command = [*mpiexec(ranks) * (ranks > 0), *program(script, folder), *args]
+        output = subprocess.check_output(command, cwd=HERE, text=True, env=os.environ, timeout=600)
     return [line[8:] for line in output.splitlines() if line.startswith("MEASURE ")]
 
 

@@ -119,6 +119,13 @@ def _agree_on_call(
 ) -> _T:
     """Raise the same error on every rank, or return rank 0's ``choices``."""
     checksums = [_checksum(arg) for arg in args] if comm.size > 1 else []
+    summary = None if isinstance(options, Exception) else pickle.dumps((options, checksums))
+    roots_summary, roots_choices = comm.bcast((summary, choices))
+    differs = bytearray([summary is None or summary != roots_summary])
+    comm.Allreduce(_mpi.load().IN_PLACE, differs, _mpi.load().BOR)
+    if not differs[0]:
+        choices = roots_choices
+        return choices
     calls = comm.allgather((options, checksums, choices))
     for rank, (theirs, _, _) in enumerate(calls):
         if isinstance(theirs, Exception):

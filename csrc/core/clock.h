@@ -6,6 +6,8 @@
 
 #include <stdbool.h>
 
+enum { DPM_OWN_HOST_BYTES = 72 }; /* Linux gives a host 64 for its name */
+
 /* At local time t the job's time is t + offset + drift * (t - reference), give or
  * take bound + growth * |t - reference|. */
 typedef struct {
@@ -22,7 +24,7 @@ typedef struct {
 typedef struct {
     dpm_clock_model model;
     int pid;
-    char host[256];
+    char host[DPM_OWN_HOST_BYTES];
 } dpm_clock_peer;
 
 struct dpm_clock {

@@ -126,7 +126,7 @@ int dpm_add_launch_hosts(dpm_job *job)
             process->site = find_listed(job, process->host);
         if (process->site < 0) {
             dpm_host host = {0};
-            memcpy(host.name, process->host, sizeof host.name);
+            memcpy(host.name, process->host, sizeof process->host);
             process->site = job->shared.host_count;
             DPM_TRY(append(job, host));
         }
@@ -174,6 +174,14 @@ int dpm_read_slots(const dpm_job *job, const char *list, int *slots)
         slots[site] = slots[site] < MOST_SLOTS ? slots[site] + host.slots : MOST_SLOTS;
     }
     return DPM_OK;
+}
+
+void dpm_copy_host_plans(dpm_job *job, const dpm_host *hosts)
+{
+    for (int site = 0; site < job->shared.host_count; site++) {
+        job->hosts[site].planned = hosts[site].planned;
+        job->hosts[site].is_named = hosts[site].is_named;
+    }
 }
 
 int dpm_publish_hosts(dpm_job *job, const dpm_host *hosts)

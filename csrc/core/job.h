@@ -45,10 +45,11 @@ typedef struct {
 
 typedef struct {
     char name[DPM_HOST_BYTES];
-    int slots;    /* 0 once it is drained */
-    int planned;  /* its slots after a refit */
-    int is_named; /* by a confined growth */
-    int is_spent; /* its launch processes have exited, after which a spawn there would hang */
+    int slots;         /* 0 once it is drained */
+    int planned;       /* its slots after a refit */
+    int is_named;      /* by a confined growth */
+    int is_spent;      /* its launch processes have exited, after which a spawn there would hang */
+    int first_process; /* by pool rank */
 } dpm_host;
 
 typedef enum {
@@ -302,10 +303,16 @@ typedef enum {
     DPM_ORDER_HOSTS,
     DPM_ORDER_CONNECT,
     DPM_ORDER_ADMIT,
-    DPM_ORDER_CHANGE, /* lists dpm_assignment */
+    DPM_ORDER_CHANGE, /* lists dpm_role_run */
     DPM_ORDER_ANSWER,
     DPM_ORDER_END
 } dpm_order_kind;
+
+/* Neighbours in the pool that get one role, so that an order is short however many it moves. */
+typedef struct {
+    int first, count;
+    dpm_role role;
+} dpm_role_run;
 
 typedef struct {
     dpm_order_kind kind;
@@ -327,8 +334,7 @@ int dpm_pump(dpm_job *job, bool *handled);
 /* Pump until `until` holds. */
 int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, double deadline);
 
-/* The owner sends an order to one process, or to all with -1, and obeys it. */
-int dpm_send_order(dpm_job *job, const dpm_order *order, int pool_rank);
+/* Hand an order on, and obey it. The owner gives one in this way. */
 int dpm_obey(dpm_job *job, const dpm_order *order);
 
 /* Pass bytes from the world's asker to a parked owner, or back. They arrive in
@@ -399,7 +405,9 @@ int dpm_share_hosts(dpm_job *job, MPI_Comm pool);
 /* Count a list's slots by site. DPM_ERR_SPAWN for a host that the job does not have. */
 int dpm_read_slots(const dpm_job *job, const char *list, int *slots);
 
-/* Make this the whole pool's table. Collective over the world. */
+/* Take `planned` and `is_named` from an edited table: here, or in the whole pool, which is
+ * collective over the world. */
+void dpm_copy_host_plans(dpm_job *job, const dpm_host *hosts);
 int dpm_publish_hosts(dpm_job *job, const dpm_host *hosts);
 
 /* ---- seating.c ---- */

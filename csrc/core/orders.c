@@ -1,5 +1,8 @@
-/* Any process may propose; the owner alone gives orders. MPI keeps one sender's
- * messages in order, so every process sees the same changes in the same order. */
+/* Any process may propose; the owner alone gives orders. MPI keeps one sender's messages in order,
+ * so every process sees the same changes in the same order.
+ *
+ * The owner sends an order to the first process of each host, which hands it on to the rest there.
+ * The world's rank 0 always has it from the owner, in order with what is for it alone. */
 #include "job.h"
 #include "wait.h"
 
@@ -8,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int send_to(dpm_job *job, const dpm_order *order, int first, int end, int tag)
+static int send_to(dpm_job *job, const dpm_order *order, const int *peers, int count, int tag)
 {
     size_t size = sizeof *order + order->list_bytes;
     char *packed = malloc(size);
@@ -19,14 +22,15 @@ static int send_to(dpm_job *job, const dpm_order *order, int first, int end, int
         memcpy(packed + sizeof *order, order->list, order->list_bytes);
     dpm_requests sends = {0};
     int status = DPM_OK;
-    for (int peer = first; peer < end && status == DPM_OK; peer++) {
+    for (int i = 0; i < count && status == DPM_OK; i++) {
         MPI_Request *request = dpm_requests_add(&sends);
         status =
-            request ? DPM_MPI(MPI_Isend(packed, (int)size, MPI_BYTE, peer, tag, job->pool, request))
-                    : dpm_no_memory();
+            request
+                ? DPM_MPI(MPI_Isend(packed, (int)size, MPI_BYTE, peers[i], tag, job->pool, request))
+                : dpm_no_memory();
     }
-    for (int peer = first; peer < end; peer++)
-        dpm_ring(&job->bell, &job->self, &job->processes[peer]);
+    for (int i = 0; i < count; i++)
+        dpm_ring(&job->bell, &job->self, &job->processes[peers[i]]);
     if (status == DPM_OK)
         status = dpm_requests_finish(&sends);
     dpm_requests_free(&sends);
@@ -34,11 +38,25 @@ static int send_to(dpm_job *job, const dpm_order *order, int first, int end, int
     return status;
 }
 
-int dpm_send_order(dpm_job *job, const dpm_order *order, int pool_rank)
+static int source_of_orders(const dpm_job *job, int pool_rank)
 {
-    if (pool_rank >= 0)
-        return send_to(job, order, pool_rank, pool_rank + 1, DPM_TAG_ORDER);
-    return send_to(job, order, DPM_OWNER + 1, job->shared.process_count, DPM_TAG_ORDER);
+    int first = job->hosts[job->processes[pool_rank].site].first_process;
+    return first == pool_rank || job->processes[pool_rank].rank == 0 ? DPM_OWNER : first;
+}
+
+static int spread(dpm_job *job, const dpm_order *order)
+{
+    if (job->hosts[job->self.site].first_process != job->pool_rank)
+        return DPM_OK;
+    int count = 0, *peers = malloc((size_t)job->shared.process_count * sizeof *peers);
+    if (!peers)
+        return dpm_no_memory();
+    for (int peer = job->pool_rank + 1; peer < job->shared.process_count; peer++)
+        if (source_of_orders(job, peer) == job->pool_rank)
+            peers[count++] = peer;
+    int status = send_to(job, order, peers, count, DPM_TAG_ORDER);
+    free(peers);
+    return status;
 }
 
 int dpm_propose(dpm_job *job, const dpm_order *proposal)
@@ -46,13 +64,14 @@ int dpm_propose(dpm_job *job, const dpm_order *proposal)
     if (dpm_is_owner(job))
         return dpm_serve(job, proposal);
     job->proposal_balance++;
-    return send_to(job, proposal, DPM_OWNER, DPM_OWNER + 1, DPM_TAG_PROPOSAL);
+    return send_to(job, proposal, &(int){DPM_OWNER}, 1, DPM_TAG_PROPOSAL);
 }
 
 int dpm_send_note(dpm_job *job, const void *data, size_t size)
 {
     dpm_order note = {.kind = DPM_NOTE, .list = data, .list_bytes = size};
-    return dpm_is_owner(job) ? dpm_send_order(job, &note, job->world[0]) : dpm_propose(job, &note);
+    return dpm_is_owner(job) ? send_to(job, &note, job->world, 1, DPM_TAG_ORDER)
+                             : dpm_propose(job, &note);
 }
 
 static int keep_note(dpm_job *job, const dpm_order *note)
@@ -65,15 +84,15 @@ static int keep_note(dpm_job *job, const dpm_order *note)
     return DPM_OK;
 }
 
-static void settle_slots(dpm_job *job, const dpm_order *order)
+static void settle_slots(dpm_job *job, const dpm_order *order, const dpm_assignment *roles,
+                         int count)
 {
     if (order->growth.refit != DPM_KEEP_HOSTS && !order->growth.size) {
         for (int site = 0; site < job->shared.host_count; site++)
             job->hosts[site].slots = job->hosts[site].planned;
         job->shared.ticket = order->growth.ticket;
     }
-    const dpm_assignment *roles = order->list;
-    for (size_t i = 0; i < order->list_bytes / sizeof *roles; i++) {
+    for (int i = 0; i < count; i++) {
         const dpm_process *process = &job->processes[roles[i].pool_rank];
         dpm_host *host = &job->hosts[process->site];
         host->is_spent |= roles[i].role == DPM_EXITS && process->launch_rank >= 0 &&
@@ -86,14 +105,25 @@ static void settle_slots(dpm_job *job, const dpm_order *order)
 static int obey_change(dpm_job *job, const dpm_order *order)
 {
     dpm_clear_plan(job, order->growth);
-    settle_slots(job, order);
-    DPM_TRY(dpm_reassign(job, order->list, (int)(order->list_bytes / sizeof(dpm_assignment)),
-                         order->by_notice));
+    const dpm_role_run *runs = order->list;
+    dpm_assignment *roles = malloc((size_t)job->shared.process_count * sizeof *roles);
+    if (!roles)
+        return dpm_no_memory();
+    int count = 0;
+    for (size_t i = 0; i < order->list_bytes / sizeof *runs; i++)
+        for (int j = 0; j < runs[i].count; j++)
+            roles[count++] = (dpm_assignment){runs[i].first + j, runs[i].role};
+    settle_slots(job, order, roles, count);
+    int status = dpm_reassign(job, roles, count, order->by_notice);
+    free(roles);
+    DPM_TRY(status);
     return order->by_notice && job->state == DPM_MOVING ? dpm_job_commit(job, NULL) : DPM_OK;
 }
 
 int dpm_obey(dpm_job *job, const dpm_order *order)
 {
+    if (order->kind != DPM_ORDER_NEWS)
+        DPM_TRY(spread(job, order));
     job->has_news = order->kind == DPM_ORDER_NEWS;
     job->news_sent = false;
     job->more_orders = order->by_notice && order->kind != DPM_ORDER_CHANGE;
@@ -107,7 +137,7 @@ int dpm_obey(dpm_job *job, const dpm_order *order)
     if (order->kind == DPM_ORDER_END)
         job->state = DPM_ENDED;
     if (order->kind == DPM_ORDER_HOSTS)
-        memcpy(job->hosts, order->list, order->list_bytes);
+        dpm_copy_host_plans(job, order->list);
     else if (order->kind != DPM_ORDER_CHANGE && order->kind != DPM_ORDER_ANSWER)
         return DPM_OK;
     if (order->asker == job->asker) {
@@ -122,7 +152,8 @@ int dpm_obey(dpm_job *job, const dpm_order *order)
 /* Move a message that has come for this process to the end of the backlog. */
 static int receive(dpm_job *job, bool *found)
 {
-    dpm_expected expected = {.comm = job->pool, .source = DPM_OWNER, .tag = DPM_TAG_ORDER};
+    dpm_expected expected = {
+        .comm = job->pool, source_of_orders(job, job->pool_rank), DPM_TAG_ORDER};
     if (dpm_is_owner(job))
         expected = (dpm_expected){.comm = job->pool, MPI_ANY_SOURCE, DPM_TAG_PROPOSAL};
     DPM_TRY(dpm_test_arrival(&expected, found));
@@ -144,7 +175,7 @@ static int send_news(dpm_job *job)
     if (job->state != DPM_PARKED || job->news_sent || !dpm_tend_spawns(job))
         return DPM_OK;
     job->news_sent = true;
-    return dpm_send_order(job, &(dpm_order){.kind = DPM_ORDER_NEWS}, job->world[0]);
+    return send_to(job, &(dpm_order){.kind = DPM_ORDER_NEWS}, job->world, 1, DPM_TAG_ORDER);
 }
 
 int dpm_pump(dpm_job *job, bool *handled)
@@ -196,7 +227,8 @@ int dpm_pump_until(dpm_job *job, bool (*until)(const dpm_job *), bool soon, doub
     if (until(job))
         return DPM_OK;
     pumping goal = {job, until};
-    const dpm_process *sender = &job->processes[dpm_is_owner(job) ? job->world[0] : DPM_OWNER];
+    const dpm_process *sender =
+        &job->processes[dpm_is_owner(job) ? job->world[0] : source_of_orders(job, job->pool_rank)];
     bool is_near = job->bell.socket >= 0 && sender->site == job->self.site;
     return dpm_wait(&(dpm_waiting){.test = test_pumped,
                                    .subject = &goal,

@@ -6,20 +6,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int issue(dpm_job *job, const dpm_order *order)
-{
-    DPM_TRY(dpm_send_order(job, order, -1));
-    return dpm_obey(job, order);
-}
-
 static int answer(dpm_job *job, int asker, int status)
 {
     const char *message = status == DPM_OK ? "" : dpm_error_message();
-    return issue(job, &(dpm_order){.kind = DPM_ORDER_ANSWER,
-                                   .asker = asker,
-                                   .status = status,
-                                   .list = message,
-                                   .list_bytes = strlen(message) + 1});
+    return dpm_obey(job, &(dpm_order){.kind = DPM_ORDER_ANSWER,
+                                      .asker = asker,
+                                      .status = status,
+                                      .list = message,
+                                      .list_bytes = strlen(message) + 1});
 }
 
 static int start_admission(dpm_job *job, dpm_batch *batch, const dpm_process *newcomers, int count,
@@ -43,13 +37,13 @@ static int start_admission(dpm_job *job, dpm_batch *batch, const dpm_process *ne
     job->admission.batch = batch;
     job->admission.count = count;
     how.kind = DPM_ORDER_CONNECT;
-    return issue(job, &how);
+    return dpm_obey(job, &how);
 }
 
 static int finish_admission(dpm_job *job, bool by_notice)
 {
     dpm_order order = {.kind = DPM_ORDER_ADMIT, .by_notice = by_notice};
-    return job->admission.started ? issue(job, &order) : DPM_OK;
+    return job->admission.started ? dpm_obey(job, &order) : DPM_OK;
 }
 
 /* Wait for the running batch, and start to admit it if it is `wanted`. */
@@ -271,20 +265,38 @@ static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment 
     return count;
 }
 
+/* Returns the number of runs. The order of leavers does not matter. */
+static int find_runs(const dpm_assignment *roles, int count, dpm_role_run *runs)
+{
+    int found = 0;
+    for (int i = 0; i < count; i++) {
+        dpm_role_run *last =
+            found && runs[found - 1].role == roles[i].role ? &runs[found - 1] : NULL;
+        if (last && roles[i].role != DPM_JOINS && roles[i].pool_rank == last->first - 1)
+            last->first--, last->count++;
+        else if (last && roles[i].pool_rank == last->first + last->count)
+            last->count++;
+        else
+            runs[found++] = (dpm_role_run){roles[i].pool_rank, 1, roles[i].role};
+    }
+    return found;
+}
+
 static int change(dpm_job *job, const dpm_order *proposal)
 {
     DPM_TRY(finish_admission(job, false));
-    size_t count = (size_t)job->shared.process_count;
-    dpm_assignment *roles = calloc(count, sizeof *roles + sizeof(bool));
-    if (!roles)
+    size_t most = (size_t)job->shared.process_count;
+    dpm_role_run *runs = calloc(most, sizeof *runs + sizeof(dpm_assignment) + sizeof(bool));
+    if (!runs)
         return dpm_no_memory();
+    dpm_assignment *roles = (dpm_assignment *)(runs + most);
+    int count = assign_roles(job, proposal, roles, (bool *)(roles + most));
     dpm_order order = *proposal;
     order.kind = DPM_ORDER_CHANGE;
-    order.list_bytes =
-        (size_t)assign_roles(job, proposal, roles, (bool *)(roles + count)) * sizeof *roles;
-    order.list = roles;
-    int status = issue(job, &order);
-    free(roles);
+    order.list_bytes = (size_t)find_runs(roles, count, runs) * sizeof *runs;
+    order.list = runs;
+    int status = dpm_obey(job, &order);
+    free(runs);
     return status;
 }
 
@@ -294,7 +306,7 @@ static int end_if_all_closed(dpm_job *job)
         if (!job->processes[job->world[rank]].has_closed)
             return DPM_OK;
     DPM_TRY(finish_admission(job, false));
-    return issue(job, &(dpm_order){.kind = DPM_ORDER_END});
+    return dpm_obey(job, &(dpm_order){.kind = DPM_ORDER_END});
 }
 
 static int evict(dpm_job *job, const dpm_order *proposal)
@@ -318,7 +330,7 @@ int dpm_serve(dpm_job *job, const dpm_order *proposal)
     if (proposal->kind == DPM_PROPOSE_HOSTS) {
         dpm_order order = *proposal;
         order.kind = DPM_ORDER_HOSTS;
-        return issue(job, &order);
+        return dpm_obey(job, &order);
     }
     if (proposal->kind == DPM_PROPOSE_CHANGE)
         return change(job, proposal);
@@ -339,16 +351,10 @@ int dpm_spawn_members(dpm_job *job, const char *const *command, int count, const
     DPM_TRY(start_admission(job, batch, newcomers, count, names,
                             (dpm_order){.wait = true, .by_notice = true}));
     DPM_TRY(finish_admission(job, true));
-    dpm_assignment *roles = malloc((size_t)count * sizeof *roles);
-    if (!roles)
-        return dpm_no_memory();
-    for (int i = 0; i < count; i++)
-        roles[i] = (dpm_assignment){job->shared.process_count - count + i, DPM_JOINS};
-    int status = issue(job, &(dpm_order){.kind = DPM_ORDER_CHANGE,
-                                         .asker = DPM_OWNER,
-                                         .by_notice = true,
-                                         .list = roles,
-                                         .list_bytes = (size_t)count * sizeof *roles});
-    free(roles);
-    return status;
+    dpm_role_run run = {job->shared.process_count - count, count, DPM_JOINS};
+    return dpm_obey(job, &(dpm_order){.kind = DPM_ORDER_CHANGE,
+                                      .asker = DPM_OWNER,
+                                      .by_notice = true,
+                                      .list = &run,
+                                      .list_bytes = sizeof run});
 }

@@ -46,7 +46,8 @@ int dpm_index_world(dpm_job *job)
         return dpm_no_memory();
     job->world = world;
     job->size = 0;
-    for (int i = 0; i < job->shared.process_count; i++) {
+    for (int i = job->shared.process_count - 1; i >= 0; i--) {
+        job->hosts[job->processes[i].site].first_process = i;
         if (job->processes[i].rank >= 0) {
             world[job->processes[i].rank] = i;
             job->size++;

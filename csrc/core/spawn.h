@@ -25,7 +25,7 @@ typedef struct {
     bool has_closed; /* known to the owner only */
     dpm_bell_address bell;
     dpm_clock_model clock;
-    char name[DPM_NAME_BYTES], host[DPM_HOST_BYTES];
+    char name[DPM_NAME_BYTES], host[DPM_OWN_HOST_BYTES];
 } dpm_process;
 
 /* Describe this process, as parked and spawned. */
