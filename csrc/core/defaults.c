@@ -115,16 +115,11 @@ static void forget_inherited_choices(void)
  * activated does not have it (open-mpi/ompi#12349). */
 static void put_runtime_on_path(void)
 {
-    char folder[PATH_MAX], program[PATH_MAX + 16], *path = NULL;
-    snprintf(folder, sizeof folder, "%s", dpm_mpi_path());
-    char *slash = strrchr(folder, '/');
-    if (!slash)
-        return;
-    *slash = '\0';
-    snprintf(program, sizeof program, "%s/../bin/prte", folder);
+    char folder[PATH_MAX], *path = NULL;
+    struct stat facts;
     const char *old = getenv("PATH");
-    if (access(program, X_OK) == 0 &&
-        asprintf(&path, "%s:%s/../bin", old ? old : "/usr/bin:/bin", folder) >= 0) {
+    if (dpm_find_mpi_program("prte", folder, &facts) &&
+        asprintf(&path, "%s:%s", old ? old : "/usr/bin:/bin", folder) >= 0) {
         setenv("PATH", path, 1);
         free(path);
     }

@@ -110,6 +110,7 @@ static int allocate(dpm_job **job)
     made->state = DPM_PARKED;
     made->pool_rank = made->asker = -1;
     made->pool = made->inner = made->comm = made->parent = MPI_COMM_NULL;
+    made->comm_request = MPI_REQUEST_NULL;
     made->transit.comm = made->transit.old_inner = MPI_COMM_NULL;
     pthread_mutex_init(&made->watch.lock, NULL);
     dpm_bell_open(&made->bell);
@@ -327,7 +328,7 @@ dpm_state dpm_job_state(const dpm_job *job)
 
 MPI_Comm dpm_job_comm(const dpm_job *job)
 {
-    return job ? job->comm : MPI_COMM_NULL;
+    return job && dpm_finish_world((dpm_job *)job) == DPM_OK ? job->comm : MPI_COMM_NULL;
 }
 
 int dpm_job_rank(const dpm_job *job)

@@ -184,6 +184,7 @@ struct dpm_job {
     int pool_rank;
     int *world, size; /* pool ranks, by world rank */
     MPI_Comm pool, inner, comm, parent;
+    MPI_Request comm_request;
     dpm_bell bell;
     dpm_clock *clock;
     int clock_generation;  /* of its peers, plus one */
@@ -273,6 +274,9 @@ int dpm_pool_rank_of(const dpm_job *job, int id); /* -1 if it is gone */
 /* Build `world` from the table's ranks; and also the communicators, on its members. */
 int dpm_index_world(dpm_job *job);
 int dpm_open_world(dpm_job *job);
+
+/* During a change, wait until job->comm can be used. */
+int dpm_finish_world(dpm_job *job);
 
 /* Apply the roles, leaving those concerned DPM_MOVING. Collective over the pool. */
 int dpm_reassign(dpm_job *job, const dpm_assignment *roles, int count, bool by_notice);

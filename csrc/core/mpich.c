@@ -28,18 +28,12 @@ static bool is_first_launcher(const char *path, const struct stat *own)
  * is missing or another MPI's. */
 static void put_launcher_on_path(void)
 {
-    char folder[PATH_MAX], program[PATH_MAX + 16], *path = NULL;
+    char folder[PATH_MAX], *path = NULL;
     struct stat own;
-    snprintf(folder, sizeof folder, "%s", dpm_mpi_path());
-    char *slash = strrchr(folder, '/');
-    if (!slash)
-        return;
-    *slash = '\0';
-    snprintf(program, sizeof program, "%s/../bin/mpiexec", folder);
     const char *old = getenv("PATH");
     old = old ? old : "/usr/bin:/bin";
-    if (stat(program, &own) == 0 && !is_first_launcher(old, &own) &&
-        asprintf(&path, "%s/../bin:%s", folder, old) >= 0) {
+    if (dpm_find_mpi_program("mpiexec", folder, &own) && !is_first_launcher(old, &own) &&
+        asprintf(&path, "%s:%s", folder, old) >= 0) {
         setenv("PATH", path, 1);
         free(path);
     }

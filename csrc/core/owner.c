@@ -207,16 +207,16 @@ static const char *why_it_cannot_exit(const dpm_job *job, const dpm_process *pro
     return NULL;
 }
 
-static bool is_drained(const dpm_job *job, const dpm_order *proposal, const dpm_process *process)
+static bool is_drained(const dpm_job *job, const dpm_order *proposal, int site)
 {
     return proposal->growth.refit != DPM_KEEP_HOSTS && !proposal->growth.size &&
-           job->hosts[process->site].planned == 0 && job->hosts[process->site].slots > 0;
+           job->hosts[site].planned == 0 && job->hosts[site].slots > 0;
 }
 
 static dpm_assignment dismiss(dpm_job *job, const dpm_order *proposal, int pool_rank)
 {
     const dpm_process *process = &job->processes[pool_rank];
-    bool drains = is_drained(job, proposal, process);
+    bool drains = is_drained(job, proposal, process->site);
     dpm_leavers leavers = drains ? DPM_LEAVERS_EXIT : job->shared.leavers;
     if (pool_rank == DPM_OWNER || leavers == DPM_LEAVERS_PARK ||
         ((process->launch_rank >= 0 || !dpm_can_exit_early()) && leavers == DPM_LEAVERS_AUTO))
@@ -256,7 +256,7 @@ static int assign_roles(dpm_job *job, const dpm_order *proposal, dpm_assignment 
         const dpm_process *process = &job->processes[i];
         if (process->rank >= 0 || is_listed[i])
             continue;
-        if (is_drained(job, proposal, process))
+        if (is_drained(job, proposal, process->site))
             roles[count++] = dismiss(job, proposal, i);
         else if (job->hosts[process->site].slots > 0 && ++spares > job->reserve && trims &&
                  process->launch_rank < 0 && !process->has_served)
@@ -284,6 +284,9 @@ static int find_runs(const dpm_assignment *roles, int count, dpm_role_run *runs)
 
 static int change(dpm_job *job, const dpm_order *proposal)
 {
+    /* A batch could no longer be joined or dismissed once its host's launch processes had gone. */
+    if (job->batch && is_drained(job, proposal, dpm_batch_site(job->batch)))
+        dpm_dismiss_batch(job);
     DPM_TRY(finish_admission(job, false));
     size_t most = (size_t)job->shared.process_count;
     dpm_role_run *runs = calloc(most, sizeof *runs + sizeof(dpm_assignment) + sizeof(bool));

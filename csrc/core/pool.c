@@ -57,19 +57,33 @@ int dpm_index_world(dpm_job *job)
     return DPM_OK;
 }
 
-int dpm_open_world(dpm_job *job)
+/* The program's communicator is made while the data moves. */
+static int start_world(dpm_job *job)
 {
     DPM_TRY(dpm_index_world(job));
     if (job->self.rank < 0)
         return DPM_OK;
     DPM_TRY(create_among(job, job->world, job->size, &job->inner));
-    DPM_TRY(DPM_MPI(MPI_Comm_dup(job->inner, &job->comm)));
+    return DPM_MPI(MPI_Comm_idup(job->inner, &job->comm, &job->comm_request));
+}
+
+int dpm_finish_world(dpm_job *job)
+{
+    if (job->comm_request == MPI_REQUEST_NULL)
+        return DPM_OK;
+    DPM_TRY(DPM_MPI(MPI_Wait(&job->comm_request, MPI_STATUS_IGNORE)));
     MPI_Errhandler handler;
     MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
     MPI_Comm_set_errhandler(job->comm, handler);
     MPI_Errhandler_free(&handler);
     dpm_note_comms(job);
     return DPM_OK;
+}
+
+int dpm_open_world(dpm_job *job)
+{
+    DPM_TRY(start_world(job));
+    return dpm_finish_world(job);
 }
 
 /* Give the new ranks, and list the old members and then the joiners. */
@@ -110,7 +124,12 @@ static int switch_world(dpm_job *job, const int *passengers)
     dpm_free_comm(&job->comm);
     transit->old_inner = job->inner;
     job->inner = MPI_COMM_NULL;
-    DPM_TRY(dpm_open_world(job));
+    /* Open MPI makes one communicator at a time, and across hosts a first collective makes some.
+     * After a death, none may be half made. */
+    bool may_overlap = job->shared.host_count == 1 && !job->is_protected && !transit->has_exits;
+    DPM_TRY(start_world(job));
+    if (!may_overlap || (transit->size != job->size && transit->size != transit->old_size))
+        DPM_TRY(dpm_finish_world(job));
     if (!was_member && job->self.rank < 0)
         return DPM_OK;
     job->state = DPM_MOVING;
@@ -193,6 +212,7 @@ int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved)
 {
     DPM_TRY(dpm_require_state(job, DPM_MOVING, __func__));
     dpm_transit *transit = &job->transit;
+    DPM_TRY(dpm_finish_world(job));
     if (transit->has_exits) /* nobody exits before its data has arrived */
         DPM_TRY(DPM_MPI(MPI_Barrier(transit->comm)));
     if (transit->comm != job->inner && transit->comm != transit->old_inner)

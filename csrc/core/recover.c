@@ -140,7 +140,7 @@ static void clear(dpm_job *job)
 {
     job->state = DPM_PARKED;
     job->inner = job->comm = job->transit.comm = job->transit.old_inner = MPI_COMM_NULL;
-    job->votes.request = MPI_REQUEST_NULL;
+    job->votes.request = job->comm_request = MPI_REQUEST_NULL;
     job->asker = -1;
     job->proposal_balance = 0;
     job->more_orders = job->has_news = job->news_sent = false;

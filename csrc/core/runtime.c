@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { DEPARTURES_KEPT = 256 };
 static const double departure_seconds = 3;
@@ -33,6 +34,16 @@ const char *dpm_mpi_path(void)
     Dl_info library;
     void *function = dlsym(RTLD_DEFAULT, "PMPI_Init");
     return function && dladdr(function, &library) ? library.dli_fname : "";
+}
+
+bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX], struct stat *facts)
+{
+    char program[PATH_MAX];
+    const char *library = dpm_mpi_path(), *slash = strrchr(library, '/');
+    return slash &&
+           snprintf(folder, PATH_MAX, "%.*s/../bin", (int)(slash - library), library) < PATH_MAX &&
+           snprintf(program, sizeof program, "%s/%s", folder, name) < PATH_MAX &&
+           stat(program, facts) == 0;
 }
 
 /* Open MPI exports these names but declares them in no installed header. */

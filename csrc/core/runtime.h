@@ -5,13 +5,18 @@
 
 #include "dpm.h"
 
+#include <limits.h>
 #include <stdbool.h>
+#include <sys/stat.h>
 
 /* Choose defaults through the environment. Has effect only before MPI_Init. */
 void dpm_configure(void);
 
 /* The file of the loaded MPI library, or "". */
 const char *dpm_mpi_path(void);
+
+/* Whether that program is installed beside the library, and if so in which folder. */
+bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX], struct stat *facts);
 
 /* DPM_ERR_USAGE unless MPI is initialised and not finalised. */
 int dpm_require_mpi(void);

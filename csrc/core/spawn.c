@@ -220,6 +220,11 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
     return DPM_OK;
 }
 
+int dpm_batch_site(const dpm_batch *batch)
+{
+    return batch->site;
+}
+
 bool dpm_batch_is_settled(const dpm_batch *batch)
 {
     batch_stage stage = atomic_load(&batch->stage);

@@ -64,6 +64,8 @@ typedef struct {
 int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm_bell *bell,
                     dpm_batch **batch);
 
+int dpm_batch_site(const dpm_batch *batch);
+
 /* Whether dpm_batch_wait would return at once. */
 bool dpm_batch_is_settled(const dpm_batch *batch);
 

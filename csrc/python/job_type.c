@@ -635,8 +635,16 @@ GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
 GETTER(has_joiners, PyBool_FromLong(self->job->transit.size > self->job->transit.old_size))
 GETTER(has_leavers, PyBool_FromLong(self->job->transit.size > self->job->size))
 GETTER(inner, PyLong_FromLong(MPI_Comm_c2f(self->job->inner)))
-GETTER(transit, PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm)))
 GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
+
+/* Python may make communicators from it. */
+static PyObject *get_transit(job_object *self, void *Py_UNUSED(closure))
+{
+    int status;
+    BLOCKING(status, dpm_finish_world(self->job));
+    return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm))
+                            : raise_status(status);
+}
 
 static PyGetSetDef attributes[] = {
     ATTRIBUTE(state),

@@ -102,6 +102,13 @@ def test_the_solver_grows_onto_hosts_and_drains_others(network):
     assert "ERROR" not in done.stderr
 
 
+def test_a_host_is_drained_while_a_spare_starts_there(network):
+    script = {0: "world.drain('host1')", 2: "world.grow(1)", "last": 3}
+    words = ["run", "-n", 2, "--hosts", "host0,host1:2", PLATE, f"reserve=1, script={script}"]
+    done = network.run(*DPM, *words, DPM_SPAWN_TIMEOUT="30")
+    assert done.stdout.splitlines() == ["host0 host1", "host0", "host0 host0", "right"]
+
+
 def test_a_spawn_is_refused_where_launch_processes_have_exited(network):
     script = {1: "world.drain('host1')", 2: "world.grow(1, hosts='host1')", "last": 3}
     words = [*DPM, "run", "--hosts", "host0,host1", PLATE, f"script={script}"]
