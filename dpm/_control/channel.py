@@ -53,6 +53,17 @@ def _as_connection(sock: socket.socket) -> Connection[Any, Any]:
     return Connection(os.dup(sock.fileno()))
 
 
+def expect_answers(connection: Connection[Any, Any], seconds: float) -> None:
+    """Have a connection fail once its other host has been silent that long."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as sock:
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            limit_ms = int(min(seconds * 1e3, 2**31 - 1))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+
+
 def send_json(connection: Connection[Any, Any], value: Any) -> None:
     connection.send_bytes(json.dumps(value).encode())
 

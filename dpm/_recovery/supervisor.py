@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .. import _core, _launch, _settings
-from .._control.channel import Request, Server
+from .._control.channel import Request, Server, expect_answers
 from .._course import Course, say
 from .lifeline import FRAGILE, HARMLESS
 
@@ -62,6 +62,7 @@ class _Launch:
         with self._lock:
             self._launched += [process] * process.is_launched
         with contextlib.suppress(EOFError, OSError), connection:
+            expect_answers(connection, self._grace_seconds)
             while True:
                 news = json.loads(connection.recv_bytes())
                 with self._lock:

@@ -187,7 +187,8 @@ def test_a_new_host_is_reached_by_a_relaunch(network):
     assert "cannot start a process on host3" in said
 
 
-def test_a_job_outlives_a_whole_host(network):
+@pytest.mark.parametrize("loss", ["crash", "silence"])
+def test_a_job_outlives_a_whole_host(network, loss):
     options = "checkpoint='saved', checkpoint_every=20"
     words = ["run", "--recover", "--listen", "host0", "--hosts", "host0,host1,host2"]
     network.start(*DPM, *words, PLATE, options, DPM_GRACE="5")
@@ -195,10 +196,11 @@ def test_a_job_outlives_a_whole_host(network):
     wait_for(lambda: list((network.launcher.folder / "saved").glob("[!.]*/")))
     victims = network.inside("ip", "netns", "pids", "host2").stdout.split()
     assert network.inside("ip", "link", "set", "port2", "down").returncode == 0
-    for pid in victims:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
-    assert network.inside("ip", "netns", "delete", "host2").returncode == 0
+    if loss == "crash":
+        for pid in victims:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        assert network.inside("ip", "netns", "delete", "host2").returncode == 0
     assert sorted(set(network.next_world())) == ["host0", "host1"]
     assert "host2 no longer answers" in network.finish()
 
