@@ -69,9 +69,8 @@ def _run(options: argparse.Namespace) -> int:
     if not os.path.exists(words[0]):
         raise ValueError(f"there is no script {words[0]!r}")
     hosts = _hosts_of(options) or _hosts.allocated()
-    slots, cores = sum(hosts.values()), _launch.count_cores() * max(len(hosts), 1)
-    count = options.n or slots or 1
-    _launch.check_size(count + (options.reserve or 0), cores, slots)
+    count = options.n or sum(hosts.values()) or 1
+    _launch.check_size(count + (options.reserve or 0), hosts)
     if options.name is not None:
         registry.require_free(registry.check_name(options.name))
     if options.listen:
@@ -151,10 +150,13 @@ def _resize(options: argparse.Namespace) -> int:
     refit = _hosts.DRAIN if options.drain else _hosts.FIT if hosts else _hosts.KEEP
     record = registry.find(options.name)
     status = _status_of(record)
-    slots = sum((hosts if refit == _hosts.FIT else status["hosts"]).values())
-    _launch.check_size(options.size, status["cores"], max(len(status["members"]), slots))
+    used = hosts if refit == _hosts.FIT else status["hosts"]
+    cores_each = status["cores"] // max(len(status["hosts"]), 1)
+    _launch.check_size(options.size, used, len(status["members"]), cores_each)
     request = {"ask": "resize", "size": options.size, "refit": refit, "hosts": hosts}
     waiting = f"{record.name}: waiting for any new processes, and for the end of a step"
+    if status["loop"] is None:
+        waiting += ". It has not begun a loop over world.steps(), and can be resized only in one"
     try:
         reply = _ask(record, request, waiting)
         if "relaunching" in reply:

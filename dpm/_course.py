@@ -1,21 +1,16 @@
-"""The launches of one ``dpm run``: where they go, and the job's word on where the next should.
-
-That word is a file beside the names of jobs, which the owner writes and ``dpm run`` reads.
-"""
+"""The launches of one ``dpm run``, and where each goes."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import secrets
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from . import _hosts, _keeper, _launch, _settings
-from ._control import registry
+from ._control import word
 from ._hosts import Hosts
 
 _REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
@@ -25,13 +20,6 @@ _PROBES = 16  # at a time
 def say(text: str) -> None:
     with contextlib.suppress(OSError):
         print(f"dpm: {text}", file=sys.stderr, flush=True)
-
-
-def leave_word(path: str, hosts: Hosts, resume: tuple[str, int] | None = None) -> None:
-    """In the owner. ``resume`` asks for a relaunch, from that checkpoint at that size."""
-    with contextlib.suppress(FileNotFoundError), open(path, "r+") as word:
-        word.truncate()
-        json.dump([hosts, resume], word)
 
 
 def _answers(name: str) -> bool:
@@ -60,12 +48,12 @@ def _silent(hosts: Hosts) -> list[str]:
 class Course:
     def __init__(self, count: int, hosts: Hosts, options: _launch.RunOptions) -> None:
         self.count, self._hosts = count, hosts
-        self._word = registry.folder() / f"{secrets.token_hex(8)}.next"
-        self._word.touch(0o600)
-        self.options = options._replace(word=str(self._word))
+        self._word = word.make_file()
+        self.options = options._replace(word=self._word)
 
     def close(self) -> None:
-        self._word.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            os.unlink(self._word)
 
     def launch(
         self,
@@ -87,31 +75,25 @@ class Course:
             command, environment, _settings.grace_seconds() + _REPORT_SECONDS, is_over
         )
 
-    def _take_word(self) -> tuple[Hosts, tuple[str, int] | None]:
-        try:
-            hosts, resume = json.loads(self._word.read_text())
-            os.truncate(self._word, 0)
-        except (OSError, ValueError):
-            return self._hosts, None
-        return hosts, resume
-
     def follow_word(self) -> bool:
         """After a job has saved and stopped, return whether it did so to be launched again."""
-        hosts, resume = self._take_word()
-        if resume is None:
+        said = word.take(self._word)
+        if said is None or said.wanted is None:
             return False
-        if silent := _silent(hosts):
-            say(f"cannot start a process on {', '.join(silent)}; launching again as before")
-            return True
-        self.count, self._hosts = resume[1], hosts
-        self.options = self.options._replace(resume=resume)
-        say(f"launching again with {self.count} on {_hosts.spell(hosts)}, from the checkpoint")
+        self._hosts, self.count = said.wanted
+        if silent := _silent(self._hosts):
+            say(f"cannot start a process on {', '.join(silent)}")
+            self._hosts, self.count = said.hosts, said.size
+        self.options = self.options._replace(resume=(said.checkpoint, self.count))
+        say(
+            f"launching again with {self.count} on {_hosts.spell(self._hosts)}, from the checkpoint"
+        )
         return True
 
     def drop_lost_hosts(self) -> None:
         """After a death, keep to the hosts that the job was using and that still answer."""
-        hosts, resume = self._take_word()
-        hosts = self._hosts if resume else hosts
+        said = word.take(self._word)
+        hosts = said.hosts if said else self._hosts
         silent = _silent(hosts)
         if left := {name: slots for name, slots in hosts.items() if name not in silent}:
             self._hosts = left

@@ -12,15 +12,16 @@ _LAUNCHERS = ("OMPI_", "OPAL_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "DP
 _SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_", "OPAL_PREFIX")
 _JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")
 _CHOSEN = "OMPI_MCA_dpm_chosen_settings"  # as in csrc/core/defaults.c
-_HOSTS_OWN = (
-    *("HOST", "TMPDIR", "DISPLAY", "XDG_RUNTIME_DIR", "SSH_", "DBUS_", "KRB5CCNAME"),
-    *("SLURM_", "SLURMD_", "PBS_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-)
+_HOSTS_OWN = {"HOST", "HOSTNAME", "TMPDIR", "DISPLAY", "XDG_RUNTIME_DIR", "KRB5CCNAME"}
+_HOSTS_OWN |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
+_HOSTS_FAMILIES = "SSH_", "DBUS_", "SLURM_", "SLURMD_", "PBS_"
 
 
 def is_own(name: str, is_far: bool) -> bool:
     """Whether a new process keeps its own value of a variable, not the owner's."""
-    return name.startswith(_LAUNCHERS) or (is_far and name.startswith(_HOSTS_OWN))
+    return name.startswith(_LAUNCHERS) or (
+        is_far and (name in _HOSTS_OWN or name.startswith(_HOSTS_FAMILIES))
+    )
 
 
 def for_new_job() -> dict[str, str]:

@@ -42,8 +42,10 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(os.getppid()) | os.sched_getaffinity(0))
 
 
-def check_size(size: int, cores: int, present: int = 0) -> None:
-    """Refuse what is most likely a typo. A job may always use the processes ``present``."""
+def check_size(size: int, hosts: _hosts.Hosts, present: int = 0, cores_each: int = 0) -> None:
+    """Refuse what is most likely a typo. A job may always use its slots, and those ``present``."""
+    cores = (cores_each or count_cores()) * max(len(hosts), 1)
+    present = max(present, sum(hosts.values()))
     text = os.environ.get("DPM_MAX_SIZE")
     if text is not None and not (text.isdecimal() and int(text) > 0):
         raise ValueError(f"DPM_MAX_SIZE must be a positive integer, not {text!r}")

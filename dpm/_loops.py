@@ -42,6 +42,7 @@ class Loops:
         self._used: set[str] = set()
         self._name: str | None = None  # of the latest loop, until it is finished
         self._holders: _swaps.Holders = {}
+        self._views: _swaps.Views = {}
         self._opened = (0.0, 0, 0.0)  # when, at which step, and when by the job's clock
         self._running: Loop | None = None
 
@@ -111,6 +112,9 @@ class Loops:
                 name, loop.next_step, length, Change(*store.history[-1]) if resuming else None
             )
         self._holders = _swaps.find_holders(sys._getframe(2))
+        self._views = (
+            _swaps.find_views(sys._getframe(2), store.blocks) if loop.next_step == 0 else {}
+        )
         return self._iterate(name, loop, stop)
 
     def require_resumed(self) -> None:
@@ -200,6 +204,9 @@ class Loops:
         """Do what is too costly for every step."""
         issue_warnings(self._entry.job)
         leaving = signal & _CHANGE_DUE
+        if after_first and self._views:
+            now = _swaps.find_views(sys._getframe(2), self._entry.store.blocks)
+            _swaps.check_views(self._views, now)
         if leaving or after_first or signal >> _FLAGS_SHIFT:
             _swaps.check(self._holders)
         for observer in self.observers:

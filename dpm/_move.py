@@ -53,13 +53,10 @@ def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "r
     def pickle_fields() -> dict[str, bytes]:
         if strays:
             raise UsageError(f"{strays}. Messages must be received within their step")
-        try:
-            return {name: pickle.dumps(value, 5) for name, value in store.fields.items()}
-        except Exception:
-            return {
-                name: _payloads.dumps_or_refuse(value, f"the field {name!r} of world.state")
-                for name, value in store.fields.items()
-            }
+        return {
+            name: _payloads.dumps_or_refuse(value, f"the field {name!r} of world.state")
+            for name, value in store.fields.items()
+        }
 
     fields = _checks.checked(job, occasion, pickle_fields)
     kinds = [_rows.describe(name, share) for name, share in store.shares.items()]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core, _launch, _newcomer, _payloads
+from . import _core, _launch, _newcomer, _payloads, _scan
 
 if TYPE_CHECKING:
     from ._checkpoint.saver import Settings
@@ -50,7 +50,7 @@ def greeting(
         problem = (
             "The function, with its arguments and the globals that it uses, cannot be pickled "
             f"for a new process: {type(error).__name__}: {error}"
-        )
+        ) + _scan.name_unpicklable(program.fn)
     parts: list[Any] = [
         _newcomer.describe_surroundings(problem),
         pickled,

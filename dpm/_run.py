@@ -120,17 +120,16 @@ def _agree_on_call(
     """Raise the same error on every rank, or return rank 0's ``choices``."""
     checksums = [_checksum(arg) for arg in args] if comm.size > 1 else []
     summary = None if isinstance(options, Exception) else pickle.dumps((options, checksums))
-    roots_summary, roots_choices = comm.bcast((summary, choices))
+    roots_summary, choices = comm.bcast((summary, choices))
     differs = bytearray([summary is None or summary != roots_summary])
     comm.Allreduce(_mpi.load().IN_PLACE, differs, _mpi.load().BOR)
     if not differs[0]:
-        choices = roots_choices
         return choices
-    calls = comm.allgather((options, checksums, choices))
-    for rank, (theirs, _, _) in enumerate(calls):
+    calls = comm.allgather((options, checksums))
+    for rank, (theirs, _) in enumerate(calls):
         if isinstance(theirs, Exception):
             raise options if rank == comm.rank and isinstance(options, Exception) else theirs
-    for rank, (theirs, _, _) in enumerate(calls):
+    for rank, (theirs, _) in enumerate(calls):
         for name, first, other in zip(_Options._fields, calls[0][0], theirs, strict=True):
             if first != other:
                 raise ValueError(
@@ -138,10 +137,9 @@ def _agree_on_call(
                     f"rank 0, but {other!r} on rank {rank}"
                 )
     for index in range(len(checksums)):
-        sums = {theirs[index] for _, theirs, _ in calls}
+        sums = {theirs[index] for _, theirs in calls}
         if len(sums) > 1 and None not in sums:
             _compare_argument(comm, index, args[index])
-    choices = calls[0][2]
     return choices
 
 
@@ -212,7 +210,7 @@ def run(
                 None if name is None else registry.check_name(name),
                 *_parse_checkpoint(checkpoint, checkpoint_every),
             )
-            main_names = _scan.scan(fn, args)
+            main_names = _scan.scan(fn, args, comm)
             if comm.rank == 0 and (office := _open_office(options, shell)):
                 owned.callback(office.close)
             if comm.rank == 0 and options.checkpoint:
@@ -221,7 +219,7 @@ def run(
                     first_size = loading.newest_size(Path(options.checkpoint))
                 elif shell.resume and shell.resume[0] == options.checkpoint:
                     first_size = shell.resume[1]
-        except (TypeError, ValueError, UsageError, OSError) as error:
+        except (TypeError, ValueError, UsageError, OSError, Warning) as error:
             options = error
         shown = _progress.is_visible() if progress is None else bool(progress)
         choices = shown, office is not None, first_size

@@ -7,17 +7,22 @@ import functools
 import itertools
 import os
 import pickle
+import re
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from . import _payloads
 from ._errors import UsageError
 
 _NOTHING = (int, ())
+_RANK = re.compile(r"(my|mpi|comm|world)?_?rank", re.IGNORECASE)
+_SIZE = re.compile(r"(mpi|comm|world)?_?size|n(um)?_?(procs?|ranks)", re.IGNORECASE)
 
 
 @functools.cache
@@ -35,10 +40,14 @@ def _is_users(module_name: str | None) -> bool:
     return bool(path) and not in_packages and not str(path).startswith(_library_folders())
 
 
+@functools.lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+
+
 def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """Each global that the code loads, with the attribute that it takes of it."""
-    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    for loading, following in itertools.pairwise(instructions):
+    for loading, following in itertools.pairwise(_instructions(code)):
         if loading.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             takes = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
             yield loading.argval, following.argval if takes else None
@@ -61,6 +70,23 @@ def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]
         yield f"the global variable {name!r} that {fn.__name__}() uses", value
 
 
+def _find_launch_facts(fn: FunctionType, rank: int, size: int, assigned: set[str]) -> Iterator[str]:
+    """What a plain MPI program takes from its launch, and a resize would outdate."""
+    for name, attribute in dict.fromkeys(globals_read(fn.__code__)):
+        value = fn.__globals__.get(name)
+        if attribute == "COMM_WORLD":
+            yield f"{fn.__name__}() uses MPI.COMM_WORLD"
+        elif (
+            type(value) is int
+            and name not in assigned
+            and (
+                (value == rank and _RANK.fullmatch(name))
+                or (value == size and _SIZE.fullmatch(name))
+            )
+        ):
+            yield f"{fn.__name__}() uses the global variable {name!r}"
+
+
 class _Discard:
     def write(self, data: bytes) -> None:
         pass
@@ -78,6 +104,7 @@ class _Scanner(pickle.Pickler):
         self._entry_module = getattr(fn, "__module__", None)
         self.pending: list[tuple[str, Any]] = []
         self.main_names: dict[str, Any] = {}
+        self.functions: list[FunctionType] = []  # the user's
         self.found: Any = None
 
     def _is_bound_to_this_job(self, obj: Any) -> bool:
@@ -91,6 +118,7 @@ class _Scanner(pickle.Pickler):
             self.main_names[obj.__name__] = obj
         if isinstance(obj, FunctionType):
             self.pending += _variables(obj, is_users)
+            self.functions += [obj] * is_users
         elif is_users:
             self.pending += [(f"a base of {obj.__name__}", obj.__bases__)]
             self.pending += [
@@ -116,10 +144,32 @@ class _Scanner(pickle.Pickler):
         return _NOTHING
 
 
-def scan(fn: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+def _warn_of_launch_facts(functions: list[FunctionType], comm: Any) -> None:
+    instructions = (i for fn in functions for i in _instructions(fn.__code__))
+    assigned = {i.argval for i in instructions if i.opname == "STORE_GLOBAL"}
+    facts = [f for fn in functions for f in _find_launch_facts(fn, comm.rank, comm.size, assigned)]
+    if facts:
+        text = (
+            f"dpm: {', and '.join(facts[:3])}. If that stands for the job, it is wrong after a "
+            "resize: use world.comm, world.rank and world.size, or dpm.current_world()"
+        )
+        warnings.warn(text, RuntimeWarning, stacklevel=4)
+
+
+def name_unpicklable(fn: Any) -> str:
+    """Say which variable of the function's cannot be pickled, if one cannot."""
+    for where, value in _variables(fn, True) if isinstance(fn, FunctionType) else ():
+        try:
+            _payloads.dumps_by_value(value)
+        except Exception:
+            return f". The cause is {where}: make that inside the function"
+    return ""
+
+
+def scan(fn: Any, args: tuple[Any, ...], comm: Any = None) -> dict[str, Any]:
     """Refuse MPI objects, and return the classes and functions used from ``__main__``.
 
-    ``mpi4py.MPI`` must have been imported.
+    ``mpi4py.MPI`` must have been imported. ``comm`` is the launch, if there is one.
     """
     scanner = _Scanner(fn)
     scanner.pending += [(f"argument {i + 1}", arg) for i, arg in enumerate(args)]
@@ -133,6 +183,10 @@ def scan(fn: Any, args: tuple[Any, ...]) -> dict[str, Any]:
         if scanner.found is not None:
             raise UsageError(
                 f"{where} holds an MPI object ({type(scanner.found).__name__}), which would mean "
-                "something else in a new process. Use world.comm, or pass it as context="
+                "something else in a new process. Use world.comm, or in helper code "
+                "dpm.current_world().comm; and take the rank and the size from the world too. "
+                "For launch processes alone, pass it as context="
             )
+    if comm is not None and comm.rank == 0:
+        _warn_of_launch_facts(scanner.functions, comm)
     return scanner.main_names

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from ._array import Array
+from ._array import Array, Block
 from ._errors import UsageError, is_dpms
 from ._rows import Rows
 
 Holders = dict[tuple[int, CodeType, str], Any]
+Views = dict[str, tuple[int, str]]
 
 _HANDLES = (Array, Rows)
 _CONTAINERS = (list, tuple, dict)
@@ -55,6 +56,24 @@ def find_holders(frame: FrameType | None) -> Holders:
                 for place, handle in _held(name, value):
                     holders[depth, users.f_code, place] = handle
     return holders
+
+
+def find_views(frame: FrameType | None, blocks: dict[str, Block]) -> Views:
+    """Map the variables of that frame to the blocks' arrays that they hold, with their names."""
+    names = {id(view): name for name, b in blocks.items() for view in (b.local, b.padded)}
+    variables = frame.f_locals.items() if frame and len(blocks) > 1 else ()
+    return {name: (id(value), names[id(value)]) for name, value in variables if id(value) in names}
+
+
+def check_views(before: Views, now: Views) -> None:
+    """After a loop's first step. A swap of the arrays too would leave the names as they were."""
+    changed = [name for name in before.keys() & now.keys() if not {*before[name]} & {*now[name]}]
+    if len(changed) > 1:
+        raise UsageError(
+            f"the variables {' and '.join(sorted(changed))} have exchanged the blocks of declared "
+            "arrays. A resize enters the function again and would undo that: call u.swap(v), and "
+            "take u.padded and u.local afresh in each step"
+        )
 
 
 def check(before: Holders) -> None:

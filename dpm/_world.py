@@ -53,6 +53,7 @@ class World:
         self._loops = loops
         self._cache = cache
         self._context = context
+        self._streams: dict[int, np.random.Generator] = {}
         self._id = entry.job.id
         self._history, self._spells, self._origin = entry.store.history, entry.store.spells, origin
         self._generation = len(self._history) - origin[0]
@@ -220,8 +221,11 @@ class World:
         """Return a stream of this member and generation alone, or else that of ``key``."""
         self._entry.check("this world")
         seed = _checks.integer(seed, "seed", 0, 2**128 - 1)
+        if key is None and seed in self._streams:
+            return self._streams[seed]
         words = [3, self.generation, self.id] if key is None else _key_words(key)
-        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words))
+        stream = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words))
+        return self._streams.setdefault(seed, stream) if key is None else stream
 
     def own(self, obj: _T) -> _T:
         """Return ``obj``, and call its ``free`` or ``close`` when the function is left."""

@@ -78,5 +78,8 @@ def check_elastic(
     if difference := _difference(expected, resized, rtol, "the result"):
         raise AssertionError(
             f"{difference}. The resizes were {schedule}. A resize enters the function again, so "
-            "plain variables start again: keep them in world.state, world.tally or world.array"
+            "plain variables start again: keep them in world.state, world.tally or world.array. "
+            "Code before the loop runs again: fill data by init= or world.once. Random numbers "
+            "are the same at every size only by world.rng(seed, key), with a key for each piece "
+            "of work"
         )

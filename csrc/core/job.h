@@ -10,6 +10,7 @@
  *   watch.c    alarms, for members that will not come to the next vote
  *   hosts.c    the hosts that the job may use
  *   plan.c     the change that the members want
+ *   refit.c    the same, where it names hosts
  *   seating.c  which processes it takes, and where
  *   requests.c what single members and outsiders ask for
  *   steps.c    the step at which they make it
@@ -430,8 +431,8 @@ int dpm_seat(const dpm_job *job, const dpm_growth *growth, int kept, dpm_seating
 /* Where one more process goes, given so many on each host. */
 int dpm_choose_site(const dpm_job *job, const dpm_growth *growth, const int *loads);
 
-/* On that site, or with -1 on all that are not drained. */
-int dpm_count_parked(const dpm_job *job, int site);
+/* On the hosts that are not drained. */
+int dpm_count_parked(const dpm_job *job);
 
 /* ---- plan.c ---- */
 
@@ -449,12 +450,18 @@ void dpm_clear_plan(dpm_job *job, dpm_growth awaited);
 int dpm_check_removal(const dpm_job *job, int rank, int staying);
 int dpm_plan_removal(dpm_job *job, int rank);
 
-/* Replace the planned size. An error leaves the plan as it was. These four are collective over the
- * world, and only the last checks that the members agree. With `hosts`, the size may be 0. */
+/* Replace the planned size. An error leaves the plan as it was. These three are collective over
+ * the world, but do not check that the members agree. */
 typedef enum { DPM_AFRESH, DPM_BY_MORE, DPM_AGAIN } dpm_aiming;
 int dpm_aim(dpm_job *job, dpm_growth growth, dpm_aiming how, bool wait);
-int dpm_aim_at_hosts(dpm_job *job, dpm_growth growth, const char *hosts, bool wait);
+int dpm_await_growth(dpm_job *job);
 int dpm_ask_for_spares(dpm_job *job, const int *wanted, bool wait);
+
+/* ---- refit.c ---- */
+
+/* As dpm_aim, for a growth that is confined or refits. A refit's size may be 0. The second also
+ * checks that the members agree, and waits. */
+int dpm_aim_at_hosts(dpm_job *job, dpm_growth growth, const char *hosts, bool wait);
 int dpm_refit_hosts(dpm_job *job, dpm_growth growth, const char *hosts);
 
 /* ---- requests.c ---- */

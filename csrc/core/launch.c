@@ -87,14 +87,10 @@ int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
     snprintf(launch->name, sizeof launch->name, "%s", name_of(plan->command));
     launch->count = plan->count;
     launch->is_far = plan->is_far;
-#ifdef OPEN_MPI
     /* The launcher may have more hosts than the job knows of, and would use their free slots. */
-    if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE"))
-        snprintf(launch->host, sizeof launch->host, "%s:%d", plan->host, plan->count);
-#else
-    if (plan->across_hosts)
-        snprintf(launch->host, sizeof launch->host, "%s", plan->host);
-#endif
+    if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE") || getenv("HYDI_CONTROL_FD"))
+        snprintf(launch->host, sizeof launch->host, DPM_IS_MPICH ? "%s" : "%s:%d", plan->host,
+                 plan->count);
     if (!plan->is_far)
         dpm_shim_open(&launch->log);
     const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";

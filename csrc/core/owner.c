@@ -119,7 +119,7 @@ bool dpm_tend_spawns(dpm_job *job)
 {
     if (job->admission.started)
         return job->admission.connected;
-    int missing = job->reserve && !job->batch ? job->reserve - dpm_count_parked(job, -1) : 0;
+    int missing = job->reserve && !job->batch ? job->reserve - dpm_count_parked(job) : 0;
     if (missing > 0 && start_reserve(job, missing) != DPM_OK)
         give_up_reserve(job);
     return job->batch && dpm_batch_is_settled(job->batch);
@@ -172,7 +172,7 @@ static int provide(dpm_job *job, const int *wanted, bool wait, int *counts)
             DPM_TRY(start_batch(job, counts));
         if (!job->batch || !(urgent || dpm_batch_is_settled(job->batch)))
             return DPM_OK;
-        bool is_of_use = missing > 0 || dpm_count_parked(job, -1) - needed < job->reserve;
+        bool is_of_use = missing > 0 || dpm_count_parked(job) - needed < job->reserve;
         int status = collect(job, is_of_use, urgent);
         if (status != DPM_ERR_SPAWN || missing > 0)
             DPM_TRY(status);

@@ -115,7 +115,7 @@ int dpm_aim(dpm_job *job, dpm_growth growth, dpm_aiming how, bool wait)
     dpm_plan *plan = &job->plan;
     DPM_TRY(dpm_check_size(job, growth.size));
     if (plan->growth.refit > growth.refit && !plan->growth.requested)
-        growth.refit = plan->growth.refit;
+        growth.refit = plan->growth.refit, wait = true; /* a drain must not be put off */
     int kept = how == DPM_AFRESH ? 0 : plan->joiner_count;
     dpm_seating seating = {0};
     int status = find_seats(job, &growth, kept, wait, &seating);
@@ -142,115 +142,9 @@ int dpm_job_resize(dpm_job *job, int size, int wait)
     return dpm_aim(job, (dpm_growth){.size = size}, DPM_AFRESH, wait);
 }
 
-/* Edits a copy of the table of hosts, given the slots that a list names. */
-typedef int host_editor(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *growth);
-
-static int edit_hosts(dpm_job *job, const char *list, host_editor *edit, dpm_growth *growth)
+int dpm_await_growth(dpm_job *job)
 {
-    size_t count = (size_t)job->shared.host_count;
-    int *named = malloc(count * sizeof *named);
-    dpm_host *hosts = malloc(count * sizeof *hosts);
-    int status = named && hosts ? dpm_read_slots(job, list, named) : dpm_no_memory();
-    if (named && hosts && status == DPM_OK) {
-        memcpy(hosts, job->hosts, count * sizeof *hosts);
-        status = edit(job, named, hosts, growth);
-        if (status == DPM_OK)
-            status = dpm_publish_hosts(job, hosts);
-    }
-    free(named);
-    free(hosts);
-    return status;
-}
-
-static int require_unspent(const dpm_job *job, const int *named)
-{
-    for (int site = 0; site < job->shared.host_count; site++)
-        if (named[site] && job->hosts[site].is_spent)
-            return dpm_fail(DPM_ERR_SPAWN,
-                            "host '%s' was drained, and Open MPI cannot spawn where a job's launch "
-                            "processes have exited",
-                            job->hosts[site].name);
-    return DPM_OK;
-}
-
-static int confine(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *growth)
-{
-    DPM_TRY(require_unspent(job, named));
-    for (int site = 0; site < job->shared.host_count; site++)
-        hosts[site].is_named = named[site] > 0;
-    growth->is_confined = true;
-    return DPM_OK;
-}
-
-/* Without a size, the world loses those members that it would have had there. */
-static int drain(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *growth)
-{
-    const dpm_plan *plan = &job->plan;
-    bool follows_one = plan->growth.refit != DPM_KEEP_HOSTS && !plan->growth.requested;
-    int size = dpm_planned_size(job), seated = staying(job) + plan->joiner_count;
-    for (int site = 0; site < job->shared.host_count; site++) {
-        int slots = follows_one ? hosts[site].planned : hosts[site].slots;
-        hosts[site].planned = named[site] ? 0 : slots;
-    }
-    int gone = 0;
-    for (int rank = 0; rank < job->size; rank++)
-        gone += named[job->processes[job->world[rank]].site] > 0;
-    for (int i = 0; i < plan->leaver_count; i++)
-        gone -= named[job->processes[dpm_pool_rank_of(job, plan->leavers[i])].site] > 0;
-    for (int i = 0; i < plan->joiner_count; i++) {
-        int site = job->processes[dpm_pool_rank_of(job, plan->joiners[i])].site;
-        gone += named[site] > 0;
-        hosts[site].planned += !named[site] && hosts[site].planned == 0; /* back in use */
-    }
-    int open = 0;
-    for (int site = 0; site < job->shared.host_count; site++)
-        open += hosts[site].planned > 0;
-    if (!growth->size)
-        growth->size = size >= seated ? size - gone : size < seated - gone ? size : seated - gone;
-    if (open == 0 || growth->size < 1)
-        return dpm_fail(DPM_ERR_ARGUMENT, "that would drain every member: add one on another host "
-                                          "first");
-    return dpm_check_size(job, growth->size);
-}
-
-/* Without a size, the world fills the slots. With a greater one, they grow in proportion. */
-static int fit(dpm_job *job, const int *named, dpm_host *hosts, dpm_growth *growth)
-{
-    DPM_TRY(require_unspent(job, named));
-    int64_t total = 0;
-    for (int site = 0; site < job->shared.host_count; site++)
-        total += named[site];
-    int64_t size = growth->size ? growth->size : total;
-    DPM_TRY(dpm_check_size(job, total ? size : 0));
-    for (int site = 0; site < job->shared.host_count && total; site++)
-        hosts[site].planned =
-            size > total ? (int)((named[site] * size + total - 1) / total) : named[site];
-    growth->size = (int)size;
-    return DPM_OK;
-}
-
-int dpm_aim_at_hosts(dpm_job *job, dpm_growth growth, const char *hosts, bool wait)
-{
-    bool drains = growth.refit == DPM_DRAIN_HOSTS, is_exact = !drains || growth.size;
-    DPM_TRY(edit_hosts(job, hosts, drains ? drain : fit, &growth));
-    return dpm_aim(job, growth, is_exact ? DPM_AFRESH : DPM_BY_MORE, wait);
-}
-
-int dpm_refit_hosts(dpm_job *job, dpm_growth growth, const char *hosts)
-{
-    char call[DPM_CALL_BYTES];
-    snprintf(call, sizeof call, "%s(%.72s)", growth.refit == DPM_FIT_HOSTS ? "resize" : "drain",
-             hosts);
-    DPM_TRY(dpm_agree(job, call, dpm_hash(hosts, strlen(hosts), 1), DPM_OK, 0));
-    int status = hosts[0] ? dpm_aim_at_hosts(job, growth, hosts, true) : DPM_OK;
-    return status == DPM_ERR_SPAWN && !growth.size && growth.refit == DPM_DRAIN_HOSTS
-               ? DPM_ERR_ARGUMENT
-               : status;
-}
-
-int dpm_job_drain(dpm_job *job, const char *hosts)
-{
-    return dpm_refit_hosts(job, (dpm_growth){.refit = DPM_DRAIN_HOSTS}, hosts ? hosts : "");
+    return job->plan.growth.size ? dpm_aim(job, job->plan.growth, DPM_AGAIN, true) : DPM_OK;
 }
 
 static int change_by(dpm_job *job, const char *verb, int by, int sign, const char *hosts, int wait)
@@ -264,10 +158,14 @@ static int change_by(dpm_job *job, const char *verb, int by, int sign, const cha
                         by);
     int64_t size = dpm_planned_size(job) + (int64_t)sign * by;
     DPM_TRY(dpm_check_size(job, size));
-    dpm_growth growth = {.size = (int)size};
-    if (hosts[0] && by > 0)
-        DPM_TRY(edit_hosts(job, hosts, confine, &growth));
-    return by == 0 ? DPM_OK : dpm_aim(job, growth, DPM_BY_MORE, wait);
+    if (by == 0)
+        return DPM_OK;
+    /* A growth that is awaited has one set of hosts. */
+    if (hosts[0] || job->plan.growth.is_confined)
+        DPM_TRY(dpm_await_growth(job));
+    dpm_growth growth = {.size = (int)size, .is_confined = hosts[0] != '\0'};
+    return hosts[0] ? dpm_aim_at_hosts(job, growth, hosts, wait)
+                    : dpm_aim(job, growth, DPM_BY_MORE, wait);
 }
 
 int dpm_job_grow(dpm_job *job, int by, const char *hosts, int wait)

@@ -170,6 +170,8 @@ int dpm_regroup(dpm_job *job)
     if (job->processes[DPM_OWNER].id != DPM_OWNER)
         return dpm_fail(DPM_ERR_LOST, "the owner has died");
     DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &generation, 1, MPI_INT, MPI_MAX, job->pool)));
+    DPM_TRY(dpm_broadcast(&job->shared.ticket, sizeof job->shared.ticket, DPM_OWNER, job->pool));
+    DPM_TRY(dpm_share_hosts(job, job->pool));
     job->shared.generation = generation + 1;
     job->shared.process_count = count;
     job->size = 0;

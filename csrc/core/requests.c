@@ -39,7 +39,8 @@ static void supersede(dpm_job *job, dpm_request request, int size)
 void dpm_review_awaited_request(dpm_job *job, const dpm_growth *growth, bool ready)
 {
     dpm_request *own = &job->awaited_request;
-    bool stands = own->value == growth->size && own->ticket == growth->ticket;
+    bool stands = own->value == growth->size &&
+                  (own->refit == DPM_KEEP_HOSTS || own->ticket == growth->ticket);
     if (own->value && !stands)
         supersede(job, *own, growth->size);
     if (ready || !stands)

@@ -30,13 +30,12 @@ int dpm_choose_site(const dpm_job *job, const dpm_growth *growth, const int *loa
     return best;
 }
 
-int dpm_count_parked(const dpm_job *job, int site)
+int dpm_count_parked(const dpm_job *job)
 {
     int count = 0;
     for (int i = 0; i < job->shared.process_count; i++) {
         const dpm_process *process = &job->processes[i];
-        count += process->rank < 0 &&
-                 (site < 0 ? job->hosts[process->site].slots > 0 : process->site == site);
+        count += process->rank < 0 && job->hosts[process->site].slots > 0;
     }
     return count;
 }

@@ -16,11 +16,13 @@
 
 const char dpm_shim_program[] = "/bin/sh";
 
-/* $0 is the log, or - on another host. The launcher signals the whole process group, which the
- * shell outlasts. Without a log, only 126 and 127 surely mean that the program never started. */
+/* $0 is the log, or - on another host. MPICH may have its socket at 9. The launcher signals the
+ * whole process group, which the shell outlasts. Without a log, only 126 and 127 surely mean that
+ * the program never started. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "name=$1 folder=$2 across=$3; shift 3\n"
                              "[ $across = - ] || export " DPM_SPAWNED_ACROSS "=$across\n"
+                             "if [ \"${PMI_FD-}\" = 9 ]; then exec 8<&9; PMI_FD=8; fi\n"
                              "logs() { [ \"$0\" != - ] && [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
                              "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
                              "if [ \"$0\" = - ] && ! cd \"$folder\"; then status=127; else\n"

@@ -629,6 +629,8 @@ GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
 GETTER(awaited_size, PyLong_FromLong(self->job->plan.growth.size))
 GETTER(old_size, PyLong_FromLong(self->job->transit.old_size))
+GETTER(size_limit, PyLong_FromLong(self->job->plan.limit))
+GETTER(is_drained, PyBool_FromLong(self->job->hosts[self->job->self.site].slots == 0))
 GETTER(ticket, PyLong_FromLong(self->job->shared.ticket))
 GETTER(is_asker, PyBool_FromLong(self->job->self.id == dpm_world_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
@@ -662,6 +664,8 @@ static PyGetSetDef attributes[] = {
     ATTRIBUTE(awaited_size),
     ATTRIBUTE(process_count),
     ATTRIBUTE(ticket),
+    ATTRIBUTE(size_limit),
+    ATTRIBUTE(is_drained),
     ATTRIBUTE(old_size),
     {0},
 };

@@ -40,6 +40,10 @@ class View(NamedTuple):
     spells: tuple[Spell, ...] = ()
     hosts: tuple[tuple[str, int], ...] = ()  # as job.hosts()
     ticket: int = 0  # of the last target with hosts that was reached
+    size_limit: int = 0  # that the arrays allow
+
+    def open_hosts(self) -> _hosts.Hosts:
+        return {name: slots for name, slots in self.hosts if slots}
 
     def lacks(self, hosts: _hosts.Hosts) -> list[str]:
         known = {name for name, _ in self.hosts} | {row[3] for row in self.processes}
@@ -171,14 +175,8 @@ class Board:
         view, running = self.view, self.position.spell
         return History(view.history, [*view.spells, *([running] if running else [])])
 
-    def count_cores(self) -> int:
-        return _launch.count_cores() * max(len(self.view.hosts), 1)
-
     def check_size(self, size: int, hosts: _hosts.Hosts) -> None:
-        view = self.view
-        cores = max(self.count_cores(), _launch.count_cores() * len(hosts))
-        slots = sum(slots for _, slots in hosts.items() or view.hosts)
-        _launch.check_size(size, cores, max(len(view.processes), slots))
+        _launch.check_size(size, hosts or dict(self.view.hosts), len(self.view.processes))
 
     def status(self, with_usage: bool = True) -> dict[str, Any]:
         """Describe the job as ``dpm status --json`` does."""
@@ -198,7 +196,7 @@ class Board:
             "host": here,
             "pid": os.getpid(),
             "seconds": time.monotonic() - self._started,
-            "cores": self.count_cores(),
+            "cores": _launch.count_cores() * max(len(view.hosts), 1),
             "hosts": dict(view.hosts),
             "size": view.size,
             "loop": position.loop,
@@ -217,7 +215,10 @@ class Board:
                     f"this launch cannot use {', '.join(lacking)}, so the job goes on as it is. "
                     "Only a job under `dpm run` with checkpoint= can add a host, by a relaunch"
                 )
-            lasting = self.relaunch(size or sum(hosts.values()), hosts)
+            size = size or sum(hosts.values())
+            if size > self.view.size_limit > 0:
+                raise Error(f"the job's arrays allow {self.view.size_limit} members, not {size}")
+            lasting = self.relaunch(size, hosts)
             self.ask(Target(size, SAVE_AND_RELAUNCH))
             return {"relaunching": lasting}
         return {"change": self.ask(target).outcome.result()}

@@ -6,14 +6,16 @@ requests. The board of a named run is in the owner, which is the liaison itself 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import sys
 import time
 from typing import TYPE_CHECKING, Protocol
 
-from .._course import leave_word
+from .._errors import Error
 from .._loops import SAVE_AND_STOP
+from . import word
 from .board import SAVE_AND_RELAUNCH, Board, Position, Refusal, Report, Target, View
 from .channel import Server
 from .registry import Registration
@@ -53,14 +55,14 @@ class Office:
     """The owner's part in a named run: the board, its server and its name."""
 
     def __init__(
-        self, name: str, must_match: bool, word: str | None, checkpoint: str | None
+        self, name: str, must_match: bool, word_file: str | None, checkpoint: str | None
     ) -> None:
-        """``word`` is the file of a ``dpm run`` that has launched the job."""
+        """``word_file`` is that of a ``dpm run`` that has launched the job."""
         self._board = Board()
         self.take_wish = self._board.take_wish
-        self._word = word
-        if word and checkpoint:
-            self._board.relaunch = functools.partial(self._ask_for_relaunch, word, checkpoint)
+        self._word_file = word_file
+        if word_file and checkpoint:
+            self._board.relaunch = functools.partial(self._ask_for_relaunch, word_file, checkpoint)
         self._server = Server(self._board.serve)
         try:
             self._registration = Registration(name, self._server.address, must_match)
@@ -71,15 +73,20 @@ class Office:
         if self._board.name != name:
             print(f"dpm: {name} is in use, so this job is {self._board.name}", file=sys.stderr)
 
-    def _ask_for_relaunch(self, word: str, checkpoint: str, size: int, hosts: Hosts) -> str:
-        self._word = None  # this is the last
-        leave_word(word, hosts, (checkpoint, size))
-        return word
+    def _ask_for_relaunch(self, path: str, checkpoint: str, size: int, hosts: Hosts) -> str:
+        view = self._board.view
+        try:
+            word.leave(path, word.Word(view.open_hosts(), view.size, (hosts, size), checkpoint))
+        except OSError as error:
+            raise Error(f"a relaunch needs DPM_DIR to be shared with `dpm run`: {error}") from None
+        self._word_file = None  # that was the last
+        return path
 
     def report(self, report: Report) -> None:
         known = self._board.view.hosts
-        if self._word and isinstance(report, View) and known not in ((), report.hosts):
-            leave_word(self._word, {name: slots for name, slots in report.hosts if slots})
+        if self._word_file and isinstance(report, View) and known not in ((), report.hosts):
+            with contextlib.suppress(OSError):
+                word.leave(self._word_file, word.Word(report.open_hosts(), report.size))
         self._board.hear(report)
 
     def wait_parked(self, job: _core.Job) -> None:
@@ -117,7 +124,9 @@ class Liaison:
         self._process_count = job.process_count
         processes, history = tuple(job.processes()), tuple(store.history)
         spells, hosts = tuple(store.spells), tuple(job.hosts())
-        view = View(job.generation, job.size, processes, history, spells, hosts, job.ticket)
+        view = View(
+            job.generation, job.size, processes, history, spells, hosts, job.ticket, job.size_limit
+        )
         self._link.report(view)
 
     def _report_step(self, step: int) -> None:

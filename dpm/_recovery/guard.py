@@ -104,8 +104,8 @@ class Guard:
         self._lifeline.tell(is_repairing=True)
         try:
             job.regroup()
-            own = self._snapshots.offers(), self._setbacks, noticed_at
-            offers, setbacks, times = zip(*_mpi.wrap(job.pool).allgather(own), strict=True)
+            own = self._snapshots.offers(), self._setbacks, noticed_at, job.is_drained
+            offers, setbacks, times, drained = zip(*_mpi.wrap(job.pool).allgather(own), strict=True)
             self._setbacks = max(setbacks) + 1
             if self._setbacks > _MOST_SETBACKS:
                 raise MemberLost(f"the last {_MOST_SETBACKS} recoveries got no further")
@@ -113,7 +113,7 @@ class Guard:
                 raise MemberLost("no whole snapshot is left")
             parts = [own.get(number) for own in offers]
             size = next(part.size for part in parts if part)
-            job.reopen(np.array(snapshots.seat(parts, size), np.intc))
+            job.reopen(np.array(snapshots.seat(parts, size, drained), np.intc))
         except Exception as error:
             self._lifeline.give_up(str(error))
         self._snapshots.keep_only(number)

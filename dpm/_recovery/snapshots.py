@@ -51,11 +51,14 @@ def choose(offers: list[dict[int, Offer]]) -> int | None:
     return None
 
 
-def seat(offers: list[Offer | None], size: int) -> list[int]:
+def seat(offers: list[Offer | None], size: int, drained: Sequence[bool]) -> list[int]:
     """Return each process's rank or -1. Survivors keep theirs, and spares fill the gaps."""
     taken = {offer.rank for offer in offers if offer}
     gaps = (rank for rank in range(size) if rank not in taken)
-    ranks = [offer.rank if offer else next(gaps, -1) for offer in offers]
+    ranks = [
+        offer.rank if offer else -1 if is_drained else next(gaps, -1)
+        for offer, is_drained in zip(offers, drained, strict=True)
+    ]
     closed_up = {rank: place for place, rank in enumerate(sorted(set(ranks) - {-1}))}
     return [closed_up.get(rank, -1) for rank in ranks]
 

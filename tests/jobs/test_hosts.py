@@ -237,10 +237,10 @@ def test_a_cluster_spans_hosts_and_moves_between_them(network):
     script = network.launcher.write("""
         import os, dpm
 
-        os.environ["FROM_THE_NOTEBOOK"] = "yes"
+        os.environ["HOSTED_BY"] = "yes"
         with dpm.Cluster(2, hosts=["host0", "host1", "host2:2"]) as cluster:
             cluster.execute("u = world.array('u', 6, init=range)", setup=True)
-            cluster.execute("import os; told = os.environ['FROM_THE_NOTEBOOK']", setup=True)
+            cluster.execute("import os; told = os.environ['HOSTED_BY']", setup=True)
             cluster.execute("off = round(world.clock.offset)", setup=True)
             print(cluster["off"], cluster["told"])
             cluster.resize(3, hosts="host1,host2:2")
@@ -262,3 +262,19 @@ def test_other_hosts_need_tcp_to_be_asked_for(launcher):
         dpm.Cluster(2, hosts=["-oProxyCommand=x"])
     said = launcher.dpm("run", "--recover", "--hosts", "host1.invalid", PLATE, status=1)
     assert "DPM_LISTEN" in said
+
+
+def test_plans_with_hosts_add_up_or_are_refused_whole(network):
+    def refused(call):
+        return f"try: {call}\nexcept ValueError: pass\nelse: raise AssertionError"
+
+    script = {
+        1: "world.grow(1, 'host1', wait=False); world.grow(1, 'host2')",
+        2: "world.drain('host1')\n" + refused("world.drain('host0')"),
+        3: "world.resize(3)",  # host0 still has its slots
+        4: "world.drain('host2')\n" + refused("world.grow(1, 'host2')"),
+        "last": 5,
+    }
+    words = ["run", "-n", 1, "--hosts", THREE, PLATE, f"keep_root=True, script={script}"]
+    worlds = network.run(*DPM, *words).stdout.replace("host", "").splitlines()
+    assert worlds == ["0", "0 1 2", "0 2", "0 2 0", "0 0", "right"]

@@ -317,3 +317,46 @@ def test_one_members_failure_reaches_every_caller(failure, others_wait_in):
         dpm.run(fn, size=max(N - 1, 2))
     assert raised.value.rank == 1
     assert dpm.run(lambda world: world.comm.allreduce(1), result="all") == N
+
+
+def test_swapped_views_are_found_and_fresh_ones_pass():
+    def relax(world, swaps_views, swaps_arrays):
+        u, v = world.array("u", 4), world.array("v", 4)
+        a, b = u.padded, v.padded
+        for _ in world.steps(5):
+            if not swaps_views:
+                a, b = u.padded, v.padded
+            b[:] = a + 1
+            if swaps_views:
+                a, b = b, a
+            if swaps_arrays:
+                u.swap(v)
+        return u.gather()
+
+    with pytest.raises(dpm.UsageError, match="a and b have exchanged the blocks"):
+        dpm.run(relax, True, False)
+    for swaps_views in (False, True):
+        field = dpm.run(relax, swaps_views, True, size=1, schedule={3: 2}, result="all")
+        assert field.tolist() == [5] * 4
+
+
+@pytest.mark.parametrize(
+    ("source", "named"),
+    [
+        ("def fn(world): return rank", "fn.. uses the global variable 'rank'"),
+        ("def part(): return nprocs\ndef fn(world): return part()", "part.. uses .* 'nprocs'"),
+        ("def fn(world): return MPI.COMM_WORLD.size", "uses MPI.COMM_WORLD"),
+        ("def part(): return rank\ndef fn(world):\n global rank; rank = world.rank; part()", None),
+        ("size = 4096\ndef fn(world): return size", None),
+    ],
+)
+def test_the_launchs_rank_and_size_are_pointed_out(source, named):
+    script = {"MPI": MPI, "rank": MPI.COMM_WORLD.rank, "nprocs": MPI.COMM_WORLD.size}
+    exec(source, script)
+    with pytest.raises(RuntimeWarning, match=named) if named else contextlib.nullcontext():
+        dpm.run(script["fn"])
+
+
+def test_a_stream_without_a_key_goes_on():
+    draws = dpm.run(lambda world: [world.rng(1).random() for _ in world.steps(3)], result="all")
+    assert len(set(draws)) == 3
