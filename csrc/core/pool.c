@@ -7,18 +7,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+static int compare_id(const void *id, const void *process)
+{
+    return *(const int *)id - ((const dpm_process *)process)->id;
+}
+
 int dpm_pool_rank_of(const dpm_job *job, int id)
 {
     /* Ids rise with the pool rank. */
-    int low = 0, high = job->shared.process_count - 1;
-    while (low < high) {
-        int middle = (low + high) / 2;
-        if (job->processes[middle].id < id)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return job->processes[low].id == id ? low : -1;
+    const dpm_process *found =
+        bsearch(&id, job->processes, (size_t)job->shared.process_count, sizeof *found, compare_id);
+    return found ? (int)(found - job->processes) : -1;
 }
 
 /* Collective over those pool ranks alone, so that the parked can sleep on. */

@@ -292,7 +292,7 @@ static int execute(PyObject *module)
         if (!*types[i] || PyModule_AddType(module, *types[i]) < 0)
             return -1;
     }
-    return 0;
+    return add_job_methods(state->job_type);
 }
 
 static int traverse(PyObject *module, visitproc visit, void *arg)

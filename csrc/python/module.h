@@ -90,6 +90,7 @@ void describe_crashes(const dpm_job *job, bool tells_others);
 PyObject *rollup(PyObject *module, PyObject *args);
 
 extern PyType_Spec job_spec, clock_spec, exchanger_spec;
+int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);
 PyObject *arrive_job(PyObject *module, PyObject *unused);
 PyObject *exchange(PyObject *module, PyObject *const *args, Py_ssize_t count);

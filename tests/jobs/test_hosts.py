@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -19,6 +20,7 @@ from support import (
     IS_MPICH,
     ROOT,
     all_gone,
+    needs_open_mpis_settings,
     needs_to_outlive_a_lost_spawn,
     wait_for,
 )
@@ -278,3 +280,31 @@ def test_plans_with_hosts_add_up_or_are_refused_whole(network):
     words = ["run", "-n", 1, "--hosts", THREE, PLATE, f"keep_root=True, script={script}"]
     worlds = network.run(*DPM, *words).stdout.replace("host", "").splitlines()
     assert worlds == ["0", "0 1 2", "0 2", "0 2 0", "0 0", "right"]
+
+
+def commands_of_manual(start):
+    """The page's hosts a, b and c become these, with a quarter of the processes."""
+    page = (ROOT / "docs/clusters.md").read_text()
+    for line in re.findall(rf"(?m)^{start}[^#\n]*", page):
+        line = re.sub(r"\b[abc]\b", lambda name: f"host{'abc'.index(name[0])}", line)
+        line = re.sub(r"(?<=[ :])\d+", lambda number: str(-(-int(number[0]) // 4)), line)
+        yield line.replace("heat.py", str(PLATE)).replace("heat", "plate").split()
+
+
+def test_the_manuals_session(network):
+    launch, *resizes = commands_of_manual(r"\$ dpm ")
+    network.start(*DPM, *launch[2:], "")
+    worlds = [network.next_world()]
+    for words in resizes:
+        network.dpm("host0", *words[2:])
+        worlds.append(network.next_world())
+    assert ["".join(host[-1] for host in world) for world in worlds] == ["0", "012", "02", "02"]
+    network.finish()
+
+
+@needs_open_mpis_settings
+def test_the_manuals_way_to_more_hosts_under_mpiexec(network):
+    ((_, *flags, _, script),) = commands_of_manual("mpiexec ")
+    options = "schedule={1: 2}, script={'last': 2}"
+    done = network.run(*MPIEXEC_ON[:-1], *flags, sys.executable, script, options)
+    assert done.stdout.splitlines() == ["host0", "host0 host1", "right"]

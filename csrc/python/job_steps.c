@@ -1,0 +1,305 @@
+/* The methods of dpm._core.Job by which members step, plan, stop and recover. */
+#include "job_type.h"
+
+/* ---- Steps and plans ---- */
+
+static PyObject *step(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    int due, status;
+    if (!is_usable(self))
+        return NULL;
+    bool votes = dpm_step_votes(self->job);
+    if (votes)
+        BLOCKING(status, dpm_job_step(self->job, &due));
+    else
+        status = dpm_job_step(self->job, &due);
+    return status == DPM_OK ? PyLong_FromLong(votes | due << 1 | self->job->votes.agreed << 2)
+                            : raise_status(status);
+}
+
+static PyObject *longest_or_raise(job_object *self, int status)
+{
+    return status == DPM_OK ? PyFloat_FromDouble(self->job->votes.result.longest)
+                            : raise_status(status);
+}
+
+static PyObject *open_loop(job_object *self, PyObject *args)
+{
+    const char *call;
+    long long first;
+    int resuming, status;
+    double longest;
+    if (!PyArg_ParseTuple(args, "sLpd", &call, &first, &resuming, &longest))
+        return NULL;
+    BLOCKING(status, dpm_open_loop(self->job, call, first, resuming, longest));
+    return longest_or_raise(self, status);
+}
+
+static PyObject *agree(job_object *self, PyObject *args)
+{
+    const char *call, *message = "";
+    unsigned long long details;
+    int problem = DPM_OK, status;
+    double longest = 0;
+    if (!PyArg_ParseTuple(args, "sK|d(is)", &call, &details, &longest, &problem, &message))
+        return NULL;
+    dpm_set_message("%s", message);
+    BLOCKING(status, dpm_agree(self->job, call, details, problem, longest));
+    return longest_or_raise(self, status);
+}
+
+static PyObject *resize(job_object *self, PyObject *args)
+{
+    int size, wait;
+    if (!PyArg_ParseTuple(args, "ip", &size, &wait))
+        return NULL;
+    RETURN_BLOCKING(dpm_job_resize(self->job, size, wait));
+}
+
+static PyObject *grow(job_object *self, PyObject *args)
+{
+    const char *hosts;
+    int by, wait;
+    if (!PyArg_ParseTuple(args, "isp", &by, &hosts, &wait))
+        return NULL;
+    RETURN_BLOCKING(dpm_job_grow(self->job, by, hosts, wait));
+}
+
+/* From a size, a dpm_refit, a ticket and hosts. */
+static bool parse_target(PyObject *args, dpm_growth *growth, const char **hosts)
+{
+    int refit = DPM_KEEP_HOSTS;
+    bool parsed = PyArg_ParseTuple(args, "iiis", &growth->size, &refit, &growth->ticket, hosts);
+    growth->refit = (dpm_refit)refit;
+    return parsed;
+}
+
+static PyObject *refit(job_object *self, PyObject *args)
+{
+    const char *hosts;
+    dpm_growth growth = {0};
+    if (!parse_target(args, &growth, &hosts))
+        return NULL;
+    RETURN_BLOCKING(dpm_refit_hosts(self->job, growth, hosts));
+}
+
+static PyObject *shrink(job_object *self, PyObject *args)
+{
+    int by;
+    if (!PyArg_ParseTuple(args, "i", &by))
+        return NULL;
+    RETURN_BLOCKING(dpm_job_shrink(self->job, by));
+}
+
+static PyObject *remove_ranks(job_object *self, PyObject *args)
+{
+    void *ranks;
+    int count;
+    if (!PyArg_ParseTuple(args, "O&i", to_data, &ranks, &count))
+        return NULL;
+    RETURN_BLOCKING(dpm_job_remove(self->job, ranks, count));
+}
+
+static PyObject *request_resize(job_object *self, PyObject *args)
+{
+    int size;
+    if (!PyArg_ParseTuple(args, "i", &size) || !is_usable(self))
+        return NULL;
+    return none_or_raise(dpm_job_request_resize(self->job, size));
+}
+
+static PyObject *request_remove(job_object *self, PyObject *args)
+{
+    int rank;
+    if (!PyArg_ParseTuple(args, "i", &rank) || !is_usable(self))
+        return NULL;
+    return none_or_raise(dpm_job_request_remove(self->job, rank));
+}
+
+static PyObject *limit_size(job_object *self, PyObject *args)
+{
+    int size;
+    const char *reason;
+    if (!PyArg_ParseTuple(args, "is", &size, &reason) || !is_usable(self))
+        return NULL;
+    dpm_job_limit_size(self->job, size, reason);
+    Py_RETURN_NONE;
+}
+
+static PyObject *complete_plan(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    RETURN_BLOCKING(dpm_complete_plan(self->job));
+}
+
+/* ---- The outside ---- */
+
+static PyObject *pass_on_request(job_object *self, PyObject *args)
+{
+    const char *hosts;
+    dpm_growth growth = {0};
+    if (!parse_target(args, &growth, &hosts) || !is_usable(self))
+        return NULL;
+    return none_or_raise(dpm_pass_on_request(self->job, growth, hosts));
+}
+
+static PyObject *take_reply(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    if (!self->job->reply.text[0])
+        Py_RETURN_NONE;
+    PyObject *reply = Py_BuildValue("iN", self->job->reply.status, decode(self->job->reply.text));
+    self->job->reply.text[0] = '\0';
+    return reply;
+}
+
+static PyObject *send_note(job_object *self, PyObject *args)
+{
+    const char *data;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#", &data, &size))
+        return NULL;
+    RETURN_BLOCKING(dpm_send_note(self->job, data, (size_t)size));
+}
+
+static PyObject *take_note(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    dpm_text *note = self->job->notes;
+    if (!note)
+        Py_RETURN_NONE;
+    size_t size;
+    memcpy(&size, note->text, sizeof size);
+    PyObject *bytes = PyBytes_FromStringAndSize(note->text + sizeof size, (Py_ssize_t)size);
+    self->job->notes = note->next;
+    free(note);
+    return bytes;
+}
+
+static PyObject *raise_flags(job_object *self, PyObject *args)
+{
+    int flags;
+    if (!PyArg_ParseTuple(args, "i", &flags))
+        return NULL;
+    if (self->job)
+        dpm_raise_flags(self->job, flags);
+    Py_RETURN_NONE;
+}
+
+/* ---- Stopping. The last three are for the watching thread too. ---- */
+
+static PyObject *settle(job_object *self, PyObject *args)
+{
+    const char *why;
+    if (!PyArg_ParseTuple(args, "s", &why))
+        return NULL;
+    RETURN_BLOCKING(dpm_settle(self->job, why));
+}
+
+static PyObject *resume(job_object *self, PyObject *args)
+{
+    int stopped;
+    if (!PyArg_ParseTuple(args, "p", &stopped) || !is_usable(self))
+        return NULL;
+    return PyBool_FromLong(dpm_resume(self->job, stopped));
+}
+
+static PyObject *report_break(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (self->job)
+        dpm_report_break(self->job);
+    Py_RETURN_NONE;
+}
+
+static PyObject *fail(job_object *self, PyObject *args)
+{
+    const char *reason;
+    if (!PyArg_ParseTuple(args, "s", &reason))
+        return NULL;
+    RETURN_BLOCKING(dpm_job_fail(self->job, reason));
+}
+
+static PyObject *watch(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    int status;
+    WITHOUT_GIL(status, dpm_job_watch(self->job));
+    return status == DPM_OK ? Py_NewRef(Py_None) : decode(dpm_error_message());
+}
+
+static PyObject *is_left_behind(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(self->job && dpm_is_left_behind(self->job));
+}
+
+static PyObject *give_up_waiting(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (self->job)
+        dpm_give_up_waiting(self->job);
+    Py_RETURN_NONE;
+}
+
+/* ---- Recovery ---- */
+
+static PyObject *protect(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return is_usable(self) ? PyBool_FromLong(dpm_protect(self->job)) : NULL;
+}
+
+static PyObject *note_comms(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    RETURN_BLOCKING((dpm_note_comms(self->job), DPM_OK));
+}
+
+static PyObject *has_lost(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    bool lost;
+    BLOCKING(lost, dpm_has_lost(self->job));
+    return PyBool_FromLong(lost);
+}
+
+static PyObject *regroup(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    RETURN_BLOCKING(dpm_regroup(self->job));
+}
+
+static PyObject *reopen(job_object *self, PyObject *array)
+{
+    void *ranks;
+    if (!to_data(array, (void *)&ranks))
+        return NULL;
+    RETURN_BLOCKING(dpm_reopen(self->job, ranks));
+}
+
+PyMethodDef job_step_methods[] = {
+    {"step", FUNCTION(step), METH_NOARGS, NULL},
+    {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
+    {"agree", FUNCTION(agree), METH_VARARGS, NULL},
+    {"resize", FUNCTION(resize), METH_VARARGS, NULL},
+    {"grow", FUNCTION(grow), METH_VARARGS, NULL},
+    {"refit", FUNCTION(refit), METH_VARARGS, NULL},
+    {"shrink", FUNCTION(shrink), METH_VARARGS, NULL},
+    {"remove", FUNCTION(remove_ranks), METH_VARARGS, NULL},
+    {"request_resize", FUNCTION(request_resize), METH_VARARGS, NULL},
+    {"request_remove", FUNCTION(request_remove), METH_VARARGS, NULL},
+    {"limit_size", FUNCTION(limit_size), METH_VARARGS, NULL},
+    {"complete_plan", FUNCTION(complete_plan), METH_NOARGS, NULL},
+    {"pass_on_request", FUNCTION(pass_on_request), METH_VARARGS, NULL},
+    {"take_reply", FUNCTION(take_reply), METH_NOARGS, NULL},
+    {"send_note", FUNCTION(send_note), METH_VARARGS, NULL},
+    {"take_note", FUNCTION(take_note), METH_NOARGS, NULL},
+    {"raise_flags", FUNCTION(raise_flags), METH_VARARGS, NULL},
+    {"resume", FUNCTION(resume), METH_VARARGS, NULL},
+    {"settle", FUNCTION(settle), METH_VARARGS, NULL},
+    {"report_break", FUNCTION(report_break), METH_NOARGS, NULL},
+    {"fail", FUNCTION(fail), METH_VARARGS, NULL},
+    {"watch", FUNCTION(watch), METH_NOARGS, NULL},
+    {"is_left_behind", FUNCTION(is_left_behind), METH_NOARGS, NULL},
+    {"give_up_waiting", FUNCTION(give_up_waiting), METH_NOARGS, NULL},
+    {"protect", FUNCTION(protect), METH_NOARGS, NULL},
+    {"note_comms", FUNCTION(note_comms), METH_NOARGS, NULL},
+    {"has_lost", FUNCTION(has_lost), METH_NOARGS, NULL},
+    {"regroup", FUNCTION(regroup), METH_NOARGS, NULL},
+    {"reopen", FUNCTION(reopen), METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
