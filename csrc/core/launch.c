@@ -83,6 +83,11 @@ int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
     if (plan->across_hosts && !dpm_can_connect_across_hosts())
         return dpm_fail(DPM_ERR_SPAWN, "this build of Open MPI cannot spawn in a job with several "
                                        "hosts. Launch all the processes that the job will need");
+    int launched = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &launched);
+    if (DPM_IS_MPICH && plan->is_far && launched == 1)
+        return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if a launch of one process spawned on "
+                                       "another host. Launch two or more");
     DPM_TRY(find_program(plan->command[0], cwd, program));
     snprintf(launch->name, sizeof launch->name, "%s", name_of(plan->command));
     launch->count = plan->count;

@@ -20,8 +20,10 @@ from support import (
     IS_MPICH,
     ROOT,
     all_gone,
+    needs,
     needs_open_mpis_settings,
     needs_to_outlive_a_lost_spawn,
+    only_on_mpich,
     wait_for,
 )
 
@@ -31,6 +33,8 @@ MPIEXEC_ON = [shutil.which(os.environ.get("MPIEXEC", "mpiexec"))]
 MPIEXEC_ON += ["-hosts"] if IS_MPICH else ["--allow-run-as-root", "--host"]
 THREE = "host0:2,host1:2,host2:2"
 LAUNCHED_CAN_EXIT = _core.library()[2] >= 5
+
+needs_to_spawn_afar_from_one = needs(not IS_MPICH, "spawns on other hosts from a launch of one")
 
 
 @functools.cache
@@ -266,6 +270,13 @@ def test_other_hosts_need_tcp_to_be_asked_for(launcher):
     assert "DPM_LISTEN" in said
 
 
+@only_on_mpich
+def test_one_process_is_refused_a_spawn_on_another_host(network):
+    done = network.run(*DPM, "run", "-n", 1, "--hosts", "host0,host1", PLATE, "size=2", status=None)
+    assert "Launch two or more" in done.stderr
+
+
+@needs_to_spawn_afar_from_one
 def test_plans_with_hosts_add_up_or_are_refused_whole(network):
     def refused(call):
         return f"try: {call}\nexcept ValueError: pass\nelse: raise AssertionError"
@@ -291,6 +302,7 @@ def commands_of_manual(start):
         yield line.replace("heat.py", str(PLATE)).replace("heat", "plate").split()
 
 
+@needs_to_spawn_afar_from_one
 def test_the_manuals_session(network):
     launch, *resizes = commands_of_manual(r"\$ dpm ")
     network.start(*DPM, *launch[2:], "")
