@@ -48,6 +48,8 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
     """Return whether any got it. Only Ctrl-C is also for the programs that they run."""
     import psutil
 
+    with contextlib.suppress(psutil.Error):  # Hydra starts even this host's ranks by srun
+        spans_hosts |= any(child.name() == "srun" for child in _descendants(launcher, False))
     # Of these signals, only SIGUSR1 can reach other hosts. It too makes a job save and stop.
     has_ranks = spans_hosts and number != signal.SIGINT
     if has_ranks:

@@ -101,7 +101,9 @@ def test_cells_show_values_figures_and_their_own_lines(kernel):
     assert kernel.run("%%dpm --ranks 1\nhalve(rank)") == "[1] 0.5\n"
     kernel.run("%%dpm\nPage()")
     assert kernel.outputs[-1]["data"]["text/html"] == "<i>"
-    kernel.run("%%dpm\nimport matplotlib.pyplot as plt\nplt.plot([1]); plt.show(); plt.figure()")
+    # Only the last figures are folded however far apart the members are.
+    drawing = "if rank == 0: plt.plot([1]); plt.show()\nplt.figure()"
+    kernel.run(f"%%dpm\nimport matplotlib.pyplot as plt\n{drawing}")
     assert sum("image/png" in output.get("data", {}) for output in kernel.outputs) == 2
 
     kernel.run("%%dpm --setup\nprint('old')", cell_id="edited")
