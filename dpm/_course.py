@@ -48,7 +48,7 @@ def _silent(hosts: Hosts) -> list[str]:
 class Course:
     def __init__(self, count: int, hosts: Hosts, options: _launch.RunOptions) -> None:
         self.count, self._hosts = count, hosts
-        self._word = word.make_file()
+        self._word = word.make_file() if options.script_name else ""
         self.options = options._replace(word=self._word)
 
     def close(self) -> None:

@@ -99,6 +99,8 @@ def launch_environment(hosts: _hosts.Hosts) -> dict[str, str]:
     environment = _environment.for_new_job()
     if _hosts.far(hosts):
         environment["DPM_HOSTS"] = _hosts.spell(hosts)
+    elif environment.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        pass  # the launcher starts a daemon on every node all the same
     elif "OMPI_MCA_oob_tcp_if_exclude" not in environment:
         environment.setdefault("OMPI_MCA_oob_tcp_if_include", "lo")
     if _core.library()[2] >= 5:
