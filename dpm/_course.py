@@ -48,6 +48,7 @@ def _silent(hosts: Hosts) -> list[str]:
 class Course:
     def __init__(self, count: int, hosts: Hosts, options: _launch.RunOptions) -> None:
         self.count, self._hosts = count, hosts
+        self._is_called_off = False  # by a signal
         self._word = word.make_file() if options.script_name else ""
         self.options = options._replace(word=self._word)
 
@@ -71,14 +72,15 @@ class Course:
                 f"{first}{''.join(listen.partition(':')[1:])}"  # the owner's
             )
         command = _launch.launch_command(self.count, program, environment, flags)
-        return _keeper.keep(
-            command, environment, _settings.grace_seconds() + _REPORT_SECONDS, is_over
-        )
+        patience = _settings.grace_seconds() + _REPORT_SECONDS
+        ending = _keeper.keep(command, environment, patience, is_over)
+        self._is_called_off = ending.signal is not None
+        return ending
 
     def follow_word(self) -> bool:
         """After a job has saved and stopped, return whether it did so to be launched again."""
         said = word.take(self._word)
-        if said is None or said.wanted is None:
+        if said is None or said.wanted is None or self._is_called_off:
             return False
         self._hosts, self.count = said.wanted
         if silent := _silent(self._hosts):
