@@ -15,7 +15,7 @@ import numpy as np
 from harness import mpiexec, report
 
 SIZES = 2, 4, 16, 64
-PHASES = "the start of a run", "a vote", "a grow", "a shrink"
+PHASES = "a run", "a vote", "a grow", "a shrink"
 SETTINGS = {"OMPI_MCA_pml": "ob1,monitoring", "OMPI_MCA_pml_monitoring_enable": "1"}
 SETTINGS["UCX_MEM_MMAP_HOOK_MODE"] = "none"  # as dpm has it with ob1
 
