@@ -11,7 +11,7 @@ import dpm
 from harness import report
 from mpi4py import MPI
 
-REPEATS = 15
+REPEATS = 21
 CHILD = """
 import dpm  # only so that mpi4py loads the same MPI
 from mpi4py import MPI

@@ -21,7 +21,8 @@ def save(length: int) -> None:
 
     block = np.ones(length // 2)
     MPI.COMM_WORLD.Barrier()
-    print(time.monotonic())
+    if MPI.COMM_WORLD.rank == 0:
+        print(time.monotonic())
     np.save(f"{MPI.COMM_WORLD.rank}.npy", block)
 
 
@@ -32,7 +33,8 @@ def load(length: int) -> None:
     header = os.path.getsize(f"{half}.npy") - length // 2 * 8
     np.fromfile(f"{half}.npy", count=length // 4, offset=header + quarter * length // 4 * 8)
     MPI.COMM_WORLD.Barrier()
-    print(time.monotonic())
+    if MPI.COMM_WORLD.rank == 0:
+        print(time.monotonic())
 
 
 def resize(length: int) -> None:
@@ -48,7 +50,7 @@ def resize(length: int) -> None:
 
 def launch(part: str, ranks: int, length: int, folder: str) -> float:
     command = [*mpiexec(ranks), sys.executable, os.path.abspath(__file__), part, str(length)]
-    return max(map(float, subprocess.check_output(command, cwd=folder).split()))
+    return float(subprocess.check_output(command, cwd=folder))
 
 
 def compare(label: str, length: int, most: float | None) -> None:

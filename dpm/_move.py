@@ -60,11 +60,13 @@ def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "r
 
     fields = _checks.checked(job, occasion, pickle_fields)
     kinds = [_rows.describe(name, share) for name, share in store.shares.items()]
-    summary = _checks.digest(pickle.dumps((sorted(fields.items()), str(kinds))))
+    store.has_tallies = bool(store.tally_names or store.tallies)
+    summary = _checks.digest(pickle.dumps((sorted(fields.items()), str(kinds), store.has_tallies)))
     # All record the same start of the pause: the time at which the last member stopped.
     try:
         store.paused_at = job.agree(f"{occasion}()", summary, store.paused_at)
     except ValueError:
+        store.has_tallies = True  # that may be all that differs
         for kind in kinds:
             _checks.agree(job, f"{occasion}({kind})")
         _name_differing_field(job, store, fields, occasion)
@@ -201,7 +203,9 @@ class Move:
         try:
             _move_blocks(job, store, specs)
             lists = _move_rows(job, store, row_types) if row_types else []
-            if lists or (job.has_leavers and _any_leaver_has_tallies(job, store)):
+            if lists or (
+                store.has_tallies and job.has_leavers and _any_leaver_has_tallies(job, store)
+            ):
                 self._unpack, object_bytes = _move_objects(job, store, lists)
         except (ValueError, TypeError, MemoryError) as error:
             if not is_refusal(error):

@@ -55,7 +55,9 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     kind, program, main_names = pickle.loads(pickled, buffers=buffers)
     # So that instances of the script's classes pickle here as they do on the owner.
     vars(sys.modules["__main__"]).update(main_names)
-    return kind(job, program)
+    participant = kind(job, program)
+    participant.warm_up()
+    return participant
 
 
 def _answer(job: _core.Job, problem: str | None) -> None:

@@ -82,6 +82,10 @@ class Participant:
         self._raised: BaseException | None = None
         self._warnings: list[str] = []
 
+    def warm_up(self) -> None:
+        """In a newcomer, do before its admission what would otherwise lengthen the pause."""
+        self._watchdog.start()
+
     def take_part(self, first: Store | None = None, size: int = 0) -> Outcome:
         """Stay until the run ends or this process exits. ``size`` is the size to start at."""
         job = self._job

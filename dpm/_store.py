@@ -32,6 +32,7 @@ class Store:
     history: list[RawChange] = field(default_factory=list)
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
     tally_names: set[str] = field(default_factory=set)
+    has_tallies: bool = False  # whether any member may, as of the last check
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
     snapshot_number: int = 0
     damaged_checkpoints: list[str] = field(default_factory=list)

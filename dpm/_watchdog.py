@@ -52,9 +52,13 @@ class Watchdog:
         self.has_arrived = False
         self.is_patient = False  # a person decides how long to wait
 
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._signals.__enter__()
+            self._thread.start()
+
     def __enter__(self) -> Watchdog:
-        self._signals.__enter__()
-        self._thread.start()
+        self.start()
         return self
 
     def __exit__(self, *error: object) -> None:

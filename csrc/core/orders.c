@@ -104,6 +104,8 @@ static void settle_slots(dpm_job *job, const dpm_order *order, const dpm_assignm
 
 static int obey_change(dpm_job *job, const dpm_order *order)
 {
+    /* A ring that was not heard would keep a leaver spinning beside those who stay. */
+    dpm_bell_sleep(&job->bell, 0);
     dpm_clear_plan(job, order->growth);
     const dpm_role_run *runs = order->list;
     dpm_assignment *roles = malloc((size_t)job->shared.process_count * sizeof *roles);

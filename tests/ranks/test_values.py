@@ -118,3 +118,15 @@ def test_own_frees_when_the_function_is_left():
     assert dpm.run(fn, context=made, **WANDER)
     assert not any(made)
     assert made or MPI.COMM_WORLD.rank > 2
+
+
+def test_a_tally_that_only_a_leaver_has_declared_is_kept():
+    def fn(world):
+        for step in world.steps(3):
+            if step == 0 and world.rank == 2:
+                world.tally("late").add(5)
+            if step == 1:
+                world.remove(0)  # which has had the share since the last step
+        return world.tally("late").total()
+
+    assert dpm.run(fn, size=3, schedule={1: 2}, result="all") == 5
