@@ -50,7 +50,7 @@ def spell(samples: list[float], unit: str) -> str:
 
 
 def spell_ratio(ratio: float) -> str:
-    return f"1/{1 / ratio:.3g}" if 0 < ratio < 0.5 else f"{ratio:.2f}"
+    return f"1/{float(f'{1 / ratio:.3g}'):g}" if 0 < ratio < 0.5 else f"{ratio:.2f}"
 
 
 def program(script: str, folder: str) -> list[str]:
