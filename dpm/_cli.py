@@ -136,7 +136,7 @@ def _await_relaunch(record: registry.Record, word: str, hosts: _hosts.Hosts) -> 
             continue
         if status and status["loop"] is not None:
             where = f"{views.plural(status['size'], 'member')} on {', '.join(status['hosts'])}"
-            if not all(any(_hosts.is_same(a, b) for b in status["hosts"]) for a in hosts):
+            if _hosts.not_among(hosts, status["hosts"]):
                 raise Error(f"{record.name} could not use those hosts, and goes on with {where}")
             print(f"{record.name}: launched again from its checkpoint, with {where}")
             return 0

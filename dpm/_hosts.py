@@ -6,7 +6,7 @@ import os
 import re
 import socket
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,12 @@ def is_same(a: str, b: str) -> bool:
     return short in (long, long.partition(".")[0])
 
 
+def not_among(hosts: Hosts, known: Collection[str]) -> list[str]:
+    return [name for name in hosts if not any(is_same(name, other) for other in known)]
+
+
 def far(hosts: Hosts) -> list[str]:
-    return [name for name in hosts if not is_same(name, socket.gethostname())]
+    return not_among(hosts, [socket.gethostname()])
 
 
 def spell(hosts: Hosts) -> str:

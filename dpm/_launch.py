@@ -112,22 +112,16 @@ def launch_command(
     count: int, program: list[str], environment: Mapping[str, str], more: Sequence[str] = ()
 ) -> list[str]:
     hosts = environment.get("DPM_HOSTS")
-    if not _mpi.is_for_open_mpi():  # Hydra neither counts slots nor binds, and exports all
-        return [
-            find_launcher(),
-            *more,
-            *(["-hosts", hosts] if hosts else []),
-            "-n",
-            str(count),
-            *program,
-        ]
-    # An elastic job outgrows the slots and the cores that it starts with.
-    flags = ["--oversubscribe", "--bind-to", "none", *more]
-    flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
-    if hosts:
-        # Only the names of the variables: their values stay off the command line.
-        exports = [word for name in _environment.to_export(environment) for word in ("-x", name)]
-        flags += ["--host", hosts, "--map-by", "slot", *exports]
+    if _mpi.is_for_open_mpi():
+        # An elastic job outgrows the slots and the cores that it starts with.
+        flags = ["--oversubscribe", "--bind-to", "none", *more]
+        flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        if hosts:
+            flags += ["--host", hosts, "--map-by", "slot"]
+            # Only the names of the variables: their values stay off the command line.
+            flags += [word for name in _environment.to_export(environment) for word in ("-x", name)]
+    else:  # Hydra neither counts slots nor binds, and exports all
+        flags = [*more, *(["-hosts", hosts] if hosts else [])]
     return [find_launcher(), *flags, "-n", str(count), *program]
 
 

@@ -47,7 +47,7 @@ class View(NamedTuple):
 
     def lacks(self, hosts: _hosts.Hosts) -> list[str]:
         known = {name for name, _ in self.hosts} | {row[3] for row in self.processes}
-        return [name for name in hosts if not any(_hosts.is_same(name, k) for k in known)]
+        return _hosts.not_among(hosts, known)
 
 
 class Target(NamedTuple):
