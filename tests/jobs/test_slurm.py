@@ -75,7 +75,8 @@ def test_a_job_that_is_warned_of_its_limit_goes_on_in_the_next(in_slurm, launche
         until_said 'and stopped'
         touch stop
         until [ "$(squeue -h -j $job -o %t)" = PD ]; do sleep 0.1; done
-        scontrol update job=$job StartTime=now TimeLimit=60  # or it would wait two minutes
+        # Slurm would wait two minutes. It kills a job that starts in the second of its last end.
+        scontrol update job=$job StartTime=now+1seconds TimeLimit=60
         {UNTIL_DONE}
         scontrol show job $job
         """,
