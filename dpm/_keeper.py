@@ -70,6 +70,14 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
     return has_ranks
 
 
+def _reap_orphans(launcher: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if ended.si_pid == launcher:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
 def _kill_the_rest() -> None:
     """Orphans become this process's children, so none can slip away."""
     with contextlib.suppress(ChildProcessError):
@@ -133,7 +141,9 @@ def keep(
         )
         while launcher.poll() is None and time.monotonic() < kill_at:
             for number in listen(look_seconds):
-                if number == signal.SIGUSR1:
+                if number == signal.SIGCHLD:
+                    _reap_orphans(launcher.pid)
+                elif number == signal.SIGUSR1:
                     _signal_ranks(launcher.pid, number, spans_hosts)
                     warning = number
                 elif number in _FOR_THE_RANKS and received is None and grace_seconds:
@@ -141,7 +151,7 @@ def keep(
                         grace_seconds if _signal_ranks(launcher.pid, number, spans_hosts) else 0
                     )
                     received, terminate_at = number, time.monotonic() + patience
-                elif number != signal.SIGCHLD:
+                else:
                     received, terminate_at = received or number, 0
             if kill_at == math.inf and (time.monotonic() >= terminate_at or is_over()):
                 launcher.terminate()

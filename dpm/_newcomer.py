@@ -17,6 +17,7 @@ from typing import Any
 
 from . import _core, _environment, _mpi, _settings
 from ._errors import printable
+from ._recovery import pmix
 
 _LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
@@ -114,6 +115,8 @@ def main() -> None:
     _mpi.check_build()
     _core.initialize()
     atexit.register(_finish)
+    if _core.tolerates_faults():
+        pmix.hold_output()
     job = _core.arrive()
     try:
         if participant := _get_ready(job, started):

@@ -16,6 +16,7 @@ import uuid
 from pathlib import Path
 
 import psutil
+from dpm._recovery.pmix import HOLDER_NAME
 from mixture import answer
 from support import DPM, all_gone, processes_with, without_banner
 
@@ -34,8 +35,9 @@ def kill_one(job, rng):
     """Return whether a process was still there to be killed."""
     while job.poll() is None:
         try:
-            if everyone := psutil.Process(job.pid).children(recursive=True):
-                rng.choice(everyone).send_signal(signal.SIGKILL)
+            children = psutil.Process(job.pid).children()
+            for launcher in (child for child in children if HOLDER_NAME not in child.cmdline()):
+                rng.choice([launcher, *launcher.children(recursive=True)]).kill()
                 return True
         except psutil.NoSuchProcess:
             continue

@@ -1,5 +1,6 @@
 """dpm run --recover. On Open MPI 4 and MPICH every death leads to a relaunch."""
 
+import json
 import random
 
 import chaos
@@ -69,6 +70,38 @@ def test_a_death_is_repaired_in_place(launcher, n, deaths, options):
     said = recover(launcher, n, deaths, **options)
     assert said.count("recovered in place") >= len(deaths) * IN_PLACE
     assert ("launching again" in said) != IN_PLACE, said
+
+
+@pytest.mark.skipif(not IN_PLACE, reason="only a launcher that outlives a death can be hurt by it")
+def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_spawn(launcher):
+    script = """
+        import os, time, dpm
+        from dpm._recovery.pmix import find_connection
+
+        def die_with_the_connection_open():
+            open("died", "w").close()
+            connection = find_connection()[0]
+            if os.fork() == 0:
+                os.setsid()
+                os.closerange(0, connection)
+                os.closerange(connection + 1, 4096)
+                time.sleep(0.2)
+                os._exit(0)
+            os.kill(os.getpid(), 9)
+
+        def fn(world):
+            for step in world.steps(3):
+                if step == 2 and world.rank == 1 and not os.path.exists("died"):
+                    die_with_the_connection_open()
+                world.comm.Barrier()
+            return [member.id for member in world.members]
+
+        if ids := dpm.run(fn):
+            print(ids)
+    """
+    words = [*DPM, "run", "--recover", "-n", 5, launcher.write(script)]
+    done = launcher.run(words, n=None, env={"DPM_SPAWN_TIMEOUT": "30"})
+    assert sorted(json.loads(done.stdout)) == [0, 2, 3, 4, 5], done.stderr
 
 
 @pytest.mark.parametrize(
