@@ -17,7 +17,7 @@ from typing import Any
 
 from . import _core, _environment, _mpi, _settings
 from ._errors import printable
-from ._recovery import pmix
+from ._recovery import holder
 
 _LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
@@ -116,7 +116,7 @@ def main() -> None:
     _core.initialize()
     atexit.register(_finish)
     if _core.tolerates_faults():
-        pmix.hold_output()
+        holder.hold_for_life()
     job = _core.arrive()
     try:
         if participant := _get_ready(job, started):

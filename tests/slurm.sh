@@ -1,42 +1,61 @@
 #!/bin/bash
-# slurm.sh COMMAND...: run it beside a one-node Slurm with four CPUs, which ends with it.
-# The daemons get a network of loopback alone, and their own /run and process ids.
+# slurm.sh [--three] COMMAND...: run it beside a Slurm with four CPUs a node, which ends with it.
+# The one node has a network of loopback alone; three are the hosts of hosts.sh.
 set -euo pipefail
-if [ "${1-}" != --inside ]; then
-    exec unshare --net --uts --pid --mount-proc --kill-child "$0" --inside "$@"
-fi
+hosts_sh=$(dirname "$(realpath "$0")")/hosts.sh
+own_pids=(unshare --pid --mount-proc --kill-child)
+
+case ${1-} in
+--three)
+    exec "${own_pids[@]}" "$hosts_sh" "$0" --on-three "${@:2}"
+    ;;
+--on-three)
+    nodes='host[0-2]' others=(host1 host2)
+    unset OMPI_MCA_plm_rsh_agent PRTE_MCA_plm_ssh_agent HYDRA_LAUNCHER HYDRA_LAUNCHER_EXEC
+    ;;
+--on-one)
+    nodes=node0 others=()
+    hostname node0
+    mount -t tmpfs none /run
+    echo '127.0.0.1 localhost node0' >/run/hosts
+    mount --bind /run/hosts /etc/hosts
+    ip link set lo up
+    ip address add 127.0.0.2/8 dev lo # Slurm resolves no name while 127.0.0.1 is the only address
+    ;;
+*)
+    exec "${own_pids[@]}" --net --uts "$0" --on-one "$@"
+    ;;
+esac
 shift
 
-hostname node0
-mount -t tmpfs none /run
-echo '127.0.0.1 localhost node0' >/run/hosts
-mount --bind /run/hosts /etc/hosts
-ip link set lo up
-ip address add 127.0.0.2/8 dev lo # Slurm resolves no name while 127.0.0.1 is the only address
-
-mkdir -m 755 /run/munge /run/slurm /run/slurm/{state,spool}
+mkdir -m 755 /run/munge /run/slurm /run/slurm/state
 mungekey --create --keyfile /run/munge/key
 munged --force --key-file /run/munge/key --log-file /run/munge/log --seed-file /run/munge/seed
 
 export SLURM_CONF=/run/slurm/slurm.conf
 cat >$SLURM_CONF <<END
 ClusterName=test
-SlurmctldHost=node0
+SlurmctldHost=$(hostname)
 SlurmUser=root
 StateSaveLocation=/run/slurm/state
-SlurmdSpoolDir=/run/slurm/spool
+SlurmdSpoolDir=/run/slurm/%n
+SlurmdPidFile=/run/slurm/%n.pid
 SlurmctldLogFile=$PWD/slurmctld.log
-SlurmdLogFile=$PWD/slurmd.log
+SlurmdLogFile=$PWD/slurmd-%n.log
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MailProg=/bin/true
-NodeName=node0 CPUs=4
-PartitionName=all Nodes=node0 Default=YES State=UP
+NodeName=$nodes CPUs=4
+PartitionName=all Nodes=$nodes Default=YES State=UP
 END
+echo CgroupPlugin=cgroup/v1 >/run/slurm/cgroup.conf # it uses none, but would look for one
 slurmctld
 slurmd
+for host in "${others[@]}"; do
+    "$hosts_sh" --ssh "$host" "SLURM_CONF=$SLURM_CONF slurmd"
+done
 for _ in {1..300}; do
     [ "$(sinfo -h -o %t 2>/dev/null)" = idle ] && break
     sleep 0.1

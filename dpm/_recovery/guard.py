@@ -12,7 +12,7 @@ from .._errors import Error, MemberLost
 from .._job import members_of
 from .._loops import LEAVING, SNAPSHOT
 from .._store import Store
-from . import pmix, snapshots
+from . import snapshots
 
 if TYPE_CHECKING:
     from .._entry import Entry
@@ -36,7 +36,7 @@ class Guard:
         self._loop = ""
         self._due_at = 0.0  # by time.monotonic(); 0 for at once
         self._setbacks = 0
-        pmix.hold_output()
+        lifeline.hold_output()
 
     def is_loss(self, error: BaseException) -> bool:
         """Whether a death is behind the error. With a peer gone, MPI can return wrong data."""

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from .. import _core, _launch, _mpi
 from .._control import channel
 from .._errors import SpawnError, is_dpms
+from . import holder
 
 # What this process's death would mean.
 FRAGILE, PROTECTED, HARMLESS = "fragile", "protected", "harmless"
@@ -25,6 +26,7 @@ class Lifeline:
         self.origin = address, launch
         self.has_lost_processes = False
         self._is_launched = is_launched
+        self._is_held = not is_launched  # a newcomer is held from its start
         self._pid = os.getpid()
         self._lock = threading.Lock()
         who = {"host": socket.gethostname(), "pid": self._pid, "is_launched": is_launched}
@@ -34,6 +36,18 @@ class Lifeline:
     def tell(self, **news: Any) -> None:
         with self._lock, contextlib.suppress(OSError):
             channel.send_json(self._connection, news)
+
+    def hold_output(self) -> None:
+        """The first launch process of each host is held for the whole launch."""
+        if self._is_held:
+            return
+        self._is_held = True
+        if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") != "0":
+            holder.hold_for_life()
+            return
+        address, launch = self.origin
+        with channel.connect(address, {"launch": launch, "is_holder": True}) as connection:
+            holder.hold_until_end_of(connection.fileno())
 
     def end_run(self) -> None:
         self.tell(role=FRAGILE if self._is_launched else HARMLESS, rank=None)

@@ -56,8 +56,13 @@ class _Launch:
         self.failure: int | None = None  # the program's own
         self.setback: str | None = None  # why another launch is needed
         self.is_finished = False
+        self.is_ending = threading.Event()
 
     def attend(self, connection: Connection[Any, Any], hello: Request) -> None:
+        if "is_holder" in hello:
+            with connection:
+                self.is_ending.wait()
+            return
         process = _Process(hello["host"], hello["pid"], hello["is_launched"], connection)
         with self._lock:
             self._launched += [process] * process.is_launched
@@ -142,6 +147,8 @@ class _Launch:
                     self._give_up("the processes did not recover in time")
                 if len(self._launched) < self._count:
                     self._watch_start(now)
+            if self._end_at < math.inf:
+                self.is_ending.set()
             return now >= self._end_at
 
 
@@ -166,6 +173,7 @@ def supervise(course: Course, words: list[str], relaunches: int) -> int:
                 _SETTINGS if tolerates_faults else {},
                 launch.is_over,
             )
+            launch.is_ending.set()
             if launch.is_finished:
                 return 0
             if ending.signal or (launch.failure is not None and launch.setback is None):

@@ -186,11 +186,52 @@ def test_a_new_host_is_reached_by_a_relaunch(network):
     said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host2:2")
     assert "launched again from its checkpoint, with 3 members on host0, host2" in said
     assert network.next_world() == ["host0", "host2", "host2"]
+    network.dpm("host0", "resize", "plate", "--drain", "host2")
     said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host3", status=1)
-    assert "could not use those hosts, and goes on with 3 members" in said
+    assert "could not use those hosts, and goes on with 1 member on host0\n" in said
     said = network.finish()
     assert "launching again with 3 on host0:1,host2:2" in said
     assert "cannot start a process on host3" in said
+
+
+def test_no_relaunch_comes_at_a_size_that_cannot_be_or_after_a_signal(network):
+    script = """
+        import os, signal, time, dpm
+
+        def main(world):
+            world.array("u", 4, halo=2)
+            for step in world.steps():
+                step or print("host0", flush=True)
+                time.sleep(0.01)
+
+        try:
+            dpm.run(main, checkpoint="saved")
+        finally:
+            signal.signal(signal.SIGTERM, lambda *_: open("heard", "w").close())
+            os.kill(int(open("runner").read()), signal.SIGTERM)
+            while not os.path.exists("heard"):
+                time.sleep(0.01)
+    """
+    network.start(*DPM, "run", network.launcher.write(script, "plate.py"))
+    network.launcher.write(str(network.job.pid), "runner")
+    assert network.next_world() == ["host0"]
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:3", status=1)
+    assert "arrays allow 2 members, not 3" in said
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:2", status=1)
+    assert "ended before it was launched again" in said
+    assert "launching again" not in network.launcher.finish(network.job, 75).stderr
+
+
+def test_a_hosts_only_process_is_replaced_there_and_not_on_a_drained_host(network):
+    words = ["run", "--recover", "--listen", "host0", "--hosts", "host0,host1,host2"]
+    network.start(*DPM, *words, PLATE, "script={1: \"world.drain('host1')\"}")
+    assert network.next_world() == ["host0", "host1", "host2"]
+    assert network.next_world() == ["host0", "host2"]
+    (victim,) = network.pids("host2")
+    os.kill(victim, signal.SIGKILL)
+    world, in_place = network.next_world(), _core.has_fault_tolerance()
+    assert world == ["host0", "host2"] if in_place else "host1" not in world
+    assert ("recovered in place" in network.finish()) == in_place
 
 
 @pytest.mark.parametrize("loss", ["crash", "silence"])

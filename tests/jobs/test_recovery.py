@@ -2,6 +2,10 @@
 
 import json
 import random
+import select
+import socket
+import subprocess
+import sys
 
 import chaos
 import pytest
@@ -75,12 +79,17 @@ def test_a_death_is_repaired_in_place(launcher, n, deaths, options):
 @pytest.mark.skipif(not IN_PLACE, reason="only a launcher that outlives a death can be hurt by it")
 def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_spawn(launcher):
     script = """
-        import os, time, dpm
-        from dpm._recovery.pmix import find_connection
+        import os, time, dpm, psutil
 
         def die_with_the_connection_open():
             open("died", "w").close()
-            connection = find_connection()[0]
+            links = psutil.net_connections("tcp4")
+            server = os.environ["PMIX_SERVER_URI4"].rpartition("/")[2]
+            (connection,) = (
+                link.fd
+                for link in links
+                if link.pid == os.getpid() and ":".join(map(str, link.raddr)) == server
+            )
             if os.fork() == 0:
                 os.setsid()
                 os.closerange(0, connection)
@@ -102,6 +111,29 @@ def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_
     words = [*DPM, "run", "--recover", "-n", 5, launcher.write(script)]
     done = launcher.run(words, n=None, env={"DPM_SPAWN_TIMEOUT": "30"})
     assert sorted(json.loads(done.stdout)) == [0, 2, 3, 4, 5], done.stderr
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_output_outlasts_a_process_until_its_server_has_closed(launcher, resets):
+    client = """
+        import os, socket, sys
+        from dpm._recovery import holder
+
+        link = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+        link.recv(1)
+        holder.hold_for_life()
+        os._exit(0)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        words = [sys.executable, launcher.write(client), str(server.getsockname()[1])]
+        process = subprocess.Popen(words, stdout=subprocess.PIPE)
+        link, _ = server.accept()
+    with process, link:
+        link.send(b"xx" if resets else b"x")  # what is left unread makes the end a reset
+        assert process.wait() == 0
+        assert not select.select([process.stdout], [], [], 0.3)[0]
+        link.close()
+        assert process.stdout.read() == b""
 
 
 @pytest.mark.parametrize(

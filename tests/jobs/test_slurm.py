@@ -1,6 +1,7 @@
-"""A real Slurm with one node."""
+"""A real Slurm, with one node or three."""
 
 import functools
+import shlex
 import shutil
 import subprocess
 import sys
@@ -18,8 +19,9 @@ UNTIL_DONE = 'while [ "$(squeue -h)" ]; do sleep 0.1; done'
 def obstacle():
     if not shutil.which("slurmctld", path="/usr/sbin"):
         return "Slurm is not installed (apt install slurmctld slurmd slurm-client munge)"
-    if subprocess.run(["unshare", "--net", "--pid", "--mount-proc", "--fork", "true"]).returncode:
-        return "the test's Slurm needs the right to make network, mount and pid namespaces"
+    namespaces = "--net", "--time", "--pid", "--mount-proc"
+    if subprocess.run(["unshare", *namespaces, "--fork", "true"]).returncode:
+        return "the test's Slurm needs the right to make network, mount, time and pid namespaces"
     return None
 
 
@@ -37,6 +39,16 @@ def test_sbatch_gives_dpm_run_its_size(in_slurm, launcher):
     in_slurm("bash", "-c", submit, command)
     worlds = (launcher.folder / "out").read_text().splitlines()
     assert worlds == [" ".join(["node0"] * size) for size in (3, 1, 4)] + ["right"]
+
+
+def test_an_allocation_of_several_nodes_gives_dpm_run_its_hosts(in_slurm, launcher):
+    script = {1: "world.grow(1, 'host2')", 2: "world.drain('host1')", 3: "world.grow(1)", "last": 4}
+    command = shlex.join(["dpm", "run", str(PLATE), f"script={script}"])
+    submit = f'sbatch -N3 --ntasks=4 --output=out --error=err --wrap "$0"; {UNTIL_DONE}'
+    in_slurm("--three", "bash", "-c", submit, command)
+    worlds = (launcher.folder / "out").read_text().replace("host", "").splitlines()
+    expected = ["0 0 1 2", "0 0 1 2 2", "0 0 2 2", "0 0 2 2 0", "right"]
+    assert worlds == expected, (launcher.folder / "err").read_text()
 
 
 def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher):
