@@ -27,7 +27,7 @@ typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
 struct dpm_batch {
     dpm_launch launch; /* its log is for the owner's main thread */
-    int count, site;
+    int site;
     dpm_greeting greeting;
     const dpm_bell *bell;
     dpm_process owner;
@@ -80,7 +80,7 @@ static int announce(dpm_batch *batch, int count)
     dpm_requests sends = {0};
     int status = DPM_OK;
     batch->announced = count;
-    for (int child = 0; child < batch->count && status == DPM_OK; child++) {
+    for (int child = 0; child < batch->launch.count && status == DPM_OK; child++) {
         MPI_Request *request = dpm_requests_add(&sends);
         status = request ? DPM_MPI(MPI_Issend(&batch->announced, 1, MPI_INT, child, TAG_GREETING,
                                               batch->children, request))
@@ -113,7 +113,7 @@ static int hear_hellos(dpm_batch *batch)
 {
     int status = DPM_OK;
     hello reply;
-    for (int child = 0; child < batch->count; child++) {
+    for (int child = 0; child < batch->launch.count; child++) {
         dpm_expected expected = {.comm = batch->children, .source = child, .tag = TAG_HELLO};
         dpm_waiting waiting = {.test = dpm_test_arrival,
                                .subject = &expected,
@@ -193,8 +193,7 @@ static void *prepare(void *subject)
 int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm_bell *bell,
                     dpm_batch **batch)
 {
-    int count = plan->count;
-    dpm_batch *made = calloc(1, sizeof *made + (size_t)count * sizeof(dpm_process));
+    dpm_batch *made = calloc(1, sizeof *made + (size_t)plan->count * sizeof(dpm_process));
     if (!made)
         return dpm_no_memory();
     int status = dpm_launch_prepare(&made->launch, plan);
@@ -203,7 +202,6 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
         return status;
     }
     made->site = plan->site;
-    made->count = count;
     made->greeting = greeting;
     made->bell = bell;
     made->owner = dpm_this_process(bell);
@@ -287,13 +285,13 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
         return status;
     }
     *newcomers = batch->newcomers;
-    *count = batch->count;
+    *count = batch->launch.count;
     return DPM_OK;
 }
 
 int dpm_batch_tell(dpm_batch *batch, const char *port)
 {
-    for (int child = 0; child < batch->count; child++) {
+    for (int child = 0; child < batch->launch.count; child++) {
         const dpm_process *newcomer = &batch->newcomers[child];
         DPM_TRY(DPM_MPI(
             MPI_Send(port, (int)strlen(port) + 1, MPI_CHAR, child, TAG_VERDICT, batch->children)));
