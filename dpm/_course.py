@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from . import _hosts, _keeper, _launch, _settings
+from ._checkpoint.saver import STOPPED_STATUS
 from ._control import word
 from ._hosts import Hosts
 
@@ -37,9 +39,23 @@ def _answers(name: str) -> bool:
             return False
 
 
+@contextlib.contextmanager
+def _stopping_if_warned() -> Iterator[None]:
+    """Between two launches, a scheduler's warning finds nothing more to save."""
+
+    def stop(*_: object) -> None:
+        say("stopped between two launches, as asked")
+        sys.exit(STOPPED_STATUS)
+
+    with contextlib.ExitStack() as undo:
+        for number in signal.SIGUSR1, signal.SIGTERM:
+            undo.callback(signal.signal, number, signal.signal(number, stop))
+        yield
+
+
 def _silent(hosts: Hosts) -> list[str]:
     names = _hosts.far(hosts)
-    with ThreadPoolExecutor(_PROBES) as threads:
+    with _stopping_if_warned(), ThreadPoolExecutor(_PROBES) as threads:
         return [
             name for name, ok in zip(names, threads.map(_answers, names), strict=True) if not ok
         ]

@@ -222,6 +222,27 @@ def test_no_relaunch_comes_at_a_size_that_cannot_be_or_after_a_signal(network):
     assert "launching again" not in network.launcher.finish(network.job, 75).stderr
 
 
+@pytest.mark.parametrize(("number", "cause"), [("SIGUSR1", "death"), ("SIGTERM", "new host")])
+def test_a_warning_while_hosts_are_tried_stops_the_job_for_later(network, number, cause):
+    folder = network.launcher.folder
+    warn_from_the_probe = f"""
+        import os, signal, sys
+
+        if sys.orig_argv[1:] == ["-c", ""]:
+            os.kill(int(open("runner").read()), signal.{number})
+    """
+    network.launcher.write(warn_from_the_probe, "site/sitecustomize.py")
+    words = ["run", "--recover", "--listen", "host0", "--hosts", "host0,host1"]
+    network.start(*DPM, *words, PLATE, "checkpoint='saved'", PYTHONPATH=str(folder / "site"))
+    network.launcher.write(str(network.job.pid), "runner")
+    assert network.next_world() == ["host0", "host1"]
+    if cause == "death":
+        os.kill(*network.pids("host0"), signal.SIGKILL)
+    else:
+        network.dpm("host0", "resize", "plate", "--hosts", "host0,host2", status=1)
+    assert "stopped between two launches" in network.launcher.finish(network.job, 75).stderr
+
+
 def test_a_hosts_only_process_is_replaced_there_and_not_on_a_drained_host(network):
     words = ["run", "--recover", "--listen", "host0", "--hosts", "host0,host1,host2"]
     network.start(*DPM, *words, PLATE, "script={1: \"world.drain('host1')\"}")
