@@ -16,7 +16,7 @@ from typing import Any
 
 from . import _hosts, _launch
 from ._checkpoint.saver import STOPPED_STATUS
-from ._control import channel, registry, views
+from ._control import channel, registry, views, word
 from ._course import Course
 from ._errors import Error
 from ._history import Change, describe
@@ -122,15 +122,21 @@ def _status(options: argparse.Namespace) -> int:
     return 0
 
 
-def _await_relaunch(record: registry.Record, word: str, hosts: _hosts.Hosts) -> int:
-    """The file ``word`` lasts as long as the job's ``dpm run``."""
+def _await_relaunch(record: registry.Record, word_file: Path, hosts: _hosts.Hosts) -> int:
     print(
         f"{record.name}: saving, to be launched again on other hosts", file=sys.stderr, flush=True
     )
-    while os.path.exists(word):
+    seen_at = time.monotonic()
+    while not word.has_lost_its_reader(word_file):
+        if time.monotonic() > seen_at + registry.SILENCE_SECONDS:
+            raise Error(
+                f"{record.name} has stopped, and has not come back in "
+                f"{registry.SILENCE_SECONDS:g} s; see what its dpm run has printed"
+            )
         time.sleep(_LOOK_SECONDS)
         try:
             successor = registry.find(record.name)
+            seen_at = time.monotonic()
             status = _status_of(successor) if successor != record else None
         except (Error, ValueError):
             continue
@@ -160,7 +166,7 @@ def _resize(options: argparse.Namespace) -> int:
     try:
         reply = _ask(record, request, waiting)
         if "relaunching" in reply:
-            return _await_relaunch(record, reply["relaunching"], hosts)
+            return _await_relaunch(record, Path(reply["relaunching"]), hosts)
     except KeyboardInterrupt:
         print(f"\n{record.name}: no longer waiting, but the request stands", file=sys.stderr)
         return _INTERRUPTED

@@ -20,7 +20,7 @@ from .channel import Address, remove_socket
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 _SUFFIX = ".job"
 _HEARTBEAT_SECONDS = 20.0
-_SILENCE_SECONDS = 180.0  # after which a job on another host counts as dead
+SILENCE_SECONDS = 180.0  # after which a job on another host counts as dead
 
 
 class Record(NamedTuple):
@@ -62,7 +62,7 @@ def folder() -> Path:
     return path
 
 
-def _birth(pid: int) -> str | None:
+def birth_of(pid: int) -> str | None:
     try:
         state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
@@ -78,7 +78,7 @@ def _read(path: Path) -> Record | None:
     except (OSError, ValueError, TypeError, KeyError):
         return None
     is_here = record.address.host == socket.gethostname()
-    if _birth(record.pid) == record.birth if is_here else silence < _SILENCE_SECONDS:
+    if birth_of(record.pid) == record.birth if is_here else silence < SILENCE_SECONDS:
         return record
     path.unlink(missing_ok=True)
     if is_here:
@@ -113,7 +113,7 @@ class Registration:
     """Holds a name, or unless it ``must_match`` the first free one that starts with it."""
 
     def __init__(self, name: str, address: Address, must_match: bool) -> None:
-        facts = {"pid": os.getpid(), "birth": _birth(os.getpid()), "address": address._asdict()}
+        facts = {"pid": os.getpid(), "birth": birth_of(os.getpid()), "address": address._asdict()}
         self._text = json.dumps(facts)
         for number in itertools.count(1):
             self.name = name if number == 1 else f"{name}-{number}"

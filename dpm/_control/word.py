@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-import secrets
+import os
+import socket
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +21,22 @@ class Word(NamedTuple):
 
 
 def make_file() -> str:
-    path = registry.folder() / f"{secrets.token_hex(8)}.next"
+    """Named after this process. The files of those that were killed on this host go."""
+    folder, pid = registry.folder(), os.getpid()
+    for other in filter(has_lost_its_reader, folder.glob("*.next")):
+        other.unlink(missing_ok=True)
+    path = folder / f"{pid}-{registry.birth_of(pid)}-{socket.gethostname()}.next"
     path.touch(0o600)
     return str(path)
+
+
+def has_lost_its_reader(path: Path) -> bool:
+    """Whether its ``dpm run`` is known to be over. Of a kill, only its own host can tell."""
+    with contextlib.suppress(ValueError):
+        pid, birth, host = path.stem.split("-", 2)
+        if host == socket.gethostname() and str(registry.birth_of(int(pid))) != birth:
+            return True
+    return not path.exists()
 
 
 def leave(path: str, word: Word) -> None:

@@ -222,25 +222,33 @@ def test_no_relaunch_comes_at_a_size_that_cannot_be_or_after_a_signal(network):
     assert "launching again" not in network.launcher.finish(network.job, 75).stderr
 
 
-@pytest.mark.parametrize(("number", "cause"), [("SIGUSR1", "death"), ("SIGTERM", "new host")])
-def test_a_warning_while_hosts_are_tried_stops_the_job_for_later(network, number, cause):
-    folder = network.launcher.folder
-    warn_from_the_probe = f"""
+@pytest.mark.parametrize(
+    ("number", "cause"), [("SIGUSR1", "death"), ("SIGTERM", "new host"), ("SIGKILL", "new host")]
+)
+def test_a_signal_between_two_launches(network, number, cause):
+    launcher = network.launcher
+    signal_from_the_probe = f"""
         import os, signal, sys
 
         if sys.orig_argv[1:] == ["-c", ""]:
             os.kill(int(open("runner").read()), signal.{number})
     """
-    network.launcher.write(warn_from_the_probe, "site/sitecustomize.py")
+    site = launcher.write(signal_from_the_probe, "site/sitecustomize.py").parent
     words = ["run", "--recover", "--listen", "host0", "--hosts", "host0,host1"]
-    network.start(*DPM, *words, PLATE, "checkpoint='saved'", PYTHONPATH=str(folder / "site"))
-    network.launcher.write(str(network.job.pid), "runner")
+    network.start(*DPM, *words, PLATE, "checkpoint='saved'", PYTHONPATH=str(site))
+    launcher.write(str(network.job.pid), "runner")
     assert network.next_world() == ["host0", "host1"]
     if cause == "death":
         os.kill(*network.pids("host0"), signal.SIGKILL)
     else:
-        network.dpm("host0", "resize", "plate", "--hosts", "host0,host2", status=1)
-    assert "stopped between two launches" in network.launcher.finish(network.job, 75).stderr
+        said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host2", status=1)
+        assert "ended before it was launched again" in said
+    if number == "SIGKILL":
+        launcher.finish(network.job, -signal.SIGKILL)
+        network.run(*DPM, "run", launcher.write(""))  # which clears up
+    else:
+        assert "stopped between two launches" in launcher.finish(network.job, 75).stderr
+    assert not list(launcher.folder.glob("names/*.next"))
 
 
 def test_a_hosts_only_process_is_replaced_there_and_not_on_a_drained_host(network):
