@@ -90,6 +90,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
+    _hosts.forget_allocation()
     with contextlib.closing(Course(2, {}, _launch.RunOptions())) as course:
         return course.launch(_launch.python_command("dpm._demo")).status
 
@@ -97,6 +98,7 @@ def _demo(options: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     from ._doctor import examine
 
+    _hosts.forget_allocation()
     return examine()
 
 

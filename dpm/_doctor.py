@@ -114,7 +114,7 @@ def _try(check: _Check, folder: str) -> str | None:
     script = Path(folder, "check.py")
     script.write_text(_PROGRAM.format(body=body, options=check.options, passed=_PASSED))
     job = subprocess.Popen(
-        [*_launch.python_command("dpm._cli"), "run", "--hosts=localhost", *check.flags, script],
+        [*_launch.python_command("dpm._cli"), "run", *check.flags, script],
         env=_SETTINGS | dict(os.environ) | {"DPM_DIR": folder},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -107,12 +107,19 @@ def allocated() -> Hosts:
         for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks)
         for _ in range(int(times or 1))
     ]
+    own = os.environ.get("SLURMD_NODENAME")  # which need not be the host's name
+    expand = ["scontrol", "show", "hostnames", nodes]  # a container may lack it
     try:
-        names = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()
-        if os.environ.get("SLURMD_NODENAME") in names:  # which need not be the host's name
-            names[names.index(os.environ["SLURMD_NODENAME"])] = socket.gethostname()
+        names = [nodes] if nodes == own else subprocess.check_output(expand, text=True).split()
+        names = [socket.gethostname() if name == own else name for name in names]
         return dict(zip(names, counts, strict=True))
     except (OSError, subprocess.CalledProcessError, ValueError) as error:
         raise Error(
-            f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); pass --hosts"
+            f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); name the hosts"
         ) from None
+
+
+def forget_allocation() -> None:
+    """Keep what this process launches on this host, which may be outside the allocation."""
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "SLURMD_"))]:
+        del os.environ[name]

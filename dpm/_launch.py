@@ -97,10 +97,12 @@ def find_launcher() -> str:
 def launch_environment(hosts: _hosts.Hosts) -> dict[str, str]:
     """Return the environment for a new job's launcher."""
     environment = _environment.for_new_job()
-    if _hosts.far(hosts):
+    nodes = environment.get("SLURM_JOB_NUM_NODES")
+    if nodes:  # launchers start job steps, which would wait for one another's CPUs
+        environment.setdefault("SLURM_OVERLAP", "1")
+    # Without a list, a launcher spreads the job over all the nodes.
+    if _hosts.far(hosts) or nodes not in (None, "1"):
         environment["DPM_HOSTS"] = _hosts.spell(hosts)
-    elif environment.get("SLURM_JOB_NUM_NODES", "1") != "1":
-        pass  # the launcher starts a daemon on every node all the same
     elif "OMPI_MCA_oob_tcp_if_exclude" not in environment:
         environment.setdefault("OMPI_MCA_oob_tcp_if_include", "lo")
     if _core.library()[2] >= 5:

@@ -75,6 +75,14 @@ static const char *name_of(const char *const *command)
     return command[i] ? command[i] : command[0];
 }
 
+static void name_host(dpm_launch *launch, const dpm_spawn_plan *plan)
+{
+    if (DPM_IS_MPICH)
+        snprintf(launch->host, sizeof launch->host, "%s", plan->host);
+    else
+        snprintf(launch->host, sizeof launch->host, "%s:%d", plan->host, plan->count);
+}
+
 int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
 {
     char cwd[PATH_MAX], program[PATH_MAX];
@@ -83,19 +91,15 @@ int dpm_launch_prepare(dpm_launch *launch, const dpm_spawn_plan *plan)
     if (plan->across_hosts && !dpm_can_connect_across_hosts())
         return dpm_fail(DPM_ERR_SPAWN, "this build of Open MPI cannot spawn in a job with several "
                                        "hosts. Launch all the processes that the job will need");
-    int launched = 0;
-    MPI_Comm_size(MPI_COMM_WORLD, &launched);
-    if (DPM_IS_MPICH && plan->is_far && launched == 1)
-        return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if a launch of one process spawned on "
-                                       "another host. Launch two or more");
+    if (DPM_IS_MPICH)
+        DPM_TRY(dpm_require_hydra_to_spawn(plan->is_far));
     DPM_TRY(find_program(plan->command[0], cwd, program));
     snprintf(launch->name, sizeof launch->name, "%s", name_of(plan->command));
     launch->count = plan->count;
     launch->is_far = plan->is_far;
     /* The launcher may have more hosts than the job knows of, and would use their free slots. */
     if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE") || getenv("HYDI_CONTROL_FD"))
-        snprintf(launch->host, sizeof launch->host, DPM_IS_MPICH ? "%s" : "%s:%d", plan->host,
-                 plan->count);
+        name_host(launch, plan);
     if (!plan->is_far)
         dpm_shim_open(&launch->log);
     const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";

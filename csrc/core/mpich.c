@@ -51,6 +51,33 @@ void dpm_configure_mpich(void)
         put_launcher_on_path();
 }
 
+static bool is_proxy_started_by_srun(void)
+{
+    char path[64], name[32] = "";
+    const char *task = getenv("SLURM_TASK_PID");
+    snprintf(path, sizeof path, "/proc/%s/comm", task ? task : "0");
+    FILE *file = fopen(path, "r");
+    if (!file)
+        return false;
+    bool is_proxy = fgets(name, sizeof name, file) && strcmp(name, "hydra_pmi_proxy\n") == 0;
+    fclose(file);
+    return is_proxy;
+}
+
+int dpm_require_hydra_to_spawn(bool is_far)
+{
+    int launched = 0;
+    MPI_Comm_size(MPI_COMM_WORLD, &launched);
+    if (is_far && launched == 1)
+        return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if a launch of one process spawned on "
+                                       "another host. Launch two or more");
+    /* Each spawn is then a job step, which waits for the launch's CPUs (pmodels/mpich#6804). */
+    if (!getenv("SLURM_OVERLAP") && is_proxy_started_by_srun())
+        return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if it spawned in this Slurm allocation. "
+                                       "Set SLURM_OVERLAP=1 for mpiexec, or use `dpm run`");
+    return DPM_OK;
+}
+
 enum { LONGEST_COMMAND = 60000 }; /* Hydra ends the job at a request of 64 KiB */
 
 /* Sets $n to a newline and $b to a backslash, whether or not the pair arrives halved. */

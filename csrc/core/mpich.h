@@ -4,6 +4,8 @@
 
 #include "dpm.h"
 
+#include <stdbool.h>
+
 /* dpm takes any other MPI for MPICH or one of its kin. */
 #ifdef OPEN_MPI
 enum { DPM_IS_MPICH = 0 };
@@ -13,6 +15,9 @@ enum { DPM_IS_MPICH = 1 };
 
 /* Its part of dpm_configure. */
 void dpm_configure_mpich(void);
+
+/* Refuse a spawn that would hang. */
+int dpm_require_hydra_to_spawn(bool is_far);
 
 /* Replace arguments for /bin/sh, from dpm_copy_command, with ones to the same effect that Hydra
  * delivers intact. */

@@ -120,7 +120,7 @@ class Cluster:
         self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
     ) -> None:
         size, reserve = _checks.integer(size, "size", 1), _checks.integer(reserve, "reserve", 0)
-        listed = _hosts.parse(hosts or ())
+        listed = _hosts.parse(hosts or ()) or _hosts.allocated()
         channel.require_reach(_hosts.far(listed))
         _launch.check_size(size + reserve, listed)
         shape = Shape.here(size, reserve, listed)

@@ -1,6 +1,7 @@
 """A real Slurm, with one node or three."""
 
 import functools
+import os
 import shlex
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import IS_MPICH, ROOT
+from support import DPM, IS_MPICH, ROOT, only_on_mpich
 
 SLURM = ROOT / "tests/slurm.sh"
 PLATE = ROOT / "tests/plate.py"
@@ -49,6 +50,61 @@ def test_an_allocation_of_several_nodes_gives_dpm_run_its_hosts(in_slurm, launch
     worlds = (launcher.folder / "out").read_text().replace("host", "").splitlines()
     expected = ["0 0 1 2", "0 0 1 2 2", "0 0 2 2", "0 0 2 2 0", "right"]
     assert worlds == expected, (launcher.folder / "err").read_text()
+
+
+def test_each_way_to_launch_keeps_to_its_nodes(in_slurm, launcher):
+    launcher.write("""
+        import dpm
+
+        def show(world):
+            world.rank or print(*(member.host for member in world.members))
+
+        if __name__ == "__main__":
+            dpm.run(show, size=3)
+    """)
+    cluster = """
+        import sys, dpm, script
+
+        try:
+            with dpm.Cluster(3, hosts=sys.argv[1:]) as cluster:
+                cluster.run(script.show)
+        except dpm.UsageError as error:
+            print(error)
+    """
+    launcher.write(cluster, "cluster.py")
+    batch = """\
+        #!/bin/sh
+        dpm run --hosts localhost:3 script.py
+        python cluster.py localhost
+        DPM_LISTEN=host0 python cluster.py
+        python cluster.py
+    """
+    launcher.write(batch, "batch.sh")
+    in_slurm("--three", "bash", "-c", f"sbatch -N3 --output=out --error=err batch.sh; {UNTIL_DONE}")
+    *worlds, refusal = (launcher.folder / "out").read_text().splitlines()
+    expected = ["host0 host0 host0", "[0] host0 host0 host0", "[0] host0 host1 host2"]
+    assert worlds == expected, (launcher.folder / "err").read_text()
+    assert "Set DPM_LISTEN" in refusal
+
+
+def test_the_doctor_examines_this_host_whatever_the_allocation(in_slurm):
+    said = in_slurm("--three", "salloc", "--nodelist=host1,host2", "dpm", "doctor").stdout
+    assert " works" in said and "FAILS" not in said
+
+
+@only_on_mpich
+def test_a_spawn_whose_job_step_would_wait_is_refused(in_slurm, launcher):
+    launcher.write("import dpm; dpm.run(print, size=4)")
+    submit = f'sbatch -N3 --output=out --wrap "$0"; {UNTIL_DONE}'
+    in_slurm("--three", "bash", "-c", submit, f"{shutil.which('mpiexec')} python script.py")
+    assert "Set SLURM_OVERLAP=1 for mpiexec" in (launcher.folder / "out").read_text()
+
+
+def test_one_node_needs_no_scontrol(launcher):
+    allocation = {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1", "SLURM_TASKS_PER_NODE": "3"}
+    script = launcher.write("import dpm; dpm.run(lambda world: world.rank or print(world.size))")
+    done = launcher.run([*DPM, "run", script], n=None, env=allocation | {"SLURM_CONF": os.devnull})
+    assert done.stdout == "3\n"
 
 
 def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher):
