@@ -17,6 +17,7 @@ case ${1-} in
     nodes=node0 others=()
     hostname node0
     mount -t tmpfs none /run
+    mount -t tmpfs none /dev/shm
     echo '127.0.0.1 localhost node0' >/run/hosts
     mount --bind /run/hosts /etc/hosts
     ip link set lo up
@@ -39,6 +40,7 @@ SlurmctldHost=$(hostname)
 SlurmUser=root
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/%n
+TmpFS=/dev/shm
 SlurmdPidFile=/run/slurm/%n.pid
 SlurmctldLogFile=$PWD/slurmctld.log
 SlurmdLogFile=$PWD/slurmd-%n.log

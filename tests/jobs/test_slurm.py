@@ -107,7 +107,8 @@ def test_one_node_needs_no_scontrol(launcher):
     assert done.stdout == "3\n"
 
 
-def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher):
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher, nodes):
     script = launcher.write("""
         import dpm
 
@@ -124,9 +125,8 @@ def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher):
         if result := dpm.run(main, size=1, schedule={1: 3, 4: 2}):
             print(result[0], result[1].tolist())
     """)
-    done = in_slurm(
-        "srun", f"--mpi={'pmi2' if IS_MPICH else 'pmix'}", "--ntasks=3", sys.executable, script
-    )
+    srun = ["srun", f"--mpi={'pmi2' if IS_MPICH else 'pmix'}", f"--nodes={nodes}", "--ntasks=3"]
+    done = in_slurm(*["--three"] * (nodes == 3), *srun, sys.executable, script)
     refusal, result = done.stdout.splitlines()
     assert "srun has started cannot spawn" in refusal
     assert result == "[3, 2] [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]"
