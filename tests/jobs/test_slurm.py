@@ -1,7 +1,6 @@
 """A real Slurm, with one node or three."""
 
 import functools
-import os
 import shlex
 import shutil
 import subprocess
@@ -9,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import DPM, IS_MPICH, ROOT, only_on_mpich
+from support import IS_MPICH, ROOT, only_on_mpich
 
 SLURM = ROOT / "tests/slurm.sh"
 PLATE = ROOT / "tests/plate.py"
@@ -100,11 +99,11 @@ def test_a_spawn_whose_job_step_would_wait_is_refused(in_slurm, launcher):
     assert "Set SLURM_OVERLAP=1 for mpiexec" in (launcher.folder / "out").read_text()
 
 
-def test_one_node_needs_no_scontrol(launcher):
-    allocation = {"SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1", "SLURM_TASKS_PER_NODE": "3"}
-    script = launcher.write("import dpm; dpm.run(lambda world: world.rank or print(world.size))")
-    done = launcher.run([*DPM, "run", script], n=None, env=allocation | {"SLURM_CONF": os.devnull})
-    assert done.stdout == "3\n"
+def test_one_node_needs_no_scontrol(in_slurm, launcher):
+    launcher.write("import dpm; dpm.run(lambda world: world.rank or print(world.size))")
+    submit = f'sbatch --ntasks=3 --output=out --error=err --wrap "$0"; {UNTIL_DONE}'
+    in_slurm("bash", "-c", submit, "mount --bind /bin/false $(which scontrol) && dpm run script.py")
+    assert (launcher.folder / "out").read_text() == "3\n", (launcher.folder / "err").read_text()
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
