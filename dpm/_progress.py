@@ -3,11 +3,11 @@
 import os
 import sys
 import threading
-from pathlib import Path
 from typing import Any
 
 from . import _loading
 from ._history import Change, describe
+from ._processes import parent_of
 
 
 def is_visible() -> bool:
@@ -19,7 +19,7 @@ def is_visible() -> bool:
     try:
         launcher = os.getppid()
         if is_hydras:  # whose proxy is in between
-            launcher = int(Path(f"/proc/{launcher}/stat").read_text().rpartition(")")[2].split()[1])
+            launcher = parent_of(launcher)
         launchers = os.readlink(f"/proc/{launcher}/fd/2")
         is_piped = os.readlink("/proc/self/fd/2").startswith("pipe:")
     except OSError:

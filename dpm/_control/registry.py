@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._errors import UsageError, refusal
+from .._processes import birth_of
 from .channel import Address, remove_socket
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
@@ -60,14 +61,6 @@ def folder() -> Path:
             f"chmod 700 it, or set DPM_DIR"
         )
     return path
-
-
-def birth_of(pid: int) -> str | None:
-    try:
-        state, *rest = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state == "Z" else rest[18]  # the start, in ticks since the boot
 
 
 def _read(path: Path) -> Record | None:

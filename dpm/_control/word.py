@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._hosts import Hosts
+from .._processes import birth_of
 from . import registry
 
 
@@ -25,7 +26,7 @@ def make_file() -> str:
     folder, pid = registry.folder(), os.getpid()
     for other in filter(has_lost_its_reader, folder.glob("*.next")):
         other.unlink(missing_ok=True)
-    path = folder / f"{pid}-{registry.birth_of(pid)}-{socket.gethostname()}.next"
+    path = folder / f"{pid}-{birth_of(pid)}-{socket.gethostname()}.next"
     path.touch(0o600)
     return str(path)
 
@@ -34,7 +35,7 @@ def has_lost_its_reader(path: Path) -> bool:
     """Whether its ``dpm run`` is known to be over. Of a kill, only its own host can tell."""
     with contextlib.suppress(ValueError):
         pid, birth, host = path.stem.split("-", 2)
-        if host == socket.gethostname() and str(registry.birth_of(int(pid))) != birth:
+        if host == socket.gethostname() and str(birth_of(int(pid))) != birth:
             return True
     return not path.exists()
 

@@ -14,6 +14,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from .._processes import parent_of
+
 NAME = "dpm-holder"
 
 # The server of a process that has finalised may never close its socket.
@@ -47,7 +49,7 @@ def _find_servers_socket() -> tuple[Path, str]:
         for name, path in _open_files(pid).items():
             if name in far_ends:
                 return path, name
-        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+        pid = parent_of(pid)
 
 
 def hold_until_end_of(descriptor: int) -> None:
