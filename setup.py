@@ -15,6 +15,14 @@ from setuptools import Extension, setup
 from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
+C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
+INTERPOSER = Extension(  # a plain library, which must not be linked to MPI
+    "dpm._interposer",
+    ["csrc/interposer/interposer.c"],
+    libraries=["dl"],
+    extra_compile_args=C_FLAGS,
+)
+
 
 def find_mpicc() -> str:
     """Prefer the environment's own MPI, activated or not, because mpi4py does."""
@@ -58,6 +66,9 @@ class CheckThenBuild(build):
 
 class BuildWithMPI(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        if ext is INTERPOSER:
+            super().build_extension(ext)
+            return
         for_compiler, for_linker = mpi_flags()
         # Ahead of the environment's include folder, which may have another MPI's mpi.h.
         ext.include_dirs += values_of("-I", for_compiler)
@@ -101,8 +112,8 @@ setup(
             sources=sorted(glob("csrc/core/*.c") + glob("csrc/python/*.c")),
             depends=sorted(glob("csrc/*/*.h")),
             include_dirs=["csrc/include", "csrc/core", numpy.get_include()],
-            define_macros=[("_GNU_SOURCE", "1")],
-            extra_compile_args=["-std=c11", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"],
-        )
+            extra_compile_args=[*C_FLAGS],
+        ),
+        INTERPOSER,
     ],
 )

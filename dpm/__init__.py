@@ -1,6 +1,6 @@
 """Grow and shrink a running MPI job, and keep its data.
 
-Importing dpm chooses MPI's settings but does not initialise it, so import dpm
+Importing dpm does not initialise MPI. dpm adds its settings when MPI starts, so import dpm
 before ``mpi4py.MPI``.
 """
 
@@ -11,7 +11,7 @@ from . import _loading
 
 try:
     with _loading.without_ucx_hooks():
-        from . import _core
+        from . import _core  # noqa: F401 (loaded here, for the hooks and the messages)
 except ImportError as error:
     if (error.path or "").endswith(".so"):  # the file is there, and the loader refused it
         raise ImportError(
@@ -24,12 +24,13 @@ except ImportError as error:
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
-from . import _mpi
+from . import _early_warning, _mpi
 from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 
-_core.configure()
+_mpi.prepare_settings()
 _mpi.offer_library()
-_loading.flush_each_line()
+_loading.suit_hydra()
+_early_warning.start_noting()
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.

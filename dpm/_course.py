@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from . import _hosts, _keeper, _launch, _settings
+from . import _early_warning, _hosts, _keeper, _launch, _settings
 from ._checkpoint.saver import STOPPED_STATUS
 from ._control import word
 from ._hosts import Hosts
@@ -68,6 +68,10 @@ class Course:
         self._word = word.make_file() if options.script_name else ""
         self.options = options._replace(word=self._word)
 
+    @property
+    def spans_hosts(self) -> bool:
+        return bool(_hosts.far(self._hosts))
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._word)
@@ -81,15 +85,18 @@ class Course:
     ) -> _keeper.Ending:
         """Run a program on this process's streams, with this process as its keeper."""
         environment = _launch.launch_environment(self._hosts) | self.options.as_environment()
-        environment |= settings or {}
+        environment = _launch.with_settings(environment, settings or {})
         first, listen = next(iter(self._hosts), None), environment.get("DPM_LISTEN", "")
         if first in _hosts.far(self._hosts) and listen.partition(":")[0] not in ("", "0.0.0.0"):
             environment["DPM_LISTEN"] = (
                 f"{first}{''.join(listen.partition(':')[1:])}"  # the owner's
             )
-        command = _launch.launch_command(self.count, program, environment, flags)
+        command = _launch.launch_command(self.count, _launch.as_typed(program), environment, flags)
         patience = _settings.grace_seconds() + _REPORT_SECONDS
-        ending = _keeper.keep(command, environment, patience, is_over)
+        has_near_ranks = not self._hosts or first not in _hosts.far(self._hosts)
+        ending = _keeper.keep(
+            command, environment, patience, is_over, _early_warning.pending, has_near_ranks
+        )
         self._is_called_off = ending.signal is not None
         return ending
 

@@ -93,8 +93,8 @@ _CHECKS = [
         return total.total() == 20
         """,
         "size=2",
-        "Recovery in place needs Open MPI 5. Here, dpm run --recover launches the job again, "
-        "from its last checkpoint.",
+        "Recovery in place needs Open MPI 5 with pml=ob1. Here, dpm run --recover launches the "
+        "job again, from its last checkpoint.",
         "launch",
         ("-n", "3", "--recover", "--relaunches", "0"),
     ),
@@ -104,8 +104,10 @@ _OPTIONAL = "fault tolerance"
 
 def _is_known_lack(check: _Check) -> bool:
     if check.title == "early exit":
-        return not _mpi.is_for_open_mpi()
-    return check.title == _OPTIONAL and not _core.has_fault_tolerance()
+        return not _mpi.is_for_open_mpi() or _core.site_setting("pml") == "ucx"
+    return check.title == _OPTIONAL and (
+        not _core.has_fault_tolerance() or _core.site_setting("pml") == "ucx"
+    )
 
 
 def _try(check: _Check, folder: str) -> str | None:

@@ -11,7 +11,6 @@ from . import _loading
 _LAUNCHERS = ("OMPI_", "OPAL_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "DPM_SPAWNED_")
 _SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_", "OPAL_PREFIX")
 _JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")
-_CHOSEN = "OMPI_MCA_dpm_chosen_settings"  # as in csrc/core/defaults.c
 _HOSTS_OWN = {"HOST", "HOSTNAME", "TMPDIR", "DISPLAY", "XDG_RUNTIME_DIR", "KRB5CCNAME"}
 _HOSTS_OWN |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
 _HOSTS_FAMILIES = "SSH_", "DBUS_", "SLURM_", "SLURMD_", "PBS_"
@@ -25,15 +24,11 @@ def is_own(name: str, is_far: bool) -> bool:
 
 
 def for_new_job() -> dict[str, str]:
-    """Return this process's environment, less its part in any job and dpm's choices for that."""
-    environment, is_singleton = dict(os.environ), _loading.is_singleton()
-    for choice in environment.pop(_CHOSEN, "").split(";"):
-        name, _, value = choice.partition("=")
-        if environment.get(name) == value:
-            del environment[name]
+    """Return this process's environment, less its part in any job."""
+    is_singleton = _loading.is_singleton()
     return {
         name: value
-        for name, value in environment.items()
+        for name, value in os.environ.items()
         if name != "DPM_HOSTS"
         and (
             is_singleton

@@ -13,7 +13,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -44,22 +45,49 @@ def _launched(launcher: int) -> Iterator[Any]:
             yield from child.children() if is_proxy else [child]
 
 
+def _ranks(launcher: int) -> Iterator[Any]:
+    """The processes on this host that the launcher started, for a spawn each inside a shell."""
+    import psutil
+
+    for child in _launched(launcher):
+        with contextlib.suppress(psutil.Error):
+            if {"PMIX_RANK", "PMI_RANK"} & set(child.environ()):  # others lead to another host
+                yield child
+
+
+def _starts_ranks_by_srun(launcher: int) -> bool:
+    """Hydra starts even this host's ranks that way."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        is_hydra = "hydra" in psutil.Process(launcher).exe()
+        return is_hydra and any(child.name() == "srun" for child in _descendants(launcher, False))
+    return False
+
+
+def _is_starting(launcher: int) -> bool:
+    """Whether this host's ranks would all miss SIGUSR1, which they ignore until they import dpm."""
+    for rank in _ranks(launcher):
+        with contextlib.suppress(OSError):
+            status = Path(f"/proc/{rank.pid}/status").read_text()
+            if int(status.partition("SigCgt:")[2].split()[0], 16) >> (signal.SIGUSR1 - 1) & 1:
+                return False
+    return not _starts_ranks_by_srun(launcher)
+
+
 def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
     """Return whether any got it. Only Ctrl-C is also for the programs that they run."""
     import psutil
 
-    with contextlib.suppress(psutil.Error):  # Hydra starts even this host's ranks by srun
-        spans_hosts |= any(child.name() == "srun" for child in _descendants(launcher, False))
+    spans_hosts |= _starts_ranks_by_srun(launcher)
     # Of these signals, only SIGUSR1 can reach other hosts. It too makes a job save and stop.
     has_ranks = spans_hosts and number != signal.SIGINT
     if has_ranks:
         os.kill(launcher, signal.SIGUSR1)
         if number == signal.SIGUSR1:
             return True
-    for child in _launched(launcher):
+    for child in _ranks(launcher):
         with contextlib.suppress(OSError, psutil.Error):
-            if not {"PMIX_RANK", "PMI_RANK"} & set(child.environ()):  # it leads to another host
-                continue
             has_ranks = True
             if number == signal.SIGINT:
                 os.killpg(child.pid, number)
@@ -90,12 +118,18 @@ def _kill_the_rest() -> None:
 
 
 def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
-    prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
-    if "hydra" in os.path.basename(os.path.realpath(program)):
-        os.setsid()  # away from the terminal: its ranks would inherit the mask below
-        return
-    # At these from a terminal, mpiexec would kill its ranks. It unblocks them for the ranks.
-    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGINT, signal.SIGHUP})
+    """Leave SIGHUP as the one signal at which the launcher ends its job.
+
+    A terminal sends SIGINT to every process, and a scheduler SIGTERM. The launcher would kill its
+    ranks before they could save.
+    """
+    is_hydra = "hydra" in os.path.basename(os.path.realpath(program))
+    if is_hydra or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+        os.setsid()  # away from the terminal
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    # mpiexec unblocks signals for its ranks, but Hydra's inherit its mask.
+    signal.pthread_sigmask(signal.SIG_SETMASK, {signal.SIGTERM, *[signal.SIGINT] * (not is_hydra)})
+    prctl(_PR_SET_PDEATHSIG, signal.SIGHUP, 0, 0, 0)
 
 
 @contextlib.contextmanager
@@ -125,17 +159,21 @@ def keep(
     environment: Mapping[str, str] | None,
     grace_seconds: float,
     is_over: Callable[[], bool],
+    earlier: Collection[int] = (),
+    has_near_ranks: bool = True,
     look_seconds: float = 0.05,
 ) -> Ending:
     """Run the launcher until it ends, or ``is_over``. For the main thread.
 
     A first SIGINT or SIGTERM goes on to the ranks, which have ``grace_seconds`` to end.
+    SIGUSR1, which may be among the ``earlier`` signals, goes on once they can hear it.
     """
     prctl, received, warning = ctypes.CDLL(None).prctl, None, None
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     terminate_at = kill_at = math.inf
     spans_hosts = "DPM_HOSTS" in (environment or os.environ)
     with _hearing_signals() as listen:
+        owes_warning = signal.SIGUSR1 in earlier
         launcher = subprocess.Popen(
             command, env=environment, preexec_fn=lambda: _prepare_launcher(prctl, command[0])
         )
@@ -144,8 +182,7 @@ def keep(
                 if number == signal.SIGCHLD:
                     _reap_orphans(launcher.pid)
                 elif number == signal.SIGUSR1:
-                    _signal_ranks(launcher.pid, number, spans_hosts)
-                    warning = number
+                    owes_warning = True
                 elif number in _FOR_THE_RANKS and received is None and grace_seconds:
                     patience = (
                         grace_seconds if _signal_ranks(launcher.pid, number, spans_hosts) else 0
@@ -153,8 +190,11 @@ def keep(
                     received, terminate_at = number, time.monotonic() + patience
                 else:
                     received, terminate_at = received or number, 0
+            if owes_warning and not (has_near_ranks and _is_starting(launcher.pid)):
+                _signal_ranks(launcher.pid, signal.SIGUSR1, spans_hosts)
+                owes_warning, warning = False, signal.SIGUSR1
             if kill_at == math.inf and (time.monotonic() >= terminate_at or is_over()):
-                launcher.terminate()
+                launcher.send_signal(signal.SIGHUP)
                 kill_at = time.monotonic() + _LAUNCHER_SECONDS
         launcher.kill()
         status = launcher.wait()
@@ -165,4 +205,5 @@ def keep(
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[2:], None, 0, lambda: os.getppid() != int(sys.argv[1]), 0.25).status)
+    parent = int(sys.argv[1])
+    sys.exit(keep(sys.argv[2:], None, 0, lambda: os.getppid() != parent, look_seconds=0.25).status)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import _core, _environment, _hosts, _keeper, _mpi
+from . import _core, _environment, _hosts, _keeper, _mpi, _starter
 from ._errors import SpawnError
 
 # The interpreter and the loader read these before a new process can be told anything.
@@ -29,6 +29,7 @@ class RunOptions(NamedTuple):
     supervisor: tuple[Any, int] | None = None  # its address, and the number of the launch
     word: str | None = None  # the file in which to say where a next launch should go
     resume: tuple[str, int] | None = None  # a checkpoint, and the size for the run that has it
+    tolerates_faults: bool = False  # whether MPI was launched to outlive a death
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}
@@ -94,20 +95,29 @@ def find_launcher() -> str:
     )
 
 
+def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """Add variables for the job's MPI alone. Its processes hide those from programs they start."""
+    names = environment.get(_mpi.SETTINGS_LIST, "") + "".join(f"{name}," for name in settings)
+    return {**environment, **settings, _mpi.SETTINGS_LIST: names}
+
+
 def launch_environment(hosts: _hosts.Hosts) -> dict[str, str]:
     """Return the environment for a new job's launcher."""
     environment = _environment.for_new_job()
-    nodes = environment.get("SLURM_JOB_NUM_NODES")
-    if nodes:  # launchers start job steps, which would wait for one another's CPUs
-        environment.setdefault("SLURM_OVERLAP", "1")
-    # Without a list, a launcher spreads the job over all the nodes.
-    if _hosts.far(hosts) or nodes not in (None, "1"):
-        environment["DPM_HOSTS"] = _hosts.spell(hosts)
-    elif "OMPI_MCA_oob_tcp_if_exclude" not in environment:
-        environment.setdefault("OMPI_MCA_oob_tcp_if_include", "lo")
-    if _core.library()[2] >= 5:
-        environment.setdefault("PMIX_MCA_gds", "hash")  # see csrc/core/defaults.c
-    return environment
+    # Without a list, a launcher spreads the job over all the nodes of an allocation.
+    lists_hosts = bool(_hosts.far(hosts)) or _core.allocation_spans_hosts()
+    settings = _core.launcher_settings(not lists_hosts)
+    if lists_hosts:
+        settings["DPM_HOSTS"] = _hosts.spell(hosts)
+    # Launchers start job steps, which would wait for one another's CPUs.
+    if "SLURM_JOB_NUM_NODES" in environment and "SLURM_OVERLAP" not in environment:
+        settings["SLURM_OVERLAP"] = "1"
+    return with_settings(environment, settings)
+
+
+def as_typed(program: list[str]) -> list[str]:
+    """Wrap a program so that no launcher reads or changes its arguments."""
+    return [sys.executable, "-S", _starter.__file__, *(f"_{word}" for word in program)]
 
 
 def launch_command(
@@ -116,10 +126,10 @@ def launch_command(
     hosts = environment.get("DPM_HOSTS")
     if _mpi.is_for_open_mpi():
         # An elastic job outgrows the slots and the cores that it starts with.
-        flags = ["--oversubscribe", "--bind-to", "none", *more]
+        flags = ["--oversubscribe", *["--bind-to", "none"] * _core.may_unbind(), *more]
         flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
         if hosts:
-            flags += ["--host", hosts, "--map-by", "slot"]
+            flags += ["--host", hosts, *["--map-by", "slot"] * _core.may_place()]
             # Only the names of the variables: their values stay off the command line.
             flags += [word for name in _environment.to_export(environment) for word in ("-x", name)]
     else:  # Hydra neither counts slots nor binds, and exports all

@@ -3,10 +3,12 @@
 import contextlib
 import io
 import os
+import signal
 import sys
 from collections.abc import Iterator
 
 _HOOKS = "UCX_MEM_MMAP_HOOK_MODE"
+_PINNING_DEVICES = "/dev/infiniband", "/dev/nvidiactl", "/dev/kfd", "/dev/knem", "/dev/xpmem"
 
 
 def is_singleton() -> bool:
@@ -19,31 +21,31 @@ def is_under_hydra() -> bool:
     return "HYDI_CONTROL_FD" in os.environ
 
 
-def flush_each_line() -> None:
-    """Hydra gives a rank a pipe, where Python would hold output back, and lose it at an abort."""
-    if is_under_hydra() and isinstance(sys.stdout, io.TextIOWrapper):
+def suit_hydra() -> None:
+    if not is_under_hydra():
+        return
+    # Hydra gives a rank a pipe, where Python would hold output back, and lose it at an abort.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+    # A spawned process inherits the mask with which `dpm run` shields the launcher.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
-def _will_use_ob1() -> bool:
-    """A cautious forecast of the choice in csrc/core/defaults.c, which runs too late for this."""
-    get = os.environ.get
-    if get("OMPI_MCA_pml") or get("OMPI_PARENT_PORT"):
-        return get("OMPI_MCA_pml") == "ob1"
-    if get("DPM_HOSTS"):
-        return False
-    counts = ("SLURM_JOB_NUM_NODES", "PBS_NUM_NODES", "OMPI_NUM_APP_CTX")
-    is_local = get("OMPI_COMM_WORLD_SIZE", "?") == get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    return all(get(name, "1") == "1" for name in counts) and (is_singleton() or is_local)
+def _needs_ucx_hooks() -> bool:
+    if os.environ.get("DPM_MPI_DEFAULTS", "").lower() in ("off", "0"):
+        return True
+    if any(name.startswith("UCX_") for name in os.environ):
+        return True
+    return os.environ.get("OMPI_MCA_pml") != "ob1" and any(map(os.path.exists, _PINNING_DEVICES))
 
 
 @contextlib.contextmanager
 def without_ucx_hooks() -> Iterator[None]:
     """Where libmpi is linked to UCX, that spins for 0.4 s as it loads, to hook mmap.
 
-    The hooks serve only UCX's own transports, which ob1 does not use.
+    The hooks serve only those of UCX's transports that pin memory for a device.
     """
-    skips = _will_use_ob1() and not any(name.startswith("UCX_") for name in os.environ)
+    skips = not _needs_ucx_hooks()
     if skips:
         os.environ[_HOOKS] = "none"
     try:

@@ -17,6 +17,7 @@ from ._errors import MemberLost
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+SETTINGS_LIST = "OMPI_MCA_dpm_settings"  # as in csrc/core/settings.h
 _REINSTALL = "Rebuild dpm with MPICC=/path/to/that/mpicc pip install --force-reinstall --no-deps ."
 
 
@@ -27,6 +28,32 @@ def name_in(version: str) -> str:
 def is_for_open_mpi() -> bool:
     """Whether dpm was built for Open MPI. It takes any other for MPICH or one of its kin."""
     return bool(_core.library()[2])
+
+
+_shown_since_import = contextlib.ExitStack()
+
+
+def prepare_settings() -> None:
+    """See to it that MPI gets dpm's settings whoever starts it, and that no other program does."""
+    _core.configure()
+    for name in os.environ.pop(SETTINGS_LIST, "").split(","):
+        if name in os.environ:
+            del os.environ[name]
+    # The interposer cannot get ahead of a preloaded profiler, or of an MPI that is loaded already.
+    if "mpi4py.MPI" in sys.modules or hasattr(ctypes.CDLL(None), "MPI_Init"):
+        _shown_since_import.enter_context(_showing_settings())
+        return
+    folder, name = os.path.split(_core.__file__)
+    _core.interpose(os.fsencode(os.path.join(folder, name.replace("_core", "_interposer"))))
+
+
+@contextlib.contextmanager
+def _showing_settings() -> Iterator[None]:
+    _core.show_settings()
+    try:
+        yield
+    finally:
+        _core.hide_settings()
 
 
 def offer_library() -> None:
@@ -95,7 +122,7 @@ def load() -> Any:
     """Return ``mpi4py.MPI``, initialised, and using the same library as dpm."""
     check_build()
     path, version, _ = _core.library()
-    with _naming_library(path), _keeping_sigusr1():
+    with _naming_library(path), _keeping_sigusr1(), _shown_since_import:
         from mpi4py import MPI
 
     if name_in(version) != name_in(MPI.Get_library_version()):

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from . import _core, _mpi
+from . import _core, _early_warning, _mpi
 
 
 def die_of(number: int) -> None:
@@ -26,15 +26,16 @@ def die_of(number: int) -> None:
     os.kill(os.getpid(), number)
 
 
-def _is_caught(number: int) -> bool:
-    """Python does not know of a handler that a C library has installed."""
-    action = (ctypes.c_void_p * 32)()  # room for a struct sigaction, which starts with the handler
-    ctypes.CDLL(None).sigaction(number, None, action)
-    return action[0] not in (None, signal.SIG_IGN) and not _mpi.owns_handler(action[0])
+def _is_caught_by_a_library(number: int) -> bool:
+    address = _early_warning.handler_of(number)
+    return bool(
+        address and address != _early_warning.own_address and not _mpi.owns_handler(address)
+    )
 
 
 _taking: set[Signals] = set()
-warnings: set[int] = set()  # a scheduler's, until a run has saved and stopped
+_has_heard_sigterm = False  # and has ignored it since
+warnings = _early_warning.pending  # a scheduler's, until a run has saved and stopped
 
 
 def _leave_to_parent() -> None:
@@ -82,11 +83,11 @@ class Signals:
         undo.callback(_taking.discard, self)
         self._take(signal.SIGINT, signal.default_int_handler)
         if self._on_warning or other == -1:
-            self._take(signal.SIGTERM, signal.SIG_DFL)
+            self._take(signal.SIGTERM, signal.SIG_DFL, *[signal.SIG_IGN] * _has_heard_sigterm)
         self._take(signal.SIGURG, signal.SIG_DFL)  # from a member that has crashed
         if self._on_warning:
-            self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN)
-        for number in list(warnings):  # it came after the last step of an earlier run
+            self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN, _early_warning.note)
+        for number in list(warnings) if self._on_warning else ():  # it came before this run
             self._act(number)
         return self
 
@@ -95,11 +96,17 @@ class Signals:
 
     def _take(self, number: int, *defaults: object) -> None:
         def give_back() -> None:
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, earlier)
+            global _has_heard_sigterm
+            if signal.getsignal(number) != self._handle:
+                return
+            # A scheduler sends SIGTERM to every process, and `dpm run` passes its own on. The
+            # second must not kill a process that has saved and is on its way out.
+            is_ending = number == signal.SIGTERM and number in warnings
+            _has_heard_sigterm |= is_ending
+            signal.signal(number, signal.SIG_IGN if is_ending else earlier)
 
         earlier = signal.getsignal(number)
-        if earlier in defaults and (callable(earlier) or not _is_caught(number)):
+        if earlier in defaults and (number == signal.SIGINT or not _is_caught_by_a_library(number)):
             signal.signal(number, self._handle)
             self._taken.add(number)
             self._undo.callback(give_back)

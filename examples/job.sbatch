@@ -7,17 +7,24 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Two minutes before the limit, Slurm warns this shell. The job then saves, and ends with 75.
+trap 'warned=1; kill -USR1 $job' USR1
+# After scancel or a preemption, every process gets SIGTERM. This shell must outlive the saving,
+# because Slurm kills the rest once it has gone.
+trap 'terminated=1; kill -TERM $job' TERM
+
 # dpm run takes its size and its hosts from the allocation.
 dpm run "$@" &
 job=$!
-
-# Two minutes before the limit, Slurm warns this shell. The job then saves, and ends with 75.
-trap 'kill -USR1 $job' USR1
 while kill -0 $job 2>/dev/null; do wait $job; done
 wait $job
 status=$?
 
-if [ $status = 75 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+# 138 means that the warning came before dpm run had even started.
+[ $status = 138 ] && [ "$warned" ] && status=75
+# A cancelled job must not come back, and Slurm itself requeues a preempted one.
+if [ $status = 75 ] && [ "$warned" -o ! "$terminated" ]; then
+    # In a job array, SLURM_JOB_ID can stand for all of its tasks.
+    scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 fi
 exit $status

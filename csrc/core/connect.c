@@ -78,12 +78,13 @@ static void divert_entry(const struct dl_phdr_info *library, ElfW(Addr) entry)
         mprotect(at(page), page_bytes, PROT_READ);
 }
 
-/* Overwrite libmpi's entries for PMIx_Connect in its table of imports. Exporting a function of
- * that name would work only if dpm were loaded before libmpi. */
+/* Overwrite the entries for PMIx_Connect in the table of imports of Open MPI's library: libmpi, or
+ * from version 6 on libopen_mpi. Exporting a function of that name would work only if dpm were
+ * loaded first. */
 static int divert_in(struct dl_phdr_info *library, size_t size, void *path)
 {
     (void)size;
-    if (strcmp(library->dlpi_name, path) != 0)
+    if (strcmp(library->dlpi_name, path) != 0 && !strstr(library->dlpi_name, "/libopen_mpi"))
         return 0;
     ElfW(Addr) base = library->dlpi_addr, tags[DT_NUM] = {0};
     for (int i = 0; i < library->dlpi_phnum; i++)
@@ -104,7 +105,7 @@ static int divert_in(struct dl_phdr_info *library, size_t size, void *path)
                 0)
                 divert_entry(library, base + imports[i].r_offset);
     }
-    return 1;
+    return 0;
 }
 
 static void divert(void)

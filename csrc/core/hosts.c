@@ -2,6 +2,7 @@
  * can kill a job that spawns on a host where its launcher has no daemon, so the table never
  * grows. A list of hosts is text, as in "a:4,b,b". */
 #include "job.h"
+#include "settings.h"
 
 #include <netdb.h>
 #include <stdio.h>
@@ -107,7 +108,7 @@ int dpm_share_hosts(dpm_job *job, MPI_Comm pool)
 
 int dpm_list_hosts(dpm_job *job)
 {
-    int status = dpm_is_owner(job) ? read_table(job, getenv("DPM_HOSTS")) : DPM_OK;
+    int status = dpm_is_owner(job) ? read_table(job, dpm_getenv("DPM_HOSTS")) : DPM_OK;
     int count = status == DPM_OK ? job->shared.host_count : -1;
     DPM_TRY(dpm_broadcast(&count, sizeof count, DPM_OWNER, job->pool));
     if (count < 0)

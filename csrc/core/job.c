@@ -310,6 +310,8 @@ int dpm_job_close(dpm_job **job)
     if (closing->state == DPM_ACTIVE && closing->votes.used && !closing->votes.settled)
         verdict = dpm_settle(closing, "the end of the job");
     int status = dpm_job_end(closing);
+    if (closing->state == DPM_EXITED)
+        dpm_note_own_departure();
     if (status == DPM_OK && closing->state == DPM_ENDED)
         status = disband(closing);
     /* Nobody can read these once the job is freed. */

@@ -1,9 +1,11 @@
 #include "launch.h"
 
 #include "connect.h"
+#include "defaults.h"
 #include "error.h"
 #include "mpich.h"
 #include "runtime.h"
+#include "settings.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -135,8 +137,10 @@ int dpm_launch_run(dpm_launch *launch, MPI_Comm *children)
         sigaddset(&blocked, SIGINT);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
     dpm_connect_across_hosts(launch->is_far);
-    int status = DPM_MPI(MPI_Comm_spawn(dpm_shim_program, launch->arguments, launch->count, info, 0,
-                                        self, children, MPI_ERRCODES_IGNORE));
+    dpm_mark_spawn(true);
+    int status = DPM_MPI(PMPI_Comm_spawn(dpm_shim_program, launch->arguments, launch->count, info,
+                                         0, self, children, MPI_ERRCODES_IGNORE));
+    dpm_mark_spawn(false);
     dpm_connect_across_hosts(false);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     MPI_Info_free(&info);

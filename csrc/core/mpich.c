@@ -1,55 +1,12 @@
 #include "mpich.h"
 
 #include "error.h"
-#include "runtime.h"
+#include "settings.h"
 #include "spawn.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-
-/* Whether the first mpiexec on the path is this file. */
-static bool is_first_launcher(const char *path, const struct stat *own)
-{
-    char program[PATH_MAX];
-    struct stat found;
-    for (size_t length = 0; *path; path += length + (path[length] == ':')) {
-        length = strcspn(path, ":");
-        snprintf(program, sizeof program, "%.*s/mpiexec", (int)length, path);
-        if (stat(program, &found) == 0)
-            return found.st_dev == own->st_dev && found.st_ino == own->st_ino;
-    }
-    return false;
-}
-
-/* At its first spawn a singleton runs the first mpiexec on PATH, and waits for ever if that
- * is missing or another MPI's. */
-static void put_launcher_on_path(void)
-{
-    char folder[PATH_MAX], *path = NULL;
-    struct stat own;
-    const char *old = getenv("PATH");
-    old = old ? old : "/usr/bin:/bin";
-    if (dpm_find_mpi_program("mpiexec", folder, &own) && !is_first_launcher(old, &own) &&
-        asprintf(&path, "%s:%s", folder, old) >= 0) {
-        setenv("PATH", path, 1);
-        free(path);
-    }
-}
-
-void dpm_configure_mpich(void)
-{
-    static bool configured;
-    if (configured)
-        return;
-    configured = true;
-    /* MPICH does not notice when processes outnumber the cores, and spins through their turns. */
-    setenv("MPIR_CVAR_POLLS_BEFORE_YIELD", "1", 0);
-    if (!getenv("PMI_RANK") && !getenv("PMI_PORT") && !getenv("PMIX_RANK"))
-        put_launcher_on_path();
-}
 
 static bool is_proxy_started_by_srun(void)
 {
@@ -72,7 +29,7 @@ int dpm_require_hydra_to_spawn(bool is_far)
         return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if a launch of one process spawned on "
                                        "another host. Launch two or more");
     /* Each spawn is then a job step, which waits for the launch's CPUs (pmodels/mpich#6804). */
-    if (!getenv("SLURM_OVERLAP") && is_proxy_started_by_srun())
+    if (!dpm_getenv("SLURM_OVERLAP") && is_proxy_started_by_srun())
         return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if it spawned in this Slurm allocation. "
                                        "Set SLURM_OVERLAP=1 for mpiexec, or use `dpm run`");
     return DPM_OK;

@@ -13,9 +13,6 @@ enum { DPM_IS_MPICH = 0 };
 enum { DPM_IS_MPICH = 1 };
 #endif
 
-/* Its part of dpm_configure. */
-void dpm_configure_mpich(void);
-
 /* Refuse a spawn that would hang. */
 int dpm_require_hydra_to_spawn(bool is_far);
 

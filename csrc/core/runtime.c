@@ -1,6 +1,8 @@
 #include "runtime.h"
 
+#include "defaults.h"
 #include "error.h"
+#include "settings.h"
 #include "wait.h"
 
 #include <dlfcn.h>
@@ -9,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { DEPARTURES_KEPT = 256 };
 static const double departure_seconds = 3;
@@ -26,7 +29,36 @@ int dpm_init(int *argc, char ***argv)
     MPI_Initialized(&initialised);
     if (initialised)
         return DPM_OK;
-    return DPM_MPI(MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &provided));
+    dpm_show_defaults();
+    int status = DPM_MPI(MPI_Init_thread(argc, argv, MPI_THREAD_MULTIPLE, &provided));
+    dpm_hide_settings();
+    return status;
+}
+
+/* A C program's own spawns need the settings of their parent. These two stand in for MPI's, as its
+ * profiling interface allows. */
+__attribute__((weak)) int MPI_Comm_spawn(const char *command, char *argv[], int maxprocs,
+                                         MPI_Info info, int root, MPI_Comm comm,
+                                         MPI_Comm *intercomm, int array_of_errcodes[])
+{
+    dpm_show_settings();
+    int status =
+        PMPI_Comm_spawn(command, argv, maxprocs, info, root, comm, intercomm, array_of_errcodes);
+    dpm_hide_settings();
+    return status;
+}
+
+__attribute__((weak)) int
+MPI_Comm_spawn_multiple(int count, char *array_of_commands[], char **array_of_argv[],
+                        const int array_of_maxprocs[], const MPI_Info array_of_info[], int root,
+                        MPI_Comm comm, MPI_Comm *intercomm, int array_of_errcodes[])
+{
+    dpm_show_settings();
+    int status =
+        PMPI_Comm_spawn_multiple(count, array_of_commands, array_of_argv, array_of_maxprocs,
+                                 array_of_info, root, comm, intercomm, array_of_errcodes);
+    dpm_hide_settings();
+    return status;
 }
 
 const char *dpm_mpi_path(void)
@@ -36,14 +68,14 @@ const char *dpm_mpi_path(void)
     return function && dladdr(function, &library) ? library.dli_fname : "";
 }
 
-bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX], struct stat *facts)
+bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX])
 {
     char program[PATH_MAX];
     const char *library = dpm_mpi_path(), *slash = strrchr(library, '/');
     return slash &&
            snprintf(folder, PATH_MAX, "%.*s/../bin", (int)(slash - library), library) < PATH_MAX &&
            snprintf(program, sizeof program, "%s/%s", folder, name) < PATH_MAX &&
-           stat(program, facts) == 0;
+           access(program, X_OK) == 0;
 }
 
 /* Open MPI exports these names but declares them in no installed header. */
@@ -137,7 +169,7 @@ void dpm_prepare_for_spawns(void)
     /* The launcher did not count the spawns, which may outnumber the cores. */
     bool (*set_yield)(bool) = NULL;
     *(void **)&set_yield = mpi_symbol("opal_progress_set_yield_when_idle");
-    if (set_yield && !getenv("OMPI_MCA_mpi_yield_when_idle"))
+    if (set_yield && dpm_may_yield())
         set_yield(true);
 
     int key = MPI_KEYVAL_INVALID;
@@ -157,9 +189,23 @@ bool dpm_tolerates_faults(void)
     return is_enabled && *is_enabled;
 }
 
+static bool uses_ucx(void)
+{
+    const struct { /* how every component of Open MPI begins */
+        int version[3];
+        char project[16];
+        int project_version[3];
+        char framework[32];
+        int framework_version[3];
+        char name[64];
+    } *pml = mpi_symbol("mca_pml_base_selected_component");
+    return pml && strcmp(pml->name, "ucx") == 0;
+}
+
 bool dpm_can_exit_early(void)
 {
-    return mpi_symbol("ompi_async_mpi_finalize") != NULL;
+    /* UCX finalises with a fence over the whole launch or batch, and spins in it. */
+    return mpi_symbol("ompi_async_mpi_finalize") && !uses_ucx();
 }
 
 void dpm_allow_early_exit(void)
@@ -167,6 +213,33 @@ void dpm_allow_early_exit(void)
     bool *skips_fence = mpi_symbol("ompi_async_mpi_finalize");
     if (skips_fence)
         *skips_fence = true;
+}
+
+static pid_t leaver; /* its forked children are not */
+
+static void replace_status(int status, void *unused)
+{
+    (void)unused;
+    if (status == 0 || !dpm_has_left())
+        return;
+    fprintf(stderr,
+            "dpm: process %d exited with status %d after it had left the job, which goes on\n",
+            (int)leaver, status);
+    exit(0); /* glibc runs the remaining exit handlers */
+}
+
+void dpm_note_own_departure(void)
+{
+    int (*on_exit_of_glibc)(void (*)(int, void *), void *) = NULL;
+    *(void **)&on_exit_of_glibc = dlsym(RTLD_DEFAULT, "on_exit");
+    if (on_exit_of_glibc && !dpm_has_left())
+        on_exit_of_glibc(replace_status, NULL);
+    leaver = getpid();
+}
+
+bool dpm_has_left(void)
+{
+    return leaver == getpid();
 }
 
 static int test_departed(void *unused, bool *done)

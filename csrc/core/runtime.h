@@ -7,25 +7,21 @@
 
 #include <limits.h>
 #include <stdbool.h>
-#include <sys/stat.h>
 
-/* Choose defaults through the environment. Has effect only before MPI_Init. */
+/* Take over the settings that dpm's launcher or the owner has passed to this process. */
 void dpm_configure(void);
 
 /* The file of the loaded MPI library, or "". */
 const char *dpm_mpi_path(void);
 
 /* Whether that program is installed beside the library, and if so in which folder. */
-bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX], struct stat *facts);
+bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX]);
 
 /* DPM_ERR_USAGE unless MPI is initialised and not finalised. */
 int dpm_require_mpi(void);
 
 /* The same, and DPM_ERR_ARGUMENT unless `comm` is an intracommunicator. */
 int dpm_require_intracomm(MPI_Comm comm);
-
-/* DPM_ERR_SPAWN if MPI started with settings under which a spawn may crash. */
-int dpm_require_spawn_settings(void);
 
 /* Open a port for MPI_Comm_accept. Its name may be longer than MPI_MAX_PORT_NAME. */
 enum { DPM_PORT_BYTES = MPI_MAX_PORT_NAME > 4096 ? MPI_MAX_PORT_NAME : 4096 };
@@ -44,6 +40,11 @@ void dpm_prepare_for_spawns(void);
  * Every process of that launch must then make the same call. */
 bool dpm_can_exit_early(void);
 void dpm_allow_early_exit(void);
+
+/* Note that this process has left a job that goes on. A launcher would end that job if this process
+ * exited with another status than 0, so from now on such a status is printed and replaced. */
+void dpm_note_own_departure(void);
+bool dpm_has_left(void);
 
 /* Whether spawns on other hosts still work after a host's launch processes have exited. */
 static inline bool dpm_survives_exits_across_hosts(void)

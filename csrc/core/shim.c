@@ -1,6 +1,7 @@
 #include "shim.h"
 
 #include "connect.h"
+#include "settings.h"
 #include "spawn.h"
 #include "wait.h"
 
@@ -21,6 +22,7 @@ const char dpm_shim_program[] = "/bin/sh";
  * the program never started. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "name=$1 folder=$2 across=$3; shift 3\n"
+                             "while [ \"$1\" != -- ]; do export \"$1\"; shift; done; shift\n"
                              "[ $across = - ] || export " DPM_SPAWNED_ACROSS "=$across\n"
                              "if [ \"${PMI_FD-}\" = 9 ]; then exec 8<&9; PMI_FD=8; fi\n"
                              "logs() { [ \"$0\" != - ] && [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
@@ -54,17 +56,19 @@ void dpm_shim_open(dpm_shim_log *log)
 
 char **dpm_shim_arguments(const dpm_shim_call *call)
 {
-    const char *const *arguments = call->arguments;
+    const char *head[] = {"-c", script, call->log, call->name, call->folder, call->across, NULL};
+    const char *program[] = {"--", call->program, NULL};
+    const char *const *parts[] = {head, dpm_setting_assignments(), program, call->arguments};
     size_t count = 0;
-    while (arguments[count])
-        count++;
-    const char *head[] = {"-c",         script,       call->log,    call->name,
-                          call->folder, call->across, call->program};
-    const char **words = (const char **)malloc(sizeof head + (count + 1) * sizeof *words);
+    for (int part = 0; part < 4; part++)
+        for (const char *const *word = parts[part]; *word; word++)
+            count++;
+    const char **words = (const char **)calloc(count + 1, sizeof *words), **end = words;
     if (!words)
         return NULL;
-    memcpy((void *)words, (const void *)head, sizeof head);
-    memcpy((char *)words + sizeof head, (const void *)arguments, (count + 1) * sizeof *words);
+    for (int part = 0; part < 4; part++)
+        for (const char *const *word = parts[part]; *word; word++)
+            *end++ = *word;
     char **copy = dpm_copy_command(words);
     free((void *)words);
     return copy;

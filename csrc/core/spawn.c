@@ -2,14 +2,12 @@
 
 #include "error.h"
 #include "launch.h"
-#include "mpich.h"
 #include "runtime.h"
 #include "shim.h"
 #include "transfer.h"
 #include "wait.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,6 +18,12 @@
 enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
 static const double default_timeout_seconds = 120;
 static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
+
+#ifdef MPICH_VERSION
+enum { SPAWN_HOLDS_LOCK = 1 };
+#else
+enum { SPAWN_HOLDS_LOCK = 0 };
+#endif
 
 static _Atomic bool has_abandoned;
 
@@ -150,7 +154,8 @@ static void *guard_launch(void *subject)
             abandon(batch, LAUNCHING);
             fprintf(stderr, "dpm: %s. That ends the job, because MPICH would wait for ever\n",
                     dpm_error_message());
-            raise(SIGKILL); /* Hydra can overlook an exit, and leave the others waiting */
+            fflush(NULL);
+            MPI_Abort(MPI_COMM_WORLD, 1); /* the one call that does not wait for the lock */
         }
         dpm_bell_sleep(NULL, 2e-3);
     }
@@ -160,7 +165,7 @@ static void *guard_launch(void *subject)
 static int launch(dpm_batch *batch)
 {
     pthread_t guard;
-    bool guarded = DPM_IS_MPICH && pthread_create(&guard, NULL, guard_launch, batch) == 0;
+    bool guarded = SPAWN_HOLDS_LOCK && pthread_create(&guard, NULL, guard_launch, batch) == 0;
     int status = dpm_launch_run(&batch->launch, &batch->children);
     batch->has_launched = true;
     if (guarded)
@@ -226,7 +231,7 @@ int dpm_batch_site(const dpm_batch *batch)
 bool dpm_batch_is_settled(const dpm_batch *batch)
 {
     batch_stage stage = atomic_load(&batch->stage);
-    if (stage == LAUNCHING && DPM_IS_MPICH) /* guard_launch decides */
+    if (stage == LAUNCHING && SPAWN_HOLDS_LOCK) /* guard_launch decides */
         return false;
     return stage == SETTLED || dpm_shim_first_status(&batch->launch.log) >= 0 ||
            dpm_seconds() > batch->deadline + (stage == LAUNCHING ? 0 : excuse_seconds);

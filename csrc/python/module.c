@@ -123,12 +123,6 @@ static bool signal_raised(void)
     return raised;
 }
 
-static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
-{
-    dpm_configure();
-    Py_RETURN_NONE;
-}
-
 static PyObject *initialize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     return none_or_raise(dpm_init(NULL, NULL));
@@ -260,7 +254,6 @@ static PyMethodDef functions[] = {
     {"rollup", rollup, METH_VARARGS, NULL},
     {"create_clock", create_clock, METH_VARARGS, NULL},
     {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
-    {"configure", configure, METH_NOARGS, NULL},
     {"initialize", initialize, METH_NOARGS, NULL},
     {"finalize", finalize, METH_NOARGS, NULL},
     {"spawned", spawned, METH_NOARGS, NULL},
@@ -292,6 +285,8 @@ static int execute(PyObject *module)
         if (!*types[i] || PyModule_AddType(module, *types[i]) < 0)
             return -1;
     }
+    if (PyModule_AddFunctions(module, settings_functions) < 0)
+        return -1;
     return add_job_methods(state->job_type);
 }
 

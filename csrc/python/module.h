@@ -89,6 +89,7 @@ PyObject *report_crashes(PyObject *module, PyObject *wish);
 void describe_crashes(const dpm_job *job, bool tells_others);
 PyObject *rollup(PyObject *module, PyObject *args);
 
+extern PyMethodDef settings_functions[];
 extern PyType_Spec job_spec, clock_spec, exchanger_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from .. import _hosts, _launch
+from .. import _core, _hosts, _launch
 from .._control.channel import Address, Request
 from .messages import ROLES, VARIABLE, Bye, Entered
 
@@ -80,7 +80,8 @@ class Crew:
             "MPLBACKEND": "module://dpm._cluster.backend",
         }
         # The members wait for each other at the end of each command, and share cores with us.
-        environment.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+        if _core.may_yield():
+            environment = _launch.with_settings(environment, {"OMPI_MCA_mpi_yield_when_idle": "1"})
         program = _launch.python_command("dpm._cluster.member")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
         self._keeper = subprocess.Popen(

@@ -10,6 +10,8 @@ import sys
 import threading
 from typing import Any, NoReturn
 
+import mpi4py
+
 from .. import _core, _launch, _mpi
 from .._control import channel
 from .._errors import SpawnError, is_dpms
@@ -67,6 +69,7 @@ class Lifeline:
         """Report the end. Without MPI_Finalize, an early exit would count as a death."""
         if os.getpid() != self._pid:
             return
+        status = 0 if _core.has_left() else status
         self.tell(status=status)
         while _core.tolerates_faults() and status == 0 and not self._connection.poll(0.01):
             if not _mpi.load().Is_finalized():
@@ -100,6 +103,8 @@ def main() -> None:
     address, launch = _launch.RUN_OPTIONS.supervisor
     lifeline, status = connect(channel.Address(*address), launch, is_launched=True), 1
     atexit.register(lambda: lifeline.finish(status))  # so it runs last
+    if _launch.RUN_OPTIONS.tolerates_faults:
+        mpi4py.rc.finalize = False  # MPI_Finalize would wait for the dead
     del sys.argv[0]
     sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
     try:

@@ -21,7 +21,7 @@ from .._course import Course, say
 from .lifeline import FRAGILE, HARMLESS
 
 _FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
-_SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "MPI4PY_RC_FINALIZE": "0"}
+_SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "OMPI_MCA_mpi_ft_enable": "1"}
 _LINGER_SECONDS = 2.0  # after a failure, for the other processes to say their piece
 
 
@@ -152,10 +152,32 @@ class _Launch:
             return now >= self._end_at
 
 
+def _choose_fault_tolerance(course: Course) -> bool:
+    """Only ob1 among Open MPI's pmls outlives a death, and fault tolerance selects it unasked."""
+    if not _core.has_fault_tolerance():
+        return False
+    pml = _core.site_setting("pml")
+    if pml.startswith("^") and "ob1" not in pml:
+        pml = ""
+    if pml not in ("", "ob1"):
+        say(
+            f"keeping pml={pml}, which cannot outlive a death, so --recover will launch the job "
+            "again after one. To recover in place, set OMPI_MCA_pml=ob1"
+        )
+        return False
+    if not pml and course.spans_hosts:
+        say(
+            "using pml=ob1, so that --recover can work in place. To keep a faster one such as UCX, "
+            "and launch again after a death, set OMPI_MCA_pml"
+        )
+    return True
+
+
 def supervise(course: Course, words: list[str], relaunches: int) -> int:
     """Run the script until it has finished or failed, and return its exit status."""
     launches: list[_Launch] = []
-    tolerates_faults = _core.has_fault_tolerance()
+    tolerates_faults = _choose_fault_tolerance(course)
+    course.options = course.options._replace(tolerates_faults=tolerates_faults)
 
     def attend(connection: Connection[Any, Any], hello: Request) -> None:
         launches[hello["launch"]].attend(connection, hello)

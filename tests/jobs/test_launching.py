@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import needs_open_mpis_settings
+from support import DPM, needs_early_exit, needs_open_mpis_settings
 
 SURROUNDINGS = """
     import dataclasses, os, sys
@@ -105,19 +105,6 @@ def test_mpi4py_imported_first_works_with_the_setting_that_the_error_names(launc
     assert launcher.python(MPI4PY_FIRST, env=env).stdout.split() == ["3"]
 
 
-@needs_open_mpis_settings
-def test_the_users_settings_win(launcher):
-    launcher.write("btl_tcp_if_exclude = none\n", "home/.openmpi/mca-params.conf")
-    script = """
-        import subprocess, dpm
-        print(subprocess.check_output("env | grep ^OMPI_MCA", shell=True, text=True))
-    """
-    env = {"HOME": str(launcher.folder / "home"), "OMPI_MCA_btl": "self,tcp"}
-    settings = launcher.python(script, n=None, env=env).stdout.split()
-    assert {"OMPI_MCA_btl=self,tcp", "OMPI_MCA_pml=ob1"} <= set(settings)
-    assert not any("btl_tcp_if_include" in setting for setting in settings)
-
-
 def test_without_thread_support(launcher):
     script = """
         import dpm, mpi4py
@@ -146,3 +133,70 @@ def test_progress_is_on_for_a_terminal_only(launcher, n):
     os.close(terminal)
     assert b"7/7" in os.read(screen, 1 << 16)
     os.close(screen)
+
+
+@pytest.mark.parametrize("flags", [[], ["--recover"]])
+def test_every_argument_arrives_as_typed(launcher, flags):
+    typed = [
+        "--sep",
+        ":",
+        "1",
+        ":",
+        "",
+        " a  b ",
+        '"quoted"',
+        "it's",
+        "$HOME",
+        "`id`",
+        "a\nb",
+        "\\",
+    ]
+    typed += ["--mca", "btl", "self", "-np", "3", "--", "-x", "--help", "é", "\udcff", "_", ":"]
+    script = """
+        import sys, dpm
+
+        if seen := dpm.run(lambda world: world.comm.gather(sys.argv[1:]), size=2):
+            print(ascii(seen))
+    """
+    done = launcher.run([*DPM, "run", *flags, launcher.write(script, "a:b.py"), *typed], n=None)
+    assert done.stdout == ascii([typed, typed]) + "\n"
+
+
+@needs_early_exit
+@pytest.mark.parametrize("start", [[sys.executable], [*DPM, "run", "--recover", "-n", 2]])
+def test_a_leavers_exit_status_does_not_end_the_job(launcher, start):
+    script = """
+        import atexit, os, sys, time, dpm
+        from support import is_alive
+
+        def fn(world):
+            leaver = world.state(pid=world.members[-1].pid).pid
+            for step in world.steps(2):
+                pass
+            while sys.argv[1] == "waits" and is_alive(leaver):
+                time.sleep(0.01)
+            time.sleep(1.5)  # in which mpiexec would kill this process
+            return "finished"
+
+        try:
+            print(dpm.run(fn, schedule={1: 1}, leavers="exit"))
+        except SystemExit:
+            sys.exit(3)
+    """
+    is_plain = len(start) == 1  # under --recover, the leaver stays until the end
+    words = [*start, launcher.write(script), "waits" if is_plain else "-"]
+    done = launcher.run(words, n=2 if is_plain else None)
+    assert done.stdout == "finished\n"
+    assert "exited with status 3 after it had left the job" in done.stderr
+
+
+def test_the_librarys_own_launcher_comes_before_another_on_the_path(launcher):
+    for name in "prte", "orted", "mpiexec":
+        launcher.write("#!/bin/sh\nexit 1\n", f"other/{name}").chmod(0o755)
+    script = """
+        import os, dpm
+
+        print(*dpm.run(lambda world: world.comm.gather(os.popen("echo $PATH").read()), size=2))
+    """
+    path = f"{launcher.folder}/other:{launcher.environment()['PATH']}"
+    assert launcher.python(script, n=None, env={"PATH": path}).stdout.split() == [path, path]

@@ -153,3 +153,35 @@ def test_a_job_that_is_warned_of_its_limit_goes_on_in_the_next(in_slurm, launche
     assert "JobState=COMPLETED" in record and "Restarts=1" in record
     said = (launcher.folder / "out").read_text()
     assert "resuming from" in said and said.endswith("right\n")
+
+
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_a_cancelled_job_saves_and_stays_cancelled(in_slurm, launcher, nodes):
+    driver = f"""
+        job=$(sbatch --parsable -N{nodes} --ntasks=3 --output=out {ROOT}/examples/job.sbatch \\
+              {PLATE} 'checkpoint="saved"')
+        until grep -qs '^node0 \\|^host0 ' out; do sleep 0.1; done
+        scancel $job
+        {UNTIL_DONE}
+        scontrol show job $job
+    """
+    record = in_slurm(*["--three"] * (nodes == 3), "bash", launcher.write(driver, "driver.sh"))
+    said = (launcher.folder / "out").read_text()
+    assert "and stopped, as asked" in said, said
+    assert "JobState=CANCELLED" in record.stdout and "Restarts=0" in record.stdout
+
+
+def test_a_warned_task_of_an_array_requeues_itself_alone(in_slurm, launcher):
+    driver = f"""
+        job=$(sbatch --parsable --array=0-1 --ntasks=1 --output=out%a \\
+              {ROOT}/examples/job.sbatch {PLATE} \\
+              'checkpoint="saved" + os.environ["SLURM_ARRAY_TASK_ID"]')
+        until grep -qs node0 out0 && grep -qs node0 out1; do sleep 0.1; done
+        scancel --batch --signal=USR1 ${{job}}_1  # the last task has the array's own id
+        until [ "$(squeue -h -j ${{job}}_1 -o %t)" = PD ]; do sleep 0.1; done
+        scontrol show job ${{job}}_0
+        scancel $job
+        {UNTIL_DONE}
+    """
+    record = in_slurm("bash", launcher.write(driver, "driver.sh")).stdout
+    assert "JobState=RUNNING" in record and "Restarts=0" in record

@@ -1,0 +1,24 @@
+/* What the user and the site have chosen: Open MPI's settings, and a scheduler's allocation. */
+#ifndef DPM_SITE_H
+#define DPM_SITE_H
+
+#include <stdbool.h>
+
+enum { DPM_SETTING_BYTES = 1024 };
+
+typedef struct {
+    bool is_set;
+    bool is_final; /* from the site's override file, which beats the environment */
+    char value[DPM_SETTING_BYTES];
+} dpm_site_setting;
+
+/* The value that Open MPI would take for a parameter, from the environment or any of its files. */
+dpm_site_setting dpm_find_mpi_setting(const char *parameter);
+
+/* Whether any of the parameters, which end with NULL, is set for Open MPI, PRRTE or PMIx. */
+bool dpm_has_runtime_setting(const char *const *parameters);
+
+/* Whether this process is in an allocation of Slurm, PBS, LSF or SGE with more than one host. */
+bool dpm_allocation_spans_hosts(void);
+
+#endif

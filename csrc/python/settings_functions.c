@@ -1,0 +1,90 @@
+/* The module's functions that concern MPI's settings. */
+#include "module.h"
+
+#include "defaults.h"
+#include "runtime.h"
+#include "settings.h"
+#include "site.h"
+
+#include <dlfcn.h>
+
+static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    dpm_configure();
+    Py_RETURN_NONE;
+}
+
+static PyObject *interpose(PyObject *Py_UNUSED(module), PyObject *path)
+{
+    void (*start)(void (*)(void), void (*)(void), const char *) = NULL;
+    const char *file = PyBytes_AsString(path);
+    void *library = file ? dlopen(file, RTLD_NOW | RTLD_GLOBAL) : NULL;
+    if (!library)
+        return file ? PyErr_Format(PyExc_ImportError, "%s", dlerror()) : NULL;
+    *(void **)&start = dlsym(library, "dpm_interpose");
+    start(dpm_show_defaults, dpm_hide_settings, dpm_mpi_path());
+    Py_RETURN_NONE;
+}
+
+static PyObject *show_settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    dpm_show_defaults();
+    Py_RETURN_NONE;
+}
+
+static PyObject *hide_settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    dpm_hide_settings();
+    Py_RETURN_NONE;
+}
+
+static PyObject *site_setting(PyObject *Py_UNUSED(module), PyObject *name)
+{
+    const char *parameter = PyUnicode_AsUTF8(name);
+    return parameter ? decode(dpm_find_mpi_setting(parameter).value) : NULL;
+}
+
+static void set_item(const char *name, const char *value, void *dict)
+{
+    PyObject *text = PyErr_Occurred() ? NULL : decode(value);
+    if (text)
+        PyDict_SetItemString(dict, name, text);
+    Py_XDECREF(text);
+}
+
+static PyObject *launcher_settings(PyObject *Py_UNUSED(module), PyObject *on_one_host)
+{
+    PyObject *settings = PyDict_New();
+    if (settings)
+        dpm_choose_for_launcher(on_one_host == Py_True, set_item, settings);
+    if (PyErr_Occurred())
+        Py_CLEAR(settings);
+    return settings;
+}
+
+#define FACT(name)                                                                                 \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))                \
+    {                                                                                              \
+        return PyBool_FromLong(dpm_##name());                                                      \
+    }
+
+FACT(allocation_spans_hosts)
+FACT(may_place)
+FACT(may_unbind)
+FACT(may_yield)
+FACT(has_left)
+
+PyMethodDef settings_functions[] = {
+    {"configure", configure, METH_NOARGS, NULL},
+    {"interpose", interpose, METH_O, NULL},
+    {"show_settings", show_settings, METH_NOARGS, NULL},
+    {"hide_settings", hide_settings, METH_NOARGS, NULL},
+    {"site_setting", site_setting, METH_O, NULL},
+    {"launcher_settings", launcher_settings, METH_O, NULL},
+    {"allocation_spans_hosts", allocation_spans_hosts, METH_NOARGS, NULL},
+    {"may_place", may_place, METH_NOARGS, NULL},
+    {"may_unbind", may_unbind, METH_NOARGS, NULL},
+    {"may_yield", may_yield, METH_NOARGS, NULL},
+    {"has_left", has_left, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
