@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT
+from support import ROOT, needs_open_mpis_settings
 
 LONG, FOREIGN = "x" * 20_000, "océan 海"
 OURS = """
@@ -48,6 +48,13 @@ def test_the_coupling_goes_on_while_the_ocean_resizes(launcher):
     for _ in range(30):
         sea = (np.roll(sea, 1) + np.roll(sea, -1)) / 2 + 0.1 * (air - sea)
     assert done.stdout == f"The warmest water is at {float(sea.max())!r} degrees\n"
+
+
+@needs_open_mpis_settings
+def test_over_tcp_a_send_that_is_too_long_raises_and_writes_nothing(launcher):
+    tests = [ROOT / "tests/ranks/test_exchanger.py", "-k", "size"]
+    words = [sys.executable, "-m", "pytest", "-q", "-p", "dpm.pytest_plugin", *tests]
+    assert " passed" in launcher.run(words, env={"OMPI_MCA_btl": "self,tcp"}).stdout
 
 
 def test_timing_a_collective(launcher):

@@ -136,10 +136,75 @@ def test_exchangers_never_meet():
         assert [bytes(p.receives.buffer(PREVIOUS)) for p in (first, second)] == [b"a", b"b"]
 
 
-@pytest.mark.parametrize(("size", "word"), [(2, "fewer"), (4, "more"), (40, "more")])
-def test_a_message_of_the_wrong_size_is_reported(size, word):
-    with ring(b"abc") as plan:
-        plan.sends.resize(NEXT, size)
+@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("changed", ["sends", "receives"])
+@pytest.mark.parametrize(
+    ("sent", "expected"), [(2, 3), (4, 3), (1, 0), (0, 1), (1 << 20, 100), (100, 1 << 20)]
+)
+def test_a_message_of_the_wrong_size_raises_and_writes_nothing(sent, expected, changed, continuous):
+    with ring(bytes(expected if changed == "sends" else sent), continuous=continuous) as plan:
+        plan.sends.set(NEXT, b"\1" * sent)
+        plan.receives.set(PREVIOUS, b"\2" * expected)
+        word = "more" if sent > expected else "fewer"
+        for _ in range(2):
+            plan.start()
+            plan.sends.wait()
+            WORLD.Barrier()
+            with pytest.raises(ValueError, match=f"sent {word} than the {expected} bytes"):
+                plan.receives.wait()
+            assert bytes(plan.receives.buffer(PREVIOUS)) == b"\2" * expected
+        plan.receives.discover()
         plan.start()
-        with pytest.raises(ValueError, match=f"sent {word} than the 3 bytes"):
-            plan.wait()
+        plan.wait()
+        assert bytes(plan.receives.buffer(PREVIOUS)) == b"\1" * sent
+
+
+SIZES = st.sampled_from([0, 1, 100, 200_000])
+INTERLUDES = st.sampled_from(["receive", "backlog", "discover", "cancel"])
+
+
+@together(st.lists(st.tuples(SIZES, st.none() | SIZES, INTERLUDES), max_size=8), examples=60)
+def test_messages_keep_their_order_however_their_sizes_change(rounds):
+    with dpm.Exchanger() as plan:
+        backlog = []
+        for number, (sent, expected, then) in enumerate([*rounds, (1, None, "receive")], 1):
+            data = bytes([number]) * sent
+            plan.sends.set(NEXT, data)
+            plan.sends.start()
+            plan.sends.cancel()
+            backlog.append((data, sent if expected is None else expected))
+            if then == "discover":
+                plan.receives.discover()
+            if then == "cancel":
+                plan.cancel()
+                backlog.clear()
+            while then == "receive" and backlog:
+                data, size = backlog.pop(0)
+                plan.receives.set(PREVIOUS, bytes(size))
+                plan.receives.start()
+                if size == len(data):
+                    assert plan.receives.wait_any() == PREVIOUS
+                else:
+                    data = bytes(size)
+                    with pytest.raises(ValueError, match=f"than the {size} bytes"):
+                        plan.receives.wait_any()
+                assert bytes(plan.receives.buffer(PREVIOUS)) == data
+
+
+def test_a_send_of_a_new_size_ends_while_its_receiver_waits_elsewhere():
+    with dpm.Exchanger() as plan:
+        plan.sends.set(NEXT, b"\1" * 2**20)
+        plan.receives.resize(PREVIOUS, 2**20)
+        view = plan.sends.buffer(NEXT)
+        plan.receives.start()
+        for sender in range(N):
+            if sender == RANK:
+                plan.sends.start()
+                plan.sends.wait()
+                view[:] = 2
+            WORLD.Barrier()
+        plan.wait()
+        assert (plan.receives.buffer(PREVIOUS) == 1).all()
+        plan.start()
+        plan.wait()
+        assert (plan.receives.buffer(PREVIOUS) == 2).all()
