@@ -22,7 +22,10 @@ class Offset(NamedTuple):
 
 def _seconds(value: Any) -> float:
     """The core refuses a NaN on every rank."""
-    return float(value) if isinstance(value, numbers.Real) else math.nan
+    try:
+        return float(value) if isinstance(value, numbers.Real) else math.nan
+    except OverflowError:
+        return math.nan
 
 
 class Clock:

@@ -43,7 +43,7 @@ void dpm_clock_free(dpm_clock **clock)
 }
 
 static int align(dpm_clock *clock, const dpm_channel *channel, double drift_seconds,
-                 dpm_clock_model *models)
+                 dpm_clock_model *models, dpm_clock_peer *peers)
 {
     /* Rank 0 keeps its model, so the time goes on as it was. */
     dpm_clock_model own = channel->rank == 0 ? clock->model : dpm_blank_model(clock->source, false);
@@ -52,8 +52,8 @@ static int align(dpm_clock *clock, const dpm_channel *channel, double drift_seco
     clock->model = models[channel->rank];
     dpm_clock_peer self = {.model = clock->model, .pid = (int)getpid()};
     gethostname(self.host, sizeof self.host - 1);
-    return DPM_MPI(MPI_Allgather(&self, sizeof self, MPI_BYTE, clock->peers, sizeof self, MPI_BYTE,
-                                 channel->comm));
+    return DPM_MPI(
+        MPI_Allgather(&self, sizeof self, MPI_BYTE, peers, sizeof self, MPI_BYTE, channel->comm));
 }
 
 int dpm_clock_sync(dpm_clock *clock, MPI_Comm comm, double drift_seconds)
@@ -61,15 +61,23 @@ int dpm_clock_sync(dpm_clock *clock, MPI_Comm comm, double drift_seconds)
     dpm_channel *channel = NULL;
     DPM_TRY(dpm_channel_of(comm, &channel));
     dpm_clock_model *models = malloc((size_t)channel->size * sizeof *models);
+    dpm_clock_peer *peers = malloc((size_t)channel->size * sizeof *peers);
     int problem = DPM_OK;
     if (!isfinite(drift_seconds) || drift_seconds < 0)
         problem = dpm_fail(DPM_ERR_ARGUMENT,
                            "on rank %d, drift_seconds is not a number of 0 or more", channel->rank);
-    else if (!clock || !models || !dpm_resize_peers(clock, channel->size))
+    else if (!clock || !models || !peers)
         problem = dpm_no_memory();
     int status = dpm_share_error(channel->comm, problem);
     if (status == DPM_OK && problem == DPM_OK)
-        status = align(clock, channel, drift_seconds, models);
+        status = align(clock, channel, drift_seconds, models, peers);
+    if (status == DPM_OK && problem == DPM_OK) {
+        free(clock->peers);
+        clock->peers = peers;
+        clock->peer_count = channel->size;
+    } else {
+        free(peers);
+    }
     free(models);
     return status;
 }

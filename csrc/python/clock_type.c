@@ -76,6 +76,8 @@ static PyObject *synchronise(clock_object *self, PyObject *args)
     int status;
     if (!PyArg_ParseTuple(args, "O&d", to_comm, &comm, &drift_seconds))
         return NULL;
+    if (self->syncing)
+        return PyErr_Format(PyExc_RuntimeError, "another thread is synchronising the clock");
     self->syncing = true;
     WITHOUT_GIL(status, dpm_clock_sync(self->clock, comm, drift_seconds));
     self->syncing = false;

@@ -28,9 +28,10 @@ def test_waiting():
     assert clock.now() > WORLD.allreduce(called, MPI.MAX)
 
 
-def test_a_bad_argument_on_one_rank_raises_on_all():
+@pytest.mark.parametrize("bad", ["1", 10**400], ids=["text", "huge"])
+def test_a_bad_argument_on_one_rank_raises_on_all(bad):
     with pytest.raises(ValueError, match="on rank 0, drift_seconds"):
-        dpm.Clock(drift_seconds="1" if WORLD.rank == 0 else 0)
+        dpm.Clock(drift_seconds=bad if WORLD.rank == 0 else 0)
 
 
 def test_history_is_on_the_worlds_clock():
