@@ -40,6 +40,9 @@ def _combine_pickled(rank: int, combine: Callable[[Any, Any], Any], *pickled: by
 
 
 def _decode(flavour: int, data: bytes) -> Any:
+    if flavour < 0:  # the core's mark for a rank whose combine gave no result
+        rank = -1 - flavour
+        raise MemberError(f"the rollup failed on rank {rank}: combine did not return", rank)
     value = _payloads.loads(data)
     if isinstance(value, _Failure):
         raise MemberError(f"the rollup failed on rank {value.rank}:\n{value.text}", value.rank)

@@ -23,12 +23,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { DEFAULT_FANOUT = 8, FAILED = -1 };
+enum { DEFAULT_FANOUT = 8 };
 static const double longest_silence_seconds = 0.05;
 
 /* The payload of one rank, or the combined one of `count` ranks. */
 typedef struct {
-    int first, count, flavour, owned;
+    int first, count;
+    int flavour; /* or -1 - r, if the combine function failed on rank r */
+    int owned;
     size_t size;
     void *data;
 } part;
@@ -241,9 +243,10 @@ static void combine_into(const dpm_rollup *rollup, part *left, part *right)
     part both = {left->first, left->count + right->count, left->flavour, 1, 0, NULL};
     dpm_message from = {left->first, left->data, left->size};
     dpm_message with = {right->first, right->data, right->size}, result = {left->first, NULL, 0};
-    if (left->flavour == FAILED || right->flavour == FAILED ||
-        rollup->combine(rollup->context, &from, &with, &result) != 0) {
-        both.flavour = FAILED;
+    if (left->flavour < 0 || right->flavour < 0) {
+        both.flavour = left->flavour < 0 ? left->flavour : right->flavour;
+    } else if (rollup->combine(rollup->context, &from, &with, &result) != 0) {
+        both.flavour = -1 - rollup->rank;
     } else {
         both.data = result.data;
         both.size = result.size;
@@ -288,8 +291,9 @@ static int advance(dpm_rollup *rollup, bool inbox_is_empty, bool *over)
     if (!rollup->sent && rollup->buckets == rollup->children) {
         join(rollup);
         *over = is_root;
-        if (is_root && rollup->parts[0].flavour == FAILED)
-            return dpm_fail(DPM_ERR_MEMBER, "a rollup's combine function failed");
+        if (is_root && rollup->parts[0].flavour < 0)
+            return dpm_fail(DPM_ERR_MEMBER, "rank %d failed in a rollup's combine function",
+                            -1 - rollup->parts[0].flavour);
         if (is_root)
             return DPM_OK;
         rollup->reported = 0;

@@ -94,7 +94,8 @@ static bool pack(PyObject *module, PyObject *payload, packed *keep, dpm_parcel *
     return true;
 }
 
-/* Turn the pending exception into a problem that every rank can raise. */
+/* Turn the pending exception into a problem that every rank can raise. One that is no
+ * Exception, such as KeyboardInterrupt, also stays pending. */
 static int problem_from_exception(int rank, PyObject *destination)
 {
     PyObject *type, *error, *traceback;
@@ -109,6 +110,10 @@ static int problem_from_exception(int rank, PyObject *destination)
     dpm_set_message("%s", message ? message : "a payload cannot be sent");
     PyErr_Clear();
     Py_XDECREF(text);
+    if (!PyErr_GivenExceptionMatches(type, PyExc_Exception)) {
+        PyErr_Restore(type, error, traceback);
+        return code;
+    }
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(traceback);
@@ -237,10 +242,16 @@ static PyObject *exchange_on(PyObject *module, dpm_exchange_state *state, PyObje
         keeps[i] = (packed){0};
     if (problem == DPM_OK)
         problem = pack_all(module, payloads, state->channel->rank, keeps, parcels, count);
+    PyObject *type, *interrupt, *traceback, *result = NULL;
+    PyErr_Fetch(&type, &interrupt, &traceback); /* the wait runs Python's signal handlers */
     WITHOUT_GIL(status,
                 dpm_announce(state, method, parcels, count, problem, &arrivals, &arrival_count));
-    PyObject *result =
-        status == DPM_OK ? receive(module, state, arrivals, arrival_count) : raise_status(status);
+    if (type)
+        PyErr_Restore(type, interrupt, traceback);
+    else if (status == DPM_OK)
+        result = receive(module, state, arrivals, arrival_count);
+    else
+        raise_status(status);
     for (int i = 0; i < count; i++) {
         Py_XDECREF(keeps[i].data);
         Py_XDECREF(keeps[i].long_label);

@@ -8,30 +8,41 @@ static PyObject *to_bytes(const dpm_message *message)
     return PyBytes_FromStringAndSize(message->data, (Py_ssize_t)message->size);
 }
 
-/* The function reports the user's errors in its result, so only memory can fail. */
-static int combine_bytes(void *function, const dpm_message *left, const dpm_message *right,
+/* The function puts an Exception into its result. Anything else that it raises is kept,
+ * to be raised again once this rank has done its part in the rollup. */
+typedef struct {
+    PyObject *function, *type, *error, *traceback;
+} combiner;
+
+static int combine_bytes(void *context, const dpm_message *left, const dpm_message *right,
                          dpm_message *result)
 {
+    combiner *combine = context;
+    if (combine->type)
+        return 1;
     PyGILState_STATE gil = PyGILState_Ensure();
-    PyObject *both = PyObject_CallFunction(function, "NN", to_bytes(left), to_bytes(right));
+    PyObject *both =
+        PyObject_CallFunction(combine->function, "NN", to_bytes(left), to_bytes(right));
     if (both && PyBytes_Check(both)) {
         result->size = (size_t)PyBytes_GET_SIZE(both);
         result->data = malloc(result->size + 1);
         if (result->data)
             memcpy(result->data, PyBytes_AS_STRING(both), result->size);
+        else
+            PyErr_NoMemory();
     }
     Py_XDECREF(both);
-    PyErr_Clear();
+    PyErr_Fetch(&combine->type, &combine->error, &combine->traceback);
     PyGILState_Release(gil);
     return result->data == NULL;
 }
 
-static int roll(MPI_Comm comm, dpm_message own, int flavour, int fanout, PyObject *combine,
+static int roll(MPI_Comm comm, dpm_message own, int flavour, int fanout, combiner *combine,
                 double timeout_seconds, dpm_rollup **made)
 {
     int status = dpm_rollup_begin_flavoured(comm, own.data, own.size, flavour, own.rank, fanout,
-                                            combine == Py_None ? NULL : combine_bytes, combine,
-                                            timeout_seconds, made);
+                                            combine->function == Py_None ? NULL : combine_bytes,
+                                            combine, timeout_seconds, made);
     return status == DPM_OK ? dpm_rollup_wait(*made) : status;
 }
 
@@ -72,19 +83,25 @@ static PyObject *collect(const dpm_rollup *made, PyObject *own, PyObject *decode
 PyObject *rollup(PyObject *Py_UNUSED(module), PyObject *args)
 {
     MPI_Comm comm;
-    PyObject *data, *combine, *decoder;
+    PyObject *data, *decoder;
+    combiner combine = {0};
     dpm_rollup *made = NULL;
     int flavour, root, fanout, status;
     double timeout_seconds;
     if (!PyArg_ParseTuple(args, "O&SiiiOdO", to_comm, &comm, &data, &flavour, &root, &fanout,
-                          &combine, &timeout_seconds, &decoder))
+                          &combine.function, &timeout_seconds, &decoder))
         return NULL;
     dpm_message own = {root, PyBytes_AS_STRING(data), (size_t)PyBytes_GET_SIZE(data)};
-    WITHOUT_GIL(status, roll(comm, own, flavour, fanout, combine, timeout_seconds, &made));
-    PyObject *result = status == DPM_OK ? collect(made, data, decoder)
-                       : status == DPM_ERR_TIMEOUT
-                           ? describe_timeout(comm, made)
-                           : raise_status(status == DPM_ERR_MEMBER ? DPM_ERR_MEMORY : status);
+    WITHOUT_GIL(status, roll(comm, own, flavour, fanout, &combine, timeout_seconds, &made));
+    PyObject *result = NULL;
+    if (combine.type)
+        PyErr_Restore(combine.type, combine.error, combine.traceback);
+    else if (status == DPM_OK)
+        result = collect(made, data, decoder);
+    else if (status == DPM_ERR_MEMBER) /* the decoder raises it */
+        result = PyObject_CallFunction(decoder, "iy", dpm_rollup_flavour(made, 0), "");
+    else
+        result = status == DPM_ERR_TIMEOUT ? describe_timeout(comm, made) : raise_status(status);
     dpm_rollup_free(&made);
     return result;
 }

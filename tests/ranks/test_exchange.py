@@ -103,6 +103,16 @@ def test_a_problem_on_one_rank_raises_on_all_and_the_next_exchange_works(method,
     assert dpm.exchange({0: RANK}, method=method) == ({r: r for r in range(N)} if RANK == 0 else {})
 
 
+def test_an_interrupt_while_pickling_stays_what_it_is_and_the_others_hear_of_it():
+    class Slow:
+        def __reduce__(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(TypeError if RANK else KeyboardInterrupt):
+        dpm.exchange({0: b"" if RANK else Slow()})
+    assert dpm.exchange({RANK: b"next"}) == {RANK: b"next"}
+
+
 def use_everything(comm):
     everyone = dict.fromkeys(range(comm.size), np.ones(5000))
     assert list(dpm.exchange(everyone, comm)) == list(everyone)

@@ -81,6 +81,27 @@ def test_a_failing_combine_is_reported_on_the_root():
         dpm.rollup(0, combine=operator.truediv, fanout=1)
 
 
+@pytest.mark.skipif(N == 1, reason="one payload is never combined")
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("interrupted", sorted({0, max(N - 2, 0)}))
+def test_an_interrupt_in_combine_stays_what_it_is(kind, interrupted):
+    def combine(left, right):
+        if interrupted == RANK:
+            raise kind("mine")
+        return left + right
+
+    if interrupted == RANK:
+        with pytest.raises(kind, match="mine"):
+            dpm.rollup(1, combine=combine, fanout=1)
+    elif RANK == 0:
+        with pytest.raises(dpm.MemberError, match="combine did not return") as raised:
+            dpm.rollup(1, combine=combine, fanout=1)
+        assert raised.value.rank == interrupted
+    else:
+        dpm.rollup(1, combine=combine, fanout=1)
+    assert dpm.rollup(1, combine=operator.add) == (N if RANK == 0 else None)
+
+
 @pytest.mark.parametrize("options", [{"root": N}, {"fanout": 0}, {"timeout": -1}])
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
