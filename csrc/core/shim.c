@@ -5,11 +5,14 @@
 #include "spawn.h"
 #include "wait.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 #ifdef __linux__
 #include <sys/prctl.h>
@@ -83,12 +86,49 @@ void dpm_shim_close(dpm_shim_log *log)
     log->descriptor = -1;
 }
 
+/* Whether the process with that folder in /proc is the child of a shell that writes to the log. */
+static bool is_logged_program(const dpm_shim_log *log, int folder)
+{
+    char text[512] = "", path[64];
+    int file = openat(folder, "stat", O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return false;
+    const char *name_end = read(file, text, sizeof text - 1) > 0 ? strrchr(text, ')') : NULL;
+    close(file);
+    if (!name_end)
+        return false;
+    long parent = strtol(name_end + strlen(") S"), NULL, 10);
+    snprintf(path, sizeof path, "/proc/%ld/fd/9", parent);
+    struct stat own, parents;
+    return parent != getpid() && fstat(log->descriptor, &own) == 0 && stat(path, &parents) == 0 &&
+           own.st_dev == parents.st_dev && own.st_ino == parents.st_ino;
+}
+
+/* The program may have ended, and another process may have its pid. An open folder in /proc
+ * stands for one process for good, and since Linux 5.1 it can be signalled. */
+static void kill_program(const dpm_shim_log *log, pid_t pid)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d", (int)pid);
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0)
+        return;
+    bool is_due = is_logged_program(log, folder);
+#ifdef SYS_pidfd_send_signal
+    is_due =
+        is_due && syscall(SYS_pidfd_send_signal, folder, SIGKILL, NULL, 0) < 0 && errno != ESRCH;
+#endif
+    if (is_due)
+        kill(pid, SIGKILL);
+    close(folder);
+}
+
 typedef struct {
     int running, first_status;
 } tally;
 
 /* Each line has a pid and -1, or 0 and a status. */
-static tally read_log(const dpm_shim_log *log, int signal_number)
+static tally read_log(const dpm_shim_log *log, bool kills)
 {
     tally seen = {0, -1};
     char line[32];
@@ -101,8 +141,8 @@ static tally read_log(const dpm_shim_log *log, int signal_number)
         at += end - line + 1;
         pid_t pid = (pid_t)strtol(line, &rest, 10);
         seen.running += pid > 0 ? 1 : -1;
-        if (pid > 0 && signal_number)
-            kill(pid, signal_number);
+        if (pid > 0 && kills)
+            kill_program(log, pid);
         if (pid == 0 && seen.first_status < 0)
             seen.first_status = (int)strtol(rest, NULL, 10);
     }
@@ -111,12 +151,12 @@ static tally read_log(const dpm_shim_log *log, int signal_number)
 
 int dpm_shim_first_status(const dpm_shim_log *log)
 {
-    return read_log(log, 0).first_status;
+    return read_log(log, false).first_status;
 }
 
 static int test_all_ended(void *log, bool *done)
 {
-    *done = read_log(log, 0).running == 0;
+    *done = read_log(log, false).running == 0;
     return DPM_OK;
 }
 
@@ -127,7 +167,7 @@ void dpm_shim_kill_all(const dpm_shim_log *log)
     waiting.deadline = dpm_seconds() + 0.5;
     if (dpm_wait(&waiting) == DPM_OK)
         return;
-    read_log(log, SIGKILL);
+    read_log(log, true);
     waiting.deadline = dpm_seconds() + 1;
     dpm_wait(&waiting);
 }
