@@ -7,6 +7,7 @@
 #include "wait.h"
 
 #include <math.h>
+#include <unistd.h>
 
 static int rank, size;
 
@@ -79,6 +80,80 @@ static void test_exchanger(void)
     OK(dpm_exchanger_free(&plan));
 }
 
+static bool is_filled(dpm_exchanger *plan, int peer, char value)
+{
+    dpm_message buffer;
+    OK(dpm_exchanger_buffer(plan, DPM_RECEIVE, peer, &buffer));
+    for (size_t i = 0; i < buffer.size; i++)
+        if (((char *)buffer.data)[i] != value)
+            return false;
+    return true;
+}
+
+static void set_filled(dpm_exchanger *plan, dpm_direction side, int peer, size_t bytes, char value)
+{
+    dpm_message buffer;
+    OK(dpm_exchanger_set(plan, side, peer, bytes));
+    OK(dpm_exchanger_buffer(plan, side, peer, &buffer));
+    memset(buffer.data, value, bytes);
+}
+
+/* After a discovery of `agreed` bytes, 1 MiB is sent into 100. */
+static void test_a_send_that_is_too_long(int continuous, size_t agreed)
+{
+    dpm_exchanger *plan = NULL;
+    int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+    OK(dpm_exchanger_create(MPI_COMM_WORLD, 32767, continuous, &plan));
+    OK(dpm_exchanger_set(plan, DPM_SEND, next, agreed));
+    OK(dpm_exchanger_discover(plan, DPM_RECEIVE));
+    set_filled(plan, DPM_SEND, next, 1 << 20, 1);
+    set_filled(plan, DPM_RECEIVE, previous, 100, 2);
+    for (int round = 0; round < 3; round++) {
+        OK(dpm_exchanger_start(plan, DPM_RECEIVE, previous));
+        OK(dpm_exchanger_start(plan, DPM_SEND, next));
+        CHECK(dpm_exchanger_is_active(plan, DPM_RECEIVE, previous));
+        FAILS(dpm_exchanger_clear(plan, DPM_RECEIVE, previous), DPM_ERR_USAGE, "in flight");
+        if (round == 1) {
+            OK(dpm_exchanger_cancel_together(plan));
+        } else {
+            FAILS(dpm_exchanger_wait(plan, DPM_RECEIVE, previous), DPM_ERR_ARGUMENT,
+                  "more than the 100 bytes");
+            OK(dpm_exchanger_wait(plan, DPM_SEND, next));
+        }
+        CHECK(!dpm_exchanger_is_active(plan, DPM_RECEIVE, DPM_ALL_PEERS));
+        CHECK(is_filled(plan, previous, 2));
+    }
+    set_filled(plan, DPM_SEND, next, 100, 3);
+    OK(dpm_exchanger_start(plan, DPM_RECEIVE, previous));
+    OK(dpm_exchanger_start(plan, DPM_SEND, next));
+    OK(dpm_exchanger_wait(plan, DPM_RECEIVE, previous));
+    OK(dpm_exchanger_wait(plan, DPM_SEND, next));
+    CHECK(is_filled(plan, previous, 3));
+    OK(dpm_exchanger_clear(plan, DPM_SEND, DPM_ALL_PEERS));
+    CHECK(dpm_exchanger_next_peer(plan, DPM_SEND, -1) == -1);
+    OK(dpm_exchanger_free(&plan));
+}
+
+static void *room_for_all(void *rows, size_t count)
+{
+    CHECK(count == (size_t)size);
+    return rows;
+}
+
+static void test_migrate(void)
+{
+    int rows[64], arrived[64];
+    int64_t destinations[64];
+    for (int i = 0; i < size; i++) {
+        destinations[i] = size - 1 - i;
+        rows[i] = 100 * rank + size - 1 - i;
+    }
+    OK(dpm_migrate(MPI_COMM_WORLD, rows, (size_t)size, sizeof *rows, destinations, room_for_all,
+                   arrived));
+    for (int source = 0; source < size; source++)
+        CHECK(arrived[source] == 100 * source + rank);
+}
+
 static int concatenate(void *fails, const dpm_message *left, const dpm_message *right,
                        dpm_message *both)
 {
@@ -111,6 +186,27 @@ static void test_rollup(void)
     OK(dpm_rollup_begin(MPI_COMM_WORLD, NULL, 0, 0, 2, concatenate, &rank, -1, rollups));
     CHECK(dpm_rollup_wait(rollups[0]) == (rank ? DPM_OK : DPM_ERR_MEMBER));
     dpm_rollup_free(rollups);
+}
+
+/* The last rank comes only once the root has given up on it. */
+static void test_rollup_timeout(void)
+{
+    dpm_rollup *rollup = NULL;
+    int status = DPM_OK;
+    if (rank < size - 1) {
+        OK(dpm_rollup_begin(MPI_COMM_WORLD, NULL, 0, 0, size, NULL, NULL, 0, &rollup));
+        for (int done = 0; !done && status == DPM_OK;)
+            status = dpm_rollup_test(rollup, &done);
+        CHECK(status == (rank ? DPM_OK : DPM_ERR_TIMEOUT));
+        CHECK(dpm_rollup_is_missing(rollup, size - 1) == (rank == 0));
+        CHECK(!dpm_rollup_is_missing(rollup, 0) && !dpm_rollup_is_missing(rollup, size));
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (rank == size - 1) {
+        OK(dpm_rollup_begin(MPI_COMM_WORLD, NULL, 0, 0, size, NULL, NULL, 0, &rollup));
+        OK(dpm_rollup_wait(rollup));
+    }
+    dpm_rollup_free(&rollup);
 }
 
 static void test_handshake(void)
@@ -159,6 +255,47 @@ static void test_clock(double rate, double drift_seconds)
     dpm_clock_free(&clock);
 }
 
+static void test_clock_queries(void)
+{
+    double rate = 0;
+    int on_time = 0;
+    dpm_clock *clock = NULL;
+    dpm_offset peer;
+    OK(dpm_clock_create(MPI_COMM_WORLD, 0, skewed, &rate, &clock));
+    CHECK(fabs(dpm_clock_offset(clock) - 1000.0 * rank) <= dpm_clock_error_bound(clock) + 1e-9);
+    CHECK(dpm_clock_peer_count(clock) == size);
+    for (int other = 0; other < size; other++) {
+        OK(dpm_clock_peer_offset(clock, other, &peer));
+        CHECK(peer.rank == other && fabs(peer.offset - 1000.0 * other) <= peer.error_bound + 1e-9);
+    }
+    FAILS(dpm_clock_peer_offset(clock, size, &peer), DPM_ERR_ARGUMENT, "no rank");
+
+    double goal = dpm_clock_now(clock) + 0.01;
+    OK(dpm_clock_wait_until(clock, goal, &on_time));
+    CHECK(dpm_clock_now(clock) >= goal);
+    OK(dpm_clock_wait_until(clock, goal - 1, &on_time));
+    CHECK(!on_time);
+    double called = dpm_clock_now(clock);
+    OK(dpm_clock_start_together(clock, MPI_COMM_WORLD, &on_time));
+    double started = dpm_clock_now(clock);
+    MPI_Allreduce(MPI_IN_PLACE, &called, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    CHECK(started > called);
+    dpm_clock_free(&clock);
+}
+
+static void test_a_refused_sync(void)
+{
+    dpm_clock *clock = NULL;
+    dpm_offset before, after;
+    OK(dpm_clock_create(MPI_COMM_SELF, 0, NULL, NULL, &clock));
+    OK(dpm_clock_peer_offset(clock, 0, &before));
+    FAILS(dpm_clock_sync(clock, MPI_COMM_WORLD, rank ? 0 : -1), DPM_ERR_ARGUMENT, "on rank 0");
+    CHECK(dpm_clock_peer_count(clock) == 1);
+    OK(dpm_clock_peer_offset(clock, 0, &after));
+    CHECK(after.pid == getpid() && after.host == before.host);
+    dpm_clock_free(&clock);
+}
+
 int main(int argc, char **argv)
 {
     OK(dpm_init(&argc, &argv));
@@ -166,9 +303,17 @@ int main(int argc, char **argv)
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     test_exchange();
     test_exchanger();
+    for (int continuous = 0; continuous < 2; continuous++) {
+        test_a_send_that_is_too_long(continuous, 100);
+        test_a_send_that_is_too_long(continuous, 1 << 20);
+    }
+    test_migrate();
     test_rollup();
+    test_rollup_timeout();
     test_handshake();
     test_clock(200e-6, 0);
     test_clock(1000e-6, 0.2);
+    test_clock_queries();
+    test_a_refused_sync();
     return finish();
 }
