@@ -1,8 +1,9 @@
 # scripts/with-env gets Open MPI if there is none, and installs dpm into .env/.
 RUN = scripts/with-env
-MPIEXEC = $(RUN) mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
+LAUNCH = mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
+MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test matrix lint bench soak chaos clean
+.PHONY: demo test sanitize matrix lint bench soak chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -16,10 +17,16 @@ test:
 	done
 	$(RUN) $(PYTEST) $(JOBS)
 
+# The extension under AddressSanitizer, and the core's threads under ThreadSanitizer.
+sanitize:
+	$(RUN) scripts/with-asan $(LAUNCH) -n 2 $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks
+	$(RUN) $(PYTEST) tests/jobs/thread_sanitizer.py
+
 matrix:
 	DPM_MPI=conda $(MAKE) test
 	DPM_MPI=debian $(MAKE) test
 	DPM_MPI=mpich $(MAKE) test
+	DPM_MPI=conda $(MAKE) sanitize
 	$(RUN) $(PYTEST) tests/installs
 
 lint:
