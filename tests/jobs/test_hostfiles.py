@@ -1,9 +1,12 @@
 """Hosts as people write them."""
 
+import os
 import socket
 
+import dpm
 import pytest
 from dpm import _hosts
+from support import DPM
 
 TWO = {"a": 4, "b.example.org": 1}
 
@@ -17,7 +20,9 @@ TWO = {"a": 4, "b.example.org": 1}
         "# mine\n\n  a\tslots = 3 max_slots=8 # big\nb.example.org:1\n\na\n",
         "\ufeffa slots=4\r\nb.example.org slots=1\r\n",
         "a count=4\rb.example.org cpu=1\r",
-        "a\N{NO-BREAK SPACE}slots=04\nb.example.org max-slots=2\n",
+        "a\N{NO-BREAK SPACE}slots=04\nb.example.org max-slots=1\n",
+        "a max_slots=4\nb.example.org max_slots=9 slots=1\n",
+        "ann@a slots=3\nann.b-c@b.example.org:1\na.example.org",
     ],
 )
 def test_a_hostfile_is_read(tmp_path, text):
@@ -27,7 +32,20 @@ def test_a_hostfile_is_read(tmp_path, text):
 
 @pytest.mark.parametrize(
     "line",
-    ["a slots=x", "a slots=0", "a:-1", "a b", "a 4", "a:2 slots=3", "-oProxy=x", "a;ls", "$(ls)"],
+    [
+        "a slots=x",
+        "a slots=0",
+        "a:-1",
+        "a b",
+        "a 4",
+        "a:2 slots=3",
+        "-oProxy=x",
+        "a;ls",
+        "$(ls)",
+        "a@b@c",
+        "@a",
+        "-l@a",
+    ],
 )
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "hosts").write_text(f"# first\ngood\n{line}\n")
@@ -54,3 +72,92 @@ def test_the_command_names_what_is_wrong_with_its_hosts(launcher):
 def test_a_list_sums_the_slots_of_a_host():
     assert _hosts.parse(["a:3, b.example.org", "a"]) == TWO
     assert _hosts.parse("localhost:2,localhost") == {socket.gethostname(): 3}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["127.0.0.1", "127.0.1.1", "127.1", "::1", "[::1]", "LOCALHOST.localdomain", "ip6-localhost"],
+)
+def test_loopback_is_this_host(tmp_path, name):
+    (tmp_path / "hosts").write_text(f"{name} slots=2\nann@{name}:3\n")
+    assert _hosts.read_file(tmp_path / "hosts") == {socket.gethostname(): 5}
+    assert not _hosts.far(_hosts.parse(name))
+    assert _hosts.far(_hosts.parse("128.0.0.1,127.example.org,localhost.example.org")) == [
+        *["128.0.0.1", "127.example.org", "localhost.example.org"]
+    ]
+
+
+def test_what_differs_from_open_mpi_is_said_once(tmp_path, capsys, monkeypatch):
+    def said(text):
+        (tmp_path / "hosts").write_text(text)
+        _hosts.read_file(tmp_path / "hosts")
+        return capsys.readouterr().err.splitlines()
+
+    monkeypatch.setenv("LOGNAME", "me")
+    assert said("a\na\nb:1\nc max_slots=1\nme@d:2\nann@localhost:2") == []
+    [line] = said("a:2\nb\nc\nd")
+    assert "no number for b and 2 more" in line and "`b slots=N`" in line
+    [line] = said("ann@a:2\nann@b:2")
+    assert "ann@a is not passed on" in line and "`User ann`" in line
+
+
+@pytest.mark.parametrize("form", ["node{}.example.org", "node.rack{}"])
+def test_a_long_hostfile_is_read_within_the_deadline(tmp_path, form):
+    """Comparing each name with every other would take an hour."""
+    names = [form.format(n) for n in range(100_000)]
+    (tmp_path / "hosts").write_text(":2\n".join(names) + ":2")
+    hosts = _hosts.read_file(tmp_path / "hosts")
+    assert hosts == dict.fromkeys(names, 2)
+    assert _hosts.not_among(hosts, [name.upper() for name in names[1:]]) == names[:1]
+
+
+def test_the_core_reads_a_long_list_and_knows_this_host_by_any_name(launcher):
+    """The other hosts are only listed: nothing is started on them, and no name is looked up."""
+    source = """
+        import os, socket, dpm
+
+        names = [f"node.rack{n}" for n in range(200_000)]
+        os.environ["DPM_HOSTS"] = ",".join(["127.0.0.1:2", "a.x", *names, "LocalHost", "A", "a.y"])
+
+        def fn(world):
+            for step in world.steps(2):
+                if step == 0:
+                    world.drain([name.upper() for name in names])
+            return [host for host in world._entry.job.hosts() if host[1]]
+
+        print(dpm.run(fn) == [(socket.gethostname(), 3), ("a.x", 2), ("a.y", 1)])
+    """
+    assert launcher.python(source, n=1).stdout == "True\n"
+
+
+ALLOCATIONS = {
+    "PBS_NODEFILE": "a\na\nb.example.org\n\na\na\n",
+    "LSB_DJOB_HOSTFILE": "a\na\na\na\nb.example.org\n",
+    "PE_HOSTFILE": "a 3 all.q@a UNDEFINED\nb.example.org 1 all.q@b 0,0:0,1\na 1 big.q@a <NULL>\n",
+    "LSB_MCPU_HOSTS": "a 1 b.example.org 1 a 3 ",
+    "LSB_HOSTS": "a a a a b.example.org",
+}
+
+
+@pytest.mark.parametrize("variable", ALLOCATIONS)
+def test_a_schedulers_allocation_is_read_and_forgotten(tmp_path, monkeypatch, variable):
+    def allocate(text):
+        (tmp_path / "list").write_text(text)
+        os.environ[variable] = str(tmp_path / "list") if "FILE" in variable else text
+
+    monkeypatch.setattr(os, "environ", {"KEPT": "1"})
+    allocate(ALLOCATIONS[variable])
+    assert list(_hosts.allocated().items()) == list(TWO.items())
+    for text in ("a;ls", " "):
+        allocate(text)
+        with pytest.raises(dpm.Error, match=f"allocation from {variable}=.*name the hosts"):
+            _hosts.allocated()
+    _hosts.forget_allocation()
+    assert _hosts.allocated() == {} and os.environ == {"KEPT": "1"}
+
+
+def test_dpm_run_takes_its_size_from_an_allocation(launcher):
+    nodes = launcher.write(f"{socket.gethostname()}\n" * 2, "nodes")
+    script = launcher.write("import dpm; dpm.run(lambda world: world.rank or print(world.size))")
+    done = launcher.run([*DPM, "run", script], n=None, env={"PBS_NODEFILE": str(nodes)})
+    assert done.stdout == "2\n"
