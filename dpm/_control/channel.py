@@ -21,12 +21,13 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from typing import Any, NamedTuple
 
 from .._errors import Error, Timeout, UsageError
+from . import requests
 
 Request = dict[str, Any]
 
 _HANDSHAKE_SECONDS = 10.0
 _MOST_STRANGERS = 32  # connections that have yet to authenticate; the oldest gives way
-_REQUEST_BYTES = 1 << 16
+_REQUEST_BYTES = 1 << 22
 _LONGEST_FOLDER = 80  # a socket's path holds 108 bytes
 _FOLDER_PREFIX, _SOCKET_NAME = "dpm-", "control"
 
@@ -139,7 +140,7 @@ def _listen_on_tcp(where: str) -> socket.socket:
 
 
 class Server:
-    """Calls ``serve(connection, request)`` in a thread for each client that has the key."""
+    """Calls ``serve(connection, request)`` in a thread for each sound request with the key."""
 
     def __init__(self, serve: Callable[[Connection[Any, Any], Request], None]) -> None:
         self._serve = serve
@@ -199,7 +200,13 @@ class Server:
                 finally:
                     with self._lock:
                         self._strangers.pop(sock, None)
-            self._serve(connection, request)
+            if not isinstance(request, dict):
+                connection.close()
+            elif problem := requests.find_problem(request):
+                with connection:
+                    send_json(connection, {"error": problem})
+            else:
+                self._serve(connection, request)
 
     def close(self) -> None:
         self._closing.set()

@@ -14,12 +14,18 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import _forms
 from .._errors import UsageError, refusal
 from .._processes import birth_of
 from .channel import Address, remove_socket
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 _SUFFIX = ".job"
+_ENTRY = {
+    "pid": range(2**31),
+    "birth": (str, None),
+    "address": {"host": str, "path": str, "tcp": (list, None), "key": str},
+}
 _HEARTBEAT_SECONDS = 20.0
 SILENCE_SECONDS = 180.0  # after which a job on another host counts as dead
 
@@ -67,8 +73,10 @@ def _read(path: Path) -> Record | None:
     """Return a living job's record, and clean up after a dead one."""
     try:
         facts, silence = json.loads(path.read_text()), time.time() - path.stat().st_mtime
+        if _forms.find_problem(facts, _ENTRY, path.name):
+            return None
         record = Record(path.stem, facts["pid"], facts["birth"], Address(**facts["address"]))
-    except (OSError, ValueError, TypeError, KeyError):
+    except (OSError, ValueError, TypeError, RecursionError):
         return None
     is_here = record.address.host == socket.gethostname()
     if birth_of(record.pid) == record.birth if is_here else silence < SILENCE_SECONDS:
