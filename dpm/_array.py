@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _checks, _core
+from . import _casts, _checks, _core, _payloads
 from ._errors import refusal
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Spec:
         self.shape, self.dtype, self.axis = shape, dtype, axis
         self.halo, self.periodic = halo, periodic
         self.fields: Fields = shape, dtype, axis, halo, periodic
-        self.pickled = pickle.dumps(self.fields)
+        self.pickled = _payloads.dumps_by_value(self.fields)
         self.length = length = shape[axis]
         self._outer, self._inner = shape[:axis], shape[axis + 1 :]
         self._all_outer = (slice(None),) * axis
@@ -61,12 +61,16 @@ def unpickle_spec(pickled: bytes) -> Spec:
 
 def check_dtype(dtype: np.dtype[Any], what: str) -> None:
     if dtype.hasobject:
-        raise refusal(
-            TypeError(
-                f"{what} has the object dtype {dtype}, whose items are pointers and cannot move; "
-                "keep Python objects in a list, with world.rows"
-            )
-        )
+        kind, remedy = "object dtype", "keep Python objects in a list, with world.rows"
+        if dtype.kind == "T":
+            kind, remedy = "dtype", "use strings of a fixed width, such as 'U20', or rows in a list"
+        problem = f"{what} has the {kind} {dtype}, whose items are pointers and cannot move"
+        raise refusal(TypeError(f"{problem}; {remedy}"))
+    if dtype.metadata or dtype.names:
+        try:
+            _payloads.dumps_by_value(dtype)
+        except Exception as error:
+            raise refusal(TypeError(f"the dtype of {what} cannot be pickled: {error}")) from None
 
 
 def parse_spec(name: str, shape: Any, dtype: Any, axis: Any, halo: Any, periodic: Any) -> Spec:
@@ -81,7 +85,9 @@ def parse_spec(name: str, shape: Any, dtype: Any, axis: Any, halo: Any, periodic
     if dtype.itemsize == 0:
         raise ValueError(f"{what} needs a dtype with a size, such as 'U8', not {dtype}")
     halo = _checks.integer(halo, f"the halo of {what}", 0)
-    return Spec(shape + dtype.shape, dtype.base, axis, halo, bool(periodic))
+    while dtype.subdtype:
+        shape, dtype = shape + dtype.shape, dtype.base
+    return Spec(shape, dtype, axis, halo, bool(periodic))
 
 
 def check_halo(name: str, spec: Spec, size: int) -> None:
@@ -125,7 +131,7 @@ class Block:
                 f"init({self.start}, {self.stop}) of array {name!r} returned {gave} on rank "
                 f"{rank}, but the block has shape {self.local.shape}"
             )
-        self.local[...] = values
+        _casts.copy_into(self.local, values, name)
         self.clear_ghosts()
 
 
@@ -156,8 +162,8 @@ class Array:
 
     @local.setter
     def local(self, values: Any) -> None:
-        if values is not self.local:
-            self.local[...] = values
+        if values is not (local := self.local):
+            _casts.copy_into(local, values, self._name)
 
     @property
     def padded(self) -> NDArray[Any]:
@@ -166,8 +172,8 @@ class Array:
 
     @padded.setter
     def padded(self, values: Any) -> None:
-        if values is not self.padded:
-            self.padded[...] = values
+        if values is not (padded := self.padded):
+            _casts.copy_into(padded, values, self._name)
 
     @property
     def start(self) -> int:

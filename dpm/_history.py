@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -12,6 +12,42 @@ if TYPE_CHECKING:
 # Plain tuples pickle ten times faster than named ones.
 RawChange = tuple[int, int, int, float, int, float]
 Spell = tuple[float, float, int, int]  # steps at one size: from, until, their number, the size
+
+
+Mark = tuple[int, int]  # a list's length, and a hash of its last entry
+Tail = tuple[int, list[Any]]  # an index, and a list's entries from there on
+
+
+def _hash(entry: RawChange | Spell) -> int:
+    """Of the first field and the last, which hold a time, and are alike on every member."""
+    return hash((entry[0], entry[-1]))
+
+
+def mark(entries: Sequence[RawChange | Spell]) -> Mark:
+    """Say how much of a job's changes, or of its spells, this is."""
+    return len(entries), _hash(entries[-1]) if entries else 0
+
+
+def tail(entries: Sequence[RawChange | Spell], marks: Iterable[Sequence[int]]) -> Tail:
+    """Return what the holders of those marks lack, so that a resize need not copy all.
+
+    That is everything if a mark is from another job, or from steps that a recovery has undone.
+    It includes the last entry that they have, as a change learns its pause late.
+    """
+    start = min(
+        length - 1 if 0 < length <= len(entries) and _hash(entries[length - 1]) == last else 0
+        for length, last in marks
+    )
+    return start, list(entries[start:])
+
+
+def extend(entries: list[Any], news: Tail) -> list[Any]:
+    """Return the entries brought up to date. Unless all are new, it is the same list."""
+    start, added = news
+    if start == 0:
+        return list(added)
+    entries[start:] = added
+    return entries
 
 
 class Change(NamedTuple):

@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import _checks, _core, _mpi, _payloads, _rows
+from . import _checks, _core, _exact, _history, _mpi, _payloads, _rows
 from ._array import Block, Spec, unpickle_spec
 from ._entry import Entry
 from ._errors import UsageError, is_refusal
 from ._store import Store
 
 Fields = dict[str, bytes]  # of world.state, pickled
+
+# The changes and spells that this process knew as it last left a world.
+_remembered: tuple[list[_history.RawChange], list[_history.Spell]] = [], []
 
 
 def _name_differing_field(
@@ -54,7 +57,7 @@ def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "r
         if strays:
             raise UsageError(f"{strays}. Messages must be received within their step")
         return {
-            name: _payloads.dumps_or_refuse(value, f"the field {name!r} of world.state")
+            name: _exact.dumps(value, f"the field {name!r} of world.state")
             for name, value in store.fields.items()
         }
 
@@ -65,12 +68,13 @@ def prepare(job: _core.Job, store: Store, strays: str | None, occasion: str = "r
     # All record the same start of the pause: the time at which the last member stopped.
     try:
         store.paused_at = job.agree(f"{occasion}()", summary, store.paused_at)
+        return fields
     except ValueError:
         store.has_tallies = True  # that may be all that differs
-        for kind in kinds:
-            _checks.agree(job, f"{occasion}({kind})")
-        _name_differing_field(job, store, fields, occasion)
-        store.paused_at = job.agree(f"{occasion}()", 0, store.paused_at)
+    for name, share in store.shares.items():
+        store.shares[name] = _rows.agree_on_type(job, occasion, name, share)
+    _name_differing_field(job, store, fields, occasion)
+    store.paused_at = job.agree(f"{occasion}()", 0, store.paused_at)
     return fields
 
 
@@ -151,7 +155,7 @@ def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Calla
     if job.rank < 0 and store.tallies:
         parcels[job.place_of(0)].tallies.update(store.tallies)
     kept = parcels.pop(here, _Parcel({}, {}))
-    sealed = {place: _payloads.Sealed(parcel) for place, parcel in parcels.items()}
+    sealed = {place: _exact.Payload(parcel, bytes) for place, parcel in parcels.items()}
     arrived = _core.exchange(sealed, job.transit, 0)
 
     def unpack() -> None:
@@ -162,8 +166,7 @@ def _move_objects(job: _core.Job, store: Store, lists: list[str]) -> tuple[Calla
                 item for parcel in in_order for item in parcel.items.get(name, [])
             ]
         for parcel in in_order:
-            for name, share in parcel.tallies.items():
-                store.add_to_tally(name, share)
+            store.merge_tallies(parcel.tallies)
 
     moved = np.array(sum(map(len, arrived.values())), np.int64)
     transit.Allreduce(_mpi.load().IN_PLACE, moved)
@@ -176,6 +179,14 @@ def _any_leaver_has_tallies(job: _core.Job, store: Store) -> bool:
     return bool(found[0])
 
 
+def _gather_marks(job: _core.Job, changes: list[Any], spells: list[Any]) -> list[Any]:
+    """Tell the old rank 0 how much of the history each process has."""
+    transit = _mpi.wrap(job.transit)
+    marks = np.empty((transit.size if transit.rank == 0 else 0, 2, 2), np.int64)
+    transit.Gather(np.array([_history.mark(changes), _history.mark(spells)], np.int64), marks)
+    return marks.swapaxes(0, 1).tolist()
+
+
 class Move:
     """One process's part in a change. A joiner has no ``old`` store, fields and rank."""
 
@@ -183,18 +194,30 @@ class Move:
         self._fields: Fields = {}
         self._unpack: Callable[[], None] | None = None
         self._error: Exception | None = None
+        global _remembered
         if old is None:
+            (changes, spells), _remembered = _remembered, ([], [])
+            _gather_marks(job, changes, spells)
             # The user's values stay pickled until the move is over.
-            replicated, self._fields, pickled, row_types = pickle.loads(job.broadcast(b""))
+            replicated, tails, self._fields, pickled, kinds = pickle.loads(job.broadcast(b""))
             store = Store.from_replicated(replicated)
+            store.history = _history.extend(changes, tails[0])
+            store.spells = _history.extend(spells, tails[1])
+            row_types = pickle.loads(kinds) if kinds else {}
             specs = {name: unpickle_spec(spec) for name, spec in pickled.items()}
         else:
             store, fields, old_rank = old
             specs = {name: block.spec for name, block in store.blocks.items()}
             row_types = {name: _rows.row_type(share) for name, share in store.shares.items()}
+            marks = _gather_marks(job, store.history, store.spells) if job.has_joiners else []
             if job.has_joiners and old_rank == 0:
+                tails = (
+                    _history.tail(store.history, marks[0]),
+                    _history.tail(store.spells, marks[1]),
+                )
                 pickled = {name: spec.pickled for name, spec in specs.items()}
-                job.broadcast(pickle.dumps((store.replicated(), fields, pickled, row_types)))
+                kinds = _payloads.dumps_by_value(row_types) if row_types else b""
+                job.broadcast(pickle.dumps((store.replicated(), tails, fields, pickled, kinds)))
             elif job.has_joiners:
                 job.broadcast(b"")
         self.store = store
@@ -212,7 +235,10 @@ class Move:
                 raise
             self._error = error  # every process of the change has it
         bytes_moved = job.commit() + object_bytes
-        store.record_change(job.old_size, job.size, job.now(), bytes_moved)
+        if job.rank < 0:
+            _remembered = store.history, store.spells
+        else:
+            store.record_change(job.old_size, job.size, job.now(), bytes_moved)
 
     def finish(self) -> None:
         """Unpickle the user's values, now that a failure is one member's like any other."""

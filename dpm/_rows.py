@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _checks, _core
+from . import _checks, _core, _exact, _mpi, _payloads
 from ._array import check_dtype
 from ._errors import refusal
 
@@ -40,17 +41,38 @@ def describe(name: str, share: Share) -> str:
     return f"{name!r}, " + (f"rows of shape {kind.shape} and {kind.dtype}" if kind else "a list")
 
 
-def check_share(name: str, share: Any) -> Share:
+def _is_untyped(share: Share) -> bool:
+    """Whether it is what ``[]`` or ``np.array([])`` gives, and so says nothing of the rows."""
+    return not len(share) and row_type(share) in (None, ((), np.dtype(float)))
+
+
+def agree_on_type(job: _core.Job, call: str, name: str, share: Share) -> Share:
+    """Return the share, which if it is empty takes the type of the others. Collective."""
+    _checks.agree(job, f"{call}({name!r})")
+    own = (len(share) > 0, not _is_untyped(share)), _payloads.dumps_by_value(row_type(share))
+    _, pickled = max(_mpi.wrap(job.inner).allgather(own), key=lambda offer: offer[0])
+    if not len(share) and pickled != own[1]:
+        kind = _payloads.loads(pickled)
+        share = kind.allocate(0) if kind else []
+    _checks.agree(job, f"{call}({describe(name, share)})")
+    return share
+
+
+def check_share(name: str, share: Any, previous: Share | None = None) -> Share:
     if isinstance(share, list):
         return share
     if type(share) is not np.ndarray or share.ndim == 0:
         raise refusal(
             TypeError(
-                f"rows {name!r} must be a list, or a plain NumPy array with at least one axis, "
-                f"not {type(share).__name__}"
+                f"rows {name!r} must be a list, or a plain NumPy array with at least one axis "
+                f"and no mask or unit, not {type(share).__name__}"
             )
         )
-    check_dtype(share.dtype, f"rows {name!r}")
+    if previous is not None and _is_untyped(share):
+        kind = row_type(previous)
+        return kind.allocate(0) if kind else share
+    if share.dtype is not getattr(previous, "dtype", None):
+        check_dtype(share.dtype, f"rows {name!r}")
     return share
 
 
@@ -74,8 +96,8 @@ class Rows:
 
     @local.setter
     def local(self, share: Any) -> None:
-        self._entry.check(f"rows {self._name!r}")
-        self._entry.store.shares[self._name] = check_share(self._name, share)
+        checked = check_share(self._name, share, self.local)
+        self._entry.store.shares[self._name] = checked
 
     def _check_destinations(self, destinations: Any) -> NDArray[np.int64]:
         ranks, count = np.asarray(destinations), len(self.local)
@@ -95,11 +117,21 @@ class Rows:
         Rows arrive in the order of their sources, and then in their own order.
         """
         share, job = self.local, self._entry.job
-        ranks = _checks.checked(job, "migrate", lambda: self._check_destinations(destinations))
-        _checks.agree(job, f"migrate({describe(self._name, share)})")
+        shares, ranks = self._entry.store.shares, None
+
+        def check() -> NDArray[np.int64]:
+            return _checks.checked(job, "migrate", lambda: self._check_destinations(destinations))
+
+        with contextlib.suppress(ValueError):  # which every member gets, and gets again below
+            checked = check()
+            _checks.agree(job, f"migrate({describe(self._name, share)})")
+            ranks = checked
+        if ranks is None:  # an empty share may be all that differs
+            ranks = check()
+            share = agree_on_type(job, "migrate", self._name, share)
         if kind := row_type(share):
             rows = np.ascontiguousarray(share)
-            self.local = _core.migrate(
+            shares[self._name] = _core.migrate(
                 job.inner, rows, len(rows), kind.nbytes, ranks, kind.allocate
             )
             return
@@ -107,8 +139,9 @@ class Rows:
         for item, rank in zip(share, ranks.tolist(), strict=True):
             groups.setdefault(rank, []).append(item)
         kept = {job.rank: groups.pop(job.rank, [])}
-        arrived = _core.exchange(groups, job.inner, 0) | kept
-        self.local = [item for source in sorted(arrived) for item in arrived[source]]
+        payloads = {rank: _exact.Payload(items, _payloads.loads) for rank, items in groups.items()}
+        arrived = _core.exchange(payloads, job.inner, 0) | kept
+        shares[self._name] = [item for source in sorted(arrived) for item in arrived[source]]
 
 
 def declare(entry: Entry, name: Any, init: Any) -> Rows:
@@ -123,6 +156,6 @@ def declare(entry: Entry, name: Any, init: Any) -> Rows:
         _checks.agree(job, f"rows({name!r})")
         made = init()
         share = _checks.checked(job, "init", lambda: check_share(name, made))
-        _checks.agree(job, f"init({describe(name, share)})")
+        share = agree_on_type(job, "init", name, share)
         entry.store.shares[name] = share.copy()  # init may return an argument or a global
     return entry.handle(Rows, name)

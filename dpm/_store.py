@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -51,10 +50,13 @@ class Store:
     paused_at: float = 0.0  # by the job's clock
 
     def replicated(self) -> dict[str, Any]:
-        """Return what a newcomer can unpickle without the user's code. Plain types are fastest."""
+        """Return what a newcomer can unpickle without the user's code. Plain types are fastest.
+
+        The history and the spells travel by themselves, as tails.
+        """
         loops = {name: (it.next_step, it.finished, it.steps) for name, it in self.loops.items()}
         own: dict[str, Any] = {"fields": {}, "blocks": {}, "shares": {}, "tallies": {}}
-        return self.__dict__ | own | {"loops": loops}
+        return self.__dict__ | own | {"loops": loops, "history": [], "spells": []}
 
     @classmethod
     def from_replicated(cls, replicated: dict[str, Any]) -> Store:
@@ -94,8 +96,7 @@ class Store:
         self.tallies = {name: v for name, v in self.tallies.items() if name in self.tally_names}
         return {name for _, name in dropped}
 
-    def add_to_tally(self, name: str, value: Any) -> None:
-        if name in self.tallies:
-            self.tallies[name] = self.tallies[name] + value
-        else:
-            self.tallies[name] = copy.deepcopy(value)  # the caller may reuse its buffer
+    def merge_tallies(self, shares: dict[str, Any]) -> None:
+        """Take over another member's shares."""
+        for name, share in shares.items():
+            self.tallies[name] = self.tallies[name] + share if name in self.tallies else share

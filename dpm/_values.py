@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _checks, _mpi, _payloads
+import numpy as np
+
+from . import _checks, _exact, _mpi, _payloads
 from ._errors import MemberError, refusal
 from ._rollup import rollup
 
 if TYPE_CHECKING:
     from ._entry import Entry
+
+_ADDING = threading.RLock()  # a signal handler may add too
 
 
 class State:
@@ -61,6 +66,16 @@ def _unshared(value: Any) -> Any:
         return value  # it cannot move either, which a resize will report
 
 
+def _begin(zero: Any, value: Any) -> Any:
+    """Return a first share, as wide as ``zero + value``: NumPy's booleans and bytes would clip."""
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        if type(zero) in (int, float, complex):
+            return value + type(zero)()
+        if isinstance(zero, (np.ndarray, np.generic)) and zero.dtype.kind in "biufc":
+            return value.astype(np.promote_types(zero.dtype, value.dtype))
+    return copy.deepcopy(value)  # the caller may reuse its buffer
+
+
 class Tally:
     """A handle to a sum that each member adds to by itself."""
 
@@ -75,10 +90,13 @@ class Tally:
         return f"<dpm tally {self._name!r}>"
 
     def add(self, value: Any) -> None:
-        """Add to this member's share."""
-        if not self._entry.ok:
-            self._entry.check(f"tally {self._name!r}")
-        self._entry.store.add_to_tally(self._name, value)
+        """Add to this member's share. Any thread may."""
+        entry, name = self._entry, self._name
+        if not entry.ok:
+            entry.check(f"tally {name!r}")
+        shares = entry.store.tallies
+        with _ADDING:
+            shares[name] = shares[name] + value if name in shares else _begin(self._zero, value)
 
     def total(self) -> Any:
         """Return ``zero`` plus every share, past members' too. Collective."""
@@ -105,8 +123,9 @@ def _add_shares(left: list[Any], right: list[Any]) -> list[Any]:
 
 
 def declare_tally(entry: Entry, name: Any, zero: Any) -> Tally:
-    tally = entry.handle(Tally, _checks.text(name, "a tally's name"))
-    tally._zero = zero
+    with _ADDING:  # so that threads get one handle, with its zero
+        tally = entry.handle(Tally, _checks.text(name, "a tally's name"))
+        tally._zero = zero
     entry.store.tally_names.add(name)
     return tally
 
@@ -123,7 +142,7 @@ def once(entry: Entry, name: Any, fn: Callable[[], Any]) -> Any:
         value = fn()
         kept = value if entry.rank == 0 else None
         pickled = _checks.checked(
-            job, "once", lambda: _payloads.dumps_or_refuse(kept, f"the value of once({name!r})")
+            job, "once", lambda: _exact.dumps(kept, f"the value of once({name!r})")
         )
         _checks.agree(job, f"once({name!r})")
         store.once[name] = _mpi.large(job.inner).bcast(pickled)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import os
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._errors import UsageError
+from . import manifests
 
 FORMAT, VERSION, MANIFEST = "dpm-checkpoint", 1, "manifest.json"
 _CHUNK_BYTES = 1 << 23
@@ -40,26 +43,53 @@ class _SummingFile:
             rest = rest[written:]
 
 
+def _fits_npy(dtype: np.dtype[Any]) -> bool:
+    """Whether a .npy header can give the dtype. It cannot, for one, if fields are out of order."""
+    npy: Any = np.lib.format
+    try:
+        read = npy.descr_to_dtype(ast.literal_eval(repr(npy.dtype_to_descr(dtype))))
+    except (ValueError, TypeError, SyntaxError):
+        return False
+    return bool(read.itemsize == dtype.itemsize and not read.hasobject)
+
+
+def _write_array(file: Any, array: NDArray[Any]) -> None:
+    npy: Any = np.lib.format
+    if not _fits_npy(array.dtype):
+        array = array.view(f"V{array.itemsize}")
+    if array.flags.c_contiguous and array.nbytes and array.dtype.names is None:
+        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
+        file.write(array.reshape(-1).view(np.uint8))  # NumPy's writer would copy it
+    else:
+        npy.write_array(file, array, allow_pickle=False)
+
+
+def map_array(path: Path) -> NDArray[Any]:
+    # This lifts NumPy's limit on the header, which a wide dtype exceeds. A map holds no pickles.
+    array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=True)
+    return array
+
+
 def write(path: Path, content: bytes | NDArray[Any]) -> Sums:
     """Write bytes as they are, or an array as a .npy file."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        file: Any = _SummingFile(descriptor)
-        npy: Any = np.lib.format
+        file = _SummingFile(descriptor)
         if isinstance(content, bytes):
             file.write(content)
-        elif content.flags.c_contiguous and content.size and content.dtype.names is None:
-            npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(content))
-            file.write(content.reshape(-1).view(np.uint8))  # NumPy's writer would copy it
         else:
-            npy.write_array(file, content, allow_pickle=False)
+            with warnings.catch_warnings():
+                # NumPy warns of long headers, and of metadata, which values.pickle keeps.
+                warnings.simplefilter("ignore", UserWarning)
+                _write_array(file, content)
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
     return {"bytes": file.size, "crc32": file.checksum}
 
 
-def verify(path: Path, sums: Sums) -> None:
+def verify(path: Path, sums: Sums, shape: manifests.Shape | None) -> None:
+    """``shape`` is what the manifest says of an array's file."""
     size = checksum = 0
     try:
         with path.open("rb", buffering=0) as file:
@@ -71,6 +101,13 @@ def verify(path: Path, sums: Sums) -> None:
         raise Damaged(f"{path.name} has {size:,} bytes, not {sums['bytes']:,}")
     if checksum != sums["crc32"]:
         raise Damaged(f"{path.name} does not match its checksum")
+    if shape is not None:
+        try:
+            found = map_array(path).shape
+        except (OSError, ValueError) as error:
+            raise Damaged(f"{path.name} cannot be read ({error})") from None
+        if shape not in (found, (*found[:1], ...)):
+            raise Damaged(f"{path.name} has the shape {found}, which {MANIFEST} does not give it")
 
 
 def _checksum(manifest: Manifest) -> int:
@@ -79,7 +116,7 @@ def _checksum(manifest: Manifest) -> int:
 
 def write_manifest(folder: Path, content: Manifest) -> None:
     manifest = {"format": FORMAT, "version": VERSION, **content}
-    text = json.dumps(manifest | {"crc32": _checksum(manifest)}, indent=1)
+    text = json.dumps(manifest | {"crc32": _checksum(manifest)})  # indenting is five times slower
     write(folder / MANIFEST, f"{text}\n".encode())
 
 
@@ -88,8 +125,13 @@ def read_manifest(folder: Path) -> Manifest:
         manifest: Manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest.pop("crc32") != _checksum(manifest):
             raise Damaged(f"{MANIFEST} does not match its checksum")
+        manifests.require(manifest, manifests.HEADING)
         kind, version = manifest["format"], manifest["version"]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        if (kind, version) == (FORMAT, VERSION):
+            manifests.check(manifest)
+    except Damaged:
+        raise
+    except Exception as error:  # deep nesting, for one, gives RecursionError
         raise Damaged(f"{MANIFEST} cannot be read ({type(error).__name__}: {error})") from None
     if (kind, version) != (FORMAT, VERSION):
         raise UsageError(

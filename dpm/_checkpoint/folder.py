@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+import struct
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._errors import UsageError
+from .manifests import OWN_FILE
 
 _CHECKPOINT = re.compile(r"dpm-(\d{6,})(\.partial)?")
-_OWN_FILE = re.compile(
-    r"manifest\.json|values\.pickle|member-\d+\.pickle|(array|rows)\d+-(\d+|low|high)\.npy"
-)
+_LOCK = "dpm.lock"
 
 
 def _sync(folder: Path) -> None:
@@ -25,28 +27,57 @@ def _sync(folder: Path) -> None:
         os.close(descriptor)
 
 
+def _set_lock(descriptor: int, kind: int) -> None:
+    """Shared file systems keep a record lock across nodes, where flock may stop at the node.
+
+    This kind belongs to the open file, so it holds if the program opens and closes the file too.
+    """
+    fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 0, 0))
+
+
+def _lock(path: Path, undo: contextlib.ExitStack) -> bool:
+    """Return False if the job before removed the file between its opening and its locking."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise ValueError(f"checkpoint={str(path.parent)!r} cannot be written to: {error}") from None
+    undo.callback(_quietly, os.close, descriptor)
+    try:
+        _set_lock(descriptor, fcntl.F_WRLCK)
+        undo.callback(_quietly, _set_lock, descriptor, fcntl.F_UNLCK)  # a fork may share the file
+        if not os.path.samestat(os.fstat(descriptor), path.stat()):
+            return False
+    except (BlockingIOError, PermissionError):
+        raise UsageError(f"another job is keeping its checkpoints in {path.parent}") from None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return False
+        warnings.warn(
+            f"dpm: the file system of {path.parent} has no locks ({error.strerror}). Keep other "
+            "jobs out of that directory yourself: they would delete each other's checkpoints",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    undo.callback(_quietly, os.unlink, path)
+    return True
+
+
+def _quietly(act: Callable[..., object], *args: object) -> None:
+    with contextlib.suppress(OSError):
+        act(*args)
+
+
 @contextlib.contextmanager
 def claim(root: Path) -> Iterator[None]:
     """Make the directory, and keep other jobs out of it where the file system has locks."""
     try:
         root.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(root, os.O_RDONLY)
     except OSError as error:
         raise ValueError(f"checkpoint={str(root)!r} cannot be a directory: {error}") from None
-    try:
-        if not os.access(root, os.W_OK):
-            raise ValueError(f"checkpoint={str(root)!r} cannot be written to")
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"another job is keeping its checkpoints in {root}") from None
-        except OSError:
-            pass
+    with contextlib.ExitStack() as undo:
+        while not _lock(root.absolute() / _LOCK, undo):
+            undo.close()
         yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may share the descriptor
-        os.close(descriptor)
 
 
 def _numbered(root: Path) -> list[tuple[int, Path]]:
@@ -66,7 +97,7 @@ def discard(folder: Path) -> None:
         if not folder.suffix:
             folder = folder.rename(folder.with_suffix(".partial"))
         for path in folder.iterdir():
-            if _OWN_FILE.fullmatch(path.name):
+            if OWN_FILE.fullmatch(path.name):
                 path.unlink()
         folder.rmdir()
 

@@ -16,9 +16,9 @@ from .. import _checks, _core, _mpi, _payloads
 from .._array import Block, Spec, check_halo
 from .._errors import UsageError
 from .._history import Change
-from .._rows import Share
+from .._rows import RowType, Share
 from .._store import Loop, Store
-from . import files, folder, identity
+from . import files, folder, identity, manifests
 
 
 class Loaded(NamedTuple):
@@ -52,8 +52,9 @@ def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.M
         def check(path: Path = path) -> files.Manifest | str:
             try:
                 manifest = files.read_manifest(path)
+                shapes = manifests.shapes(manifest)
                 for name, sums in list(manifest["files"].items())[job.rank :: job.size]:
-                    files.verify(path / name, sums)
+                    files.verify(path / name, sums, shapes.get(name))
             except files.Damaged as damage:
                 return f"{path} is damaged: {damage}"
             return manifest
@@ -81,13 +82,18 @@ def _overlaps(
             yield part["file"], part["start"], low, high
 
 
-def _map(path: Path) -> NDArray[Any]:
-    array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=False)
-    return array
+def _copy(target: NDArray[Any], path: Path, index: Any) -> None:
+    """As bytes, since the file may give its items another dtype."""
+    if target.nbytes:
+        raw = f"V{target.itemsize}"
+        target.view(raw)[...] = files.map_array(path)[index].view(raw)
 
 
-def _read_block(path: Path, name: str, saved: dict[str, Any], size: int, rank: int) -> Block:
-    dtype = _map(path / saved["parts"][0]["file"]).dtype
+def _read_block(
+    path: Path, name: str, saved: dict[str, Any], dtype: np.dtype[Any] | None, size: int, rank: int
+) -> Block:
+    if dtype is None:
+        dtype = files.map_array(path / saved["parts"][0]["file"]).dtype
     spec = Spec(tuple(saved["shape"]), dtype, saved["axis"], saved["halo"], saved["periodic"])
     check_halo(name, spec, size)
     block = Block(spec, size, rank)
@@ -95,23 +101,31 @@ def _read_block(path: Path, name: str, saved: dict[str, Any], size: int, rank: i
     wanted = _overlaps(saved["parts"], block.start, block.stop)
     ghosts = _overlaps(saved["ghosts"], block.start - spec.halo, block.stop + spec.halo)
     for file, first, low, high in (*wanted, *(ghosts if block.stop > block.start else ())):
-        block.rows(low, high)[...] = _map(path / file)[spec.rows(low - first, high - first)]
+        _copy(block.rows(low, high), path / file, spec.rows(low - first, high - first))
     return block
 
 
 def _read_rows(
-    path: Path, name: str, saved: dict[str, Any], size: int, rank: int, unpickle: Callable[..., Any]
+    path: Path,
+    name: str,
+    saved: dict[str, Any],
+    dtype: np.dtype[Any] | None,
+    size: int,
+    rank: int,
+    unpickle: Callable[..., Any],
 ) -> Share:
     parts = saved["parts"]
     start, stop = _core.block(parts[-1]["stop"], size, rank)
     if size == len(parts):
         start, stop = parts[rank]["start"], parts[rank]["stop"]
-    spans = [(file, slice(a - at, b - at)) for file, at, a, b in _overlaps(parts, start, stop)]
     if saved["kind"] == "list":
+        spans = [(file, slice(a - at, b - at)) for file, at, a, b in _overlaps(parts, start, stop)]
         return [item for file, span in spans for item in unpickle(file)["rows"][name][span]]
-    empty = _map(path / parts[0]["file"])[:0]
-    pieces = [empty, *(_map(path / file)[span] for file, span in spans)]
-    return np.asarray(np.concatenate(pieces, dtype=empty.dtype))
+    first = files.map_array(path / parts[0]["file"])
+    rows = RowType(first.shape[1:], first.dtype if dtype is None else dtype).allocate(stop - start)
+    for file, at, low, high in _overlaps(parts, start, stop):
+        _copy(rows[low - start : high - start], path / file, slice(low - at, high - at))
+    return rows
 
 
 def _read(
@@ -121,21 +135,27 @@ def _read(
     values, size, rank = unpickle("values.pickle"), job.size, job.rank
     if difference := identity.difference(manifest["call"], now):
         raise refuse(path, difference)
+    # Without this optional key, the .npy files give the dtypes.
+    dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {"arrays": {}, "rows": {}}
     for name, array in manifest["arrays"].items():
-        store.blocks[name] = _read_block(path, name, array, size, rank)
+        store.blocks[name] = _read_block(path, name, array, dtypes["arrays"].get(name), size, rank)
     for name, rows in manifest["rows"].items():
-        store.shares[name] = _read_rows(path, name, rows, size, rank, unpickle)
+        store.shares[name] = _read_rows(
+            path, name, rows, dtypes["rows"].get(name), size, rank, unpickle
+        )
     for old_rank in range(rank, manifest["size"], size):
         if (file := f"member-{old_rank}.pickle") in manifest["files"]:
-            for name, share in unpickle(file)["tallies"].items():
-                store.add_to_tally(name, share)
+            store.merge_tallies(unpickle(file)["tallies"])
     store.fields = {name: _payloads.loads(data) for name, data in values["state"].items()}
     store.once = values["once"]
-    store.loops = {name: Loop(**loop) for name, loop in manifest["loops"].items()}
+    store.loops = {
+        name: Loop(it["next_step"], it["finished"], it["steps"])
+        for name, it in manifest["loops"].items()
+    }
     store.left_loop = manifest["loop"]
     # The history goes on from the checkpoint's moment, on this job's clock.
     shift = store.paused_at - manifest["clock"]
-    changes = (Change(**change) for change in manifest["history"])
+    changes = (Change(*map(change.get, Change._fields)) for change in manifest["history"])
     store.history[:] = [(*change[:5], change.time + shift) for change in changes]
     for name, step in list(store.schedule):
         loop = store.loops.get(name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from .. import _checks, _core, _move, _mpi, _payloads
+from .. import _checks, _core, _exact, _move, _mpi, _payloads
 from .._history import Change
 from .._store import Store
 from . import files, folder
@@ -54,7 +54,14 @@ def _pickle_objects(store: Store) -> bytes | None:
     if not lists and not store.tallies:
         return None
     objects = {"rows": lists, "tallies": store.tallies}
-    return _payloads.dumps_or_refuse(objects, "an item of rows, or a tally,")
+    return _exact.dumps(objects, "an item of rows, or a tally,")
+
+
+def _pickle_dtypes(store: Store) -> bytes:
+    """A .npy file drops a dtype's metadata and alignment, and cannot hold every layout."""
+    arrays = {name: block.spec.dtype for name, block in store.blocks.items()}
+    rows = {name: it.dtype for name, it in store.shares.items() if not isinstance(it, list)}
+    return _payloads.dumps_by_value({"arrays": arrays, "rows": rows})
 
 
 def _describe(store: Store, shares: list[_Share], identity: Identity, now: float) -> files.Manifest:
@@ -107,7 +114,7 @@ def save(
     def write_share() -> _Share:
         share, contents = _plan_share(store, job.rank, objects)
         if is_first:
-            values = {"state": fields, "once": store.once}
+            values = {"state": fields, "once": store.once, "dtypes": _pickle_dtypes(store)}
             contents["values.pickle"] = pickle.dumps(values, 5)
         share.files.update({name: files.write(draft / name, c) for name, c in contents.items()})
         return share

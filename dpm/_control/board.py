@@ -13,15 +13,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import _checks, _hosts, _launch
+from .. import _history, _hosts, _launch
 from .._errors import Error, from_code
 from .._history import Change, History, RawChange, Spell
+from . import requests
 from .channel import Request, send_json
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 _SAMPLE_SECONDS = 0.2  # over which CPU use is measured
+_MOST_PER_CORE = 64  # a launch that fails for its size would end the job
 SAVE_AND_RELAUNCH = -1  # in place of a refit
 
 
@@ -36,11 +38,18 @@ class View(NamedTuple):
     generation: int = -1
     size: int = 0
     processes: tuple[tuple[int, str, int, str, int], ...] = ()  # as job.processes()
-    history: tuple[RawChange, ...] = ()
-    spells: tuple[Spell, ...] = ()
+    history: list[RawChange] = []  # noqa: RUF012 (an empty list is never extended)
+    spells: list[Spell] = []  # noqa: RUF012
     hosts: tuple[tuple[str, int], ...] = ()  # as job.hosts()
     ticket: int = 0  # of the last target with hosts that was reached
     size_limit: int = 0  # that the arrays allow
+    starts: tuple[int, int] = (0, 0)  # in a report, history and spells are tails from these
+
+    def updated(self, report: View) -> View:
+        """Return the report made whole. It takes over this view's lists, and extends them."""
+        history = _history.extend(self.history, (report.starts[0], report.history))
+        spells = _history.extend(self.spells, (report.starts[1], report.spells))
+        return report._replace(history=history, spells=spells, starts=(0, 0))
 
     def open_hosts(self) -> _hosts.Hosts:
         return {name: slots for name, slots in self.hosts if slots}
@@ -118,7 +127,9 @@ class Board:
             return
         with self._lock:
             if isinstance(report, View):
-                self.view = report
+                if report.generation < self.view.generation:  # from the liaison before
+                    return
+                report = self.view = self.view.updated(report)
             wish = self.first_wish()
             if wish is None or wish.passed_on is None:
                 return
@@ -173,7 +184,7 @@ class Board:
 
     def history(self) -> History:
         view, running = self.view, self.position.spell
-        return History(view.history, [*view.spells, *([running] if running else [])])
+        return History(view.history[:], [*view.spells, *([running] if running else [])])
 
     def check_size(self, size: int, hosts: _hosts.Hosts) -> None:
         _launch.check_size(size, hosts or dict(self.view.hosts), len(self.view.processes))
@@ -203,12 +214,12 @@ class Board:
             "step": position.step if position.loop is not None else None,
             "steps": position.steps,
             "members": members,
-            "history": [Change(*change)._asdict() for change in view.history],
+            "history": [Change(*change)._asdict() for change in view.history[:]],
         }
 
     def _resize(self, request: Request) -> dict[str, Any]:
-        size, hosts = _checks.integer(request["size"], "the size", 0), request.get("hosts", {})
-        target = Target(size, request.get("refit", _hosts.KEEP), hosts=_hosts.spell(hosts))
+        size, refit, hosts = requests.read_resize(request)
+        target = Target(size, refit, hosts=_hosts.spell(hosts))
         if target.refit == _hosts.FIT and (lacking := self.view.lacks(hosts)):
             if self.relaunch is None:
                 raise Error(
@@ -218,6 +229,8 @@ class Board:
             size = size or sum(hosts.values())
             if size > self.view.size_limit > 0:
                 raise Error(f"the job's arrays allow {self.view.size_limit} members, not {size}")
+            if size > (most := _MOST_PER_CORE * _launch.count_cores() * len(hosts)):
+                raise Error(f"a relaunch on those hosts starts at most {most} members, not {size}")
             lasting = self.relaunch(size, hosts)
             self.ask(Target(size, SAVE_AND_RELAUNCH))
             return {"relaunching": lasting}
@@ -226,8 +239,8 @@ class Board:
     def serve(self, connection: Connection[Any, Any], request: Request) -> None:
         """Answer one of the shell's requests."""
         with connection:
-            if request["ask"] == "status":
-                send_json(connection, {"answer": self.status(request["with_usage"])})
+            if request.get("ask") == "status":
+                send_json(connection, {"answer": self.status(request.get("with_usage", False))})
                 return
             with self._lock:
                 self._unanswered += 1

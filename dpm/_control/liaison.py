@@ -13,6 +13,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Protocol
 
+from .. import _history
 from .._errors import Error
 from .._loops import SAVE_AND_STOP
 from . import word
@@ -112,6 +113,7 @@ class Liaison:
         self._position = Position()
         self._reported_at = 0.0
         self._process_count = self._ticket = 0
+        self._marks = (0, 0), (0, 0)  # of the changes and spells that this process has reported
 
     def enter(self, store: Store, loops: Loops) -> None:
         self._store, self._loops = store, loops
@@ -122,10 +124,19 @@ class Liaison:
     def report_view(self) -> None:
         job, store = self._job, self._store
         self._process_count = job.process_count
-        processes, history = tuple(job.processes()), tuple(store.history)
-        spells, hosts = tuple(store.spells), tuple(job.hosts())
+        first_change, changes = _history.tail(store.history, self._marks[:1])
+        first_spell, spells = _history.tail(store.spells, self._marks[1:])
+        self._marks = _history.mark(store.history), _history.mark(store.spells)
         view = View(
-            job.generation, job.size, processes, history, spells, hosts, job.ticket, job.size_limit
+            generation=job.generation,
+            size=job.size,
+            processes=tuple(job.processes()),
+            history=changes,
+            spells=spells,
+            hosts=tuple(job.hosts()),
+            ticket=job.ticket,
+            size_limit=job.size_limit,
+            starts=(first_change, first_spell),
         )
         self._link.report(view)
 

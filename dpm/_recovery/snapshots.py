@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from .. import _checks, _core, _mpi, _payloads
+from .. import _checks, _core, _exact, _mpi
 from .._array import Block
+from .._history import RawChange
 from .._store import Store
 
 
@@ -39,6 +40,8 @@ class Offer(NamedTuple):
 class _Snapshot:
     size: int
     rank: int
+    history: list[RawChange]  # the member's own list, which goes on growing
+    change_count: int
     copies: dict[int, bytes] = field(default_factory=dict)  # by rank, this member's too
 
 
@@ -77,13 +80,13 @@ class Snapshots:
     def take(self, store: Store, hosts: Sequence[str]) -> None:
         """Add the snapshot ``store.snapshot_number``. Collective."""
         job = self._job
-        blocks = {name: (block.spec, block.padded) for name, block in store.blocks.items()}
-        content = replace(store, blocks={}, spells=[]), blocks
-        copy = _checks.checked(
-            job, "snapshot", lambda: _payloads.dumps_or_refuse(content, "the declared data")
-        )
+        blocks = {name: (it.spec, _exact.wrap(it.padded)) for name, it in store.blocks.items()}
+        shares = {name: _exact.wrap(share) for name, share in store.shares.items()}
+        content = replace(store, blocks={}, shares=shares, history=[], spells=[]), blocks
+        copy = _checks.checked(job, "snapshot", lambda: _exact.dumps(content, "the declared data"))
         _checks.agree(job, "snapshot()")
-        snapshot = self._kept[store.snapshot_number] = _Snapshot(job.size, job.rank)
+        snapshot = _Snapshot(job.size, job.rank, store.history, len(store.history))
+        self._kept[store.snapshot_number] = snapshot
         snapshot.copies[job.rank] = copy
         if job.size > 1:
             snapshot.copies |= _core.exchange(
@@ -93,7 +96,8 @@ class Snapshots:
     def restore(self, number: int, store: Store) -> int:
         """Fill the store, in a world of the snapshot's size. Returns the bytes that moved."""
         job, comm = self._job, _mpi.wrap(self._job.inner)
-        own = self._kept[number].copies if number in self._kept else {}
+        kept = self._kept.get(number)
+        own = kept.copies if kept else {}
         holdings = comm.allgather({rank: len(copy) for rank, copy in own.items()})
         sources = {rank: holder for holder, held in enumerate(holdings) for rank in held}
         moves = {rank: sources[rank] for rank in range(job.size) if rank not in holdings[rank]}
@@ -101,6 +105,7 @@ class Snapshots:
         arrived = _core.exchange(sends, job.inner, 0)
         saved, blocks = pickle.loads(arrived[moves[job.rank]] if arrived else own[job.rank])
         vars(store).update(vars(saved))
+        store.history = comm.bcast(kept and kept.history[: kept.change_count], sources[0])
         for name, (spec, padded) in blocks.items():
             store.blocks[name] = Block(spec, job.size, job.rank, padded)
         for key, block in enumerate(store.blocks.values()):

@@ -63,7 +63,8 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
 def test_a_member_killed_in_the_middle_of_a_checkpoint(launcher):
     kill = "sys.addaudithook(lambda e, a: e == 'open' and '02.partial/array1-1' in str(a[0]) and "
     launcher.python(script(launcher, before=f"{kill}os.kill(os.getpid(), 9))"), status=None)
-    assert sorted(os.listdir(launcher.folder / "saved")) == ["dpm-000001", "dpm-000002.partial"]
+    left = sorted(os.listdir(launcher.folder / "saved"))
+    assert left == ["dpm-000001", "dpm-000002.partial", "dpm.lock"]
     done = launcher.python(script(launcher), n=3)
     assert done.stdout == answer(10) + "\n" and "dpm-000001, at step 3" in done.stderr
     assert sorted(os.listdir(launcher.folder / "saved")) == ["dpm-000003", "dpm-000004"]

@@ -1,10 +1,16 @@
 """Saving and resuming. tests/jobs/test_checkpoint_faults.py has kills, signals and full disks."""
 
+import copy
+import errno
+import fcntl
 import json
+import os
+import pickle
 import re
 import shutil
 import sys
 import tempfile
+import warnings
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -109,6 +115,7 @@ def flip_last_byte(path):
         ("values.pickle", lambda path: path.write_bytes(b""), "has 0 bytes"),
         (f"rows0-{WORLD.size - 1}.npy", Path.unlink, "cannot be read"),
         ("manifest.json", lambda path: path.write_text("{"), "cannot be read"),
+        ("manifest.json", lambda path: path.write_text("[" * 10**6), "cannot be read (Recursion"),
         (
             "manifest.json",
             lambda path: path.write_text(path.read_text().replace('step": 8', 'step": 9')),
@@ -129,6 +136,107 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
     on_first(lambda: [flip_last_byte(path) for path in folder.glob("*/values.pickle")])
     with pytest.raises(dpm.UsageError, match=r"dpm-000003 is damaged.*None is left"):
         run(folder)
+
+
+def places_in(value, path=()):
+    keys = value if isinstance(value, dict) else range(len(value) if type(value) is list else 0)
+    return [place for key in keys for place in [(*path, key), *places_in(value[key], (*path, key))]]
+
+
+SAMPLE = ROOT / "tests/checkpoint-v1/dpm-000001"
+MANIFEST = json.loads((SAMPLE / "manifest.json").read_text())
+UNREAD = {"crc32", "created", "dtype", "call"}  # a changed call is refused as another program's
+REMOVED = "(removed)"
+
+
+@together(
+    st.tuples(
+        st.sampled_from([place for place in places_in(MANIFEST) if not UNREAD & {*place}]),
+        st.sampled_from([REMOVED, "../x", [[]], {"x": None}, 10**400, -(10**400), float("nan")]),
+    ),
+    examples=120,
+)
+def test_a_manifest_with_any_wrong_part_counts_as_damaged_despite_its_checksum(example):
+    from dpm._checkpoint import files
+
+    (*parents, key), value = example
+    holder = manifest = copy.deepcopy(MANIFEST)
+    del manifest["crc32"]
+    for parent in parents:
+        holder = holder[parent]
+    holder[key] = value
+    if value == REMOVED:
+        del holder[key]
+    # Without these it is a sound manifest, of another run.
+    if (value == REMOVED and parents in (["history"], ["arrays"], ["rows"], ["loops"])) or (
+        value == "../x" and key == "format"
+    ):
+        return
+
+    def prepare():
+        root = Path(tempfile.mkdtemp())
+        for name in ("dpm-000001", "dpm-000002"):
+            shutil.copytree(SAMPLE, root / name)
+        text = json.dumps(manifest | {"crc32": files._checksum(manifest)})
+        (root / "dpm-000002/manifest.json").write_text(text)
+        return root
+
+    root = on_first(prepare)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert run(root)[:2] == (answer(10), 8)
+        assert WORLD.rank > 0 or "dpm-000002 is damaged" in str(caught[0].message)
+    finally:
+        on_first(lambda: shutil.rmtree(root))
+
+
+def test_the_directory_is_held_by_a_lock_that_other_nodes_would_see(folder):
+    """That is a record lock on a regular file."""
+
+    def fn(world, steps):
+        with (folder / "dpm.lock").open("r+") as file, pytest.raises(BlockingIOError):
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        world.comm.Barrier()
+
+    run(folder, fn=lambda world, steps: fn(world, steps) or fn(world, steps))
+    assert saved(folder) == []
+
+
+def test_a_file_system_without_locks_is_named(folder, monkeypatch, recwarn):
+    def refuse(*args):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    assert run(folder)[0] == answer(10) and saved(folder) == ["dpm-000001", "dpm-000002"]
+    assert WORLD.rank > 0 or f"{folder} has no locks" in str(recwarn.pop().message)
+
+
+def test_a_wide_dtype_opens_from_the_npy_files_alone(folder):
+    """The first version of dpm wrote no dtypes into values.pickle."""
+    from dpm._checkpoint import files
+
+    dtype = np.dtype([(f"column_number_{i}", "f4") for i in range(400)])
+
+    def fn(world, steps):
+        u, rows = world.array("u", 4, dtype), world.rows("r", lambda: np.zeros(1, dtype))
+        for _ in world.steps(steps):
+            u.local["column_number_0"] += 1
+            rows.local["column_number_9"] += 2
+        return world.generation, u.local[0]["column_number_0"], rows.local[0]["column_number_9"]
+
+    def drop_dtypes():
+        path = folder / "dpm-000001"
+        manifest = files.read_manifest(path)
+        for name in ("values.pickle", "manifest.json"):
+            (path / name).unlink()
+        values = pickle.dumps({"state": {}, "once": {}})
+        manifest["files"]["values.pickle"] = files.write(path / "values.pickle", values)
+        files.write_manifest(path, manifest)
+
+    assert run(folder, 6, fn=fn) == (0, 6, 12)
+    on_first(drop_dtypes)
+    assert run(folder, 6, fn=fn) == (1, 6, 12)
 
 
 def test_nothing_that_dpm_did_not_write_is_deleted(folder):

@@ -100,3 +100,36 @@ def test_an_item_that_cannot_be_pickled_is_reported():
 
     with pytest.raises(TypeError, match="cannot pickle 'generator'"):
         dpm.run(fn, size=1, schedule={1: 2})
+
+
+@pytest.mark.parametrize("first", [np.arange(6), np.arange(12, dtype=">i2").reshape(6, 2)])
+def test_rows_that_run_empty_keep_their_type(first):
+    def fn(world):
+        rows = world.rows("rows", lambda: first[world.rank :: world.size])
+        for _ in world.steps(3):
+            kept = [row for row in rows.local if row.flat[0] % (2 * row.size) == 0]
+            rows.local = np.array(kept, first.dtype if kept else None)
+            assert (rows.local.dtype, rows.local.shape[1:]) == (first.dtype, first.shape[1:])
+        return rows.local.tolist()
+
+    assert dpm.run(fn, size=2, schedule={2: 1}, result="all") == first[::2].tolist()
+
+
+@pytest.mark.parametrize("empty", [[], np.array([]), np.zeros((0, 5), "U1")])
+@pytest.mark.parametrize("holder", [0, 1])
+def test_an_empty_share_takes_the_type_of_the_others(empty, holder):
+    def fn(world):
+        def share(dtype):
+            return np.ones((3, 2), dtype) if world.rank == holder else empty
+
+        rows = world.rows("rows", lambda: share("i2"))
+        for step in world.steps(3):
+            assert (rows.local.dtype, rows.local.shape[1:]) == (["i2", "i4", "f4"][step], (2,))
+            if step == 0:
+                rows.local = share("i4")
+                rows.migrate([1 - holder] * len(rows.local))
+            elif step == 1:
+                rows.local = share("f4")
+        return rows.local.tolist()
+
+    assert dpm.run(fn, size=2, schedule={2: 1}, result="all") == [[1, 1]] * 3

@@ -1,5 +1,6 @@
 import collections
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import dpm
 import numpy as np
@@ -130,3 +131,24 @@ def test_a_tally_that_only_a_leaver_has_declared_is_kept():
         return world.tally("late").total()
 
     assert dpm.run(fn, size=3, schedule={1: 2}, result="all") == 5
+
+
+def test_threads_lose_no_addition():
+    def fn(world):
+        image, one = world.tally("image"), np.ones(100_000)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: image.add(one), range(600)))
+        return set(image.total())
+
+    assert dpm.run(fn, result="all") == {600 * N}
+
+
+def test_a_share_is_as_wide_as_the_tallys_zero():
+    def fn(world):
+        hits, image = world.tally("hits"), world.tally("image", np.zeros(2, np.int64))
+        for _ in range(3):
+            hits.add(np.True_)
+            image.add(np.full(2, 200, np.uint8))
+        return hits.total(), image.total().tolist()
+
+    assert dpm.run(fn, result="all") == (3 * N, [600 * N] * 2)
