@@ -9,6 +9,7 @@
 #include "runtime.h"
 #include "wait.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Open MPI opens a TCP connection at a pair's first message, which can take 10 ms.
@@ -66,11 +67,19 @@ static int accept_batch(dpm_admission *admission)
     return DPM_OK;
 }
 
+/* An error's message is its thread's own, so it is copied for dpm_finish_admission. */
+static void connect_and_report(dpm_admission *admission)
+{
+    admission->status = accept_batch(admission);
+    if (admission->status != DPM_OK)
+        snprintf(admission->message, sizeof admission->message, "%s", dpm_error_message());
+    admission->connected = true;
+}
+
 static void *connect_batch(void *subject)
 {
     dpm_job *job = subject;
-    job->admission.status = accept_batch(&job->admission);
-    job->admission.connected = true;
+    connect_and_report(&job->admission);
     dpm_bell_ring(&job->bell, &job->bell.address);
     return NULL;
 }
@@ -88,8 +97,7 @@ int dpm_start_admission(dpm_job *job, bool in_background)
                           pthread_create(&admission->thread, NULL, connect_batch, job) == 0;
     if (admission->threaded)
         return DPM_OK;
-    admission->status = accept_batch(admission);
-    admission->connected = true;
+    connect_and_report(admission);
     return admission->status;
 }
 
@@ -127,7 +135,8 @@ int dpm_finish_admission(dpm_job *job)
         pthread_join(admission->thread, NULL);
     admission->started = false;
     if (admission->status != DPM_OK)
-        return dpm_fail(admission->status, "new processes could not be connected to the job");
+        return dpm_fail(admission->status, "new processes could not be connected to the job: %s",
+                        admission->message);
     for (int i = 0; dpm_is_owner(job) && i < admission->count; i++) {
         int rank = job->shared.process_count++;
         job->processes[rank].clock = admission->clocks[rank];

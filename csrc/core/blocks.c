@@ -5,6 +5,7 @@
 #include "error.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 dpm_range dpm_block(int64_t length, int size, int rank)
@@ -41,6 +42,10 @@ int dpm_check_layout(const dpm_layout *layout, int size)
 {
     if (!layout || layout->length < 0 || layout->halo < 0)
         return dpm_fail(DPM_ERR_ARGUMENT, "a layout needs a length and a halo of 0 or more");
+    double rows = (double)layout->length + 2.0 * layout->halo;
+    if (layout->length > INT64_MAX - layout->halo ||
+        rows * (double)layout->outer * (double)layout->row_bytes >= (double)SIZE_MAX)
+        return dpm_fail(DPM_ERR_ARGUMENT, "a layout has more bytes than can be addressed");
     if (layout->halo == 0)
         return DPM_OK;
     int64_t narrowest = layout->length ? layout->length / ranks_with_rows(layout, size) : 0;
@@ -50,6 +55,32 @@ int dpm_check_layout(const dpm_layout *layout, int size)
                         " rows among %d members leave a block of %" PRId64,
                         layout->halo, layout->length, size, narrowest);
     return DPM_OK;
+}
+
+int dpm_check_block(const dpm_layout *layout, const void *block, int size, int rank)
+{
+    DPM_TRY(dpm_check_layout(layout, size));
+    if (!block && dpm_has_bytes(layout, dpm_block(layout->length, size, rank)))
+        return dpm_fail(DPM_ERR_ARGUMENT, "rank %d has rows of an array, but gave no block", rank);
+    return DPM_OK;
+}
+
+void dpm_spell_layout(char call[DPM_LAYOUT_CALL_BYTES], const char *name, const dpm_layout *layout,
+                      const char *more)
+{
+    dpm_layout given = layout ? *layout : (dpm_layout){0};
+    snprintf(call, DPM_LAYOUT_CALL_BYTES,
+             "%s(outer=%zu, length=%" PRId64 ", row_bytes=%zu, halo=%d%s%s)", name, given.outer,
+             given.length, given.row_bytes, given.halo, dpm_wraps(&given) ? ", periodic" : "",
+             more);
+}
+
+int dpm_neighbour(const dpm_layout *layout, int size, int rank, int side)
+{
+    int ring = ranks_with_rows(layout, size), peer = rank + (side ? 1 : -1);
+    if (rank >= ring || (!layout->periodic && (peer < 0 || peer >= ring)))
+        return -1;
+    return (peer + ring) % ring;
 }
 
 static dpm_range overlap(dpm_range a, dpm_range b)
@@ -108,27 +139,26 @@ int dpm_post_halo(dpm_requests *receives, dpm_requests *sends, MPI_Comm comm, in
     int rank, size;
     MPI_Comm_rank(comm, &rank);
     MPI_Comm_size(comm, &size);
-    int ring = ranks_with_rows(layout, size), halo = layout->halo;
-    if (rank >= ring || halo == 0)
+    int halo = layout->halo;
+    if (halo == 0)
         return DPM_OK;
     dpm_part part = dpm_padded_part(layout, block, size, rank);
     int64_t start = part.stored.start + halo, stop = part.stored.stop - halo;
     const struct {
-        bool exists;
-        int peer;
         dpm_range ghost, edge;
     } sides[2] = {
-        {rank > 0, (rank + ring - 1) % ring, {start - halo, start}, {start, start + halo}},
-        {rank < ring - 1, (rank + 1) % ring, {stop, stop + halo}, {stop - halo, stop}},
+        {{start - halo, start}, {start, start + halo}},
+        {{stop, stop + halo}, {stop - halo, stop}},
     };
     /* The tag names the receiver's side, as both neighbours may be one rank. */
     for (int side = 0; side < 2; side++) {
-        if (!sides[side].exists && !layout->periodic)
+        int peer = dpm_neighbour(layout, size, rank, side);
+        if (peer < 0)
             continue;
-        DPM_TRY(dpm_post(receives, DPM_RECEIVE, region_of(layout, part, sides[side].ghost),
-                         sides[side].peer, tag + side, comm));
-        DPM_TRY(dpm_post(sends, DPM_SEND, region_of(layout, part, sides[side].edge),
-                         sides[side].peer, tag + 1 - side, comm));
+        DPM_TRY(dpm_post(receives, DPM_RECEIVE, region_of(layout, part, sides[side].ghost), peer,
+                         tag + side, comm));
+        DPM_TRY(dpm_post(sends, DPM_SEND, region_of(layout, part, sides[side].edge), peer,
+                         tag + 1 - side, comm));
     }
     return DPM_OK;
 }

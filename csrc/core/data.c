@@ -1,26 +1,14 @@
-/* A job's data: moving it at a change, halos, and gathering. */
+/* A job's data: moving it at a change, and gathering it. */
+#include "alike.h"
 #include "blocks.h"
 #include "job.h"
-#include "wait.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { HALO_KEYS = 16000 }; /* MPI guarantees tags up to 32767 */
-
-static int halo_tag(unsigned key)
-{
-    return DPM_TAG_HALO + 2 * (int)(key % HALO_KEYS);
-}
-
-static bool has_bytes(const dpm_layout *layout, dpm_range rows)
-{
-    return rows.stop > rows.start && layout->outer > 0 && layout->row_bytes > 0;
-}
-
 static int require_room(const dpm_layout *layout, dpm_part part, int rank)
 {
-    if (part.data || !has_bytes(layout, part.stored))
+    if (part.data || !dpm_has_bytes(layout, part.stored))
         return DPM_OK;
     return dpm_fail(DPM_ERR_MEMORY, "rank %d has no room for its part of an array", rank);
 }
@@ -28,14 +16,19 @@ static int require_room(const dpm_layout *layout, dpm_part part, int rank)
 int dpm_job_broadcast(dpm_job *job, void *data, size_t size)
 {
     DPM_TRY(dpm_require_state(job, DPM_MOVING, __func__));
+    int problem = data || size == 0
+                      ? DPM_OK
+                      : dpm_fail(DPM_ERR_ARGUMENT, "a process gave %s no buffer", __func__);
+    DPM_TRY(dpm_require_alike(job->transit.comm, problem,
+                              &(dpm_signature){__func__, {{"size", size}}}));
     return dpm_broadcast(data, size, 0, job->transit.comm);
 }
 
 static int refill_halo(dpm_job *job, const dpm_layout *layout, void *block)
 {
-    DPM_TRY(dpm_post_halo(&job->halo_receives, &job->halo_receives, job->inner, halo_tag(0), layout,
-                          block));
-    return dpm_requests_finish(&job->halo_receives);
+    dpm_requests *requests = &job->halos.receives;
+    DPM_TRY(dpm_post_halo(requests, requests, job->inner, DPM_TAG_REFILL, layout, block));
+    return dpm_requests_finish(requests);
 }
 
 static int move_blocks(dpm_job *job, const dpm_layout *layout, const void *old_block,
@@ -53,7 +46,15 @@ static int move_blocks(dpm_job *job, const dpm_layout *layout, const void *old_b
         problem = require_room(layout, target, job->self.rank);
     if (problem == DPM_OK && require_room(layout, source, rank) != DPM_OK)
         problem = dpm_fail(DPM_ERR_ARGUMENT, "the old rank %d gave no block to move", rank);
-    DPM_TRY(dpm_share_error(transit->comm, problem));
+    dpm_layout given = layout ? *layout : (dpm_layout){0};
+    dpm_signature signature = {"dpm_job_move",
+                               {{"outer", given.outer},
+                                {"length", (uint64_t)given.length},
+                                {"row_bytes", given.row_bytes},
+                                {"halo", (uint64_t)given.halo},
+                                {"periodic", dpm_wraps(&given)}}};
+    DPM_TRY(dpm_require_alike(transit->comm, problem, &signature));
+    DPM_TRY(problem);
 
     for (int i = 0; i < transit->size; i++) {
         if (i < transit->old_size)
@@ -96,6 +97,12 @@ int dpm_job_move_rows(dpm_job *job, const void *rows, size_t count, size_t row_b
 {
     DPM_TRY(dpm_require_state(job, DPM_MOVING, __func__));
     dpm_transit *transit = &job->transit;
+    int problem = DPM_OK;
+    if ((!rows && count > 0 && row_bytes > 0) || (!allocate && job->self.rank >= 0))
+        problem = dpm_fail(DPM_ERR_ARGUMENT, "a process gave %s no rows or no allocator", __func__);
+    DPM_TRY(dpm_require_alike(transit->comm, problem,
+                              &(dpm_signature){__func__, {{"row_bytes", row_bytes}}}));
+    DPM_TRY(problem);
     dpm_range *held = calloc(2 * (size_t)transit->size, sizeof *held);
     if (!held)
         return dpm_no_memory();
@@ -115,48 +122,19 @@ int dpm_job_move_rows(dpm_job *job, const void *rows, size_t count, size_t row_b
     return status;
 }
 
-static int test_halo(void *subject, bool *done)
-{
-    dpm_job *job = subject;
-    DPM_TRY(dpm_test_requests(&job->halo_receives, done));
-    return *done ? dpm_test_requests(&job->halo_sends, done) : DPM_OK;
-}
-
-static int check_alarm(void *job)
-{
-    return dpm_job_watch(job);
-}
-
-int dpm_job_update_halo(dpm_job *job, const dpm_layout *layout, void *block, unsigned key)
-{
-    DPM_TRY(dpm_require_member(job, "update_halo"));
-    DPM_TRY(dpm_check_layout(layout, job->size));
-    dpm_requests *receives = &job->halo_receives;
-    DPM_TRY(dpm_post_halo(receives, &job->halo_sends, job->inner, halo_tag(key), layout, block));
-    int status = dpm_wait(
-        &(dpm_waiting){.test = test_halo, .subject = job, .check = check_alarm, .guard = job});
-    /* dpm_settle completes what is left. */
-    for (int i = receives->finished; i < receives->count; i++)
-        if (receives->items[i] != MPI_REQUEST_NULL)
-            MPI_Cancel(&receives->items[i]);
-    return status;
-}
-
 int dpm_job_gather(dpm_job *job, const dpm_layout *layout, const void *block, void *whole, int root)
 {
     DPM_TRY(dpm_require_member(job, "gather"));
-    char call[DPM_CALL_BYTES];
-    snprintf(call, sizeof call, "gather(root=%d)", root);
-    int problem = dpm_check_layout(layout, job->size);
-    uint64_t extents[3] = {0};
+    char more[24], call[DPM_LAYOUT_CALL_BYTES];
+    snprintf(more, sizeof more, ", root=%d", root);
+    dpm_spell_layout(call, "gather", layout, more);
+    int problem = dpm_check_block(layout, block, job->size, job->self.rank);
     dpm_part target = {whole, {0, 0}};
     if (problem == DPM_OK) {
-        extents[0] = layout->outer, extents[1] = (uint64_t)layout->length;
-        extents[2] = layout->row_bytes;
         target.stored.stop = job->self.rank == root ? layout->length : 0;
         problem = require_room(layout, target, root);
     }
-    DPM_TRY(dpm_agree(job, call, dpm_hash(extents, sizeof extents, 1), problem, 0));
+    DPM_TRY(dpm_agree(job, call, 0, problem, 0));
     DPM_TRY(problem);
     DPM_TRY(dpm_require_rank(job, root));
 

@@ -2,6 +2,7 @@
 
 #include "channel.h"
 #include "connect.h"
+#include "hangup.h"
 #include "runtime.h"
 #include "shim.h"
 #include "wait.h"
@@ -83,9 +84,11 @@ static void destroy(dpm_job *job)
     dpm_bell_close(&job->bell);
     dpm_clock_free(&job->clock);
     pthread_mutex_destroy(&job->watch.lock);
+    dpm_requests_free(&job->halos.receives);
+    dpm_requests_free(&job->halos.sends);
+    if (job->watch.sends.count == 0)
+        dpm_free_texts(&job->watch.sent);
     dpm_requests_free(&job->watch.sends);
-    dpm_requests_free(&job->halo_receives);
-    dpm_requests_free(&job->halo_sends);
     dpm_free_texts(&job->warnings);
     dpm_free_texts(&job->notes);
     dpm_free_texts(&job->backlog);
@@ -113,6 +116,7 @@ static int allocate(dpm_job **job)
     made->comm_request = MPI_REQUEST_NULL;
     made->transit.comm = made->transit.old_inner = MPI_COMM_NULL;
     pthread_mutex_init(&made->watch.lock, NULL);
+    dpm_handle_hangups();
     dpm_bell_open(&made->bell);
     made->self = dpm_this_process(&made->bell);
     return dpm_votes_open(&made->votes);
@@ -145,7 +149,8 @@ static int check_options(MPI_Comm pool, int size, dpm_leavers leavers, int keep_
     return DPM_OK;
 }
 
-static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int keep_root)
+static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int keep_root,
+                 int64_t wanted)
 {
     int count, likeness;
     DPM_TRY(dpm_private_copy(comm, &job->pool));
@@ -178,6 +183,7 @@ static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int
     DPM_TRY(DPM_MPI(MPI_Allgather(&job->self, sizeof job->self, MPI_BYTE, job->processes,
                                   sizeof job->self, MPI_BYTE, job->pool)));
     DPM_TRY(dpm_add_launch_hosts(job));
+    DPM_TRY(dpm_set_process_limit(job, wanted));
     DPM_TRY(dpm_open_world(job));
     if (job->self.rank >= 0)
         dpm_begin_generation(job);
@@ -186,12 +192,18 @@ static int found(dpm_job *job, MPI_Comm comm, int size, dpm_leavers leavers, int
 
 int dpm_job_create(MPI_Comm comm, int size, dpm_leavers leavers, int keep_root, dpm_job **job)
 {
+    return dpm_job_create_for(comm, size, leavers, keep_root, 0, job);
+}
+
+int dpm_job_create_for(MPI_Comm comm, int size, dpm_leavers leavers, int keep_root, int64_t wanted,
+                       dpm_job **job)
+{
     *job = NULL;
     dpm_configure();
     DPM_TRY(dpm_require_intracomm(comm));
     int status = allocate(job);
     if (status == DPM_OK)
-        status = found(*job, comm, size, leavers, keep_root);
+        status = found(*job, comm, size, leavers, keep_root, wanted);
     return keep_if_fine(job, status);
 }
 
@@ -307,20 +319,28 @@ int dpm_job_close(dpm_job **job)
         return DPM_OK;
     *job = NULL;
     int verdict = DPM_OK;
-    if (closing->state == DPM_ACTIVE && closing->votes.used && !closing->votes.settled)
+    bool has_voted = closing->votes.used || (closing->halos.are_used && !closing->is_by_notice);
+    if (closing->state == DPM_ACTIVE && has_voted && !closing->votes.settled)
         verdict = dpm_settle(closing, "the end of the job");
+    char reason[DPM_MESSAGE_BYTES]; /* ending the job may overwrite the message */
+    snprintf(reason, sizeof reason, "%s", dpm_error_message());
+    dpm_close_pace(closing);
     int status = dpm_job_end(closing);
     if (closing->state == DPM_EXITED)
         dpm_note_own_departure();
     if (status == DPM_OK && closing->state == DPM_ENDED)
         status = disband(closing);
+    dpm_watch_stop(closing);
     /* Nobody can read these once the job is freed. */
     for (const char *text; (text = dpm_job_warning(closing));)
         fprintf(stderr, "dpm: %s\n", text);
-    if (closing->batch || closing->admission.started) /* a thread still uses the job */
+    if (!closing->batch && !closing->admission.started) /* or a thread still uses the job */
+        destroy(closing);
+    if (verdict == DPM_OK)
         return status;
-    destroy(closing);
-    return status != DPM_OK ? status : verdict;
+    if (status == DPM_OK)
+        return dpm_fail(verdict, "%s", reason);
+    return dpm_fail(status, "%s. Before that: %s", dpm_error_message(), reason);
 }
 
 dpm_state dpm_job_state(const dpm_job *job)

@@ -9,13 +9,16 @@
  *   votes.c    how the members of a world agree
  *   watch.c    alarms, for members that will not come to the next vote
  *   hosts.c    the hosts that the job may use
+ *   limit.c    how many processes it may have
  *   plan.c     the change that the members want
  *   refit.c    the same, where it names hosts
  *   seating.c  which processes it takes, and where
  *   requests.c what single members and outsiders ask for
  *   steps.c    the step at which they make it
+ *   pace.c     bringing that step forward when steps become slow
  *   recover.c  going on after a process has died
- *   data.c     moving the data; halos; gathering
+ *   data.c     moving the data; gathering
+ *   halo.c     updating halos
  */
 #ifndef DPM_JOB_H
 #define DPM_JOB_H
@@ -31,7 +34,15 @@
 /* Tags on the pool. Open MPI's MPI_Comm_create_group sends with its caller's. */
 enum { DPM_TAG_PROPOSAL = 1, DPM_TAG_ORDER, DPM_TAG_CREATE, DPM_TAG_WELCOME, DPM_TAG_ALIGN };
 /* Tags on the world's private communicator. Halos take all from theirs on. */
-enum { DPM_TAG_ALARM = 1, DPM_TAG_LEFT, DPM_TAG_ROWS, DPM_TAG_HALO };
+enum {
+    DPM_TAG_ALARM = 1,
+    DPM_TAG_LEFT,
+    DPM_TAG_RECALL,
+    DPM_TAG_WAITING, /* and the next: one for each side */
+    DPM_TAG_ROWS = DPM_TAG_WAITING + 2,
+    DPM_TAG_REFILL, /* likewise */
+    DPM_TAG_HALO = DPM_TAG_REFILL + 2
+};
 
 enum { DPM_OWNER = 0 }; /* its pool rank and its id */
 
@@ -41,6 +52,7 @@ typedef struct {
     bool keep_root;
     bool launchers_can_exit, launch_spans_hosts;
     int generation, next_id, process_count, host_count;
+    int cores, process_limit;
     int ticket; /* of the last outside request for hosts that was applied */
 } dpm_shared;
 
@@ -100,11 +112,12 @@ typedef struct {
 } dpm_ballot;
 
 enum {
-    DPM_VOTE_NEWS = 1,     /* a spawn has settled */
-    DPM_VOTE_REQUESTS = 2, /* a member has requests */
-    DPM_VOTE_STAYING = 4,  /* a member is not settling */
-    DPM_VOTE_SENDING = 8,  /* a member has unfinished messages */
-    DPM_VOTE_FLAG = 16     /* this bit and those above are dpm_raise_flags' */
+    DPM_VOTE_NEWS = 1,        /* a spawn has settled */
+    DPM_VOTE_REQUESTS = 2,    /* a member has requests */
+    DPM_VOTE_STAYING = 4,     /* a member is not settling */
+    DPM_VOTE_SENDING = 8,     /* a member has unfinished messages */
+    DPM_VOTE_UNATTENDED = 16, /* a member has no thread to answer a recall */
+    DPM_VOTE_FLAG = 32        /* this bit and those above are dpm_raise_flags' */
 };
 
 typedef struct {
@@ -124,26 +137,65 @@ typedef struct {
     int news;           /* flags of step votes that were not acted on yet */
     _Atomic int raised; /* by this process, and not yet seen by all */
     int agreed;         /* the raised flags that the latest step brought */
-    int interval, countdown;
+    int interval;
+    bool is_attended; /* every member can answer a recall */
     double posted_at;
     bool resuming; /* the next step follows a change */
 } dpm_votes;
 
-/* Shared with a watching thread, under the lock. */
+typedef struct dpm_text {
+    struct dpm_text *next;
+    char text[];
+} dpm_text;
+
+/* A member's halo update or agreement. */
+typedef struct {
+    int64_t number;  /* of such calls in this generation */
+    uint64_t digest; /* of a halo's key and layout; 0 for an agreement */
+    unsigned key;
+    int rank;     /* filled in to be sent */
+    int64_t tick; /* likewise */
+} dpm_call;
+
+enum { DPM_ALARM_BYTES = 504 };
+
+/* Shared with other threads, under the lock. Of the rest of the job they use only the pace and
+ * what is atomic. */
 typedef struct {
     pthread_mutex_t lock;
+    MPI_Comm comm; /* these three are copies, as an admission rewrites the job's */
+    int rank, size;
     bool listening, settling;
     bool failed;        /* this member itself */
     _Atomic int broken; /* the error that has stopped the world */
     char reason[DPM_MESSAGE_BYTES];
     dpm_requests sends;
-    struct dpm_alarm {
-        int code;
-        char text[248];
-    } alarms[2];             /* in flight: members out of step; own failure */
-    dpm_position left_at;    /* in flight */
-    dpm_position other_left; /* where the previous rank broke out of a loop */
+    dpm_text *sent;                   /* their buffers */
+    dpm_position left_at, other_left; /* where this rank and the previous one broke out of a loop */
+    dpm_call waiting_neighbours[2];
 } dpm_watch;
+
+/* When the votes next turn. Under the watch's lock, but for the first two. */
+typedef struct {
+    _Atomic int64_t tick;           /* the calls of dpm_job_step in this generation */
+    _Atomic int64_t gate;           /* the first tick that needs more than counting */
+    int64_t turn_tick, recall_tick; /* the second is INT64_MAX for none */
+    double turned_at;
+    bool is_held, is_stepping, is_closing, has_thread;
+    pthread_t thread;
+    pthread_cond_t wake;
+    /* Rank 0's alone. */
+    bool may_recall;
+    int recall, unanswered;
+    int64_t latest_tick;
+} dpm_pace;
+
+enum { DPM_HALO_SLOTS = 4096 }; /* each has two tags, and MPI guarantees them up to 32767 */
+typedef struct {
+    dpm_requests receives, sends;
+    bool are_used;                   /* in this generation */
+    uint64_t agreed[DPM_HALO_SLOTS]; /* digests of the keys and layouts of this generation, or 0 */
+} dpm_halos;
 
 /* The old and the new members during a change: old ranks first, then joiners. */
 typedef struct {
@@ -162,15 +214,11 @@ typedef struct {
     bool across_hosts;
     dpm_clock_model clock, *clocks; /* this process's, and then everyone's */
     int status;
+    char message[DPM_MESSAGE_BYTES]; /* of that status, from the thread */
     /* The owner's alone. The newcomers wait beyond the end of its table. */
     dpm_batch *batch;
     int count;
 } dpm_admission;
-
-typedef struct dpm_text {
-    struct dpm_text *next;
-    char text[];
-} dpm_text;
 
 /* What a protected job knows of the process's communicators, by Fortran handle. */
 enum { DPM_HANDLES = 4096 };
@@ -186,6 +234,7 @@ struct dpm_job {
     int *world, size; /* pool ranks, by world rank */
     MPI_Comm pool, inner, comm, parent;
     MPI_Request comm_request;
+    int comm_status; /* of making `comm` */
     dpm_bell bell;
     dpm_clock *clock;
     int clock_generation;  /* of its peers, plus one */
@@ -196,6 +245,7 @@ struct dpm_job {
     int asker; /* whose proposal this process awaits the answer to, or -1 */
     int answer;
     bool more_orders, has_news;
+    bool is_by_notice;    /* the program has shown that it changes the job in that way */
     int proposal_balance; /* sent less received, on this pool communicator */
 
     /* The owner's alone. */
@@ -218,10 +268,12 @@ struct dpm_job {
     } reply;                          /* why the outside request was not applied */
     double stall_seconds;
     dpm_votes votes;
+    dpm_pace pace;
+    dpm_call call; /* the latest */
     dpm_watch watch;
     dpm_admission admission;
     dpm_transit transit;
-    dpm_requests halo_receives, halo_sends;
+    dpm_halos halos;
 
     bool is_protected, is_pool_changing;
     dpm_fate fates[DPM_HANDLES];
@@ -249,6 +301,10 @@ void dpm_free_texts(dpm_text **list);
 /* DPM_ERR_USAGE unless the job is in that state. */
 int dpm_require_state(const dpm_job *job, dpm_state state, const char *call);
 int dpm_require_rank(const dpm_job *job, int rank);
+
+/* dpm_job_create, which also refuses a job that will want more processes than it may have. */
+int dpm_job_create_for(MPI_Comm comm, int size, dpm_leavers leavers, int keep_root, int64_t wanted,
+                       dpm_job **job);
 
 /* dpm_job_join in two halves, with the greeting to act on in between. A newcomer
  * with a `problem` is dismissed, with its batch. */
@@ -381,7 +437,19 @@ int dpm_settle(dpm_job *job, const char *why);
 
 /* ---- watch.c ---- */
 
-/* Stop the world with this thread's message, and return `code`. */
+/* These four are for a caller that holds the lock. */
+
+/* Send a copy of the data, which dpm_settle waits for; take a message if one has come. */
+enum { DPM_OTHERS = -1 };
+void dpm_tell(dpm_job *job, int rank, int tag, const void *data, int size);
+bool dpm_take(const dpm_job *job, int tag, void *data, int size);
+
+/* Act on what has come. Returns whether nothing of this member's is left in flight. */
+bool dpm_hear(dpm_job *job);
+void dpm_sound_alarm(dpm_job *job, int code, const char *reason);
+
+/* Stop the world with this thread's message. Returns the error that stands, which may be an
+ * earlier one. */
 int dpm_raise_alarm(dpm_job *job, int code);
 
 /* This member has broken out of its loop. */
@@ -414,6 +482,14 @@ int dpm_read_slots(const dpm_job *job, const char *list, int *slots);
  * collective over the world. */
 void dpm_copy_host_plans(dpm_job *job, const dpm_host *hosts);
 int dpm_publish_hosts(dpm_job *job, const dpm_host *hosts);
+
+/* ---- limit.c ---- */
+
+/* Work the limit out from the hosts, and check `wanted` against it. Collective over the pool. */
+int dpm_set_process_limit(dpm_job *job, int64_t wanted);
+
+/* DPM_ERR_ARGUMENT if the job may not have so many processes. */
+int dpm_check_process_count(const dpm_job *job, int64_t count);
 
 /* ---- seating.c ---- */
 
@@ -489,11 +565,22 @@ void dpm_give_up_requests(dpm_job *job, bool ending);
 /* Start the loop `call`, whose next step is `step`. Collective over the world. */
 int dpm_open_loop(dpm_job *job, const char *call, int64_t step, bool resuming, double longest);
 
-/* Whether the next dpm_job_step will communicate. */
-static inline bool dpm_step_votes(const dpm_job *job)
+/* dpm_job_step in two halves. The first never blocks, and returns whether that was all. The second
+ * sets *has_turned at the same steps on all members. */
+static inline bool dpm_count_step(dpm_job *job)
 {
-    return job->votes.countdown <= 1;
+    dpm_pace *pace = &job->pace;
+    int64_t tick = atomic_load_explicit(&pace->tick, memory_order_relaxed) + 1;
+    atomic_store_explicit(&pace->tick, tick, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst); /* a hold supplies the processor's fence */
+    if (tick >= atomic_load_explicit(&pace->gate, memory_order_relaxed) ||
+        job->state != DPM_ACTIVE || job->watch.broken != DPM_OK || job->plan.size ||
+        (job->plan.joiner_count && !job->plan.growth.size))
+        return false;
+    atomic_store_explicit(&job->step, dpm_position_of(job).step + 1, memory_order_relaxed);
+    return true;
 }
+int dpm_finish_step(dpm_job *job, int *due, bool *has_turned);
 
 /* Have every member see these flags in job->votes.agreed, at one step soon. Any
  * thread of any member may call it. */
@@ -514,6 +601,29 @@ void dpm_begin_generation(dpm_job *job);
 
 /* DPM_OK if this process is a member of a world that has not stopped. */
 int dpm_require_member(dpm_job *job, const char *call);
+
+/* ---- pace.c ---- */
+
+/* Start the thread that answers recalls, if need be, and return whether there is one. */
+bool dpm_attend_steps(dpm_job *job);
+void dpm_close_pace(dpm_job *job);
+void dpm_reset_pace(dpm_job *job);
+
+/* Turn again in so many steps, or sooner if rank 0 `may_recall` and they take too long. */
+void dpm_schedule_turn(dpm_job *job, int steps, bool may_recall);
+
+/* Wait while this member is held, and say whether the votes turn at this tick. */
+typedef enum { DPM_NO_TURN, DPM_TURN, DPM_RECALLED_TURN } dpm_turn;
+int dpm_pass_gate(dpm_job *job, dpm_turn *turn);
+
+/* Under the watch's lock. Returns whether rank 0 still awaits an answer. */
+bool dpm_hear_recall(dpm_job *job);
+
+/* ---- halo.c ---- */
+
+/* Stop the world if a neighbour waits for a halo that this member has passed over. For the
+ * member's own thread, under the watch's lock. */
+void dpm_check_halo_order(dpm_job *job);
 
 /* ---- recover.c ---- */
 

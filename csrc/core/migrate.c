@@ -1,5 +1,6 @@
 /* Rows to their destinations: a counting sort, then one sparse exchange. Rows that
  * stay are copied once, straight into the result. */
+#include "alike.h"
 #include "error.h"
 #include "exchange.h"
 
@@ -89,7 +90,8 @@ static int receive(migration *job, dpm_exchange_state *state, dpm_parcel *arriva
         }
     }
     DPM_TRY(dpm_deliver(state));
-    return dpm_share_error(state->channel->comm, problem);
+    return dpm_require_alike(state->channel->comm, problem,
+                             &(dpm_signature){"dpm_migrate", {{"row_bytes", job->row_bytes}}});
 }
 
 int dpm_migrate(MPI_Comm comm, const void *rows, size_t count, size_t row_bytes,

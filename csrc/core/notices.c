@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static int require_notices(const dpm_job *job, const char *call)
+static int require_notices(dpm_job *job, const char *call)
 {
     if (!job)
         return dpm_fail(DPM_ERR_USAGE, "%s needs an open job", call);
@@ -11,6 +11,7 @@ static int require_notices(const dpm_job *job, const char *call)
         DPM_TRY(dpm_require_state(job, DPM_ACTIVE, call));
     if (job->votes.used)
         return dpm_fail(DPM_ERR_USAGE, "%s cannot be used in a job that changes by steps", call);
+    job->is_by_notice = true;
     return DPM_OK;
 }
 
@@ -24,6 +25,7 @@ int dpm_job_spawn(dpm_job *job, const char *const *command, int count, const cha
         return dpm_fail(DPM_ERR_ARGUMENT, "the command to spawn is empty");
     if (count < 1)
         return dpm_fail(DPM_ERR_ARGUMENT, "the count to spawn must be at least 1, not %d", count);
+    DPM_TRY(dpm_check_process_count(job, (int64_t)job->shared.process_count + count));
     for (int i = 0; names && i < count; i++)
         if (!names[i] || !names[i][0] || strlen(names[i]) >= DPM_NAME_BYTES)
             return dpm_fail(DPM_ERR_ARGUMENT, "name %d must have 1 to %d bytes", i,

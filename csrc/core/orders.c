@@ -128,6 +128,7 @@ int dpm_obey(dpm_job *job, const dpm_order *order)
         DPM_TRY(spread(job, order));
     job->has_news = order->kind == DPM_ORDER_NEWS;
     job->news_sent = false;
+    job->is_by_notice |= order->by_notice != 0;
     job->more_orders = order->by_notice && order->kind != DPM_ORDER_CHANGE;
     if (order->kind == DPM_ORDER_CONNECT) {
         if (order->by_notice)

@@ -120,6 +120,8 @@ bool dpm_tend_spawns(dpm_job *job)
     if (job->admission.started)
         return job->admission.connected;
     int missing = job->reserve && !job->batch ? job->reserve - dpm_count_parked(job) : 0;
+    int room = job->shared.process_limit - job->shared.process_count;
+    missing = missing < room ? missing : room;
     if (missing > 0 && start_reserve(job, missing) != DPM_OK)
         give_up_reserve(job);
     return job->batch && dpm_batch_is_settled(job->batch);
@@ -132,6 +134,7 @@ int dpm_job_set_command(dpm_job *job, const char *const *command, int reserve)
                         __func__);
     if (!dpm_is_owner(job))
         return DPM_OK;
+    DPM_TRY(dpm_check_process_count(job, (int64_t)job->size + reserve));
     char **copy = dpm_copy_command(command);
     if (!copy)
         return dpm_no_memory();

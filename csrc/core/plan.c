@@ -48,7 +48,7 @@ int dpm_check_size(const dpm_job *job, int64_t size)
     if (size > job->plan.limit)
         return dpm_fail(DPM_ERR_ARGUMENT, "the world cannot have %lld members, only %d: %s",
                         (long long)size, job->plan.limit, job->plan.limit_reason);
-    return DPM_OK;
+    return dpm_check_process_count(job, size);
 }
 
 void dpm_clear_plan(dpm_job *job, dpm_growth awaited)
@@ -149,7 +149,7 @@ int dpm_await_growth(dpm_job *job)
 
 static int change_by(dpm_job *job, const char *verb, int by, int sign, const char *hosts, int wait)
 {
-    char call[DPM_CALL_BYTES];
+    char call[DPM_MESSAGE_BYTES];
     snprintf(call, sizeof call, "%s(%d%s%s%s)", verb, by, wait ? "" : ", wait=False",
              hosts[0] ? ", hosts=" : "", hosts);
     DPM_TRY(dpm_agree(job, call, dpm_hash(hosts, strlen(hosts), 1), DPM_OK, 0));
@@ -208,9 +208,9 @@ int dpm_plan_removal(dpm_job *job, int rank)
 
 int dpm_job_remove(dpm_job *job, const int *ranks, int count)
 {
-    char call[DPM_CALL_BYTES + 16] = "remove([";
+    char call[DPM_MESSAGE_BYTES + 16] = "remove([";
     size_t length = strlen(call);
-    for (int i = 0; i < count && length < DPM_CALL_BYTES; i++)
+    for (int i = 0; i < count && length < DPM_MESSAGE_BYTES; i++)
         length += (size_t)snprintf(call + length, 14, "%s%d", i ? ", " : "", ranks[i]);
     memcpy(call + length, "])", 3);
     size_t bytes = count > 0 ? (size_t)count * sizeof *ranks : 0;

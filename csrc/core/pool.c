@@ -68,9 +68,16 @@ static int start_world(dpm_job *job)
 
 int dpm_finish_world(dpm_job *job)
 {
+    if (job->comm_status != DPM_OK) /* dpm_job_comm met it, and could not return it */
+        return dpm_fail(job->comm_status, "the new world's communicator could not be made");
     if (job->comm_request == MPI_REQUEST_NULL)
         return DPM_OK;
-    DPM_TRY(DPM_MPI(MPI_Wait(&job->comm_request, MPI_STATUS_IGNORE)));
+    job->comm_status = DPM_MPI(MPI_Wait(&job->comm_request, MPI_STATUS_IGNORE));
+    if (job->comm_status != DPM_OK) {
+        job->comm = MPI_COMM_NULL;
+        job->comm_request = MPI_REQUEST_NULL;
+        return job->comm_status;
+    }
     MPI_Errhandler handler;
     MPI_Comm_get_errhandler(MPI_COMM_WORLD, &handler);
     MPI_Comm_set_errhandler(job->comm, handler);

@@ -144,9 +144,11 @@ static void clear(dpm_job *job)
     job->asker = -1;
     job->proposal_balance = 0;
     job->more_orders = job->has_news = job->news_sent = false;
-    dpm_requests *lists[] = {&job->halo_receives, &job->halo_sends, &job->watch.sends};
+    dpm_requests *lists[] = {&job->halos.receives, &job->halos.sends, &job->watch.sends};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
         lists[i]->count = lists[i]->finished = 0;
+    job->watch.sent = NULL; /* MPI may still read the buffers of the forgotten sends */
+    job->comm_status = DPM_OK;
     dpm_free_texts(&job->backlog);
     dpm_clear_failure(job);
     job->self.rank = -1;

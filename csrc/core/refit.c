@@ -111,8 +111,8 @@ int dpm_aim_at_hosts(dpm_job *job, dpm_growth growth, const char *hosts, bool wa
 
 int dpm_refit_hosts(dpm_job *job, dpm_growth growth, const char *hosts)
 {
-    char call[DPM_CALL_BYTES];
-    snprintf(call, sizeof call, "%s(%.72s)", growth.refit == DPM_FIT_HOSTS ? "resize" : "drain",
+    char call[DPM_MESSAGE_BYTES];
+    snprintf(call, sizeof call, "%s(%s)", growth.refit == DPM_FIT_HOSTS ? "resize" : "drain",
              hosts);
     DPM_TRY(dpm_agree(job, call, dpm_hash(hosts, strlen(hosts), 1), DPM_OK, 0));
     if (growth.refit == DPM_DRAIN_HOSTS && !job->plan.growth.requested)

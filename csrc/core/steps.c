@@ -1,6 +1,7 @@
 /* Agreeing on a step without a barrier per step. The members post a vote at step s
  * and wait for it at step s + K, when it has long been complete; only there do
- * they act on it. The vote also carries the next K. Other steps cost a countdown. */
+ * they act on it. The vote also carries the next K. Other steps are only counted.
+ * A step at which one vote ends and the next is posted is a turn. */
 #include "job.h"
 #include "wait.h"
 
@@ -10,12 +11,13 @@
 #include <string.h>
 
 static const double vote_seconds = 0.02;
-enum { LONGEST_INTERVAL = 1024 }; /* bounds the delay if the steps slow down */
+enum { LONGEST_INTERVAL = 1024 }; /* bounds how far a member gets ahead */
 
-static void restart_votes(dpm_votes *votes)
+static void restart_votes(dpm_job *job)
 {
-    votes->interval = votes->countdown = 1;
-    votes->posted_at = dpm_seconds();
+    job->votes.interval = 1;
+    job->votes.posted_at = dpm_seconds();
+    dpm_schedule_turn(job, 1, false);
 }
 
 void dpm_begin_generation(dpm_job *job)
@@ -29,7 +31,12 @@ void dpm_begin_generation(dpm_job *job)
     job->votes.used = job->votes.settled = job->votes.resuming = false;
     /* The change may have admitted the awaited processes, and then no news will come. */
     job->votes.news = job->plan.growth.size ? DPM_VOTE_NEWS : 0;
-    restart_votes(&job->votes);
+    job->votes.is_attended = false;
+    job->call = (dpm_call){0};
+    job->halos.are_used = false;
+    memset(job->halos.agreed, 0, sizeof job->halos.agreed);
+    restart_votes(job);
+    dpm_reset_pace(job);
     dpm_drop_outside_requests(job);
     dpm_watch_start(job);
 }
@@ -68,7 +75,7 @@ int dpm_open_loop(dpm_job *job, const char *call, int64_t step, bool resuming, d
     job->step = step - 1;
     pthread_mutex_unlock(&job->watch.lock);
     job->votes.resuming = resuming;
-    restart_votes(&job->votes);
+    restart_votes(job);
     return DPM_OK;
 }
 
@@ -85,7 +92,7 @@ static int own_flags(dpm_job *job, int *flags)
     return DPM_OK;
 }
 
-static int turn_votes(dpm_job *job)
+static int turn_votes(dpm_job *job, bool is_recalled)
 {
     dpm_votes *votes = &job->votes;
     double now = dpm_seconds();
@@ -96,35 +103,48 @@ static int turn_votes(dpm_job *job)
     votes->agreed = votes->news / DPM_VOTE_FLAG;
     atomic_fetch_and(&votes->raised, ~(votes->news - flags));
     votes->news = 0;
-    votes->countdown = votes->interval;
+    if (is_recalled) /* the pace that the last vote measured is past */
+        votes->interval = proposed = 1;
     votes->posted_at = now;
+    int unattended = dpm_attend_steps(job) ? 0 : DPM_VOTE_UNATTENDED;
+    dpm_schedule_turn(job, votes->interval,
+                      votes->is_attended && (votes->interval > 1 || proposed > 1));
     if (flags)
         DPM_TRY(dpm_update_plan(job, flags));
     if (dpm_change_is_due(job))
         return DPM_OK;
     DPM_TRY(own_flags(job, &flags));
-    return dpm_post_step_vote(job, flags, proposed);
+    return dpm_post_step_vote(job, flags | unattended, proposed);
 }
 
-int dpm_job_step(dpm_job *job, int *due)
+int dpm_finish_step(dpm_job *job, int *due, bool *has_turned)
 {
-    *due = 0;
+    dpm_turn turn = DPM_TURN;
     DPM_TRY(dpm_require_member(job, "step"));
     job->votes.agreed = 0;
     if (job->votes.resuming) {
         job->votes.resuming = false; /* at least one step between two changes */
     } else {
-        if (--job->votes.countdown <= 0)
-            DPM_TRY(turn_votes(job));
+        DPM_TRY(dpm_pass_gate(job, &turn));
+        if (turn != DPM_NO_TURN)
+            DPM_TRY(turn_votes(job, turn == DPM_RECALLED_TURN));
         *due = dpm_change_is_due(job);
         if (!*due)
             job->plan.size = 0;
         if (!*due && !job->plan.growth.size)
             job->plan.joiner_count = 0;
     }
+    *has_turned = turn != DPM_NO_TURN;
     if (!*due)
         atomic_store_explicit(&job->step, dpm_position_of(job).step + 1, memory_order_relaxed);
     return DPM_OK;
+}
+
+int dpm_job_step(dpm_job *job, int *due)
+{
+    bool has_turned;
+    *due = 0;
+    return job && dpm_count_step(job) ? DPM_OK : dpm_finish_step(job, due, &has_turned);
 }
 
 int dpm_job_change(dpm_job *job)

@@ -109,12 +109,14 @@ static int finish(dpm_job *job)
                                    .guard = job});
 }
 
-static void describe(const dpm_ballot *ballot, bool with_step, char *text, size_t size)
+static void describe(const dpm_ballot *ballot, const dpm_ballot *other, char *text, size_t size)
 {
-    int length = snprintf(text, size, "rank %d is at %s", ballot->rank, ballot->call);
-    if (with_step && ballot->position.step >= 0)
-        snprintf(text + length, size - (size_t)length, ", having begun step %" PRId64,
-                 ballot->position.step);
+    char step[48] = "", loop[32] = "";
+    if (ballot->occasion != other->occasion && ballot->position.step >= 0)
+        snprintf(step, sizeof step, ", having begun step %" PRId64, ballot->position.step);
+    if (ballot->position.loop != other->position.loop)
+        snprintf(loop, sizeof loop, ", in loop %d", ballot->position.loop);
+    snprintf(text, size, "rank %d is at %s%s%s", ballot->rank, ballot->call, step, loop);
 }
 
 /* DPM_ERR_USAGE if the members are out of step, DPM_ERR_ARGUMENT if only their
@@ -123,18 +125,53 @@ static int check_ballots(const dpm_vote *vote)
 {
     if (compare(&vote->lowest, &vote->highest) == 0)
         return DPM_OK;
-    bool in_step = vote->lowest.occasion == vote->highest.occasion;
     bool swapped = vote->lowest.rank > vote->highest.rank;
+    const dpm_ballot *a = swapped ? &vote->highest : &vote->lowest;
+    const dpm_ballot *b = swapped ? &vote->lowest : &vote->highest;
     char first[192], second[192];
-    describe(swapped ? &vote->highest : &vote->lowest, !in_step, first, sizeof first);
-    describe(swapped ? &vote->lowest : &vote->highest, !in_step, second, sizeof second);
-    if (in_step)
-        return dpm_fail(DPM_ERR_ARGUMENT, "members passed different arguments: %s, but %s", first,
-                        second);
-    return dpm_fail(DPM_ERR_USAGE,
-                    "members are out of step: %s, but %s. All must make the same collective "
-                    "calls, and leave a loop at the same step",
-                    first, second);
+    describe(a, b, first, sizeof first);
+    describe(b, a, second, sizeof second);
+    if (a->occasion != b->occasion)
+        return dpm_fail(DPM_ERR_USAGE,
+                        "members are out of step: %s, but %s. All must make the same collective "
+                        "calls, and leave a loop at the same step",
+                        first, second);
+    if (strcmp(a->call, b->call) == 0)
+        return dpm_fail(DPM_ERR_ARGUMENT,
+                        "members passed different arguments: ranks %d and %d are both at %s, with "
+                        "data that differ",
+                        a->rank, b->rank, a->call);
+    return dpm_fail(DPM_ERR_ARGUMENT, "members passed different arguments: %s, but %s", first,
+                    second);
+}
+
+/* Fit a call into a ballot: its start, and if that does not reach it, the byte at `focus`. */
+static void quote(dpm_ballot *ballot, const char *call, size_t focus)
+{
+    enum { START = 24, BEFORE = 24 };
+    char *text = ballot->call;
+    int length = focus < DPM_CALL_BYTES - BEFORE ? snprintf(text, DPM_CALL_BYTES, "%s", call)
+                                                 : snprintf(text, DPM_CALL_BYTES, "%.*s...%s",
+                                                            START, call, call + focus - BEFORE);
+    if (length >= DPM_CALL_BYTES)
+        memcpy(text + DPM_CALL_BYTES - sizeof "...", "...", sizeof "...");
+}
+
+/* Quote the two calls where they differ. Collective over members that are in one call. */
+static int quote_difference(dpm_job *job, const char *call)
+{
+    dpm_ballot *ballots[2] = {&job->votes.result.lowest, &job->votes.result.highest};
+    char calls[2][DPM_MESSAGE_BYTES] = {""};
+    for (int i = 0; i < 2; i++) {
+        snprintf(calls[i], sizeof calls[i], "%s", call);
+        DPM_TRY(dpm_broadcast(calls[i], sizeof calls[i], ballots[i]->rank, job->inner));
+    }
+    size_t same = 0;
+    while (calls[0][same] && calls[0][same] == calls[1][same])
+        same++;
+    for (int i = 0; i < 2; i++)
+        quote(ballots[i], calls[i], calls[0][same] == calls[1][same] ? 0 : same);
+    return DPM_OK;
 }
 
 /* Stop the world if the finished vote shows that it cannot go on. */
@@ -161,7 +198,8 @@ int dpm_finish_step_vote(dpm_job *job)
         return DPM_OK;
     DPM_TRY(finish(job));
     DPM_TRY(check_in_step(job));
-    votes->news |= votes->result.flags & ~DPM_VOTE_STAYING;
+    votes->news |= votes->result.flags & ~(DPM_VOTE_STAYING | DPM_VOTE_UNATTENDED);
+    votes->is_attended = !(votes->result.flags & DPM_VOTE_UNATTENDED);
     votes->interval = votes->result.interval;
     return DPM_OK;
 }
@@ -169,6 +207,7 @@ int dpm_finish_step_vote(dpm_job *job)
 int dpm_agree(dpm_job *job, const char *call, uint64_t details, int problem, double longest)
 {
     DPM_TRY(dpm_require_member(job, call));
+    job->call = (dpm_call){.number = job->call.number + 1};
     DPM_TRY(dpm_finish_step_vote(job));
     dpm_vote *vote = prepare(job, call, details, DPM_VOTE_STAYING);
     vote->longest = longest;
@@ -179,6 +218,8 @@ int dpm_agree(dpm_job *job, const char *call, uint64_t details, int problem, dou
     DPM_TRY(check_in_step(job));
     if (job->votes.result.first_problem != INT_MAX)
         return dpm_share_error_of(job->inner, job->votes.result.first_problem, problem);
+    if (job->votes.result.lowest.details != job->votes.result.highest.details)
+        DPM_TRY(quote_difference(job, call));
     return check_ballots(&job->votes.result);
 }
 
@@ -202,6 +243,7 @@ int dpm_settle(dpm_job *job, const char *why)
     pthread_mutex_lock(&job->watch.lock);
     job->watch.settling = true;
     pthread_mutex_unlock(&job->watch.lock);
+    job->call = (dpm_call){.number = job->call.number + 1};
     int last_step = dpm_finish_step_vote(job);
     if (last_step == DPM_ERR_MPI || last_step == DPM_ERR_LOST)
         return last_step;

@@ -19,6 +19,10 @@
  * and changes nothing. After DPM_ERR_MPI, or DPM_ERR_MEMORY where a comment does
  * not provide for it, the object's state is unknown: end the program.
  *
+ * Size. A job may have 64 processes for each core of its hosts, or as many as its
+ * slots, its launch or DPM_MAX_SIZE allow. A size, reserve or count beyond that is
+ * DPM_ERR_ARGUMENT.
+ *
  * Threads. Use each object from one thread at a time, dpm_job_watch aside.
  */
 #ifndef DPM_H
@@ -129,7 +133,8 @@ int dpm_job_close(dpm_job **job);
 
 /* Local queries. The communicator is for the program's messages alone, but the
  * job frees it, at the next change. Outside the world it is MPI_COMM_NULL and
- * the rank is -1. The generation counts the changes so far. */
+ * the rank is -1. It is also null if MPI could not make it, which dpm_job_commit
+ * then reports. The generation counts the changes so far. */
 dpm_state dpm_job_state(const dpm_job *job);
 MPI_Comm dpm_job_comm(const dpm_job *job);
 int dpm_job_rank(const dpm_job *job);
@@ -211,6 +216,7 @@ int dpm_job_change(dpm_job *job);
 /* While moving. Collective over the old and the new members, in the same order.
  * The caller owns every buffer; a process passes NULL for the side that it is
  * not on. If a new member has no room, all get DPM_ERR_MEMORY and nothing moves.
+ * So it is with DPM_ERR_ARGUMENT if `size`, `layout` or `row_bytes` differ.
  *
  * dpm_job_broadcast  copies `size` bytes from the old rank 0 to all.
  * dpm_job_move       fills each new padded block, ghost rows included.
@@ -227,8 +233,10 @@ int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved);
 
 /* Fill the ghost rows of a padded block from its neighbours; those at the ends
  * of an array that is not periodic stay as they are. Collective over the world.
- * `key` tells the program's arrays apart. After DPM_ERR_MEMBER or DPM_ERR_USAGE,
- * keep the block until the job is closed. */
+ * `key` tells the program's arrays apart. The first update of a key and layout
+ * after a change waits for all members, and gives all DPM_ERR_ARGUMENT if their
+ * layouts differ. Later differences, also in the order of keys, stop the job with
+ * DPM_ERR_USAGE. After that or DPM_ERR_MEMBER, keep the block until it is closed. */
 int dpm_job_update_halo(dpm_job *job, const dpm_layout *layout, void *block, unsigned key);
 
 /* Collect the padded blocks in `whole`, which only `root` supplies and which has

@@ -20,6 +20,13 @@ static PyObject *change(job_object *self, PyObject *Py_UNUSED(unused))
     RETURN_BLOCKING(dpm_job_change(self->job));
 }
 
+/* The size goes first, so the processes cannot differ on it and need no check. */
+static int broadcast_from_root(dpm_job *job, void *data, size_t size)
+{
+    DPM_TRY(dpm_require_state(job, DPM_MOVING, "broadcast"));
+    return dpm_broadcast(data, size, 0, job->transit.comm);
+}
+
 static PyObject *broadcast(job_object *self, PyObject *args)
 {
     char *data;
@@ -28,12 +35,12 @@ static PyObject *broadcast(job_object *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "y#", &data, &size))
         return NULL;
     Py_ssize_t own_size = size;
-    BLOCKING(status, dpm_job_broadcast(self->job, &size, sizeof size));
+    BLOCKING(status, broadcast_from_root(self->job, &size, sizeof size));
     PyObject *bytes = status == DPM_OK ? PyBytes_FromStringAndSize(own_size ? data : NULL, size)
                                        : raise_status(status);
     if (!bytes)
         return NULL;
-    WITHOUT_GIL(status, dpm_job_broadcast(self->job, PyBytes_AS_STRING(bytes), (size_t)size));
+    WITHOUT_GIL(status, broadcast_from_root(self->job, PyBytes_AS_STRING(bytes), (size_t)size));
     if (status == DPM_OK)
         return bytes;
     Py_DECREF(bytes);

@@ -5,15 +5,14 @@
 
 static PyObject *step(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    int due, status;
+    int due = 0, status;
+    bool has_turned = false;
     if (!is_usable(self))
         return NULL;
-    bool votes = dpm_step_votes(self->job);
-    if (votes)
-        BLOCKING(status, dpm_job_step(self->job, &due));
-    else
-        status = dpm_job_step(self->job, &due);
-    return status == DPM_OK ? PyLong_FromLong(votes | due << 1 | self->job->votes.agreed << 2)
+    if (dpm_count_step(self->job))
+        return PyLong_FromLong(0);
+    BLOCKING(status, dpm_finish_step(self->job, &due, &has_turned));
+    return status == DPM_OK ? PyLong_FromLong(has_turned | due << 1 | self->job->votes.agreed << 2)
                             : raise_status(status);
 }
 

@@ -11,12 +11,14 @@ PyObject *create_job(PyObject *module, PyObject *args)
 {
     MPI_Comm comm;
     int size, leavers, keep_root, status;
-    if (!PyArg_ParseTuple(args, "O&iip", to_comm, &comm, &size, &leavers, &keep_root))
+    long long wanted = 0;
+    if (!PyArg_ParseTuple(args, "O&iip|L", to_comm, &comm, &size, &leavers, &keep_root, &wanted))
         return NULL;
     job_object *self = allocate(module);
     if (!self)
         return NULL;
-    WITHOUT_GIL(status, dpm_job_create(comm, size, (dpm_leavers)leavers, keep_root, &self->job));
+    WITHOUT_GIL(status, dpm_job_create_for(comm, size, (dpm_leavers)leavers, keep_root, wanted,
+                                           &self->job));
     return keep_or_raise((PyObject *)self, status);
 }
 
