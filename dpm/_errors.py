@@ -50,6 +50,10 @@ class UsageError(Error):
     __module__ = "dpm"
 
 
+class UnequalLoops(UsageError, ValueError):
+    """Members gave ``world.steps`` different arguments, which breaks a rule and is a bad value."""
+
+
 class Unwinding(BaseException):
     """Leaves the user's function, for a resize or because another member failed."""
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from . import _checks, _swaps
 from ._entry import Entry, issue_warnings
-from ._errors import SpawnError, UsageError
+from ._errors import SpawnError, UnequalLoops, UsageError
 from ._history import Change, Spell
 from ._store import Loop
 
@@ -17,6 +17,7 @@ _CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 LEAVING = 16  # given to observers with them, if a change comes before the step
 _ENDLESS = 2**63 - 1
+_DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/votes.c
 
 
 class Observer(Protocol):
@@ -99,8 +100,13 @@ class Loops:
         if not resuming:
             self.require_resumed()
         call = f"steps({length}, name={name!r})"
-        # The vote gives all the time at which the last member got here.
-        now = job.open_loop(call, loop.next_step, resuming, job.now())
+        try:
+            # The vote gives all the time at which the last member got here.
+            now = job.open_loop(call, loop.next_step, resuming, job.now())
+        except ValueError as error:
+            if not str(error).startswith(_DIFFERENT_ARGUMENTS):
+                raise  # another member's argument is bad by itself
+            raise UnequalLoops(str(error)) from None
         if resuming:
             step, old_size, new_size, _, bytes_moved, since = store.history[-1]
             store.history[-1] = step, old_size, new_size, now - since, bytes_moved, since

@@ -200,7 +200,7 @@ class Participant:
         return _swaps.call_function(self._program.fn, world, *self._args)
 
     def _announce(self, error: BaseException, is_first: bool) -> None:
-        # One traceback is enough where one member's failure leads to the next.
+        """``is_first`` is false if another member is known to have failed with the same words."""
         if is_first and not _concerns_all(error):
             job = self._job
             text = f"dpm: rank {job.rank} of {job.size} failed:\n{users_traceback(error)}"
@@ -214,13 +214,15 @@ class Participant:
         if self._guard and self._guard.is_loss(error):
             raise MemberLost("a process of the job has died")
         stopped_by = job.watch()
+        if isinstance(error, UsageError) and stopped_by:
+            self._watchdog.handled.show(error.__context__, job.rank)
         if isinstance(error, UsageError) and stopped_by == str(error):
             return  # this member only saw that the members are out of step
-        summary = "".join(traceback.format_exception_only(error)).strip()
+        summary = printable("".join(traceback.format_exception_only(error)).strip())
         self._raised = error
         self._watchdog.own_failure = f"rank {job.rank} failed: {summary}"
-        self._announce(error, is_first=not (stopped_by or "").startswith("rank "))
-        job.fail(printable(summary))
+        self._announce(error, is_first=f" failed: {summary[:100]}" not in (stopped_by or ""))
+        job.fail(summary)
 
     def _attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Ending:
         """Run the user's code, and wait until every member has left it."""
@@ -233,8 +235,8 @@ class Participant:
                 raise UsageError(SWALLOWED)
             if not entry.is_setting_up:
                 loops.require_resumed()
-        except Abandoned:
-            pass
+        except Abandoned as error:
+            watchdog.handled.show(error, self._job.rank)
         except Unwinding:
             resizing = True
         except BaseException as error:

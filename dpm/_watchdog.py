@@ -16,6 +16,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from . import _core, _loading, _mpi, _settings
+from ._handled import Handled
 from ._signals import Signals
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ class Watchdog:
         self.before_abort: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._watch, name="dpm watchdog", daemon=True)
         self._behind: tuple[object, float] | None = None  # a place, and the deadline there
+        self._handling: tuple[object, float] | None = None  # likewise, with an exception
+        self.handled = Handled()
         self.loops: Loops | None = None  # set from an entry's start until all have left it
         self.rank = -1
         self.own_failure: str | None = None  # what has not been printed yet
@@ -73,8 +76,12 @@ class Watchdog:
         self.rank = job.rank
         job.name_in_crashes(not is_protected)
         if _IS_SINGLETON:  # Open MPI 4 leaves such an owner waiting when a spawned process dies
-            everyone = job.processes()
-            self._spawned = [(rank, pid) for id_, _, rank, _, pid in everyone if id_ and rank >= 0]
+            here = os.uname().nodename  # a pid means nothing on another host
+            self._spawned = [
+                (rank, pid)
+                for id_, _, rank, host, pid in job.processes()
+                if id_ and rank >= 0 and host == here
+            ]
 
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]
@@ -87,6 +94,7 @@ class Watchdog:
             loops, reason = self.loops, self.own_failure
             if loops is not None:
                 self._notice_deaths(loops)
+            self._notice_handled_error()
             if loops is not None and self._can_listen:
                 self._notice_lone_break(loops)
                 reason = reason or self._job.watch()
@@ -113,6 +121,22 @@ class Watchdog:
         for rank, pid in self._spawned:
             if not os.path.exists(f"/proc/{pid}") and self.loops is loops:
                 self._end_job(f"rank {rank} (pid {pid}) has died")
+
+    def _handled_error(self) -> BaseException | None:
+        is_in_function = self.loops is not None and not self.has_arrived and not self.own_failure
+        return self.handled.in_thread(self._main) if is_in_function else None
+
+    def _notice_handled_error(self) -> None:
+        """The others know nothing of an exception that is held up, so nothing may end the wait."""
+        if (error := self._handled_error()) is None:
+            self._handling = None
+            return
+        frame = self._main_frame()
+        place = id(error), frame.f_code, frame.f_lasti
+        if self._handling is None or self._handling[0] != place:
+            self._handling = place, time.monotonic() + self._grace_seconds
+        elif time.monotonic() > self._handling[1]:
+            self.handled.show(error, self.rank)
 
     def _notice_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?
@@ -144,6 +168,7 @@ class Watchdog:
 
     def _report_termination(self) -> None:
         """The job is being ended, most likely because another member has died."""
+        self.handled.show(self._handled_error(), self.rank)
         if not self._has_reported and self.rank < _REPORTING_RANKS:
             self._has_reported = True
             with contextlib.suppress(OSError):
@@ -153,6 +178,7 @@ class Watchdog:
         who = "a parked process" if self.rank < 0 else f"rank {self.rank}"
         try:
             self._has_reported = True
+            self.handled.show(self._handled_error(), self.rank)
             sys.stderr.write(f"dpm: {who} ends the job, because {reason}\n{self._whereabouts()}")
             sys.stderr.flush()
             sys.stdout.flush()

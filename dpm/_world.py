@@ -150,9 +150,14 @@ class World:
     def remove(self, ranks: Iterable[int] | int, wait: bool = True) -> None:
         """Remove those ranks when this step ends. Collective."""
 
+        def check(value: Any) -> int:
+            """Each in turn, so that a huge range is refused before it fills memory."""
+            if not 0 <= (rank := _checks.integer(value, "a rank")) < self.size:
+                raise ValueError(f"there is no rank {rank}: the ranks are 0 to {self.size - 1}")
+            return rank
+
         def parse() -> list[int]:
-            listed = ranks if isinstance(ranks, Iterable) else [ranks]
-            return sorted({_checks.integer(rank, "a rank") for rank in listed})
+            return sorted(set(map(check, ranks if isinstance(ranks, Iterable) else [ranks])))
 
         job = self._check_steerable()
         unique = _checks.checked(job, "remove", parse)
