@@ -1,9 +1,10 @@
 """Who exits, when, and with which status."""
 
 import pytest
-from support import needs_early_exit, only_on_mpich
+from support import IS_MPICH, needs_early_exit, only_on_mpich
 
 GRACE = {"DPM_GRACE": "1"}
+ABORTED = None if IS_MPICH else 1  # Hydra may report the signal by which it killed another rank
 
 
 @needs_early_exit
@@ -122,7 +123,7 @@ def test_a_failure_ends_a_job_that_waits_in_its_own_collective(
 
         dpm.run(fn, size=3)
     """
-    text = launcher.python(script, n=n, status=None, env=GRACE).stderr
+    text = launcher.python(script, n=n, status=ABORTED, env=GRACE).stderr
     assert text.count("Traceback (most recent call last)") == 1
     assert f"rank {failing} of 3 failed" in text and words in text
     assert "rank 0 was waiting here" in text and "world.comm.Barrier()" in text
@@ -164,8 +165,64 @@ def test_a_lone_break_ends_a_job_that_waits_in_its_own_collective(launcher, then
 
         dpm.run(fn)
     """
-    text = launcher.python(script, status=None, env=GRACE).stderr
+    text = launcher.python(script, status=ABORTED, env=GRACE).stderr
     assert "members are out of step" in text and "world.comm.Barrier()" in text
+
+
+def test_a_spawned_member_that_exits_at_once_ends_the_job(launcher):
+    script = """
+        import os, dpm
+
+        def fn(world):
+            for step in world.steps(5):
+                if step == 3 and world.rank == 2:
+                    os._exit(0)
+                world.comm.Barrier()
+
+        dpm.run(fn, size=3)
+    """
+    launcher.python(script, status=ABORTED)
+
+
+def test_an_exception_is_shown_although_its_finally_waits_in_a_collective(launcher):
+    script = """
+        import dpm
+
+        def fn(world):
+            try:
+                for step in world.steps(20):
+                    world.comm.Barrier()
+                    if step == 5 and world.rank == 1:
+                        raise ValueError("the real" + " fault")
+            finally:
+                world.comm.recv()
+
+        dpm.run(fn)
+    """
+    text = launcher.python(script, status=ABORTED, env={"DPM_GRACE": "0.3"}).stderr
+    assert text.count("ValueError: the real fault") == 1 and "line 9, in fn" in text
+
+
+def test_an_exception_is_shown_even_if_nothing_ends_the_wait(launcher):
+    """Rank 0 lets rank 1 go only once the exception has been shown."""
+    script = """
+        import pathlib, sys, dpm
+        from mpi4py import MPI
+        from support import wait_for
+
+        def fn(world):
+            if world.rank == 0:
+                wait_for(lambda: "the real fault" in pathlib.Path("said-1").read_text(), 10)
+                return world.comm.Barrier()
+            try:
+                raise ValueError("the real" + " fault")
+            except ValueError:
+                world.comm.Barrier()
+
+        sys.stderr = open(f"said-{MPI.COMM_WORLD.rank}", "w")
+        dpm.run(fn)
+    """
+    launcher.python(script, env={"DPM_GRACE": "0.3"})
 
 
 def test_a_slow_member_is_not_taken_for_a_stuck_one(launcher):

@@ -99,6 +99,7 @@ def test_bad_calls_leave_the_job_intact(launcher):
                 (lambda: job.spawn("./plain.txt"), dpm.SpawnError, "not an executable file"),
                 (lambda: job.spawn([]), ValueError, "empty"),
                 (lambda: job.spawn("true", 0), ValueError, "at least 1"),
+                (lambda: job.spawn("true", 10**6), ValueError, "1000002 processes are above"),
                 (lambda: job.spawn("true", 2, ["a"]), ValueError, "1 names were given for 2"),
                 (lambda: job.spawn("true", 1, "a"), TypeError, "list of strings"),
                 (lambda: job.spawn("true", 1, ["a" * 64]), ValueError, "1 to 63 bytes"),

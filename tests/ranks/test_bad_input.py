@@ -8,6 +8,7 @@ import warnings
 import dpm
 import numpy as np
 import pytest
+from dpm import _launch
 from mpi4py import MPI
 
 WORLD = MPI.COMM_WORLD
@@ -80,12 +81,17 @@ CALLS = [
     (lambda w: w.shrink(2), ValueError, "at least 1 member, not 0"),
     (lambda w: w.remove([2]), ValueError, "there is no rank 2"),
     (lambda w: w.remove([0, -1]), ValueError, "there is no rank -1"),
+    (lambda w: w.remove(range(10**9)), ValueError, "there is no rank 2"),
     (lambda w: w.remove([0, 1]), ValueError, "cannot remove every member"),
     (lambda w: w.remove([w.rank]), ValueError, "different arguments"),
     (lambda w: w.request_resize(0), ValueError, "at least 1 member"),
     (lambda w: w.request_remove(7), ValueError, "there is no rank 7"),
     (lambda w: w.array("u", 4 + w.rank), ValueError, r"array\('u', \(4,\).* array\('u', \(5,\)"),
     (lambda w: w.array("uv"[w.rank], 4), ValueError, "different arguments"),
+    (lambda w: w.array("u" * 200, 4 + w.rank), ValueError, r"uu', \(4,\).* but .*uu', \(5,\)"),
+    (lambda w: w.grow(1, "h" * 200 + "ab"[w.rank]), ValueError, r"hha\S*, but .*hhb"),
+    (lambda w: w.drain("h" * 200 + "ab"[w.rank]), ValueError, r"hha\S*, but .*hhb"),
+    (lambda w: w.array("u" * 9000, 4 + w.rank), ValueError, "0 and 1 are both at array.* differ"),
     (lambda w: w.array("u", -1), ValueError, "at least 0"),
     (lambda w: w.array("u", ()), ValueError, "needs an axis"),
     (lambda w: w.array("u", 4, axis=1), ValueError, "axis of array 'u' must be at most 0"),
@@ -124,6 +130,51 @@ def test_each_bad_call_raises_alike_on_all_members_and_the_job_goes_on():
         return world.generation, world.comm.allreduce(kept.local.sum())
 
     assert dpm.run(fn, size=2, result="all") == (0, 8)
+
+
+TOO_MANY = 10**6
+
+
+@pytest.mark.parametrize(
+    "options", [{"size": TOO_MANY}, {"reserve": TOO_MANY}, {"schedule": {10**9: TOO_MANY}}]
+)
+def test_too_many_processes_are_refused_before_the_function_starts(options):
+    with pytest.raises(ValueError, match=r"above the limit of \d+ .* DPM_MAX_SIZE=1000\d\d\d "):
+        dpm.run(lambda world: 1 / 0, **options)
+
+
+def test_too_many_processes_are_refused_and_the_job_goes_on():
+    def fn(world):
+        for call in (world.resize, world.grow, lambda n: world.resize(n, wait=False)):
+            with pytest.raises(ValueError, match="above the limit"):
+                call(TOO_MANY)
+        world.request_resize(TOO_MANY)
+        with pytest.warns(RuntimeWarning, match="was refused: 1000000 processes are above"):
+            list(world.steps(5))
+        return world.size
+
+    assert dpm.run(fn, result="all") == N
+
+
+def test_the_limit_is_64_processes_for_each_core_or_what_the_environment_allows(monkeypatch):
+    def admits(size):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the entry never fires, so nothing is started
+                dpm.run(nothing, schedule={1: size})
+        except ValueError as error:
+            assert "DPM_MAX_SIZE" in str(error)
+            return False
+        return True
+
+    limit = 64 * WORLD.allreduce(_launch.count_cores(), MPI.MAX)
+    assert admits(limit) and not admits(limit + 1)
+    monkeypatch.setenv("DPM_MAX_SIZE", "1")
+    assert admits(limit)
+    monkeypatch.setenv("DPM_MAX_SIZE", str(TOO_MANY))
+    assert admits(TOO_MANY) and not admits(TOO_MANY + 1)
+    monkeypatch.setenv("DPM_MAX_SIZE", "many")
+    assert not admits(1)
 
 
 def test_an_uncaught_refusal_reaches_every_caller_as_it_is():

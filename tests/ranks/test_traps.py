@@ -4,6 +4,8 @@ import contextlib
 import functools
 import sys
 import threading
+import time
+import traceback
 import types
 import warnings
 
@@ -71,8 +73,79 @@ def test_members_break_together(breaker, others_wait_in):
 
 
 def test_members_agree_on_the_number_of_steps():
-    with pytest.raises(ValueError, match=r"rank 0 is at steps\(5, .* rank 1 is at steps\(6, "):
+    words = r"rank 0 is at steps\(5, .* rank 1 is at steps\(6, "
+    with pytest.raises(dpm.UsageError, match=words) as raised:
         dpm.run(lambda world: list(world.steps(5 + world.rank)), size=2)
+    assert isinstance(raised.value, ValueError)
+
+
+@pytest.mark.parametrize("mistake", ["order", "order after a resize", "skip", "gather"])
+def test_members_update_halos_in_the_same_order(mistake):
+    def fn(world):
+        u, v = world.array("u", 8, halo=1), world.array("v", (8, 1 << 14), halo=1)
+        for step in world.steps(5):
+            calls = [u.update_halo, v.update_halo, u.gather]
+            if step >= 2 and world.rank == 1:
+                calls = {"skip": [], "gather": calls[::-1]}.get(mistake, calls[1::-1])
+            for call in calls[: 3 if mistake == "gather" else 2]:
+                call()
+
+    size = max(N, 2)
+    options = {"size": 1, "schedule": {2: size}} if "resize" in mistake else {"size": size}
+    with pytest.raises(dpm.UsageError, match=r"out of step: .*the halo update of array [01]"):
+        dpm.run(fn, **options)
+
+
+def test_a_long_wait_for_a_halo_is_no_mistake():
+    def fn(world):
+        u, v = world.array("u", 8, halo=1, periodic=True), world.array("v", 1, halo=1)
+        for step in world.steps(2):
+            v.update_halo()
+            time.sleep(0.15 * (world.rank == step))
+            u.local = step + 1
+            u.update_halo()
+        return u.padded.min()
+
+    assert dpm.run(fn, size=max(N, 2), result="all") == 2
+
+
+def test_a_difference_that_a_call_does_not_show_is_not_given_as_two_equal_calls():
+    def fn(world):
+        world.state(x=world.rank)
+        list(world.steps(3))
+
+    with pytest.raises(dpm.UsageError, match="disagree on the field 'x'") as raised:
+        dpm.run(fn, size=2, schedule={1: 1})
+    assert "resize(), but" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize("other_is", ["stepping", "failing"])
+def test_an_exception_is_shown_although_its_finally_is_cut_short(other_is, capfd):
+    def fn(world):
+        tally = world.tally("t")
+        if world.rank == 1:
+            assert other_is == "stepping"
+            list(world.steps(3))
+        try:
+            raise KeyError("the real" + " fault")
+        finally:
+            tally.total()
+
+    with pytest.raises(dpm.UsageError if other_is == "stepping" else dpm.MemberError):
+        dpm.run(fn, size=2)
+    assert capfd.readouterr().err.count("KeyError: 'the real fault'") == (comm.rank == 0)
+
+
+def test_a_second_and_different_failure_is_shown_too(capfd):
+    def fn(world):
+        assert world.rank == 0
+        with contextlib.suppress(BaseException):
+            list(world.steps())  # until the first failure is known
+        raise KeyError("the second" + " fault")
+
+    with pytest.raises(dpm.MemberError):
+        dpm.run(fn, size=2)
+    assert capfd.readouterr().err.count("KeyError: 'the second fault'") == (comm.rank == 0)
 
 
 def test_the_function_is_never_left_after_a_loops_last_step():
