@@ -15,7 +15,7 @@ class Handled:
 
     def own(self, error: BaseException | None) -> BaseException | None:
         """The program's own exception among ``error`` and its contexts, unless it was shown."""
-        while isinstance(error, (Unwinding, GeneratorExit)):
+        while isinstance(error, (Unwinding, GeneratorExit, KeyboardInterrupt)):
             error = error.__context__
         return None if error is self._outer or error is self._shown else error
 

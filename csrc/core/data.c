@@ -111,7 +111,7 @@ int dpm_job_move_rows(dpm_job *job, const void *rows, size_t count, size_t row_b
     MPI_Comm_rank(transit->comm, &rank);
     dpm_layout layout = {.outer = 1, .row_bytes = row_bytes};
     dpm_part source = {(char *)rows, held[rank]}, target = {NULL, wanted[rank]};
-    if (status == DPM_OK && job->self.rank >= 0)
+    if (status == DPM_OK && allocate && job->self.rank >= 0)
         target.data = allocate(context, (size_t)(target.stored.stop - target.stored.start));
     if (status == DPM_OK)
         status = dpm_share_error(transit->comm, require_room(&layout, target, job->self.rank));

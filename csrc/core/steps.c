@@ -144,7 +144,9 @@ int dpm_job_step(dpm_job *job, int *due)
 {
     bool has_turned;
     *due = 0;
-    return job && dpm_count_step(job) ? DPM_OK : dpm_finish_step(job, due, &has_turned);
+    if (!job)
+        return dpm_require_state(job, DPM_ACTIVE, "step");
+    return dpm_count_step(job) ? DPM_OK : dpm_finish_step(job, due, &has_turned);
 }
 
 int dpm_job_change(dpm_job *job)
