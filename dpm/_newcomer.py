@@ -6,6 +6,7 @@ and leave the job intact. This module therefore imports no third-party package a
 
 import atexit
 import contextlib
+import ctypes
 import os
 import pickle
 import signal
@@ -13,9 +14,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
-from . import _core, _environment, _mpi, _settings
+from . import _core, _environment, _imports, _mpi, _settings
 from ._errors import printable
 from ._recovery import holder
 
@@ -53,7 +55,7 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     mpi = _mpi.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-    kind, program, main_names = pickle.loads(pickled, buffers=buffers)
+    _, (kind, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
     # So that instances of the script's classes pickle here as they do on the owner.
     vars(sys.modules["__main__"]).update(main_names)
     participant = kind(job, program)
@@ -75,14 +77,22 @@ def _give_up(job: _core.Job, turn: threading.Lock, seconds: float) -> None:
     limit = f"It was not ready within {seconds:g} s; DPM_SPAWN_TIMEOUT sets this limit."
     _answer(job, f"{limit} It was here:\n{''.join(where[-3:])}")
     job.close()
-    _finish()
+    _finish(_core.finalize)
     _mpi.exit_finalised()
 
 
-def _finish() -> None:
+def _finalize_after_python() -> None:
+    """Put MPI_Finalize off until the hooks of Py_AtExit have run, as mpi4py does on the owner."""
+    symbols, is_finalised = ctypes.CDLL(_core.library()[0]), ctypes.c_int()
+    symbols.MPI_Finalized(ctypes.byref(is_finalised))
+    if not is_finalised:
+        ctypes.CDLL(None)["__cxa_atexit"](symbols.MPI_Finalize, None, None)
+
+
+def _finish(finalize: Callable[[], None]) -> None:
     """With fault tolerance, MPI_Finalize would wait for the processes that stay."""
     if not _core.tolerates_faults():
-        _core.finalize()
+        finalize()
         return
     time.sleep(_LEAVING_SECONDS)  # or the others would take this for a death
 
@@ -114,7 +124,8 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning is for the members
     _mpi.check_build()
     _core.initialize()
-    atexit.register(_finish)
+    atexit.register(_finish, _finalize_after_python)
+    _imports.stop_watching()
     if _core.tolerates_faults():
         holder.hold_for_life()
     job = _core.arrive()

@@ -8,6 +8,7 @@ import marshal
 import numbers
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -16,7 +17,35 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _changes
+
 loads = pickle.loads
+CACHED = type(functools.cache(len))
+
+
+def _has_name(obj: Any) -> bool:
+    """Whether another process finds it by importing its module."""
+    home = getattr(obj, "__module__", "__main__")
+    if home == "__main__" or home in cloudpickle.list_registry_pickle_by_value():
+        return False
+    found = sys.modules.get(home)
+    for name in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is obj
+
+
+def _cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
+
+
+def _state_without(obj: Any, name: str) -> dict[str, Any]:
+    return {key: value for key, value in vars(obj).items() if key != name}
+
+
+def reduce_cached(obj: Any) -> Any:
+    """The copy starts with an empty cache."""
+    state = _state_without(obj, "cache_parameters")
+    return _cache, (obj.__wrapped__, obj.cache_parameters()), state
 
 
 class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
@@ -24,6 +53,17 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle may drop the file's name, and tracebacks would lose their source.
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
+        kind = type(obj)
+        if kind is CACHED and not _has_name(obj):
+            return reduce_cached(obj)
+        if kind is functools.cached_property:
+            return kind, (obj.func,), _state_without(obj, "lock")
+        if kind is functools.singledispatchmethod:
+            return kind, (obj.func,), _state_without(obj, "_method_cache")
+        if kind is weakref.WeakKeyDictionary:  # as in the closure of a singledispatch function
+            return kind, (), None, None, iter(list(obj.items()))
+        if _changes.is_dispatcher(obj):
+            obj._clear_cache()  # or every type that it has seen would go along
         return super().reducer_override(obj)
 
 
@@ -34,7 +74,7 @@ def dumps_by_value(value: Any, buffers: list[pickle.PickleBuffer] | None = None)
     return file.getvalue()
 
 
-def _is_importable(name: str) -> bool:
+def is_importable(name: str) -> bool:
     top = getattr(sys.modules.get(name), "__name__", "__main__").partition(".")[0]
     finders = [f for f in sys.meta_path if hasattr(f, "find_spec")]
     return top == "__main__" or any(finder.find_spec(top, None) for finder in finders)
@@ -45,7 +85,7 @@ def by_value_unless_importable(*values: Any) -> Iterator[None]:
     """Cover functions whose module was loaded from a file off ``sys.path``, as pytest can do."""
     names = {getattr(value, "__module__", "__main__") for value in values if callable(value)}
     names -= cloudpickle.list_registry_pickle_by_value()
-    modules = [sys.modules[name] for name in names if not _is_importable(name)]
+    modules = [sys.modules[name] for name in names if not is_importable(name)]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -57,8 +97,8 @@ def by_value_unless_importable(*values: Any) -> Iterator[None]:
 
 class _ByNameIfPossible(ByValue):
     def reducer_override(self, obj: Any) -> Any:
-        is_code = isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__"
-        if is_code and getattr(sys.modules["__main__"], obj.__qualname__, None) is obj:
+        is_code = isinstance(obj, (type, FunctionType, CACHED)) and obj.__module__ == "__main__"
+        if is_code and getattr(sys.modules["__main__"], getattr(obj, "__qualname__", ""), 0) is obj:
             return NotImplemented
         return super().reducer_override(obj)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _core, _launch, _newcomer, _payloads, _scan
+from . import _core, _handover, _launch, _newcomer, _payloads, _scan
 
 if TYPE_CHECKING:
     from ._checkpoint.saver import Settings
@@ -44,13 +44,14 @@ def greeting(
     problem, pickled = None, b""
     try:
         with _payloads.by_value_unless_importable(program.fn, *program.args):
-            pickled = _payloads.dumps_by_value((kind, program, main_names), buffers)
+            pickled = _handover.pack_with((kind, program, main_names), buffers)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (
             "The function, with its arguments and the globals that it uses, cannot be pickled "
             f"for a new process: {type(error).__name__}: {error}"
-        ) + _scan.name_unpicklable(program.fn)
+        ) + _scan.name_unpicklable(program.fn, program.args)
+        _handover.warn(f"this run cannot spawn. {problem}")
     parts: list[Any] = [
         _newcomer.describe_surroundings(problem),
         pickled,

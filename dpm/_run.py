@@ -6,15 +6,16 @@ import contextlib
 import os
 import pickle
 import warnings
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from . import (
+    _changes,
     _checks,
     _core,
     _current,
+    _imports,
     _launch,
     _mpi,
     _payloads,
@@ -89,18 +90,6 @@ def _parse_checkpoint(path: Any, every: Any) -> tuple[str | None, int | None]:
     )
 
 
-def _checksum(value: Any) -> int | None:
-    """Sum a value's pickle without copying its arrays, or give None if it has none."""
-    buffers: list[pickle.PickleBuffer] = []
-    try:
-        checksum = zlib.crc32(pickle.dumps(value, 5, buffer_callback=buffers.append))
-    except Exception:
-        return None
-    for buffer in buffers:
-        checksum = zlib.crc32(buffer.raw(), checksum)
-    return checksum
-
-
 def _compare_argument(comm: Intracomm, index: int, value: Any) -> None:
     from mpi4py.util import pkl5
 
@@ -118,7 +107,7 @@ def _agree_on_call(
     comm: Intracomm, args: tuple[Any, ...], options: _Options | Exception, choices: _T
 ) -> _T:
     """Raise the same error on every rank, or return rank 0's ``choices``."""
-    checksums = [_checksum(arg) for arg in args] if comm.size > 1 else []
+    checksums = [_changes.checksum(arg) for arg in args] if comm.size > 1 else []
     summary = None if isinstance(options, Exception) else pickle.dumps((options, checksums))
     roots_summary, choices = comm.bcast((summary, choices))
     differs = bytearray([summary is None or summary != roots_summary])
@@ -239,6 +228,7 @@ def run(
             spares = options.reserve if shell.reserve is None else shell.reserve
             _program.prepare_spawns(job, greeting, spares, max(size - comm.size, 0))
         outcome = Participant(job, program, context, office).take_part(store, size)
+        _imports.note_changes(is_scripts=False)
 
     _core.await_departures()
     if isinstance(outcome.error, SystemExit):  # a scheduler's warning has been heeded

@@ -5,39 +5,22 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
-import os
 import pickle
 import re
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from . import _payloads
+from . import _imports, _payloads
 from ._errors import UsageError
 
 _NOTHING = (int, ())
 _RANK = re.compile(r"(my|mpi|comm|world)?_?rank", re.IGNORECASE)
 _SIZE = re.compile(r"(mpi|comm|world)?_?size|n(um)?_?(procs?|ranks)", re.IGNORECASE)
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], os.path.dirname(__file__)]
-    return tuple(folder + os.sep for folder in folders)
-
-
-def _is_users(module_name: str | None) -> bool:
-    if module_name == "__main__" or module_name not in sys.modules:
-        return True
-    path = getattr(sys.modules[module_name], "__file__", None)
-    in_packages = path and ("site-packages" in path or "dist-packages" in path)
-    return bool(path) and not in_packages and not str(path).startswith(_library_folders())
 
 
 @functools.lru_cache(maxsize=256)
@@ -65,7 +48,7 @@ def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]
     yield f"a default argument of {fn.__name__}()", (fn.__defaults__, fn.__kwdefaults__)
     for name, attribute in dict.fromkeys(globals_read(fn.__code__)) if with_globals else ():
         value = fn.__globals__.get(name)
-        if isinstance(value, ModuleType) and attribute and _is_users(value.__name__):
+        if isinstance(value, ModuleType) and attribute and _imports.is_users(value.__name__):
             name, value = f"{name}.{attribute}", vars(value).get(attribute)
         yield f"the global variable {name!r} that {fn.__name__}() uses", value
 
@@ -87,7 +70,7 @@ def _find_launch_facts(fn: FunctionType, rank: int, size: int, assigned: set[str
             yield f"{fn.__name__}() uses the global variable {name!r}"
 
 
-class _Discard:
+class Discard:
     def write(self, data: bytes) -> None:
         pass
 
@@ -96,7 +79,7 @@ class _Scanner(pickle.Pickler):
     """Walks objects as pickling would, but past those that cannot be pickled."""
 
     def __init__(self, fn: Any) -> None:
-        super().__init__(_Discard(), pickle.HIGHEST_PROTOCOL)
+        super().__init__(Discard(), pickle.HIGHEST_PROTOCOL)
         mpi = sys.modules["mpi4py.MPI"]
         self._harmless = mpi.COMM_SELF
         self._handles = (mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message)
@@ -112,10 +95,14 @@ class _Scanner(pickle.Pickler):
             return not obj.is_predefined
         return isinstance(obj, self._handles) and bool(obj) and obj != self._harmless
 
+    def _note_name(self, obj: Any) -> None:
+        name = getattr(obj, "__name__", "")
+        if getattr(sys.modules["__main__"], name, None) is obj:
+            self.main_names[name] = obj
+
     def _follow(self, obj: type | FunctionType) -> None:
-        is_users = obj.__module__ == self._entry_module or _is_users(obj.__module__)
-        if getattr(sys.modules["__main__"], obj.__name__, None) is obj:
-            self.main_names[obj.__name__] = obj
+        is_users = obj.__module__ == self._entry_module or _imports.is_users(obj.__module__)
+        self._note_name(obj)
         if isinstance(obj, FunctionType):
             self.pending += _variables(obj, is_users)
             self.functions += [obj] * is_users
@@ -133,6 +120,11 @@ class _Scanner(pickle.Pickler):
             self.found = obj
         elif isinstance(obj, (type, FunctionType)):
             self._follow(obj)
+        elif isinstance(obj, _payloads.CACHED):
+            self._note_name(obj)
+            return (*_NOTHING, [obj.__wrapped__])
+        elif isinstance(obj, (staticmethod, classmethod)):  # as under singledispatchmethod
+            return (*_NOTHING, [obj.__func__])
         elif not isinstance(obj, np.ndarray) or obj.dtype.hasobject:
             try:
                 parts = obj.__reduce_ex__(4)
@@ -156,14 +148,37 @@ def _warn_of_launch_facts(functions: list[FunctionType], comm: Any) -> None:
         warnings.warn(text, RuntimeWarning, stacklevel=4)
 
 
-def name_unpicklable(fn: Any) -> str:
-    """Say which variable of the function's cannot be pickled, if one cannot."""
-    for where, value in _variables(fn, True) if isinstance(fn, FunctionType) else ():
-        try:
-            _payloads.dumps_by_value(value)
-        except Exception:
-            return f". The cause is {where}: make that inside the function"
-    return ""
+def _suspects(value: Any) -> list[tuple[str, Any]]:
+    """The named parts of a value that is pickled part by part."""
+    if isinstance(value, FunctionType):
+        return list(_variables(value, True))
+    if isinstance(value, (MethodType, functools.partial, _payloads.CACHED)):
+        names = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
+        return [("", getattr(value, name, None)) for name in names]
+    kind = value if isinstance(value, type) else type(value)
+    if not _imports.is_users(kind.__module__):
+        return []
+    attributes = [(n, v) for n, v in getattr(value, "__dict__", {}).items() if n != "_abc_impl"]
+    return [("", kind)] + [(f"the attribute {kind.__name__}.{n}", v) for n, v in attributes]
+
+
+def name_unpicklable(fn: Any, args: tuple[Any, ...]) -> str:
+    """Name the innermost variable that cannot be pickled, with the remedy."""
+    suspects = [*((f"argument {i + 1}", arg) for i, arg in enumerate(args)), ("the function", fn)]
+    cause, seen = "", list[Any]()
+    while suspects:
+        where, value = suspects.pop()
+        if not any(value is other for other in seen):
+            seen.append(value)
+            try:
+                _payloads.dumps_by_value(value, [])
+            except Exception:
+                cause = where or cause
+                suspects = _suspects(value) + suspects
+                if not isinstance(value, (type, FunctionType, _payloads.CACHED)):
+                    suspects = _suspects(value)  # code may fail only because it leads back here
+    remedy = "make that inside the function, or in a module that it imports"
+    return f". The cause is {cause}: {remedy}" if cause else ""
 
 
 def scan(fn: Any, args: tuple[Any, ...], comm: Any = None) -> dict[str, Any]:

@@ -126,6 +126,7 @@ class Cluster:
         shape = Shape.here(size, reserve, listed)
         self._hub = Hub(shape)
         self._close = weakref.finalize(self, self._hub.close)
+        self._updater = shipping.Updater()
         self._cell_numbers = itertools.count(1)
         try:
             _Follower(self._hub, self._hub.start).follow()
@@ -187,16 +188,23 @@ class Cluster:
         if error:
             raise error
 
+    def _make_task(self, work: Work) -> Task:
+        task = self._hub.make_task(work)
+        if not isinstance(work, Get):  # which runs none of the caller's code
+            task.update = self._updater.pack()
+        return task
+
     def _command(self, work: Work) -> dict[int, bytes | None]:
         __tracebackhide__ = True
-        task = self._hub.make_task(work)
+        task = self._make_task(work)
         self._hub.submit(task)
         self._wait(task, lambda: self._hub.interrupt(task))
         return task.values
 
     def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Call:
         _checks.function(fn, "fn")
-        return Call(shipping.pack("the function, or an argument,", fn, *args), is_notebook())
+        what, words = "the function, or an argument,", self._updater.words
+        return Call(shipping.pack(what, words, fn, *args, is_call=True), is_notebook())
 
     def run(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call ``fn(world, *args)`` as ``dpm.run`` does, and return rank 0's value."""
@@ -205,7 +213,7 @@ class Cluster:
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
         """Start ``run`` in the background, after any earlier commands."""
-        task, future = self._hub.make_task(self._pack_call(fn, args)), Future[Any]()
+        task, future = self._make_task(self._pack_call(fn, args)), Future[Any]()
         task.may_start = future.set_running_or_notify_cancel
         follower = _Follower(self._hub, task)
         follower.screen.reserve_bar()
@@ -242,7 +250,7 @@ class Cluster:
         if setup and chosen is not None:
             raise ValueError("set-up code runs on all members, so it takes no ranks")
         definitions = shipping.pack_definitions(
-            compile(source, filename, "exec", dont_inherit=True)
+            compile(source, filename, "exec", dont_inherit=True), self._updater.words
         )
         self._command(Cell(source, filename, definitions, chosen, setup, key, is_notebook()))
 
@@ -261,7 +269,7 @@ class Cluster:
         __tracebackhide__ = True
         if _check_variable(name, may_have_dots=False) == "world":
             raise ValueError("the name 'world' is taken")
-        self._command(Put(name, shipping.pack(f"the value of {name}", value)))
+        self._command(Put(name, shipping.pack(f"the value of {name}", self._updater.words, value)))
 
     __iter__ = None  # or Python would try cluster[0]
 

@@ -125,6 +125,7 @@ class Hub:
         self._crew = Crew(number, self._shape, self._server.address, self._hear)
         self._crew.watch(self._bell, lambda: os.eventfd_read(self._bell))
         self._members, self._start_deadline = [], time.monotonic() + self._start_seconds
+        self._update = b""  # the last that these members were sent
         start = Task(0, None)
         self._current: Task | None = start
         return start
@@ -222,8 +223,11 @@ class Hub:
                 continue
             self._current, task.has_started = task, True
             self._generation = self.board.view.generation
+            if task.update and task.update != self._update:
+                self._update = task.update
+                self._broadcast("messages", task.update)
             self._broadcast("messages", task.pickled)
-            task.pickled = b""
+            task.pickled = task.update = b""
             while self._idle_events:
                 task.events.put(self._idle_events.popleft())
         # A cell was not written to be entered again, so a resize waits for its end.

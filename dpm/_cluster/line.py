@@ -21,7 +21,7 @@ from .._control import channel
 from .._errors import Abandoned, is_dpms
 from .._loops import STOP
 from .._swaps import call_function
-from .messages import ROLES, Bye, Command, Stop, Wanted
+from .messages import ROLES, Bye, Command, Stop, Update, Wanted
 
 if TYPE_CHECKING:
     from .. import _core
@@ -94,12 +94,12 @@ class Line:
             if held or messages:
                 self._messages.send_bytes(pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL))
 
-    def receive(self) -> Command:
+    def receive(self) -> Command | Update:
         alert_until = time.monotonic() + _ALERT_SECONDS
         while not self._poller.poll(0) and time.monotonic() < alert_until:
             os.sched_yield()
         try:
-            command: Command = pickle.loads(self._messages.recv_bytes())
+            command: Command | Update = pickle.loads(self._messages.recv_bytes())
         except (EOFError, OSError):
             os._exit(1)  # the cluster's process is gone
         return command

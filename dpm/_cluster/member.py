@@ -13,7 +13,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .. import _core, _current, _mpi, _program, _swaps
+from .. import _core, _current, _imports, _mpi, _program, _swaps
 from .._control.board import Target
 from .._control.channel import Address
 from .._control.liaison import Liaison
@@ -25,7 +25,7 @@ from .._store import Names, Store
 from .._world import World
 from . import displays, messages
 from .line import Interrupted, Line
-from .messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Value
+from .messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
 from .namespace import Namespace, Prelude
 
 if TYPE_CHECKING:
@@ -115,10 +115,15 @@ class Member(Participant):
             self._finish_move()
             if refused:
                 raise refused
+            self._namespace.catch_up(agenda.prelude)
             self._perform(entry, loops, command.work)
 
         while True:
-            command = agenda.command = agenda.command or self._line.receive()
+            received = agenda.command or self._line.receive()
+            if isinstance(received, Update):
+                agenda.prelude.update = received.parcel
+                continue
+            command = agenda.command = received
             if isinstance(command.work, Close):
                 return False
             self._line.allow_stop(command.number)
@@ -303,6 +308,7 @@ def main() -> None:
     address, launch, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
     mpi = _mpi.load()
     sys.path[:] = path
+    _imports.stop_watching()
     program = _program.Program(main, (Address(*address), launch), False, False, False)
     job = _core.create(mpi.COMM_WORLD.py2f(), size, 0, False)
     if job.id == 0:

@@ -50,6 +50,12 @@ class Close(NamedTuple):
 Work = Cell | Call | Get | Put | Resize | Close | None
 
 
+class Update(NamedTuple):
+    """What the caller has set in its modules and its interpreter. It comes before a command."""
+
+    parcel: bytes
+
+
 class Command(NamedTuple):
     number: int
     work: Work

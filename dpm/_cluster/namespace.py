@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import pickle
+import sys
 import types
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +22,7 @@ class Prelude:
 
     steps: list[Cell | Put] = field(default_factory=list)  # set-up code and values, in order
     definitions: dict[str, bytes] = field(default_factory=dict)  # the caller's latest
+    update: bytes = b""  # the parcel of the latest Update
 
     def add(self, done: Cell | Put) -> None:
         """Take account of a command that has succeeded."""
@@ -55,7 +58,18 @@ class Namespace:
         self.importer = Importer(self.variables)
         self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
         self._defined: dict[str, bytes] = {}
+        self._update = b""
         self.replaying: int | None = None  # the index of that step of the prelude
+
+    def catch_up(self, prelude: Prelude) -> None:
+        """A failure is only told, or it would fail every later command, and the next resize."""
+        if prelude.update != self._update:
+            self._update = prelude.update
+            try:
+                pickle.loads(prelude.update)
+            except Exception as error:
+                text = f"what the caller has set in its modules did not all arrive: {error!r}"
+                print(f"dpm: {text}", file=sys.stderr)
 
     def define(self, definitions: dict[str, bytes]) -> None:
         for name, parcel in definitions.items():
@@ -92,6 +106,7 @@ class Namespace:
 
     def replay(self, prelude: Prelude) -> None:
         """Bring a newcomer up to date, and give every member fresh handles."""
+        self.catch_up(prelude)
         # These come first, so that set-up code sees on newcomers what it sees on survivors.
         # Unpickling one may have to wait for set-up code, though.
         for name, parcel in prelude.definitions.items():

@@ -9,15 +9,16 @@ import sys
 from types import CodeType
 from typing import Any
 
-from .. import _payloads, _scan
+from .. import _handover, _imports, _payloads, _scan
 from .._errors import UsageError, refusal
+from .messages import Update
 
 
-class _Packer(_payloads.ByValue):
+class _Packer(_handover.Packer):
     """Notes the caller's own classes, and the source of code that is in no file."""
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, file: io.BytesIO, words: set[str]) -> None:
+        super().__init__(file, words)
         self.classes: dict[str, type] = {}
         self.sources: dict[str, list[str]] = {}
 
@@ -36,17 +37,45 @@ def _is_in_main(obj: type) -> bool:
     return obj.__module__ == "__main__" and getattr(main, obj.__name__, None) is obj
 
 
-def pack(what: str, *values: Any) -> bytes:
-    """Pickle values for the members, with the code that they cannot import."""
+class Updater:
+    """Keeps one cluster's members abreast of the modules that its commands have led to."""
+
+    def __init__(self) -> None:
+        self.words: set[str] = set()
+        self._warned: set[str] = set()
+        self._latest: tuple[dict[Any, int], bytes] = {}, b""
+
+    def pack(self) -> bytes:
+        """Return a pickled Update, which is the same object while nothing has changed."""
+        handover = _handover.Handover(self.words)
+        for text in handover.problems:
+            if text not in self._warned:
+                self._warned.add(text)
+                _handover.warn(text)
+        latest = self._latest
+        if handover.sums != latest[0]:
+            update = pickle.dumps(Update(handover.pack()), pickle.HIGHEST_PROTOCOL)
+            latest = self._latest = handover.sums, update
+        return latest[1]
+
+
+def pack(what: str, words: set[str], *values: Any, is_call: bool = False) -> bytes:
+    """Pickle values for the members, with the code that they cannot import.
+
+    The names of the modules that they lead to are added to ``words``.
+    """
     if "mpi4py.MPI" in sys.modules:
         _scan.scan(values[0], values[1:])
     file = io.BytesIO()
-    packer = _Packer(file)
+    packer = _Packer(file, words)
     try:
         with _payloads.by_value_unless_importable(*values):
-            packer.dump((values, packer.classes, packer.sources))  # filled by then
+            # Other parcels are opened again for newcomers, and would bring outdated values back.
+            links = _handover.Links(packer) if is_call else None
+            packer.dump((values, packer.classes, packer.sources, links))  # filled by then
     except Exception as error:
-        raise TypeError(f"{what} cannot be pickled for the members: {error}") from error
+        cause = _scan.name_unpicklable(values[0], values[1:]) if callable(values[0]) else ""
+        raise TypeError(f"{what} cannot be pickled for the members: {error}{cause}") from error
     return file.getvalue()
 
 
@@ -60,17 +89,18 @@ class _Unsendable:
         raise TypeError(self._problem)
 
 
-def pack_definitions(code: CodeType) -> dict[str, bytes]:
+def pack_definitions(code: CodeType, words: set[str]) -> dict[str, bytes]:
     """Pickle the functions and classes of the caller's ``__main__`` that the code names."""
     main, parcels = vars(sys.modules["__main__"]), {}
+    words.update(_imports.imported_by(code))
     for name in {name for name, _ in _scan.globals_read(code)}:
         value = main.get(name)
         # An instance has no __qualname__.
         if hasattr(value, "__qualname__") and getattr(value, "__module__", None) == "__main__":
             try:
-                parcels[name] = pack(name, value)
+                parcels[name] = pack(name, words, value)
             except (TypeError, UsageError) as error:
-                parcels[name] = pack(name, _Unsendable(str(error)))
+                parcels[name] = pack(name, words, _Unsendable(str(error)))
     return parcels
 
 
@@ -92,7 +122,7 @@ class Importer:
                 self._variables[name] = self._callers[name] = value
 
     def unpack(self, parcel: bytes) -> tuple[Any, ...]:
-        values, classes, sources = pickle.loads(parcel)
+        values, classes, sources, _ = pickle.loads(parcel)
         self.define(classes)
         for filename, lines in sources.items():
             remember_source(filename, lines)

@@ -26,6 +26,7 @@ class Task:
         self.number = number
         self.kind = type(work)
         self.pickled = pickle.dumps(Command(number, work), pickle.HIGHEST_PROTOCOL)
+        self.update = b""  # the pickled Update that the members must have by then, if any
         self.wish: Wish | None = None  # that it grants
         self.may_start: Callable[[], bool] = lambda: True
         # For the thread that follows it. None only wakes that thread.

@@ -94,6 +94,40 @@ def test_git_url_on_the_newest_python_beside_pypis_mpi(shell, git_url, debian_mp
     assert "If the MPI that it was built for is gone" in said
 
 
+USES_PETSC = """
+import dpm
+
+def fn(world):
+    from petsc4py import PETSc
+    ones = PETSc.Vec().createMPI(6, comm=world.comm)
+    ones.set(1)
+    total = ones.sum()
+    ones.destroy()
+    list(world.steps(4))
+    return total
+
+if __name__ == "__main__":
+    print("sum:", dpm.run(fn, schedule={1: 3, 2: 2}))  # half of a batch leaves early
+"""
+USES_PETSC_ON_A_CLUSTER = """
+import dpm, script
+
+with dpm.Cluster(1) as cluster:
+    for size in (3, 2, 1):
+        cluster.resize(size)
+        print("sum:", cluster.run(script.fn))
+"""
+
+
+def test_petsc_ends_before_mpi_does(shell, sdist):
+    prefix = shell.conda("create", "conda", "pip", "openmpi", "mpi4py", "petsc4py")
+    shell.pip(prefix, sdist)
+    (shell.folder / "script.py").write_text(USES_PETSC)
+    (shell.folder / "driver.py").write_text(USES_PETSC_ON_A_CLUSTER)
+    assert shell.job(prefix / "bin/dpm", "run", "-n", "1", "script.py") == "sum: 6.0\n"
+    assert shell.job(prefix / "bin/python", "driver.py") == "sum: 6.0\n" * 3
+
+
 def test_without_an_mpi_compiler_pip_says_what_to_install(shell, sdist):
     prefix = shell.venv("venv")
 

@@ -1,0 +1,215 @@
+"""Pickling what the script has set outside its function, so that unpickling sets it again."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from . import _changes, _imports, _interpreter, _payloads, _scan
+from ._changes import Change
+from ._errors import UsageError
+
+_MOST_WARNINGS = 10
+_taken: dict[Any, int] = {}  # on the receiver, the checksum of each value that it has been given
+
+
+def warn(text: str) -> None:
+    """Never an error, whatever the filters say: the run may well need no new process."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+        frame, level = frame.f_back, level + 1
+    try:
+        warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=level)
+    except RuntimeWarning as warning:
+        warnings.showwarning(warning, RuntimeWarning, frame.f_code.co_filename, frame.f_lineno)
+
+
+class _Call:
+    """Unpickling it makes the call."""
+
+    def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
+        self._reduced = fn, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _import(name: str) -> None:
+    with contextlib.suppress(Exception):  # if the function needs it, its own import says why
+        importlib.import_module(name)
+
+
+def _change(module_name: str, change: Change) -> None:
+    if module_name in sys.modules:
+        _changes.apply(sys.modules[module_name], change)
+
+
+def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], args: Any) -> None:
+    """A value that a cluster's cell has since changed stays, until the caller changes it again."""
+    if _taken.get(key) != checksum:
+        _taken[key] = checksum
+        try:
+            fn(*args)
+        except Exception as error:
+            print(f"dpm: {what} could not be set in a new process: {error!r}", file=sys.stderr)
+
+
+def _keep_only(keys: set[Any]) -> None:
+    for key in _taken.keys() - keys:
+        del _taken[key]
+
+
+class Packer(_payloads.ByValue):
+    """Adds to ``words`` the parts of the name of each module that the receiver may import."""
+
+    def __init__(self, file: Any, words: set[str], take_buffer: Any = None) -> None:
+        super().__init__(file, 5, take_buffer)
+        self.words = words
+        self.homes: set[str] = set()  # the modules of the functions and classes
+        # By name, a function that has replaced a module's own would arrive as the module's own.
+        self.replacements: set[int] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            self.words.update(_imports.imported_by(obj))
+        elif isinstance(obj, ModuleType):
+            self.words.update(obj.__name__.split("."))
+        elif isinstance(obj, (type, FunctionType, _payloads.CACHED)):
+            self.homes.add(str(obj.__module__))
+            self.words.update(str(obj.__module__).split("."))
+        if id(obj) in self.replacements:
+            is_plain = isinstance(obj, FunctionType)
+            return self._dynamic_function_reduce(obj) if is_plain else _payloads.reduce_cached(obj)
+        return super().reducer_override(obj)
+
+
+class Links:
+    """Pickled last, it keeps a copy one object with the module's, as after ``from m import X``."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._packer = packer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        modules = _imports.reached(self._packer.words)
+        places = [(n, *place) for n, (_, w) in modules.items() for place in w.baseline.places()]
+        copied = self._packer.memo.copy() if places else {}
+        return list, (
+            [_Call(_change, n, Change(path, "set", v)) for n, path, v in places if id(v) in copied],
+        )
+
+
+def _is_replacement(module_name: str, change: Change) -> bool:
+    if not isinstance(change.value, (FunctionType, _payloads.CACHED)):
+        return False
+    name = f"{change.value.__module__}.{getattr(change.value, '__qualname__', '')}"
+    return name == _changes.spell(module_name, change.path)
+
+
+class Handover:
+    """The changes to the modules that ``words`` lead to, and the interpreter's settings."""
+
+    def __init__(self, words: set[str]) -> None:
+        self._words = words
+        self._replacements: set[int] = set()
+        self._changes: list[tuple[float, _Call]] = []  # each with its place among the imports
+        self.sums: dict[Any, int] = {}
+        self.problems: list[str] = []
+        self._has_handlers = False
+        self._settings = self._pack_settings()
+        modules: dict[str, Any] = {}
+        sums: dict[int, int | None] = {}
+        # A changed value may lead to further modules.
+        while more := {n: m for n, m in _imports.reached(words).items() if n not in modules}:
+            modules |= more
+            for name, (_, watched) in more.items():
+                try:
+                    for found in watched.changes(sums):
+                        self._add_change(name, found)
+                except Exception as error:  # comparing calls the user's code, as in __hash__
+                    self._complain(f"whatever was set in {name}", repr(error))
+        # A module that read another's value as it was imported must read the same one again.
+        # One that adds a handler must have done so before the handlers are compared.
+        if self._changes or self._has_handlers:
+            self.sums |= dict.fromkeys(modules, 0)
+            self._changes += [(i + 0.5, _Call(_import, name)) for name, (i, _) in modules.items()]
+        self._changes.sort(key=lambda pair: pair[0])
+        del self.problems[_MOST_WARNINGS:]
+
+    def _packer(self, file: Any, take_buffer: Any) -> Packer:
+        packer = Packer(file, self._words, take_buffer)
+        packer.replacements = self._replacements
+        return packer
+
+    def _try(self, key: Any, what: str, fn: Callable[..., Any], *args: Any) -> _Call:
+        """Raise if it cannot be pickled."""
+        file = _changes.Checksum()
+        packer = self._packer(file, file.add)
+        packer.dump(args)
+        for home in packer.homes - cloudpickle.list_registry_pickle_by_value():
+            if _imports.is_users(home) and not _payloads.is_importable(home):
+                raise pickle.PicklingError(f"they cannot import {home}")
+        self.sums[key] = file.value
+        return _Call(_take, key, file.value, what, fn, args)
+
+    def _complain(self, what: str, reason: str) -> None:
+        self.problems.append(
+            f"{what} cannot be sent to new processes, which will go without it: {reason}. "
+            "Set it inside the function, or when a module is imported"
+        )
+
+    def _pack_settings(self) -> list[_Call]:
+        calls = []
+        for what, fn, args in _interpreter.settings():
+            self._has_handlers |= fn is _interpreter.set_handler
+            try:
+                calls.append(self._try(what, what, fn, *args))
+            except Exception as error:
+                self._complain(what, str(error))
+        return calls
+
+    def _add_change(self, name: str, found: _imports.Found) -> None:
+        change = found.change
+        what = _changes.spell(name, change.path)
+        if _is_replacement(name, change):
+            self._replacements.add(id(change.value))
+        try:
+            if "mpi4py.MPI" in sys.modules:
+                _scan.scan(None, (change.value,))
+            call = self._try((name, what), what, _change, name, change)
+        except Exception as error:
+            self._replacements.discard(id(change.value))
+            if found.is_scripts:
+                reason = "it holds an MPI object" if isinstance(error, UsageError) else str(error)
+                self._complain(f"the value that was set in {what}", reason)
+        else:
+            self._changes.append((found.after, call))
+
+    def pack(self, payload: Any = None, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+        """The payload is the second item. Settings follow imports, which they could make fail."""
+        file = io.BytesIO()
+        packer = self._packer(file, None if buffers is None else buffers.append)
+        before = [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
+        packer.dump((before, payload, self._settings, payload and Links(packer)))
+        return file.getvalue()
+
+
+def pack_with(payload: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
+    """Pickle a payload with the handover for the modules that it leads to, and warn of any gaps."""
+    words: set[str] = set()
+    if _imports.has_modules():
+        Packer(_scan.Discard(), words, lambda buffer: None).dump(payload)
+    handover = Handover(words)
+    pickled = handover.pack(payload, buffers)
+    for text in handover.problems:
+        warn(text)
+    return pickled
