@@ -131,6 +131,8 @@ class Baseline:
 
     def _parts(self, value: Any, most: float = _MOST_PARTS) -> dict[Step, Any] | None:
         kind, parts = type(value), None
+        if kind is FunctionType and not value.__dict__:  # most of what a module holds
+            return {}
         if value is self.module:
             return _attributes(value)
         if issubclass(kind, (type, FunctionType)):

@@ -17,7 +17,6 @@ import cloudpickle
 
 from . import _changes, _imports, _interpreter, _payloads, _scan
 from ._changes import Change
-from ._errors import UsageError
 
 _MOST_WARNINGS = 10
 _taken: dict[Any, int] = {}  # on the receiver, the checksum of each value that it has been given
@@ -76,6 +75,7 @@ class Packer(_payloads.ByValue):
         super().__init__(file, 5, take_buffer)
         self.words = words
         self.homes: set[str] = set()  # the modules of the functions and classes
+        self.has_mpi_object = False
         # By name, a function that has replaced a module's own would arrive as the module's own.
         self.replacements: set[int] = set()
 
@@ -87,6 +87,8 @@ class Packer(_payloads.ByValue):
         elif isinstance(obj, (type, FunctionType, _payloads.CACHED)):
             self.homes.add(str(obj.__module__))
             self.words.update(str(obj.__module__).split("."))
+        else:
+            self.has_mpi_object |= _scan.is_bound_to_this_job(obj)
         if id(obj) in self.replacements:
             is_plain = isinstance(obj, FunctionType)
             return self._dynamic_function_reduce(obj) if is_plain else _payloads.reduce_cached(obj)
@@ -124,7 +126,7 @@ class Handover:
         self._changes: list[tuple[float, _Call]] = []  # each with its place among the imports
         self.sums: dict[Any, int] = {}
         self.problems: list[str] = []
-        self._has_handlers = False
+        self._needs_imports = False
         self._settings = self._pack_settings()
         modules: dict[str, Any] = {}
         sums: dict[int, int | None] = {}
@@ -134,12 +136,15 @@ class Handover:
             for name, (_, watched) in more.items():
                 try:
                     for found in watched.changes(sums):
-                        self._add_change(name, found)
+                        if found.maker in modules:  # that import makes each process's own
+                            self._needs_imports = True
+                        else:
+                            self._add_change(name, found)
                 except Exception as error:  # comparing calls the user's code, as in __hash__
                     self._complain(f"whatever was set in {name}", repr(error))
         # A module that read another's value as it was imported must read the same one again.
         # One that adds a handler must have done so before the handlers are compared.
-        if self._changes or self._has_handlers:
+        if self._changes or self._needs_imports:
             self.sums |= dict.fromkeys(modules, 0)
             self._changes += [(i + 0.5, _Call(_import, name)) for name, (i, _) in modules.items()]
         self._changes.sort(key=lambda pair: pair[0])
@@ -155,6 +160,8 @@ class Handover:
         file = _changes.Checksum()
         packer = self._packer(file, file.add)
         packer.dump(args)
+        if packer.has_mpi_object and fn is _change:
+            raise pickle.PicklingError("it holds an MPI object")
         for home in packer.homes - cloudpickle.list_registry_pickle_by_value():
             if _imports.is_users(home) and not _payloads.is_importable(home):
                 raise pickle.PicklingError(f"they cannot import {home}")
@@ -170,7 +177,7 @@ class Handover:
     def _pack_settings(self) -> list[_Call]:
         calls = []
         for what, fn, args in _interpreter.settings():
-            self._has_handlers |= fn is _interpreter.set_handler
+            self._needs_imports |= fn is _interpreter.set_handler
             try:
                 calls.append(self._try(what, what, fn, *args))
             except Exception as error:
@@ -183,14 +190,11 @@ class Handover:
         if _is_replacement(name, change):
             self._replacements.add(id(change.value))
         try:
-            if "mpi4py.MPI" in sys.modules:
-                _scan.scan(None, (change.value,))
             call = self._try((name, what), what, _change, name, change)
         except Exception as error:
             self._replacements.discard(id(change.value))
-            if found.is_scripts:
-                reason = "it holds an MPI object" if isinstance(error, UsageError) else str(error)
-                self._complain(f"the value that was set in {what}", reason)
+            if found.maker != _imports.RUN:  # the function will set it again
+                self._complain(f"the value that was set in {what}", str(error))
         else:
             self._changes.append((found.after, call))
 

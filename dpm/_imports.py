@@ -24,6 +24,8 @@ from typing import Any, NamedTuple
 from . import _changes
 from ._changes import MISSING, Change, Path
 
+SCRIPT, RUN = "the script", "an earlier run"
+
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
@@ -100,7 +102,7 @@ def _literals(source: ast.Module) -> Iterator[tuple[str, Any]]:
 class Found(NamedTuple):
     change: Change
     after: int  # it was made when that many of the user's modules had been imported
-    is_scripts: bool  # not made by an import or by an earlier run, which a newcomer does too
+    maker: str  # SCRIPT, RUN, or the module whose import made it
 
 
 class Watched:
@@ -124,7 +126,7 @@ class Watched:
                     self.baseline.assume(name, value)
         return self._words
 
-    def note(self, sums: dict[int, int | None] | None, is_scripts: bool) -> list[Found]:
+    def note(self, sums: dict[int, int | None] | None, maker: str) -> list[Found]:
         """Return the present changes, and remember when each was first seen."""
         found = []
         for change in self.baseline.changes(sums):
@@ -133,14 +135,14 @@ class Watched:
             if is_module and value.__name__ == _changes.spell(self.module.__name__, path):
                 continue  # importing a submodule sets it in its package
             if path not in self._noted or self._noted[path][0] != id(value):
-                bare = Found(change._replace(value=None), len(_watched), is_scripts)
+                bare = Found(change._replace(value=None), len(_watched), maker)
                 self._noted[path] = id(value), bare
             found.append(self._noted[path][1]._replace(change=change))
         return found
 
     def changes(self, sums: dict[int, int | None]) -> list[Found]:
         """Include those that were undone since, which a cluster's members may still have."""
-        found, undone = self.note(sums, True), []
+        found, undone = self.note(sums, SCRIPT), []
         paths = {each.change.path for each in found}
         for path, (_, (old, after, _)) in self._noted.items():
             is_covered = any(path[:length] in paths for length in range(1, len(path) + 1))
@@ -148,7 +150,7 @@ class Watched:
                 value = _changes.find(self.module, path)
                 action = "refill" if old.action == "refill" else "set"
                 change = Change(path, "delete") if value is MISSING else Change(path, action, value)
-                undone.append(Found(change, after, False))
+                undone.append(Found(change, after, RUN))
         return undone + found
 
 
@@ -179,11 +181,11 @@ def _watch_the_rest() -> None:
     _looked_at.update(modules)
 
 
-def note_changes(is_scripts: bool) -> None:
-    """Date the changes since the last call, and say whether the script has made them."""
+def note_changes(maker: str) -> None:
+    """Date the changes since the last call, and say who has made them."""
     for watched in list(_watched.values()):
         with contextlib.suppress(Exception):
-            watched.note(None, is_scripts)
+            watched.note(None, maker)
 
 
 class _Loader(SourceFileLoader):
@@ -191,7 +193,7 @@ class _Loader(SourceFileLoader):
         __tracebackhide__ = True
         is_outermost = not getattr(_importing, "is_active", False)
         if is_outermost:
-            note_changes(is_scripts=True)
+            note_changes(SCRIPT)
         _importing.is_active = True
         try:
             super().exec_module(module)
@@ -199,7 +201,7 @@ class _Loader(SourceFileLoader):
             _importing.is_active = not is_outermost
         _watch(self.name, module, True)
         if is_outermost:
-            note_changes(is_scripts=False)
+            note_changes(self.name)
 
 
 class _Finder:

@@ -228,7 +228,7 @@ def run(
             spares = options.reserve if shell.reserve is None else shell.reserve
             _program.prepare_spawns(job, greeting, spares, max(size - comm.size, 0))
         outcome = Participant(job, program, context, office).take_part(store, size)
-        _imports.note_changes(is_scripts=False)
+        _imports.note_changes(_imports.RUN)
 
     _core.await_departures()
     if isinstance(outcome.error, SystemExit):  # a scheduler's warning has been heeded

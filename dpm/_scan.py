@@ -70,6 +70,16 @@ def _find_launch_facts(fn: FunctionType, rank: int, size: int, assigned: set[str
             yield f"{fn.__name__}() uses the global variable {name!r}"
 
 
+def is_bound_to_this_job(obj: Any) -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None:
+        return False
+    if isinstance(obj, (mpi.Datatype, mpi.Op, mpi.Info)):
+        return not obj.is_predefined
+    handles = mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message
+    return isinstance(obj, handles) and bool(obj) and obj != mpi.COMM_SELF
+
+
 class Discard:
     def write(self, data: bytes) -> None:
         pass
@@ -80,20 +90,11 @@ class _Scanner(pickle.Pickler):
 
     def __init__(self, fn: Any) -> None:
         super().__init__(Discard(), pickle.HIGHEST_PROTOCOL)
-        mpi = sys.modules["mpi4py.MPI"]
-        self._harmless = mpi.COMM_SELF
-        self._handles = (mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message)
-        self._made = (mpi.Datatype, mpi.Op, mpi.Info)
         self._entry_module = getattr(fn, "__module__", None)
         self.pending: list[tuple[str, Any]] = []
         self.main_names: dict[str, Any] = {}
         self.functions: list[FunctionType] = []  # the user's
         self.found: Any = None
-
-    def _is_bound_to_this_job(self, obj: Any) -> bool:
-        if isinstance(obj, self._made):
-            return not obj.is_predefined
-        return isinstance(obj, self._handles) and bool(obj) and obj != self._harmless
 
     def _note_name(self, obj: Any) -> None:
         name = getattr(obj, "__name__", "")
@@ -116,7 +117,7 @@ class _Scanner(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if obj is int:
             return NotImplemented
-        if self._is_bound_to_this_job(obj):
+        if is_bound_to_this_job(obj):
             self.found = obj
         elif isinstance(obj, (type, FunctionType)):
             self._follow(obj)

@@ -48,11 +48,12 @@ SETS_VALUES = """
     import functools, os, dpm
     import params
     params.EARLY = 2
-    import solver, unrelated
+    import solver
+    import unrelated
     from params import CONFIG, SHARED
 
     params.LATE = 2
-    params.DT, params.ADDED, params.SEED = 0.25, "new", 7
+    params.DT, params.SEED = 0.25, 7
     del params.OBSOLETE, CONFIG["gone"]
     CONFIG["order"] = CONFIG["inner"]["tolerance"] = 2
     params.STAGES.append("two")
@@ -73,7 +74,7 @@ SETS_VALUES = """
         import params as p, sys
         for step in world.steps(2):
             SHARED["step"] = 5
-        assert p.PID == p.OWN.pid == os.getpid() and p.FILE.name == f"own-{p.PID}"
+        assert p.PID == p.OWN.pid == p.SOLVERS_PID == os.getpid() and p.FILE.name == f"own-{p.PID}"
         assert world.rank == 0 or "unrelated" not in sys.modules
         draws = world.comm.allgather((p.GENERATOR.random(), p.OLD_GENERATOR.random()))
         assert len({draw for pair in draws for draw in pair}) == 2 * world.size
@@ -101,9 +102,16 @@ both_ways = pytest.mark.parametrize("ending", [RUN, ON_A_CLUSTER], ids=["run", "
 @both_ways
 def test_values_set_in_modules_arrive_and_a_processs_own_stay(launcher, ending):
     launcher.write(PARAMS, "params.py")
-    solver = "import params\nfrom params import EARLY, LATE\ndef time_step(): return params.DT"
+    solver = """
+        import os, params
+        from params import EARLY, LATE
+        params.SOLVERS_PID = os.getpid()
+
+        def time_step():
+            return params.DT
+    """
     launcher.write(solver, "solver.py")
-    launcher.write("VALUE = 1", "unrelated.py")
+    launcher.write("import params\nparams.ADDED = 'new'", "unrelated.py")
     done = launcher.python(SETS_VALUES + ending, n=None)
     assert (done.stdout, done.stderr) == (f"{[VALUES] * 2}\n", "")
 
