@@ -35,7 +35,7 @@ class Change(NamedTuple):
     value: Any = None
 
 
-class Checksum:
+class _Checksum:
     """A file to pickle into, which keeps nothing. Pass ``add`` as the ``buffer_callback``."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Checksum:
 
 def checksum(value: Any) -> int | None:
     """Sum a value's pickle without copying its arrays, or give None if it has none."""
-    file = Checksum()
+    file = _Checksum()
     try:
         pickle.Pickler(file, 5, buffer_callback=file.add).dump(value)
     except Exception:

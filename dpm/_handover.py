@@ -9,11 +9,13 @@ import os
 import pickle
 import sys
 import warnings
+import zlib
 from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 
 from . import _changes, _imports, _interpreter, _payloads, _scan
 from ._changes import Change
@@ -48,16 +50,29 @@ def _import(name: str) -> None:
         importlib.import_module(name)
 
 
-def _change(module_name: str, change: Change) -> None:
+class _Failure(NamedTuple):
+    error: Exception
+
+
+def _load(pickled: bytes, buffers: list[Any]) -> Any:
+    try:
+        return pickle.loads(pickled, buffers=buffers)
+    except Exception as error:
+        return _Failure(error)
+
+
+def _change(module_name: str, path: _changes.Path, action: str, value: Any) -> None:
     if module_name in sys.modules:
-        _changes.apply(sys.modules[module_name], change)
+        _changes.apply(sys.modules[module_name], Change(path, action, value))
 
 
-def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], args: Any) -> None:
+def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], *args: Any) -> None:
     """A value that a cluster's cell has since changed stays, until the caller changes it again."""
     if _taken.get(key) != checksum:
         _taken[key] = checksum
         try:
+            if failures := [arg.error for arg in args if type(arg) is _Failure]:
+                raise failures[0]
             fn(*args)
         except Exception as error:
             print(f"dpm: {what} could not be set in a new process: {error!r}", file=sys.stderr)
@@ -106,7 +121,7 @@ class Links:
         places = [(n, *place) for n, (_, w) in modules.items() for place in w.baseline.places()]
         copied = self._packer.memo.copy() if places else {}
         return list, (
-            [_Call(_change, n, Change(path, "set", v)) for n, path, v in places if id(v) in copied],
+            [_Call(_change, n, path, "set", v) for n, path, v in places if id(v) in copied],
         )
 
 
@@ -124,6 +139,7 @@ class Handover:
         self._words = words
         self._replacements: set[int] = set()
         self._changes: list[tuple[float, _Call]] = []  # each with its place among the imports
+        self._sealed: dict[int, tuple[Any, _Call]] = {}  # by id, so that aliases stay one object
         self.sums: dict[Any, int] = {}
         self.problems: list[str] = []
         self._needs_imports = False
@@ -157,16 +173,26 @@ class Handover:
 
     def _try(self, key: Any, what: str, fn: Callable[..., Any], *args: Any) -> _Call:
         """Raise if it cannot be pickled."""
-        file = _changes.Checksum()
-        packer = self._packer(file, file.add)
-        packer.dump(args)
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        packer = self._packer(file, buffers.append)
+        packer.dump(args[-1])
+        pickled = file.getvalue()
+        packer.dump(args[:-1])
         if packer.has_mpi_object and fn is _change:
             raise pickle.PicklingError("it holds an MPI object")
         for home in packer.homes - cloudpickle.list_registry_pickle_by_value():
             if _imports.is_users(home) and not _payloads.is_importable(home):
                 raise pickle.PicklingError(f"they cannot import {home}")
-        self.sums[key] = file.value
-        return _Call(_take, key, file.value, what, fn, args)
+        checksum = zlib.crc32(file.getbuffer())
+        for buffer in buffers:
+            checksum = zlib.crc32(buffer.raw(), checksum)
+        self.sums[key] = checksum
+        # A value has a pickle of its own, so that its failure to load spoils no spawn. But the
+        # script's code must share its globals with the function, and an array must travel once.
+        value = args[-1]
+        if "__main__" not in packer.homes and type(value) is not np.ndarray and fn is _change:
+            value = self._sealed.setdefault(id(value), (value, _Call(_load, pickled, buffers)))[1]
+        return _Call(_take, key, checksum, what, fn, *args[:-1], value)
 
     def _complain(self, what: str, reason: str) -> None:
         self.problems.append(
@@ -190,7 +216,7 @@ class Handover:
         if _is_replacement(name, change):
             self._replacements.add(id(change.value))
         try:
-            call = self._try((name, what), what, _change, name, change)
+            call = self._try((name, what), what, _change, name, *change)
         except Exception as error:
             self._replacements.discard(id(change.value))
             if found.maker != _imports.RUN:  # the function will set it again

@@ -241,6 +241,10 @@ def test_what_cannot_be_sent_is_named_at_the_start_and_the_run_goes_on(launcher)
         LOG = COMM = WORLD = None
         DT = 1
 
+        class Brittle:
+            def __reduce__(self):
+                return int, ("no number",)
+
         def enter(world):
             global WORLD
             WORLD = world
@@ -272,6 +276,7 @@ def test_what_cannot_be_sent_is_named_at_the_start_and_the_run_goes_on(launcher)
         dpm.run(Solver().run)
         dpm.run(params.enter)
         params.LOG, params.COMM, params.DT = open("log", "w"), MPI.COMM_WORLD, 2
+        params.BRITTLE = params.Brittle()
         logging.getLogger("sim").addHandler(logging.handlers.QueueHandler(queue.Queue()))
         print(dpm.run(lambda world: world.comm.gather(params.DT), size=2))
         params.LOG.close()
@@ -285,10 +290,11 @@ def test_what_cannot_be_sent_is_named_at_the_start_and_the_run_goes_on(launcher)
         "(QueueHandler) of the logger 'sim' cannot be sent",
         "params.LOG cannot be sent",
         "params.COMM cannot be sent",
+        "params.BRITTLE could not be set in a new process",
     ]
     lines = [line for line in done.stderr.splitlines() if not line.startswith(" ")]
     for words, line in zip(expected, lines, strict=True):
-        assert words in line and (words == "entered" or "script.py" in line)
+        assert words in line and ("script.py" in line) == ("RuntimeWarning" in line)
 
 
 DECORATED = """
