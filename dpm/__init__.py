@@ -24,13 +24,14 @@ except ImportError as error:
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
-from . import _early_warning, _mpi
+from . import _early_warning, _imports, _mpi
 from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 
 _mpi.prepare_settings()
 _mpi.offer_library()
 _loading.suit_hydra()
 _early_warning.start_noting()
+_imports.start_watching()
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.

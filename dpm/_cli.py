@@ -204,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "-n", type=_at_least(1), help="processes to launch (default: one for each slot)"
     )
-    add_hosts(run, "the hosts that the job may use (default: Slurm's, or this one)")
+    add_hosts(run, "the hosts that the job may use (default: the allocation's, or this one)")
     run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
     run.add_argument("--name", help="the job's name (default: from the script)")
     run.add_argument("--listen", metavar="HOST[:PORT]", help="take requests by TCP too")

@@ -13,7 +13,7 @@ _SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_"
 _JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")
 _HOSTS_OWN = {"HOST", "HOSTNAME", "TMPDIR", "DISPLAY", "XDG_RUNTIME_DIR", "KRB5CCNAME"}
 _HOSTS_OWN |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
-_HOSTS_FAMILIES = "SSH_", "DBUS_", "SLURM_", "SLURMD_", "PBS_"
+_HOSTS_FAMILIES = "SSH_", "DBUS_", "SLURM_", "SLURMD_", "PBS_", "LSB_"
 
 
 def is_own(name: str, is_far: bool) -> bool:

@@ -65,7 +65,8 @@ class Job:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None or (isinstance(error, SystemExit) and not error.code):
+        has_left = self._generation is not None and not self._comm
+        if error is None or has_left or (isinstance(error, SystemExit) and not error.code):
             self.close()
         elif self._generation is not None:
             _mpi.abort_at_exit()  # the others may be waiting for this process

@@ -112,12 +112,24 @@ def launch_environment(hosts: _hosts.Hosts) -> dict[str, str]:
     # Launchers start job steps, which would wait for one another's CPUs.
     if "SLURM_JOB_NUM_NODES" in environment and "SLURM_OVERLAP" not in environment:
         settings["SLURM_OVERLAP"] = "1"
+    if "SLURM_JOB_NUM_NODES" in environment and lists_hosts:
+        settings |= _shielded_daemons()
     return with_settings(environment, settings)
+
+
+def _shielded_daemons() -> dict[str, str]:
+    """Have Open MPI start its daemons through the starter. It splits that command at spaces."""
+    agent = [sys.executable, "-S", _starter.__file__, "daemon"]
+    if not _core.may_wrap_daemons() or any(" " in word for word in agent):
+        return {}
+    if _core.library()[2] < 5:
+        return {"OMPI_MCA_orte_launch_agent": " ".join([*agent, "orted"])}
+    return {"PRTE_MCA_prte_launch_agent": " ".join([*agent, "prted"])}
 
 
 def as_typed(program: list[str]) -> list[str]:
     """Wrap a program so that no launcher reads or changes its arguments."""
-    return [sys.executable, "-S", _starter.__file__, *(f"_{word}" for word in program)]
+    return [sys.executable, "-S", _starter.__file__, "rank", *(f"_{word}" for word in program)]
 
 
 def launch_command(

@@ -33,10 +33,10 @@ def _name_differing_field(
         elif roots[name] != pickled[name] and not _payloads.matches(
             store.fields[name], roots[name]
         ):
-            problem = (
-                f"rank 0 has {_payloads.loads(roots[name])!r:.200}, "
-                f"but rank {job.rank} has {store.fields[name]!r:.200}"
-            )
+            first, own = f"{_payloads.loads(roots[name])!r:.200}", f"{store.fields[name]!r:.200}"
+            problem = f"rank 0 has {first}, but rank {job.rank} has {own}"
+            if first == own:
+                problem = f"ranks 0 and {job.rank} have different values that both begin {own}"
         if problem:
             break
 

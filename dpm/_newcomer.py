@@ -6,7 +6,6 @@ and leave the job intact. This module therefore imports no third-party package a
 
 import atexit
 import contextlib
-import ctypes
 import os
 import pickle
 import signal
@@ -81,14 +80,6 @@ def _give_up(job: _core.Job, turn: threading.Lock, seconds: float) -> None:
     _mpi.exit_finalised()
 
 
-def _finalize_after_python() -> None:
-    """Put MPI_Finalize off until the hooks of Py_AtExit have run, as mpi4py does on the owner."""
-    symbols, is_finalised = ctypes.CDLL(_core.library()[0]), ctypes.c_int()
-    symbols.MPI_Finalized(ctypes.byref(is_finalised))
-    if not is_finalised:
-        ctypes.CDLL(None)["__cxa_atexit"](symbols.MPI_Finalize, None, None)
-
-
 def _finish(finalize: Callable[[], None]) -> None:
     """With fault tolerance, MPI_Finalize would wait for the processes that stay."""
     if not _core.tolerates_faults():
@@ -124,7 +115,8 @@ def main() -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning is for the members
     _mpi.check_build()
     _core.initialize()
-    atexit.register(_finish, _finalize_after_python)
+    # MPI ends after the exit hooks of Python and of its extensions, as it does on the owner.
+    atexit.register(_finish, _core.finalize_at_exit)
     _imports.stop_watching()
     if _core.tolerates_faults():
         holder.hold_for_life()

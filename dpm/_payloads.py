@@ -120,16 +120,6 @@ def dumps_or_refuse(value: Any, what: str) -> bytes:
         raise TypeError(f"{what} cannot be pickled: {error}") from error
 
 
-class Sealed:
-    """A payload that arrives still pickled, to be opened where a failure is harmless."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __reduce__(self) -> tuple[Callable[[bytes], bytes], tuple[bytes]]:
-        return bytes, (dumps(self.value),)
-
-
 @functools.lru_cache(maxsize=64)
 def _dtype_from(description: bytes) -> np.dtype[Any]:
     return pickle.loads(description)  # type: ignore[no-any-return]
@@ -165,6 +155,8 @@ def same(a: Any, b: Any) -> bool:
     if type(a) is np.ndarray:
         if a.shape != b.shape or a.dtype != b.dtype:
             return False
+        if a.dtype.names:
+            return all(same(a[name], b[name]) for name in a.dtype.names)
         if a.dtype.hasobject:
             return same(a.tolist(), b.tolist())
         return np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM")

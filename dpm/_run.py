@@ -222,10 +222,12 @@ def run(
             program, store.restores = program._replace(checkpoints=Settings(*saving)), "checkpoint"
         if lifeline.current:
             program = program._replace(supervisor=lifeline.current.origin)
-        job = _core.create(comm.py2f(), min(size, comm.size), _LEAVERS.index(leavers), keep_root)
+        spares = options.reserve if shell.reserve is None else shell.reserve
+        wanted = max([size + spares, *options.schedule.values()])
+        first = min(size, comm.size)
+        job = _core.create(comm.py2f(), first, _LEAVERS.index(leavers), keep_root, wanted)
         if comm.rank == 0:
             greeting = _program.greeting(Participant, program, main_names)
-            spares = options.reserve if shell.reserve is None else shell.reserve
             _program.prepare_spawns(job, greeting, spares, max(size - comm.size, 0))
         outcome = Participant(job, program, context, office).take_part(store, size)
         _imports.note_changes(_imports.RUN)

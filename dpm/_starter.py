@@ -1,7 +1,9 @@
-"""Becomes the program of a launch process: ``_starter.py _PROGRAM _ARGUMENT...``.
+"""Sets up signals, and becomes another program. So that it starts quickly, it needs nothing of dpm.
 
-A launcher takes words such as ``:`` and ``--mca`` for its own wherever they stand, so each word
-comes with an underscore in front. So that it starts quickly, this script needs nothing of dpm.
+``_starter.py rank _PROGRAM _ARGUMENT...`` becomes a launch process. A launcher takes words such as
+``:`` and ``--mca`` for its own wherever they stand, so each comes with an underscore in front.
+
+``_starter.py daemon PROGRAM ARGUMENT...`` becomes Open MPI's daemon on another node.
 """
 
 import os
@@ -9,8 +11,13 @@ import signal
 import sys
 
 if __name__ == "__main__":
-    # A scheduler's warning must not kill a script that has yet to import dpm.
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # Hydra passes its own mask on
-    words = [word[1:] for word in sys.argv[1:]]
-    os.execv(words[0], words)
+    role, *words = sys.argv[1:]
+    if role == "daemon":
+        # At a scheduler's SIGTERM, it would kill its ranks before they could save.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    else:
+        words = [word[1:] for word in words]
+        # A scheduler's warning must not kill a script that has yet to import dpm.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # Hydra passes its mask on
+    os.execvp(words[0], words)

@@ -11,7 +11,7 @@
 trap 'warned=1; kill -USR1 $job' USR1
 # After scancel or a preemption, every process gets SIGTERM. This shell must outlive the saving,
 # because Slurm kills the rest once it has gone.
-trap 'terminated=1; kill -TERM $job' TERM
+trap 'terminated=1; kill -USR1 $job' TERM
 
 # dpm run takes its size and its hosts from the allocation.
 dpm run "$@" &

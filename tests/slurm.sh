@@ -47,6 +47,7 @@ SlurmdLogFile=$PWD/slurmd-%n.log
 SlurmdParameters=config_overrides
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MailProg=/bin/true
 NodeName=$nodes CPUs=4

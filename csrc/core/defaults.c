@@ -195,6 +195,11 @@ bool dpm_may_unbind(void)
                    "hwloc_base_cpu_list", "hwloc_default_cpu_list");
 }
 
+bool dpm_may_wrap_daemons(void)
+{
+    return OPEN_MPI_MAJOR && wants_defaults() && !ANY_OF("orte_launch_agent", "prte_launch_agent");
+}
+
 bool dpm_may_yield(void)
 {
     return wants_defaults() && !dpm_find_mpi_setting("mpi_yield_when_idle").is_set;

@@ -18,6 +18,9 @@ void dpm_choose_for_launcher(bool on_one_host, dpm_setter *set, void *target);
 bool dpm_may_unbind(void);
 bool dpm_may_place(void);
 
+/* Whether dpm may choose the command that starts Open MPI's daemons. */
+bool dpm_may_wrap_daemons(void);
+
 /* Whether dpm may have waiting processes give up their core. */
 bool dpm_may_yield(void);
 

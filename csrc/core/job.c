@@ -287,12 +287,28 @@ static bool is_over(const dpm_job *job)
     return job->state != DPM_ACTIVE && job->state != DPM_PARKED;
 }
 
+static void settle_last(dpm_job *job)
+{
+    job->verdict = dpm_settle(job, "the end of the job");
+    snprintf(job->verdict_reason, sizeof job->verdict_reason, "%s", dpm_error_message());
+}
+
+/* A member that has failed before the world's first vote waits for the others in a vote. */
+static bool is_over_or_stopped(const dpm_job *job)
+{
+    return is_over(job) || (job->state == DPM_ACTIVE && !job->votes.settled &&
+                            dpm_job_watch((dpm_job *)job) != DPM_OK);
+}
+
 int dpm_job_end(dpm_job *job)
 {
     if (job->state == DPM_ACTIVE) {
         dpm_give_up_requests(job, true);
         DPM_TRY(dpm_propose(job, &(dpm_order){.kind = DPM_PROPOSE_CLOSE, .asker = job->self.id}));
     }
+    DPM_TRY(dpm_pump_until(job, is_over_or_stopped, true, 0));
+    if (!is_over(job))
+        settle_last(job);
     DPM_TRY(dpm_pump_until(job, is_over, true, 0));
     if (job->state == DPM_MOVING)
         return dpm_fail(DPM_ERR_USAGE, "the job was closed in the middle of a change");
@@ -318,14 +334,13 @@ int dpm_job_close(dpm_job **job)
     if (!closing)
         return DPM_OK;
     *job = NULL;
-    int verdict = DPM_OK;
     bool has_voted = closing->votes.used || (closing->halos.are_used && !closing->is_by_notice);
     if (closing->state == DPM_ACTIVE && has_voted && !closing->votes.settled)
-        verdict = dpm_settle(closing, "the end of the job");
-    char reason[DPM_MESSAGE_BYTES]; /* ending the job may overwrite the message */
-    snprintf(reason, sizeof reason, "%s", dpm_error_message());
+        settle_last(closing);
     dpm_close_pace(closing);
-    int status = dpm_job_end(closing);
+    int status = dpm_job_end(closing), verdict = closing->verdict;
+    char reason[DPM_MESSAGE_BYTES];
+    memcpy(reason, closing->verdict_reason, sizeof reason);
     if (closing->state == DPM_EXITED)
         dpm_note_own_departure();
     if (status == DPM_OK && closing->state == DPM_ENDED)

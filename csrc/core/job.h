@@ -268,6 +268,8 @@ struct dpm_job {
     } reply;                          /* why the outside request was not applied */
     double stall_seconds;
     dpm_votes votes;
+    int verdict; /* of the last vote, which dpm_job_close returns */
+    char verdict_reason[DPM_MESSAGE_BYTES];
     dpm_pace pace;
     dpm_call call; /* the latest */
     dpm_watch watch;

@@ -311,7 +311,9 @@ int dpm_exchanger_buffer(dpm_exchanger *exchanger, dpm_direction side, int peer,
 /* A message is active from its start until it is waited for or cancelled. Starting
  * an active one is DPM_ERR_USAGE, unless it is a continuous receive. Waiting for an
  * inactive one does nothing. A message of another size than its receive gives
- * DPM_ERR_ARGUMENT; it is then lost, and the receive is inactive. */
+ * DPM_ERR_ARGUMENT; it is then lost, the buffer is as it was, and the receive is
+ * inactive. A send of a new size that was not discovered goes from a copy, and its
+ * wait may return before it has arrived. */
 int dpm_exchanger_start(dpm_exchanger *exchanger, dpm_direction side, int peer);
 int dpm_exchanger_wait(dpm_exchanger *exchanger, dpm_direction side, int peer);
 int dpm_exchanger_is_active(const dpm_exchanger *exchanger, dpm_direction side,

@@ -76,8 +76,10 @@ int to_comm(PyObject *handle, void *comm)
     if (number == -1 && PyErr_Occurred())
         return 0;
     int status = dpm_require_mpi();
-    if (status != DPM_OK)
-        return raise_status(status) != NULL;
+    if (status != DPM_OK) {
+        raise_status(status);
+        return 0;
+    }
     *(MPI_Comm *)comm = MPI_Comm_f2c((MPI_Fint)number);
     return 1;
 }
@@ -102,13 +104,21 @@ void *make_rows(void *maker, size_t count)
     PyGILState_STATE gil = PyGILState_Ensure();
     rows->array = PyObject_CallFunction(rows->make, "n", (Py_ssize_t)count);
     if (!rows->array || !to_data(rows->array, (void *)&data))
-        PyErr_Clear(); /* the core reports it, on every rank */
+        PyErr_Fetch(&rows->type, &rows->error, &rows->traceback);
     PyGILState_Release(gil);
     return data;
 }
 
 PyObject *made_rows(array_maker *maker, int status)
 {
+    if (maker->type) {
+        PyErr_Restore(maker->type, maker->error, maker->traceback);
+        if (!PyErr_ExceptionMatches(PyExc_Exception)) { /* an interrupt */
+            Py_XDECREF(maker->array);
+            return NULL;
+        }
+        PyErr_Clear(); /* the core has reported it, on every rank */
+    }
     if (status == DPM_OK)
         return maker->array ? maker->array : Py_NewRef(Py_None);
     Py_XDECREF(maker->array);
@@ -133,6 +143,18 @@ static PyObject *finalize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unuse
     if (dpm_require_mpi() != DPM_OK)
         Py_RETURN_NONE;
     return none_or_raise(DPM_MPI(MPI_Finalize()));
+}
+
+static void finalize_unless_done(void)
+{
+    if (dpm_require_mpi() == DPM_OK)
+        MPI_Finalize();
+}
+
+static PyObject *finalize_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    atexit(finalize_unless_done);
+    Py_RETURN_NONE;
 }
 
 static PyObject *spawned(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -256,6 +278,7 @@ static PyMethodDef functions[] = {
     {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
     {"initialize", initialize, METH_NOARGS, NULL},
     {"finalize", finalize, METH_NOARGS, NULL},
+    {"finalize_at_exit", finalize_at_exit, METH_NOARGS, NULL},
     {"spawned", spawned, METH_NOARGS, NULL},
     {"library", library, METH_NOARGS, NULL},
     {"check_comm", check_comm, METH_O, NULL},

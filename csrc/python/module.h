@@ -71,6 +71,7 @@ int to_data(PyObject *array, void *data);
 /* A dpm_allocator that calls `make(count)` for an array and keeps it. */
 typedef struct {
     PyObject *make, *array;
+    PyObject *type, *error, *traceback; /* what `make` raised */
 } array_maker;
 void *make_rows(void *maker, size_t count);
 PyObject *made_rows(array_maker *maker, int status);

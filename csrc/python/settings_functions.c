@@ -71,6 +71,7 @@ static PyObject *launcher_settings(PyObject *Py_UNUSED(module), PyObject *on_one
 FACT(allocation_spans_hosts)
 FACT(may_place)
 FACT(may_unbind)
+FACT(may_wrap_daemons)
 FACT(may_yield)
 FACT(has_left)
 
@@ -84,6 +85,7 @@ PyMethodDef settings_functions[] = {
     {"allocation_spans_hosts", allocation_spans_hosts, METH_NOARGS, NULL},
     {"may_place", may_place, METH_NOARGS, NULL},
     {"may_unbind", may_unbind, METH_NOARGS, NULL},
+    {"may_wrap_daemons", may_wrap_daemons, METH_NOARGS, NULL},
     {"may_yield", may_yield, METH_NOARGS, NULL},
     {"has_left", has_left, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -180,6 +180,14 @@ static void test_the_watcher_hears_of_a_failure(void)
     FAILS(close_job(), DPM_ERR_MEMBER, "no luck");
 }
 
+static void test_a_failure_before_any_vote_reaches_all(void)
+{
+    OK(dpm_job_create(MPI_COMM_WORLD, 0, DPM_LEAVERS_AUTO, 0, &job));
+    if (dpm_job_rank(job) == 1)
+        OK(dpm_job_fail(job, "too early"));
+    FAILS(dpm_job_close(&job), DPM_ERR_MEMBER, "rank 1 failed: too early");
+}
+
 int main(int argc, char **argv)
 {
     OK(dpm_init(&argc, &argv));
@@ -194,6 +202,7 @@ int main(int argc, char **argv)
         return 0;
     }
     test_the_watcher_hears_of_a_failure();
+    test_a_failure_before_any_vote_reaches_all();
     test_steps();
     test_notices();
     return finish();

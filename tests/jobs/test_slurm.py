@@ -157,9 +157,11 @@ def test_a_job_that_is_warned_of_its_limit_goes_on_in_the_next(in_slurm, launche
 
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_a_cancelled_job_saves_and_stays_cancelled(in_slurm, launcher, nodes):
+    if IS_MPICH and nodes > 1:
+        pytest.skip("Hydra's proxies on other nodes die of SIGTERM, and take their ranks along")
     driver = f"""
         job=$(sbatch --parsable -N{nodes} --ntasks=3 --output=out {ROOT}/examples/job.sbatch \\
-              {PLATE} 'checkpoint="saved"')
+              {PLATE} 'checkpoint="saved", script=dict.fromkeys(range(99), "time.sleep(1)")')
         until grep -qs '^node0 \\|^host0 ' out; do sleep 0.1; done
         scancel $job
         {UNTIL_DONE}

@@ -303,6 +303,7 @@ def test_newcomers_get_the_owners_variables():
     assert seen == [*range(100, 100 + N), 100]
 
 
+@pytest.mark.filterwarnings("ignore:dpm.*pickle")
 def test_a_pickling_failure_matters_only_for_a_spawn():
     assert dpm.run(Solver(), result="all") == 1
     with pytest.raises(dpm.SpawnError, match=r"cannot be pickled.*_thread\.lock"):
