@@ -109,8 +109,8 @@ setup(
     ext_modules=[
         Extension(
             "dpm._core",
-            sources=sorted(glob("csrc/core/*.c") + glob("csrc/python/*.c")),
-            depends=sorted(glob("csrc/*/*.h")),
+            sources=sorted(glob("csrc/core/**/*.c", recursive=True) + glob("csrc/python/*.c")),
+            depends=sorted(glob("csrc/**/*.h", recursive=True)),
             include_dirs=["csrc/include", "csrc/core", numpy.get_include()],
             extra_compile_args=[*C_FLAGS],
         ),

@@ -2,8 +2,8 @@
  * are those of rank 0 dealing with each rank in turn: p - 1. */
 #include "report.h"
 
-#include "../csrc/core/clock.h"
-#include "../csrc/core/rollup.h"
+#include "../csrc/core/protocols/clock.h"
+#include "../csrc/core/protocols/rollup.h"
 
 /* A source of its own makes each rank's clock a distinct one. */
 static double own_time(void *unused)

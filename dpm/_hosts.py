@@ -21,7 +21,7 @@ KEEP, DRAIN, FIT = range(3)  # dpm_refit
 
 NAME = re.compile(r"\w(?:[\w.-]{0,251}\w)?", re.ASCII)
 _IPV6_LOOPBACK = r"::1|\[::1\]|(?:0+:){7}0*1"
-_LOOPBACK = re.compile(  # as is_loopback in csrc/core/hosts.c
+_LOOPBACK = re.compile(  # as is_loopback in csrc/core/pool/hosts.c
     rf"localhost[46]?(\.localdomain[46]?)?|ip6-(localhost|loopback)|127(\.\d+){{1,3}}|{_IPV6_LOOPBACK}",
     re.IGNORECASE,
 )

@@ -17,7 +17,7 @@ _CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 LEAVING = 16  # given to observers with them, if a change comes before the step
 _ENDLESS = 2**63 - 1
-_DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/votes.c
+_DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
 
 class Observer(Protocol):

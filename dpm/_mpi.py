@@ -17,7 +17,7 @@ from ._errors import MemberLost
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-SETTINGS_LIST = "OMPI_MCA_dpm_settings"  # as in csrc/core/settings.h
+SETTINGS_LIST = "OMPI_MCA_dpm_settings"  # as in csrc/core/platform/settings.h
 _REINSTALL = "Rebuild dpm with MPICC=/path/to/that/mpicc pip install --force-reinstall --no-deps ."
 
 

@@ -1,11 +1,11 @@
 #include "job.h"
 
-#include "channel.h"
-#include "connect.h"
-#include "hangup.h"
-#include "runtime.h"
-#include "shim.h"
-#include "wait.h"
+#include "base/private_comm.h"
+#include "base/wait.h"
+#include "platform/connect.h"
+#include "platform/hangup.h"
+#include "platform/runtime.h"
+#include "spawn/wrapper_shell.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -81,7 +81,7 @@ static void destroy(dpm_job *job)
     if (!dpm_is_owner(job))
         free(job->greeting.parts);
     dpm_votes_close(&job->votes);
-    dpm_bell_close(&job->bell);
+    dpm_wakeup_close(&job->wakeup);
     dpm_clock_free(&job->clock);
     pthread_mutex_destroy(&job->watch.lock);
     dpm_requests_free(&job->halos.receives);
@@ -117,8 +117,8 @@ static int allocate(dpm_job **job)
     made->transit.comm = made->transit.old_inner = MPI_COMM_NULL;
     pthread_mutex_init(&made->watch.lock, NULL);
     dpm_handle_hangups();
-    dpm_bell_open(&made->bell);
-    made->self = dpm_this_process(&made->bell);
+    dpm_wakeup_open(&made->wakeup);
+    made->self = dpm_this_process(&made->wakeup);
     return dpm_votes_open(&made->votes);
 }
 
@@ -222,7 +222,7 @@ static int arrive(dpm_job *job)
     MPI_Comm_set_errhandler(job->parent, MPI_ERRORS_RETURN);
     dpm_connect_across_hosts(false);
     job->admission.across_hosts = getenv(DPM_SPAWNED_ACROSS) != NULL;
-    dpm_shim_follow();
+    dpm_wrapper_follow();
     dpm_prepare_for_spawns();
     dpm_allow_early_exit();
     DPM_TRY(dpm_receive_greeting(job->parent, &job->greeting, &dismissed));
@@ -253,7 +253,7 @@ int dpm_job_enter(dpm_job *job, const char *problem)
     char port[DPM_PORT_BYTES];
     if (job->state == DPM_EXITED)
         return DPM_OK;
-    DPM_TRY(dpm_await_verdict(job->parent, &job->bell, problem, port));
+    DPM_TRY(dpm_await_verdict(job->parent, &job->wakeup, problem, port));
     if (!port[0]) {
         job->state = DPM_EXITED;
         return DPM_MPI(MPI_Comm_disconnect(&job->parent));

@@ -23,10 +23,10 @@
 #ifndef DPM_JOB_H
 #define DPM_JOB_H
 
-#include "error.h"
-#include "hash.h"
-#include "spawn.h"
-#include "transfer.h"
+#include "base/error.h"
+#include "base/hash.h"
+#include "base/transfer.h"
+#include "spawn/batch.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -235,7 +235,7 @@ struct dpm_job {
     MPI_Comm pool, inner, comm, parent;
     MPI_Request comm_request;
     int comm_status; /* of making `comm` */
-    dpm_bell bell;
+    dpm_wakeup wakeup;
     dpm_clock *clock;
     int clock_generation;  /* of its peers, plus one */
     dpm_greeting greeting; /* borrowed on the owner, owned on a newcomer */

@@ -2,8 +2,8 @@
  * rest goes through dpm._payloads. */
 #include "module.h"
 
-#include "error.h"
-#include "exchange.h"
+#include "base/error.h"
+#include "protocols/exchange.h"
 
 enum { PLAIN_ARRAY, DESCRIBED_ARRAY, BYTES, BYTEARRAY, PICKLED };
 enum { PLAIN_DIMENSIONS = 6, FEW_PAYLOADS = 8 };

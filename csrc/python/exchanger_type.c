@@ -1,8 +1,8 @@
 /* dpm._core.Exchanger: a dpm_exchanger. */
 #include "module.h"
 
-#include "error.h"
-#include "exchanger.h"
+#include "base/error.h"
+#include "protocols/exchanger.h"
 
 typedef struct {
     PyObject ob_base;

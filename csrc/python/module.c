@@ -1,11 +1,11 @@
 #define DPM_DEFINES_NUMPY_API
 #include "module.h"
 
-#include "error.h"
+#include "base/error.h"
+#include "base/transfer.h"
+#include "base/wait.h"
 #include "job.h"
-#include "runtime.h"
-#include "transfer.h"
-#include "wait.h"
+#include "platform/runtime.h"
 
 const char **to_strings(PyObject *tuple)
 {

@@ -1,7 +1,7 @@
 /* dpm._core.rollup. */
 #include "module.h"
 
-#include "rollup.h"
+#include "protocols/rollup.h"
 
 static PyObject *to_bytes(const dpm_message *message)
 {

@@ -1,10 +1,10 @@
 /* The module's functions that concern MPI's settings. */
 #include "module.h"
 
-#include "defaults.h"
-#include "runtime.h"
-#include "settings.h"
-#include "site.h"
+#include "platform/defaults.h"
+#include "platform/runtime.h"
+#include "platform/settings.h"
+#include "platform/site.h"
 
 #include <dlfcn.h>
 

@@ -1,6 +1,6 @@
 /* Open MPI 6 calls PMIx_Connect from libopen_mpi. The argument is a library of that name whose
  * function `imported` returns its entry for the call. */
-#include "connect.h"
+#include "platform/connect.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

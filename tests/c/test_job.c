@@ -2,7 +2,7 @@
  * throughout, which gives ThreadSanitizer every thread that the core knows. */
 #include "check.h"
 
-#include "wait.h"
+#include "base/wait.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -18,7 +18,7 @@ static void *watch(void *unused)
 {
     while (!is_closing) {
         watched_status = dpm_job_watch(job);
-        dpm_bell_sleep(NULL, 200e-6);
+        dpm_wakeup_sleep(NULL, 200e-6);
     }
     return unused;
 }
@@ -110,7 +110,7 @@ static void follow_steps(void)
             if (generation == 4)
                 break;
             plan_change(generation);
-            for (int due = 0; !due; dpm_bell_sleep(NULL, 1e-3))
+            for (int due = 0; !due; dpm_wakeup_sleep(NULL, 1e-3))
                 OK(dpm_job_step(job, &due));
             OK(dpm_job_change(job));
             CHECK(dpm_job_generation(job) == generation + 1);
@@ -131,7 +131,7 @@ static void poll_until(int generation)
 {
     for (int changed; dpm_job_state(job) == DPM_ACTIVE && dpm_job_generation(job) < generation;) {
         OK(dpm_job_poll(job, &changed));
-        dpm_bell_sleep(NULL, 1e-3);
+        dpm_wakeup_sleep(NULL, 1e-3);
     }
 }
 
@@ -175,7 +175,7 @@ static void test_the_watcher_hears_of_a_failure(void)
     if (dpm_job_rank(job) == 2)
         OK(dpm_job_fail(job, "no luck"));
     while (watched_status == DPM_OK)
-        dpm_bell_sleep(NULL, 1e-3);
+        dpm_wakeup_sleep(NULL, 1e-3);
     FAILS(dpm_job_watch(job), DPM_ERR_MEMBER, "rank 2 failed: no luck");
     FAILS(close_job(), DPM_ERR_MEMBER, "no luck");
 }

@@ -1,10 +1,10 @@
 /* Exchange, exchanger, rollup, handshake and clock, each against a plain answer. */
 #include "check.h"
 
-#include "clock.h"
-#include "exchange.h"
-#include "rollup.h"
-#include "wait.h"
+#include "base/wait.h"
+#include "protocols/clock.h"
+#include "protocols/exchange.h"
+#include "protocols/rollup.h"
 
 #include <math.h>
 #include <unistd.h>
@@ -234,7 +234,7 @@ static double skewed(void *rate)
 static void check_within_bound(dpm_clock *clock)
 {
     for (int i = 0; i < 20; i++) {
-        dpm_bell_sleep(NULL, 0.01);
+        dpm_wakeup_sleep(NULL, 0.01);
         double before = dpm_seconds(), now = dpm_clock_now(clock), after = dpm_seconds();
         double bound = dpm_clock_error_bound(clock) + 1e-9;
         CHECK(before - bound <= now && now <= after + bound);

@@ -153,7 +153,7 @@ def compile_c(tmp_path_factory):
         *["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
         *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core"],
     ]
-    subprocess.run([*mpicc, "-c", *(ROOT / "csrc/core").glob("*.c")], cwd=folder, check=True)
+    subprocess.run([*mpicc, "-c", *(ROOT / "csrc/core").rglob("*.c")], cwd=folder, check=True)
 
     @functools.cache
     def build(source):

@@ -21,7 +21,7 @@ def test_job(run_c):
 
 
 def test_the_shim_kills_its_own_programs_and_no_others(run_c):
-    assert run_c("tests/c/test_shim.c", n=None).stdout == "passed\n"
+    assert run_c("tests/c/test_wrapper_shell.c", n=None).stdout == "passed\n"
 
 
 def functions_in(*paths):

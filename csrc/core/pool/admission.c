@@ -1,0 +1,168 @@
+/* Adding a ready batch to the pool, in two halves. Connecting takes some 10 ms, so
+ * where the world is not waiting for it, every process does that in a thread.
+ * Admitting then only replaces the pool communicator and copies the table.
+ *
+ * Connecting through MPI_Intercomm_create instead of accept hangs on Open MPI 5. */
+#include "base/private_comm.h"
+#include "base/wait.h"
+#include "job.h"
+#include "platform/connect.h"
+#include "platform/runtime.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Open MPI opens a TCP connection at a pair's first message, which can take 10 ms.
+ * Get that over with for near ranks, and for those that collectives pair up. */
+static int open_connections(MPI_Comm comm)
+{
+    enum { NEAR = 8 };
+    int rank, size;
+    MPI_Comm_rank(comm, &rank);
+    MPI_Comm_size(comm, &size);
+    for (int distance = 1; distance <= size / 2; distance += distance < NEAR ? 1 : distance)
+        DPM_TRY(DPM_MPI(MPI_Sendrecv(NULL, 0, MPI_BYTE, (rank + distance) % size, DPM_TAG_WELCOME,
+                                     NULL, 0, MPI_BYTE, (rank + size - distance) % size,
+                                     DPM_TAG_WELCOME, comm, MPI_STATUS_IGNORE)));
+    return DPM_OK;
+}
+
+int dpm_align_pool(MPI_Comm pool, dpm_clock_model own, dpm_clock_model **clocks)
+{
+    int size, rounds;
+    MPI_Comm_size(pool, &size);
+    *clocks = malloc((size_t)size * sizeof **clocks);
+    if (!*clocks)
+        return dpm_no_memory();
+    return dpm_align_clocks(pool, DPM_TAG_ALIGN, (dpm_source){0}, 0, own, *clocks, &rounds);
+}
+
+static int merge(MPI_Comm *bridge, bool is_newcomer, dpm_admission *admission)
+{
+    DPM_TRY(DPM_MPI(MPI_Intercomm_merge(*bridge, is_newcomer, &admission->merged)));
+    MPI_Comm_set_errhandler(admission->merged, MPI_ERRORS_RETURN);
+    DPM_TRY(open_connections(admission->merged));
+    DPM_TRY(dpm_align_pool(admission->merged, admission->clock, &admission->clocks));
+    DPM_TRY(DPM_MPI(MPI_Barrier(admission->merged)));
+    return DPM_MPI(MPI_Comm_disconnect(bridge));
+}
+
+static int accept_batch(dpm_admission *admission)
+{
+    char port[DPM_PORT_BYTES] = "";
+    MPI_Comm bridge;
+    if (admission->batch) {
+        DPM_TRY(dpm_open_port(port));
+        DPM_TRY(dpm_batch_tell(admission->batch, port));
+    }
+    dpm_connect_across_hosts(admission->across_hosts);
+    int status = DPM_MPI(MPI_Comm_accept(port, MPI_INFO_NULL, DPM_OWNER, admission->pool, &bridge));
+    dpm_connect_across_hosts(false);
+    DPM_TRY(status);
+    DPM_TRY(merge(&bridge, false, admission));
+    if (admission->batch) {
+        MPI_Close_port(port);
+        dpm_batch_free(admission->batch);
+    }
+    return DPM_OK;
+}
+
+/* An error's message is its thread's own, so it is copied for dpm_finish_admission. */
+static void connect_and_report(dpm_admission *admission)
+{
+    admission->status = accept_batch(admission);
+    if (admission->status != DPM_OK)
+        snprintf(admission->message, sizeof admission->message, "%s", dpm_error_message());
+    admission->connected = true;
+}
+
+static void *connect_batch(void *subject)
+{
+    dpm_job *job = subject;
+    connect_and_report(&job->admission);
+    dpm_wakeup_send(&job->wakeup, &job->wakeup.address);
+    return NULL;
+}
+
+int dpm_start_admission(dpm_job *job, bool in_background)
+{
+    dpm_admission *admission = &job->admission;
+    dpm_prepare_for_spawns();
+    admission->started = job->is_pool_changing = true;
+    admission->connected = false;
+    admission->pool = job->pool;
+    admission->across_hosts = job->shared.host_count > 1;
+    admission->clock = job->self.clock;
+    admission->threaded = in_background && dpm_has_threads() &&
+                          pthread_create(&admission->thread, NULL, connect_batch, job) == 0;
+    if (admission->threaded)
+        return DPM_OK;
+    connect_and_report(admission);
+    return admission->status;
+}
+
+/* Make the merged communicator the pool, and copy the owner's view of the job to everyone. */
+static int adopt(dpm_job *job)
+{
+    MPI_Comm merged = job->admission.merged;
+    free(job->admission.clocks);
+    job->admission.clocks = NULL;
+    dpm_free_comm(&job->pool);
+    job->pool = merged;
+    MPI_Comm_rank(merged, &job->pool_rank);
+    struct {
+        dpm_shared shared;
+        bool more_orders;
+    } view = {job->shared, job->more_orders};
+    DPM_TRY(dpm_broadcast(&view, sizeof view, DPM_OWNER, merged));
+    job->shared = view.shared;
+    job->more_orders = view.more_orders;
+    size_t table_bytes = (size_t)job->shared.process_count * sizeof *job->processes;
+    dpm_process *table = realloc(job->processes, table_bytes);
+    if (!table)
+        return dpm_no_memory();
+    job->processes = table;
+    DPM_TRY(dpm_broadcast(table, table_bytes, DPM_OWNER, merged));
+    DPM_TRY(dpm_share_hosts(job, merged));
+    job->is_pool_changing = false;
+    return dpm_index_world(job);
+}
+
+int dpm_finish_admission(dpm_job *job)
+{
+    dpm_admission *admission = &job->admission;
+    if (admission->threaded)
+        pthread_join(admission->thread, NULL);
+    admission->started = false;
+    if (admission->status != DPM_OK)
+        return dpm_fail(admission->status, "new processes could not be connected to the job: %s",
+                        admission->message);
+    for (int i = 0; dpm_is_owner(job) && i < admission->count; i++) {
+        int rank = job->shared.process_count++;
+        job->processes[rank].clock = admission->clocks[rank];
+        DPM_TRY(DPM_MPI(MPI_Send(NULL, 0, MPI_BYTE, rank, DPM_TAG_WELCOME, admission->merged)));
+        dpm_wake(&job->wakeup, &job->self, &job->processes[rank]);
+    }
+    return adopt(job);
+}
+
+int dpm_seek_admission(dpm_job *job, const char *port)
+{
+    MPI_Comm bridge;
+    job->admission.clock = job->self.clock;
+    dpm_connect_across_hosts(job->admission.across_hosts);
+    int status = DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge));
+    dpm_connect_across_hosts(false);
+    DPM_TRY(status);
+    DPM_TRY(merge(&bridge, true, &job->admission));
+    MPI_Comm merged = job->admission.merged;
+    DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&job->parent)));
+    dpm_expected welcome = {.comm = merged, .source = DPM_OWNER, .tag = DPM_TAG_WELCOME};
+    DPM_TRY(dpm_wait(&(dpm_waiting){.test = dpm_test_arrival,
+                                    .subject = &welcome,
+                                    .patience = DPM_SLEEP,
+                                    .wakeup = &job->wakeup}));
+    DPM_TRY(
+        DPM_MPI(MPI_Recv(NULL, 0, MPI_BYTE, DPM_OWNER, welcome.tag, merged, MPI_STATUS_IGNORE)));
+    return adopt(job);
+}

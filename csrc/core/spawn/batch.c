@@ -1,0 +1,360 @@
+#include "spawn/batch.h"
+
+#include "base/error.h"
+#include "base/transfer.h"
+#include "base/wait.h"
+#include "platform/runtime.h"
+#include "spawn/spawn_call.h"
+#include "spawn/wrapper_shell.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
+static const double default_timeout_seconds = 120;
+static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
+
+#ifdef MPICH_VERSION
+enum { SPAWN_HOLDS_LOCK = 1 };
+#else
+enum { SPAWN_HOLDS_LOCK = 0 };
+#endif
+
+static _Atomic bool has_abandoned;
+
+typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
+
+struct dpm_batch {
+    dpm_spawn_call launch; /* its log is for the owner's main thread */
+    int site;
+    dpm_greeting greeting;
+    const dpm_wakeup *wakeup;
+    dpm_process owner;
+    double timeout_seconds, deadline;
+
+    bool threaded;
+    pthread_t thread;
+    _Atomic batch_stage stage;
+    _Atomic bool has_launched;
+
+    MPI_Comm children;
+    int announced; /* in flight */
+    int status;
+    char message[DPM_MESSAGE_BYTES];
+    dpm_process newcomers[];
+};
+
+typedef struct {
+    dpm_process process;
+    char problem[DPM_MESSAGE_BYTES];
+} hello;
+
+dpm_process dpm_this_process(const dpm_wakeup *wakeup)
+{
+    dpm_process process;
+    memset(&process, 0, sizeof process); /* the padding is sent too */
+    process.pid = (int)getpid();
+    process.rank = process.launch_rank = process.site = -1;
+    process.clock = dpm_blank_model((dpm_source){0}, false);
+    process.wakeup = wakeup->address;
+    gethostname(process.host, sizeof process.host - 1);
+    return process;
+}
+
+void dpm_wake(const dpm_wakeup *wakeup, const dpm_process *self, const dpm_process *other)
+{
+    if (strcmp(self->host, other->host) == 0)
+        dpm_wakeup_send(wakeup, &other->wakeup);
+}
+
+static int check_wanted(void *subject)
+{
+    const dpm_batch *batch = subject;
+    return atomic_load(&batch->stage) == ABANDONED ? DPM_ERR_SPAWN : DPM_OK;
+}
+
+/* The first message, to children that may be gone: a blocking send would spin for good. */
+static int announce(dpm_batch *batch, int count)
+{
+    dpm_requests sends = {0};
+    int status = DPM_OK;
+    batch->announced = count;
+    for (int child = 0; child < batch->launch.count && status == DPM_OK; child++) {
+        MPI_Request *request = dpm_requests_add(&sends);
+        status = request ? DPM_MPI(MPI_Issend(&batch->announced, 1, MPI_INT, child, TAG_GREETING,
+                                              batch->children, request))
+                         : dpm_no_memory();
+    }
+    dpm_waiting waiting = {.test = dpm_test_requests, .subject = &sends, .patience = DPM_DOZE};
+    if (count == DISMISSED)
+        waiting.deadline = dpm_seconds() + excuse_seconds;
+    else
+        waiting.check = check_wanted, waiting.guard = batch;
+    if (status == DPM_OK)
+        status = dpm_wait(&waiting);
+    dpm_requests_free(&sends);
+    return status;
+}
+
+static int greet(dpm_batch *batch)
+{
+    DPM_TRY(announce(batch, batch->greeting.count));
+    for (int i = 0; i < batch->greeting.count; i++) {
+        dpm_bytes part = batch->greeting.parts[i];
+        DPM_TRY(dpm_broadcast(&part.size, sizeof part.size, MPI_ROOT, batch->children));
+        DPM_TRY(dpm_broadcast(part.data, part.size, MPI_ROOT, batch->children));
+    }
+    return DPM_OK;
+}
+
+/* DPM_ERR_MEMBER if all have answered, but one has a problem. */
+static int hear_hellos(dpm_batch *batch)
+{
+    int status = DPM_OK;
+    hello reply;
+    for (int child = 0; child < batch->launch.count; child++) {
+        dpm_expected expected = {.comm = batch->children, .source = child, .tag = TAG_HELLO};
+        dpm_waiting waiting = {.test = dpm_test_arrival,
+                               .subject = &expected,
+                               .patience = DPM_SLEEP,
+                               .check = check_wanted,
+                               .guard = batch};
+        DPM_TRY(dpm_wait(&waiting));
+        DPM_TRY(DPM_MPI(MPI_Recv(&reply, sizeof reply, MPI_BYTE, child, TAG_HELLO, batch->children,
+                                 MPI_STATUS_IGNORE)));
+        reply.process.site = batch->site;
+        batch->newcomers[child] = reply.process;
+        if (reply.problem[0] && status == DPM_OK)
+            status = dpm_fail(DPM_ERR_MEMBER, "a new process on %s could not start:\n%s",
+                              reply.process.host, reply.problem);
+    }
+    return status;
+}
+
+static void release(dpm_batch *batch)
+{
+    dpm_spawn_call_free(&batch->launch);
+    free(batch);
+}
+
+static int abandon(dpm_batch *batch, batch_stage stage);
+
+/* MPICH holds its lock until the children have initialised MPI. If one never does, no thread of
+ * this process can use MPI again, so this one ends the job. */
+static void *guard_launch(void *subject)
+{
+    dpm_batch *batch = subject;
+    while (!batch->has_launched) {
+        if (dpm_wrapper_first_status(&batch->launch.log) >= 0 || dpm_seconds() > batch->deadline) {
+            abandon(batch, LAUNCHING);
+            fprintf(stderr, "dpm: %s. That ends the job, because MPICH would wait for ever\n",
+                    dpm_error_message());
+            fflush(NULL);
+            MPI_Abort(MPI_COMM_WORLD, 1); /* the one call that does not wait for the lock */
+        }
+        dpm_wakeup_sleep(NULL, 2e-3);
+    }
+    return NULL;
+}
+
+static int launch(dpm_batch *batch)
+{
+    pthread_t guard;
+    bool guarded = SPAWN_HOLDS_LOCK && pthread_create(&guard, NULL, guard_launch, batch) == 0;
+    int status = dpm_spawn_call_run(&batch->launch, &batch->children);
+    batch->has_launched = true;
+    if (guarded)
+        pthread_join(guard, NULL);
+    return status;
+}
+
+static void *prepare(void *subject)
+{
+    dpm_batch *batch = subject;
+    int status = launch(batch);
+    batch_stage stage = LAUNCHING;
+    if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
+        if (status == DPM_OK && announce(batch, DISMISSED) == DPM_OK)
+            MPI_Comm_disconnect(&batch->children);
+        return NULL;
+    }
+    if (status == DPM_OK)
+        status = greet(batch);
+    if (status == DPM_OK)
+        status = hear_hellos(batch);
+    batch->status = status;
+    snprintf(batch->message, sizeof batch->message, "%s", dpm_error_message());
+    stage = PREPARING;
+    if (atomic_compare_exchange_strong(&batch->stage, &stage, SETTLED))
+        dpm_wake(batch->wakeup, &batch->owner, &batch->owner);
+    return NULL;
+}
+
+int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm_wakeup *wakeup,
+                    dpm_batch **batch)
+{
+    dpm_batch *made = calloc(1, sizeof *made + (size_t)plan->count * sizeof(dpm_process));
+    if (!made)
+        return dpm_no_memory();
+    int status = dpm_spawn_call_prepare(&made->launch, plan);
+    if (status != DPM_OK) {
+        release(made);
+        return status;
+    }
+    made->site = plan->site;
+    made->greeting = greeting;
+    made->wakeup = wakeup;
+    made->owner = dpm_this_process(wakeup);
+    made->timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
+    made->deadline = dpm_seconds() + made->timeout_seconds;
+    dpm_prepare_for_spawns();
+    made->threaded = dpm_has_threads();
+    if (!made->threaded) /* nobody would read it */
+        dpm_wrapper_close(&made->launch.log);
+    *batch = made;
+    made->threaded = made->threaded && pthread_create(&made->thread, NULL, prepare, made) == 0;
+    if (!made->threaded)
+        prepare(made);
+    return DPM_OK;
+}
+
+int dpm_batch_site(const dpm_batch *batch)
+{
+    return batch->site;
+}
+
+bool dpm_batch_is_settled(const dpm_batch *batch)
+{
+    batch_stage stage = atomic_load(&batch->stage);
+    if (stage == LAUNCHING && SPAWN_HOLDS_LOCK) /* guard_launch decides */
+        return false;
+    return stage == SETTLED || dpm_wrapper_first_status(&batch->launch.log) >= 0 ||
+           dpm_seconds() > batch->deadline + (stage == LAUNCHING ? 0 : excuse_seconds);
+}
+
+static int test_settled(void *batch, bool *done)
+{
+    *done = dpm_batch_is_settled(batch);
+    return DPM_OK;
+}
+
+/* No MPI call can be cancelled, so the batch is left to its thread, and never freed. */
+static int abandon(dpm_batch *batch, batch_stage stage)
+{
+    int status = dpm_wrapper_first_status(&batch->launch.log);
+    const char *goal = stage == LAUNCHING ? "initialise MPI" : "join the job";
+    has_abandoned = true;
+    dpm_wrapper_kill_all(&batch->launch.log);
+    struct timespec soon; /* a thread that is still in MPI would crash MPI_Finalize */
+    clock_gettime(CLOCK_REALTIME, &soon);
+    soon.tv_sec += stage != LAUNCHING;
+    if (batch->threaded && pthread_timedjoin_np(batch->thread, NULL, &soon) != 0)
+        pthread_detach(batch->thread);
+    dpm_wrapper_close(&batch->launch.log);
+    if (status < 0)
+        return dpm_fail(DPM_ERR_SPAWN,
+                        "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
+                        batch->launch.name, goal, batch->timeout_seconds);
+    if (status > 128)
+        return dpm_fail(DPM_ERR_SPAWN, "'%s' died of signal %d (%s) before it could join the job",
+                        batch->launch.name, status - 128, strsignal(status - 128));
+    return dpm_fail(DPM_ERR_SPAWN, "'%s' exited with status %d before it could join the job",
+                    batch->launch.name, status);
+}
+
+bool dpm_has_abandoned_spawn(void)
+{
+    return has_abandoned;
+}
+
+int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
+{
+    dpm_wait(&(dpm_waiting){
+        .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
+    batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
+    if (stage != SETTLED || dpm_wrapper_first_status(&batch->launch.log) >= 0)
+        return abandon(batch, stage);
+    if (batch->threaded)
+        pthread_join(batch->thread, NULL);
+    dpm_wrapper_close(&batch->launch.log);
+    if (batch->status != DPM_OK) {
+        if (batch->status == DPM_ERR_MEMBER && dpm_batch_tell(batch, "") == DPM_OK)
+            MPI_Comm_disconnect(&batch->children);
+        int status = dpm_fail(DPM_ERR_SPAWN, "%s", batch->message);
+        release(batch);
+        return status;
+    }
+    *newcomers = batch->newcomers;
+    *count = batch->launch.count;
+    return DPM_OK;
+}
+
+int dpm_batch_tell(dpm_batch *batch, const char *port)
+{
+    for (int child = 0; child < batch->launch.count; child++) {
+        const dpm_process *newcomer = &batch->newcomers[child];
+        DPM_TRY(DPM_MPI(
+            MPI_Send(port, (int)strlen(port) + 1, MPI_CHAR, child, TAG_VERDICT, batch->children)));
+        dpm_wake(batch->wakeup, &batch->owner, newcomer);
+        if (!port[0] && strcmp(newcomer->host, batch->owner.host) == 0)
+            dpm_note_departure(newcomer->pid);
+    }
+    return DPM_OK;
+}
+
+void dpm_batch_free(dpm_batch *batch)
+{
+    MPI_Comm_disconnect(&batch->children);
+    release(batch);
+}
+
+int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismissed)
+{
+    double timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
+    dpm_expected expected = {.comm = parent, .source = 0, .tag = TAG_GREETING};
+    dpm_waiting waiting = {.test = dpm_test_arrival,
+                           .subject = &expected,
+                           .patience = DPM_DOZE,
+                           .deadline = dpm_seconds() + timeout_seconds};
+    if (dpm_wait(&waiting) != DPM_OK)
+        return dpm_fail(DPM_ERR_TIMEOUT,
+                        "no greeting came within %g s: was this process spawned "
+                        "by a dpm job?",
+                        timeout_seconds);
+    int count = 0;
+    DPM_TRY(DPM_MPI(MPI_Recv(&count, 1, MPI_INT, 0, TAG_GREETING, parent, MPI_STATUS_IGNORE)));
+    *dismissed = count == DISMISSED;
+    if (count <= 0)
+        return DPM_OK;
+    greeting->parts = calloc((size_t)count, sizeof *greeting->parts);
+    if (!greeting->parts)
+        return dpm_no_memory();
+    while (greeting->count < count) {
+        dpm_bytes *part = &greeting->parts[greeting->count++];
+        DPM_TRY(dpm_broadcast(&part->size, sizeof part->size, 0, parent));
+        part->data = malloc(part->size + 1);
+        if (!part->data)
+            return dpm_no_memory();
+        DPM_TRY(dpm_broadcast(part->data, part->size, 0, parent));
+    }
+    return DPM_OK;
+}
+
+int dpm_await_verdict(MPI_Comm parent, const dpm_wakeup *wakeup, const char *problem,
+                      char port[DPM_PORT_BYTES])
+{
+    hello reply = {.process = dpm_this_process(wakeup)};
+    snprintf(reply.problem, sizeof reply.problem, "%s", problem ? problem : "");
+    int size = (int)(offsetof(hello, problem) + strlen(reply.problem) + 1);
+    DPM_TRY(DPM_MPI(MPI_Send(&reply, size, MPI_BYTE, 0, TAG_HELLO, parent)));
+    dpm_expected expected = {.comm = parent, .source = 0, .tag = TAG_VERDICT};
+    DPM_TRY(dpm_wait(&(dpm_waiting){
+        .test = dpm_test_arrival, .subject = &expected, .patience = DPM_SLEEP, .wakeup = wakeup}));
+    return DPM_MPI(
+        MPI_Recv(port, DPM_PORT_BYTES, MPI_CHAR, 0, TAG_VERDICT, parent, MPI_STATUS_IGNORE));
+}

@@ -1,0 +1,158 @@
+#include "spawn/spawn_call.h"
+
+#include "base/error.h"
+#include "platform/connect.h"
+#include "platform/defaults.h"
+#include "platform/mpich.h"
+#include "platform/runtime.h"
+#include "platform/settings.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+char **dpm_copy_command(const char *const *command)
+{
+    size_t count = 0, bytes = 0;
+    while (command[count])
+        bytes += strlen(command[count++]) + 1;
+    char **copy = (char **)malloc((count + 1) * sizeof *copy + bytes);
+    if (!copy)
+        return NULL;
+    char *text = (char *)(copy + count + 1);
+    for (size_t i = 0; i < count; i++) {
+        copy[i] = text;
+        text = stpcpy(text, command[i]) + 1;
+    }
+    copy[count] = NULL;
+    return copy;
+}
+
+static bool is_executable(const char *path)
+{
+    struct stat file;
+    return stat(path, &file) == 0 && S_ISREG(file.st_mode) && access(path, X_OK) == 0;
+}
+
+static bool find_in(const char *folder, int length, const char *name, const char *cwd,
+                    char program[PATH_MAX])
+{
+    bool absolute = length ? folder[0] == '/' : name[0] == '/';
+    int needed = snprintf(program, PATH_MAX, "%s%s%.*s%s%s", absolute ? "" : cwd,
+                          absolute ? "" : "/", length, folder, length ? "/" : "", name);
+    return needed < PATH_MAX && is_executable(program);
+}
+
+/* A launch that fails inside MPI spoils the job's exit status, even if handled. */
+static int find_program(const char *name, char cwd[PATH_MAX], char program[PATH_MAX])
+{
+    if (!getcwd(cwd, PATH_MAX))
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn from the working directory: %s",
+                        strerror(errno));
+    const char *path = strchr(name, '/') ? NULL : getenv("PATH");
+    while (path && *path) {
+        size_t length = strcspn(path, ":");
+        if (find_in(path, (int)length, name, cwd, program))
+            return DPM_OK;
+        path += length + (path[length] == ':');
+    }
+    if (find_in("", 0, name, cwd, program))
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", name,
+                    access(program, F_OK) == 0 ? "it is not an executable file"
+                                               : "there is no such program");
+}
+
+/* For messages: the program itself, behind any `env NAME=VALUE...`. */
+static const char *name_of(const char *const *command)
+{
+    int i = strcmp(command[0], "/usr/bin/env") == 0;
+    while (i > 0 && command[i] && strchr(command[i], '='))
+        i++;
+    return command[i] ? command[i] : command[0];
+}
+
+static void name_host(dpm_spawn_call *launch, const dpm_spawn_plan *plan)
+{
+    if (DPM_IS_MPICH)
+        snprintf(launch->host, sizeof launch->host, "%s", plan->host);
+    else
+        snprintf(launch->host, sizeof launch->host, "%s:%d", plan->host, plan->count);
+}
+
+int dpm_spawn_call_prepare(dpm_spawn_call *launch, const dpm_spawn_plan *plan)
+{
+    char cwd[PATH_MAX], program[PATH_MAX];
+    launch->log.descriptor = -1;
+    DPM_TRY(dpm_require_spawn_settings());
+    if (plan->across_hosts && !dpm_can_connect_across_hosts())
+        return dpm_fail(DPM_ERR_SPAWN, "this build of Open MPI cannot spawn in a job with several "
+                                       "hosts. Launch all the processes that the job will need");
+    if (DPM_IS_MPICH)
+        DPM_TRY(dpm_require_hydra_to_spawn(plan->is_far));
+    DPM_TRY(find_program(plan->command[0], cwd, program));
+    snprintf(launch->name, sizeof launch->name, "%s", name_of(plan->command));
+    launch->count = plan->count;
+    launch->is_far = plan->is_far;
+    /* The launcher may have more hosts than the job knows of, and would use their free slots. */
+    if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE") || getenv("HYDI_CONTROL_FD"))
+        name_host(launch, plan);
+    if (!plan->is_far)
+        dpm_wrapper_open(&launch->log);
+    const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";
+    launch->arguments = dpm_wrapper_arguments(
+        &(dpm_wrapper_call){plan->is_far ? "-" : launch->log.path, launch->name, cwd, across,
+                            program, plan->command + 1});
+    if (!launch->arguments)
+        return dpm_no_memory();
+    return DPM_IS_MPICH ? dpm_protect_shell_arguments(&launch->arguments) : DPM_OK;
+}
+
+int dpm_spawn_call_run(dpm_spawn_call *launch, MPI_Comm *children)
+{
+    MPI_Comm self;
+    MPI_Info info;
+    dpm_await_departures(); /* Open MPI 4.1 can hang on a spawn while others finalise */
+    DPM_TRY(DPM_MPI(MPI_Comm_dup(MPI_COMM_SELF, &self)));
+    MPI_Comm_set_errhandler(self, MPI_ERRORS_RETURN);
+    MPI_Info_create(&info);
+#ifdef OPEN_MPI
+    /* A spawn without a free slot ruins the job, and slots are freed late. */
+    MPI_Info_set(info, "map_by", "slot:OVERSUBSCRIBE");
+    MPI_Info_set(info, "bind_to", "none");
+#endif
+    if (launch->host[0])
+        MPI_Info_set(info, "host", launch->host);
+    if (launch->is_far) /* the wrapper shell changes it, and can report a failure */
+        MPI_Info_set(info, "wdir", "/");
+    sigset_t blocked, before;
+    sigemptyset(&blocked);
+    if (DPM_IS_MPICH) /* the mpiexec that a singleton forks here would answer Ctrl-C by killing it
+                       */
+        sigaddset(&blocked, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    dpm_connect_across_hosts(launch->is_far);
+    dpm_mark_spawn(true);
+    int status = DPM_MPI(PMPI_Comm_spawn(dpm_wrapper_program, launch->arguments, launch->count,
+                                         info, 0, self, children, MPI_ERRCODES_IGNORE));
+    dpm_mark_spawn(false);
+    dpm_connect_across_hosts(false);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    MPI_Info_free(&info);
+    MPI_Comm_free(&self);
+    if (status != DPM_OK)
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", launch->name, dpm_error_message());
+    MPI_Comm_set_errhandler(*children, MPI_ERRORS_RETURN);
+    return DPM_OK;
+}
+
+void dpm_spawn_call_free(dpm_spawn_call *launch)
+{
+    dpm_wrapper_close(&launch->log);
+    free((void *)launch->arguments);
+}
