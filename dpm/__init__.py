@@ -7,11 +7,11 @@ before ``mpi4py.MPI``.
 import importlib
 from typing import TYPE_CHECKING
 
-from . import _loading
+from dpm._base import loading
 
 try:
-    with _loading.without_ucx_hooks():
-        from . import _core  # noqa: F401 (loaded here, for the hooks and the messages)
+    with loading.without_ucx_hooks():
+        from dpm import _core  # noqa: F401 (loaded here, for the hooks and the messages)
 except ImportError as error:
     if (error.path or "").endswith(".so"):  # the file is there, and the loader refused it
         raise ImportError(
@@ -24,42 +24,43 @@ except ImportError as error:
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
-from . import _early_warning, _imports, _mpi
-from ._errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
+from dpm._base import early_warning, mpi_library
+from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
+from dpm._run import user_modules
 
-_mpi.prepare_settings()
-_mpi.offer_library()
-_loading.suit_hydra()
-_early_warning.start_noting()
-_imports.start_watching()
+mpi_library.prepare_settings()
+mpi_library.offer_library()
+loading.suit_hydra()
+early_warning.start_noting()
+user_modules.start_watching()
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.
 _HOMES = {
-    "Clock": "_clock",
-    "Cluster": "_cluster.cluster",
-    "Exchanger": "_exchanger",
-    "exchange": "_exchange",
-    "handshake": "_handshake",
-    "rollup": "_rollup",
-    "Job": "_job",
-    "World": "_world",
-    "current_world": "_current",
-    "run": "_run",
+    "Clock": "_protocols.clock",
+    "Cluster": "_cluster.caller.cluster",
+    "Exchanger": "_protocols.exchanger",
+    "exchange": "_protocols.exchange",
+    "handshake": "_protocols.handshake",
+    "rollup": "_protocols.rollup",
+    "Job": "_world.job",
+    "World": "_world.world",
+    "current_world": "_base.current",
+    "run": "_run.call",
 }
 
 if TYPE_CHECKING:
-    from . import testing
-    from ._clock import Clock
-    from ._cluster.cluster import Cluster
-    from ._current import current_world
-    from ._exchange import exchange
-    from ._exchanger import Exchanger
-    from ._handshake import handshake
-    from ._job import Job
-    from ._rollup import rollup
-    from ._run import run
-    from ._world import World
+    from dpm import testing
+    from dpm._base.current import current_world
+    from dpm._cluster.caller.cluster import Cluster
+    from dpm._protocols.clock import Clock
+    from dpm._protocols.exchange import exchange
+    from dpm._protocols.exchanger import Exchanger
+    from dpm._protocols.handshake import handshake
+    from dpm._protocols.rollup import rollup
+    from dpm._run.call import run
+    from dpm._world.job import Job
+    from dpm._world.world import World
 else:
 
     def __getattr__(name: str) -> object:
@@ -78,7 +79,7 @@ else:
 
 def load_ipython_extension(shell: object) -> None:
     """Add the ``%%dpm`` magic. IPython calls this for ``%load_ext dpm``."""
-    from ._cluster.magics import register
+    from dpm._cluster.caller.magics import register
 
     register(shell)
 

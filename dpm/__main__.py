@@ -1,3 +1,3 @@
-from ._cli import main
+from dpm._cli.commands import main
 
 main()

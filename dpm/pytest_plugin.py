@@ -16,9 +16,8 @@ from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import pytest
-
-from . import _mpi
-from ._cluster.output import spell_ranks
+from dpm._base import mpi_library
+from dpm._cluster.caller.output import spell_ranks
 
 __all__: list[str] = []
 
@@ -46,7 +45,7 @@ class _Referee:
     """A thread on each rank, since the main one may be stuck in an MPI call."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._mpi = _mpi.load()
+        self._mpi = mpi_library.load()
         self._comm, self._together = self._mpi.COMM_WORLD.Dup(), self._mpi.COMM_WORLD.Dup()
         self._stderr = os.dup(2)  # while it is not captured
         self._timeout_seconds = float(config.getoption("mpi_timeout"))
@@ -56,7 +55,7 @@ class _Referee:
         self._farewell = ""
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="dpm referee", daemon=True)
-        if _mpi.has_threads():
+        if mpi_library.has_threads():
             self._thread.start()
 
     def _state(self) -> _State:
@@ -111,7 +110,7 @@ class _Referee:
         with open(self._stderr, "w", errors="backslashreplace", closefd=False) as stderr:
             stderr.write(report)
         time.sleep(_LOOK_SECONDS)  # for the launcher to pass it on
-        _mpi.abort(1)
+        mpi_library.abort(1)
 
     def _fail(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         captured = "".join(
@@ -188,5 +187,5 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Referee(config))
     reporter = config.pluginmanager.getplugin("terminalreporter")
-    if reporter and _mpi.load().COMM_WORLD.rank > 0:
+    if reporter and mpi_library.load().COMM_WORLD.rank > 0:
         reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115

@@ -6,15 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-
-from . import _current, _payloads
-from ._errors import UsageError
-from ._run import run
+from dpm._base import current, payloads
+from dpm._base.errors import UsageError
+from dpm._run.call import run
 
 if TYPE_CHECKING:
+    from dpm._world.world import World
     from mpi4py.MPI import Intracomm
-
-    from ._world import World
 
 __all__ = ["check_elastic"]
 
@@ -33,7 +31,7 @@ def _difference(a: Any, b: Any, rtol: float, where: str) -> str | None:
         parts = [(a[key], b[key], f"{where}[{key!r}]") for key in a]
     elif isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)) and len(a) == len(b):
         parts = [(x, y, f"{where}[{i}]") for i, (x, y) in enumerate(zip(a, b, strict=True))]
-    elif _payloads.same(a, b) or _close(a, b, rtol):
+    elif payloads.same(a, b) or _close(a, b, rtol):
         return None
     else:
         return f"{where} is {a!r:.400} at a fixed size, but {b!r:.400} with resizes"
@@ -59,7 +57,7 @@ def check_elastic(
     Raises ``AssertionError`` if the results differ. Sums round differently at different sizes,
     so floats may differ by ``rtol`` times the largest magnitude in their array. Collective.
     """
-    comm = _current.resolve(comm)
+    comm = current.resolve(comm)
     options: dict[str, Any] = {"comm": comm, "result": "all", "progress": False}
     expected, loops, most = run(_observed, fn, *args, **options)
     if expected is None:

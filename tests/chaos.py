@@ -16,7 +16,7 @@ import uuid
 from pathlib import Path
 
 import psutil
-from dpm._recovery import holder
+from dpm._recovery import output_holder
 from mixture import answer
 from support import DPM, all_gone, processes_with, without_banner
 
@@ -36,7 +36,9 @@ def kill_one(job, rng):
     while job.poll() is None:
         try:
             children = psutil.Process(job.pid).children()
-            for launcher in (child for child in children if holder.NAME not in child.cmdline()):
+            for launcher in (
+                child for child in children if output_holder.NAME not in child.cmdline()
+            ):
                 rng.choice([launcher, *launcher.children(recursive=True)]).kill()
                 return True
         except psutil.NoSuchProcess:

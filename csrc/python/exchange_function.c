@@ -1,5 +1,5 @@
 /* dpm._core.exchange. Plain arrays and bytes are labelled here, for speed; the
- * rest goes through dpm._payloads. */
+ * rest goes through dpm._base.payloads. */
 #include "module.h"
 
 #include "base/error.h"
@@ -25,7 +25,7 @@ static PyObject *call_payloads(PyObject *module, const char *function, PyObject 
 {
     module_state *state = PyModule_GetState(module);
     if (!state->payloads)
-        state->payloads = PyImport_ImportModule("dpm._payloads");
+        state->payloads = PyImport_ImportModule("dpm._base.payloads");
     if (!state->payloads || !argument)
         return NULL;
     return PyObject_CallMethod(state->payloads, function, "(O)", argument);

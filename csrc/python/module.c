@@ -32,7 +32,7 @@ PyObject *raise_status(int status)
     if (status == DPM_ERR_INTERRUPTED && PyErr_Occurred())
         return NULL;
     PyObject *message = decode(dpm_error_message());
-    PyObject *errors = message ? PyImport_ImportModule("dpm._errors") : NULL;
+    PyObject *errors = message ? PyImport_ImportModule("dpm._base.errors") : NULL;
     PyObject *error =
         errors ? PyObject_CallMethod(errors, "from_code", "iO", status, message) : NULL;
     if (error)

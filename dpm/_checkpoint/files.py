@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from dpm._base.errors import UsageError
+from dpm._checkpoint import manifests
 from numpy.typing import NDArray
-
-from .._errors import UsageError
-from . import manifests
 
 FORMAT, VERSION, MANIFEST = "dpm-checkpoint", 1, "manifest.json"
 _CHUNK_BYTES = 1 << 23

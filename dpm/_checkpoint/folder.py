@@ -12,8 +12,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .._errors import UsageError
-from .manifests import OWN_FILE
+from dpm._base.errors import UsageError
+from dpm._checkpoint.manifests import OWN_FILE
 
 _CHECKPOINT = re.compile(r"dpm-(\d{6,})(\.partial)?")
 _LOCK = "dpm.lock"

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from dpm import _core
+from dpm._base import checks, mpi_library, payloads
+from dpm._base.errors import UsageError
+from dpm._checkpoint import files, folder, identity, manifests
+from dpm._data.array import Block, Spec, check_halo
+from dpm._data.history import Change
+from dpm._data.rows import RowType, Share
+from dpm._data.store import Loop, Store
 from numpy.typing import NDArray
-
-from .. import _checks, _core, _mpi, _payloads
-from .._array import Block, Spec, check_halo
-from .._errors import UsageError
-from .._history import Change
-from .._rows import RowType, Share
-from .._store import Loop, Store
-from . import files, folder, identity, manifests
 
 
 class Loaded(NamedTuple):
@@ -45,7 +45,7 @@ def newest_size(root: Path) -> int | None:
 
 def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.Manifest] | None:
     """Return the newest checkpoint that is whole. The members share the checking."""
-    comm = _mpi.wrap(job.inner)
+    comm = mpi_library.wrap(job.inner)
     damaged: list[str] = []
     for path in comm.bcast(folder.newest_first(root) if job.rank == 0 else None):
 
@@ -59,8 +59,8 @@ def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.M
                 return f"{path} is damaged: {damage}"
             return manifest
 
-        found = _checks.checked(job, "resume", check)
-        _checks.agree(job, "resume()")
+        found = checks.checked(job, "resume", check)
+        checks.agree(job, "resume()")
         problem = comm.allreduce(found if isinstance(found, str) else "", max)
         if not problem and not isinstance(found, str):
             for text in damaged if job.rank == 0 else ():
@@ -146,7 +146,7 @@ def _read(
     for old_rank in range(rank, manifest["size"], size):
         if (file := f"member-{old_rank}.pickle") in manifest["files"]:
             store.merge_tallies(unpickle(file)["tallies"])
-    store.fields = {name: _payloads.loads(data) for name, data in values["state"].items()}
+    store.fields = {name: payloads.loads(data) for name, data in values["state"].items()}
     store.once = values["once"]
     store.loops = {
         name: Loop(it["next_step"], it["finished"], it["steps"])
@@ -168,8 +168,8 @@ def load(job: _core.Job, store: Store, root: Path, now: identity.Identity) -> Lo
     if (found := _find_sound(job, store, root)) is None:
         return None
     path, manifest = found
-    _checks.checked(job, "resume", lambda: _read(path, manifest, store, job, now))
-    _checks.agree(job, "resume()")
+    checks.checked(job, "resume", lambda: _read(path, manifest, store, job, now))
+    checks.agree(job, "resume()")
     for key, block in enumerate(store.blocks.values()):
         job.update_halo(block.spec.layout, block.padded, key)
     store.steps_saved = store.count_steps()

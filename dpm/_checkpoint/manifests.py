@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .. import _forms
+from dpm._base import forms
 
 OWN_FILE = re.compile(
     r"manifest\.json|values\.pickle|member-\d+\.pickle|(array|rows)\d+-(\d+|low|high)\.npy"
@@ -33,7 +33,7 @@ _BODY = {
 
 
 def require(manifest: Any, form: Any) -> None:
-    if problem := _forms.find_problem(manifest, form, "manifest"):
+    if problem := forms.find_problem(manifest, form, "manifest"):
         raise ValueError(problem)
 
 

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import _move
-from .._errors import Error, refusal
-from .._loops import LEAVING, SAVE, SAVE_AND_STOP
-from . import loading, saving
-from .identity import Identity
+from dpm._base.errors import Error, refusal
+from dpm._checkpoint import loading, saving
+from dpm._checkpoint.identity import Identity
+from dpm._data import move
+from dpm._world.loops import LEAVING, SAVE, SAVE_AND_STOP
 
 if TYPE_CHECKING:
-    from .. import _core
-    from .._entry import Entry
-    from .._history import Change
-    from .._store import Names
+    from dpm import _core
+    from dpm._data.history import Change
+    from dpm._data.store import Names
+    from dpm._world.entry import Entry
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 _INTERVAL_SECONDS = 300.0
@@ -84,7 +84,7 @@ class Saver:
     def _save(self, step: int, then_stop: bool) -> None:
         job, store, settings = self._job, self._entry.store, self._settings
         started = job.now()
-        fields = _move.prepare_in_step(self._entry, "checkpoint")
+        fields = move.prepare_in_step(self._entry, "checkpoint")
         self._certify()
         outcome = saving.save(job, store.at(self._loop), fields, settings.root, settings.identity)
         now = job.now()

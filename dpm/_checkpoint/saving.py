@@ -7,13 +7,14 @@ import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dpm import _core
+from dpm._base import checks, exact_pickles, mpi_library, payloads
+from dpm._checkpoint import files, folder
+from dpm._checkpoint.identity import Identity
+from dpm._data import move
+from dpm._data.history import Change
+from dpm._data.store import Store
 from numpy.typing import NDArray
-
-from .. import _checks, _core, _exact, _move, _mpi, _payloads
-from .._history import Change
-from .._store import Store
-from . import files, folder
-from .identity import Identity
 
 
 class _Share(NamedTuple):
@@ -54,14 +55,14 @@ def _pickle_objects(store: Store) -> bytes | None:
     if not lists and not store.tallies:
         return None
     objects = {"rows": lists, "tallies": store.tallies}
-    return _exact.dumps(objects, "an item of rows, or a tally,")
+    return exact_pickles.dumps(objects, "an item of rows, or a tally,")
 
 
 def _pickle_dtypes(store: Store) -> bytes:
     """A .npy file drops a dtype's metadata and alignment, and cannot hold every layout."""
     arrays = {name: block.spec.dtype for name, block in store.blocks.items()}
     rows = {name: it.dtype for name, it in store.shares.items() if not isinstance(it, list)}
-    return _payloads.dumps_by_value({"arrays": arrays, "rows": rows})
+    return payloads.dumps_by_value({"arrays": arrays, "rows": rows})
 
 
 def _describe(store: Store, shares: list[_Share], identity: Identity, now: float) -> files.Manifest:
@@ -98,12 +99,12 @@ def _describe(store: Store, shares: list[_Share], identity: Identity, now: float
 
 
 def save(
-    job: _core.Job, store: Store, fields: _move.Fields, root: Path, identity: Identity
+    job: _core.Job, store: Store, fields: move.Fields, root: Path, identity: Identity
 ) -> Path | OSError:
     """Return the new checkpoint, or on every member the error that prevented it. Collective."""
-    comm, is_first = _mpi.wrap(job.inner), job.rank == 0
-    objects = _checks.checked(job, "checkpoint", lambda: _pickle_objects(store))
-    _checks.agree(job, "checkpoint()")
+    comm, is_first = mpi_library.wrap(job.inner), job.rank == 0
+    objects = checks.checked(job, "checkpoint", lambda: _pickle_objects(store))
+    checks.agree(job, "checkpoint()")
 
     def attempt(act: Any) -> Any:
         try:
@@ -134,7 +135,7 @@ def save(
     if isinstance(draft, OSError):
         return draft
     share = attempt(write_share)
-    _checks.agree(job, "checkpoint(written)")  # where a wait for the disk sleeps
+    checks.agree(job, "checkpoint(written)")  # where a wait for the disk sleeps
     shares = comm.gather(share)
     outcome: Path | OSError = comm.bcast(attempt(lambda: finish(shares)) if shares else None)
     return outcome

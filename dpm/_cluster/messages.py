@@ -6,7 +6,7 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
-from .._control.board import Target
+from dpm._control.status import Target
 
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.

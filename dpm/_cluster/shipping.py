@@ -9,12 +9,13 @@ import sys
 from types import CodeType
 from typing import Any
 
-from .. import _handover, _imports, _payloads, _scan
-from .._errors import UsageError, refusal
-from .messages import Update
+from dpm._base import payloads
+from dpm._base.errors import UsageError, refusal
+from dpm._cluster.messages import Update
+from dpm._run import scan, script_state, user_modules
 
 
-class _Packer(_handover.Packer):
+class _Packer(script_state.Packer):
     """Notes the caller's own classes, and the source of code that is in no file."""
 
     def __init__(self, file: io.BytesIO, words: set[str]) -> None:
@@ -47,11 +48,11 @@ class Updater:
 
     def pack(self) -> bytes:
         """Return a pickled Update, which is the same object while nothing has changed."""
-        handover = _handover.Handover(self.words)
+        handover = script_state.Handover(self.words)
         for text in handover.problems:
             if text not in self._warned:
                 self._warned.add(text)
-                _handover.warn(text)
+                script_state.warn(text)
         latest = self._latest
         if handover.sums != latest[0]:
             update = pickle.dumps(Update(handover.pack()), pickle.HIGHEST_PROTOCOL)
@@ -65,16 +66,16 @@ def pack(what: str, words: set[str], *values: Any, is_call: bool = False) -> byt
     The names of the modules that they lead to are added to ``words``.
     """
     if "mpi4py.MPI" in sys.modules:
-        _scan.scan(values[0], values[1:])
+        scan.scan(values[0], values[1:])
     file = io.BytesIO()
     packer = _Packer(file, words)
     try:
-        with _payloads.by_value_unless_importable(*values):
+        with payloads.by_value_unless_importable(*values):
             # Other parcels are opened again for newcomers, and would bring outdated values back.
-            links = _handover.Links(packer) if is_call else None
+            links = script_state.Links(packer) if is_call else None
             packer.dump((values, packer.classes, packer.sources, links))  # filled by then
     except Exception as error:
-        cause = _scan.name_unpicklable(values[0], values[1:]) if callable(values[0]) else ""
+        cause = scan.name_unpicklable(values[0], values[1:]) if callable(values[0]) else ""
         raise TypeError(f"{what} cannot be pickled for the members: {error}{cause}") from error
     return file.getvalue()
 
@@ -92,8 +93,8 @@ class _Unsendable:
 def pack_definitions(code: CodeType, words: set[str]) -> dict[str, bytes]:
     """Pickle the functions and classes of the caller's ``__main__`` that the code names."""
     main, parcels = vars(sys.modules["__main__"]), {}
-    words.update(_imports.imported_by(code))
-    for name in {name for name, _ in _scan.globals_read(code)}:
+    words.update(user_modules.imported_by(code))
+    for name in {name for name, _ in scan.globals_read(code)}:
         value = main.get(name)
         # An instance has no __qualname__.
         if hasattr(value, "__qualname__") and getattr(value, "__module__", None) == "__main__":
@@ -138,7 +139,7 @@ class Importer:
         return file.getvalue()
 
 
-class _Returner(_payloads.ByValue):
+class _Returner(payloads.ByValue):
     def __init__(self, file: io.BytesIO, callers: dict[str, Any]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._callers = callers

@@ -14,10 +14,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import _forms
-from .._errors import UsageError, refusal
-from .._processes import birth_of
-from .channel import Address, remove_socket
+from dpm._base import forms
+from dpm._base.connections import Address, remove_socket
+from dpm._base.errors import UsageError, refusal
+from dpm._base.procfs import birth_of
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 _SUFFIX = ".job"
@@ -73,7 +73,7 @@ def _read(path: Path) -> Record | None:
     """Return a living job's record, and clean up after a dead one."""
     try:
         facts, silence = json.loads(path.read_text()), time.time() - path.stat().st_mtime
-        if _forms.find_problem(facts, _ENTRY, path.name):
+        if forms.find_problem(facts, _ENTRY, path.name):
             return None
         record = Record(path.stem, facts["pid"], facts["birth"], Address(**facts["address"]))
     except (OSError, ValueError, TypeError, RecursionError):

@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-from .._history import Change, describe
+from dpm._data.history import Change, describe
 
 Status = dict[str, Any]
 

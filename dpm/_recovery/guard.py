@@ -6,19 +6,20 @@ import time
 from typing import TYPE_CHECKING
 
 import numpy as np
-
-from .. import _core, _move, _mpi
-from .._errors import Error, MemberLost
-from .._job import members_of
-from .._loops import LEAVING, SNAPSHOT
-from .._store import Store
-from . import snapshots
+from dpm import _core
+from dpm._base import mpi_library
+from dpm._base.errors import Error, MemberLost
+from dpm._data import move
+from dpm._data.store import Store
+from dpm._recovery import snapshots
+from dpm._world.job import members_of
+from dpm._world.loops import LEAVING, SNAPSHOT
 
 if TYPE_CHECKING:
-    from .._entry import Entry
-    from .._history import Change
-    from .._loops import Loops
-    from .lifeline import Lifeline
+    from dpm._data.history import Change
+    from dpm._recovery.lifeline import Lifeline
+    from dpm._world.entry import Entry
+    from dpm._world.loops import Loops
 
 _LEAST_SECONDS = 1.0  # between snapshots
 _MOST_SHARE = 0.02  # of the time, which lengthens that
@@ -40,9 +41,9 @@ class Guard:
 
     def is_loss(self, error: BaseException) -> bool:
         """Whether a death is behind the error. With a peer gone, MPI can return wrong data."""
-        if _mpi.tells_of_a_death(error):
+        if mpi_library.tells_of_a_death(error):
             return True
-        is_mpis = isinstance(error, _mpi.load().Exception) or type(error) is Error
+        is_mpis = isinstance(error, mpi_library.load().Exception) or type(error) is Error
         deadline = time.monotonic() + _NEWS_SECONDS * is_mpis
         while not self._job.has_lost():
             if time.monotonic() >= deadline:
@@ -54,7 +55,7 @@ class Guard:
         """Raise unless all members are alive, and none knows of a death. Collective."""
         job, count = self._job, np.ones(1, np.int64)
         if not job.has_lost():
-            _mpi.wrap(job.inner).Allreduce(_mpi.load().IN_PLACE, count)
+            mpi_library.wrap(job.inner).Allreduce(mpi_library.load().IN_PLACE, count)
         if count[0] != job.size or job.has_lost():
             raise MemberLost("a process of the job has died")
 
@@ -79,7 +80,7 @@ class Guard:
                 job.raise_flags(SNAPSHOT)
             return
         started = time.monotonic()
-        _move.prepare_in_step(self._entry, "snapshot")
+        move.prepare_in_step(self._entry, "snapshot")
         self.certify()
         store.snapshot_number, store.awaited_size = store.snapshot_number + 1, job.awaited_size
         self._snapshots.take(store.at(self._loop), self._hosts)
@@ -106,7 +107,9 @@ class Guard:
         try:
             job.regroup()
             own = self._snapshots.offers(), self._setbacks, noticed_at, job.is_drained
-            offers, setbacks, times, drained = zip(*_mpi.wrap(job.pool).allgather(own), strict=True)
+            offers, setbacks, times, drained = zip(
+                *mpi_library.wrap(job.pool).allgather(own), strict=True
+            )
             self._setbacks = max(setbacks) + 1
             if self._setbacks > _MOST_SETBACKS:
                 raise MemberLost(f"the last {_MOST_SETBACKS} recoveries got no further")

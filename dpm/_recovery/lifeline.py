@@ -11,11 +11,10 @@ import threading
 from typing import Any, NoReturn
 
 import mpi4py
-
-from .. import _core, _launch, _mpi
-from .._control import channel
-from .._errors import SpawnError, is_dpms
-from . import holder
+from dpm import _core
+from dpm._base import connections, mpi_library, run_options
+from dpm._base.errors import SpawnError, is_dpms
+from dpm._recovery import output_holder
 
 # What this process's death would mean.
 FRAGILE, PROTECTED, HARMLESS = "fragile", "protected", "harmless"
@@ -24,7 +23,7 @@ current: Lifeline | None = None
 
 
 class Lifeline:
-    def __init__(self, address: channel.Address, launch: int, is_launched: bool) -> None:
+    def __init__(self, address: connections.Address, launch: int, is_launched: bool) -> None:
         self.origin = address, launch
         self.has_lost_processes = False
         self._is_launched = is_launched
@@ -32,12 +31,12 @@ class Lifeline:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         who = {"host": socket.gethostname(), "pid": self._pid, "is_launched": is_launched}
-        self._connection = channel.connect(address, {"launch": launch} | who)
+        self._connection = connections.connect(address, {"launch": launch} | who)
         os.register_at_fork(after_in_child=self._connection.close)
 
     def tell(self, **news: Any) -> None:
         with self._lock, contextlib.suppress(OSError):
-            channel.send_json(self._connection, news)
+            connections.send_json(self._connection, news)
 
     def hold_output(self) -> None:
         """The first launch process of each host is held for the whole launch."""
@@ -45,11 +44,11 @@ class Lifeline:
             return
         self._is_held = True
         if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") != "0":
-            holder.hold_for_life()
+            output_holder.hold_for_life()
             return
         address, launch = self.origin
-        with channel.connect(address, {"launch": launch, "is_holder": True}) as connection:
-            holder.hold_until_end_of(connection.fileno())
+        with connections.connect(address, {"launch": launch, "is_holder": True}) as connection:
+            output_holder.hold_until_end_of(connection.fileno())
 
     def end_run(self) -> None:
         self.tell(role=FRAGILE if self._is_launched else HARMLESS, rank=None)
@@ -72,11 +71,11 @@ class Lifeline:
         status = 0 if _core.has_left() else status
         self.tell(status=status)
         while _core.tolerates_faults() and status == 0 and not self._connection.poll(0.01):
-            if not _mpi.load().Is_finalized():
-                _mpi.load().COMM_SELF.Iprobe()  # a last message may still have to leave
+            if not mpi_library.load().Is_finalized():
+                mpi_library.load().COMM_SELF.Iprobe()  # a last message may still have to leave
 
 
-def connect(address: channel.Address, launch: int, is_launched: bool) -> Lifeline:
+def connect(address: connections.Address, launch: int, is_launched: bool) -> Lifeline:
     global current
     current = current or Lifeline(address, launch, is_launched)
     return current
@@ -85,7 +84,7 @@ def connect(address: channel.Address, launch: int, is_launched: bool) -> Lifelin
 def _follows_from_a_death(error: BaseException) -> bool:
     if isinstance(error, SpawnError):
         return _core.has_abandoned_spawn()
-    return _mpi.tells_of_a_death(error)
+    return mpi_library.tells_of_a_death(error)
 
 
 def _run_script(path: str) -> None:
@@ -99,11 +98,11 @@ def _run_script(path: str) -> None:
 
 def main() -> None:
     """Run the script as ``python script.py`` would, and report how it ends."""
-    assert _launch.RUN_OPTIONS.supervisor
-    address, launch = _launch.RUN_OPTIONS.supervisor
-    lifeline, status = connect(channel.Address(*address), launch, is_launched=True), 1
+    assert run_options.RUN_OPTIONS.supervisor
+    address, launch = run_options.RUN_OPTIONS.supervisor
+    lifeline, status = connect(connections.Address(*address), launch, is_launched=True), 1
     atexit.register(lambda: lifeline.finish(status))  # so it runs last
-    if _launch.RUN_OPTIONS.tolerates_faults:
+    if run_options.RUN_OPTIONS.tolerates_faults:
         mpi4py.rc.finalize = False  # MPI_Finalize would wait for the dead
     del sys.argv[0]
     sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from .. import _checks, _core, _exact, _mpi
-from .._array import Block
-from .._history import RawChange
-from .._store import Store
+from dpm import _core
+from dpm._base import checks, exact_pickles, mpi_library
+from dpm._data.array import Block
+from dpm._data.history import RawChange
+from dpm._data.store import Store
 
 
 def choose_partners(hosts: Sequence[str]) -> list[int]:
@@ -80,11 +81,15 @@ class Snapshots:
     def take(self, store: Store, hosts: Sequence[str]) -> None:
         """Add the snapshot ``store.snapshot_number``. Collective."""
         job = self._job
-        blocks = {name: (it.spec, _exact.wrap(it.padded)) for name, it in store.blocks.items()}
-        shares = {name: _exact.wrap(share) for name, share in store.shares.items()}
+        blocks = {
+            name: (it.spec, exact_pickles.wrap(it.padded)) for name, it in store.blocks.items()
+        }
+        shares = {name: exact_pickles.wrap(share) for name, share in store.shares.items()}
         content = replace(store, blocks={}, shares=shares, history=[], spells=[]), blocks
-        copy = _checks.checked(job, "snapshot", lambda: _exact.dumps(content, "the declared data"))
-        _checks.agree(job, "snapshot()")
+        copy = checks.checked(
+            job, "snapshot", lambda: exact_pickles.dumps(content, "the declared data")
+        )
+        checks.agree(job, "snapshot()")
         snapshot = _Snapshot(job.size, job.rank, store.history, len(store.history))
         self._kept[store.snapshot_number] = snapshot
         snapshot.copies[job.rank] = copy
@@ -95,7 +100,7 @@ class Snapshots:
 
     def restore(self, number: int, store: Store) -> int:
         """Fill the store, in a world of the snapshot's size. Returns the bytes that moved."""
-        job, comm = self._job, _mpi.wrap(self._job.inner)
+        job, comm = self._job, mpi_library.wrap(self._job.inner)
         kept = self._kept.get(number)
         own = kept.copies if kept else {}
         holdings = comm.allgather({rank: len(copy) for rank, copy in own.items()})

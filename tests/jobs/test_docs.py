@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from dpm import _hosts
+from dpm._base import host_lists
 from support import ROOT
 
 SAMPLES = {
@@ -26,4 +26,4 @@ def test_the_ported_program_prints_what_the_plain_one_does(launcher):
 def test_the_hostfile_is_read_as_its_comment_says(tmp_path):
     (sample,) = re.findall(r"(?s)```text\n(.*?)```", (ROOT / "docs/clusters.md").read_text())
     (tmp_path / "hosts").write_text(sample)
-    assert _hosts.read_file(tmp_path / "hosts") == {"a": 4, "b": 4, "c": 2}
+    assert host_lists.read_file(tmp_path / "hosts") == {"a": 4, "b": 4, "c": 2}

@@ -13,7 +13,7 @@ def test_a_late_resize_copies_no_more_than_an_early_one(launcher):
     """Members come and go in turn, and so does the owner, to which the liaison then reports."""
     source = """
         import json, tracemalloc, dpm
-        from dpm._cli import _status_of
+        from dpm._cli.commands import _status_of
         from dpm._control import registry
 
         def fn(world):

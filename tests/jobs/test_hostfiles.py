@@ -5,7 +5,7 @@ import socket
 
 import dpm
 import pytest
-from dpm import _hosts
+from dpm._base import host_lists
 from support import DPM
 
 TWO = {"a": 4, "b.example.org": 1}
@@ -27,7 +27,7 @@ TWO = {"a": 4, "b.example.org": 1}
 )
 def test_a_hostfile_is_read(tmp_path, text):
     (tmp_path / "hosts").write_bytes(text.encode())
-    assert _hosts.read_file(tmp_path / "hosts") == TWO
+    assert host_lists.read_file(tmp_path / "hosts") == TWO
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_hostfile_is_read(tmp_path, text):
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "hosts").write_text(f"# first\ngood\n{line}\n")
     with pytest.raises(ValueError) as caught:
-        _hosts.read_file(tmp_path / "hosts")
+        host_lists.read_file(tmp_path / "hosts")
     assert f"hosts, line 3: cannot read {line!r}" in str(caught.value)
 
 
@@ -70,8 +70,8 @@ def test_the_command_names_what_is_wrong_with_its_hosts(launcher):
 
 
 def test_a_list_sums_the_slots_of_a_host():
-    assert _hosts.parse(["a:3, b.example.org", "a"]) == TWO
-    assert _hosts.parse("localhost:2,localhost") == {socket.gethostname(): 3}
+    assert host_lists.parse(["a:3, b.example.org", "a"]) == TWO
+    assert host_lists.parse("localhost:2,localhost") == {socket.gethostname(): 3}
 
 
 @pytest.mark.parametrize(
@@ -80,9 +80,9 @@ def test_a_list_sums_the_slots_of_a_host():
 )
 def test_loopback_is_this_host(tmp_path, name):
     (tmp_path / "hosts").write_text(f"{name} slots=2\nann@{name}:3\n")
-    assert _hosts.read_file(tmp_path / "hosts") == {socket.gethostname(): 5}
-    assert not _hosts.far(_hosts.parse(name))
-    assert _hosts.far(_hosts.parse("128.0.0.1,127.example.org,localhost.example.org")) == [
+    assert host_lists.read_file(tmp_path / "hosts") == {socket.gethostname(): 5}
+    assert not host_lists.far(host_lists.parse(name))
+    assert host_lists.far(host_lists.parse("128.0.0.1,127.example.org,localhost.example.org")) == [
         *["128.0.0.1", "127.example.org", "localhost.example.org"]
     ]
 
@@ -90,7 +90,7 @@ def test_loopback_is_this_host(tmp_path, name):
 def test_what_differs_from_open_mpi_is_said_once(tmp_path, capsys, monkeypatch):
     def said(text):
         (tmp_path / "hosts").write_text(text)
-        _hosts.read_file(tmp_path / "hosts")
+        host_lists.read_file(tmp_path / "hosts")
         return capsys.readouterr().err.splitlines()
 
     monkeypatch.setenv("LOGNAME", "me")
@@ -106,9 +106,9 @@ def test_a_long_hostfile_is_read_within_the_deadline(tmp_path, form):
     """Comparing each name with every other would take an hour."""
     names = [form.format(n) for n in range(100_000)]
     (tmp_path / "hosts").write_text(":2\n".join(names) + ":2")
-    hosts = _hosts.read_file(tmp_path / "hosts")
+    hosts = host_lists.read_file(tmp_path / "hosts")
     assert hosts == dict.fromkeys(names, 2)
-    assert _hosts.not_among(hosts, [name.upper() for name in names[1:]]) == names[:1]
+    assert host_lists.not_among(hosts, [name.upper() for name in names[1:]]) == names[:1]
 
 
 def test_the_core_reads_a_long_list_and_knows_this_host_by_any_name(launcher):
@@ -147,13 +147,13 @@ def test_a_schedulers_allocation_is_read_and_forgotten(tmp_path, monkeypatch, va
 
     monkeypatch.setattr(os, "environ", {"KEPT": "1"})
     allocate(ALLOCATIONS[variable])
-    assert list(_hosts.allocated().items()) == list(TWO.items())
+    assert list(host_lists.allocated().items()) == list(TWO.items())
     for text in ("a;ls", " "):
         allocate(text)
         with pytest.raises(dpm.Error, match=f"allocation from {variable}=.*name the hosts"):
-            _hosts.allocated()
-    _hosts.forget_allocation()
-    assert _hosts.allocated() == {} and os.environ == {"KEPT": "1"}
+            host_lists.allocated()
+    host_lists.forget_allocation()
+    assert host_lists.allocated() == {} and os.environ == {"KEPT": "1"}
 
 
 def test_dpm_run_takes_its_size_from_an_allocation(launcher):

@@ -117,7 +117,7 @@ def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_
 def test_output_outlasts_a_process_until_its_server_has_closed(launcher, resets):
     client = """
         import os, socket, sys
-        from dpm._recovery import holder
+        from dpm._recovery import output_holder as holder
 
         link = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
         link.recv(1)

@@ -4,7 +4,8 @@ import json
 import socket
 
 import dpm
-from dpm._control import channel, registry
+from dpm._base import connections
+from dpm._control import registry
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import DPM, wait_for
@@ -59,7 +60,7 @@ def requests(draw):
 
 
 def ask(record, request):
-    with channel.connect(record.address, request) as connection:
+    with connections.connect(record.address, request) as connection:
         assert connection.poll(30), f"no answer to {request}"
         return json.loads(connection.recv_bytes())
 

@@ -18,5 +18,5 @@ def deadline(request):
 def no_process_is_left():
     yield
     WORLD.Barrier()
-    assert not descendants_of_launcher(running="dpm._newcomer")
+    assert not descendants_of_launcher(running="dpm._run.newcomer")
     WORLD.Barrier()

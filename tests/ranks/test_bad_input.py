@@ -8,7 +8,7 @@ import warnings
 import dpm
 import numpy as np
 import pytest
-from dpm import _launch
+from dpm._base import size_limit
 from mpi4py import MPI
 
 WORLD = MPI.COMM_WORLD
@@ -167,7 +167,7 @@ def test_the_limit_is_64_processes_for_each_core_or_what_the_environment_allows(
             return False
         return True
 
-    limit = 64 * WORLD.allreduce(_launch.count_cores(), MPI.MAX)
+    limit = 64 * WORLD.allreduce(size_limit.count_cores(), MPI.MAX)
     assert admits(limit) and not admits(limit + 1)
     monkeypatch.setenv("DPM_MAX_SIZE", "1")
     assert admits(limit)

@@ -66,7 +66,7 @@ ARRAYS = [
 
 
 def test_arrays_and_bytes_keep_their_form_and_are_never_pickled(monkeypatch):
-    monkeypatch.setattr("dpm._payloads.dumps", None)
+    monkeypatch.setattr("dpm._base.payloads.dumps", None)
     for sent in [*ARRAYS, b"", b"abc", bytearray(b"abc")]:
         for got in dpm.exchange(dict.fromkeys(range(N), sent)).values():
             assert type(got) is type(sent)

@@ -222,7 +222,7 @@ def test_a_reserve_is_spawned_unasked_and_grown_into():
         for _ in world.steps():
             if world.generation:
                 return s.spares, world.members[-1].pid
-            s.spares = world.comm.bcast(sorted(descendants_of_launcher("dpm._newcomer")))
+            s.spares = world.comm.bcast(sorted(descendants_of_launcher("dpm._run.newcomer")))
             if s.spares:
                 world.grow(1)
 

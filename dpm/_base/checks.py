@@ -1,0 +1,59 @@
+"""Checks of arguments, and making their errors the same on every member."""
+
+import hashlib
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from dpm import _core
+from dpm._base.errors import UsageError, printable, refusal, to_code
+
+_T = TypeVar("_T")
+_INT_MAX = 2**31 - 1
+
+
+def integer(value: Any, what: str, least: int = -_INT_MAX, most: int = _INT_MAX) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise refusal(TypeError(f"{what} must be an integer, not {value!r}"))
+    number = operator.index(value)
+    if number < least:
+        raise refusal(ValueError(f"{what} must be at least {least}, not {number}"))
+    if number > most:
+        raise refusal(ValueError(f"{what} must be at most {most}, not {number}"))
+    return number
+
+
+def text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise refusal(TypeError(f"{what} must be a string, not {value!r}"))
+    return value
+
+
+def function(value: Any, what: str) -> None:
+    if not callable(value):
+        raise refusal(TypeError(f"{what} must be a function, not {type(value).__name__}"))
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def agree(job: _core.Job, call: str) -> None:
+    """Check that every member makes this call, spelled ``name(arguments)``."""
+    call = printable(call)
+    job.agree(call, digest(call.encode()))
+
+
+def checked(job: _core.Job, name: str, check: Callable[[], _T]) -> _T:
+    """Return ``check()``, or raise its error on every member.
+
+    The others learn of it in the agreement on ``name`` that must follow at once.
+    """
+    try:
+        return check()
+    except (TypeError, ValueError, MemoryError, UsageError) as error:
+        problem = to_code(error)
+    job.agree(f"{name}()", 0, 0.0, problem)
+    raise AssertionError("an agreement with a problem raises")

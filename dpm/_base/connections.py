@@ -1,0 +1,216 @@
+"""The control channel: a Unix socket in a private directory, and TCP if it is asked for.
+
+Both ends prove that they know the key, by the standard library's HMAC challenge, before anything
+else is read. A connection then opens with one JSON request.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import socket
+import struct
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any, NamedTuple
+
+from dpm._base import request_forms
+from dpm._base.errors import Error, Timeout, UsageError
+
+Request = dict[str, Any]
+
+_HANDSHAKE_SECONDS = 10.0
+_MOST_STRANGERS = 32  # connections that have yet to authenticate; the oldest gives way
+_REQUEST_BYTES = 1 << 22
+_LONGEST_FOLDER = 80  # a socket's path holds 108 bytes
+_FOLDER_PREFIX, _SOCKET_NAME = "dpm-", "control"
+
+
+class Address(NamedTuple):
+    host: str
+    path: str  # of the Unix socket
+    tcp: tuple[str, int] | None
+    key: str
+
+
+def _set_deadline(sock: socket.socket, seconds: float) -> None:
+    """A Connection reads the descriptor itself, so Python's timeouts do not apply."""
+    span = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+        sock.setsockopt(socket.SOL_SOCKET, option, span)
+
+
+def _as_connection(sock: socket.socket) -> Connection[Any, Any]:
+    sock.setblocking(True)
+    _set_deadline(sock, _HANDSHAKE_SECONDS)
+    if sock.family != socket.AF_UNIX:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return Connection(os.dup(sock.fileno()))
+
+
+def expect_answers(connection: Connection[Any, Any], seconds: float) -> None:
+    """Have a connection fail once its other host has been silent that long."""
+    with socket.socket(fileno=os.dup(connection.fileno())) as sock:
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            limit_ms = int(min(seconds * 1e3, 2**31 - 1))
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+
+
+def send_json(connection: Connection[Any, Any], value: Any) -> None:
+    connection.send_bytes(json.dumps(value).encode())
+
+
+def remove_socket(path: str) -> None:
+    folder, name = os.path.split(path)
+    if name == _SOCKET_NAME and os.path.basename(folder).startswith(_FOLDER_PREFIX):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+
+
+def _dial(address: Address) -> socket.socket:
+    if address.host == socket.gethostname():
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.settimeout(_HANDSHAKE_SECONDS)
+            sock.connect(address.path)
+            return sock
+        except OSError:  # a batch job may have a /tmp of its own
+            sock.close()
+            if address.tcp is None:
+                raise
+    if address.tcp is None:
+        raise UsageError(
+            f"the job is on {address.host} and does not listen to other hosts. Run this command "
+            "there, or start the job with DPM_LISTEN set to an address of its host"
+        )
+    return socket.create_connection((address.tcp[0], address.tcp[1]), _HANDSHAKE_SECONDS)
+
+
+def connect(address: Address, request: Request) -> Connection[Any, Any]:
+    """Authenticate both ways, and send the request."""
+    key = bytes.fromhex(address.key)
+    try:
+        with _dial(address) as sock:
+            connection = _as_connection(sock)
+            answer_challenge(connection, key)
+            deliver_challenge(connection, key)
+            send_json(connection, request)
+            _set_deadline(sock, 0)
+    except (BlockingIOError, TimeoutError):
+        raise Timeout(
+            f"the job did not answer within {_HANDSHAKE_SECONDS:g} s. It may be suspended, or in "
+            "a long call that holds Python's global lock"
+        ) from None
+    except (AuthenticationError, AssertionError):
+        raise Error("the job refused the key: its entry belongs to another job") from None
+    except (OSError, EOFError) as error:
+        raise Error(f"cannot reach the job on {address.host}: {error or 'it hung up'}") from None
+    return connection
+
+
+def require_reach(far_hosts: list[str]) -> None:
+    if far_hosts and not os.environ.get("DPM_LISTEN"):
+        raise UsageError(
+            f"processes on {far_hosts[0]} must reach this one by TCP, which is off by default. Set "
+            "DPM_LISTEN to an address of this host"
+        )
+
+
+def _listen_on_tcp(where: str) -> socket.socket:
+    host, _, port = where.rpartition(":") if where.count(":") == 1 else (where, "", "0")
+    try:
+        family = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((host, int(port)), family=family, backlog=128)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ValueError(
+            f"cannot listen on {where!r} ({error}). DPM_LISTEN must be a name or an address of "
+            "this host, with :PORT if you need a fixed one"
+        ) from None
+
+
+class Server:
+    """Calls ``serve(connection, request)`` in a thread for each sound request with the key."""
+
+    def __init__(self, serve: Callable[[Connection[Any, Any], Request], None]) -> None:
+        self._serve = serve
+        self._strangers: dict[socket.socket, None] = {}
+        self._lock = threading.Lock()
+        where, tcp = os.environ.get("DPM_LISTEN"), None
+        self._listeners = [_listen_on_tcp(where)] if where else []
+        if where:
+            host, port = self._listeners[0].getsockname()[:2]
+            tcp = socket.gethostname() if host in ("0.0.0.0", "::") else host, port
+        temporary = tempfile.gettempdir()
+        folder = tempfile.mkdtemp(
+            prefix=_FOLDER_PREFIX, dir=temporary if len(temporary) < _LONGEST_FOLDER else "/tmp"
+        )
+        path = os.path.join(folder, _SOCKET_NAME)
+        self._listeners.append(socket.create_server(path, family=socket.AF_UNIX, backlog=128))
+        self.address = Address(socket.gethostname(), path, tcp, secrets.token_hex(32))
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._accept, name="dpm control", daemon=True)
+        self._thread.start()
+
+    def _accept(self) -> None:
+        listeners, poller = {s.fileno(): s for s in self._listeners}, select.poll()
+        for descriptor, listener in listeners.items():
+            listener.setblocking(False)
+            poller.register(descriptor, select.POLLIN)
+        while not self._closing.is_set():
+            for descriptor, _ in poller.poll():
+                try:
+                    self._admit(listeners[descriptor].accept()[0])
+                except (OSError, RuntimeError):  # closing, or out of descriptors or threads
+                    self._closing.wait(0.05)
+        for listener in self._listeners:
+            listener.close()
+
+    def _admit(self, sock: socket.socket) -> None:
+        with self._lock:
+            self._strangers[sock] = None
+            if len(self._strangers) > _MOST_STRANGERS:
+                oldest = next(iter(self._strangers))
+                del self._strangers[oldest]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+        threading.Thread(target=self._greet, args=(sock,), name="dpm client", daemon=True).start()
+
+    def _greet(self, sock: socket.socket) -> None:
+        key = bytes.fromhex(self.address.key)
+        # Whatever a client does wrong ends its own connection, and nothing else.
+        with contextlib.suppress(Exception):
+            with sock:
+                try:
+                    connection = _as_connection(sock)
+                    deliver_challenge(connection, key)
+                    answer_challenge(connection, key)
+                    request = json.loads(connection.recv_bytes(_REQUEST_BYTES))
+                    _set_deadline(sock, 0)
+                finally:
+                    with self._lock:
+                        self._strangers.pop(sock, None)
+            if not isinstance(request, dict):
+                connection.close()
+            elif problem := request_forms.find_problem(request):
+                with connection:
+                    send_json(connection, {"error": problem})
+            else:
+                self._serve(connection, request)
+
+    def close(self) -> None:
+        self._closing.set()
+        for listener in self._listeners:
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
+        remove_socket(self.address.path)

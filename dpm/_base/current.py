@@ -1,0 +1,43 @@
+"""The world that this process is computing in, if any."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dpm._base import mpi_library
+from dpm._base.errors import UsageError
+
+if TYPE_CHECKING:
+    from dpm._world.world import World
+    from mpi4py.MPI import Intracomm
+
+world: World | None = None
+
+
+def current_world() -> World:
+    """Return the world of the ``dpm.run`` that this code was called from."""
+    if world is None:
+        raise UsageError("there is no current world: this code is not inside dpm.run")
+    return world
+
+
+def resolve(comm: Intracomm | None) -> Intracomm:
+    """Return ``comm``, or for None the current world's, or else ``MPI.COMM_WORLD``."""
+    mpi = mpi_library.load()
+    if comm is None:
+        comm = mpi.COMM_WORLD if world is None else world.comm
+    if not isinstance(comm, mpi.Comm):
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
+    return comm  # type: ignore[no-any-return]
+
+
+_last_class: type | None = None
+
+
+def handle_of(comm: Intracomm | None) -> int:
+    """Return the Fortran handle of ``resolve(comm)``, faster."""
+    global _last_class
+    if comm is None or type(comm) is not _last_class:
+        comm = resolve(comm)
+        _last_class = type(comm)
+    return comm.py2f()

@@ -1,0 +1,116 @@
+"""The exceptions, and how they map to the codes of dpm.h."""
+
+import os
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+from typing import TypeVar
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+class Error(Exception):
+    """The base of dpm's errors."""
+
+    __module__ = "dpm"
+
+
+class SpawnError(Error):
+    """New processes could not start. The job is intact."""
+
+    __module__ = "dpm"
+
+
+class MemberError(Error):
+    """The member of rank ``rank`` raised. The message holds its traceback."""
+
+    __module__ = "dpm"
+
+    def __init__(self, message: str, rank: int = -1) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class MemberLost(Error):
+    """A member's process died."""
+
+    __module__ = "dpm"
+
+
+class Timeout(Error):
+    """A deadline passed. ``missing`` lists the ranks that had not come."""
+
+    __module__ = "dpm"
+
+    def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
+
+
+class UsageError(Error):
+    """The program broke one of the model's rules."""
+
+    __module__ = "dpm"
+
+
+class UnequalLoops(UsageError, ValueError):
+    """Members gave ``world.steps`` different arguments, which breaks a rule and is a bad value."""
+
+
+class Unwinding(BaseException):
+    """Leaves the user's function, for a resize or because another member failed."""
+
+
+class Abandoned(Unwinding):
+    """Another member failed."""
+
+
+def is_dpms(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__package__")).partition(".")[0] == "dpm"
+
+
+def users_traceback(error: BaseException) -> str:
+    """Format an error without the frames by which dpm called the user's code."""
+    frames = error.__traceback__
+    while frames and is_dpms(frames.tb_frame):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+
+
+_E = TypeVar("_E", bound=BaseException)
+
+_CLASSES: dict[int, type[BaseException]] = {
+    1: ValueError,
+    2: TypeError,
+    3: UsageError,
+    4: SpawnError,
+    5: Abandoned,
+    6: Timeout,
+    7: MemoryError,
+    10: MemberLost,
+    8: Error,
+}
+
+
+def refusal(error: _E) -> _E:
+    """Mark an error as dpm's own, so that ``dpm.run`` raises it as it is on every caller."""
+    error.__dict__["_from_dpm"] = True
+    return error
+
+
+def is_refusal(error: BaseException) -> bool:
+    return "_from_dpm" in error.__dict__ or isinstance(error, UsageError)
+
+
+def from_code(code: int, message: str) -> BaseException:
+    return refusal(_CLASSES.get(code, Error)(message))
+
+
+def to_code(error: BaseException) -> tuple[int, str]:
+    code = next((code for code, kind in _CLASSES.items() if isinstance(error, kind)), 1)
+    return code, printable(str(error))
+
+
+def printable(text: str) -> str:
+    """Make any text fit for a C string."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\0")

@@ -1,0 +1,248 @@
+"""Lists of hosts: from arguments, from a hostfile, and from a scheduler's allocation."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dpm._base import checks
+from dpm._base.errors import Error, refusal
+
+Hosts = dict[str, int]  # each with its slots, in order
+KEEP, DRAIN, FIT = range(3)  # dpm_refit
+
+NAME = re.compile(r"\w(?:[\w.-]{0,251}\w)?", re.ASCII)
+_IPV6_LOOPBACK = r"::1|\[::1\]|(?:0+:){7}0*1"
+_LOOPBACK = re.compile(  # as is_loopback in csrc/core/pool/hosts.c
+    rf"localhost[46]?(\.localdomain[46]?)?|ip6-(localhost|loopback)|127(\.\d+){{1,3}}|{_IPV6_LOOPBACK}",
+    re.IGNORECASE,
+)
+_SLOTS = r"(?P<slots>0{0,9}[1-9]\d{0,5})"
+_ENTRY = re.compile(
+    rf"(?:(?P<user>\w[\w.-]*)@)?(?P<name>{_IPV6_LOOPBACK}|{NAME.pattern})(?::{_SLOTS})?", re.ASCII
+)
+_SETTING = re.compile(rf"(?P<key>slots|count|cpu|max[_-]slots)={_SLOTS}", re.ASCII | re.IGNORECASE)
+_FORMS = "a host is a name, or a name and its slots as in node:4"
+_SCHEDULERS_VARIABLES = "SLURM_", "SLURMD_", "PBS_", "LSB_", "PE_HOSTFILE"
+
+
+class _Entry(NamedTuple):
+    name: str  # "localhost" for every loopback address
+    slots: int | None
+    user: str | None = None
+
+
+class _Index:
+    """Finds a host among names. "node" and "node.example.org" are one host, in any case."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._whole: dict[str, str] = {}
+        self._short: dict[str, str] = {}
+        for name in names:
+            self.add(name)
+
+    def add(self, name: str) -> str:
+        self._whole.setdefault(name.lower(), name)
+        self._short.setdefault(name.lower().partition(".")[0], name)
+        return name
+
+    def find(self, name: str) -> str | None:
+        whole, short = name.lower(), name.lower().partition(".")[0]
+        return self._whole.get(whole) or self._whole.get(short) or self._short.get(whole)
+
+
+def _say(text: str) -> None:
+    print(f"dpm: {text}", file=sys.stderr, flush=True)
+
+
+def _read_entry(text: str) -> _Entry | None:
+    if not (found := _ENTRY.fullmatch(text)):
+        return None
+    name = "localhost" if _LOOPBACK.fullmatch(found["name"]) else found["name"]
+    return _Entry(name, int(found["slots"]) if found["slots"] else None, found["user"])
+
+
+def _own_name(entry: _Entry) -> str:
+    return socket.gethostname() if entry.name == "localhost" else entry.name
+
+
+def _sum(listed: Iterable[_Entry]) -> Hosts:
+    hosts: Hosts = {}
+    index = _Index()
+    for entry in listed:
+        name = index.find(_own_name(entry)) or index.add(_own_name(entry))
+        hosts[name] = hosts.get(name, 0) + (entry.slots or 1)
+    return hosts
+
+
+def _mention_users(listed: list[_Entry]) -> None:
+    """Open MPI takes a user's name only from a hostfile, and dpm gives it a list."""
+    own, here = None, _Index([socket.gethostname()])
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        own = getpass.getuser()
+    for entry in listed:
+        if entry.user not in (None, own) and not here.find(_own_name(entry)):
+            _say(
+                f"the user in {entry.user}@{entry.name} is not passed on, nor is any other: ssh "
+                f"chooses. To log in there as {entry.user}, put `Host {entry.name}` and "
+                f"`User {entry.user}` in ~/.ssh/config"
+            )
+            return
+
+
+def not_among(hosts: Hosts, known: Collection[str]) -> list[str]:
+    index = _Index(known)
+    return [name for name in hosts if not index.find(name)]
+
+
+def far(hosts: Hosts) -> list[str]:
+    return not_among(hosts, [socket.gethostname()])
+
+
+def spell(hosts: Hosts) -> str:
+    return ",".join(f"{name}:{slots}" for name, slots in hosts.items())
+
+
+def _read_argument(value: Any) -> list[_Entry]:
+    texts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
+    listed = []
+    for part in (part for text in texts for part in checks.text(text, "a host").split(",")):
+        if (entry := _read_entry(part.strip())) is None:
+            raise refusal(ValueError(f"{_FORMS}, not {part.strip()!r}"))
+        listed.append(entry)
+    return listed
+
+
+def entries(value: Any) -> list[str]:
+    """Check a ``hosts=`` argument, which is text with commas or several such, for the core."""
+    return [f"{name}:{slots}" if slots else name for name, slots, _ in _read_argument(value)]
+
+
+def parse(value: Any) -> Hosts:
+    listed = _read_argument(value)
+    _mention_users(listed)
+    return _sum(listed)
+
+
+def _read_line(line: str) -> _Entry | None:
+    first, *rest = re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split())).split()
+    entry, settings = _read_entry(first), [_SETTING.fullmatch(word) for word in rest]
+    if entry is None or not all(settings):
+        return None
+    counts = [entry.slots] if entry.slots else []
+    limits: list[int] = []
+    for found in filter(None, settings):
+        (limits if "max" in found["key"].lower() else counts).append(int(found["slots"]))
+    return None if len(counts) > 1 else entry._replace(slots=next(iter(counts + limits), None))
+
+
+def read_file(path: str) -> Hosts:
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"the hostfile {path} is not UTF-8 text; save it as that") from None
+    listed = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not (content := line.partition("#")[0].strip()):
+            continue
+        if (entry := _read_line(content)) is None:
+            raise ValueError(
+                f"{path}, line {number}: cannot read {line.strip()!r:.200}. A line has one host: "
+                "`node`, `node:4` or `node slots=4`"
+            )
+        listed.append(entry)
+    if not (hosts := _sum(listed)):
+        raise ValueError(f"the hostfile {path} names no host")
+    _mention_users(listed)
+    bare = [_own_name(it) for it in listed if not it.slots and hosts.get(_own_name(it)) == 1]
+    if bare:
+        more = f" and {len(bare) - 1} more" * (len(bare) > 1)
+        _say(
+            f"{path} gives no number for {bare[0]}{more}. Such a host has 1 slot here, where Open "
+            f"MPI would count its cores: write `{bare[0]} slots=N`"
+        )
+    return hosts
+
+
+def _from_slurm(nodes: str, tasks: str) -> Hosts:
+    counts = [  # as in 4(x2),1
+        int(count)
+        for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks)
+        for _ in range(int(times or 1))
+    ]
+    own = os.environ.get("SLURMD_NODENAME")  # which need not be the host's name
+    expand = ["scontrol", "show", "hostnames", nodes]  # a container may lack it
+    try:
+        names = [nodes] if nodes == own else subprocess.check_output(expand, text=True).split()
+        names = [socket.gethostname() if name == own else name for name in names]
+        return dict(zip(names, counts, strict=True))
+    except (OSError, subprocess.CalledProcessError, ValueError) as error:
+        raise Error(
+            f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); name the hosts"
+        ) from None
+
+
+def _lines(path: str) -> list[list[str]]:
+    return [words for line in Path(path).read_text().splitlines() if (words := line.split())]
+
+
+def _from_nodefile(path: str) -> list[str]:
+    """A line for each slot."""
+    return [" ".join(words) for words in _lines(path)]
+
+
+def _from_pairs(text: str) -> list[str]:
+    """As in "a 4 b 2"."""
+    words = text.split()
+    if len(words) % 2:
+        raise ValueError("each host needs its number of slots")
+    return [f"{name}:{slots}" for name, slots in zip(words[::2], words[1::2], strict=True)]
+
+
+def _from_pe_hostfile(path: str) -> list[str]:
+    """A line for each host and queue: the host, its slots, the queue and the processors."""
+    return [entry for words in _lines(path) for entry in _from_pairs(" ".join(words[:2]))]
+
+
+_HOST_LISTS: list[tuple[str, str, Callable[[str], list[str]]]] = [
+    ("PBS", "PBS_NODEFILE", _from_nodefile),
+    ("LSF", "LSB_MCPU_HOSTS", _from_pairs),
+    ("LSF", "LSB_DJOB_HOSTFILE", _from_nodefile),
+    ("LSF", "LSB_HOSTS", str.split),
+    ("Grid Engine", "PE_HOSTFILE", _from_pe_hostfile),
+]
+
+
+def allocated() -> Hosts:
+    """Return the hosts of the scheduler's allocation that this process is in, with their slots."""
+    nodes, tasks = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("SLURM_TASKS_PER_NODE")
+    if nodes and tasks:
+        return _from_slurm(nodes, tasks)
+    for scheduler, variable, read in _HOST_LISTS:
+        if value := os.environ.get(variable):
+            try:
+                if hosts := parse(read(value)):
+                    return hosts
+                raise ValueError("it names no host")
+            except (OSError, ValueError) as error:
+                raise Error(
+                    f"cannot read {scheduler}'s allocation from {variable}={value:.200} ({error}); "
+                    "name the hosts"
+                ) from None
+    return {}
+
+
+def forget_allocation() -> None:
+    """Keep what this process launches on this host, which may be outside the allocation."""
+    for name in [name for name in os.environ if name.startswith(_SCHEDULERS_VARIABLES)]:
+        del os.environ[name]

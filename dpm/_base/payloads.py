@@ -1,0 +1,171 @@
+"""Turning the user's values into bytes and back, and comparing them."""
+
+import cmath
+import contextlib
+import functools
+import io
+import marshal
+import numbers
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from dpm._run import module_changes
+from numpy.typing import NDArray
+
+loads = pickle.loads
+CACHED = type(functools.cache(len))
+
+
+def _has_name(obj: Any) -> bool:
+    """Whether another process finds it by importing its module."""
+    home = getattr(obj, "__module__", "__main__")
+    if home == "__main__" or home in cloudpickle.list_registry_pickle_by_value():
+        return False
+    found = sys.modules.get(home)
+    for name in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is obj
+
+
+def _cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(fn)
+
+
+def _state_without(obj: Any, name: str) -> dict[str, Any]:
+    return {key: value for key, value in vars(obj).items() if key != name}
+
+
+def reduce_cached(obj: Any) -> Any:
+    """The copy starts with an empty cache."""
+    state = _state_without(obj, "cache_parameters")
+    return _cache, (obj.__wrapped__, obj.cache_parameters()), state
+
+
+class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle may drop the file's name, and tracebacks would lose their source.
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        kind = type(obj)
+        if kind is CACHED and not _has_name(obj):
+            return reduce_cached(obj)
+        if kind is functools.cached_property:
+            return kind, (obj.func,), _state_without(obj, "lock")
+        if kind is functools.singledispatchmethod:
+            return kind, (obj.func,), _state_without(obj, "_method_cache")
+        if kind is weakref.WeakKeyDictionary:  # as in the closure of a singledispatch function
+            return kind, (), None, None, iter(list(obj.items()))
+        if module_changes.is_dispatcher(obj):
+            obj._clear_cache()  # or every type that it has seen would go along
+        return super().reducer_override(obj)
+
+
+def dumps_by_value(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """Pickle with the code of what the receiver cannot import, and arrays into ``buffers``."""
+    file = io.BytesIO()
+    ByValue(file, 5, None if buffers is None else buffers.append).dump(value)
+    return file.getvalue()
+
+
+def is_importable(name: str) -> bool:
+    top = getattr(sys.modules.get(name), "__name__", "__main__").partition(".")[0]
+    finders = [f for f in sys.meta_path if hasattr(f, "find_spec")]
+    return top == "__main__" or any(finder.find_spec(top, None) for finder in finders)
+
+
+@contextlib.contextmanager
+def by_value_unless_importable(*values: Any) -> Iterator[None]:
+    """Cover functions whose module was loaded from a file off ``sys.path``, as pytest can do."""
+    names = {getattr(value, "__module__", "__main__") for value in values if callable(value)}
+    names -= cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names if not is_importable(name)]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+class _ByNameIfPossible(ByValue):
+    def reducer_override(self, obj: Any) -> Any:
+        is_code = isinstance(obj, (type, FunctionType, CACHED)) and obj.__module__ == "__main__"
+        if is_code and getattr(sys.modules["__main__"], getattr(obj, "__qualname__", ""), 0) is obj:
+            return NotImplemented
+        return super().reducer_override(obj)
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle by name where that works, so that a class stays the receiver's own."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):
+        file = io.BytesIO()
+        _ByNameIfPossible(file, 5).dump(value)
+        return file.getvalue()
+
+
+def dumps_or_refuse(value: Any, what: str) -> bytes:
+    try:
+        return dumps(value)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled: {error}") from error
+
+
+@functools.lru_cache(maxsize=64)
+def _dtype_from(description: bytes) -> np.dtype[Any]:
+    return pickle.loads(description)  # type: ignore[no-any-return]
+
+
+def describe(array: NDArray[Any]) -> bytes:
+    """Give the shape and dtype of an array whose data travels raw."""
+    return np.array([array.ndim, *array.shape], np.int64).tobytes() + pickle.dumps(array.dtype)
+
+
+def allocate(description: bytes) -> NDArray[Any]:
+    ndim = int(np.frombuffer(description, np.int64, 1)[0])
+    shape = np.frombuffer(description, np.int64, ndim, 8).tolist()
+    return np.ndarray(shape, _dtype_from(description[8 * (ndim + 1) :]))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two values are equal. Their pickles may differ even so, as a set's do."""
+    if a is b:
+        return True
+    if isinstance(a, numbers.Complex) and isinstance(b, numbers.Complex):
+        return bool(a == b) or (a != a and b != b and cmath.isnan(a))
+    if isinstance(a, Iterator) and isinstance(b, Iterator):  # the items of __reduce_ex__
+        return same(list(a), list(b))
+    if type(a).__qualname__ != type(b).__qualname__:
+        return False
+    if isinstance(a, (str, bytes, set, frozenset)):
+        return bool(a == b)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if type(a) is np.ndarray:
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        if a.dtype.names:
+            return all(same(a[name], b[name]) for name in a.dtype.names)
+        if a.dtype.hasobject:
+            return same(a.tolist(), b.tolist())
+        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM")
+    if hasattr(a, "__qualname__"):  # functions and classes
+        return bool(a.__qualname__ == getattr(b, "__qualname__", None))
+    return same(a.__reduce_ex__(4), b.__reduce_ex__(4))
+
+
+def matches(value: Any, pickled: bytes) -> bool:
+    try:
+        return same(value, loads(pickled))
+    except RecursionError:
+        return True  # a cycle, with no difference found along it

@@ -1,0 +1,41 @@
+"""What may be asked on the control channel. The server refuses all else."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from dpm._base import forms, host_lists
+
+_COUNT = range(2**31)
+_PROCESS = {"launch": _COUNT, "host": str, "pid": _COUNT}
+_DEFAULTS: dict[str, Any] = {"with_usage": False, "refit": host_lists.KEEP, "hosts": {}}
+_FORMS: dict[str, dict[str, Any]] = {
+    "status": {"with_usage": bool},
+    "resize": {"size": _COUNT, "refit": range(3), "hosts": {host_lists.NAME: range(1, 10**6)}},
+    "join": _PROCESS | {"role": re.compile("stdout|stderr|signals|messages")},  # a cluster
+}
+_ASK = {"ask": re.compile("|".join(_FORMS))}
+# A lifeline and a holder greet `dpm run --recover`, and ask for nothing.
+_LIFELINE, _HOLDER = _PROCESS | {"is_launched": bool}, {"launch": _COUNT, "is_holder": bool}
+
+
+def find_problem(request: dict[str, Any]) -> str | None:
+    if "ask" not in request and "launch" in request:
+        form = _HOLDER if "is_holder" in request else _LIFELINE
+        return forms.find_problem(request, form, "request")
+    return forms.find_problem(request, _ASK, "request") or forms.find_problem(
+        _DEFAULTS | request, _FORMS[request["ask"]], "request"
+    )
+
+
+def read_resize(request: dict[str, Any]) -> tuple[int, int, host_lists.Hosts]:
+    """Return the size, the refit and the hosts of a request that has its form."""
+    if request.get("ask") != "resize":
+        raise ValueError("a job can be asked only for its status or for a resize")
+    size, refit, hosts = ((_DEFAULTS | request)[key] for key in ("size", "refit", "hosts"))
+    if bool(hosts) != (refit != host_lists.KEEP):
+        raise ValueError("a resize has hosts if, and only if, it drains them or fits to them")
+    if not (size or hosts):
+        raise ValueError("a resize needs a size or hosts")
+    return size, refit, host_lists.parse(f"{name}:{slots}" for name, slots in hosts.items())

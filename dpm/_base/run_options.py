@@ -1,0 +1,26 @@
+"""What ``dpm run`` tells the script that it launches, through one environment variable."""
+
+import json
+import os
+from typing import Any, NamedTuple
+
+_RUN_VARIABLE = "DPM_RUN_OPTIONS"
+
+
+class RunOptions(NamedTuple):
+    """What ``dpm run`` tells the script's ``dpm.run``."""
+
+    name: str | None = None
+    script_name: str | None = None  # for a job that has no other
+    reserve: int | None = None
+    supervisor: tuple[Any, int] | None = None  # its address, and the number of the launch
+    word: str | None = None  # the file in which to say where a next launch should go
+    resume: tuple[str, int] | None = None  # a checkpoint, and the size for the run that has it
+    tolerates_faults: bool = False  # whether MPI was launched to outlive a death
+
+    def as_environment(self) -> dict[str, str]:
+        return {_RUN_VARIABLE: json.dumps(self)}
+
+
+# Taken out, so that a job which the script launches is not mistaken for this one.
+RUN_OPTIONS = RunOptions(*json.loads(os.environ.pop(_RUN_VARIABLE, "[]")))

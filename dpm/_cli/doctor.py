@@ -1,0 +1,185 @@
+"""``dpm doctor``: tries each thing that dpm needs of the MPI, in a small job with a deadline."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+from dpm import _core
+from dpm._base import entry_points, mpi_library
+from dpm._base.errors import Error
+from dpm._launch.launcher import find_launcher
+
+_DEADLINE_SECONDS = 40
+_SETTINGS = {"DPM_SPAWN_TIMEOUT": "20", "DPM_GRACE": "5"}
+_LINES_SHOWN = 12
+_PASSED = "the check has passed"
+
+_PROGRAM = """
+import os, signal, sys, time
+import dpm, numpy as np
+
+def check(world):
+{body}
+
+if dpm.run(check, {options}):
+    print({passed!r})
+"""
+
+
+class _Check(NamedTuple):
+    title: str
+    body: str  # of an elastic function that returns whether it went well
+    options: str
+    remedy: str
+    needs: str | None = None
+    flags: tuple[str, ...] = ("-n", "2")
+
+
+_CHECKS = [
+    _Check(
+        "launch",
+        "return world.comm.allreduce(1) == 2",
+        "",
+        "dpm, mpi4py and mpiexec must belong to one MPI. Reinstall dpm with MPICC set to its "
+        "mpicc, or set DPM_MPIEXEC to its mpiexec. Look for "
+        f"{'OMPI_MCA_' if mpi_library.is_for_open_mpi() else 'MPIR_CVAR_'} "
+        "settings that do not apply.",
+    ),
+    _Check(
+        "spawn",
+        "return world.size == 3",
+        "size=3",
+        "Launch the largest size that you need, and start smaller: mpiexec -n 8 with size=2 "
+        "is elastic without spawning.",
+        "launch",
+    ),
+    _Check(
+        "messages across spawns",
+        """
+        u = world.array("u", 1 << 18, init=np.arange)
+        list(world.steps(3))
+        everyone = world.comm.alltoall([world.rank] * world.size)
+        return everyone == [0, 1, 2, 3] and np.array_equal(u.gather(), np.arange(1 << 18))
+        """,
+        "schedule={1: 3, 2: 4}",
+        "Open MPI's spawns talk by TCP. Leave tcp in OMPI_MCA_btl, and give it an interface "
+        "that works, as with OMPI_MCA_btl_tcp_if_include=lo.",
+        "spawn",
+    ),
+    _Check(
+        "early exit",
+        """
+        pid = world.state(pid=world.members[-1].pid).pid
+        list(world.steps(2))
+        return any(time.sleep(0.01) or not os.path.exists(f"/proc/{pid}") for _ in range(500))
+        """,
+        "size=3, schedule={1: 2}",
+        'This MPI keeps a process until the job ends. Use leavers="park", which reuses them.',
+        "spawn",
+    ),
+    _Check(
+        "fault tolerance",
+        """
+        total = world.tally("total")
+        for step in world.steps(10):
+            total.add(1)
+            if step == 5 and world.id == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return total.total() == 20
+        """,
+        "size=2",
+        "Recovery in place needs Open MPI 5 with pml=ob1. Here, dpm run --recover launches the "
+        "job again, from its last checkpoint.",
+        "launch",
+        ("-n", "3", "--recover", "--relaunches", "0"),
+    ),
+]
+_OPTIONAL = "fault tolerance"
+
+
+def _is_known_lack(check: _Check) -> bool:
+    if check.title == "early exit":
+        return not mpi_library.is_for_open_mpi() or _core.site_setting("pml") == "ucx"
+    return check.title == _OPTIONAL and (
+        not _core.has_fault_tolerance() or _core.site_setting("pml") == "ucx"
+    )
+
+
+def _try(check: _Check, folder: str) -> str | None:
+    """Return what went wrong."""
+    body = textwrap.indent(textwrap.dedent(check.body), "    ")
+    script = Path(folder, "check.py")
+    script.write_text(_PROGRAM.format(body=body, options=check.options, passed=_PASSED))
+    job = subprocess.Popen(
+        [*entry_points.python_command("dpm._cli.commands"), "run", *check.flags, script],
+        env=_SETTINGS | dict(os.environ) | {"DPM_DIR": folder},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
+    try:
+        output, ending = job.communicate(timeout=_DEADLINE_SECONDS)[0], ""
+    except subprocess.TimeoutExpired:
+        job.terminate()
+        output, ending = job.communicate()[0], f"It did not end within {_DEADLINE_SECONDS} s."
+    if job.returncode == 0 and _PASSED in output and not ending:
+        return None
+    lines = [line for line in output.replace("\0", "").splitlines() if line.strip("- ")]
+    return "\n".join([*lines[-_LINES_SHOWN:], ending or f"It ended with status {job.returncode}."])
+
+
+def _versions() -> dict[str, str]:
+    def version(package: str) -> str:
+        try:
+            return importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            return "unknown"
+
+    path, mpi, _ = _core.library()
+    try:
+        launcher = find_launcher()
+    except Error as error:
+        launcher = str(error)
+    return {
+        "dpm": version("dpm-mpi"),
+        "Python": f"{platform.python_version()}, {sys.executable}",
+        "mpi4py": version("mpi4py"),
+        "NumPy": version("numpy"),
+        "MPI": f"{mpi_library.name_in(mpi)}, {os.path.normpath(path)}",
+        "launcher": launcher,
+    }
+
+
+def examine() -> int:
+    """Print the findings. Return 1 unless all works but fault tolerance and known lacks."""
+    width = max(len(check.title) for check in _CHECKS) + 2
+    for name, text in _versions().items():
+        print(f"{name:{width}}{text}")
+    print()
+    failed = set()
+    with tempfile.TemporaryDirectory() as folder:
+        for check in _CHECKS:
+            print(f"{check.title:{width}}", end="", flush=True)
+            if check.needs in failed:
+                failed.add(check.title)
+                print(f"not tried: it needs {check.needs}")
+            elif problem := _try(check, folder):
+                failed.add(check.title)
+                print(
+                    "no"
+                    if _is_known_lack(check)
+                    else f"FAILS\n{textwrap.indent(problem, '    | ')}"
+                )
+                print(textwrap.indent(textwrap.fill(check.remedy, 90), "    "))
+            else:
+                print("works")
+    return int(bool(failed - {_OPTIONAL} - {c.title for c in _CHECKS if _is_known_lack(c)}))

@@ -1,0 +1,304 @@
+"""``dpm.Cluster``: a job that a notebook, or any other Python process, starts and drives."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import pickle
+import queue
+import textwrap
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from types import TracebackType
+from typing import Any
+
+from dpm._base import checks, connections, host_lists, size_limit
+from dpm._base.errors import MemberError, UsageError
+from dpm._cluster import shipping
+from dpm._cluster.caller.dispatcher import Hub
+from dpm._cluster.caller.output import Folder, Notice, spell_ranks
+from dpm._cluster.caller.processes import Shape
+from dpm._cluster.caller.screen import Screen, is_notebook, name_cells
+from dpm._cluster.caller.task import Task
+from dpm._cluster.messages import Call, Cell, Get, Put, Work
+from dpm._control import views
+from dpm._control.status import Target
+from dpm._data.history import History
+
+_LOOK_SECONDS = 0.1
+_BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or a word on its wait
+
+_made: list[weakref.ref[Cluster]] = []
+_kept: list[Cluster] = []  # the last one made, which %%dpm may use without a variable
+
+
+def newest() -> Cluster | None:
+    living = [cluster for ref in _made if (cluster := ref()) and not cluster._hub.closed]
+    return living[-1] if living else None
+
+
+def _parse_ranks(ranks: Any) -> frozenset[int] | None:
+    if ranks is None:
+        return None
+    listed = ranks if isinstance(ranks, Iterable) else [ranks]
+    if chosen := frozenset(checks.integer(rank, "a rank", 0) for rank in listed):
+        return chosen
+    raise ValueError("ranks is empty; pass None for all")
+
+
+def _check_variable(name: Any, may_have_dots: bool) -> str:
+    parts = checks.text(name, "a variable's name").split(".")
+    if not all(part.isidentifier() for part in parts) or (len(parts) > 1 and not may_have_dots):
+        raise ValueError(f"{name!r} is not a variable's name")
+    return str(name)
+
+
+class _Follower:
+    """Shows a task's output and progress, in the thread that waits for it."""
+
+    def __init__(self, hub: Hub, task: Task) -> None:
+        self._board, self._task = hub.board, task
+        self.screen = Screen(len(hub.board.view.history))
+        self._folder = Folder(self.screen)
+        self._started = self._drawn = time.monotonic()
+        self._later: Notice | None = None
+
+    def follow(self) -> None:
+        task = self._task
+        while not (task.is_over and task.events.empty()):
+            with contextlib.suppress(queue.Empty):
+                event = task.events.get(timeout=_LOOK_SECONDS)
+                if isinstance(event, Notice) and not event.is_urgent:
+                    self._later = event
+                elif isinstance(event, Notice):
+                    self._tell(event)
+                elif event:
+                    self._folder.add(*event)
+            if task.events.empty() or time.monotonic() - self._drawn > _LOOK_SECONDS:
+                self._draw()
+        self._folder.flush(0, is_final=True)
+        self.screen.flush()
+        if task.last_position:
+            self.screen.draw_progress(task.last_position, self._board.view, is_final=True)
+
+    def _tell(self, notice: Notice) -> None:
+        self._folder.end_line()
+        self.screen.write("stderr", f"dpm: {notice.text}\n")
+
+    def _draw(self) -> None:
+        task, now = self._task, time.monotonic()
+        self._folder.flush(self._board.view.size)
+        is_long = now - self._started > _BAR_SECONDS
+        if self._later and is_long and not task.has_started:
+            self._tell(self._later)
+            self._later = None
+        self.screen.flush()
+        if now - self._drawn >= _LOOK_SECONDS:
+            self._drawn, position = now, self._board.position
+            if is_long and task.has_started and not task.is_over:
+                self.screen.draw_progress(position, self._board.view)
+
+
+def _error_of(task: Task) -> BaseException | None:
+    if isinstance(task.error, MemberError):
+        return MemberError(name_cells(str(task.error)), task.error.rank)
+    return task.error
+
+
+class Cluster:
+    """Starts ``size`` members, and ``reserve`` parked processes, with the loaded MPI's launcher.
+
+    This process does not initialise MPI. The members end with ``close``, or with this process.
+    """
+
+    __module__ = "dpm"
+
+    def __init__(
+        self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
+    ) -> None:
+        size, reserve = checks.integer(size, "size", 1), checks.integer(reserve, "reserve", 0)
+        listed = host_lists.parse(hosts or ()) or host_lists.allocated()
+        connections.require_reach(host_lists.far(listed))
+        size_limit.check_size(size + reserve, listed)
+        shape = Shape.here(size, reserve, listed)
+        self._hub = Hub(shape)
+        self._close = weakref.finalize(self, self._hub.close)
+        self._updater = shipping.Updater()
+        self._cell_numbers = itertools.count(1)
+        try:
+            _Follower(self._hub, self._hub.start).follow()
+            if self._hub.start.error:
+                raise self._hub.start.error
+        except BaseException:
+            self._close()
+            raise
+        _made[:] = [*(ref for ref in _made if ref()), weakref.ref(self)]
+        _kept[:] = [self]
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise UsageError("a cluster belongs to the process that made it; members use `world`")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._hub.closed else views.plural(self.size, "member")
+        return f"<dpm.Cluster {self._hub.board.name!r}: {state}>"
+
+    def _repr_html_(self) -> str | None:
+        return None if self._hub.closed else views.as_html(self._hub.board.status())
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return 0 if self._hub.closed else self._hub.board.view.size
+
+    @property
+    def history(self) -> History:
+        """Each resize so far, as ``world.history``."""
+        return self._hub.board.history()
+
+    def _wait(self, task: Task, interrupt: Callable[[], None]) -> None:
+        """Follow a task to its end, turning each Ctrl-C into an interrupt of the members."""
+        __tracebackhide__ = True
+        follower, interrupts = _Follower(self._hub, task), 0
+        while True:
+            try:
+                follower.follow()
+                break
+            except KeyboardInterrupt:
+                interrupts += 1
+                if interrupts > 2:
+                    raise
+                interrupt()
+        error = _error_of(task)
+        if interrupts and (error is None or isinstance(error, CancelledError)):
+            raise KeyboardInterrupt(f"dpm: {error or 'the command had finished'}")
+        if error:
+            raise error
+
+    def _make_task(self, work: Work) -> Task:
+        task = self._hub.make_task(work)
+        if not isinstance(work, Get):  # which runs none of the caller's code
+            task.update = self._updater.pack()
+        return task
+
+    def _command(self, work: Work) -> dict[int, bytes | None]:
+        __tracebackhide__ = True
+        task = self._make_task(work)
+        self._hub.submit(task)
+        self._wait(task, lambda: self._hub.interrupt(task))
+        return task.values
+
+    def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Call:
+        checks.function(fn, "fn")
+        what, words = "the function, or an argument,", self._updater.words
+        return Call(shipping.pack(what, words, fn, *args, is_call=True), is_notebook())
+
+    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call ``fn(world, *args)`` as ``dpm.run`` does, and return rank 0's value."""
+        __tracebackhide__ = True
+        return pickle.loads(self._command(self._pack_call(fn, args))[0] or b"")
+
+    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Start ``run`` in the background, after any earlier commands."""
+        task, future = self._make_task(self._pack_call(fn, args)), Future[Any]()
+        task.may_start = future.set_running_or_notify_cancel
+        follower = _Follower(self._hub, task)
+        follower.screen.reserve_bar()
+
+        def follow(cluster: Cluster) -> None:  # which lasts as long as its jobs
+            try:
+                follower.follow()
+                if error := _error_of(task):
+                    raise error
+                future.set_result(pickle.loads(task.values[0] or b""))
+            except BaseException as error:
+                if not future.done():
+                    future.set_exception(error)
+
+        self._hub.submit(task)
+        threading.Thread(target=follow, args=(self,), name="dpm job", daemon=True).start()
+        return future
+
+    def execute(
+        self, code: str, setup: bool = False, ranks: Iterable[int] | int | None = None
+    ) -> None:
+        """Run code on every member, or on ``ranks``, in a lasting namespace that holds ``world``.
+
+        With ``setup``, it runs again on all members after each resize.
+        """
+        __tracebackhide__ = True
+        source = textwrap.dedent(checks.text(code, "code"))
+        filename = f"<cell {next(self._cell_numbers)}>"
+        self._execute(source, filename, bool(setup), filename, ranks)
+
+    def _execute(self, source: str, filename: str, setup: bool, key: str, ranks: Any) -> None:
+        __tracebackhide__ = True
+        chosen = _parse_ranks(ranks)
+        if setup and chosen is not None:
+            raise ValueError("set-up code runs on all members, so it takes no ranks")
+        definitions = shipping.pack_definitions(
+            compile(source, filename, "exec", dont_inherit=True), self._updater.words
+        )
+        self._command(Cell(source, filename, definitions, chosen, setup, key, is_notebook()))
+
+    def __getitem__(self, name: str) -> list[Any]:
+        """Return a variable's values, or an attribute's as in "u.local", in rank order."""
+        __tracebackhide__ = True
+        values = self._command(Get(_check_variable(name, may_have_dots=True)))
+        if missing := [rank for rank, pickled in values.items() if pickled is None]:
+            raise KeyError(
+                f"there is no variable {name.partition('.')[0]!r} on rank {spell_ranks(missing)}"
+            )
+        return [pickle.loads(values[rank] or b"") for rank in sorted(values)]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Set a variable on all members, and on those that come later."""
+        __tracebackhide__ = True
+        if _check_variable(name, may_have_dots=False) == "world":
+            raise ValueError("the name 'world' is taken")
+        self._command(Put(name, shipping.pack(f"the value of {name}", self._updater.words, value)))
+
+    __iter__ = None  # or Python would try cluster[0]
+
+    def resize(self, n: int, hosts: Iterable[str] | str | None = None) -> None:
+        """Return once there are ``n`` members, all on ``hosts`` if those are given.
+
+        A running job is resized between two steps.
+        """
+        __tracebackhide__ = True
+        board, size = self._hub.board, checks.integer(n, "the size", 1)
+        task, listed = self._hub.make_task(None), host_lists.parse(hosts or ())
+        board.check_size(size, listed)
+        refit = host_lists.FIT if listed else host_lists.KEEP
+        wish = board.ask(Target(size, refit, hosts=host_lists.spell(listed)), task.events)
+        wish.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
+
+        def interrupt() -> None:
+            if not self._hub.interrupt_wish(wish):
+                raise KeyboardInterrupt("dpm: no longer waiting, but the resize stands")
+
+        self._wait(task, interrupt)
+
+    def interrupt(self) -> None:
+        """Stop the running command at a step's end, without waiting for that.
+
+        A second call, while it still runs, restarts the members.
+        """
+        self._hub.interrupt()
+
+    def close(self) -> None:
+        """Stop any running command, and end the members."""
+        self._close()

@@ -1,0 +1,351 @@
+"""The thread that runs a cluster: one command at a time, stops, and restarts.
+
+Other threads only post to it, so a KeyboardInterrupt can never cut a message in two.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import math
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from multiprocessing.connection import Connection
+from typing import Any
+
+from dpm._base import time_limits
+from dpm._base.connections import Request, Server
+from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
+from dpm._cluster.caller.output import Event, Notice
+from dpm._cluster.caller.processes import Crew, Peer, Shape, Text
+from dpm._cluster.caller.task import Task
+from dpm._cluster.messages import (
+    Call,
+    Close,
+    Done,
+    Dropped,
+    Failed,
+    Resize,
+    Shown,
+    Stop,
+    Value,
+    Wanted,
+    Work,
+)
+from dpm._control.registry import Registration
+from dpm._control.status import Board, Position, Refusal, View, Wish
+from dpm._data.history import Change
+
+_NUDGE_SECONDS = 0.5  # that members get to reach a step, before they are stopped where they are
+_EXPLAIN_SECONDS = 2.0
+_LAST_WORDS_SECONDS = 3.0  # for the launcher to say why a process died
+_CLOSE_SECONDS = 5.0
+_IDLE_EVENTS = 1000  # output between commands, kept for the next
+_LOSS = "The members were restarted. Their namespace, set-up code and declared data were lost."
+
+
+class Hub:
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._grace_seconds = time_limits.grace_seconds()
+        self._start_seconds = time_limits.spawn_seconds()
+        self._pid = os.getpid()
+        self._numbers = itertools.count(1)
+        self._posted: collections.deque[Callable[[], None]] = collections.deque()
+        self._posting = threading.RLock()
+        self._queue: collections.deque[Task] = collections.deque()
+        self._idle_events: collections.deque[Event] = collections.deque(maxlen=_IDLE_EVENTS)
+        self._members: list[Peer] = []
+        self._unreported: BaseException | None = None  # a loss that nobody was waiting to hear of
+        self._closing_at = math.inf
+        self._generation = 0  # as the running command began
+        self.closed: str | None = None  # why
+
+        self.board = Board(on_wish=lambda: self._post(lambda: None))
+        with contextlib.ExitStack() as stack:
+            self._bell = os.eventfd(0)
+            stack.callback(os.close, self._bell)
+            self._server = stack.enter_context(contextlib.closing(Server(self._serve)))
+            self.board.name = "cluster"
+            with contextlib.suppress(UsageError, OSError):  # it works without a name too
+                registration = Registration("cluster", self._server.address, must_match=False)
+                self.board.name = stack.enter_context(contextlib.closing(registration)).name
+            self.start = self._launch(0)
+            self._resources = stack.pop_all()
+        self._thread = threading.Thread(target=self._run, name="dpm cluster", daemon=True)
+        self._thread.start()
+
+    # ---- For any thread ----
+
+    def _post(self, act: Callable[[], None]) -> bool:
+        with self._posting:
+            if self.closed:
+                return False
+            self._posted.append(act)
+            os.eventfd_write(self._bell, 1)
+        return True
+
+    def make_task(self, work: Work) -> Task:
+        if os.getpid() != self._pid:
+            raise UsageError("a cluster can be used only by the process that made it")
+        if self.closed:
+            raise UsageError(self.closed)
+        return Task(next(self._numbers), work)
+
+    def submit(self, task: Task) -> None:
+        if not self._post(functools.partial(self._accept, task)):
+            task.finish(UsageError(self.closed))
+
+    def interrupt(self, task: Task | None = None) -> None:
+        """Stop that task, or else whichever is running."""
+        self._post(lambda: self._interrupt(task or self._current))
+
+    def interrupt_wish(self, wish: Wish) -> bool:
+        """Stop the resize if it is a command of its own, and return whether it is."""
+        task = self._current
+        if task is None or task.wish is not wish:
+            return False
+        self.interrupt(task)
+        return True
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._post(self._begin_closing)
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _serve(self, connection: Connection[Any, Any], request: Request) -> None:
+        def join() -> None:
+            if request["launch"] == self._crew.number:
+                self._crew.join(connection, request)
+
+        if request["ask"] == "join":
+            self._post(join)
+        else:
+            self.board.serve(connection, request)
+
+    # ---- The hub's thread ----
+
+    def _launch(self, number: int) -> Task:
+        self.board.view, self.board.position = View(size=self._shape.size), Position()
+        self._crew = Crew(number, self._shape, self._server.address, self._hear)
+        self._crew.watch(self._bell, lambda: os.eventfd_read(self._bell))
+        self._members, self._start_deadline = [], time.monotonic() + self._start_seconds
+        self._update = b""  # the last that these members were sent
+        start = Task(0, None)
+        self._current: Task | None = start
+        return start
+
+    def _run(self) -> None:
+        reason = "the cluster is closed"
+        try:
+            while self._turn():
+                pass
+        except BaseException as error:
+            reason = f"the cluster is closed: {error}"
+            if self._current and not self._current.is_over:
+                self._current.finish(error)
+        finally:
+            with self._posting:
+                self.closed = reason
+            self._crew.stop(0)
+            while self._posted:
+                self._posted.popleft()()
+            for task in filter(None, (self._current, *self._queue)):
+                if not task.is_over:
+                    task.finish(CancelledError(reason))
+            self.board.end(reason)
+            self._resources.close()
+
+    def _turn(self) -> bool:
+        task, crew = self._current, self._crew
+        is_starting = task is not None and task.number == 0
+        wake_at = min(
+            self._closing_at,
+            task.nudge_at if task else math.inf,
+            self._start_deadline if is_starting else math.inf,
+        )
+        crew.listen(None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
+        if task and task.done and len(task.done) == next(iter(task.done.values())).size:
+            self._complete(task)
+        elif is_starting and time.monotonic() > self._start_deadline:
+            raise SpawnError(
+                f"the members did not start within {self._start_seconds:g} s; DPM_SPAWN_TIMEOUT "
+                f"sets this limit\n{crew.take_log()}".rstrip()
+            )
+        elif task and time.monotonic() >= task.nudge_at:
+            self._nudge(task)
+        while self._posted:
+            self._posted.popleft()()
+        is_broken = crew is self._crew and bool(crew.dead or crew.is_launcher_gone)
+        if self._closing_at < math.inf:
+            if self._current is None:
+                self._broadcast("messages", Task(0, Close()).pickled)
+                self._crew.stop(_CLOSE_SECONDS)
+            return not (self._current is None or is_broken or time.monotonic() > self._closing_at)
+        if is_broken:
+            self._handle_death()
+        self._dispatch()
+        return True
+
+    def _broadcast(self, role: str, pickled: bytes) -> None:
+        for peer in self._members:
+            peer.send(role, pickled)
+
+    def _signal(self, message: Stop | Wanted) -> None:
+        pickled = pickle.dumps(message)
+        for peer in self._crew.peers():
+            peer.send("signals", pickled)
+
+    def _accept(self, task: Task) -> None:
+        if self._unreported:
+            task.finish(self._unreported)
+            self._unreported = None
+            return
+        if self._current and self._current.kind is Call:
+            task.events.put(Notice("waiting for the submitted job to end", is_urgent=False))
+        task.was_first_in_line = not self._queue and not (self._current and self._current.number)
+        self._queue.append(task)
+
+    def _dispatch(self) -> None:
+        while self._current is None:
+            wish = self.board.first_wish()
+            if self._posted:  # a command may have been submitted before that wish
+                return
+            if wish and not (self._queue and self._queue[0].was_first_in_line):
+                task = Task(next(self._numbers), Resize(wish.target))
+                task.wish, wish.passed_on = wish, None
+                task.events = wish.listener or task.events
+                if wish.listener and self._unreported:
+                    self.board.answer(wish, self._unreported)
+                    self._unreported = None
+                    continue
+            elif self._queue:
+                task = self._queue.popleft()
+            else:
+                return
+            if not task.may_start():
+                task.finish(CancelledError())
+                continue
+            self._current, task.has_started = task, True
+            self._generation = self.board.view.generation
+            if task.update and task.update != self._update:
+                self._update = task.update
+                self._broadcast("messages", task.update)
+            self._broadcast("messages", task.pickled)
+            task.pickled = task.update = b""
+            while self._idle_events:
+                task.events.put(self._idle_events.popleft())
+        # A cell was not written to be entered again, so a resize waits for its end.
+        task = self._current
+        if task.kind is Call and (wanted := self.board.take_wish(task.number)):
+            self._signal(Wanted(task.number, *wanted))
+
+    def _hear(self, peer: Peer, message: Any) -> None:
+        task = self._current
+        if isinstance(message, (Text, Shown)):
+            put = task.events.put if task else self._idle_events.append
+            put((peer.rank, message))
+        elif isinstance(message, (Position, View, Refusal)):
+            self.board.hear(message)
+        elif task is None:
+            return
+        elif isinstance(message, Done):
+            task.done[peer] = message
+        elif isinstance(message, Value):
+            task.values[message.rank] = message.pickled
+        elif isinstance(message, Dropped):
+            task.go_on_without(message, peer.rank)
+        elif isinstance(message, Failed):
+            task.failures.append(message)
+            task.begin_stopping(min(_EXPLAIN_SECONDS, self._grace_seconds / 2))
+
+    def _complete(self, task: Task) -> None:
+        if self.board.view.generation != self._generation:
+            self._crew.hear_out()  # a leaver's last messages
+        if any(failure.is_fatal for failure in task.failures):
+            self._restart(lambda: task.member_error(_LOSS) or Error(_LOSS))
+            return
+        self._members = list(task.done)
+        self._shape = self._shape._replace(size=len(task.done))
+        if log := self._crew.take_log():
+            task.events.put(Notice(log))
+        self._finish(task, task.verdict())
+
+    def _finish(self, task: Task, error: BaseException | None) -> None:
+        view, self._current = self.board.view, None
+        task.last_position, self.board.position = self.board.position, Position()
+        if task.wish:
+            change = Change(*view.history[-1]) if view.generation > self._generation else None
+            self.board.answer(task.wish, error or change)
+        task.finish(error)
+
+    def _interrupt(self, task: Task | None) -> None:
+        if task and task in self._queue:
+            self._queue.remove(task)
+            task.finish(CancelledError("it had not started"))
+        elif task is not None and task is self._current and task.number > 0:
+            task.interrupts += 1
+            if task.interrupts > 1:
+                self._restart(lambda: CancelledError(f"interrupted again. {_LOSS}"))
+                return
+            task.begin_stopping(_NUDGE_SECONDS)
+            self._signal(Stop(task.number, False, True))
+
+    def _nudge(self, task: Task) -> None:
+        waited = time.monotonic() - task.stopping_since
+        task.nudge_at = time.monotonic() + min(_NUDGE_SECONDS, self._grace_seconds / 8)
+        if task.interrupts or waited >= self._grace_seconds / 2:
+            self._signal(Stop(task.number, True, task.interrupts > 0))
+        if waited >= _EXPLAIN_SECONDS and not task.has_explained_wait:
+            task.has_explained_wait = True
+            text = "waiting for a step to end. A second interrupt restarts, and loses the data"
+            if not task.interrupts:
+                rank, cause = task.failures[0].rank, task.failures[0].traceback.splitlines()[-1]
+                text = f"rank {rank} failed ({cause}); waiting for the others to stop"
+            task.events.put(Notice(text))
+
+    def _begin_closing(self) -> None:
+        if self._closing_at == math.inf:
+            self._closing_at = time.monotonic() + _CLOSE_SECONDS
+            if self._current and not self._current.interrupts:
+                self._interrupt(self._current)
+
+    def _handle_death(self) -> None:
+        task, crew = self._current, self._crew
+        if task and task.number == 0:
+            crew.stop(_LAST_WORDS_SECONDS)
+            raise SpawnError(f"the members could not start:\n{crew.take_log()}")
+
+        def explain() -> BaseException:
+            deadlock = f"The others did not stop within {self._grace_seconds:g} s (DPM_GRACE)."
+            has_waited = task and time.monotonic() - task.stopping_since >= self._grace_seconds
+            if task and has_waited and (error := task.member_error(f"{deadlock} {_LOSS}")):
+                return error
+            who = "the launcher"
+            for peer in crew.dead[:1]:
+                who = "a spare process" if peer.rank is None else f"rank {peer.rank}"
+                who += f" (pid {peer.pid} on {peer.host})"
+            return MemberLost(f"{who} died. {_LOSS}\n{crew.take_log()}".rstrip())
+
+        self._restart(explain, _LAST_WORDS_SECONDS)
+
+    def _restart(self, explain: Callable[[], BaseException], patience_seconds: float = 0) -> None:
+        task = self._current
+        self._crew.stop(patience_seconds)
+        error = explain()
+        waiting, self._queue = self._queue, collections.deque()
+        self._unreported = None if task and (not task.wish or task.wish.listener) else error
+        while wish := self.board.first_wish():
+            self.board.answer(wish, error if task and wish is task.wish else MemberLost(_LOSS))
+        if task:
+            self._finish(task, error)
+        for queued in waiting:
+            queued.finish(MemberLost(f"the command did not run. {_LOSS}"))
+        self._launch(self._crew.number + 1)

@@ -1,0 +1,119 @@
+"""Where a command's output and progress go: a notebook's cell, or the standard streams."""
+
+from __future__ import annotations
+
+import html
+import re
+import sys
+from typing import Any
+
+from dpm._cluster.messages import Bundle
+from dpm._control.status import Position, View
+from dpm._control.views import plural
+from dpm._data.history import Change
+from dpm._run import progress
+
+
+def ipython_shell() -> Any:
+    module = sys.modules.get("IPython")
+    return module.get_ipython() if module else None
+
+
+def is_notebook() -> bool:
+    return hasattr(ipython_shell(), "kernel")
+
+
+def name_cells(traceback: str) -> str:
+    """Call the files in which IPython keeps its cells what its own tracebacks call them."""
+    describe = getattr(getattr(ipython_shell(), "compile", None), "format_code_name", None)
+
+    def rename(match: re.Match[str]) -> str:
+        names = describe(match[1]) if describe else None
+        return " ".join(names) if names else match[0]
+
+    return re.sub(r'File "<(Cell In\[\d+\])>"', r"\1", re.sub(r'File "(.*?)"', rename, traceback))
+
+
+def _display(bundle: Bundle, **options: Any) -> Any:
+    from IPython import display
+
+    show: Any = display.display
+    return show(bundle, raw=True, **options)
+
+
+def _bar_bundle(position: Position, view: View, changes: list[Change]) -> Bundle:
+    total = "" if position.steps is None else f" of {position.steps:,}"
+    text = f"{position.loop}: step {position.step:,}{total} on {plural(view.size, 'member')}"
+    for change in changes[-1:]:
+        text += (
+            f" (from {change.old_size} at step {change.step:,}, paused {change.pause * 1e3:.1f} ms)"
+        )
+    extent = f' value="{position.step}" max="{position.steps}"' if position.steps else ""
+    bar = f'<progress{extent} style="width:10em;vertical-align:middle"></progress>'
+    return {"text/plain": text, "text/html": f"<div>{bar} {html.escape(text)}</div>"}
+
+
+class Screen:
+    def __init__(self, first_change: int) -> None:
+        self._first_change = first_change
+        self._is_notebook = is_notebook()
+        self._pending: list[tuple[str, list[str]]] = []
+        self._slot: Any = None  # the notebook's bar
+        self._bar: progress.Bar | None = None
+        self._drawn: tuple[Position, View] | None = None
+
+    def reserve_bar(self) -> None:
+        """Put the bar into the cell that is running now, however late it is drawn."""
+        if self._is_notebook:
+            self._slot = _display({"text/plain": "", "text/html": ""}, display_id=True)
+
+    def write(self, stream: str, text: str) -> None:
+        if self._pending and self._pending[-1][0] == stream:
+            self._pending[-1][1].append(text)
+        else:
+            self._pending.append((stream, [text]))
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, []
+        for stream, texts in pending:
+            print("".join(texts), end="", file=getattr(sys, stream), flush=True)
+
+    def show(self, label: str, bundle: Bundle) -> None:
+        plain = bundle.get("text/plain", "")
+        text = label + ("\n" if "\n" in plain else " ") + plain
+        if not self._is_notebook:
+            self.write("stdout", text + "\n")
+            return
+        self.flush()
+        if bundle.keys() == {"text/plain"}:
+            _display({"text/plain": text})
+        else:
+            _display({"text/plain": label})
+            _display(bundle)
+
+    def draw_progress(self, position: Position, view: View, is_final: bool = False) -> None:
+        if position.loop is None or (is_final and self._drawn is None and self._slot is None):
+            return
+        changes = [Change(*change) for change in view.history[self._first_change :][-1:]]
+        if self._is_notebook and self._drawn != (position, view):
+            bundle = _bar_bundle(position, view, changes)
+            if self._slot is None:
+                self._slot = _display(bundle, display_id=True)
+            else:
+                self._slot.update(bundle, raw=True)
+        elif not self._is_notebook and (self._bar or progress.is_visible()):
+            self._draw_on_terminal(position, view, changes)
+            if is_final and self._bar:
+                self._bar.close(position.step, resumes=False)
+        self._drawn = position, view
+
+    def _draw_on_terminal(self, position: Position, view: View, changes: list[Change]) -> None:
+        bar = self._bar = self._bar or progress.Bar()
+        old, old_view = self._drawn or (Position(), view)
+        is_resized = old_view.generation != view.generation
+        if old.loop != position.loop or is_resized:
+            bar.close(old.step, resumes=old.loop == position.loop)
+            bar.members = view.size
+            change = changes[0] if changes and is_resized else None
+            bar.open(position.loop or "", position.step, position.steps, change)
+        bar.update(position.step)

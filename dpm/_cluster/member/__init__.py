@@ -1,0 +1,1 @@
+"""The side of a cluster that is in each of its MPI processes."""

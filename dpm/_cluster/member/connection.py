@@ -1,0 +1,169 @@
+"""A member's connections to its cluster, and the stopping of a command."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from dpm._base import connections
+from dpm._base.errors import Abandoned, is_dpms
+from dpm._cluster.messages import ROLES, Bye, Command, Stop, Update, Wanted
+from dpm._world.loops import STOP
+from dpm._world.swaps import call_function
+
+if TYPE_CHECKING:
+    from dpm import _core
+    from dpm._control.status import Report, Target
+    from dpm._data.history import Change
+    from dpm._run.watchdog import Watchdog
+
+_ALERT_SECONDS = 2e-3  # before sleeping: commands come in bursts, and waking a core is slow
+# These work on the user's communicator, which is replaced after a stop.
+_INTERRUPTIBLE = {
+    "dpm._protocols.exchange",
+    "dpm._protocols.exchanger",
+    "dpm._protocols.rollup",
+    "dpm._protocols.clock",
+}
+
+
+class Interrupted(KeyboardInterrupt):
+    """The cluster's user has stopped the command."""
+
+
+def _is_users_code(frame: FrameType | None) -> bool:
+    """Whether an exception here would leave dpm's own state whole."""
+    while frame is not None and frame.f_code is not call_function.__code__:
+        if is_dpms(frame) and frame.f_globals["__name__"] not in _INTERRUPTIBLE:
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+class Line:
+    """The liaison's link, and an observer of the loops that stops them when it is told to."""
+
+    def __init__(
+        self, address: connections.Address, launch: int, job: _core.Job, watchdog: Watchdog
+    ) -> None:
+        self._job, self._watchdog = job, watchdog
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()  # the user's threads may show figures
+        self._number: int | None = None  # of the command that can be stopped now
+        self._stop: Stop | None = None
+        self._wanted: Wanted | None = None
+        self._has_raised = False
+        self._held: list[Any] = []
+        self.is_in_loop: Callable[[], bool] = lambda: False
+
+        who = {"ask": "join", "launch": launch, "host": socket.gethostname(), "pid": os.getpid()}
+        stdout, stderr, self._signals, self._messages = (
+            connections.connect(address, who | {"role": role}) for role in ROLES
+        )
+        # The descriptors themselves, so that C's output and a crash's last words get there too.
+        for connection, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
+            os.dup2(connection.fileno(), stream.fileno())
+            connection.close()
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+        self._poller = select.poll()
+        self._poller.register(self._messages, select.POLLIN)
+        faulthandler.enable()
+        signal.signal(signal.SIGINT, self._on_signal)
+        atexit.register(self._say_bye, os.getpid())
+        threading.Thread(target=self._listen, name="dpm signals", daemon=True).start()
+
+    def _say_bye(self, pid: int) -> None:
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                self.send(Bye())
+
+    def hold(self, message: Any) -> None:
+        """Send it along with the next, so that the cluster need not wake for it."""
+        self._held.append(message)
+
+    def send(self, *messages: Any) -> None:
+        with self._sending:
+            held, self._held = self._held, []
+            if held or messages:
+                self._messages.send_bytes(pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Command | Update:
+        alert_until = time.monotonic() + _ALERT_SECONDS
+        while not self._poller.poll(0) and time.monotonic() < alert_until:
+            os.sched_yield()
+        try:
+            command: Command | Update = pickle.loads(self._messages.recv_bytes())
+        except (EOFError, OSError):
+            os._exit(1)  # the cluster's process is gone
+        return command
+
+    def allow_stop(self, number: int | None) -> None:
+        with self._lock:
+            if number != self._number:
+                self._number, self._has_raised, self._watchdog.is_patient = number, False, False
+
+    def _listen(self) -> None:
+        while True:
+            try:
+                received = pickle.loads(self._signals.recv_bytes())
+            except (EOFError, OSError):
+                os._exit(1)
+            if isinstance(received, Wanted):
+                self._wanted = received
+            else:
+                self._begin_stop(received)
+
+    def _begin_stop(self, stop: Stop) -> None:
+        """The cluster repeats it until the command is over."""
+        with self._lock:
+            if stop.number != self._number or self._has_raised:
+                return
+            self._stop = stop
+            if stop.by_person:
+                self._watchdog.is_patient = True
+                self._job.raise_flags(STOP)
+            if stop.is_forced and not (stop.by_person and self.is_in_loop()):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        stop = self._stop
+        if stop and stop.number == self._number and not self._has_raised and _is_users_code(frame):
+            self._has_raised = True
+            raise Interrupted("outside a loop") if stop.by_person else Abandoned()
+
+    # ---- As a link ----
+
+    def report(self, report: Report) -> None:
+        self.send(report)
+
+    def take_wish(self) -> tuple[int, Target] | None:
+        wanted = self._wanted
+        if wanted is None or wanted.number != self._number:
+            return None
+        self._wanted = None
+        return wanted.generation, wanted.target
+
+    # ---- As an observer ----
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        pass
+
+    def update(self, step: int, flags: int) -> None:
+        if flags & STOP:
+            self._has_raised = True
+            raise Interrupted(f"before step {step}")
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass

@@ -1,0 +1,131 @@
+"""A member's lasting variables, and the code that builds them."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import pickle
+import sys
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpm._cluster.messages import Cell, Put
+from dpm._cluster.shipping import Importer, remember_source
+from dpm._world.swaps import call_function
+
+
+@dataclass
+class Prelude:
+    """What brings a newcomer up to date."""
+
+    steps: list[Cell | Put] = field(default_factory=list)  # set-up code and values, in order
+    definitions: dict[str, bytes] = field(default_factory=dict)  # the caller's latest
+    update: bytes = b""  # the parcel of the latest Update
+
+    def add(self, done: Cell | Put) -> None:
+        """Take account of a command that has succeeded."""
+        if isinstance(done, Put):
+            self.steps = [s for s in self.steps if not isinstance(s, Put) or s.name != done.name]
+            self.steps.append(done)
+            return
+        cell = done._replace(definitions={})
+        for i, old in enumerate(self.steps):
+            if isinstance(old, Cell) and (
+                old.key == cell.key or (cell.is_setup and old.source == cell.source)
+            ):
+                self.steps[i : i + 1] = [cell] * cell.is_setup
+                return
+        self.steps += [cell] * cell.is_setup
+
+
+def _split(cell: Cell) -> tuple[types.CodeType, types.CodeType | None]:
+    """Compile the cell, and apart from it the last expression if its value is to show."""
+    tree, last = ast.parse(cell.source, cell.filename), None
+    if tree.body and isinstance(final := tree.body[-1], ast.Expr):
+        line = cell.source.split("\n")[(final.end_lineno or 1) - 1].encode()
+        if not line[final.end_col_offset :].lstrip().startswith(b";"):
+            tree.body.pop()
+            last = compile(ast.Expression(final.value), cell.filename, "eval", dont_inherit=True)
+    return compile(tree, cell.filename, "exec", dont_inherit=True), last
+
+
+class Namespace:
+    def __init__(self) -> None:
+        self.module = types.ModuleType("__main__")
+        self.variables = vars(self.module)
+        self.importer = Importer(self.variables)
+        self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
+        self._defined: dict[str, bytes] = {}
+        self._update = b""
+        self.replaying: int | None = None  # the index of that step of the prelude
+
+    def catch_up(self, prelude: Prelude) -> None:
+        """A failure is only told, or it would fail every later command, and the next resize."""
+        if prelude.update != self._update:
+            self._update = prelude.update
+            try:
+                pickle.loads(prelude.update)
+            except Exception as error:
+                text = f"what the caller has set in its modules did not all arrive: {error!r}"
+                print(f"dpm: {text}", file=sys.stderr)
+
+    def define(self, definitions: dict[str, bytes]) -> None:
+        for name, parcel in definitions.items():
+            if self._defined.get(name) != parcel or name not in self.variables:
+                self.importer.define({name: self.importer.unpack(parcel)[0]})
+                self._defined[name] = parcel
+
+    def execute(self, cell: Cell) -> Any:
+        """Run the cell, and return the value of its last expression."""
+        self.define(cell.definitions)
+        remember_source(cell.filename, [f"{line}\n" for line in cell.source.split("\n")])
+        body, last = _split(cell)
+        call_function(exec, body, self.variables)
+        return last and call_function(eval, last, self.variables)
+
+    def put(self, put: Put) -> None:
+        self.variables[put.name] = self.importer.unpack(put.parcel)[0]
+        self._received[put.name] = put.parcel, id(self.variables[put.name])
+
+    def _has(self, put: Put) -> bool:
+        return put.name in self._received and self._received[put.name][0] == put.parcel
+
+    def reassigned(self, prelude: Prelude) -> list[str]:
+        """The caller's values that a cell has replaced on this member."""
+        names = (s.name for s in prelude.steps if isinstance(s, Put) and self._has(s))
+        return [name for name in names if id(self.variables.get(name)) != self._received[name][1]]
+
+    def get(self, name: str) -> bytes | None:
+        first, *attributes = name.split(".")
+        if first not in self.variables:
+            return None
+        value = functools.reduce(getattr, attributes, self.variables[first])
+        return self.importer.pack(name, value)
+
+    def replay(self, prelude: Prelude) -> None:
+        """Bring a newcomer up to date, and give every member fresh handles."""
+        self.catch_up(prelude)
+        # These come first, so that set-up code sees on newcomers what it sees on survivors.
+        # Unpickling one may have to wait for set-up code, though.
+        for name, parcel in prelude.definitions.items():
+            with contextlib.suppress(Exception):
+                self.define({name: parcel})
+        puts = [(i, step) for i, step in enumerate(prelude.steps) if isinstance(step, Put)]
+        for _, put in puts:
+            with contextlib.suppress(Exception):
+                if not self._has(put):
+                    self.put(put)
+        for index, step in enumerate(prelude.steps):
+            self.replaying = index
+            if isinstance(step, Put):
+                if not self._has(step):
+                    self.put(step)
+                continue
+            later = [(put, self.variables.get(put.name)) for i, put in puts if i > index]
+            self.execute(step)
+            for put, before in later:
+                if self.variables.get(put.name) is not before:
+                    self.put(put)
+        self.replaying = None

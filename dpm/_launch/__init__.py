@@ -1,0 +1,1 @@
+"""Starting jobs: launchers, schedulers, relaunches, and leaving no process behind."""

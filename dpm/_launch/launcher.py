@@ -1,0 +1,102 @@
+"""Starting a job: the launcher of the loaded MPI, its command line and its environment."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from dpm import _core
+from dpm._base import host_lists, mpi_library
+from dpm._base.entry_points import python_command
+from dpm._base.environment import for_new_job, to_export
+from dpm._base.errors import SpawnError
+from dpm._launch import reaper, starter
+
+
+def main() -> None:
+    print(_core.library()[0])
+
+
+def find_launcher() -> str:
+    """Return the mpiexec beside the MPI library that the job's processes will load."""
+    if chosen := os.environ.get("DPM_MPIEXEC"):
+        if found := shutil.which(chosen):
+            return found
+        raise SpawnError(f"DPM_MPIEXEC is {chosen!r}, which is not a program")
+    library = _core.library()[0]
+    if not mpi_library.is_builds_library():  # this process had loaded another MPI before dpm's
+        library = subprocess.check_output(python_command(__name__), text=True).strip()
+    own = "mpiexec.openmpi" if mpi_library.is_for_open_mpi() else "mpiexec.hydra"
+    for folder in Path(library).resolve().parents[1:3]:  # lib, or lib/x86_64-linux-gnu
+        for name in (own, "mpiexec"):  # Debian's plain one may be another MPI's
+            if os.access(folder / "bin" / name, os.X_OK):
+                return str(folder / "bin" / name)
+    raise SpawnError(
+        f"there is no mpiexec beside {library}. Install it (apt install openmpi-bin), or set "
+        "DPM_MPIEXEC to the launcher of that MPI"
+    )
+
+
+def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """Add variables for the job's MPI alone. Its processes hide those from programs they start."""
+    names = environment.get(mpi_library.SETTINGS_LIST, "") + "".join(
+        f"{name}," for name in settings
+    )
+    return {**environment, **settings, mpi_library.SETTINGS_LIST: names}
+
+
+def launch_environment(hosts: host_lists.Hosts) -> dict[str, str]:
+    """Return the environment for a new job's launcher."""
+    environment = for_new_job()
+    # Without a list, a launcher spreads the job over all the nodes of an allocation.
+    lists_hosts = bool(host_lists.far(hosts)) or _core.allocation_spans_hosts()
+    settings = _core.launcher_settings(not lists_hosts)
+    if lists_hosts:
+        settings["DPM_HOSTS"] = host_lists.spell(hosts)
+    # Launchers start job steps, which would wait for one another's CPUs.
+    if "SLURM_JOB_NUM_NODES" in environment and "SLURM_OVERLAP" not in environment:
+        settings["SLURM_OVERLAP"] = "1"
+    if "SLURM_JOB_NUM_NODES" in environment and lists_hosts:
+        settings |= _shielded_daemons()
+    return with_settings(environment, settings)
+
+
+def _shielded_daemons() -> dict[str, str]:
+    """Have Open MPI start its daemons through the starter. It splits that command at spaces."""
+    agent = [sys.executable, "-S", starter.__file__, "daemon"]
+    if not _core.may_wrap_daemons() or any(" " in word for word in agent):
+        return {}
+    if _core.library()[2] < 5:
+        return {"OMPI_MCA_orte_launch_agent": " ".join([*agent, "orted"])}
+    return {"PRTE_MCA_prte_launch_agent": " ".join([*agent, "prted"])}
+
+
+def as_typed(program: list[str]) -> list[str]:
+    """Wrap a program so that no launcher reads or changes its arguments."""
+    return [sys.executable, "-S", starter.__file__, "rank", *(f"_{word}" for word in program)]
+
+
+def launch_command(
+    count: int, program: list[str], environment: Mapping[str, str], more: Sequence[str] = ()
+) -> list[str]:
+    hosts = environment.get("DPM_HOSTS")
+    if mpi_library.is_for_open_mpi():
+        # An elastic job outgrows the slots and the cores that it starts with.
+        flags = ["--oversubscribe", *["--bind-to", "none"] * _core.may_unbind(), *more]
+        flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
+        if hosts:
+            flags += ["--host", hosts, *["--map-by", "slot"] * _core.may_place()]
+            # Only the names of the variables: their values stay off the command line.
+            flags += [word for name in to_export(environment) for word in ("-x", name)]
+    else:  # Hydra neither counts slots nor binds, and exports all
+        flags = [*more, *(["-hosts", hosts] if hosts else [])]
+    return [find_launcher(), *flags, "-n", str(count), *program]
+
+
+def kept(command: list[str]) -> list[str]:
+    """Wrap a launch so that it ends, to its last process, at SIGTERM or when this process does."""
+    return [sys.executable, "-I", reaper.__file__, str(os.getpid()), *command]

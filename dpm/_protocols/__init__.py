@@ -1,0 +1,1 @@
+"""The protocols that can be used by themselves, on any communicator."""

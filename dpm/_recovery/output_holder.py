@@ -1,0 +1,69 @@
+"""Keeps the end of a process that has not finalised MPI from breaking later spawns.
+
+Open MPI's daemon tells the survivors of a death at once, but forgets the process only when its
+output has ended too. Forgetting can do harm in two ways, so a shell holds that output open:
+
+- Before its PMIx server has seen the process's connection close. The server then never hears the
+  next process that gets the same descriptor (openpmix/openpmix#4279).
+- With the last launch process of a host. The daemon then forgets the launch, and a process that
+  is spawned there can never connect to it.
+"""
+
+import contextlib
+import os
+import subprocess
+from pathlib import Path
+
+from dpm._base.procfs import parent_of
+
+NAME = "dpm-holder"
+
+# The server of a process that has finalised may never close its socket.
+_SCRIPT = """
+exec 3<&0
+{
+    read _ <&3
+    looks=250
+    while [ $((looks -= 1)) -gt 0 ] && [ "$(readlink "$1")" = "$2" ]; do sleep 0.02; done
+} &
+"""
+
+
+def _open_files(pid: int) -> dict[str, Path]:
+    found = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            found[os.readlink(path)] = path
+    return found
+
+
+def _find_servers_socket() -> tuple[Path, str]:
+    """Return the nearest ancestor's end of a TCP connection to this process, and its target."""
+    tables = [table.read_text() for table in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    sockets = {(row[1], row[2]): f"socket:[{row[9]}]" for row in rows}
+    own = _open_files(os.getpid())
+    far_ends = {sockets.get(ends[::-1]) for ends, name in sockets.items() if name in own}
+    pid = os.getppid()
+    while True:  # until the OSError for pid 0
+        for name, path in _open_files(pid).items():
+            if name in far_ends:
+                return path, name
+        pid = parent_of(pid)
+
+
+def hold_until_end_of(descriptor: int) -> None:
+    """And then until the server has closed its socket. Once MPI is initialised."""
+    with contextlib.suppress(OSError):  # at worst, the supervisor relaunches
+        subprocess.run(
+            ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket()],
+            stdin=descriptor,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+
+
+def hold_for_life() -> None:
+    sign_of_life, _ = os.pipe()  # the other end closes with this process
+    hold_until_end_of(sign_of_life)
+    os.close(sign_of_life)

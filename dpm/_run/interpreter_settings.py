@@ -1,0 +1,170 @@
+"""The process-wide settings of Python and NumPy that a script may have chosen.
+
+Each setting is a function with its arguments, and calling it makes another process alike.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import locale
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from dpm._run import user_modules
+
+Setting = tuple[str, Callable[..., Any], tuple[Any, ...]]  # first, its name for the user
+
+# Their handlers collect the output of this process alone, and are none of the user's set-up.
+_HARNESSES = ("_pytest.", "traitlets.")
+_carried: dict[tuple[str, int], logging.Handler] = {}
+_configured: set[str] = set()  # a logger that is back at its defaults must be reset elsewhere too
+
+
+class _ByName(type):
+    """Stands for a category of warnings in a filter, so that its library need not be imported."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        names = cls.__module__, cls.__name__
+        return any((base.__module__, base.__name__) == names for base in other.__mro__)
+
+
+def _set_filters(filters: list[tuple[Any, ...]]) -> None:
+    warnings.resetwarnings()
+    for action, message, (home, name), module, line in filters:
+        category = getattr(sys.modules.get(home), name, None) if home != "__main__" else None
+        category = category or _ByName(name, (Warning,), {"__module__": home})
+        warnings.filters.append((action, message, category, module, line))  # type: ignore[attr-defined]
+
+
+def _set_logging(levels: dict[int, str], disabled: int, captures: bool) -> None:
+    for level, name in levels.items():
+        logging.addLevelName(level, name)
+    logging.disable(disabled)
+    logging.captureWarnings(captures)
+
+
+def _set_logger(name: str, level: int, propagate: bool, disabled: bool, handlers: int) -> None:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.propagate, logger.disabled = propagate, disabled
+    for key in [key for key in _carried if key[0] == name and key[1] >= handlers]:
+        logger.removeHandler(_carried.pop(key))
+
+
+def _set_loggers_filters(name: str, filters: list[Any]) -> None:
+    logging.getLogger(name).filters = filters
+
+
+def _standard_stream(handler: logging.Handler) -> str | None:
+    stream = getattr(handler, "stream", None)
+    names = ("stderr", "stdout", "__stderr__", "__stdout__")
+    return next((name.strip("_") for name in names if stream is getattr(sys, name)), None)
+
+
+def set_handler(name: str, index: int, kind: type, stream: str | None, state: Any) -> None:
+    """A handler that an import has made here too stays, since its file may be this process's."""
+    logger = logging.getLogger(name)
+    if (name, index) in _carried:
+        logger.removeHandler(_carried.pop((name, index)))
+    own = [handler for handler in _users_handlers(logger) if handler not in _carried.values()]
+    if index < len(own) and (type(own[index]), _standard_stream(own[index])) == (kind, stream):
+        vars(own[index]).update({key: state[key] for key in ("level", "formatter", "filters")})
+        return
+    handler: logging.Handler = object.__new__(kind)
+    _carried[name, index] = handler
+    logging.Handler.__init__(handler)
+    vars(handler).update(state, **({"stream": getattr(sys, stream)} if stream else {}))
+    logger.addHandler(handler)
+
+
+def _describe_handler(handler: logging.Handler) -> tuple[type, str | None, dict[str, Any]]:
+    stream, state = _standard_stream(handler), dict(vars(handler))
+    state.pop("lock", None)
+    if stream:
+        state.pop("stream", None)
+    elif isinstance(handler, logging.FileHandler):
+        state |= {"stream": None, "mode": "a"}  # it opens the file at its first line
+        # Unless this process appends too, it writes over the lines of the others.
+        with contextlib.suppress(TypeError, ValueError, OSError):  # it may not be open
+            file: Any = handler.stream
+            fcntl.fcntl(file, fcntl.F_SETFL, fcntl.fcntl(file, fcntl.F_GETFL) | os.O_APPEND)
+    return type(handler), stream, state
+
+
+def _is_librarys(logger: logging.Logger) -> bool:
+    return not user_modules.is_users(logger.name.partition(".")[0])
+
+
+def _users_handlers(logger: logging.Logger) -> list[logging.Handler]:
+    """A library gives its own logger its handlers in each process, but hardly a file."""
+    return [
+        handler
+        for handler in logger.handlers
+        if not isinstance(handler, logging.NullHandler)
+        and not any(type(h).__module__.startswith(_HARNESSES) for h in (handler, handler.formatter))
+        and (isinstance(handler, logging.FileHandler) or not _is_librarys(logger))
+    ]
+
+
+def _logging() -> Iterator[Setting]:
+    root = logging.getLogger()
+    levels = dict(logging._levelToName)
+    captures = warnings.showwarning.__module__ == "logging"
+    yield "the logging levels", _set_logging, (levels, root.manager.disable, captures)
+    yield "the log record factory", logging.setLogRecordFactory, (logging.getLogRecordFactory(),)
+    for name, logger in [("root", root), *root.manager.loggerDict.items()]:
+        if not isinstance(logger, logging.Logger):
+            continue
+        handlers = _users_handlers(logger)
+        state = logger.level, logger.propagate, logger.disabled, len(handlers)
+        if name in _configured or logger is root or logger.filters or state != (0, True, False, 0):
+            _configured.add(name)
+            yield f"the logger {name!r}", _set_logger, (name, *state)
+            if not _is_librarys(logger):
+                what = f"a filter of the logger {name!r}"
+                yield what, _set_loggers_filters, (name, logger.filters)
+        for index, handler in enumerate(handlers):
+            what = f"handler {index + 1} ({type(handler).__name__}) of the logger {name!r}"
+            yield what, set_handler, (name, index, *_describe_handler(handler))
+
+
+def _set_print_options(options: dict[str, Any]) -> None:
+    np.set_printoptions(**options)
+
+
+def _set_errors(actions: dict[str, Any]) -> None:
+    np.seterr(**actions)
+
+
+def settings() -> Iterator[Setting]:
+    yield "the recursion limit", sys.setrecursionlimit, (sys.getrecursionlimit(),)
+    if hasattr(sys, "get_int_max_str_digits"):
+        yield "the limit on digits", sys.set_int_max_str_digits, (sys.get_int_max_str_digits(),)
+    yield (
+        "the locale",
+        locale.setlocale,
+        (
+            locale.LC_ALL,
+            locale.setlocale(locale.LC_ALL),
+        ),
+    )
+    yield "np.seterr", _set_errors, (np.geterr(),)
+    yield "np.seterrcall", np.seterrcall, (np.geterrcall(),)
+    yield "NumPy's print options", _set_print_options, (np.get_printoptions(),)
+    if decimal := sys.modules.get("decimal"):
+        context = decimal.getcontext().copy()
+        context.clear_flags()
+        yield "the decimal context", decimal.setcontext, (context,)
+    yield from _logging()
+    filters = [
+        (action, message, (category.__module__, category.__name__), module, line)
+        for action, message, categories, module, line in warnings.filters
+        for category in (categories if isinstance(categories, tuple) else [categories])
+    ]
+    yield "the warning filters", _set_filters, (filters,)

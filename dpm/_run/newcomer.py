@@ -1,0 +1,133 @@
+"""The life of a spawned process.
+
+It initialises MPI before it imports anything of the user's, so that it can report a failure
+and leave the job intact. This module therefore imports no third-party package at the top.
+"""
+
+import atexit
+import contextlib
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from dpm import _core
+from dpm._base import mpi_library, time_limits
+from dpm._base.environment import is_own
+from dpm._base.errors import printable
+from dpm._recovery import output_holder
+from dpm._run import user_modules
+
+_LEAVING_SECONDS = 0.2
+_PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
+
+
+def describe_surroundings(problem: str | None) -> bytes:
+    environment = {k: v for k, v in os.environ.items() if not is_own(k, False)}
+    directory = None
+    with contextlib.suppress(OSError):  # the core refuses a spawn without one
+        directory = os.getcwd()
+    main_file = getattr(sys.modules["__main__"], "__file__", None)
+    host = os.uname().nodename
+    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, main_file))
+
+
+def _adopt(surroundings: bytearray) -> str | None:
+    problem, host, directory, sys.path[:], sys.argv[:], environment, main_file = pickle.loads(
+        surroundings
+    )
+    is_far = host != os.uname().nodename
+    for name in list(os.environ):
+        if name not in environment and not is_own(name, is_far):
+            del os.environ[name]
+    os.environ.update({k: v for k, v in environment.items() if not is_own(k, is_far)})
+    if directory is not None:
+        os.chdir(directory)
+    if main_file is not None:
+        sys.modules["__main__"].__file__ = main_file
+    return problem  # type: ignore[no-any-return]
+
+
+def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> Any:
+    mpi = mpi_library.load()
+    for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
+        comm.Set_errhandler(mpi.ERRORS_RETURN)
+    _, (kind, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
+    # So that instances of the script's classes pickle here as they do on the owner.
+    vars(sys.modules["__main__"]).update(main_names)
+    participant = kind(job, program)
+    participant.warm_up()
+    return participant
+
+
+def _answer(job: _core.Job, problem: str | None) -> None:
+    tail = printable(problem or "").encode()[-_PROBLEM_BYTES:].decode(errors="ignore")
+    job.enter(tail.rstrip() or None)
+
+
+def _give_up(job: _core.Job, turn: threading.Lock, seconds: float) -> None:
+    """Leave in good order from this thread, because the main one is stuck in an import."""
+    if not turn.acquire(blocking=False):
+        return
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    where = traceback.format_list([frame for frame in stack if "<frozen" not in frame.filename])
+    limit = f"It was not ready within {seconds:g} s; DPM_SPAWN_TIMEOUT sets this limit."
+    _answer(job, f"{limit} It was here:\n{''.join(where[-3:])}")
+    job.close()
+    _finish(_core.finalize)
+    mpi_library.exit_finalised()
+
+
+def _finish(finalize: Callable[[], None]) -> None:
+    """With fault tolerance, MPI_Finalize would wait for the processes that stay."""
+    if not _core.tolerates_faults():
+        finalize()
+        return
+    time.sleep(_LEAVING_SECONDS)  # or the others would take this for a death
+
+
+def _get_ready(job: _core.Job, started: float) -> Any:
+    """Return the participant, or None if there is no need for one or it cannot be made."""
+    participant = problem = timer = None
+    turn = threading.Lock()  # to answer
+    if greeting := job.take_greeting():
+        try:
+            problem, seconds = _adopt(greeting[0]), time_limits.spawn_seconds()
+            timer = threading.Timer(
+                started + seconds - time.monotonic(), _give_up, (job, turn, seconds)
+            )
+            timer.daemon = True
+            timer.start()
+            participant = None if problem else _prepare(job, greeting[1], greeting[2:])
+        except BaseException:
+            problem = traceback.format_exc()
+    turn.acquire()
+    if timer:
+        timer.cancel()
+    _answer(job, problem)
+    return participant
+
+
+def main() -> None:
+    started = time.monotonic()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning is for the members
+    mpi_library.check_build()
+    _core.initialize()
+    # MPI ends after the exit hooks of Python and of its extensions, as it does on the owner.
+    atexit.register(_finish, _core.finalize_at_exit)
+    user_modules.stop_watching()
+    if _core.tolerates_faults():
+        output_holder.hold_for_life()
+    job = _core.arrive()
+    try:
+        if participant := _get_ready(job, started):
+            for text in participant.take_part().warnings:
+                print(f"dpm: {text}", file=sys.stderr)
+    except KeyboardInterrupt:
+        os._exit(130)  # the launch processes have had it too, and report it
+    job.close()

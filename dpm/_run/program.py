@@ -1,0 +1,71 @@
+"""What every process of a run executes, and how a newcomer gets it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from dpm import _core
+from dpm._base import entry_points, payloads
+from dpm._run import newcomer, scan, script_state
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from dpm._base.connections import Address
+    from dpm._checkpoint.saver import Settings
+
+
+class Program(NamedTuple):
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    result_to_all: bool
+    progress: bool
+    is_named: bool
+    checkpoints: Settings | None = None
+    supervisor: tuple[Address, int] | None = None  # and the number of the launch
+
+
+def read_only(value: Any) -> Any:
+    """Guard an array argument: a change to it would reach some members and not others."""
+    if not isinstance(value, np.ndarray):
+        return value
+    view = value.view()
+    view.flags.writeable = False
+    return view
+
+
+def greeting(
+    kind: type, program: Program, main_names: dict[str, Any]
+) -> tuple[NDArray[np.uint8], ...]:
+    """Pack the owner's surroundings, the participant's class and program, and arrays uncopied."""
+    buffers: list[pickle.PickleBuffer] = []
+    problem, pickled = None, b""
+    try:
+        with payloads.by_value_unless_importable(program.fn, *program.args):
+            pickled = script_state.pack_with((kind, program, main_names), buffers)
+    except Exception as error:  # this matters only if a spawn is needed
+        buffers.clear()
+        problem = (
+            "The function, with its arguments and the globals that it uses, cannot be pickled "
+            f"for a new process: {type(error).__name__}: {error}"
+        ) + scan.name_unpicklable(program.fn, program.args)
+        script_state.warn(f"this run cannot spawn. {problem}")
+    parts: list[Any] = [
+        newcomer.describe_surroundings(problem),
+        pickled,
+        *(b.raw() for b in buffers),
+    ]
+    return tuple(np.frombuffer(part, np.uint8) for part in parts)
+
+
+def prepare_spawns(
+    job: _core.Job, parts: tuple[NDArray[np.uint8], ...], reserve: int, short: int = 0
+) -> None:
+    """Tell the owner's job how to spawn. The starting size is ``short`` of that many."""
+    job.set_greeting(parts)
+    command = tuple(map(os.fsencode, entry_points.python_command("dpm._run.newcomer")))
+    job.set_command(command, reserve + short if reserve else 0)  # one batch for both
+    job.set_command(command, reserve)

@@ -1,0 +1,246 @@
+"""Pickling what the script has set outside its function, so that unpickling sets it again."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import os
+import pickle
+import sys
+import warnings
+import zlib
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+from dpm._base import payloads
+from dpm._base.errors import PACKAGE_FOLDER
+from dpm._run import interpreter_settings, module_changes, scan, user_modules
+from dpm._run.module_changes import Change
+
+_MOST_WARNINGS = 10
+_taken: dict[Any, int] = {}  # on the receiver, the checksum of each value that it has been given
+
+
+def warn(text: str) -> None:
+    """Never an error, whatever the filters say: the run may well need no new process."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER + os.sep):
+        frame, level = frame.f_back, level + 1
+    try:
+        warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=level)
+    except RuntimeWarning as warning:
+        warnings.showwarning(warning, RuntimeWarning, frame.f_code.co_filename, frame.f_lineno)
+
+
+class _Call:
+    """Unpickling it makes the call."""
+
+    def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
+        self._reduced = fn, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def _import(name: str) -> None:
+    with contextlib.suppress(Exception):  # if the function needs it, its own import says why
+        importlib.import_module(name)
+
+
+class _Failure(NamedTuple):
+    error: Exception
+
+
+def _load(pickled: bytes, buffers: list[Any]) -> Any:
+    try:
+        return pickle.loads(pickled, buffers=buffers)
+    except Exception as error:
+        return _Failure(error)
+
+
+def _change(module_name: str, path: module_changes.Path, action: str, value: Any) -> None:
+    if module_name in sys.modules:
+        module_changes.apply(sys.modules[module_name], Change(path, action, value))
+
+
+def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], *args: Any) -> None:
+    """A value that a cluster's cell has since changed stays, until the caller changes it again."""
+    if _taken.get(key) != checksum:
+        _taken[key] = checksum
+        try:
+            if failures := [arg.error for arg in args if type(arg) is _Failure]:
+                raise failures[0]
+            fn(*args)
+        except Exception as error:
+            print(f"dpm: {what} could not be set in a new process: {error!r}", file=sys.stderr)
+
+
+def _keep_only(keys: set[Any]) -> None:
+    for key in _taken.keys() - keys:
+        del _taken[key]
+
+
+class Packer(payloads.ByValue):
+    """Adds to ``words`` the parts of the name of each module that the receiver may import."""
+
+    def __init__(self, file: Any, words: set[str], take_buffer: Any = None) -> None:
+        super().__init__(file, 5, take_buffer)
+        self.words = words
+        self.homes: set[str] = set()  # the modules of the functions and classes
+        self.has_mpi_object = False
+        # By name, a function that has replaced a module's own would arrive as the module's own.
+        self.replacements: set[int] = set()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            self.words.update(user_modules.imported_by(obj))
+        elif isinstance(obj, ModuleType):
+            self.words.update(obj.__name__.split("."))
+        elif isinstance(obj, (type, FunctionType, payloads.CACHED)):
+            self.homes.add(str(obj.__module__))
+            self.words.update(str(obj.__module__).split("."))
+        else:
+            self.has_mpi_object |= scan.is_bound_to_this_job(obj)
+        if id(obj) in self.replacements:
+            is_plain = isinstance(obj, FunctionType)
+            return self._dynamic_function_reduce(obj) if is_plain else payloads.reduce_cached(obj)
+        return super().reducer_override(obj)
+
+
+class Links:
+    """Pickled last, it keeps a copy one object with the module's, as after ``from m import X``."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._packer = packer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        modules = user_modules.reached(self._packer.words)
+        places = [(n, *place) for n, (_, w) in modules.items() for place in w.baseline.places()]
+        copied = self._packer.memo.copy() if places else {}
+        return list, (
+            [_Call(_change, n, path, "set", v) for n, path, v in places if id(v) in copied],
+        )
+
+
+def _is_replacement(module_name: str, change: Change) -> bool:
+    if not isinstance(change.value, (FunctionType, payloads.CACHED)):
+        return False
+    name = f"{change.value.__module__}.{getattr(change.value, '__qualname__', '')}"
+    return name == module_changes.spell(module_name, change.path)
+
+
+class Handover:
+    """The changes to the modules that ``words`` lead to, and the interpreter's settings."""
+
+    def __init__(self, words: set[str]) -> None:
+        self._words = words
+        self._replacements: set[int] = set()
+        self._changes: list[tuple[float, _Call]] = []  # each with its place among the imports
+        self._sealed: dict[int, tuple[Any, _Call]] = {}  # by id, so that aliases stay one object
+        self.sums: dict[Any, int] = {}
+        self.problems: list[str] = []
+        self._needs_imports = False
+        self._settings = self._pack_settings()
+        modules: dict[str, Any] = {}
+        sums: dict[int, int | None] = {}
+        # A changed value may lead to further modules.
+        while more := {n: m for n, m in user_modules.reached(words).items() if n not in modules}:
+            modules |= more
+            for name, (_, watched) in more.items():
+                try:
+                    for found in watched.changes(sums):
+                        if found.maker in modules:  # that import makes each process's own
+                            self._needs_imports = True
+                        else:
+                            self._add_change(name, found)
+                except Exception as error:  # comparing calls the user's code, as in __hash__
+                    self._complain(f"whatever was set in {name}", repr(error))
+        # A module that read another's value as it was imported must read the same one again.
+        # One that adds a handler must have done so before the handlers are compared.
+        if self._changes or self._needs_imports:
+            self.sums |= dict.fromkeys(modules, 0)
+            self._changes += [(i + 0.5, _Call(_import, name)) for name, (i, _) in modules.items()]
+        self._changes.sort(key=lambda pair: pair[0])
+        del self.problems[_MOST_WARNINGS:]
+
+    def _packer(self, file: Any, take_buffer: Any) -> Packer:
+        packer = Packer(file, self._words, take_buffer)
+        packer.replacements = self._replacements
+        return packer
+
+    def _try(self, key: Any, what: str, fn: Callable[..., Any], *args: Any) -> _Call:
+        """Raise if it cannot be pickled."""
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        packer = self._packer(file, buffers.append)
+        packer.dump(args[-1])
+        pickled = file.getvalue()
+        packer.dump(args[:-1])
+        if packer.has_mpi_object and fn is _change:
+            raise pickle.PicklingError("it holds an MPI object")
+        for home in packer.homes - cloudpickle.list_registry_pickle_by_value():
+            if user_modules.is_users(home) and not payloads.is_importable(home):
+                raise pickle.PicklingError(f"they cannot import {home}")
+        checksum = zlib.crc32(file.getbuffer())
+        for buffer in buffers:
+            checksum = zlib.crc32(buffer.raw(), checksum)
+        self.sums[key] = checksum
+        # A value has a pickle of its own, so that its failure to load spoils no spawn. But the
+        # script's code must share its globals with the function, and an array must travel once.
+        value = args[-1]
+        if "__main__" not in packer.homes and type(value) is not np.ndarray and fn is _change:
+            value = self._sealed.setdefault(id(value), (value, _Call(_load, pickled, buffers)))[1]
+        return _Call(_take, key, checksum, what, fn, *args[:-1], value)
+
+    def _complain(self, what: str, reason: str) -> None:
+        self.problems.append(
+            f"{what} cannot be sent to new processes, which will go without it: {reason}. "
+            "Set it inside the function, or when a module is imported"
+        )
+
+    def _pack_settings(self) -> list[_Call]:
+        calls = []
+        for what, fn, args in interpreter_settings.settings():
+            self._needs_imports |= fn is interpreter_settings.set_handler
+            try:
+                calls.append(self._try(what, what, fn, *args))
+            except Exception as error:
+                self._complain(what, str(error))
+        return calls
+
+    def _add_change(self, name: str, found: user_modules.Found) -> None:
+        change = found.change
+        what = module_changes.spell(name, change.path)
+        if _is_replacement(name, change):
+            self._replacements.add(id(change.value))
+        try:
+            call = self._try((name, what), what, _change, name, *change)
+        except Exception as error:
+            self._replacements.discard(id(change.value))
+            if found.maker != user_modules.RUN:  # the function will set it again
+                self._complain(f"the value that was set in {what}", str(error))
+        else:
+            self._changes.append((found.after, call))
+
+    def pack(self, payload: Any = None, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+        """The payload is the second item. Settings follow imports, which they could make fail."""
+        file = io.BytesIO()
+        packer = self._packer(file, None if buffers is None else buffers.append)
+        before = [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
+        packer.dump((before, payload, self._settings, payload and Links(packer)))
+        return file.getvalue()
+
+
+def pack_with(payload: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
+    """Pickle a payload with the handover for the modules that it leads to, and warn of any gaps."""
+    words: set[str] = set()
+    if user_modules.has_modules():
+        Packer(scan.Discard(), words, lambda buffer: None).dump(payload)
+    handover = Handover(words)
+    pickled = handover.pack(payload, buffers)
+    for text in handover.problems:
+        warn(text)
+    return pickled

@@ -1,0 +1,248 @@
+"""The user's own modules: what each held after its import, and which ones a function can reach.
+
+Only a record from the time of the import tells a value that the script has set from one that each
+process makes for itself, such as a pid. So ``import dpm`` starts to watch imports.
+"""
+
+from __future__ import annotations
+
+import ast
+import collections
+import contextlib
+import dis
+import functools
+import os
+import sys
+import sysconfig
+import threading
+import warnings
+from collections.abc import Hashable, Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from dpm._base.errors import PACKAGE_FOLDER
+from dpm._run import module_changes
+from dpm._run.module_changes import MISSING, Change, Path
+
+SCRIPT, RUN = "the script", "an earlier run"
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], PACKAGE_FOLDER]
+    return tuple(folder + os.sep for folder in folders)
+
+
+def _is_users_file(path: Any) -> bool:
+    if not isinstance(path, str) or "site-packages" in path or "dist-packages" in path:
+        return False
+    return not path.startswith(_library_folders())
+
+
+def _file_of(module: Any) -> Any:
+    """Any attribute of a lazily loaded module would load it."""
+    if not issubclass(type(module), ModuleType):
+        return None
+    return object.__getattribute__(module, "__dict__").get("__file__")
+
+
+def is_users(module_name: str | None) -> bool:
+    if module_name == "__main__" or module_name not in sys.modules:
+        return True
+    return _is_users_file(_file_of(sys.modules[module_name]))
+
+
+def imported_by(code: CodeType) -> Iterator[str]:
+    """Each part of each name that the code may import."""
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        for instruction in dis.get_instructions(code):
+            if instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+                yield from instruction.argval.split(".")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from imported_by(constant)
+        elif isinstance(constant, str) and {"import_module", "__import__"} & set(code.co_names):
+            yield from constant.split(".")
+
+
+def _run_at_import(source: ast.Module) -> list[ast.AST]:
+    """The nodes of the top level, and of each function or class that those name."""
+    bodies, pending, nodes = {}, list[ast.AST](), []
+    for statement in source.body:
+        if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+            bodies[statement.name] = statement.body
+            pending += statement.decorator_list
+        else:
+            pending.append(statement)
+    while pending:
+        for node in ast.walk(pending.pop()):
+            nodes.append(node)
+            pending += bodies.pop(node.id, []) if isinstance(node, ast.Name) else []
+    return nodes
+
+
+def _literals(source: ast.Module) -> Iterator[tuple[str, Any]]:
+    """What the source tells for certain of an import that dpm did not see."""
+    names = [node for node in _run_at_import(source) if isinstance(node, ast.Name)]
+    uses = collections.Counter(name.id for name in names)
+    stores = collections.Counter(name.id for name in names if type(name.ctx) is not ast.Load)
+    for statement in source.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(ast.Name(name), _, node) if (
+                node
+            ):
+                with contextlib.suppress(ValueError, TypeError):
+                    value = ast.literal_eval(node)
+                    counts = stores if isinstance(value, Hashable) else uses
+                    if counts[name] == 1 and not name.startswith("__"):
+                        yield name, value
+
+
+class Found(NamedTuple):
+    change: Change
+    after: int  # it was made when that many of the user's modules had been imported
+    maker: str  # SCRIPT, RUN, or the module whose import made it
+
+
+class Watched:
+    def __init__(self, module: ModuleType, saw_import: bool) -> None:
+        self.module, self._saw_import = module, saw_import
+        self.baseline = module_changes.Baseline(module, is_users)
+        self._noted: dict[Path, tuple[int, Found]] = {}  # with the id of the value, but without it
+        self._words: set[str] | None = None
+
+    def words(self) -> set[str]:
+        """What the module imports. Its source is read only once a function can reach it."""
+        if self._words is None:
+            self._words, path = set(), str(_file_of(self.module))
+            loader = SourceFileLoader(self.module.__name__, path)
+            with contextlib.suppress(Exception), warnings.catch_warnings():  # it may have no source
+                warnings.simplefilter("ignore")
+                source = None if self._saw_import else ast.parse(loader.get_data(path))
+                code = compile(source, path, "exec") if source else loader.get_code(loader.name)
+                self._words.update(imported_by(code) if code else ())
+                for name, value in _literals(source) if source else ():
+                    self.baseline.assume(name, value)
+        return self._words
+
+    def note(self, sums: dict[int, int | None] | None, maker: str) -> list[Found]:
+        """Return the present changes, and remember when each was first seen."""
+        found = []
+        for change in self.baseline.changes(sums):
+            path, _, value = change
+            is_module = type(value) is ModuleType
+            if is_module and value.__name__ == module_changes.spell(self.module.__name__, path):
+                continue  # importing a submodule sets it in its package
+            if path not in self._noted or self._noted[path][0] != id(value):
+                bare = Found(change._replace(value=None), len(_watched), maker)
+                self._noted[path] = id(value), bare
+            found.append(self._noted[path][1]._replace(change=change))
+        return found
+
+    def changes(self, sums: dict[int, int | None]) -> list[Found]:
+        """Include those that were undone since, which a cluster's members may still have."""
+        found, undone = self.note(sums, SCRIPT), []
+        paths = {each.change.path for each in found}
+        for path, (_, (old, after, _)) in self._noted.items():
+            is_covered = any(path[:length] in paths for length in range(1, len(path) + 1))
+            if not is_covered and module_changes.find(self.module, path[:-1]) is not MISSING:
+                value = module_changes.find(self.module, path)
+                action = "refill" if old.action == "refill" else "set"
+                change = Change(path, "delete") if value is MISSING else Change(path, action, value)
+                undone.append(Found(change, after, RUN))
+        return undone + found
+
+
+_watched: dict[str, Watched] = {}  # in the order in which their imports ended
+_looked_at: dict[str, Any] = {}  # a copy of sys.modules
+_importing = threading.local()
+
+
+def _watch(name: str, module: ModuleType, saw_import: bool) -> None:
+    _watched.pop(name, None)
+    # Recording calls the user's code, as in __reduce__, and must not make an import fail.
+    with contextlib.suppress(Exception):
+        _watched[name] = Watched(module, saw_import)
+
+
+def _watch_the_rest() -> None:
+    """Take up modules that were imported before dpm, or by another loader such as pytest's."""
+    if _looked_at == sys.modules:
+        return
+    modules = sys.modules.copy()
+    for name, module in modules.items():
+        if module is _looked_at.get(name) or module is modules["__main__"]:
+            continue
+        is_watched = name in _watched and _watched[name].module is module
+        if not is_watched and type(module) is ModuleType and _is_users_file(_file_of(module)):
+            _watch(name, module, False)
+    _looked_at.clear()
+    _looked_at.update(modules)
+
+
+def note_changes(maker: str) -> None:
+    """Date the changes since the last call, and say who has made them."""
+    for watched in list(_watched.values()):
+        with contextlib.suppress(Exception):
+            watched.note(None, maker)
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        __tracebackhide__ = True
+        is_outermost = not getattr(_importing, "is_active", False)
+        if is_outermost:
+            note_changes(SCRIPT)
+        _importing.is_active = True
+        try:
+            super().exec_module(module)
+        finally:
+            _importing.is_active = not is_outermost
+        _watch(self.name, module, True)
+        if is_outermost:
+            note_changes(self.name)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        others = [f for f in sys.meta_path if hasattr(f, "find_spec")]
+        for finder in others[others.index(cls) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                if type(spec.loader) is SourceFileLoader and _is_users_file(spec.origin):
+                    spec.loader = _Loader(name, spec.loader.path)
+                return spec
+        return None
+
+
+def start_watching() -> None:
+    _watch_the_rest()
+    sys.meta_path.insert(0, _Finder)
+
+
+def stop_watching() -> None:
+    """For a process that only receives values."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Finder]
+
+
+def has_modules() -> bool:
+    _watch_the_rest()
+    return bool(_watched)
+
+
+def reached(words: set[str]) -> dict[str, tuple[int, Watched]]:
+    """The modules that code with those words can lead to, each with its place in the order."""
+    _watch_the_rest()
+    words, found = set(words), dict[str, tuple[int, Watched]]()
+    while more := {
+        name: (index, watched)
+        for index, (name, watched) in enumerate(list(_watched.items()))
+        if name not in found
+        and words.issuperset(name.split("."))
+        and sys.modules.get(name) is watched.module
+    }:
+        found |= more
+        words.update(*(watched.words() for _, watched in more.values()))
+    return dict(sorted(found.items(), key=lambda item: item[1][0]))

@@ -1,0 +1,190 @@
+"""The thread that reports, and ends the job, where the main thread is stuck and cannot."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import re
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from dpm import _core
+from dpm._base import loading, mpi_library, time_limits
+from dpm._base.errors import PACKAGE_FOLDER
+from dpm._run.handled import Handled
+from dpm._run.signals import Signals
+
+if TYPE_CHECKING:
+    from dpm._world.loops import Loops
+
+_LOOK_SECONDS = 0.2
+_REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
+_IS_SINGLETON = loading.is_singleton()
+_ENDING_SIGNALS: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
+_REPORTING_RANKS = 8
+_WAITING_CALL = re.compile(
+    r"\.(all(gather|reduce|toall)\w*|barrier|bcast|gatherv?|scatterv?|reduce\w*|(ex)?scan"
+    r"|recv|s?send\w*|wait\w*|update_halo|exchange)\(",
+    re.IGNORECASE,
+)
+
+
+class Watchdog:
+    def __init__(self, job: _core.Job, on_warning: Callable[[], None] | None) -> None:
+        self._job = job
+        self._grace_seconds = time_limits.grace_seconds()
+        self._can_listen = mpi_library.has_threads()
+        self._main = threading.get_ident()
+        self._stopping = False
+        self._signals = Signals(on_warning, self._report_termination)
+        self._has_reported = False
+        self._spawned: list[tuple[int, int]] = []  # ranks and pids
+        self.before_abort: Callable[[], None] = lambda: None
+        self._thread = threading.Thread(target=self._watch, name="dpm watchdog", daemon=True)
+        self._behind: tuple[object, float] | None = None  # a place, and the deadline there
+        self._handling: tuple[object, float] | None = None  # likewise, with an exception
+        self.handled = Handled()
+        self.loops: Loops | None = None  # set from an entry's start until all have left it
+        self.rank = -1
+        self.own_failure: str | None = None  # what has not been printed yet
+        self.has_arrived = False
+        self.is_patient = False  # a person decides how long to wait
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._signals.__enter__()
+            self._thread.start()
+
+    def __enter__(self) -> Watchdog:
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stopping = True
+        self._signals.ring()
+        self._thread.join()
+        self._signals.__exit__()
+
+    def meet(self, is_protected: bool) -> None:
+        """Take note of a new world."""
+        job = self._job
+        self.rank = job.rank
+        job.name_in_crashes(not is_protected)
+        if _IS_SINGLETON:  # Open MPI 4 leaves such an owner waiting when a spawned process dies
+            here = os.uname().nodename  # a pid means nothing on another host
+            self._spawned = [
+                (rank, pid)
+                for id_, _, rank, host, pid in job.processes()
+                if id_ and rank >= 0 and host == here
+            ]
+
+    def _main_frame(self) -> FrameType:
+        return sys._current_frames()[self._main]
+
+    def _watch(self) -> None:
+        deadline = None
+        while not self._stopping:
+            self._signals.listen(_LOOK_SECONDS)
+            self._notice_signals()
+            loops, reason = self.loops, self.own_failure
+            if loops is not None:
+                self._notice_deaths(loops)
+            self._notice_handled_error()
+            if loops is not None and self._can_listen:
+                self._notice_lone_break(loops)
+                reason = reason or self._job.watch()
+            if loops is None or reason is None or self.is_patient:
+                deadline = None
+            elif deadline is None:
+                deadline = time.monotonic() + self._grace_seconds
+            elif time.monotonic() > deadline:
+                self._end_job(
+                    f"not every member came back to dpm within {self._grace_seconds:g} s "
+                    f"(DPM_GRACE) of this: {reason}"
+                )
+
+    def _notice_signals(self) -> None:
+        for number, since in list(self._signals.unhandled.items()):
+            waited = time.monotonic() - since
+            if number == signal.SIGTERM and waited > _LOOK_SECONDS:
+                self._report_termination()
+            if number in _ENDING_SIGNALS and waited > self._grace_seconds:
+                cause = f"{_ENDING_SIGNALS[number]} had no effect for {self._grace_seconds:g} s"
+                self._end_job(f"{cause} (DPM_GRACE)", 128 + number)
+
+    def _notice_deaths(self, loops: Loops) -> None:
+        for rank, pid in self._spawned:
+            if not os.path.exists(f"/proc/{pid}") and self.loops is loops:
+                self._end_job(f"rank {rank} (pid {pid}) has died")
+
+    def _handled_error(self) -> BaseException | None:
+        is_in_function = self.loops is not None and not self.has_arrived and not self.own_failure
+        return self.handled.in_thread(self._main) if is_in_function else None
+
+    def _notice_handled_error(self) -> None:
+        """The others know nothing of an exception that is held up, so nothing may end the wait."""
+        if (error := self._handled_error()) is None:
+            self._handling = None
+            return
+        frame = self._main_frame()
+        place = id(error), frame.f_code, frame.f_lasti
+        if self._handling is None or self._handling[0] != place:
+            self._handling = place, time.monotonic() + self._grace_seconds
+        elif time.monotonic() > self._handling[1]:
+            self.handled.show(error, self.rank)
+
+    def _notice_lone_break(self, loops: Loops) -> None:
+        """A neighbour has left the loop in this step. Is this member slow, or stuck?
+
+        Stuck means that it sits in one communicating call for far longer than a step takes.
+        """
+        step_seconds = loops.mean_step_seconds()
+        place = None
+        if step_seconds is not None and self._job.is_left_behind():
+            frame = self._main_frame()
+            if _WAITING_CALL.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+                place = frame.f_code, frame.f_lasti
+        if place is None or step_seconds is None:
+            self._behind = None
+        elif self._behind is None or self._behind[0] != place:
+            patience = self._grace_seconds + time_limits.SLOW_STEP_FACTOR * step_seconds
+            self._behind = place, time.monotonic() + patience
+        elif time.monotonic() > self._behind[1]:
+            self._job.give_up_waiting()
+
+    def _whereabouts(self) -> str:
+        if self.has_arrived or self.loops is None:
+            return ""
+        own_folder = PACKAGE_FOLDER + os.sep
+        stack = traceback.extract_stack(self._main_frame())
+        users = [frame for frame in stack if not frame.filename.startswith(own_folder)]
+        lines = "".join(traceback.format_list(users[-3:]))
+        return f"dpm: rank {self.rank} was waiting here:\n{lines}"
+
+    def _report_termination(self) -> None:
+        """The job is being ended, most likely because another member has died."""
+        self.handled.show(self._handled_error(), self.rank)
+        if not self._has_reported and self.rank < _REPORTING_RANKS:
+            self._has_reported = True
+            with contextlib.suppress(OSError):
+                os.write(2, self._whereabouts().encode(errors="backslashreplace"))
+
+    def _end_job(self, reason: str, status: int = 1) -> None:
+        who = "a parked process" if self.rank < 0 else f"rank {self.rank}"
+        try:
+            self._has_reported = True
+            self.handled.show(self._handled_error(), self.rank)
+            sys.stderr.write(f"dpm: {who} ends the job, because {reason}\n{self._whereabouts()}")
+            sys.stderr.flush()
+            sys.stdout.flush()
+        finally:
+            time.sleep(_REPORT_SECONDS)
+            self.before_abort()
+            mpi_library.abort(status)

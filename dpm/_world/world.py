@@ -1,0 +1,243 @@
+"""The ``world`` that the user's function receives."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from dpm._base import checks, host_lists
+from dpm._base.errors import UsageError, refusal
+from dpm._data import values
+from dpm._data.array import Array, declare_array
+from dpm._data.history import History
+from dpm._data.rows import Rows, Share, declare_rows
+from dpm._protocols.clock import Clock, job_clock
+from dpm._world.entry import Entry
+from dpm._world.job import Member, members_of
+from dpm._world.loops import Loops
+from numpy.typing import ArrayLike, DTypeLike
+
+if TYPE_CHECKING:
+    from dpm._core import Job
+    from mpi4py.MPI import Intracomm
+
+_T = TypeVar("_T")
+
+
+def _key_words(key: Any) -> list[int]:
+    """Spell a key in 32-bit words, so that no two keys share a spelling."""
+    if isinstance(key, tuple):
+        return [0, len(key), *(word for part in key for word in _key_words(part))]
+    if isinstance(key, str):
+        return [1, len(key), *map(ord, key)]
+    if hasattr(key, "__index__"):
+        return [2, *_key_words(str(key.__index__()))]
+    raise refusal(TypeError(f"key must be an integer, a string or a tuple of them, not {key!r}"))
+
+
+class World:
+    """The members that compute, for one entry of the function. ``dpm.run`` makes it."""
+
+    __module__ = "dpm"
+
+    def __init__(
+        self,
+        entry: Entry,
+        loops: Loops,
+        cache: dict[str, Any],
+        context: Any,
+        origin: tuple[int, int] = (0, 0),  # the changes and spells of a cluster before this job
+    ) -> None:
+        self._entry = entry
+        self._loops = loops
+        self._cache = cache
+        self._context = context
+        self._streams: dict[int, np.random.Generator] = {}
+        self._id = entry.job.id
+        self._history, self._spells, self._origin = entry.store.history, entry.store.spells, origin
+        self._generation = len(self._history) - origin[0]
+
+    def __repr__(self) -> str:
+        return f"<dpm.World rank {self.rank} of {self.size}, generation {self.generation}>"
+
+    def __reduce__(self) -> str:
+        raise UsageError("a world cannot be pickled; helper code can call dpm.current_world()")
+
+    @property
+    def _live(self) -> Entry:
+        self._entry.check("this world")
+        return self._entry
+
+    def _check_steerable(self) -> Job:
+        if self._live.is_setting_up:
+            raise UsageError(
+                "set-up code runs again after every resize, so it can neither resize nor loop "
+                "over world.steps(). Put that in a plain cell"
+            )
+        return self._entry.job
+
+    @property
+    def comm(self) -> Intracomm:
+        """The members' communicator: yours alone, and valid until the function is left."""
+        return self._live.comm
+
+    @property
+    def rank(self) -> int:
+        """This member's rank."""
+        return self._entry.rank
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return self._entry.size
+
+    @property
+    def generation(self) -> int:
+        """The number of changes so far."""
+        return self._generation
+
+    @property
+    def id(self) -> int:
+        """This process's number, which no other process of the job ever has."""
+        return self._id
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        """The ``id``, ``name``, ``rank``, ``host`` and ``pid`` of each member, by rank."""
+        return members_of(self._live.job)
+
+    @property
+    def context(self) -> Any:
+        """What this process passed to ``dpm.run``, or None if it was spawned."""
+        return self._context
+
+    @functools.cached_property
+    def clock(self) -> Clock:
+        """The job's clock, which goes on through every resize."""
+        return job_clock(self._live.job, self._live.comm)
+
+    @property
+    def history(self) -> History:
+        """Each change so far: its step, old_size, new_size, pause, bytes_moved and time."""
+        changes, spells = self._history[self._origin[0] :], self._spells[self._origin[1] :]
+        return History(changes[: self._generation], spells + self._loops.running_spell())
+
+    def steps(self, n: int | None = None, name: str = "main") -> Iterator[int]:
+        """Count from where the job was up to ``n``, resizing between steps. Collective."""
+        self._check_steerable()
+        return self._loops.open(n, name)
+
+    def resize(self, n: int, wait: bool = True) -> None:
+        """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
+        job = self._check_steerable()
+        job.resize(checks.checked(job, "resize", lambda: checks.integer(n, "the size")), wait)
+
+    def grow(self, by: int, hosts: Iterable[str] | str | None = None, wait: bool = True) -> None:
+        """Add ``by`` members, on ``hosts`` if given. Collective."""
+
+        def parse() -> tuple[int, str]:
+            return checks.integer(by, "by"), ",".join(host_lists.entries(hosts or ()))
+
+        job = self._check_steerable()
+        job.grow(*checks.checked(job, "grow", parse), wait)
+
+    def shrink(self, by: int, wait: bool = True) -> None:
+        """Remove the ``by`` highest ranks when this step ends. Collective."""
+        job = self._check_steerable()
+        job.shrink(checks.checked(job, "shrink", lambda: checks.integer(by, "by")))
+
+    def remove(self, ranks: Iterable[int] | int, wait: bool = True) -> None:
+        """Remove those ranks when this step ends. Collective."""
+
+        def check(value: Any) -> int:
+            """Each in turn, so that a huge range is refused before it fills memory."""
+            if not 0 <= (rank := checks.integer(value, "a rank")) < self.size:
+                raise ValueError(f"there is no rank {rank}: the ranks are 0 to {self.size - 1}")
+            return rank
+
+        def parse() -> list[int]:
+            return sorted(set(map(check, ranks if isinstance(ranks, Iterable) else [ranks])))
+
+        job = self._check_steerable()
+        unique = checks.checked(job, "remove", parse)
+        job.remove(np.array(unique, np.intc), len(unique))
+
+    def drain(self, hosts: Iterable[str] | str) -> None:
+        """Remove all members on those hosts when this step ends, and keep off them. Collective."""
+        job = self._check_steerable()
+        listed = checks.checked(job, "drain", lambda: host_lists.entries(hosts))
+        job.refit(0, host_lists.DRAIN, 0, ",".join(listed))
+
+    def request_resize(self, n: int) -> None:
+        """Ask, from this member alone, for ``n`` members a few steps from now."""
+        self._check_steerable().request_resize(checks.integer(n, "the size"))
+
+    def request_remove(self, rank: int) -> None:
+        """Ask, from this member alone, that ``rank`` leave a few steps from now."""
+        self._check_steerable().request_remove(checks.integer(rank, "the rank"))
+
+    def leave(self) -> None:
+        """Ask that this member leave a few steps from now."""
+        self.request_remove(self.rank)
+
+    def array(
+        self,
+        name: str,
+        shape: int | Iterable[int],
+        dtype: DTypeLike = float,
+        axis: int = 0,
+        halo: int = 0,
+        periodic: bool = False,
+        init: Callable[[int, int], ArrayLike] | None = None,
+    ) -> Array:
+        """Declare an array in even blocks along ``axis``. Collective.
+
+        ``init(start, stop)`` returns this member's block, once in the job's life.
+        """
+        return declare_array(self._live, name, (shape, dtype, axis, halo, periodic), init)
+
+    def rows(self, name: str, init: Callable[[], Share]) -> Rows:
+        """Declare rows of varying number; ``init()`` gives each first share. Collective."""
+        return declare_rows(self._live, name, init)
+
+    def state(self, /, **initial: Any) -> values.State:
+        """Return the namespace of replicated values, adding the fields that it lacks."""
+        return values.declare_state(self._live, initial)
+
+    def tally(self, name: str, zero: Any = 0) -> values.Tally:
+        """Declare a sum that each member adds to by itself."""
+        return values.declare_tally(self._live, name, zero)
+
+    def once(self, name: str, fn: Callable[[], _T]) -> _T:
+        """Call ``fn`` on all members the first time, and ever return rank 0's value."""
+        value: _T = values.once(self._live, name, fn)
+        return value
+
+    def cached(self, name: str, fn: Callable[[], _T]) -> _T:
+        """Call ``fn`` once in this process, and ever return that value."""
+        self._entry.check("this world")
+        if name not in self._cache:
+            self._cache[name] = fn()
+        value: _T = self._cache[name]
+        return value
+
+    def rng(self, seed: int, key: Any = None) -> np.random.Generator:
+        """Return a stream of this member and generation alone, or else that of ``key``."""
+        self._entry.check("this world")
+        seed = checks.integer(seed, "seed", 0, 2**128 - 1)
+        if key is None and seed in self._streams:
+            return self._streams[seed]
+        words = [3, self.generation, self.id] if key is None else _key_words(key)
+        stream = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words))
+        return self._streams.setdefault(seed, stream) if key is None else stream
+
+    def own(self, obj: _T) -> _T:
+        """Return ``obj``, and call its ``free`` or ``close`` when the function is left."""
+        if not hasattr(obj, "free") and not hasattr(obj, "close"):
+            raise refusal(TypeError(f"own needs an object with free() or close(), not {obj!r}"))
+        if not any(obj is other for other in self._live.owned):
+            self._live.owned.append(obj)
+            self._entry.job.note_comms()
+        return obj
