@@ -1,6 +1,7 @@
 """Build the extension against ``$MPICC``, the mpicc beside this Python, or the one on PATH."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,6 +16,15 @@ from setuptools import Extension, setup
 from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
+HEADER = "csrc/include/dpm.h"
+VERSION = ".".join(re.findall(r"#define DPM_VERSION_\w+ (\d+)", Path(HEADER).read_text()))
+SHARED_LIBRARY = "libdpm.so.0"
+C_FILES = {
+    HEADER: "include",
+    "csrc/package/dpm.pc": "lib/pkgconfig",
+    "csrc/package/dpmConfig.cmake": "lib/cmake/dpm",
+    "csrc/package/dpmConfigVersion.cmake": "lib/cmake/dpm",
+}
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
 INTERPOSER = Extension(  # a plain library, which must not be linked to MPI
     "dpm._interposer",
@@ -73,7 +83,7 @@ class BuildWithMPI(build_ext):
         # Ahead of the environment's include folder, which may have another MPI's mpi.h.
         ext.include_dirs += values_of("-I", for_compiler)
         ext.extra_compile_args += for_compiler
-        ext.extra_link_args += [*for_linker, "-ldl", "-lm"]
+        ext.extra_link_args += [*for_linker, "-ldl", "-lm", "-Wl,-Bsymbolic-functions"]
         for folder in reversed(values_of("-L", for_linker)):
             self.search_first(folder)
         super().build_extension(ext)
@@ -85,19 +95,26 @@ class BuildWithMPI(build_ext):
         # pip reuses a wheel that it has built, in other environments with their own MPI.
         if not self.editable_mode and Path(folder).resolve() == Path(sys.prefix, "lib").resolve():
             package = Path(sysconfig.get_path("platlib"), "dpm").resolve()
-            run_path.insert(0, f"$ORIGIN/{os.path.relpath(Path(folder).resolve(), package)}")
+            relative = os.path.relpath(Path(folder).resolve(), package)
+            run_path[:0] = f"$ORIGIN/{relative}", f"$ORIGIN/../{relative}"  # the second from lib/
         linker = self.compiler.linker_so
         first_flag = next(i for i, word in enumerate(linker) if word.startswith("-"))
         linker[first_flag:first_flag] = [f"-L{folder}", f"-Wl,-rpath,{':'.join(run_path)}"]
 
     def add_c_library(self, ext: Extension) -> None:
-        """Put the core, as a static library, and its header into the package."""
-        package = "dpm" if self.editable_mode else os.path.join(self.build_lib, "dpm")
+        """Put the core into the package as C libraries, with all that a C build needs."""
+        package = Path("dpm" if self.editable_mode else os.path.join(self.build_lib, "dpm"))
         core = [source for source in ext.sources if source.startswith("csrc/core/")]
         objects = self.compiler.object_filenames(core, output_dir=self.build_temp)
-        self.compiler.create_static_lib(objects, "dpm", os.path.join(package, "lib"))
-        self.mkpath(os.path.join(package, "include"))
-        self.copy_file("csrc/include/dpm.h", os.path.join(package, "include"))
+        self.compiler.create_static_lib(objects, "dpm", str(package / "lib"))
+        # There is no libdpm.so, so -ldpm means the static library and needs no run path.
+        flags = [*ext.extra_link_args, f"-Wl,-soname,{SHARED_LIBRARY}"]
+        shared = str(package / "lib" / SHARED_LIBRARY)
+        self.compiler.link_shared_object(objects, shared, extra_postargs=flags)
+        for source, folder in C_FILES.items():
+            (package / folder).mkdir(parents=True, exist_ok=True)
+            text = Path(source).read_text().replace("@VERSION@", VERSION)
+            (package / folder / Path(source).name).write_text(text)
 
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -105,6 +122,7 @@ class BuildWithMPI(build_ext):
 
 
 setup(
+    version=VERSION,
     cmdclass={"build": CheckThenBuild, "build_ext": BuildWithMPI},
     ext_modules=[
         Extension(

@@ -35,6 +35,13 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
+
+#define DPM_VERSION_MAJOR 0
+#define DPM_VERSION_MINOR 1
+#define DPM_VERSION_PATCH 0
+/* For comparisons, as in `#if DPM_VERSION >= 100`, which is version 0.1.0. */
+#define DPM_VERSION (DPM_VERSION_MAJOR * 10000 + DPM_VERSION_MINOR * 100 + DPM_VERSION_PATCH)
 
 /* ---- Errors and start-up ---- */
 
@@ -433,6 +440,7 @@ int dpm_clock_wait_until(dpm_clock *clock, double time, int *on_time);
 /* Agree on a time just ahead, and wait until it. Collective over `comm`. */
 int dpm_clock_start_together(dpm_clock *clock, MPI_Comm comm, int *on_time);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif

@@ -1,10 +1,11 @@
-/* The module's functions that concern MPI's settings. */
+/* The module's functions that concern MPI's settings and dpm's workarounds. */
 #include "module.h"
 
 #include "platform/defaults.h"
 #include "platform/runtime.h"
 #include "platform/settings.h"
 #include "platform/site.h"
+#include "platform/workarounds.h"
 
 #include <dlfcn.h>
 
@@ -41,7 +42,8 @@ static PyObject *hide_settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
 static PyObject *site_setting(PyObject *Py_UNUSED(module), PyObject *name)
 {
     const char *parameter = PyUnicode_AsUTF8(name);
-    return parameter ? decode(dpm_find_mpi_setting(parameter).value) : NULL;
+    char value[DPM_SETTING_BYTES];
+    return parameter ? decode(dpm_mpi_setting_value(parameter, value)) : NULL;
 }
 
 static void set_item(const char *name, const char *value, void *dict)
@@ -60,6 +62,21 @@ static PyObject *launcher_settings(PyObject *Py_UNUSED(module), PyObject *on_one
     if (PyErr_Occurred())
         Py_CLEAR(settings);
     return settings;
+}
+
+static PyObject *workarounds(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    PyObject *rows = PyDict_New();
+    for (dpm_workaround each = 0; rows && each < DPM_WORKAROUND_COUNT; each++) {
+        char versions[DPM_VERSIONS_BYTES];
+        dpm_workaround_versions(each, versions);
+        PyObject *row = Py_BuildValue("Nss", PyBool_FromLong(dpm_uses(each)), versions,
+                                      dpm_workaround_text(each));
+        if (!row || PyDict_SetItemString(rows, dpm_workaround_name(each), row) < 0)
+            Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    return rows;
 }
 
 #define FACT(name)                                                                                 \
@@ -82,6 +99,7 @@ PyMethodDef settings_functions[] = {
     {"hide_settings", hide_settings, METH_NOARGS, NULL},
     {"site_setting", site_setting, METH_O, NULL},
     {"launcher_settings", launcher_settings, METH_O, NULL},
+    {"workarounds", workarounds, METH_NOARGS, NULL},
     {"allocation_spans_hosts", allocation_spans_hosts, METH_NOARGS, NULL},
     {"may_place", may_place, METH_NOARGS, NULL},
     {"may_unbind", may_unbind, METH_NOARGS, NULL},

@@ -33,6 +33,11 @@ def is_for_open_mpi() -> bool:
 _shown_since_import = contextlib.ExitStack()
 
 
+def uses_workaround(name: str) -> bool:
+    """Look a name up in the table of csrc/core/platform/workarounds.c."""
+    return _core.workarounds()[name][0]
+
+
 def prepare_settings() -> None:
     """See to it that MPI gets dpm's settings whoever starts it, and that no other program does."""
     _core.configure()
@@ -40,7 +45,8 @@ def prepare_settings() -> None:
         if name in os.environ:
             del os.environ[name]
     # The interposer cannot get ahead of a preloaded profiler, or of an MPI that is loaded already.
-    if "mpi4py.MPI" in sys.modules or hasattr(ctypes.CDLL(None), "MPI_Init"):
+    is_too_late = "mpi4py.MPI" in sys.modules or hasattr(ctypes.CDLL(None), "MPI_Init")
+    if is_too_late or not uses_workaround("interposer"):
         _shown_since_import.enter_context(_showing_settings())
         return
     folder, name = os.path.split(_core.__file__)

@@ -178,6 +178,9 @@ def _resize(options: argparse.Namespace) -> int:
 
 
 def _config(options: argparse.Namespace) -> int:
+    if options.prefix:
+        print(_PACKAGE)
+        return 0
     both = not (options.cflags or options.libs)
     flags = [f"-I{_PACKAGE / 'include'}"] * (options.cflags or both)
     flags += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-pthread"] * (options.libs or both)
@@ -231,6 +234,7 @@ def _parser() -> argparse.ArgumentParser:
     config = command("config", _config, "print the flags that mpicc needs for dpm.h")
     config.add_argument("--cflags", action="store_true", help="the flags for compiling")
     config.add_argument("--libs", action="store_true", help="the flags for linking")
+    config.add_argument("--prefix", action="store_true", help="the folder with include and lib")
     return parser
 
 

@@ -107,7 +107,7 @@ _OPTIONAL = "fault tolerance"
 
 def _is_known_lack(check: _Check) -> bool:
     if check.title == "early exit":
-        return not mpi_library.is_for_open_mpi() or _core.site_setting("pml") == "ucx"
+        return not mpi_library.uses_workaround("early-exit") or _core.site_setting("pml") == "ucx"
     return check.title == _OPTIONAL and (
         not _core.has_fault_tolerance() or _core.site_setting("pml") == "ucx"
     )
@@ -159,6 +159,17 @@ def _versions() -> dict[str, str]:
     }
 
 
+def _list_workarounds() -> None:
+    table = _core.workarounds()
+    print("\nWorkarounds. To turn some off, list their names in DPM_WORKAROUNDS_OFF.")
+    for name, (is_used, versions, text) in table.items():
+        print(f"{name:18}{'on' if is_used else 'off':5}{versions}")
+        print(textwrap.indent(textwrap.fill(text, 90), "    "))
+    listed = os.environ.get("DPM_WORKAROUNDS_OFF", "").replace(",", " ").split()
+    if unknown := sorted(set(listed) - {*table, "all"}):
+        print(f"DPM_WORKAROUNDS_OFF lists {', '.join(unknown)}, which dpm does not have.")
+
+
 def examine() -> int:
     """Print the findings. Return 1 unless all works but fault tolerance and known lacks."""
     width = max(len(check.title) for check in _CHECKS) + 2
@@ -182,4 +193,5 @@ def examine() -> int:
                 print(textwrap.indent(textwrap.fill(check.remedy, 90), "    "))
             else:
                 print("works")
+    _list_workarounds()
     return int(bool(failed - {_OPTIONAL} - {c.title for c in _CHECKS if _is_known_lack(c)}))

@@ -14,6 +14,7 @@ import os
 import subprocess
 from pathlib import Path
 
+from dpm._base import mpi_library
 from dpm._base.procfs import parent_of
 
 NAME = "dpm-holder"
@@ -54,6 +55,8 @@ def _find_servers_socket() -> tuple[Path, str]:
 
 def hold_until_end_of(descriptor: int) -> None:
     """And then until the server has closed its socket. Once MPI is initialised."""
+    if not mpi_library.uses_workaround("hold-output"):
+        return
     with contextlib.suppress(OSError):  # at worst, the supervisor relaunches
         subprocess.run(
             ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket()],

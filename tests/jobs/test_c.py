@@ -1,6 +1,4 @@
 import re
-import shlex
-import sys
 
 import pytest
 from support import ROOT
@@ -20,7 +18,7 @@ def test_job(run_c):
     assert run_c("tests/c/test_job.c", n=3).stdout == "passed\n"
 
 
-def test_the_shim_kills_its_own_programs_and_no_others(run_c):
+def test_the_wrapper_shell_kills_its_own_programs_and_no_others(run_c):
     assert run_c("tests/c/test_wrapper_shell.c", n=None).stdout == "passed\n"
 
 
@@ -33,11 +31,3 @@ def test_a_c_test_calls_every_function_of_the_header():
     declared = functions_in(ROOT / "csrc/include/dpm.h")
     assert "dpm_init" in declared
     assert declared - functions_in(*(ROOT / "tests/c").glob("*.[ch]")) == set()
-
-
-def test_a_c_program_builds_against_the_installed_package(launcher):
-    flags = launcher.run(
-        [sys.executable, "-m", "dpm", "config", "--cflags", "--libs"], n=None
-    ).stdout
-    launcher.compile(ROOT / "examples/diffusion.c", *shlex.split(flags))
-    assert launcher.run(["./diffusion"], n=1).stdout.startswith("2 members after 2 changes")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from dpm import _core
-from support import DPM, MPI_LIBRARY, ROOT, needs, needs_open_mpis_settings
+from support import DPM, MPI_LIBRARY, ROOT, needs, needs_early_exit, needs_open_mpis_settings
 
 # Grows, and prints the values that each member's Open MPI has really taken.
 REPORT = """
@@ -224,3 +224,11 @@ def test_under_ucx_recovery_relaunches_and_says_so(launcher):
     done = launcher.run(words, n=None, env=with_file(launcher, "site", UCX))
     assert done.stdout.endswith("right\n") and "launching again (1 of 3)" in done.stderr
     assert ("keeping pml=ucx" in done.stderr) == _core.has_fault_tolerance()
+
+
+@needs_early_exit
+def test_a_workaround_can_be_turned_off(launcher):
+    script = "import dpm; dpm.run(lambda w: [*w.steps(2)], schedule={1: 1}, leavers='exit')"
+    assert launcher.python(script).stderr == ""
+    done = launcher.python(script, env={"DPM_WORKAROUNDS_OFF": "yield, early-exit"})
+    assert "parks instead of exiting" in done.stderr

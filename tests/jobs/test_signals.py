@@ -125,6 +125,9 @@ def test_doctor(launcher):
     lacks = [EXITS_EARLY, _core.has_fault_tolerance()].count(False)
     assert sum(line.endswith(" works") for line in lines) == 5 - lacks
     assert sum(line.endswith("  no") for line in lines) == lacks
+    assert ["early-exit", "on" if EXITS_EARLY else "off", "Open", "MPI", "4-6"] in map(
+        str.split, lines
+    )
     assert any(_core.library()[0] in line for line in lines)
 
 

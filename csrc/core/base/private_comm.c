@@ -1,14 +1,14 @@
 #include "base/private_comm.h"
 
+#include "base/checks.h"
 #include "base/error.h"
 #include "base/wait.h"
-#include "platform/runtime.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 
 static pthread_once_t key_made = PTHREAD_ONCE_INIT;
-static int channel_key = MPI_KEYVAL_INVALID;
+static int attribute_key = MPI_KEYVAL_INVALID;
 
 /* Checking a communicator and finding its attribute costs a tenth of a small
  * exchange, so each thread remembers its last, until anything changes. */
@@ -16,7 +16,7 @@ static _Atomic uint64_t epoch = 1;
 static _Thread_local struct {
     uint64_t epoch;
     MPI_Comm comm;
-    dpm_private_comm *channel;
+    dpm_private_comm *private_comm;
 } last;
 
 void dpm_recheck_private_comms(void)
@@ -41,36 +41,36 @@ int dpm_private_copy(MPI_Comm comm, MPI_Comm *copy)
     return status;
 }
 
-static int destroy_channel(MPI_Comm comm, int key, void *value, void *extra)
+static int delete_attribute(MPI_Comm comm, int key, void *value, void *extra)
 {
     (void)comm, (void)key, (void)extra;
-    dpm_private_comm *channel = value;
+    dpm_private_comm *private_comm = value;
     int finalised = 0;
     dpm_recheck_private_comms();
     for (int slot = 0; slot < DPM_SLOT_COUNT; slot++)
-        if (channel->slots[slot].state)
-            channel->slots[slot].destroy(channel->slots[slot].state);
+        if (private_comm->slots[slot].state)
+            private_comm->slots[slot].destroy(private_comm->slots[slot].state);
     /* Open MPI deletes the attributes of MPI_COMM_WORLD after it has finalised. */
     MPI_Finalized(&finalised);
-    if (!finalised && !channel->must_last && !channel->opening)
-        dpm_free_comm(&channel->comm);
-    free(channel);
+    if (!finalised && !private_comm->must_last && !private_comm->opening)
+        dpm_free_comm(&private_comm->comm);
+    free(private_comm);
     return MPI_SUCCESS;
 }
 
-void *dpm_private_comm_state(dpm_private_comm *channel, dpm_slot slot, size_t size,
+void *dpm_private_comm_state(dpm_private_comm *private_comm, dpm_slot slot, size_t size,
                              void (*destroy)(void *))
 {
-    if (!channel->slots[slot].state) {
-        channel->slots[slot].state = calloc(1, size);
-        channel->slots[slot].destroy = destroy;
+    if (!private_comm->slots[slot].state) {
+        private_comm->slots[slot].state = calloc(1, size);
+        private_comm->slots[slot].destroy = destroy;
     }
-    return channel->slots[slot].state;
+    return private_comm->slots[slot].state;
 }
 
 static void make_key(void)
 {
-    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, destroy_channel, &channel_key, NULL);
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, delete_attribute, &attribute_key, NULL);
 }
 
 /* With no private communicator yet, only a collective can tell the root who has come
@@ -83,26 +83,26 @@ struct dpm_opening {
     int layout[]; /* the counts and the displacements, and after them the roll */
 };
 
-static int start_opening(MPI_Comm comm, int root, dpm_private_comm *channel)
+static int start_opening(MPI_Comm comm, int root, dpm_private_comm *private_comm)
 {
-    size_t size = (size_t)channel->size;
+    size_t size = (size_t)private_comm->size;
     struct dpm_opening *opening = calloc(1, sizeof *opening + size * (2 * sizeof(int) + 1));
     if (!opening)
         return dpm_no_memory();
-    channel->opening = opening;
+    private_comm->opening = opening;
     opening->here = 1;
     int *counts = opening->layout, *places = counts + size;
     opening->roll = (char *)(places + size);
-    for (int rank = 0; rank < channel->size; rank++)
+    for (int rank = 0; rank < private_comm->size; rank++)
         counts[rank] = 1, places[rank] = rank;
     DPM_TRY(DPM_MPI(MPI_Igatherv(&opening->here, 1, MPI_CHAR, opening->roll, counts, places,
                                  MPI_CHAR, root, comm, &opening->requests[0])));
     return DPM_MPI(MPI_Comm_idup(comm, &opening->copy, &opening->requests[1]));
 }
 
-int dpm_private_comm_test(void *channel, bool *is_open)
+int dpm_private_comm_test(void *private_comm, bool *is_open)
 {
-    dpm_private_comm *own = channel;
+    dpm_private_comm *own = private_comm;
     int done = !own->opening;
     if (!done)
         DPM_TRY(DPM_MPI(MPI_Testall(2, own->opening->requests, &done, MPI_STATUSES_IGNORE)));
@@ -116,18 +116,18 @@ int dpm_private_comm_test(void *channel, bool *is_open)
     return DPM_OK;
 }
 
-bool dpm_private_comm_has_come(const dpm_private_comm *channel, int rank)
+bool dpm_private_comm_has_come(const dpm_private_comm *private_comm, int rank)
 {
-    return channel->opening && channel->opening->roll[rank];
+    return private_comm->opening && private_comm->opening->roll[rank];
 }
 
-/* With a `root` of 0 or more, a new channel opens without waiting. */
-static int find_channel(MPI_Comm comm, int root, dpm_private_comm **channel)
+/* With a `root` of 0 or more, a new private communicator opens without waiting. */
+static int find(MPI_Comm comm, int root, dpm_private_comm **private_comm)
 {
     int found = 0;
     DPM_TRY(dpm_require_intracomm(comm));
     pthread_once(&key_made, make_key);
-    DPM_TRY(DPM_MPI(MPI_Comm_get_attr(comm, channel_key, (void *)channel, &found)));
+    DPM_TRY(DPM_MPI(MPI_Comm_get_attr(comm, attribute_key, (void *)private_comm, &found)));
     if (found)
         return DPM_OK;
 
@@ -140,30 +140,30 @@ static int find_channel(MPI_Comm comm, int root, dpm_private_comm **channel)
     int status = root >= 0 && root < made->size ? start_opening(comm, root, made)
                                                 : dpm_private_copy(comm, &made->comm);
     if (status == DPM_OK)
-        status = DPM_MPI(MPI_Comm_set_attr(comm, channel_key, made));
+        status = DPM_MPI(MPI_Comm_set_attr(comm, attribute_key, made));
     if (status == DPM_OK)
-        *channel = made;
+        *private_comm = made;
     else
-        destroy_channel(comm, channel_key, made, NULL);
+        delete_attribute(comm, attribute_key, made, NULL);
     return status;
 }
 
-int dpm_private_comm_begin(MPI_Comm comm, int root, dpm_private_comm **channel)
+int dpm_private_comm_begin(MPI_Comm comm, int root, dpm_private_comm **private_comm)
 {
-    return find_channel(comm, root, channel);
+    return find(comm, root, private_comm);
 }
 
-int dpm_private_comm_of(MPI_Comm comm, dpm_private_comm **channel)
+int dpm_private_comm_of(MPI_Comm comm, dpm_private_comm **private_comm)
 {
     uint64_t now = epoch;
     if (last.epoch != now || last.comm != comm) {
-        DPM_TRY(find_channel(comm, -1, channel));
+        DPM_TRY(find(comm, -1, private_comm));
         DPM_TRY(dpm_wait(&(dpm_waiting){
-            .test = dpm_private_comm_test, .subject = *channel, .interruptible = true}));
+            .test = dpm_private_comm_test, .subject = *private_comm, .interruptible = true}));
         last.epoch = now;
         last.comm = comm;
-        last.channel = *channel;
+        last.private_comm = *private_comm;
     }
-    *channel = last.channel;
+    *private_comm = last.private_comm;
     return DPM_OK;
 }

@@ -23,19 +23,19 @@ typedef struct {
 } dpm_private_comm;
 
 /* Collective the first time for each communicator, local afterwards. */
-int dpm_private_comm_of(MPI_Comm comm, dpm_private_comm **channel);
+int dpm_private_comm_of(MPI_Comm comm, dpm_private_comm **private_comm);
 
 /* The same without waiting for the other ranks, for a caller with a deadline. Until
- * dpm_private_comm_test says that the channel is open, `root` can ask who has come. */
-int dpm_private_comm_begin(MPI_Comm comm, int root, dpm_private_comm **channel);
-int dpm_private_comm_test(void *channel, bool *is_open);
-bool dpm_private_comm_has_come(const dpm_private_comm *channel, int rank);
+ * dpm_private_comm_test says that the private communicator is open, `root` can ask who has come. */
+int dpm_private_comm_begin(MPI_Comm comm, int root, dpm_private_comm **private_comm);
+int dpm_private_comm_test(void *private_comm, bool *is_open);
+bool dpm_private_comm_has_come(const dpm_private_comm *private_comm, int rank);
 
 /* Make dpm_private_comm_of check every communicator afresh. */
 void dpm_recheck_private_comms(void);
 
 /* A protocol's state, zeroed at first, or NULL if there is no memory. */
-void *dpm_private_comm_state(dpm_private_comm *channel, dpm_slot slot, size_t size,
+void *dpm_private_comm_state(dpm_private_comm *private_comm, dpm_slot slot, size_t size,
                              void (*destroy)(void *));
 
 /* A duplicate that returns errors and copies none of the caller's attributes.

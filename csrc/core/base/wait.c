@@ -1,7 +1,6 @@
 #include "base/wait.h"
 
 #include "base/error.h"
-#include "platform/mpich.h"
 
 #include <math.h>
 #include <sched.h>
@@ -14,6 +13,13 @@ static const double check_seconds = 1e-3;
 static const double interrupt_seconds = 50e-3;
 enum { TESTS_PER_LOOK = 3 }; /* Open MPI's first test only sets progress going */
 enum { QUICK_LOOKS = 8 };    /* before the first reading of the clock */
+
+/* Open MPI's own tests give up the core where processes outnumber cores. MPICH's never do. */
+#ifdef OPEN_MPI
+enum { TESTS_YIELD = 1 };
+#else
+enum { TESTS_YIELD = 0 };
+#endif
 
 static bool (*interrupt_check)(void);
 
@@ -72,10 +78,8 @@ int dpm_wait(const dpm_waiting *waiting)
                 nap = fmin(nap, waiting->deadline - now);
             if (dpm_wakeup_sleep(waiting->wakeup, nap))
                 alert_since = dpm_seconds();
-        } else if (waiting->wakeup || DPM_IS_MPICH) {
-            /* Whoever is awaited may be waiting for this core. Open MPI's own tests give it up
-             * where processes outnumber cores; MPICH's never do. */
-            sched_yield();
+        } else if (waiting->wakeup || !TESTS_YIELD) {
+            sched_yield(); /* whoever is awaited may be waiting for this core */
         }
     }
 }

@@ -11,7 +11,7 @@ double dpm_seconds(void);
 typedef enum {
     DPM_SPIN, /* data is flowing, and stops flowing if either side sleeps */
     DPM_DOZE, /* soon, most likely: spin, then take ever longer naps */
-    DPM_SLEEP /* not soon: nap until the wakeup rings */
+    DPM_SLEEP /* not soon: nap until woken */
 } dpm_patience;
 
 typedef struct {

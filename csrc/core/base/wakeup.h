@@ -1,6 +1,6 @@
-/* A doorbell. MPI cannot sleep until a message comes, so a sleeper polls; a ring
- * from its own host cuts the nap short. A ring carries no data and may be lost
- * or spurious: it only ever changes when the sleeper looks. */
+/* Waking a process that naps. MPI cannot sleep until a message comes, so a waiting process polls
+ * between naps, and an empty datagram from its own host cuts a nap short. A datagram may be lost or
+ * spurious: it only ever changes when the process next looks. */
 #ifndef DPM_WAKEUP_H
 #define DPM_WAKEUP_H
 
@@ -19,7 +19,7 @@ void dpm_wakeup_open(dpm_wakeup *wakeup);
 void dpm_wakeup_close(dpm_wakeup *wakeup);
 void dpm_wakeup_send(const dpm_wakeup *own, const dpm_wakeup_address *other);
 
-/* Sleep, and return whether the wakeup rang. `wakeup` may be NULL. */
+/* Sleep, and return whether it was woken. `wakeup` may be NULL. */
 bool dpm_wakeup_sleep(const dpm_wakeup *wakeup, double seconds);
 
 #endif

@@ -1,12 +1,8 @@
 #include "platform/connect.h"
 
-#include <mpi.h>
+#include "platform/library.h"
+#include "platform/workarounds.h"
 
-#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
-
-#include "platform/runtime.h"
-
-#include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
 #include <stdint.h>
@@ -110,10 +106,10 @@ static int divert_in(struct dl_phdr_info *library, size_t size, void *path)
 
 static void divert(void)
 {
-    *(void **)&pmix.connect = dlsym(RTLD_DEFAULT, "PMIx_Connect");
-    *(void **)&pmix.fence = dlsym(RTLD_DEFAULT, "PMIx_Fence");
-    *(void **)&pmix.get = dlsym(RTLD_DEFAULT, "PMIx_Get");
-    *(void **)&pmix.free_values = dlsym(RTLD_DEFAULT, "PMIx_Value_free");
+    *(void **)&pmix.connect = dpm_mpi_symbol("PMIx_Connect");
+    *(void **)&pmix.fence = dpm_mpi_symbol("PMIx_Fence");
+    *(void **)&pmix.get = dpm_mpi_symbol("PMIx_Get");
+    *(void **)&pmix.free_values = dpm_mpi_symbol("PMIx_Value_free");
     if (pmix.connect && pmix.fence && pmix.get)
         dl_iterate_phdr(divert_in, (void *)dpm_mpi_path());
 }
@@ -121,6 +117,8 @@ static void divert(void)
 bool dpm_can_connect_across_hosts(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!dpm_uses(DPM_CONNECT_BY_FENCE))
+        return true;
     pthread_once(&once, divert);
     return is_diverted;
 }
@@ -129,17 +127,3 @@ void dpm_connect_across_hosts(bool across)
 {
     is_across = across && dpm_can_connect_across_hosts();
 }
-
-#else
-
-bool dpm_can_connect_across_hosts(void)
-{
-    return true;
-}
-
-void dpm_connect_across_hosts(bool across)
-{
-    (void)across;
-}
-
-#endif

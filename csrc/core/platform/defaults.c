@@ -2,20 +2,15 @@
 
 #include "base/error.h"
 #include "platform/connect.h"
-#include "platform/runtime.h"
+#include "platform/library.h"
 #include "platform/settings.h"
 #include "platform/site.h"
+#include "platform/workarounds.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#ifdef OPEN_MPI
-enum { OPEN_MPI_MAJOR = OMPI_MAJOR_VERSION };
-#else
-enum { OPEN_MPI_MAJOR = 0 };
-#endif
 
 #define ANY_OF(...) dpm_has_runtime_setting((const char *[]){__VA_ARGS__, NULL})
 
@@ -106,16 +101,16 @@ static void skip_networks(void)
 
 void dpm_choose_for_launcher(bool on_one_host, dpm_setter *set, void *target)
 {
-    if (!OPEN_MPI_MAJOR || !wants_defaults())
+    if (DPM_IS_MPICH || !wants_defaults())
         return;
     if (on_one_host && !ANY_OF("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include",
                                "prte_if_exclude", "if_include", "if_exclude"))
-        set(OPEN_MPI_MAJOR < 5 ? "OMPI_MCA_oob_tcp_if_include" : "PRTE_MCA_oob_tcp_if_include",
+        set(DPM_OPEN_MPI_MAJOR < 5 ? "OMPI_MCA_oob_tcp_if_include" : "PRTE_MCA_oob_tcp_if_include",
             "lo", target);
     /* PMIx's shared store must be mapped at the launcher's address. Where that is taken, a spawn
      * dies in MPI_Init (openpmix/openpmix#3886). Only the launcher can choose, because it crashes
      * if its processes differ in their store. */
-    if (OPEN_MPI_MAJOR >= 5 && !ANY_OF("gds"))
+    if (DPM_OPEN_MPI_MAJOR >= 5 && !ANY_OF("gds"))
         set("PMIX_MCA_gds", "hash", target);
 }
 
@@ -129,12 +124,12 @@ static void add_setting(const char *name, const char *value, void *unused)
 static void prepare_own_launcher(void)
 {
     char folder[PATH_MAX];
-    /* MPI takes the first one on PATH, which may be another MPI's (open-mpi/ompi#12349). */
-    if (OPEN_MPI_MAJOR != 4 && dpm_find_mpi_program(OPEN_MPI_MAJOR ? "prte" : "mpiexec", folder))
+    if (dpm_uses(DPM_OWN_LAUNCHER) &&
+        dpm_find_mpi_program(DPM_OPEN_MPI_MAJOR ? "prte" : "mpiexec", folder))
         dpm_set_runtime_folder(folder);
     dpm_choose_for_launcher(is_on_one_host(), add_setting, NULL);
     /* The process is root already, so refusing root would stop only its spawns. */
-    if (OPEN_MPI_MAJOR >= 5 && geteuid() == 0 && !getenv("PRTE_ALLOW_RUN_AS_ROOT")) {
+    if (DPM_OPEN_MPI_MAJOR >= 5 && geteuid() == 0 && !getenv("PRTE_ALLOW_RUN_AS_ROOT")) {
         dpm_add_setting("PRTE_ALLOW_RUN_AS_ROOT", "1");
         dpm_add_setting("PRTE_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     }
@@ -147,10 +142,10 @@ static void choose_for_process(void)
     if (!wants_defaults())
         return;
     /* MPICH does not notice when processes outnumber the cores, and spins through their turns. */
-    if (!OPEN_MPI_MAJOR && !dpm_getenv("MPIR_CVAR_POLLS_BEFORE_YIELD"))
+    if (DPM_IS_MPICH && !dpm_getenv("MPIR_CVAR_POLLS_BEFORE_YIELD"))
         dpm_add_setting("MPIR_CVAR_POLLS_BEFORE_YIELD", "1");
     /* A spawned process keeps to what it was given, because both sides need the same pml. */
-    if (!OPEN_MPI_MAJOR || is_spawned() || !is_on_one_host())
+    if (DPM_IS_MPICH || is_spawned() || !is_on_one_host())
         return;
     allow_loopback();
     /* The other programs of a launch may not use dpm, and they too need the same pml. */
@@ -165,17 +160,12 @@ static bool is_initialised(void)
     return initialised;
 }
 
-void dpm_configure(void)
-{
-    dpm_adopt_settings();
-}
-
 void dpm_show_defaults(void)
 {
     if (!has_chosen && !is_initialised()) {
         const char *across = getenv(DPM_SPAWNED_ACROSS);
         has_chosen = true;
-        dpm_configure();
+        dpm_adopt_settings();
         choose_for_process();
         dpm_connect_across_hosts(is_spawned() && across && strcmp(across, "far") == 0);
     }
@@ -197,7 +187,8 @@ bool dpm_may_unbind(void)
 
 bool dpm_may_wrap_daemons(void)
 {
-    return OPEN_MPI_MAJOR && wants_defaults() && !ANY_OF("orte_launch_agent", "prte_launch_agent");
+    return dpm_uses(DPM_SHIELD_DAEMONS) && wants_defaults() &&
+           !ANY_OF("orte_launch_agent", "prte_launch_agent");
 }
 
 bool dpm_may_yield(void)
@@ -220,7 +211,7 @@ static int require_no_srun(void)
 int dpm_require_spawn_settings(void)
 {
     DPM_TRY(require_no_srun());
-    if (!OPEN_MPI_MAJOR || has_chosen || is_spawned() || !wants_defaults() || !is_on_one_host() ||
+    if (DPM_IS_MPICH || has_chosen || is_spawned() || !wants_defaults() || !is_on_one_host() ||
         dpm_find_mpi_setting("btl_tcp_if_include").is_set ||
         dpm_find_mpi_setting("btl_tcp_if_exclude").is_set)
         return DPM_OK;

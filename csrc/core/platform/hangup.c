@@ -1,12 +1,8 @@
 #include "platform/hangup.h"
 
-#include <mpi.h>
-
-#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION == 5
-
 #include "platform/runtime.h"
+#include "platform/workarounds.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -35,8 +31,8 @@ static void on_error(void *transport, int32_t flags, void *process, char *cause)
 
 static void install(void)
 {
-    const transport_table *table = dlsym(RTLD_DEFAULT, "mca_bml");
-    *(void **)&usual_handler = dlsym(RTLD_DEFAULT, "mca_pml_ob1_error_handler");
+    const transport_table *table = dpm_mpi_symbol("mca_bml");
+    *(void **)&usual_handler = dpm_mpi_symbol("mca_pml_ob1_error_handler");
     if (table && table->register_error && usual_handler && !dpm_tolerates_faults())
         table->register_error(on_error);
 }
@@ -44,13 +40,6 @@ static void install(void)
 void dpm_handle_hangups(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, install);
+    if (dpm_uses(DPM_HANGUP_STATUS))
+        pthread_once(&once, install);
 }
-
-#else
-
-void dpm_handle_hangups(void)
-{
-}
-
-#endif

@@ -1,8 +1,9 @@
 #include "platform/mpich.h"
 
+#include "base/command.h"
 #include "base/error.h"
 #include "platform/settings.h"
-#include "spawn/batch.h"
+#include "platform/workarounds.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -60,6 +61,8 @@ static char *append_quoted(char *end, const char *word)
  * empty one. So all travel in one line without any of those, which a shell takes apart. */
 int dpm_protect_shell_arguments(char ***arguments)
 {
+    if (!dpm_uses(DPM_QUOTE_ARGUMENTS))
+        return DPM_OK;
     size_t room = sizeof prelude;
     for (char **word = *arguments; *word; word++)
         room += strlen(" ''") + strlen("'\"$n\"'") * strlen(*word);

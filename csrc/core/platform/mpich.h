@@ -2,16 +2,9 @@
 #ifndef DPM_MPICH_H
 #define DPM_MPICH_H
 
-#include "dpm.h"
+#include "platform/library.h"
 
 #include <stdbool.h>
-
-/* dpm takes any other MPI for MPICH or one of its kin. */
-#ifdef OPEN_MPI
-enum { DPM_IS_MPICH = 0 };
-#else
-enum { DPM_IS_MPICH = 1 };
-#endif
 
 /* Refuse a spawn that would hang. */
 int dpm_require_hydra_to_spawn(bool is_far);

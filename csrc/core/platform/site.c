@@ -1,6 +1,8 @@
 #include "platform/site.h"
 
-#include <dlfcn.h>
+#include "platform/library.h"
+#include "platform/workarounds.h"
+
 #include <limits.h>
 #include <pthread.h>
 #include <pwd.h>
@@ -25,10 +27,10 @@ static void ask_for_folders(void)
 {
     int (*open_part)(void *, int);
     char *(*expand)(const char *);
-    void *part = dlsym(RTLD_DEFAULT, "opal_installdirs_base_framework");
-    *(void **)&open_part = dlsym(RTLD_DEFAULT, "mca_base_framework_open");
-    *(void **)&expand = dlsym(RTLD_DEFAULT, "opal_install_dirs_expand");
-    if (!part || !open_part || !expand || open_part(part, 0) != 0)
+    void *part = dpm_mpi_symbol("opal_installdirs_base_framework");
+    *(void **)&open_part = dpm_mpi_symbol("mca_base_framework_open");
+    *(void **)&expand = dpm_mpi_symbol("opal_install_dirs_expand");
+    if (!dpm_uses(DPM_SITE_FOLDER) || !part || !open_part || !expand || open_part(part, 0) != 0)
         return;
     char *site = expand("${sysconfdir}"), *sets = expand("${pkgdatadir}/amca-param-sets");
     snprintf(site_folder, sizeof site_folder, "%s", site ? site : "");
@@ -135,6 +137,11 @@ dpm_site_setting dpm_find_mpi_setting(const char *parameter)
     else if (!read_sets(parameter, &found))
         read_usual_files(&open_mpi, parameter, &found);
     return found;
+}
+
+char *dpm_mpi_setting_value(const char *parameter, char value[DPM_SETTING_BYTES])
+{
+    return memcpy(value, dpm_find_mpi_setting(parameter).value, DPM_SETTING_BYTES);
 }
 
 bool dpm_has_runtime_setting(const char *const *parameters)

@@ -15,6 +15,9 @@ typedef struct {
 /* The value that Open MPI would take for a parameter, from the environment or any of its files. */
 dpm_site_setting dpm_find_mpi_setting(const char *parameter);
 
+/* Its text alone, which is empty if it is not set. Returns `value`. */
+char *dpm_mpi_setting_value(const char *parameter, char value[DPM_SETTING_BYTES]);
+
 /* Whether any of the parameters, which end with NULL, is set for Open MPI, PRRTE or PMIx. */
 bool dpm_has_runtime_setting(const char *const *parameters);
 

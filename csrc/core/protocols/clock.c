@@ -42,39 +42,41 @@ void dpm_clock_free(dpm_clock **clock)
     *clock = NULL;
 }
 
-static int align(dpm_clock *clock, const dpm_private_comm *channel, double drift_seconds,
+static int align(dpm_clock *clock, const dpm_private_comm *private_comm, double drift_seconds,
                  dpm_clock_model *models, dpm_clock_peer *peers)
 {
     /* Rank 0 keeps its model, so the time goes on as it was. */
-    dpm_clock_model own = channel->rank == 0 ? clock->model : dpm_blank_model(clock->source, false);
-    DPM_TRY(dpm_align_clocks(channel->comm, DPM_TAG_CLOCK, clock->source, drift_seconds, own,
+    dpm_clock_model own =
+        private_comm->rank == 0 ? clock->model : dpm_blank_model(clock->source, false);
+    DPM_TRY(dpm_align_clocks(private_comm->comm, DPM_TAG_CLOCK, clock->source, drift_seconds, own,
                              models, &clock->rounds));
-    clock->model = models[channel->rank];
+    clock->model = models[private_comm->rank];
     dpm_clock_peer self = {.model = clock->model, .pid = (int)getpid()};
     gethostname(self.host, sizeof self.host - 1);
-    return DPM_MPI(
-        MPI_Allgather(&self, sizeof self, MPI_BYTE, peers, sizeof self, MPI_BYTE, channel->comm));
+    return DPM_MPI(MPI_Allgather(&self, sizeof self, MPI_BYTE, peers, sizeof self, MPI_BYTE,
+                                 private_comm->comm));
 }
 
 int dpm_clock_sync(dpm_clock *clock, MPI_Comm comm, double drift_seconds)
 {
-    dpm_private_comm *channel = NULL;
-    DPM_TRY(dpm_private_comm_of(comm, &channel));
-    dpm_clock_model *models = malloc((size_t)channel->size * sizeof *models);
-    dpm_clock_peer *peers = malloc((size_t)channel->size * sizeof *peers);
+    dpm_private_comm *private_comm = NULL;
+    DPM_TRY(dpm_private_comm_of(comm, &private_comm));
+    dpm_clock_model *models = malloc((size_t)private_comm->size * sizeof *models);
+    dpm_clock_peer *peers = malloc((size_t)private_comm->size * sizeof *peers);
     int problem = DPM_OK;
     if (!isfinite(drift_seconds) || drift_seconds < 0)
-        problem = dpm_fail(DPM_ERR_ARGUMENT,
-                           "on rank %d, drift_seconds is not a number of 0 or more", channel->rank);
+        problem =
+            dpm_fail(DPM_ERR_ARGUMENT, "on rank %d, drift_seconds is not a number of 0 or more",
+                     private_comm->rank);
     else if (!clock || !models || !peers)
         problem = dpm_no_memory();
-    int status = dpm_share_error(channel->comm, problem);
+    int status = dpm_share_error(private_comm->comm, problem);
     if (status == DPM_OK && problem == DPM_OK)
-        status = align(clock, channel, drift_seconds, models, peers);
+        status = align(clock, private_comm, drift_seconds, models, peers);
     if (status == DPM_OK && problem == DPM_OK) {
         free(clock->peers);
         clock->peers = peers;
-        clock->peer_count = channel->size;
+        clock->peer_count = private_comm->size;
     } else {
         free(peers);
     }
@@ -158,14 +160,15 @@ int dpm_clock_wait_until(dpm_clock *clock, double time, int *on_time)
 
 int dpm_clock_start_together(dpm_clock *clock, MPI_Comm comm, int *on_time)
 {
-    dpm_private_comm *channel = NULL;
+    dpm_private_comm *private_comm = NULL;
     *on_time = 0;
-    DPM_TRY(dpm_private_comm_of(comm, &channel));
+    DPM_TRY(dpm_private_comm_of(comm, &private_comm));
     /* The lead doubles after a miss anywhere, and otherwise shrinks slowly. */
     double lead = clock->lead_seconds * (clock->was_late ? 2 : 0.99);
     double latest[2] = {dpm_clock_now(clock),
                         fmin(fmax(lead, shortest_lead_seconds), longest_lead_seconds)};
-    DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, latest, 2, MPI_DOUBLE, MPI_MAX, channel->comm)));
+    DPM_TRY(
+        DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, latest, 2, MPI_DOUBLE, MPI_MAX, private_comm->comm)));
     clock->lead_seconds = latest[1];
     int status = dpm_clock_wait_until(clock, latest[0] + latest[1], on_time);
     clock->was_late = !*on_time;

@@ -9,9 +9,9 @@
  * in the posted receive and makes the receiver probe for the size. */
 #include "protocols/exchanger.h"
 
+#include "base/checks.h"
 #include "base/error.h"
 #include "base/wait.h"
-#include "platform/runtime.h"
 #include "protocols/exchange.h"
 
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* The group handshake, version 1. The other side is foreign code, so the wire
  * format is fixed: these blocking collectives, on the caller's own communicator.
  * Cost: for each group, one reduction, two broadcasts and a split. */
+#include "base/checks.h"
 #include "base/error.h"
 #include "base/private_comm.h"
-#include "platform/runtime.h"
 
 #include <limits.h>
 #include <stdlib.h>

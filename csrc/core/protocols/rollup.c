@@ -45,7 +45,7 @@ typedef struct letter {
 } letter;
 
 typedef struct {
-    dpm_private_comm *channel;
+    dpm_private_comm *private_comm;
     uint64_t begun;
     dpm_rollup *active;
     letter *early, *outbox;
@@ -122,7 +122,7 @@ static void finish(dpm_rollup *rollup, int status)
     if (*link)
         *link = rollup->next;
     /* Messages may still come, and must find their communicator. */
-    rollup->state->channel->must_last |= rollup->deadline > 0 || status != DPM_OK;
+    rollup->state->private_comm->must_last |= rollup->deadline > 0 || status != DPM_OK;
     rollup->state = NULL;
     rollup->status = status;
     rollup->message = status == DPM_OK ? NULL : strdup(dpm_error_message());
@@ -171,7 +171,7 @@ static int receive_one(rollup_state *state, bool *found)
     MPI_Status envelope;
     MPI_Count size = 0;
     int flag = 0;
-    DPM_TRY(DPM_MPI(MPI_Improbe(MPI_ANY_SOURCE, DPM_TAG_ROLLUP, state->channel->comm, &flag,
+    DPM_TRY(DPM_MPI(MPI_Improbe(MPI_ANY_SOURCE, DPM_TAG_ROLLUP, state->private_comm->comm, &flag,
                                 &message, &envelope)));
     *found = flag;
     if (!flag)
@@ -222,7 +222,7 @@ static int send_letter(dpm_rollup *rollup, bool is_report)
     /* With a timeout, a rank must know whether its parent is there. */
     int result = (rollup->deadline > 0 && !is_report ? MPI_Issend : MPI_Isend)(
         bucket, span.count, span.type, is_report ? rollup->root : rollup->parent, DPM_TAG_ROLLUP,
-        rollup->state->channel->comm, &wrapper->request);
+        rollup->state->private_comm->comm, &wrapper->request);
     dpm_span_free(&span);
     return dpm_check_mpi(result, "MPI_Isend");
 }
@@ -343,7 +343,7 @@ static void advance_all(rollup_state *state, bool inbox_is_empty)
     }
 }
 
-/* Before the channel is open nothing can be sent, but deadlines hold. */
+/* Before the private communicator is open nothing can be sent, but deadlines hold. */
 static void expire_all(rollup_state *state)
 {
     for (dpm_rollup *rollup = state->active, *next; rollup; rollup = next) {
@@ -351,7 +351,7 @@ static void expire_all(rollup_state *state)
         if (dpm_seconds() <= rollup->deadline + longest_silence_seconds)
             continue;
         for (int rank = 0; rollup->present && rank < rollup->size; rank++)
-            rollup->present[rank] |= dpm_private_comm_has_come(state->channel, rank);
+            rollup->present[rank] |= dpm_private_comm_has_come(state->private_comm, rank);
         finish(rollup, rollup->present ? time_out(rollup) : DPM_OK);
     }
 }
@@ -360,13 +360,13 @@ static void expire_all(rollup_state *state)
 static int progress(rollup_state *state)
 {
     bool is_open = false;
-    DPM_TRY(dpm_private_comm_test(state->channel, &is_open));
+    DPM_TRY(dpm_private_comm_test(state->private_comm, &is_open));
     if (!is_open) {
         expire_all(state);
         return DPM_OK;
     }
     advance_all(state, false);
-    for (int misses = 0; misses < 2 && (state->active || state->channel->must_last);) {
+    for (int misses = 0; misses < 2 && (state->active || state->private_comm->must_last);) {
         bool found = false;
         DPM_TRY(receive_one(state, &found));
         misses = found ? 0 : misses + 1;
@@ -387,13 +387,13 @@ static void destroy_state(void *subject)
 
 static int state_of(MPI_Comm comm, int root, bool has_deadline, rollup_state **state)
 {
-    dpm_private_comm *channel = NULL;
-    DPM_TRY(has_deadline ? dpm_private_comm_begin(comm, root, &channel)
-                         : dpm_private_comm_of(comm, &channel));
-    *state = dpm_private_comm_state(channel, DPM_SLOT_ROLLUP, sizeof **state, destroy_state);
+    dpm_private_comm *private_comm = NULL;
+    DPM_TRY(has_deadline ? dpm_private_comm_begin(comm, root, &private_comm)
+                         : dpm_private_comm_of(comm, &private_comm));
+    *state = dpm_private_comm_state(private_comm, DPM_SLOT_ROLLUP, sizeof **state, destroy_state);
     if (!*state)
         return dpm_no_memory();
-    (*state)->channel = channel;
+    (*state)->private_comm = private_comm;
     return DPM_OK;
 }
 
@@ -430,10 +430,10 @@ int dpm_rollup_begin_flavoured(MPI_Comm comm, const void *data, size_t size, int
     rollup_state *state = NULL;
     *rollup = NULL;
     DPM_TRY(state_of(comm, root, timeout_seconds >= 0, &state));
-    const dpm_private_comm *channel = state->channel;
-    if (root < 0 || root >= channel->size)
+    const dpm_private_comm *private_comm = state->private_comm;
+    if (root < 0 || root >= private_comm->size)
         return dpm_fail(DPM_ERR_ARGUMENT, "the root is %d, but the ranks are 0 to %d", root,
-                        channel->size - 1);
+                        private_comm->size - 1);
     if (fanout < 0 || (size > 0 && !data) || isnan(timeout_seconds))
         return dpm_fail(DPM_ERR_ARGUMENT, "a rollup needs its data, a fan-out of 0 or more, and a "
                                           "timeout that is a number");
@@ -442,14 +442,14 @@ int dpm_rollup_begin_flavoured(MPI_Comm comm, const void *data, size_t size, int
         return dpm_no_memory();
     *made = (dpm_rollup){.state = state,
                          .sequence = state->begun++,
-                         .rank = channel->rank,
-                         .size = channel->size,
+                         .rank = private_comm->rank,
+                         .size = private_comm->size,
                          .root = root,
                          .fanout = fanout ? fanout : DEFAULT_FANOUT,
                          .combine = combine,
                          .context = context};
     int status =
-        start(made, (part){channel->rank, 1, flavour, 0, size, (void *)data}, timeout_seconds);
+        start(made, (part){private_comm->rank, 1, flavour, 0, size, (void *)data}, timeout_seconds);
     if (status != DPM_OK)
         dpm_rollup_free(&made);
     *rollup = made;

@@ -4,6 +4,7 @@
 #include "base/transfer.h"
 #include "base/wait.h"
 #include "platform/runtime.h"
+#include "platform/workarounds.h"
 #include "spawn/spawn_call.h"
 #include "spawn/wrapper_shell.h"
 
@@ -19,18 +20,12 @@ enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
 static const double default_timeout_seconds = 120;
 static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
 
-#ifdef MPICH_VERSION
-enum { SPAWN_HOLDS_LOCK = 1 };
-#else
-enum { SPAWN_HOLDS_LOCK = 0 };
-#endif
-
 static _Atomic bool has_abandoned;
 
-typedef enum { LAUNCHING, PREPARING, SETTLED, ABANDONED } batch_stage;
+typedef enum { SPAWNING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
 struct dpm_batch {
-    dpm_spawn_call launch; /* its log is for the owner's main thread */
+    dpm_spawn_call call; /* its log is for the owner's main thread */
     int site;
     dpm_greeting greeting;
     const dpm_wakeup *wakeup;
@@ -40,7 +35,7 @@ struct dpm_batch {
     bool threaded;
     pthread_t thread;
     _Atomic batch_stage stage;
-    _Atomic bool has_launched;
+    _Atomic bool has_spawned;
 
     MPI_Comm children;
     int announced; /* in flight */
@@ -84,7 +79,7 @@ static int announce(dpm_batch *batch, int count)
     dpm_requests sends = {0};
     int status = DPM_OK;
     batch->announced = count;
-    for (int child = 0; child < batch->launch.count && status == DPM_OK; child++) {
+    for (int child = 0; child < batch->call.count && status == DPM_OK; child++) {
         MPI_Request *request = dpm_requests_add(&sends);
         status = request ? DPM_MPI(MPI_Issend(&batch->announced, 1, MPI_INT, child, TAG_GREETING,
                                               batch->children, request))
@@ -117,7 +112,7 @@ static int hear_hellos(dpm_batch *batch)
 {
     int status = DPM_OK;
     hello reply;
-    for (int child = 0; child < batch->launch.count; child++) {
+    for (int child = 0; child < batch->call.count; child++) {
         dpm_expected expected = {.comm = batch->children, .source = child, .tag = TAG_HELLO};
         dpm_waiting waiting = {.test = dpm_test_arrival,
                                .subject = &expected,
@@ -138,7 +133,7 @@ static int hear_hellos(dpm_batch *batch)
 
 static void release(dpm_batch *batch)
 {
-    dpm_spawn_call_free(&batch->launch);
+    dpm_spawn_call_free(&batch->call);
     free(batch);
 }
 
@@ -146,12 +141,12 @@ static int abandon(dpm_batch *batch, batch_stage stage);
 
 /* MPICH holds its lock until the children have initialised MPI. If one never does, no thread of
  * this process can use MPI again, so this one ends the job. */
-static void *guard_launch(void *subject)
+static void *guard_spawn(void *subject)
 {
     dpm_batch *batch = subject;
-    while (!batch->has_launched) {
-        if (dpm_wrapper_first_status(&batch->launch.log) >= 0 || dpm_seconds() > batch->deadline) {
-            abandon(batch, LAUNCHING);
+    while (!batch->has_spawned) {
+        if (dpm_wrapper_first_status(&batch->call.log) >= 0 || dpm_seconds() > batch->deadline) {
+            abandon(batch, SPAWNING);
             fprintf(stderr, "dpm: %s. That ends the job, because MPICH would wait for ever\n",
                     dpm_error_message());
             fflush(NULL);
@@ -162,12 +157,13 @@ static void *guard_launch(void *subject)
     return NULL;
 }
 
-static int launch(dpm_batch *batch)
+static int spawn(dpm_batch *batch)
 {
     pthread_t guard;
-    bool guarded = SPAWN_HOLDS_LOCK && pthread_create(&guard, NULL, guard_launch, batch) == 0;
-    int status = dpm_spawn_call_run(&batch->launch, &batch->children);
-    batch->has_launched = true;
+    bool guarded =
+        dpm_uses(DPM_SPAWN_GUARD) && pthread_create(&guard, NULL, guard_spawn, batch) == 0;
+    int status = dpm_spawn_call_run(&batch->call, &batch->children);
+    batch->has_spawned = true;
     if (guarded)
         pthread_join(guard, NULL);
     return status;
@@ -176,8 +172,8 @@ static int launch(dpm_batch *batch)
 static void *prepare(void *subject)
 {
     dpm_batch *batch = subject;
-    int status = launch(batch);
-    batch_stage stage = LAUNCHING;
+    int status = spawn(batch);
+    batch_stage stage = SPAWNING;
     if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
         if (status == DPM_OK && announce(batch, DISMISSED) == DPM_OK)
             MPI_Comm_disconnect(&batch->children);
@@ -201,7 +197,7 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
     dpm_batch *made = calloc(1, sizeof *made + (size_t)plan->count * sizeof(dpm_process));
     if (!made)
         return dpm_no_memory();
-    int status = dpm_spawn_call_prepare(&made->launch, plan);
+    int status = dpm_spawn_call_prepare(&made->call, plan);
     if (status != DPM_OK) {
         release(made);
         return status;
@@ -215,7 +211,7 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
     dpm_prepare_for_spawns();
     made->threaded = dpm_has_threads();
     if (!made->threaded) /* nobody would read it */
-        dpm_wrapper_close(&made->launch.log);
+        dpm_wrapper_close(&made->call.log);
     *batch = made;
     made->threaded = made->threaded && pthread_create(&made->thread, NULL, prepare, made) == 0;
     if (!made->threaded)
@@ -231,10 +227,10 @@ int dpm_batch_site(const dpm_batch *batch)
 bool dpm_batch_is_settled(const dpm_batch *batch)
 {
     batch_stage stage = atomic_load(&batch->stage);
-    if (stage == LAUNCHING && SPAWN_HOLDS_LOCK) /* guard_launch decides */
+    if (stage == SPAWNING && dpm_uses(DPM_SPAWN_GUARD)) /* guard_spawn decides */
         return false;
-    return stage == SETTLED || dpm_wrapper_first_status(&batch->launch.log) >= 0 ||
-           dpm_seconds() > batch->deadline + (stage == LAUNCHING ? 0 : excuse_seconds);
+    return stage == SETTLED || dpm_wrapper_first_status(&batch->call.log) >= 0 ||
+           dpm_seconds() > batch->deadline + (stage == SPAWNING ? 0 : excuse_seconds);
 }
 
 static int test_settled(void *batch, bool *done)
@@ -246,25 +242,25 @@ static int test_settled(void *batch, bool *done)
 /* No MPI call can be cancelled, so the batch is left to its thread, and never freed. */
 static int abandon(dpm_batch *batch, batch_stage stage)
 {
-    int status = dpm_wrapper_first_status(&batch->launch.log);
-    const char *goal = stage == LAUNCHING ? "initialise MPI" : "join the job";
+    int status = dpm_wrapper_first_status(&batch->call.log);
+    const char *goal = stage == SPAWNING ? "initialise MPI" : "join the job";
     has_abandoned = true;
-    dpm_wrapper_kill_all(&batch->launch.log);
+    dpm_wrapper_kill_all(&batch->call.log);
     struct timespec soon; /* a thread that is still in MPI would crash MPI_Finalize */
     clock_gettime(CLOCK_REALTIME, &soon);
-    soon.tv_sec += stage != LAUNCHING;
+    soon.tv_sec += stage != SPAWNING;
     if (batch->threaded && pthread_timedjoin_np(batch->thread, NULL, &soon) != 0)
         pthread_detach(batch->thread);
-    dpm_wrapper_close(&batch->launch.log);
+    dpm_wrapper_close(&batch->call.log);
     if (status < 0)
         return dpm_fail(DPM_ERR_SPAWN,
                         "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
-                        batch->launch.name, goal, batch->timeout_seconds);
+                        batch->call.name, goal, batch->timeout_seconds);
     if (status > 128)
         return dpm_fail(DPM_ERR_SPAWN, "'%s' died of signal %d (%s) before it could join the job",
-                        batch->launch.name, status - 128, strsignal(status - 128));
+                        batch->call.name, status - 128, strsignal(status - 128));
     return dpm_fail(DPM_ERR_SPAWN, "'%s' exited with status %d before it could join the job",
-                    batch->launch.name, status);
+                    batch->call.name, status);
 }
 
 bool dpm_has_abandoned_spawn(void)
@@ -277,11 +273,11 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
     dpm_wait(&(dpm_waiting){
         .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
-    if (stage != SETTLED || dpm_wrapper_first_status(&batch->launch.log) >= 0)
+    if (stage != SETTLED || dpm_wrapper_first_status(&batch->call.log) >= 0)
         return abandon(batch, stage);
     if (batch->threaded)
         pthread_join(batch->thread, NULL);
-    dpm_wrapper_close(&batch->launch.log);
+    dpm_wrapper_close(&batch->call.log);
     if (batch->status != DPM_OK) {
         if (batch->status == DPM_ERR_MEMBER && dpm_batch_tell(batch, "") == DPM_OK)
             MPI_Comm_disconnect(&batch->children);
@@ -290,13 +286,13 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
         return status;
     }
     *newcomers = batch->newcomers;
-    *count = batch->launch.count;
+    *count = batch->call.count;
     return DPM_OK;
 }
 
 int dpm_batch_tell(dpm_batch *batch, const char *port)
 {
-    for (int child = 0; child < batch->launch.count; child++) {
+    for (int child = 0; child < batch->call.count; child++) {
         const dpm_process *newcomer = &batch->newcomers[child];
         DPM_TRY(DPM_MPI(
             MPI_Send(port, (int)strlen(port) + 1, MPI_CHAR, child, TAG_VERDICT, batch->children)));

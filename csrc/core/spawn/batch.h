@@ -10,6 +10,7 @@
 #ifndef DPM_BATCH_H
 #define DPM_BATCH_H
 
+#include "base/command.h"
 #include "base/wakeup.h"
 #include "platform/runtime.h"
 #include "protocols/clock.h"
@@ -31,7 +32,7 @@ typedef struct {
 /* Describe this process, as parked and spawned. */
 dpm_process dpm_this_process(const dpm_wakeup *wakeup);
 
-/* Ring `other` if it is on the host of `self`. */
+/* Wake `other` if it is on the host of `self`. */
 void dpm_wake(const dpm_wakeup *wakeup, const dpm_process *self, const dpm_process *other);
 
 typedef struct {
@@ -43,9 +44,6 @@ typedef struct {
     dpm_bytes *parts;
     int count;
 } dpm_greeting;
-
-/* Copy a NULL-terminated command into one allocation, or return NULL. */
-char **dpm_copy_command(const char *const *command);
 
 typedef struct dpm_batch dpm_batch;
 

@@ -16,23 +16,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-char **dpm_copy_command(const char *const *command)
-{
-    size_t count = 0, bytes = 0;
-    while (command[count])
-        bytes += strlen(command[count++]) + 1;
-    char **copy = (char **)malloc((count + 1) * sizeof *copy + bytes);
-    if (!copy)
-        return NULL;
-    char *text = (char *)(copy + count + 1);
-    for (size_t i = 0; i < count; i++) {
-        copy[i] = text;
-        text = stpcpy(text, command[i]) + 1;
-    }
-    copy[count] = NULL;
-    return copy;
-}
-
 static bool is_executable(const char *path)
 {
     struct stat file;
@@ -77,18 +60,18 @@ static const char *name_of(const char *const *command)
     return command[i] ? command[i] : command[0];
 }
 
-static void name_host(dpm_spawn_call *launch, const dpm_spawn_plan *plan)
+static void name_host(dpm_spawn_call *call, const dpm_spawn_plan *plan)
 {
     if (DPM_IS_MPICH)
-        snprintf(launch->host, sizeof launch->host, "%s", plan->host);
+        snprintf(call->host, sizeof call->host, "%s", plan->host);
     else
-        snprintf(launch->host, sizeof launch->host, "%s:%d", plan->host, plan->count);
+        snprintf(call->host, sizeof call->host, "%s:%d", plan->host, plan->count);
 }
 
-int dpm_spawn_call_prepare(dpm_spawn_call *launch, const dpm_spawn_plan *plan)
+int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan)
 {
     char cwd[PATH_MAX], program[PATH_MAX];
-    launch->log.descriptor = -1;
+    call->log.descriptor = -1;
     DPM_TRY(dpm_require_spawn_settings());
     if (plan->across_hosts && !dpm_can_connect_across_hosts())
         return dpm_fail(DPM_ERR_SPAWN, "this build of Open MPI cannot spawn in a job with several "
@@ -96,24 +79,23 @@ int dpm_spawn_call_prepare(dpm_spawn_call *launch, const dpm_spawn_plan *plan)
     if (DPM_IS_MPICH)
         DPM_TRY(dpm_require_hydra_to_spawn(plan->is_far));
     DPM_TRY(find_program(plan->command[0], cwd, program));
-    snprintf(launch->name, sizeof launch->name, "%s", name_of(plan->command));
-    launch->count = plan->count;
-    launch->is_far = plan->is_far;
+    snprintf(call->name, sizeof call->name, "%s", name_of(plan->command));
+    call->count = plan->count;
+    call->is_far = plan->is_far;
     /* The launcher may have more hosts than the job knows of, and would use their free slots. */
     if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE") || getenv("HYDI_CONTROL_FD"))
-        name_host(launch, plan);
+        name_host(call, plan);
     if (!plan->is_far)
-        dpm_wrapper_open(&launch->log);
+        dpm_wrapper_open(&call->log);
     const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";
-    launch->arguments = dpm_wrapper_arguments(
-        &(dpm_wrapper_call){plan->is_far ? "-" : launch->log.path, launch->name, cwd, across,
-                            program, plan->command + 1});
-    if (!launch->arguments)
+    call->arguments = dpm_wrapper_arguments(&(dpm_wrapper_call){
+        plan->is_far ? "-" : call->log.path, call->name, cwd, across, program, plan->command + 1});
+    if (!call->arguments)
         return dpm_no_memory();
-    return DPM_IS_MPICH ? dpm_protect_shell_arguments(&launch->arguments) : DPM_OK;
+    return dpm_protect_shell_arguments(&call->arguments);
 }
 
-int dpm_spawn_call_run(dpm_spawn_call *launch, MPI_Comm *children)
+int dpm_spawn_call_run(dpm_spawn_call *call, MPI_Comm *children)
 {
     MPI_Comm self;
     MPI_Info info;
@@ -126,9 +108,9 @@ int dpm_spawn_call_run(dpm_spawn_call *launch, MPI_Comm *children)
     MPI_Info_set(info, "map_by", "slot:OVERSUBSCRIBE");
     MPI_Info_set(info, "bind_to", "none");
 #endif
-    if (launch->host[0])
-        MPI_Info_set(info, "host", launch->host);
-    if (launch->is_far) /* the wrapper shell changes it, and can report a failure */
+    if (call->host[0])
+        MPI_Info_set(info, "host", call->host);
+    if (call->is_far) /* the wrapper shell changes it, and can report a failure */
         MPI_Info_set(info, "wdir", "/");
     sigset_t blocked, before;
     sigemptyset(&blocked);
@@ -136,23 +118,23 @@ int dpm_spawn_call_run(dpm_spawn_call *launch, MPI_Comm *children)
                        */
         sigaddset(&blocked, SIGINT);
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
-    dpm_connect_across_hosts(launch->is_far);
+    dpm_connect_across_hosts(call->is_far);
     dpm_mark_spawn(true);
-    int status = DPM_MPI(PMPI_Comm_spawn(dpm_wrapper_program, launch->arguments, launch->count,
-                                         info, 0, self, children, MPI_ERRCODES_IGNORE));
+    int status = DPM_MPI(PMPI_Comm_spawn(dpm_wrapper_program, call->arguments, call->count, info, 0,
+                                         self, children, MPI_ERRCODES_IGNORE));
     dpm_mark_spawn(false);
     dpm_connect_across_hosts(false);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     MPI_Info_free(&info);
     MPI_Comm_free(&self);
     if (status != DPM_OK)
-        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", launch->name, dpm_error_message());
+        return dpm_fail(DPM_ERR_SPAWN, "cannot spawn '%s': %s", call->name, dpm_error_message());
     MPI_Comm_set_errhandler(*children, MPI_ERRORS_RETURN);
     return DPM_OK;
 }
 
-void dpm_spawn_call_free(dpm_spawn_call *launch)
+void dpm_spawn_call_free(dpm_spawn_call *call)
 {
-    dpm_wrapper_close(&launch->log);
-    free((void *)launch->arguments);
+    dpm_wrapper_close(&call->log);
+    free((void *)call->arguments);
 }

@@ -16,12 +16,12 @@ typedef struct {
     char host[DPM_HOST_BYTES + 16]; /* as MPI is told it, or empty */
 } dpm_spawn_call;
 
-/* Check all that can be checked before MPI is asked. Free `launch` whatever this returns. */
-int dpm_spawn_call_prepare(dpm_spawn_call *launch, const dpm_spawn_plan *plan);
+/* Check all that can be checked before MPI is asked. Free `call` whatever this returns. */
+int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan);
 
 /* Blocks until the processes have initialised MPI. Any thread may call it. */
-int dpm_spawn_call_run(dpm_spawn_call *launch, MPI_Comm *children);
+int dpm_spawn_call_run(dpm_spawn_call *call, MPI_Comm *children);
 
-void dpm_spawn_call_free(dpm_spawn_call *launch);
+void dpm_spawn_call_free(dpm_spawn_call *call);
 
 #endif

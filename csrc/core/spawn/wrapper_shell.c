@@ -1,9 +1,9 @@
 #include "spawn/wrapper_shell.h"
 
+#include "base/command.h"
 #include "base/wait.h"
 #include "platform/connect.h"
 #include "platform/settings.h"
-#include "spawn/batch.h"
 
 #include <errno.h>
 #include <fcntl.h>

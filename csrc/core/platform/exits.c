@@ -1,0 +1,108 @@
+#include "platform/exits.h"
+
+#include "base/wait.h"
+#include "platform/workarounds.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { DEPARTURES_KEPT = 256 };
+static const double departure_seconds = 3;
+
+/* These describe the process, so they outlive every job. */
+static pthread_mutex_t departures_lock = PTHREAD_MUTEX_INITIALIZER;
+static int departures[DEPARTURES_KEPT], departure_count;
+
+static bool uses_ucx(void)
+{
+    const struct { /* how every component of Open MPI begins */
+        int version[3];
+        char project[16];
+        int project_version[3];
+        char framework[32];
+        int framework_version[3];
+        char name[64];
+    } *pml = dpm_mpi_symbol("mca_pml_base_selected_component");
+    return pml && strcmp(pml->name, "ucx") == 0;
+}
+
+bool dpm_can_exit_early(void)
+{
+    return dpm_uses(DPM_EARLY_EXIT) && dpm_mpi_symbol("ompi_async_mpi_finalize") &&
+           !(dpm_uses(DPM_PARK_UNDER_UCX) && uses_ucx());
+}
+
+void dpm_allow_early_exit(void)
+{
+    bool *skips_fence = dpm_mpi_symbol("ompi_async_mpi_finalize");
+    if (skips_fence && dpm_uses(DPM_EARLY_EXIT))
+        *skips_fence = true;
+}
+
+static pid_t leaver; /* its forked children are not */
+
+static void replace_status(int status, void *unused)
+{
+    (void)unused;
+    if (status == 0 || !dpm_has_left())
+        return;
+    fprintf(stderr,
+            "dpm: process %d exited with status %d after it had left the job, which goes on\n",
+            (int)leaver, status);
+    exit(0); /* glibc runs the remaining exit handlers */
+}
+
+void dpm_note_own_departure(void)
+{
+    if (!dpm_uses(DPM_LEAVER_STATUS))
+        return;
+    int (*on_exit_of_glibc)(void (*)(int, void *), void *) = NULL;
+    *(void **)&on_exit_of_glibc = dlsym(RTLD_DEFAULT, "on_exit");
+    if (on_exit_of_glibc && !dpm_has_left())
+        on_exit_of_glibc(replace_status, NULL);
+    leaver = getpid();
+}
+
+bool dpm_has_left(void)
+{
+    return leaver == getpid();
+}
+
+static int test_departed(void *unused, bool *done)
+{
+    (void)unused;
+    pthread_mutex_lock(&departures_lock);
+    while (departure_count > 0 && kill(departures[departure_count - 1], 0) != 0)
+        departure_count--;
+    *done = departure_count == 0;
+    pthread_mutex_unlock(&departures_lock);
+    return DPM_OK;
+}
+
+void dpm_note_departure(int pid)
+{
+    if (!dpm_uses(DPM_AWAIT_LEAVERS))
+        return;
+    pthread_mutex_lock(&departures_lock);
+    if (departure_count == DEPARTURES_KEPT)
+        departure_count--;
+    departures[departure_count++] = pid;
+    pthread_mutex_unlock(&departures_lock);
+}
+
+void dpm_await_departures(void)
+{
+    dpm_waiting waiting = {.test = test_departed,
+                           .patience = DPM_SLEEP,
+                           .deadline = dpm_seconds() + departure_seconds};
+    if (dpm_wait(&waiting) == DPM_OK)
+        return;
+    pthread_mutex_lock(&departures_lock);
+    departure_count = 0; /* programs with work of their own after the job */
+    pthread_mutex_unlock(&departures_lock);
+}

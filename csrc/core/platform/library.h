@@ -1,0 +1,26 @@
+/* Which MPI this is, and where it is installed. */
+#ifndef DPM_LIBRARY_H
+#define DPM_LIBRARY_H
+
+#include "dpm.h"
+
+#include <limits.h>
+#include <stdbool.h>
+
+/* dpm takes any MPI but Open MPI for MPICH or one of its kin. */
+#ifdef OPEN_MPI
+enum { DPM_OPEN_MPI_MAJOR = OMPI_MAJOR_VERSION, DPM_IS_MPICH = 0 };
+#else
+enum { DPM_OPEN_MPI_MAJOR = 0, DPM_IS_MPICH = 1 };
+#endif
+
+/* The file of the loaded MPI library, or "". */
+const char *dpm_mpi_path(void);
+
+/* Whether that program is installed beside the library, and if so in which folder. */
+bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX]);
+
+/* The address of a name that the library exports but declares in no installed header, or NULL. */
+void *dpm_mpi_symbol(const char *name);
+
+#endif
