@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -137,11 +138,12 @@ def launch_command(
 ) -> list[str]:
     hosts = environment.get("DPM_HOSTS")
     if _mpi.is_for_open_mpi():
-        # An elastic job outgrows the slots and the cores that it starts with.
-        flags = ["--oversubscribe", *["--bind-to", "none"] * _core.may_unbind(), *more]
+        # An elastic job outgrows the slots that it starts with.
+        flags = ["--oversubscribe", *more]
+        flags += itertools.chain(*_core.placement_options(bool(hosts)).items())
         flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
         if hosts:
-            flags += ["--host", hosts, *["--map-by", "slot"] * _core.may_place()]
+            flags += ["--host", hosts]
             # Only the names of the variables: their values stay off the command line.
             flags += [word for name in _environment.to_export(environment) for word in ("-x", name)]
     else:  # Hydra neither counts slots nor binds, and exports all

@@ -17,7 +17,8 @@ enum { OPEN_MPI_MAJOR = OMPI_MAJOR_VERSION };
 enum { OPEN_MPI_MAJOR = 0 };
 #endif
 
-#define ANY_OF(...) dpm_has_runtime_setting((const char *[]){__VA_ARGS__, NULL})
+#define FIRST_OF(...) dpm_find_runtime_setting((const char *[]){__VA_ARGS__, NULL})
+#define ANY_OF(...) FIRST_OF(__VA_ARGS__).is_set
 
 /* Transports for networks. A job on one host has no use for them, and probing for them makes each
  * spawn a second slower. */
@@ -110,8 +111,7 @@ void dpm_choose_for_launcher(bool on_one_host, dpm_setter *set, void *target)
         return;
     if (on_one_host && !ANY_OF("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include",
                                "prte_if_exclude", "if_include", "if_exclude"))
-        set(OPEN_MPI_MAJOR < 5 ? "OMPI_MCA_oob_tcp_if_include" : "PRTE_MCA_oob_tcp_if_include",
-            "lo", target);
+        set("OMPI_MCA_oob_tcp_if_include", "lo", target);
     /* PMIx's shared store must be mapped at the launcher's address. Where that is taken, a spawn
      * dies in MPI_Init (openpmix/openpmix#3886). Only the launcher can choose, because it crashes
      * if its processes differ in their store. */
@@ -182,17 +182,21 @@ void dpm_show_defaults(void)
     dpm_show_settings();
 }
 
-bool dpm_may_place(void)
+void dpm_choose_placement(bool lists_hosts, dpm_setter *set, void *target)
 {
-    return !ANY_OF("rmaps_base_mapping_policy", "rmaps_default_mapping_policy", "mapby", "map_by");
-}
-
-bool dpm_may_unbind(void)
-{
-    /* A policy for placing can imply one for binding, as with PE=2. */
-    return wants_defaults() && dpm_may_place() &&
-           !ANY_OF("hwloc_base_binding_policy", "hwloc_default_binding_policy", "bindto", "bind_to",
-                   "hwloc_base_cpu_list", "hwloc_default_cpu_list");
+    dpm_site_setting mapping =
+        FIRST_OF("mapby", "map_by", "rmaps_default_mapping_policy", "rmaps_base_mapping_policy");
+    dpm_site_setting binding =
+        FIRST_OF("bindto", "bind_to", "hwloc_default_binding_policy", "hwloc_base_binding_policy");
+    /* Open MPI 5 drops a policy that is not on the command line once it may oversubscribe. */
+    if (mapping.value[0] || lists_hosts)
+        set("--map-by", mapping.value[0] ? mapping.value : "slot", target);
+    if (binding.value[0])
+        set("--bind-to", binding.value, target);
+    /* A policy for mapping can imply one for binding, as with PE=2. */
+    else if (wants_defaults() && !mapping.value[0] &&
+             !ANY_OF("hwloc_base_cpu_list", "hwloc_default_cpu_list"))
+        set("--bind-to", "none", target);
 }
 
 bool dpm_may_wrap_daemons(void)

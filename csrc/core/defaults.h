@@ -13,10 +13,8 @@ void dpm_show_defaults(void);
 typedef void dpm_setter(const char *name, const char *value, void *target);
 void dpm_choose_for_launcher(bool on_one_host, dpm_setter *set, void *target);
 
-/* Whether dpm may tell the launcher to bind no process to cores, and to fill hosts slot by slot.
- * A policy of the user's or the site's comes first. */
-bool dpm_may_unbind(void);
-bool dpm_may_place(void);
+/* Likewise for each of the launcher's options that say where processes run. */
+void dpm_choose_placement(bool lists_hosts, dpm_setter *set, void *target);
 
 /* Whether dpm may choose the command that starts Open MPI's daemons. */
 bool dpm_may_wrap_daemons(void);

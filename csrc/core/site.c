@@ -57,6 +57,14 @@ static const char *from_environment(const project *of, const char *parameter)
     return getenv(name);
 }
 
+static bool read_variable(const project *of, const char *parameter, dpm_site_setting *found)
+{
+    const char *given = from_environment(of, parameter);
+    if (given)
+        snprintf(found->value, sizeof found->value, "%s", given);
+    return found->is_set = given != NULL;
+}
+
 /* A line is `name = value` or `--mca name value`, and the last one counts. */
 static bool read_file(const char *folder, const char *file_name, const char *parameter,
                       dpm_site_setting *found)
@@ -127,26 +135,23 @@ static bool read_sets(const char *parameter, dpm_site_setting *found)
 dpm_site_setting dpm_find_mpi_setting(const char *parameter)
 {
     dpm_site_setting found = {0};
-    const char *given = from_environment(&open_mpi, parameter);
     if (read_file(site_folder_of(&open_mpi), "openmpi-mca-params-override.conf", parameter, &found))
         found.is_final = true;
-    else if (given)
-        found.is_set = snprintf(found.value, sizeof found.value, "%s", given) >= 0;
-    else if (!read_sets(parameter, &found))
+    else if (!read_variable(&open_mpi, parameter, &found) && !read_sets(parameter, &found))
         read_usual_files(&open_mpi, parameter, &found);
     return found;
 }
 
-bool dpm_has_runtime_setting(const char *const *parameters)
+dpm_site_setting dpm_find_runtime_setting(const char *const *parameters)
 {
-    for (; *parameters; parameters++) {
-        dpm_site_setting found = dpm_find_mpi_setting(*parameters);
-        for (int i = 0; i < 2; i++)
-            if (found.is_set || from_environment(&runtimes[i], *parameters) ||
-                read_usual_files(&runtimes[i], *parameters, &found))
-                return true;
+    dpm_site_setting found = {0};
+    for (; *parameters && !found.is_set; parameters++) {
+        found = dpm_find_mpi_setting(*parameters);
+        for (int i = 0; i < 2 && !found.is_set; i++)
+            if (!read_variable(&runtimes[i], *parameters, &found))
+                read_usual_files(&runtimes[i], *parameters, &found);
     }
-    return false;
+    return found;
 }
 
 /* PBS and SGE give a file with a host at the start of each line. */

@@ -15,8 +15,8 @@ typedef struct {
 /* The value that Open MPI would take for a parameter, from the environment or any of its files. */
 dpm_site_setting dpm_find_mpi_setting(const char *parameter);
 
-/* Whether any of the parameters, which end with NULL, is set for Open MPI, PRRTE or PMIx. */
-bool dpm_has_runtime_setting(const char *const *parameters);
+/* The first of the parameters, which end with NULL, that is set for Open MPI, PRRTE or PMIx. */
+dpm_site_setting dpm_find_runtime_setting(const char *const *parameters);
 
 /* Whether this process is in an allocation of Slurm, PBS, LSF or SGE with more than one host. */
 bool dpm_allocation_spans_hosts(void);

@@ -52,14 +52,24 @@ static void set_item(const char *name, const char *value, void *dict)
     Py_XDECREF(text);
 }
 
+static PyObject *collect(void (*choose)(bool, dpm_setter *, void *), PyObject *condition)
+{
+    PyObject *choices = PyDict_New();
+    if (choices)
+        choose(condition == Py_True, set_item, choices);
+    if (PyErr_Occurred())
+        Py_CLEAR(choices);
+    return choices;
+}
+
 static PyObject *launcher_settings(PyObject *Py_UNUSED(module), PyObject *on_one_host)
 {
-    PyObject *settings = PyDict_New();
-    if (settings)
-        dpm_choose_for_launcher(on_one_host == Py_True, set_item, settings);
-    if (PyErr_Occurred())
-        Py_CLEAR(settings);
-    return settings;
+    return collect(dpm_choose_for_launcher, on_one_host);
+}
+
+static PyObject *placement_options(PyObject *Py_UNUSED(module), PyObject *lists_hosts)
+{
+    return collect(dpm_choose_placement, lists_hosts);
 }
 
 #define FACT(name)                                                                                 \
@@ -69,8 +79,6 @@ static PyObject *launcher_settings(PyObject *Py_UNUSED(module), PyObject *on_one
     }
 
 FACT(allocation_spans_hosts)
-FACT(may_place)
-FACT(may_unbind)
 FACT(may_wrap_daemons)
 FACT(may_yield)
 FACT(has_left)
@@ -83,8 +91,7 @@ PyMethodDef settings_functions[] = {
     {"site_setting", site_setting, METH_O, NULL},
     {"launcher_settings", launcher_settings, METH_O, NULL},
     {"allocation_spans_hosts", allocation_spans_hosts, METH_NOARGS, NULL},
-    {"may_place", may_place, METH_NOARGS, NULL},
-    {"may_unbind", may_unbind, METH_NOARGS, NULL},
+    {"placement_options", placement_options, METH_O, NULL},
     {"may_wrap_daemons", may_wrap_daemons, METH_NOARGS, NULL},
     {"may_yield", may_yield, METH_NOARGS, NULL},
     {"has_left", has_left, METH_NOARGS, NULL},

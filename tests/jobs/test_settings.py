@@ -170,9 +170,11 @@ def test_dpm_run_binds_only_by_a_policy(launcher):
     script = launcher.write("import os; print(len(os.sched_getaffinity(0)))")
     cores = len(os.sched_getaffinity(0))
     assert launcher.run([*DPM, "run", script], n=None).stdout == f"{cores}\n"
-    launcher.write("hwloc_default_binding_policy = hwthread\n", ".prte/mca-params.conf")
     env = with_file(launcher, "user", "hwloc_base_binding_policy = hwthread\n")
     assert launcher.run([*DPM, "run", script], n=None, env=env).stdout == "1\n"
+    if _core.library()[2] >= 5:
+        env = {"PRTE_MCA_mapby": "hwthread", "PRTE_MCA_bindto": "hwthread"}
+        assert launcher.run([*DPM, "run", script], n=None, env=env).stdout == "1\n"
 
 
 @needs(_core.library()[2] >= 5, "the fault of PMIx_Connect across hosts")
