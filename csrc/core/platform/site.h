@@ -18,8 +18,8 @@ dpm_site_setting dpm_find_mpi_setting(const char *parameter);
 /* Its text alone, which is empty if it is not set. Returns `value`. */
 char *dpm_mpi_setting_value(const char *parameter, char value[DPM_SETTING_BYTES]);
 
-/* Whether any of the parameters, which end with NULL, is set for Open MPI, PRRTE or PMIx. */
-bool dpm_has_runtime_setting(const char *const *parameters);
+/* The first of the parameters, which end with NULL, that is set for Open MPI, PRRTE or PMIx. */
+dpm_site_setting dpm_find_runtime_setting(const char *const *parameters);
 
 /* Whether this process is in an allocation of Slurm, PBS, LSF or SGE with more than one host. */
 bool dpm_allocation_spans_hosts(void);
