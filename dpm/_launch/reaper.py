@@ -1,6 +1,6 @@
 """Runs a launcher, and sees to it that no process of its job outlives it.
 
-As a script, ``_keeper.py PID COMMAND...``, it also ends the job when process PID, its parent,
+As a script, ``reaper.py PID COMMAND...``, it also ends the job when process PID, its parent,
 is gone. So that it starts quickly, it needs nothing of dpm.
 """
 
@@ -92,8 +92,8 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
             if number == signal.SIGINT:
                 os.killpg(child.pid, number)
                 continue
-            is_shim = child.cmdline()[:2] == ["/bin/sh", "-c"]
-            for rank in child.children() if is_shim else [child]:
+            is_wrapper = child.cmdline()[:2] == ["/bin/sh", "-c"]
+            for rank in child.children() if is_wrapper else [child]:
                 rank.send_signal(number)
     return has_ranks
 
@@ -137,8 +137,8 @@ def _hearing_signals() -> Iterator[Callable[[float], bytes]]:
     """Gives a function that waits that long for signals, and returns their numbers."""
     numbers = [*_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGCHLD]
     numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
-    heard, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(bell)
+    heard, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup)
     earlier = {number: signal.signal(number, lambda *_: None) for number in numbers}
     try:
         yield (
@@ -151,7 +151,7 @@ def _hearing_signals() -> Iterator[Callable[[float], bytes]]:
             signal.signal(number, handler)
         signal.set_wakeup_fd(-1)
         os.close(heard)
-        os.close(bell)
+        os.close(wakeup)
 
 
 def keep(
