@@ -221,9 +221,8 @@ static int require_no_srun(void)
                     "tasks. Ask srun for more and start with a smaller size=, or use `dpm run`");
 }
 
-int dpm_require_spawn_settings(void)
+static int require_timely_choice(void)
 {
-    DPM_TRY(require_no_srun());
     if (!OPEN_MPI_MAJOR || has_chosen || is_spawned() || !wants_defaults() || !is_on_one_host() ||
         dpm_find_mpi_setting("btl_tcp_if_include").is_set ||
         dpm_find_mpi_setting("btl_tcp_if_exclude").is_set)
@@ -233,4 +232,16 @@ int dpm_require_spawn_settings(void)
                     "spawn could now crash the job. Put `import dpm` above `from mpi4py import "
                     "MPI` (in C, call dpm_init in place of MPI_Init), or set "
                     "OMPI_MCA_btl_tcp_if_include=lo before the launch");
+}
+
+int dpm_require_spawn_settings(void)
+{
+    DPM_TRY(require_no_srun());
+    DPM_TRY(require_timely_choice());
+    if (!dpm_lacks_network())
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_SPAWN,
+                    "Open MPI has started without a network transport, and reaches spawned "
+                    "processes only through one. Leave tcp in its btl setting, and give it an "
+                    "interface that this host has, as with OMPI_MCA_btl_tcp_if_include=lo");
 }

@@ -189,7 +189,7 @@ bool dpm_tolerates_faults(void)
     return is_enabled && *is_enabled;
 }
 
-static bool uses_ucx(void)
+static bool uses_pml(const char *name)
 {
     const struct { /* how every component of Open MPI begins */
         int version[3];
@@ -199,13 +199,26 @@ static bool uses_ucx(void)
         int framework_version[3];
         char name[64];
     } *pml = mpi_symbol("mca_pml_base_selected_component");
-    return pml && strcmp(pml->name, "ucx") == 0;
+    return pml && strcmp(pml->name, name) == 0;
+}
+
+bool dpm_lacks_network(void)
+{
+    static const char *const networks[] = {"tcp", "ofi",  "openib", "portals4",
+                                           "uct", "ugni", "usnic"};
+    /* A transport that has found no device is closed, and its group of variables goes with it. */
+    int (*find_group)(const char *, const char *, const char *) = NULL;
+    *(void **)&find_group = mpi_symbol("mca_base_var_group_find");
+    bool lacks = uses_pml("ob1") && find_group && find_group("opal", "btl", "self") >= 0;
+    for (size_t i = 0; lacks && i < sizeof networks / sizeof *networks; i++)
+        lacks = find_group("opal", "btl", networks[i]) < 0;
+    return lacks;
 }
 
 bool dpm_can_exit_early(void)
 {
     /* UCX finalises with a fence over the whole launch or batch, and spins in it. */
-    return mpi_symbol("ompi_async_mpi_finalize") && !uses_ucx();
+    return mpi_symbol("ompi_async_mpi_finalize") && !uses_pml("ucx");
 }
 
 void dpm_allow_early_exit(void)

@@ -33,6 +33,9 @@ bool dpm_has_threads(void);
 bool dpm_has_fault_tolerance(void);
 bool dpm_tolerates_faults(void);
 
+/* Whether MPI has started with shared memory alone, which cannot reach a spawned process. */
+bool dpm_lacks_network(void);
+
 /* Get ready for communicators that span spawns. */
 void dpm_prepare_for_spawns(void);
 

@@ -93,6 +93,14 @@ def test_the_launchers_interfaces_are_left_to_the_user(launcher, how):
 
 
 @needs_open_mpis_settings
+@pytest.mark.parametrize("line", ["btl = ^tcp", "btl_tcp_if_include = ib9"])
+def test_a_spawn_that_no_transport_could_reach_is_refused(launcher, line):
+    env = with_file(launcher, "site", line + "\n")
+    said = launcher.python(REPORT, 2, n=None, env=env, status=1).stderr
+    assert "SpawnError: Open MPI has started without a network transport" in said
+
+
+@needs_open_mpis_settings
 def test_one_switch_turns_all_defaults_off(launcher):
     env = with_file(launcher, "site", "") | {"DPM_MPI_DEFAULTS": "off"}
     taken = report(launcher, env, "dpm run", size=1)
