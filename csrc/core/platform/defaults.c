@@ -213,9 +213,8 @@ static int require_no_srun(void)
                     "tasks. Ask srun for more and start with a smaller size=, or use `dpm run`");
 }
 
-int dpm_require_spawn_settings(void)
+static int require_timely_choice(void)
 {
-    DPM_TRY(require_no_srun());
     if (DPM_IS_MPICH || has_chosen || is_spawned() || !wants_defaults() || !is_on_one_host() ||
         dpm_find_mpi_setting("btl_tcp_if_include").is_set ||
         dpm_find_mpi_setting("btl_tcp_if_exclude").is_set)
@@ -225,4 +224,27 @@ int dpm_require_spawn_settings(void)
                     "spawn could now crash the job. Put `import dpm` above `from mpi4py import "
                     "MPI` (in C, call dpm_init in place of MPI_Init), or set "
                     "OMPI_MCA_btl_tcp_if_include=lo before the launch");
+}
+
+/* Shared memory cannot reach a spawned process. */
+static bool lacks_network(void)
+{
+    char names[sizeof network_btls], *rest = NULL;
+    bool lacks = dpm_uses_pml("ob1") && dpm_has_btl("self") && !dpm_has_btl("tcp");
+    memcpy(names, network_btls, sizeof names);
+    for (char *name = strtok_r(names, ",", &rest); name; name = strtok_r(NULL, ",", &rest))
+        lacks = lacks && !dpm_has_btl(name);
+    return lacks;
+}
+
+int dpm_require_spawn_settings(void)
+{
+    DPM_TRY(require_no_srun());
+    DPM_TRY(require_timely_choice());
+    if (!lacks_network())
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_SPAWN,
+                    "Open MPI has started without a network transport, and reaches spawned "
+                    "processes only through one. Leave tcp in its btl setting, and give it an "
+                    "interface that this host has, as with OMPI_MCA_btl_tcp_if_include=lo");
 }

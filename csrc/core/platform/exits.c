@@ -8,7 +8,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 enum { DEPARTURES_KEPT = 256 };
@@ -18,23 +17,10 @@ static const double departure_seconds = 3;
 static pthread_mutex_t departures_lock = PTHREAD_MUTEX_INITIALIZER;
 static int departures[DEPARTURES_KEPT], departure_count;
 
-static bool uses_ucx(void)
-{
-    const struct { /* how every component of Open MPI begins */
-        int version[3];
-        char project[16];
-        int project_version[3];
-        char framework[32];
-        int framework_version[3];
-        char name[64];
-    } *pml = dpm_mpi_symbol("mca_pml_base_selected_component");
-    return pml && strcmp(pml->name, "ucx") == 0;
-}
-
 bool dpm_can_exit_early(void)
 {
     return dpm_uses(DPM_EARLY_EXIT) && dpm_mpi_symbol("ompi_async_mpi_finalize") &&
-           !(dpm_uses(DPM_PARK_UNDER_UCX) && uses_ucx());
+           !(dpm_uses(DPM_PARK_UNDER_UCX) && dpm_uses_pml("ucx"));
 }
 
 void dpm_allow_early_exit(void)

@@ -26,3 +26,24 @@ void *dpm_mpi_symbol(const char *name)
 {
     return dlsym(RTLD_DEFAULT, name);
 }
+
+bool dpm_uses_pml(const char *name)
+{
+    const struct { /* how every component of Open MPI begins */
+        int version[3];
+        char project[16];
+        int project_version[3];
+        char framework[32];
+        int framework_version[3];
+        char name[64];
+    } *pml = dpm_mpi_symbol("mca_pml_base_selected_component");
+    return pml && strcmp(pml->name, name) == 0;
+}
+
+bool dpm_has_btl(const char *name)
+{
+    /* A transport that has found no device is closed, and its group of variables goes with it. */
+    int (*find_group)(const char *, const char *, const char *) = NULL;
+    *(void **)&find_group = dpm_mpi_symbol("mca_base_var_group_find");
+    return find_group && find_group("opal", "btl", name) >= 0;
+}

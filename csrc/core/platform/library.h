@@ -20,6 +20,10 @@ const char *dpm_mpi_path(void);
 /* Whether that program is installed beside the library, and if so in which folder. */
 bool dpm_find_mpi_program(const char *name, char folder[PATH_MAX]);
 
+/* Whether Open MPI has started with that pml, and whether that btl is in use. */
+bool dpm_uses_pml(const char *name);
+bool dpm_has_btl(const char *name);
+
 /* The address of a name that the library exports but declares in no installed header, or NULL. */
 void *dpm_mpi_symbol(const char *name);
 
