@@ -132,7 +132,9 @@ void dpm_show_settings(void)
 
 void dpm_hide_settings(void)
 {
-    if (showings == 0 || --showings > 0)
+    if (showings == 0)
+        return;
+    if (--showings > 0)
         return;
     hide_path();
     for (int i = 0; i < setting_count; i++)
