@@ -1,13 +1,39 @@
-"""The C core. Communicators are Fortran handles; dpm.h and job.h describe the calls."""
+"""The C core. Communicators are Fortran handles; dpm.h and bindings.h describe the calls."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias, final
+from typing import Any, Final, TypeAlias, final
 
 from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
 _Allocate: TypeAlias = Callable[[int], _Array]
 Layout: TypeAlias = tuple[int, int, int, int, bool]  # a dpm_layout
+
+# The enums of those headers, without their DPM_.
+ACTIVE: Final[int]
+PARKED: Final[int]
+MOVING: Final[int]
+EXITED: Final[int]
+ENDED: Final[int]
+LEAVERS_AUTO: Final[int]
+LEAVERS_PARK: Final[int]
+LEAVERS_EXIT: Final[int]
+KEEP_HOSTS: Final[int]
+DRAIN_HOSTS: Final[int]
+FIT_HOSTS: Final[int]
+STEP_VOTED: Final[int]
+STEP_DUE: Final[int]
+STEP_FLAGS_SHIFT: Final[int]
+ERR_ARGUMENT: Final[int]
+ERR_TYPE: Final[int]
+ERR_USAGE: Final[int]
+ERR_SPAWN: Final[int]
+ERR_MEMBER: Final[int]
+ERR_TIMEOUT: Final[int]
+ERR_MEMORY: Final[int]
+ERR_MPI: Final[int]
+ERR_INTERRUPTED: Final[int]
+ERR_LOST: Final[int]
 
 def configure() -> None: ...
 def interpose(path: bytes, /) -> None: ...
@@ -125,7 +151,7 @@ class Job:
 
     def warning(self) -> str | None: ...
     def step(self) -> int:
-        """Bit 0: there was a vote. Bit 1: a change is due. The rest: the agreed flags."""
+        """STEP_VOTED, STEP_DUE, and the agreed flags shifted by STEP_FLAGS_SHIFT."""
 
     def open_loop(self, call: str, step: int, resuming: bool, longest: float, /) -> float: ...
     def agree(

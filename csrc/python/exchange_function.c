@@ -2,9 +2,6 @@
  * rest goes through dpm._base.payloads. */
 #include "module.h"
 
-#include "base/error.h"
-#include "protocols/exchange.h"
-
 enum { PLAIN_ARRAY, DESCRIBED_ARRAY, BYTES, BYTEARRAY, PICKLED };
 enum { PLAIN_DIMENSIONS = 6, FEW_PAYLOADS = 8 };
 
@@ -193,10 +190,9 @@ static bool note_pickled(PyObject **sources, int source)
 {
     if (!*sources)
         *sources = PyList_New(0);
-    PyObject *number = *sources ? PyLong_FromLong(source) : NULL;
-    bool noted = number && PyList_Append(*sources, number) == 0;
-    Py_XDECREF(number);
-    return noted;
+    if (*sources)
+        append(sources, PyLong_FromLong(source));
+    return *sources != NULL;
 }
 
 static PyObject *receive(PyObject *module, dpm_exchange_state *state, dpm_parcel *arrivals,
@@ -224,8 +220,8 @@ static PyObject *receive(PyObject *module, dpm_exchange_state *state, dpm_parcel
     return result;
 }
 
-static PyObject *exchange_on(PyObject *module, dpm_exchange_state *state, PyObject *payloads,
-                             dpm_method method, int problem)
+static PyObject *exchange_on(PyObject *module, dpm_exchange_state *state, int rank,
+                             PyObject *payloads, dpm_method method, int problem)
 {
     int count = problem == DPM_OK ? (int)PyDict_GET_SIZE(payloads) : 0, arrival_count = 0, status;
     packed few_keeps[FEW_PAYLOADS], *keeps = few_keeps;
@@ -241,7 +237,7 @@ static PyObject *exchange_on(PyObject *module, dpm_exchange_state *state, PyObje
     for (int i = 0; i < count; i++)
         keeps[i] = (packed){0};
     if (problem == DPM_OK)
-        problem = pack_all(module, payloads, state->channel->rank, keeps, parcels, count);
+        problem = pack_all(module, payloads, rank, keeps, parcels, count);
     PyObject *type, *interrupt, *traceback, *result = NULL;
     PyErr_Fetch(&type, &interrupt, &traceback); /* the wait runs Python's signal handlers */
     WITHOUT_GIL(status,
@@ -272,12 +268,13 @@ PyObject *exchange(PyObject *module, PyObject *const *args, Py_ssize_t count)
     if (!to_comm(args[1], (void *)&comm) || !import_numpy())
         return NULL;
     dpm_exchange_state *state = NULL;
-    int status;
+    int rank, status;
     WITHOUT_GIL(status, dpm_exchange_state_of(comm, &state));
     if (status != DPM_OK)
         return raise_status(status);
+    MPI_Comm_rank(comm, &rank);
     if (!PyDict_Check(args[0]))
         status = dpm_fail(DPM_ERR_TYPE, "rank %d passed a %s, not a dict from rank to payload",
-                          state->channel->rank, Py_TYPE(args[0])->tp_name);
-    return exchange_on(module, state, args[0], (dpm_method)method, status);
+                          rank, Py_TYPE(args[0])->tp_name);
+    return exchange_on(module, state, rank, args[0], (dpm_method)method, status);
 }

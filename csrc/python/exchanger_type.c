@@ -1,9 +1,6 @@
 /* dpm._core.Exchanger: a dpm_exchanger. */
 #include "module.h"
 
-#include "base/error.h"
-#include "protocols/exchanger.h"
-
 typedef struct {
     PyObject ob_base;
     dpm_exchanger *exchanger;
@@ -83,22 +80,25 @@ static void release_capsule(PyObject *capsule)
 static PyObject *buffer(exchanger_object *self, PyObject *args)
 {
     int side, peer;
+    dpm_message bytes;
     dpm_buffer *shared = NULL;
     if (!PyArg_ParseTuple(args, "ii", &side, &peer) || !is_usable(self) || !import_numpy())
         return NULL;
-    int status = dpm_exchanger_share(self->exchanger, side, peer, &shared);
+    int status = dpm_exchanger_buffer(self->exchanger, side, peer, &bytes);
+    if (status == DPM_OK)
+        status = dpm_exchanger_share(self->exchanger, side, peer, &shared);
     if (status != DPM_OK)
         return raise_status(status);
-    PyObject *keeper = PyCapsule_New(shared, NULL, release_capsule);
-    if (!keeper) {
+    PyObject *capsule = PyCapsule_New(shared, NULL, release_capsule);
+    if (!capsule) {
         dpm_buffer_release(shared);
         return NULL;
     }
-    npy_intp size = (npy_intp)shared->size;
-    PyObject *array = PyArray_SimpleNewFromData(1, &size, NPY_UINT8, shared->data);
+    npy_intp size = (npy_intp)bytes.size;
+    PyObject *array = PyArray_SimpleNewFromData(1, &size, NPY_UINT8, bytes.data);
     if (!array)
-        Py_DECREF(keeper);
-    else if (PyArray_SetBaseObject((PyArrayObject *)array, keeper) < 0)
+        Py_DECREF(capsule);
+    else if (PyArray_SetBaseObject((PyArrayObject *)array, capsule) < 0)
         Py_CLEAR(array);
     return array;
 }

@@ -15,18 +15,9 @@ static int to_layout(PyObject *tuple, void *result)
     return 1;
 }
 
-static PyObject *change(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    RETURN_BLOCKING(dpm_job_change(self->job));
-}
+BLOCKING_METHOD(change, dpm_job_change(self->job))
 
 /* The size goes first, so the processes cannot differ on it and need no check. */
-static int broadcast_from_root(dpm_job *job, void *data, size_t size)
-{
-    DPM_TRY(dpm_require_state(job, DPM_MOVING, "broadcast"));
-    return dpm_broadcast(data, size, 0, job->transit.comm);
-}
-
 static PyObject *broadcast(job_object *self, PyObject *args)
 {
     char *data;
@@ -35,12 +26,12 @@ static PyObject *broadcast(job_object *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "y#", &data, &size))
         return NULL;
     Py_ssize_t own_size = size;
-    BLOCKING(status, broadcast_from_root(self->job, &size, sizeof size));
+    BLOCKING(status, dpm_job_broadcast_known(self->job, &size, sizeof size));
     PyObject *bytes = status == DPM_OK ? PyBytes_FromStringAndSize(own_size ? data : NULL, size)
                                        : raise_status(status);
     if (!bytes)
         return NULL;
-    WITHOUT_GIL(status, broadcast_from_root(self->job, PyBytes_AS_STRING(bytes), (size_t)size));
+    WITHOUT_GIL(status, dpm_job_broadcast_known(self->job, PyBytes_AS_STRING(bytes), (size_t)size));
     if (status == DPM_OK)
         return bytes;
     Py_DECREF(bytes);
@@ -101,13 +92,10 @@ static PyObject *gather(job_object *self, PyObject *args)
 
 static PyObject *place_of(job_object *self, PyObject *args)
 {
-    int rank, place = 0;
+    int rank;
     if (!PyArg_ParseTuple(args, "i", &rank) || !is_usable(self))
         return NULL;
-    const dpm_transit *transit = &self->job->transit;
-    while (place < transit->size && transit->new_ranks[place] != rank)
-        place++;
-    return PyLong_FromLong(place);
+    return PyLong_FromLong(dpm_job_place_of(self->job, rank));
 }
 
 PyMethodDef job_data_methods[] = {

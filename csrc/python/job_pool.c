@@ -5,19 +5,20 @@ static PyObject *set_greeting(job_object *self, PyObject *arrays)
 {
     if (!is_usable(self))
         return NULL;
-    if (self->greeting || !dpm_is_owner(self->job) || !PyTuple_Check(arrays))
+    if (self->greeting || dpm_job_id(self->job) != 0 || FACTS.process_count == 0 ||
+        !PyTuple_Check(arrays))
         return PyErr_Format(PyExc_TypeError, "the owner sets one tuple as the greeting");
     self->greeting = Py_NewRef(arrays);
-    self->parts = PyMem_Calloc((size_t)PyTuple_GET_SIZE(arrays), sizeof *self->parts);
-    if (!self->parts)
-        return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arrays); i++) {
         PyObject *array = PyTuple_GET_ITEM(arrays, i);
-        if (!to_data(array, (void *)&self->parts[i].data))
+        void *data;
+        if (!to_data(array, (void *)&data))
             return NULL;
-        self->parts[i].size = array == Py_None ? 0 : (size_t)PyArray_NBYTES((PyArrayObject *)array);
+        int status = dpm_job_add_greeting(
+            self->job, data, data ? (size_t)PyArray_NBYTES((PyArrayObject *)array) : 0);
+        if (status != DPM_OK)
+            return raise_status(status);
     }
-    self->job->greeting = (dpm_greeting){self->parts, (int)PyTuple_GET_SIZE(arrays)};
     Py_RETURN_NONE;
 }
 
@@ -25,16 +26,11 @@ static PyObject *take_greeting(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
         return NULL;
-    dpm_greeting *greeting = &self->job->greeting;
-    PyObject *list = PyList_New(dpm_is_owner(self->job) ? 0 : greeting->count);
-    for (Py_ssize_t i = 0; list && i < PyList_GET_SIZE(list); i++) {
-        dpm_bytes *part = &greeting->parts[i];
-        PyObject *copy = PyByteArray_FromStringAndSize(part->data, (Py_ssize_t)part->size);
-        free(part->data);
-        *part = (dpm_bytes){0};
-        PyList_SET_ITEM(list, i, copy);
-        if (!copy)
-            Py_CLEAR(list);
+    PyObject *list = PyList_New(0);
+    dpm_message part;
+    for (int i = 0; list && dpm_job_take_greeting(self->job, i, &part); i++) {
+        append(&list, PyByteArray_FromStringAndSize(part.data, (Py_ssize_t)part.size));
+        free(part.data);
     }
     return list;
 }
@@ -102,10 +98,7 @@ static PyObject *wait_parked(job_object *self, PyObject *args)
     RETURN_BLOCKING(dpm_job_wait(self->job, timeout_seconds));
 }
 
-static PyObject *end(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    RETURN_BLOCKING(dpm_job_end(self->job));
-}
+BLOCKING_METHOD(end, dpm_job_end(self->job))
 
 static PyObject *close_job(job_object *self, PyObject *Py_UNUSED(unused))
 {
@@ -116,11 +109,7 @@ static PyObject *close_job(job_object *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *take_comm(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    if (!is_usable(self))
-        return NULL;
-    MPI_Fint handle = MPI_Comm_c2f(self->job->comm);
-    self->job->comm = MPI_COMM_NULL;
-    return PyLong_FromLong(handle);
+    return is_usable(self) ? PyLong_FromLong(MPI_Comm_c2f(dpm_job_take_comm(self->job))) : NULL;
 }
 
 static PyObject *job_clock(job_object *self, PyObject *Py_UNUSED(unused))
@@ -139,7 +128,7 @@ static PyObject *name_in_crashes(job_object *self, PyObject *tells_others)
 {
     if (!is_usable(self))
         return NULL;
-    describe_crashes(self->job, PyObject_IsTrue(tells_others));
+    dpm_job_name_in_crashes(self->job, PyObject_IsTrue(tells_others));
     Py_RETURN_NONE;
 }
 
@@ -147,14 +136,11 @@ static PyObject *processes(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
         return NULL;
-    PyObject *list = PyList_New(self->job->shared.process_count);
-    for (Py_ssize_t i = 0; list && i < PyList_GET_SIZE(list); i++) {
-        const dpm_process *who = &self->job->processes[i];
-        PyObject *row = Py_BuildValue("iNiNi", who->id, decode(who->name), who->rank,
-                                      decode(who->host), who->pid);
-        PyList_SET_ITEM(list, i, row);
-        if (!row)
-            Py_CLEAR(list);
+    PyObject *list = PyList_New(0);
+    for (int i = 0, count = FACTS.process_count; list && i < count; i++) {
+        dpm_member who = dpm_job_process(self->job, i);
+        append(&list, Py_BuildValue("iNiNi", who.id, decode(who.name), who.rank, decode(who.host),
+                                    who.pid));
     }
     return list;
 }
@@ -164,12 +150,10 @@ static PyObject *hosts(job_object *self, PyObject *Py_UNUSED(unused))
     if (!is_usable(self))
         return NULL;
     PyObject *list = PyList_New(0);
-    for (int site = 0; list && site < self->job->shared.host_count; site++) {
-        const dpm_host *host = &self->job->hosts[site];
-        PyObject *row = Py_BuildValue("Ni", decode(host->name), host->slots);
-        if (!row || (!host->is_spent && PyList_Append(list, row) < 0))
-            Py_CLEAR(list);
-        Py_XDECREF(row);
+    for (int site = 0, count = FACTS.host_count, slots; list && site < count; site++) {
+        const char *name = dpm_job_host(self->job, site, &slots);
+        if (name)
+            append(&list, Py_BuildValue("Ni", decode(name), slots));
     }
     return list;
 }

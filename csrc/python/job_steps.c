@@ -5,21 +5,18 @@
 
 static PyObject *step(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    int due = 0, status;
-    bool has_turned = false;
+    int outcome = 0, status;
     if (!is_usable(self))
         return NULL;
-    if (dpm_count_step(self->job))
+    if (dpm_job_count_step(self->job))
         return PyLong_FromLong(0);
-    BLOCKING(status, dpm_finish_step(self->job, &due, &has_turned));
-    return status == DPM_OK ? PyLong_FromLong(has_turned | due << 1 | self->job->votes.agreed << 2)
-                            : raise_status(status);
+    BLOCKING(status, dpm_finish_step(WORLD, &outcome));
+    return status == DPM_OK ? PyLong_FromLong(outcome) : raise_status(status);
 }
 
 static PyObject *longest_or_raise(job_object *self, int status)
 {
-    return status == DPM_OK ? PyFloat_FromDouble(self->job->votes.result.longest)
-                            : raise_status(status);
+    return status == DPM_OK ? PyFloat_FromDouble(FACTS.longest) : raise_status(status);
 }
 
 static PyObject *open_loop(job_object *self, PyObject *args)
@@ -30,7 +27,7 @@ static PyObject *open_loop(job_object *self, PyObject *args)
     double longest;
     if (!PyArg_ParseTuple(args, "sLpd", &call, &first, &resuming, &longest))
         return NULL;
-    BLOCKING(status, dpm_open_loop(self->job, call, first, resuming, longest));
+    BLOCKING(status, dpm_open_loop(WORLD, call, first, resuming, longest));
     return longest_or_raise(self, status);
 }
 
@@ -43,7 +40,7 @@ static PyObject *agree(job_object *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "sK|d(is)", &call, &details, &longest, &problem, &message))
         return NULL;
     dpm_set_message("%s", message);
-    BLOCKING(status, dpm_agree(self->job, call, details, problem, longest));
+    BLOCKING(status, dpm_agree(WORLD, call, details, problem, longest));
     return longest_or_raise(self, status);
 }
 
@@ -64,22 +61,13 @@ static PyObject *grow(job_object *self, PyObject *args)
     RETURN_BLOCKING(dpm_job_grow(self->job, by, hosts, wait));
 }
 
-/* From a size, a dpm_refit, a ticket and hosts. */
-static bool parse_target(PyObject *args, dpm_growth *growth, const char **hosts)
-{
-    int refit = DPM_KEEP_HOSTS;
-    bool parsed = PyArg_ParseTuple(args, "iiis", &growth->size, &refit, &growth->ticket, hosts);
-    growth->refit = (dpm_refit)refit;
-    return parsed;
-}
-
 static PyObject *refit(job_object *self, PyObject *args)
 {
     const char *hosts;
-    dpm_growth growth = {0};
-    if (!parse_target(args, &growth, &hosts))
+    int size, kind, ticket;
+    if (!PyArg_ParseTuple(args, "iiis", &size, &kind, &ticket, &hosts))
         return NULL;
-    RETURN_BLOCKING(dpm_refit_hosts(self->job, growth, hosts));
+    RETURN_BLOCKING(dpm_job_refit(self->job, size, (dpm_refit)kind, ticket, hosts));
 }
 
 static PyObject *shrink(job_object *self, PyObject *args)
@@ -125,31 +113,26 @@ static PyObject *limit_size(job_object *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *complete_plan(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    RETURN_BLOCKING(dpm_complete_plan(self->job));
-}
+BLOCKING_METHOD(complete_plan, dpm_complete_plan(WORLD))
 
 /* ---- The outside ---- */
 
 static PyObject *pass_on_request(job_object *self, PyObject *args)
 {
     const char *hosts;
-    dpm_growth growth = {0};
-    if (!parse_target(args, &growth, &hosts) || !is_usable(self))
+    int size, kind, ticket;
+    if (!PyArg_ParseTuple(args, "iiis", &size, &kind, &ticket, &hosts) || !is_usable(self))
         return NULL;
-    return none_or_raise(dpm_pass_on_request(self->job, growth, hosts));
+    return none_or_raise(dpm_job_pass_on_request(self->job, size, (dpm_refit)kind, ticket, hosts));
 }
 
 static PyObject *take_reply(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
         return NULL;
-    if (!self->job->reply.text[0])
-        Py_RETURN_NONE;
-    PyObject *reply = Py_BuildValue("iN", self->job->reply.status, decode(self->job->reply.text));
-    self->job->reply.text[0] = '\0';
-    return reply;
+    int status = dpm_job_take_reply(self->job);
+    return status < 0 ? Py_NewRef(Py_None)
+                      : Py_BuildValue("iN", status, decode(dpm_error_message()));
 }
 
 static PyObject *send_note(job_object *self, PyObject *args)
@@ -158,22 +141,16 @@ static PyObject *send_note(job_object *self, PyObject *args)
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "y#", &data, &size))
         return NULL;
-    RETURN_BLOCKING(dpm_send_note(self->job, data, (size_t)size));
+    RETURN_BLOCKING(dpm_job_send_note(self->job, data, (size_t)size));
 }
 
 static PyObject *take_note(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
         return NULL;
-    dpm_text *note = self->job->notes;
-    if (!note)
-        Py_RETURN_NONE;
     size_t size;
-    memcpy(&size, note->text, sizeof size);
-    PyObject *bytes = PyBytes_FromStringAndSize(note->text + sizeof size, (Py_ssize_t)size);
-    self->job->notes = note->next;
-    free(note);
-    return bytes;
+    const char *note = dpm_job_take_note(self->job, &size);
+    return note ? PyBytes_FromStringAndSize(note, (Py_ssize_t)size) : Py_NewRef(Py_None);
 }
 
 static PyObject *raise_flags(job_object *self, PyObject *args)
@@ -182,7 +159,7 @@ static PyObject *raise_flags(job_object *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "i", &flags))
         return NULL;
     if (self->job)
-        dpm_raise_flags(self->job, flags);
+        dpm_raise_flags(WORLD, flags);
     Py_RETURN_NONE;
 }
 
@@ -193,7 +170,7 @@ static PyObject *settle(job_object *self, PyObject *args)
     const char *why;
     if (!PyArg_ParseTuple(args, "s", &why))
         return NULL;
-    RETURN_BLOCKING(dpm_settle(self->job, why));
+    RETURN_BLOCKING(dpm_settle(WORLD, why));
 }
 
 static PyObject *resume(job_object *self, PyObject *args)
@@ -201,13 +178,13 @@ static PyObject *resume(job_object *self, PyObject *args)
     int stopped;
     if (!PyArg_ParseTuple(args, "p", &stopped) || !is_usable(self))
         return NULL;
-    return PyBool_FromLong(dpm_resume(self->job, stopped));
+    return PyBool_FromLong(dpm_resume(WORLD, stopped));
 }
 
 static PyObject *report_break(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (self->job)
-        dpm_report_break(self->job);
+        dpm_report_break(WORLD);
     Py_RETURN_NONE;
 }
 
@@ -228,13 +205,13 @@ static PyObject *watch(job_object *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *is_left_behind(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    return PyBool_FromLong(self->job && dpm_is_left_behind(self->job));
+    return PyBool_FromLong(self->job && dpm_is_left_behind(WORLD));
 }
 
 static PyObject *give_up_waiting(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (self->job)
-        dpm_give_up_waiting(self->job);
+        dpm_give_up_waiting(WORLD);
     Py_RETURN_NONE;
 }
 
@@ -242,32 +219,26 @@ static PyObject *give_up_waiting(job_object *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *protect(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    return is_usable(self) ? PyBool_FromLong(dpm_protect(self->job)) : NULL;
+    return is_usable(self) ? PyBool_FromLong(dpm_protect(dpm_job_recovery(self->job))) : NULL;
 }
 
-static PyObject *note_comms(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    RETURN_BLOCKING((dpm_note_comms(self->job), DPM_OK));
-}
+BLOCKING_METHOD(note_comms, (dpm_job_note_comms(self->job), DPM_OK))
 
 static PyObject *has_lost(job_object *self, PyObject *Py_UNUSED(unused))
 {
     bool lost;
-    BLOCKING(lost, dpm_has_lost(self->job));
+    BLOCKING(lost, dpm_job_has_lost(self->job));
     return PyBool_FromLong(lost);
 }
 
-static PyObject *regroup(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    RETURN_BLOCKING(dpm_regroup(self->job));
-}
+BLOCKING_METHOD(regroup, dpm_regroup(dpm_job_recovery(self->job)))
 
 static PyObject *reopen(job_object *self, PyObject *array)
 {
     void *ranks;
     if (!to_data(array, (void *)&ranks))
         return NULL;
-    RETURN_BLOCKING(dpm_reopen(self->job, ranks));
+    RETURN_BLOCKING(dpm_reopen(dpm_job_recovery(self->job), ranks));
 }
 
 PyMethodDef job_step_methods[] = {

@@ -36,10 +36,8 @@ PyObject *arrive_job(PyObject *module, PyObject *Py_UNUSED(unused))
 static void deallocate(job_object *self)
 {
     PyTypeObject *type = Py_TYPE(self);
-    if (!self->job && !dpm_has_abandoned_spawn()) {
+    if (!self->job && !dpm_has_abandoned_spawn())
         Py_XDECREF(self->greeting);
-        PyMem_Free(self->parts);
-    }
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -56,26 +54,25 @@ GETTER(rank, PyLong_FromLong(dpm_job_rank(self->job)))
 GETTER(size, PyLong_FromLong(dpm_job_size(self->job)))
 GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
-GETTER(stall_seconds, PyFloat_FromDouble(self->job->stall_seconds))
-GETTER(awaited_size, PyLong_FromLong(self->job->plan.growth.size))
-GETTER(old_size, PyLong_FromLong(self->job->transit.old_size))
-GETTER(size_limit, PyLong_FromLong(self->job->plan.limit))
-GETTER(is_drained, PyBool_FromLong(self->job->hosts[self->job->self.site].slots == 0))
-GETTER(ticket, PyLong_FromLong(self->job->shared.ticket))
-GETTER(is_asker, PyBool_FromLong(self->job->self.id == dpm_world_asker(self->job)))
-GETTER(process_count, PyLong_FromLong(self->job->shared.process_count))
-GETTER(has_joiners, PyBool_FromLong(self->job->transit.size > self->job->transit.old_size))
-GETTER(has_leavers, PyBool_FromLong(self->job->transit.size > self->job->size))
-GETTER(inner, PyLong_FromLong(MPI_Comm_c2f(self->job->inner)))
-GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(self->job->pool)))
+GETTER(stall_seconds, PyFloat_FromDouble(FACTS.stall_seconds))
+GETTER(awaited_size, PyLong_FromLong(FACTS.awaited_size))
+GETTER(old_size, PyLong_FromLong(FACTS.old_size))
+GETTER(size_limit, PyLong_FromLong(FACTS.size_limit))
+GETTER(is_drained, PyBool_FromLong(FACTS.is_drained))
+GETTER(ticket, PyLong_FromLong(FACTS.ticket))
+GETTER(is_asker, PyBool_FromLong(dpm_job_is_asker(self->job)))
+GETTER(process_count, PyLong_FromLong(FACTS.process_count))
+GETTER(has_joiners, PyBool_FromLong(FACTS.has_joiners))
+GETTER(has_leavers, PyBool_FromLong(FACTS.has_leavers))
+GETTER(inner, PyLong_FromLong(MPI_Comm_c2f(FACTS.inner)))
+GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(FACTS.pool)))
 
 /* Python may make communicators from it. */
 static PyObject *get_transit(job_object *self, void *Py_UNUSED(closure))
 {
     int status;
-    BLOCKING(status, dpm_finish_world(self->job));
-    return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(self->job->transit.comm))
-                            : raise_status(status);
+    BLOCKING(status, dpm_finish_comm(WORLD));
+    return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(FACTS.transit)) : raise_status(status);
 }
 
 static PyGetSetDef attributes[] = {

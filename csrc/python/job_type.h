@@ -4,20 +4,27 @@
 
 #include "module.h"
 
-#include "job.h"
-
 typedef struct {
     PyObject ob_base;
     dpm_job *job;
     bool busy;
-    PyObject *greeting; /* the arrays that job->greeting points into */
-    dpm_bytes *parts;
+    PyObject *greeting; /* the arrays that the job's greeting points into */
 } job_object;
 
 static inline bool is_usable(job_object *self)
 {
     return is_free(self->job, self->busy, "job");
 }
+
+#define WORLD dpm_job_world(self->job)
+#define FACTS dpm_job_describe(self->job)
+
+/* A method without arguments or result. */
+#define BLOCKING_METHOD(name, call)                                                                \
+    static PyObject *name(job_object *self, PyObject *Py_UNUSED(unused))                           \
+    {                                                                                              \
+        RETURN_BLOCKING(call);                                                                     \
+    }
 
 extern PyMethodDef job_pool_methods[], job_step_methods[], job_data_methods[];
 

@@ -1,11 +1,6 @@
+/* The module dpm._core: its plain functions and constants, and the conversions that all use. */
 #define DPM_DEFINES_NUMPY_API
 #include "module.h"
-
-#include "base/error.h"
-#include "base/transfer.h"
-#include "base/wait.h"
-#include "job.h"
-#include "platform/runtime.h"
 
 const char **to_strings(PyObject *tuple)
 {
@@ -25,6 +20,13 @@ const char **to_strings(PyObject *tuple)
 PyObject *decode(const char *text)
 {
     return PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace");
+}
+
+void append(PyObject **list, PyObject *item)
+{
+    if (!item || PyList_Append(*list, item) < 0)
+        Py_CLEAR(*list);
+    Py_XDECREF(item);
 }
 
 PyObject *raise_status(int status)
@@ -212,6 +214,12 @@ static PyObject *survivors(PyObject *Py_UNUSED(module), PyObject *handle)
     return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(living)) : raise_status(status);
 }
 
+static PyObject *report_crashes(PyObject *Py_UNUSED(module), PyObject *is_wanted)
+{
+    dpm_report_crashes(PyObject_IsTrue(is_wanted));
+    Py_RETURN_NONE;
+}
+
 static PyObject *block(PyObject *Py_UNUSED(module), PyObject *args)
 {
     long long length;
@@ -260,12 +268,9 @@ static PyObject *handshake(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     MPI_Fint *groups = PyMem_Calloc((size_t)count, sizeof *groups);
     WITHOUT_GIL(status, dpm_handshake_fortran(comm, names, count, groups));
-    PyObject *handles = status == DPM_OK ? PyList_New(count) : raise_status(status);
-    for (int i = 0; handles && groups && i < count; i++) {
-        PyList_SET_ITEM(handles, i, PyLong_FromLong(groups[i]));
-        if (!PyList_GET_ITEM(handles, i))
-            Py_CLEAR(handles);
-    }
+    PyObject *handles = status == DPM_OK ? PyList_New(0) : raise_status(status);
+    for (int i = 0; handles && groups && i < count; i++)
+        append(&handles, PyLong_FromLong(groups[i]));
     PyMem_Free(groups);
     PyMem_Free((void *)names);
     return handles;
@@ -297,6 +302,25 @@ static PyMethodDef functions[] = {
     {NULL, NULL, 0, NULL},
 };
 
+#define CONSTANT(name) {#name, DPM_##name}
+static const struct {
+    const char *name;
+    int value;
+} constants[] = {
+    CONSTANT(ACTIVE),          CONSTANT(PARKED),
+    CONSTANT(MOVING),          CONSTANT(EXITED),
+    CONSTANT(ENDED),           CONSTANT(LEAVERS_AUTO),
+    CONSTANT(LEAVERS_PARK),    CONSTANT(LEAVERS_EXIT),
+    CONSTANT(KEEP_HOSTS),      CONSTANT(DRAIN_HOSTS),
+    CONSTANT(FIT_HOSTS),       CONSTANT(STEP_VOTED),
+    CONSTANT(STEP_DUE),        CONSTANT(STEP_FLAGS_SHIFT),
+    CONSTANT(ERR_ARGUMENT),    CONSTANT(ERR_TYPE),
+    CONSTANT(ERR_USAGE),       CONSTANT(ERR_SPAWN),
+    CONSTANT(ERR_MEMBER),      CONSTANT(ERR_TIMEOUT),
+    CONSTANT(ERR_MEMORY),      CONSTANT(ERR_MPI),
+    CONSTANT(ERR_INTERRUPTED), CONSTANT(ERR_LOST),
+};
+
 static int execute(PyObject *module)
 {
     module_state *state = PyModule_GetState(module);
@@ -308,6 +332,9 @@ static int execute(PyObject *module)
         if (!*types[i] || PyModule_AddType(module, *types[i]) < 0)
             return -1;
     }
+    for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
+            return -1;
     if (PyModule_AddFunctions(module, settings_functions) < 0)
         return -1;
     return add_job_methods(state->job_type);

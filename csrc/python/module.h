@@ -16,13 +16,11 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include "dpm.h"
-
-#include <stdbool.h>
+#include "bindings.h"
 
 typedef struct {
     PyTypeObject *job_type, *clock_type, *exchanger_type;
-    PyObject *payloads; /* the module dpm._payloads, once it is needed */
+    PyObject *payloads; /* the module dpm._base.payloads, once it is needed */
 } module_state;
 
 /* Set `status` to the result of a call made without the GIL. */
@@ -79,6 +77,9 @@ PyObject *made_rows(array_maker *maker, int status);
 /* A NULL-terminated list that points into a tuple of bytes. Free it with PyMem_Free. */
 const char **to_strings(PyObject *tuple);
 
+/* Takes over the item. If that is NULL or cannot be added, the list is cleared. */
+void append(PyObject **list, PyObject *item);
+
 /* Text from the core, which may have been cut inside a character. */
 PyObject *decode(const char *text);
 
@@ -86,8 +87,6 @@ PyObject *decode(const char *text);
 PyObject *wrap_clock(module_state *state, dpm_clock *clock);
 PyObject *create_clock(PyObject *module, PyObject *args);
 PyObject *create_exchanger(PyObject *module, PyObject *args);
-PyObject *report_crashes(PyObject *module, PyObject *wish);
-void describe_crashes(const dpm_job *job, bool tells_others);
 PyObject *rollup(PyObject *module, PyObject *args);
 
 extern PyMethodDef settings_functions[];

@@ -1,7 +1,5 @@
-/* dpm._core.rollup. */
+/* dpm._core.rollup: a dpm_rollup of bytes, which Python functions combine and decode. */
 #include "module.h"
-
-#include "protocols/rollup.h"
 
 static PyObject *to_bytes(const dpm_message *message)
 {
@@ -51,14 +49,9 @@ static PyObject *describe_timeout(MPI_Comm comm, const dpm_rollup *made)
     int size;
     MPI_Comm_size(comm, &size);
     PyObject *missing = PyList_New(0);
-    for (int rank = 0; missing && rank < size; rank++) {
-        if (!dpm_rollup_is_missing(made, rank))
-            continue;
-        PyObject *number = PyLong_FromLong(rank);
-        if (!number || PyList_Append(missing, number) < 0)
-            Py_CLEAR(missing);
-        Py_XDECREF(number);
-    }
+    for (int rank = 0; missing && rank < size; rank++)
+        if (dpm_rollup_is_missing(made, rank))
+            append(&missing, PyLong_FromLong(rank));
     return Py_BuildValue("NN", decode(dpm_error_message()), missing);
 }
 

@@ -4,10 +4,11 @@
  *
  * Connecting through MPI_Intercomm_create instead of accept hangs on Open MPI 5. */
 #include "base/private_comm.h"
+#include "base/transfer.h"
 #include "base/wait.h"
-#include "job.h"
 #include "platform/connect.h"
 #include "platform/runtime.h"
+#include "pool/private.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,14 +28,14 @@ static int open_connections(MPI_Comm comm)
     return DPM_OK;
 }
 
-int dpm_align_pool(MPI_Comm pool, dpm_clock_model own, dpm_clock_model **clocks)
+int dpm_align_pool(MPI_Comm comm, dpm_clock_model own, dpm_clock_model **clocks)
 {
     int size, rounds;
-    MPI_Comm_size(pool, &size);
+    MPI_Comm_size(comm, &size);
     *clocks = malloc((size_t)size * sizeof **clocks);
     if (!*clocks)
         return dpm_no_memory();
-    return dpm_align_clocks(pool, DPM_TAG_ALIGN, (dpm_source){0}, 0, own, *clocks, &rounds);
+    return dpm_align_clocks(comm, DPM_TAG_ALIGN, (dpm_source){0}, 0, own, *clocks, &rounds);
 }
 
 static int merge(MPI_Comm *bridge, bool is_newcomer, dpm_admission *admission)
@@ -78,91 +79,92 @@ static void connect_and_report(dpm_admission *admission)
 
 static void *connect_batch(void *subject)
 {
-    dpm_job *job = subject;
-    connect_and_report(&job->admission);
-    dpm_wakeup_send(&job->wakeup, &job->wakeup.address);
+    dpm_pool *pool = subject;
+    connect_and_report(&pool->admission);
+    dpm_wakeup_send(&pool->wakeup, &pool->wakeup.address);
     return NULL;
 }
 
-int dpm_start_admission(dpm_job *job, bool in_background)
+int dpm_start_admission(dpm_pool *pool, bool in_background)
 {
-    dpm_admission *admission = &job->admission;
+    dpm_admission *admission = &pool->admission;
     dpm_prepare_for_spawns();
-    admission->started = job->is_pool_changing = true;
+    admission->started = pool->is_changing = true;
     admission->connected = false;
-    admission->pool = job->pool;
-    admission->across_hosts = job->shared.host_count > 1;
-    admission->clock = job->self.clock;
+    admission->pool = pool->comm;
+    admission->across_hosts = pool->table.host_count > 1;
+    admission->clock = pool->self.clock;
     admission->threaded = in_background && dpm_has_threads() &&
-                          pthread_create(&admission->thread, NULL, connect_batch, job) == 0;
+                          pthread_create(&admission->thread, NULL, connect_batch, pool) == 0;
     if (admission->threaded)
         return DPM_OK;
     connect_and_report(admission);
     return admission->status;
 }
 
-/* Make the merged communicator the pool, and copy the owner's view of the job to everyone. */
-static int adopt(dpm_job *job)
+/* Make the merged communicator the pool's, and copy the owner's table to everyone. */
+static int adopt(dpm_pool *pool)
 {
-    MPI_Comm merged = job->admission.merged;
-    free(job->admission.clocks);
-    job->admission.clocks = NULL;
-    dpm_free_comm(&job->pool);
-    job->pool = merged;
-    MPI_Comm_rank(merged, &job->pool_rank);
+    dpm_table *table = &pool->table;
+    free(pool->admission.clocks);
+    pool->admission.clocks = NULL;
+    dpm_free_comm(&pool->comm);
+    pool->comm = pool->admission.merged;
+    MPI_Comm_rank(pool->comm, &pool->rank);
     struct {
-        dpm_shared shared;
+        dpm_table table;
         bool more_orders;
-    } view = {job->shared, job->more_orders};
-    DPM_TRY(dpm_broadcast(&view, sizeof view, DPM_OWNER, merged));
-    job->shared = view.shared;
-    job->more_orders = view.more_orders;
-    size_t table_bytes = (size_t)job->shared.process_count * sizeof *job->processes;
-    dpm_process *table = realloc(job->processes, table_bytes);
-    if (!table)
+    } view = {*table, pool->more_orders};
+    DPM_TRY(dpm_broadcast(&view, sizeof view, DPM_OWNER, pool->comm));
+    size_t bytes = (size_t)view.table.process_count * sizeof *table->processes;
+    view.table.hosts = table->hosts; /* the owner's pointers mean nothing here */
+    view.table.members = table->members;
+    view.table.processes = realloc(table->processes, bytes);
+    if (!view.table.processes)
         return dpm_no_memory();
-    job->processes = table;
-    DPM_TRY(dpm_broadcast(table, table_bytes, DPM_OWNER, merged));
-    DPM_TRY(dpm_share_hosts(job, merged));
-    job->is_pool_changing = false;
-    return dpm_index_world(job);
+    *table = view.table;
+    pool->more_orders = view.more_orders;
+    DPM_TRY(dpm_broadcast(table->processes, bytes, DPM_OWNER, pool->comm));
+    DPM_TRY(dpm_share_hosts(pool));
+    pool->is_changing = false;
+    return dpm_index_pool(pool);
 }
 
-int dpm_finish_admission(dpm_job *job)
+int dpm_finish_admission(dpm_pool *pool)
 {
-    dpm_admission *admission = &job->admission;
+    dpm_admission *admission = &pool->admission;
     if (admission->threaded)
         pthread_join(admission->thread, NULL);
     admission->started = false;
     if (admission->status != DPM_OK)
         return dpm_fail(admission->status, "new processes could not be connected to the job: %s",
                         admission->message);
-    for (int i = 0; dpm_is_owner(job) && i < admission->count; i++) {
-        int rank = job->shared.process_count++;
-        job->processes[rank].clock = admission->clocks[rank];
+    for (int i = 0; dpm_is_owner(pool) && i < admission->count; i++) {
+        int rank = pool->table.process_count++;
+        pool->table.processes[rank].clock = admission->clocks[rank];
         DPM_TRY(DPM_MPI(MPI_Send(NULL, 0, MPI_BYTE, rank, DPM_TAG_WELCOME, admission->merged)));
-        dpm_wake(&job->wakeup, &job->self, &job->processes[rank]);
+        dpm_wake(&pool->wakeup, &pool->self, &pool->table.processes[rank]);
     }
-    return adopt(job);
+    return adopt(pool);
 }
 
-int dpm_seek_admission(dpm_job *job, const char *port)
+int dpm_seek_admission(dpm_pool *pool, const char *port)
 {
     MPI_Comm bridge;
-    job->admission.clock = job->self.clock;
-    dpm_connect_across_hosts(job->admission.across_hosts);
+    pool->admission.clock = pool->self.clock;
+    dpm_connect_across_hosts(pool->admission.across_hosts);
     int status = DPM_MPI(MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &bridge));
     dpm_connect_across_hosts(false);
     DPM_TRY(status);
-    DPM_TRY(merge(&bridge, true, &job->admission));
-    MPI_Comm merged = job->admission.merged;
-    DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&job->parent)));
+    DPM_TRY(merge(&bridge, true, &pool->admission));
+    MPI_Comm merged = pool->admission.merged;
+    DPM_TRY(DPM_MPI(MPI_Comm_disconnect(&pool->parent)));
     dpm_expected welcome = {.comm = merged, .source = DPM_OWNER, .tag = DPM_TAG_WELCOME};
     DPM_TRY(dpm_wait(&(dpm_waiting){.test = dpm_test_arrival,
                                     .subject = &welcome,
                                     .patience = DPM_SLEEP,
-                                    .wakeup = &job->wakeup}));
+                                    .wakeup = &pool->wakeup}));
     DPM_TRY(
         DPM_MPI(MPI_Recv(NULL, 0, MPI_BYTE, DPM_OWNER, welcome.tag, merged, MPI_STATUS_IGNORE)));
-    return adopt(job);
+    return adopt(pool);
 }

@@ -2,8 +2,7 @@
  * can kill a job that spawns on a host where its launcher has no daemon, so the table never
  * grows. A list of hosts is text, as in "a:4,b,b". */
 #include "base/hash.h"
-#include "job.h"
-#include "platform/settings.h"
+#include "pool/table.h"
 
 #include <arpa/inet.h>
 #include <ctype.h>
@@ -43,7 +42,7 @@ static bool is_same_name(const char *a, const char *b)
             (!memchr(a, '.', length) && (a[length] == '.' || b[length] == '.')));
 }
 
-/* As _LOOPBACK in dpm/_hosts.py. A list cannot hold an IPv6 address, because of its colons. */
+/* As _LOOPBACK in host_lists.py. A list cannot hold an IPv6 address, because of its colons. */
 static bool is_loopback(const char *name)
 {
     static const char *const names[] = {"localhost.localdomain", "localhost4.localdomain4",
@@ -66,7 +65,8 @@ typedef struct {
     size_t count;
 } host_index;
 
-static index_cell *find_cell(const dpm_job *job, host_index index, const char *key, size_t length)
+static index_cell *find_cell(const dpm_table *table, host_index index, const char *key,
+                             size_t length)
 {
     char lower[DPM_HOST_BYTES];
     for (size_t i = 0; i < length; i++)
@@ -74,73 +74,71 @@ static index_cell *find_cell(const dpm_job *job, host_index index, const char *k
     for (size_t at = dpm_hash(lower, length, 0) % index.count;; at = (at + 1) % index.count) {
         index_cell *cell = &index.cells[at];
         if (!cell->key_length || (cell->key_length == length &&
-                                  strncasecmp(job->hosts[cell->site].name, key, length) == 0))
+                                  strncasecmp(table->hosts[cell->site].name, key, length) == 0))
             return cell;
     }
 }
 
-static void index_site(const dpm_job *job, host_index index, int site)
+static void index_site(const dpm_table *table, host_index index, int site)
 {
-    const char *name = job->hosts[site].name;
+    const char *name = table->hosts[site].name;
     size_t whole = strlen(name), part = strcspn(name, ".");
-    *find_cell(job, index, name, whole) = (index_cell){site, whole};
-    *find_cell(job, index, name, part) = (index_cell){site, part};
+    *find_cell(table, index, name, whole) = (index_cell){site, whole};
+    *find_cell(table, index, name, part) = (index_cell){site, part};
 }
 
 /* With room for that many more hosts. The caller frees its cells. */
-static int make_index(const dpm_job *job, size_t more, host_index *index)
+static int make_index(const dpm_table *table, size_t more, host_index *index)
 {
-    index->count = 4 * ((size_t)job->shared.host_count + more) + 1;
+    index->count = 4 * ((size_t)table->host_count + more) + 1;
     index->cells = calloc(index->count, sizeof *index->cells);
     if (!index->cells)
         return dpm_no_memory();
-    for (int site = 0; site < job->shared.host_count; site++)
-        index_site(job, *index, site);
+    for (int site = 0; site < table->host_count; site++)
+        index_site(table, *index, site);
     return DPM_OK;
 }
 
-static int find_listed(const dpm_job *job, host_index index, const char *name)
+static int find_listed(const dpm_table *table, host_index index, const char *name)
 {
-    const index_cell *cell = find_cell(job, index, name, strlen(name));
+    const index_cell *cell = find_cell(table, index, name, strlen(name));
     if (!cell->key_length)
-        cell = find_cell(job, index, name, strcspn(name, "."));
-    return cell->key_length && is_same_name(job->hosts[cell->site].name, name) ? cell->site : -1;
+        cell = find_cell(table, index, name, strcspn(name, "."));
+    return cell->key_length && is_same_name(table->hosts[cell->site].name, name) ? cell->site : -1;
 }
 
-static int append(dpm_job *job, host_index index, dpm_host host)
+static int append(dpm_table *table, host_index index, dpm_host host)
 {
-    dpm_host *hosts = realloc(job->hosts, (size_t)(job->shared.host_count + 1) * sizeof *hosts);
+    dpm_host *hosts = realloc(table->hosts, (size_t)(table->host_count + 1) * sizeof *hosts);
     if (!hosts)
         return dpm_no_memory();
-    job->hosts = hosts;
-    hosts[job->shared.host_count++] = host;
-    index_site(job, index, job->shared.host_count - 1);
+    table->hosts = hosts;
+    hosts[table->host_count++] = host;
+    index_site(table, index, table->host_count - 1);
     return DPM_OK;
 }
 
-static int add_entry(dpm_job *job, host_index index, const char **list)
+static int add_entry(dpm_table *table, host_index index, const char **list, const char *own_host)
 {
     dpm_host host;
     if (read_entry(list, &host) != DPM_OK)
         return dpm_fail(DPM_ERR_ARGUMENT, "in DPM_HOSTS, %s", dpm_error_message());
     if (is_loopback(host.name))
-        memcpy(host.name, job->self.host, sizeof job->self.host);
-    int site = find_listed(job, index, host.name);
+        snprintf(host.name, sizeof host.name, "%s", own_host);
+    int site = find_listed(table, index, host.name);
     if (site < 0)
-        return append(job, index, host);
-    int slots = job->hosts[site].slots + host.slots;
-    job->hosts[site].slots = slots < MOST_SLOTS ? slots : MOST_SLOTS;
+        return append(table, index, host);
+    int slots = table->hosts[site].slots + host.slots;
+    table->hosts[site].slots = slots < MOST_SLOTS ? slots : MOST_SLOTS;
     return DPM_OK;
 }
 
-static int read_table(dpm_job *job, const char *list)
+int dpm_add_listed_hosts(dpm_table *table, const char *list, const char *own_host)
 {
-    if (!list)
-        return DPM_OK;
     host_index index;
-    int status = make_index(job, strlen(list) / 2 + 1, &index);
+    int status = make_index(table, strlen(list) / 2 + 1, &index);
     while (status == DPM_OK && *list)
-        status = add_entry(job, index, &list);
+        status = add_entry(table, index, &list, own_host);
     free(index.cells);
     return status;
 }
@@ -159,87 +157,64 @@ static bool is_own_address(const char *name)
     return is_own;
 }
 
-static int find_own_site(const dpm_job *job)
+int dpm_find_own_site(const dpm_table *table, const char *own_host)
 {
-    for (int site = job->shared.host_count - 1; site >= 0; site--)
-        if (is_same_name(job->hosts[site].name, job->self.host))
+    for (int site = table->host_count - 1; site >= 0; site--)
+        if (is_same_name(table->hosts[site].name, own_host))
             return site;
     int own = -1;
-    for (int site = 0; own < 0 && site < job->shared.host_count; site++)
-        if (is_own_address(job->hosts[site].name))
+    for (int site = 0; own < 0 && site < table->host_count; site++)
+        if (is_own_address(table->hosts[site].name))
             own = site;
     return own;
 }
 
-int dpm_share_hosts(dpm_job *job, MPI_Comm pool)
+static int add_launch_hosts(dpm_table *table, host_index index)
 {
-    size_t bytes = (size_t)job->shared.host_count * sizeof *job->hosts;
-    dpm_host *hosts = realloc(job->hosts, bytes + 1);
-    if (!hosts)
-        return dpm_no_memory();
-    job->hosts = hosts;
-    return bytes ? dpm_broadcast(hosts, bytes, DPM_OWNER, pool) : DPM_OK;
-}
-
-int dpm_list_hosts(dpm_job *job)
-{
-    int status = dpm_is_owner(job) ? read_table(job, dpm_getenv("DPM_HOSTS")) : DPM_OK;
-    int count = status == DPM_OK ? job->shared.host_count : -1;
-    DPM_TRY(dpm_broadcast(&count, sizeof count, DPM_OWNER, job->pool));
-    if (count < 0)
-        return dpm_share_error_of(job->pool, DPM_OWNER, status);
-    job->shared.host_count = count;
-    DPM_TRY(dpm_share_hosts(job, job->pool));
-    job->self.site = find_own_site(job);
-    return DPM_OK;
-}
-
-static int add_launch_hosts(dpm_job *job, host_index index)
-{
-    for (int i = 0; i < job->shared.process_count; i++) {
-        dpm_process *process = &job->processes[i];
+    for (int i = 0; i < table->process_count; i++) {
+        dpm_process *process = &table->processes[i];
         if (process->site < 0)
-            process->site = find_listed(job, index, process->host);
+            process->site = find_listed(table, index, process->host);
         if (process->site < 0) {
             dpm_host host = {0};
             memcpy(host.name, process->host, sizeof process->host);
-            process->site = job->shared.host_count;
-            DPM_TRY(append(job, index, host));
+            process->site = table->host_count;
+            DPM_TRY(append(table, index, host));
         }
-        dpm_host *host = &job->hosts[process->site];
+        dpm_host *host = &table->hosts[process->site];
         if (++host->planned > host->slots)
             host->slots = host->planned;
-        job->shared.launch_spans_hosts |= process->site != job->processes[DPM_OWNER].site;
+        table->launch_spans_hosts |= process->site != table->processes[DPM_OWNER].site;
     }
     return DPM_OK;
 }
 
-int dpm_add_launch_hosts(dpm_job *job)
+int dpm_add_launch_hosts(dpm_table *table)
 {
     host_index index;
-    DPM_TRY(make_index(job, (size_t)job->shared.process_count, &index));
-    int status = add_launch_hosts(job, index);
+    DPM_TRY(make_index(table, (size_t)table->process_count, &index));
+    int status = add_launch_hosts(table, index);
     free(index.cells);
     return status;
 }
 
 /* By its listed name, or by the one that its processes know it by. */
-static int find_site(const dpm_job *job, host_index index, const char *name)
+static int find_site(const dpm_table *table, host_index index, const char *name)
 {
-    int site = find_listed(job, index, name);
-    for (int i = 0; site < 0 && i < job->shared.process_count; i++)
-        if (is_same_name(job->processes[i].host, name))
-            site = job->processes[i].site;
-    return site < 0 && is_loopback(name) ? job->processes[DPM_OWNER].site : site;
+    int site = find_listed(table, index, name);
+    for (int i = 0; site < 0 && i < table->process_count; i++)
+        if (is_same_name(table->processes[i].host, name))
+            site = table->processes[i].site;
+    return site < 0 && is_loopback(name) ? table->processes[DPM_OWNER].site : site;
 }
 
-static int refuse_host(const dpm_job *job, const char *name)
+static int refuse_host(const dpm_table *table, const char *name)
 {
     char known[1024] = "";
-    for (int site = 0; site < job->shared.host_count; site++) {
+    for (int site = 0; site < table->host_count; site++) {
         size_t length = strlen(known);
         snprintf(known + length, sizeof known - length, "%s%s", site ? ", " : "",
-                 job->hosts[site].name);
+                 table->hosts[site].name);
     }
     return dpm_fail(DPM_ERR_SPAWN,
                     "the job was not launched with host '%s', and cannot add it while it runs. Its "
@@ -247,44 +222,25 @@ static int refuse_host(const dpm_job *job, const char *name)
                     name, known);
 }
 
-static int read_slots(const dpm_job *job, host_index index, const char *list, int *slots)
+static int read_slots(const dpm_table *table, host_index index, const char *list, int *slots)
 {
-    memset(slots, 0, (size_t)job->shared.host_count * sizeof *slots);
+    memset(slots, 0, (size_t)table->host_count * sizeof *slots);
     while (*list) {
         dpm_host host;
         DPM_TRY(read_entry(&list, &host));
-        int site = find_site(job, index, host.name);
+        int site = find_site(table, index, host.name);
         if (site < 0)
-            return refuse_host(job, host.name);
+            return refuse_host(table, host.name);
         slots[site] = slots[site] < MOST_SLOTS ? slots[site] + host.slots : MOST_SLOTS;
     }
     return DPM_OK;
 }
 
-int dpm_read_slots(const dpm_job *job, const char *list, int *slots)
+int dpm_read_slots(const dpm_table *table, const char *list, int *slots)
 {
     host_index index;
-    DPM_TRY(make_index(job, 0, &index));
-    int status = read_slots(job, index, list, slots);
+    DPM_TRY(make_index(table, 0, &index));
+    int status = read_slots(table, index, list, slots);
     free(index.cells);
     return status;
-}
-
-void dpm_copy_host_plans(dpm_job *job, const dpm_host *hosts)
-{
-    for (int site = 0; site < job->shared.host_count; site++) {
-        job->hosts[site].planned = hosts[site].planned;
-        job->hosts[site].is_named = hosts[site].is_named;
-    }
-}
-
-int dpm_publish_hosts(dpm_job *job, const dpm_host *hosts)
-{
-    size_t bytes = (size_t)job->shared.host_count * sizeof *hosts;
-    if (memcmp(hosts, job->hosts, bytes) == 0)
-        return DPM_OK;
-    return dpm_consult(job, &(dpm_order){.kind = DPM_PROPOSE_HOSTS,
-                                         .asker = dpm_world_asker(job),
-                                         .list = hosts,
-                                         .list_bytes = bytes});
 }

@@ -2,18 +2,32 @@
  *
  * Whoever notices revokes every communicator, which ends the others' waits. The
  * survivors shrink the pool and build its table anew, since a change may have reached
- * only some of them. The old communicators are never freed: late messages could arrive
- * on their successors. A death while the pool itself changes is beyond repair. */
-#include "base/wait.h"
-#include "job.h"
+ * only some of them. A death while the pool itself changes is beyond repair. */
 #include "platform/runtime.h"
+#include "recovery/recovery.h"
+#include "world/world.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #ifdef OPEN_MPI
 #include <mpi-ext.h>
 #endif
+
+enum { HANDLES = 4096 };
+typedef enum { UNKNOWN, TO_REVOKE, TO_SPARE } comm_fate;
+
+struct dpm_recovery {
+    dpm_world *world;
+    comm_fate fates[HANDLES]; /* of the process's communicators, by Fortran handle */
+};
+
+dpm_recovery *dpm_new_recovery(dpm_world *world)
+{
+    dpm_recovery *recovery = calloc(1, sizeof *recovery);
+    if (recovery)
+        recovery->world = world;
+    return recovery;
+}
 
 #ifdef OMPI_HAVE_MPI_EXT_FTMPI
 
@@ -31,31 +45,14 @@ static MPI_Comm comm_numbered(int handle)
     return comm ? comm : MPI_COMM_NULL;
 }
 
-static void note_comms(dpm_job *job, dpm_fate fate)
+static void set_fates(dpm_recovery *recovery, comm_fate fate)
 {
-    for (int handle = 0, unused = 0; handle < DPM_HANDLES && unused < UNUSED_HANDLES; handle++) {
+    for (int handle = 0, unused = 0; handle < HANDLES && unused < UNUSED_HANDLES; handle++) {
         bool exists = comm_numbered(handle) != MPI_COMM_NULL;
         unused = exists ? 0 : unused + 1;
-        if (!exists || job->fates[handle] != DPM_TO_SPARE)
-            job->fates[handle] = exists ? fate : DPM_UNKNOWN;
+        if (!exists || recovery->fates[handle] != TO_SPARE)
+            recovery->fates[handle] = exists ? fate : UNKNOWN;
     }
-}
-
-void dpm_note_comms(dpm_job *job)
-{
-    if (job->is_protected && !dpm_has_lost(job))
-        note_comms(job, DPM_TO_REVOKE);
-}
-
-bool dpm_protect(dpm_job *job)
-{
-    job->is_protected = dpm_tolerates_faults();
-    note_comms(job, DPM_TO_SPARE); /* they are older than the job, but for its own */
-    MPI_Comm own[] = {job->pool, job->inner, job->comm};
-    for (size_t i = 0; i < sizeof own / sizeof *own; i++)
-        if (own[i] != MPI_COMM_NULL && MPI_Comm_c2f(own[i]) < DPM_HANDLES)
-            job->fates[MPI_Comm_c2f(own[i])] = DPM_TO_REVOKE;
-    return job->is_protected;
 }
 
 static bool is_revoked(MPI_Comm comm)
@@ -64,28 +61,52 @@ static bool is_revoked(MPI_Comm comm)
     return comm != MPI_COMM_NULL && MPIX_Comm_is_revoked(comm, &revoked) == MPI_SUCCESS && revoked;
 }
 
-bool dpm_has_lost(const dpm_job *job)
+static bool has_lost(void *recovery)
 {
-    if (!job->is_protected || job->pool == MPI_COMM_NULL)
+    const dpm_world *world = ((dpm_recovery *)recovery)->world;
+    MPI_Comm pool = world->pool->comm;
+    if (pool == MPI_COMM_NULL)
         return false;
     MPI_Group failed;
     int count = 0, flag = 0;
     MPI_Iprobe(0, 0, MPI_COMM_SELF, &flag, MPI_STATUS_IGNORE); /* for the news to come in */
-    if (MPIX_Comm_get_failed(job->pool, &failed) == MPI_SUCCESS) {
+    if (MPIX_Comm_get_failed(pool, &failed) == MPI_SUCCESS) {
         MPI_Group_size(failed, &count);
         if (failed != MPI_GROUP_EMPTY)
             MPI_Group_free(&failed);
     }
-    return count > 0 || is_revoked(job->pool) || is_revoked(job->inner);
+    return count > 0 || is_revoked(pool) || is_revoked(world->inner);
+}
+
+static void note_comms(void *recovery)
+{
+    set_fates(recovery, TO_REVOKE);
+}
+
+bool dpm_protect(dpm_recovery *recovery)
+{
+    const dpm_world *world = recovery->world;
+    dpm_pool *pool = world->pool;
+    pool->protection.has_lost = has_lost;
+    pool->protection.note_comms = note_comms;
+    pool->protection.context = dpm_tolerates_faults() ? recovery : NULL;
+    set_fates(recovery, TO_SPARE); /* they are older than the job, but for its own */
+    MPI_Comm own[] = {pool->comm, world->inner, world->comm};
+    for (size_t i = 0; i < sizeof own / sizeof *own; i++)
+        if (own[i] != MPI_COMM_NULL && MPI_Comm_c2f(own[i]) < HANDLES)
+            recovery->fates[MPI_Comm_c2f(own[i])] = TO_REVOKE;
+    return pool->protection.context != NULL;
 }
 
 /* Also those that the program has made: it may be waiting there for a survivor. A
  * spawn in the background has only an intercommunicator and one of a single process. */
-static void revoke_all(dpm_job *job)
+static void revoke_all(dpm_recovery *recovery)
 {
-    MPIX_Comm_revoke(job->pool);
-    for (int handle = 0; handle < DPM_HANDLES; handle++) {
-        MPI_Comm comm = job->fates[handle] == DPM_TO_REVOKE ? comm_numbered(handle) : MPI_COMM_NULL;
+    dpm_pool *pool = recovery->world->pool;
+    MPIX_Comm_revoke(pool->comm);
+    for (int handle = 0; handle < HANDLES; handle++) {
+        MPI_Comm comm =
+            recovery->fates[handle] == TO_REVOKE ? comm_numbered(handle) : MPI_COMM_NULL;
         int inter = 0, size = 0;
         if (comm == MPI_COMM_NULL)
             continue;
@@ -94,9 +115,9 @@ static void revoke_all(dpm_job *job)
         if (!inter && size > 1 && !is_revoked(comm))
             MPIX_Comm_revoke(comm);
     }
-    note_comms(job, DPM_TO_SPARE);
-    for (int i = 0; i < job->shared.process_count; i++)
-        dpm_wake(&job->wakeup, &job->self, &job->processes[i]);
+    set_fates(recovery, TO_SPARE);
+    for (int i = 0; i < pool->table.process_count; i++)
+        dpm_wake(&pool->wakeup, &pool->self, &pool->table.processes[i]);
 }
 
 int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors)
@@ -107,24 +128,15 @@ int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors)
 
 #else
 
-void dpm_note_comms(dpm_job *job)
+bool dpm_protect(dpm_recovery *recovery)
 {
-    (void)job;
+    (void)recovery;
+    return false;
 }
 
-bool dpm_protect(dpm_job *job)
+static void revoke_all(dpm_recovery *recovery)
 {
-    return job->is_protected;
-}
-
-bool dpm_has_lost(const dpm_job *job)
-{
-    return job->is_protected;
-}
-
-static void revoke_all(dpm_job *job)
-{
-    (void)job;
+    (void)recovery;
 }
 
 int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors)
@@ -135,61 +147,54 @@ int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors)
 
 #endif
 
-/* Forget all that was under way. */
-static void clear(dpm_job *job)
+static int rebuild_table(dpm_pool *pool)
 {
-    job->state = DPM_PARKED;
-    job->inner = job->comm = job->transit.comm = job->transit.old_inner = MPI_COMM_NULL;
-    job->votes.request = job->comm_request = MPI_REQUEST_NULL;
-    job->asker = -1;
-    job->proposal_balance = 0;
-    job->more_orders = job->has_news = job->news_sent = false;
-    dpm_requests *lists[] = {&job->halos.receives, &job->halos.sends, &job->watch.sends};
-    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
-        lists[i]->count = lists[i]->finished = 0;
-    job->watch.sent = NULL; /* MPI may still read the buffers of the forgotten sends */
-    job->comm_status = DPM_OK;
-    dpm_free_texts(&job->backlog);
-    dpm_clear_failure(job);
-    job->self.rank = -1;
-    job->self.has_closed = false;
-}
-
-int dpm_regroup(dpm_job *job)
-{
-    if (job->is_pool_changing || job->pool == MPI_COMM_NULL || job->state >= DPM_EXITED)
-        return dpm_fail(DPM_ERR_LOST, "processes were joining or leaving the job");
-    dpm_watch_stop(job);
-    revoke_all(job);
-    job->is_pool_changing = true;
-    DPM_TRY(dpm_survivors(job->pool, &job->pool));
-    clear(job);
-    int generation = job->shared.generation, count = 0;
-    MPI_Comm_size(job->pool, &count);
-    MPI_Comm_rank(job->pool, &job->pool_rank);
-    DPM_TRY(DPM_MPI(MPI_Allgather(&job->self, sizeof job->self, MPI_BYTE, job->processes,
-                                  sizeof job->self, MPI_BYTE, job->pool)));
-    if (job->processes[DPM_OWNER].id != DPM_OWNER)
+    dpm_table *table = &pool->table;
+    int generation = table->generation, count = 0;
+    pool->self.rank = -1;
+    pool->self.has_closed = false;
+    MPI_Comm_size(pool->comm, &count);
+    MPI_Comm_rank(pool->comm, &pool->rank);
+    DPM_TRY(DPM_MPI(MPI_Allgather(&pool->self, sizeof pool->self, MPI_BYTE, table->processes,
+                                  sizeof pool->self, MPI_BYTE, pool->comm)));
+    if (table->processes[DPM_OWNER].id != DPM_OWNER)
         return dpm_fail(DPM_ERR_LOST, "the owner has died");
-    DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &generation, 1, MPI_INT, MPI_MAX, job->pool)));
-    DPM_TRY(dpm_broadcast(&job->shared.ticket, sizeof job->shared.ticket, DPM_OWNER, job->pool));
-    DPM_TRY(dpm_share_hosts(job, job->pool));
-    job->shared.generation = generation + 1;
-    job->shared.process_count = count;
-    job->size = 0;
+    DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &generation, 1, MPI_INT, MPI_MAX, pool->comm)));
+    DPM_TRY(dpm_broadcast(&table->ticket, sizeof table->ticket, DPM_OWNER, pool->comm));
+    DPM_TRY(dpm_share_hosts(pool));
+    table->generation = generation + 1;
+    table->process_count = count;
+    table->size = 0;
     return DPM_OK;
 }
 
-int dpm_reopen(dpm_job *job, const int *ranks)
+int dpm_regroup(dpm_recovery *recovery)
 {
-    for (int i = 0; i < job->shared.process_count; i++) {
-        job->processes[i].rank = ranks[i];
-        job->processes[i].has_served |= ranks[i] >= 0;
+    dpm_world *world = recovery->world;
+    dpm_pool *pool = world->pool;
+    if (pool->is_changing || pool->comm == MPI_COMM_NULL || world->state >= DPM_EXITED)
+        return dpm_fail(DPM_ERR_LOST, "processes were joining or leaving the job");
+    dpm_watch_stop(world);
+    revoke_all(recovery);
+    pool->is_changing = true;
+    DPM_TRY(dpm_survivors(pool->comm, &pool->comm));
+    DPM_TRY(dpm_abandon_world(world));
+    pool->asker = -1;
+    pool->request_balance = 0;
+    pool->more_orders = pool->has_news = pool->news_sent = false;
+    dpm_queue_clear(&pool->backlog);
+    return rebuild_table(pool);
+}
+
+int dpm_reopen(dpm_recovery *recovery, const int *ranks)
+{
+    dpm_pool *pool = recovery->world->pool;
+    for (int i = 0; i < pool->table.process_count; i++) {
+        pool->table.processes[i].rank = ranks[i];
+        pool->table.processes[i].has_served |= ranks[i] >= 0;
     }
-    DPM_TRY(dpm_open_world(job));
-    dpm_note_comms(job);
-    if (job->self.rank >= 0)
-        dpm_begin_generation(job);
-    job->is_pool_changing = false;
+    DPM_TRY(dpm_open_world(recovery->world));
+    dpm_note_comms(pool);
+    pool->is_changing = false;
     return DPM_OK;
 }

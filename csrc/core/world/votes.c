@@ -2,8 +2,9 @@
  * and all of them form one sequence. So members that are in different calls, or
  * at different steps, still meet in the same reduction and see how they differ,
  * where different collectives would hang. Cost: O(log p) rounds of 300 bytes. */
+#include "base/hash.h"
 #include "base/wait.h"
-#include "job.h"
+#include "world/private.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -66,18 +67,18 @@ void dpm_votes_close(dpm_votes *votes)
         MPI_Op_free(&votes->op);
 }
 
-static dpm_vote *prepare(dpm_job *job, const char *call, uint64_t details, int flags)
+static dpm_vote *prepare(dpm_world *world, const char *call, uint64_t details, int flags)
 {
-    dpm_vote *vote = &job->votes.own;
+    dpm_vote *vote = &world->votes.own;
     dpm_ballot *ballot = &vote->lowest;
     memset(vote, 0, sizeof *vote);
-    dpm_position position = dpm_position_of(job);
+    dpm_position position = dpm_position_of(world);
     ballot->position.loop = position.loop;
     ballot->position.step = position.step;
     ballot->occasion =
         dpm_hash(&ballot->position, sizeof ballot->position, dpm_hash(call, strcspn(call, "("), 1));
     ballot->details = dpm_hash(&details, sizeof details, dpm_hash(call, strlen(call), 1));
-    ballot->rank = job->self.rank;
+    ballot->rank = world->rank;
     memcpy(ballot->call, call, strnlen(call, DPM_CALL_BYTES - 1));
     memcpy(&vote->highest, ballot, sizeof *ballot);
     vote->flags = flags;
@@ -85,28 +86,28 @@ static dpm_vote *prepare(dpm_job *job, const char *call, uint64_t details, int f
     return vote;
 }
 
-static int post(dpm_job *job)
+static int post(dpm_world *world)
 {
-    dpm_votes *votes = &job->votes;
+    dpm_votes *votes = &world->votes;
     votes->used = true;
     return DPM_MPI(MPI_Iallreduce(&votes->own, &votes->result, 1, votes->type, votes->op,
-                                  job->inner, &votes->request));
+                                  world->inner, &votes->request));
 }
 
 /* A member that has stopped still votes, so an alarm need not end this wait. */
-static int tend_watch(void *job)
+static int read_while_waiting(void *world)
 {
     bool sending;
-    return dpm_watch_settle(job, &sending);
+    return dpm_progress_messages(world, &sending);
 }
 
-static int finish(dpm_job *job)
+static int finish(dpm_world *world)
 {
     return dpm_wait(&(dpm_waiting){.test = dpm_test_request,
-                                   .subject = &job->votes.request,
+                                   .subject = &world->votes.request,
                                    .patience = DPM_DOZE,
-                                   .check = tend_watch,
-                                   .guard = job});
+                                   .check = read_while_waiting,
+                                   .guard = world});
 }
 
 static void describe(const dpm_ballot *ballot, const dpm_ballot *other, char *text, size_t size)
@@ -158,13 +159,13 @@ static void quote(dpm_ballot *ballot, const char *call, size_t focus)
 }
 
 /* Quote the two calls where they differ. Collective over members that are in one call. */
-static int quote_difference(dpm_job *job, const char *call)
+static int quote_difference(dpm_world *world, const char *call)
 {
-    dpm_ballot *ballots[2] = {&job->votes.result.lowest, &job->votes.result.highest};
+    dpm_ballot *ballots[2] = {&world->votes.result.lowest, &world->votes.result.highest};
     char calls[2][DPM_MESSAGE_BYTES] = {""};
     for (int i = 0; i < 2; i++) {
         snprintf(calls[i], sizeof calls[i], "%s", call);
-        DPM_TRY(dpm_broadcast(calls[i], sizeof calls[i], ballots[i]->rank, job->inner));
+        DPM_TRY(dpm_broadcast(calls[i], sizeof calls[i], ballots[i]->rank, world->inner));
     }
     size_t same = 0;
     while (calls[0][same] && calls[0][same] == calls[1][same])
@@ -175,93 +176,94 @@ static int quote_difference(dpm_job *job, const char *call)
 }
 
 /* Stop the world if the finished vote shows that it cannot go on. */
-static int check_in_step(dpm_job *job)
+static int check_in_step(dpm_world *world)
 {
-    const dpm_vote *vote = &job->votes.result;
+    const dpm_vote *vote = &world->votes.result;
     if (vote->first_failed != INT_MAX)
-        return dpm_raise_alarm(job, dpm_fail(DPM_ERR_MEMBER, "rank %d failed", vote->first_failed));
+        return dpm_raise_alarm(world,
+                               dpm_fail(DPM_ERR_MEMBER, "rank %d failed", vote->first_failed));
     if (vote->lowest.occasion != vote->highest.occasion)
-        return dpm_raise_alarm(job, check_ballots(vote));
+        return dpm_raise_alarm(world, check_ballots(vote));
     return DPM_OK;
 }
 
-int dpm_post_step_vote(dpm_job *job, int flags, int interval)
+int dpm_post_step_vote(dpm_world *world, int flags, int interval)
 {
-    prepare(job, "the start of a step", 0, flags | DPM_VOTE_STAYING)->interval = interval;
-    return post(job);
+    prepare(world, "the start of a step", 0, flags | DPM_VOTE_STAYING)->interval = interval;
+    return post(world);
 }
 
-int dpm_finish_step_vote(dpm_job *job)
+int dpm_finish_step_vote(dpm_world *world)
 {
-    dpm_votes *votes = &job->votes;
+    dpm_votes *votes = &world->votes;
     if (votes->request == MPI_REQUEST_NULL)
         return DPM_OK;
-    DPM_TRY(finish(job));
-    DPM_TRY(check_in_step(job));
+    DPM_TRY(finish(world));
+    DPM_TRY(check_in_step(world));
     votes->news |= votes->result.flags & ~(DPM_VOTE_STAYING | DPM_VOTE_UNATTENDED);
     votes->is_attended = !(votes->result.flags & DPM_VOTE_UNATTENDED);
     votes->interval = votes->result.interval;
     return DPM_OK;
 }
 
-int dpm_agree(dpm_job *job, const char *call, uint64_t details, int problem, double longest)
+int dpm_agree(dpm_world *world, const char *call, uint64_t details, int problem, double longest)
 {
-    DPM_TRY(dpm_require_member(job, call));
-    job->call = (dpm_call){.number = job->call.number + 1};
-    DPM_TRY(dpm_finish_step_vote(job));
-    dpm_vote *vote = prepare(job, call, details, DPM_VOTE_STAYING);
+    DPM_TRY(dpm_require_member(world, call));
+    world->call = (dpm_call){.number = world->call.number + 1};
+    DPM_TRY(dpm_finish_step_vote(world));
+    dpm_vote *vote = prepare(world, call, details, DPM_VOTE_STAYING);
     vote->longest = longest;
     if (problem != DPM_OK)
-        vote->first_problem = job->self.rank;
-    DPM_TRY(post(job));
-    DPM_TRY(finish(job));
-    DPM_TRY(check_in_step(job));
-    if (job->votes.result.first_problem != INT_MAX)
-        return dpm_share_error_of(job->inner, job->votes.result.first_problem, problem);
-    if (job->votes.result.lowest.details != job->votes.result.highest.details)
-        DPM_TRY(quote_difference(job, call));
-    return check_ballots(&job->votes.result);
+        vote->first_problem = world->rank;
+    DPM_TRY(post(world));
+    DPM_TRY(finish(world));
+    DPM_TRY(check_in_step(world));
+    if (world->votes.result.first_problem != INT_MAX)
+        return dpm_share_error_of(world->inner, world->votes.result.first_problem, problem);
+    if (world->votes.result.lowest.details != world->votes.result.highest.details)
+        DPM_TRY(quote_difference(world, call));
+    return check_ballots(&world->votes.result);
 }
 
-static int settle_once(dpm_job *job, const char *why)
+static int settle_once(dpm_world *world, const char *why)
 {
     bool sending = false;
-    DPM_TRY(dpm_watch_settle(job, &sending));
-    int flags = (sending ? DPM_VOTE_SENDING : 0) | (job->request_count ? DPM_VOTE_REQUESTS : 0);
-    dpm_vote *vote = prepare(job, why, 0, flags);
-    if (job->watch.failed)
-        vote->first_failed = job->self.rank;
-    else if (job->watch.broken == DPM_ERR_USAGE)
-        vote->first_problem = job->self.rank;
-    DPM_TRY(post(job));
-    return finish(job);
+    DPM_TRY(dpm_progress_messages(world, &sending));
+    int flags = (sending ? DPM_VOTE_SENDING : 0) | (world->request_count ? DPM_VOTE_REQUESTS : 0);
+    dpm_vote *vote = prepare(world, why, 0, flags);
+    if (world->watch.failed)
+        vote->first_failed = world->rank;
+    else if (world->watch.broken == DPM_ERR_USAGE)
+        vote->first_problem = world->rank;
+    DPM_TRY(post(world));
+    return finish(world);
 }
 
-int dpm_settle(dpm_job *job, const char *why)
+int dpm_settle(dpm_world *world, const char *why)
 {
-    const dpm_vote *vote = &job->votes.result;
-    pthread_mutex_lock(&job->watch.lock);
-    job->watch.settling = true;
-    pthread_mutex_unlock(&job->watch.lock);
-    job->call = (dpm_call){.number = job->call.number + 1};
-    int last_step = dpm_finish_step_vote(job);
+    const dpm_vote *vote = &world->votes.result;
+    pthread_mutex_lock(&world->watch.lock);
+    world->watch.settling = true;
+    pthread_mutex_unlock(&world->watch.lock);
+    world->call = (dpm_call){.number = world->call.number + 1};
+    int last_step = dpm_finish_step_vote(world);
     if (last_step == DPM_ERR_MPI || last_step == DPM_ERR_LOST)
         return last_step;
     do {
-        DPM_TRY(settle_once(job, why));
+        DPM_TRY(settle_once(world, why));
         if (vote->flags & DPM_VOTE_STAYING)
-            check_in_step(job);
+            check_in_step(world);
     } while (vote->flags & (DPM_VOTE_STAYING | DPM_VOTE_SENDING));
-    dpm_watch_stop(job);
-    job->votes.settled = true;
+    dpm_watch_stop(world);
+    world->votes.settled = true;
 
     int reporter = vote->first_failed != INT_MAX ? vote->first_failed : vote->first_problem;
-    int status = reporter == INT_MAX ? check_ballots(vote) : job->watch.broken;
+    int status = reporter == INT_MAX ? check_ballots(vote) : world->watch.broken;
     if (reporter == INT_MAX && status == DPM_OK)
         return DPM_OK;
-    dpm_drop_strays(job->inner, NULL); /* halos that nobody took */
+    dpm_drop_strays(world->inner, NULL); /* halos that nobody took */
     if (reporter == INT_MAX)
         return status;
-    dpm_set_message("%s", job->watch.reason);
-    return dpm_share_error_of(job->inner, reporter, status);
+    dpm_set_message("%s", world->watch.reason);
+    return dpm_share_error_of(world->inner, reporter, status);
 }

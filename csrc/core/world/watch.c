@@ -1,205 +1,153 @@
-/* A member that waits for a halo, or in the program's own MPI call, does not come
- * to the next vote. Two messages reach it all the same:
+/* Noticing that the world cannot go on, in a member that waits for a halo or in the program's own
+ * MPI call, and so does not come to the next vote. Beside alarms and recalls, two messages reach
+ * it:
  *
- *   an alarm, from a member that has stopped, to everyone;
- *   "I broke out of the loop at step s", to the next rank. If that one goes past
- *   step s, the members are out of step, and it raises the alarm.
+ *   "I broke out of the loop at step s", from the previous rank. If this one goes past step s, the
+ *   members are out of step.
  *
- * These, recalls and the messages of members that wait for a halo are synchronous
- * sends, so that dpm_settle can tell when none is in flight. */
-#include "base/wait.h"
-#include "job.h"
+ *   "I wait in my nth halo update", from a neighbour. If this one made another call in its place,
+ *   they are out of step too. */
+#include "world/private.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-typedef struct {
-    int code;
-    char text[DPM_ALARM_BYTES];
-} alarm_message;
-
-/* The first cause stands, except that a failure explains being out of step. */
-static bool record(dpm_watch *watch, int code, const char *reason)
+int dpm_raise_alarm(dpm_world *world, int code)
 {
-    if (watch->broken != DPM_OK && (code != DPM_ERR_MEMBER || watch->broken == DPM_ERR_MEMBER))
-        return false;
-    snprintf(watch->reason, sizeof watch->reason, "%s", reason);
-    watch->broken = code;
-    return true;
-}
-
-void dpm_tell(dpm_job *job, int rank, int tag, const void *data, int size)
-{
-    dpm_watch *watch = &job->watch;
-    if (!watch->listening)
-        return;
-    char *copy = dpm_text_append(&watch->sent, (size_t)size);
-    if (copy)
-        memcpy(copy, data, (size_t)size);
-    int first = rank == DPM_OTHERS ? 0 : rank, end = rank == DPM_OTHERS ? watch->size : rank + 1;
-    for (int peer = first; peer < end; peer++) {
-        if (peer == watch->rank)
-            continue;
-        MPI_Request *request = copy ? dpm_requests_add(&watch->sends) : NULL;
-        if (request)
-            MPI_Issend(copy, size, MPI_BYTE, peer, tag, watch->comm, request);
-        else
-            record(watch, DPM_ERR_MEMORY, "out of memory for a message to another member");
-    }
-}
-
-static void sound(dpm_job *job, int code)
-{
-    alarm_message alarm = {.code = code};
-    memcpy(alarm.text, job->watch.reason, strnlen(job->watch.reason, sizeof alarm.text - 1));
-    dpm_tell(job, DPM_OTHERS, DPM_TAG_ALARM, &alarm, sizeof alarm);
-}
-
-void dpm_sound_alarm(dpm_job *job, int code, const char *reason)
-{
-    /* A member that fails has told the others itself. */
-    if (record(&job->watch, code, reason) && code != DPM_ERR_MEMBER)
-        sound(job, code);
-}
-
-int dpm_raise_alarm(dpm_job *job, int code)
-{
-    pthread_mutex_lock(&job->watch.lock);
-    dpm_sound_alarm(job, code, dpm_error_message());
-    int status = dpm_fail(job->watch.broken, "%s", job->watch.reason);
-    pthread_mutex_unlock(&job->watch.lock);
+    pthread_mutex_lock(&world->watch.lock);
+    dpm_sound_alarm(world, code, dpm_error_message());
+    int status = dpm_fail(world->watch.broken, "%s", world->watch.reason);
+    pthread_mutex_unlock(&world->watch.lock);
     return status;
 }
 
-int dpm_job_fail(dpm_job *job, const char *reason)
+void dpm_report_break(dpm_world *world)
 {
-    DPM_TRY(dpm_require_state(job, DPM_ACTIVE, __func__));
-    dpm_watch *watch = &job->watch;
+    dpm_watch *watch = &world->watch;
     pthread_mutex_lock(&watch->lock);
-    if (!watch->failed) {
-        snprintf(watch->reason, sizeof watch->reason, "rank %d failed: %s", job->self.rank,
-                 reason ? reason : "no reason given");
-        watch->failed = job->votes.used = true;
-        watch->broken = DPM_ERR_MEMBER;
-        sound(job, DPM_ERR_MEMBER);
-    }
-    pthread_mutex_unlock(&watch->lock);
-    return DPM_OK;
-}
-
-void dpm_report_break(dpm_job *job)
-{
-    dpm_watch *watch = &job->watch;
-    pthread_mutex_lock(&watch->lock);
-    dpm_position position = dpm_position_of(job);
+    dpm_position position = dpm_position_of(world);
     if (watch->listening && !watch->settling && watch->left_at.loop != position.loop) {
         watch->left_at = position;
-        dpm_tell(job, (watch->rank + 1) % watch->size, DPM_TAG_LEFT, &position, sizeof position);
+        dpm_watch_send(world, (world->rank + 1) % world->size, DPM_TAG_LEFT, &position,
+                       sizeof position);
     }
     pthread_mutex_unlock(&watch->lock);
 }
 
-static void report_lone_break(dpm_job *job, const char *own_part)
+static void report_lone_break(dpm_world *world, const char *own_part)
 {
-    const dpm_watch *watch = &job->watch;
+    const dpm_watch *watch = &world->watch;
     char reason[DPM_ALARM_BYTES];
     snprintf(reason, sizeof reason,
              "members are out of step: rank %d left the loop in step %" PRId64
              ", but rank %d %s. All must leave a loop at the same step",
-             (watch->rank + watch->size - 1) % watch->size, watch->other_left.step, watch->rank,
+             (world->rank + world->size - 1) % world->size, watch->other_left.step, world->rank,
              own_part);
-    dpm_sound_alarm(job, DPM_ERR_USAGE, reason);
+    dpm_sound_alarm(world, DPM_ERR_USAGE, reason);
 }
 
-bool dpm_take(const dpm_job *job, int tag, void *data, int size)
+bool dpm_is_left_behind(dpm_world *world)
 {
-    dpm_expected expected = {.comm = job->watch.comm, .source = MPI_ANY_SOURCE, .tag = tag};
-    bool found = false;
-    return dpm_test_arrival(&expected, &found) == DPM_OK && found &&
-           MPI_Recv(data, size, MPI_BYTE, expected.status.MPI_SOURCE, tag, expected.comm,
-                    MPI_STATUS_IGNORE) == MPI_SUCCESS;
-}
-
-bool dpm_hear(dpm_job *job)
-{
-    dpm_watch *watch = &job->watch;
-    bool sent = true;
-    if (!watch->listening)
-        return sent;
-    while (dpm_take(job, DPM_TAG_LEFT, &watch->other_left, sizeof watch->other_left)) {
-    }
-    for (alarm_message alarm; dpm_take(job, DPM_TAG_ALARM, &alarm, sizeof alarm);)
-        record(watch, alarm.code, alarm.text);
-    for (int side = 0; side < 2; side++)
-        for (dpm_call call; dpm_take(job, DPM_TAG_WAITING + side, &call, sizeof call);)
-            if (call.number > watch->waiting_neighbours[side].number)
-                watch->waiting_neighbours[side] = call;
-    bool is_recalling = dpm_hear_recall(job);
-
-    dpm_position position = dpm_position_of(job);
-    if (!watch->settling && position.loop == watch->other_left.loop &&
-        position.step > watch->other_left.step)
-        report_lone_break(job, "went on");
-    if (dpm_test_requests(&watch->sends, &sent) == DPM_OK && sent)
-        dpm_free_texts(&watch->sent);
-    return sent && !is_recalling;
-}
-
-int dpm_job_watch(dpm_job *job)
-{
-    if (!job)
-        return DPM_OK;
-    pthread_mutex_lock(&job->watch.lock);
-    dpm_hear(job);
-    int status = job->watch.broken;
-    if (status != DPM_OK)
-        dpm_set_message("%s", job->watch.reason);
-    pthread_mutex_unlock(&job->watch.lock);
-    return status;
-}
-
-bool dpm_is_left_behind(dpm_job *job)
-{
-    const dpm_watch *watch = &job->watch;
-    pthread_mutex_lock(&job->watch.lock);
-    int loop = dpm_position_of(job).loop;
+    const dpm_watch *watch = &world->watch;
+    pthread_mutex_lock(&world->watch.lock);
+    int loop = dpm_position_of(world).loop;
     bool behind = watch->listening && !watch->settling && watch->other_left.loop == loop &&
                   watch->left_at.loop != loop;
-    pthread_mutex_unlock(&job->watch.lock);
+    pthread_mutex_unlock(&world->watch.lock);
     return behind;
 }
 
-void dpm_give_up_waiting(dpm_job *job)
+void dpm_give_up_waiting(dpm_world *world)
 {
-    pthread_mutex_lock(&job->watch.lock);
-    if (job->watch.listening && !job->watch.settling)
-        report_lone_break(job, "still waits in it");
-    pthread_mutex_unlock(&job->watch.lock);
+    pthread_mutex_lock(&world->watch.lock);
+    if (world->watch.listening && !world->watch.settling)
+        report_lone_break(world, "still waits in it");
+    pthread_mutex_unlock(&world->watch.lock);
 }
 
-int dpm_watch_settle(dpm_job *job, bool *sending)
+static void report_order(dpm_world *world, const dpm_call *other, const char *own_part)
+{
+    char reason[DPM_ALARM_BYTES];
+    snprintf(reason, sizeof reason,
+             "members are out of step: rank %d waits in the halo update of array %u, but rank %d "
+             "%s. All must update the same halos in the same order. Arrays count from 0 as they "
+             "are declared",
+             other->rank, other->key, world->rank, own_part);
+    dpm_sound_alarm(world, DPM_ERR_USAGE, reason);
+}
+
+void dpm_check_halo_order(dpm_world *world)
+{
+    const dpm_call *own = &world->call;
+    for (int side = 0; side < 2; side++) {
+        const dpm_call *other = &world->watch.waiting_neighbours[side];
+        if (other->number > own->number && other->tick < world->pace.tick) {
+            report_order(world, other, "ended the step without it");
+        } else if (other->number && other->number == own->number && other->digest != own->digest) {
+            char own_part[64] = "is at another call";
+            if (own->digest)
+                snprintf(own_part, sizeof own_part, "updates array %u%s", own->key,
+                         own->key == other->key ? " with another layout" : "");
+            report_order(world, other, own_part);
+        }
+    }
+}
+
+bool dpm_read_messages(dpm_world *world)
+{
+    dpm_watch *watch = &world->watch;
+    bool sent = true;
+    if (!watch->listening)
+        return sent;
+    while (dpm_watch_receive(world, DPM_TAG_LEFT, &watch->other_left, sizeof watch->other_left)) {
+    }
+    dpm_read_alarms(world);
+    for (int side = 0; side < 2; side++)
+        for (dpm_call call; dpm_watch_receive(world, DPM_TAG_WAITING + side, &call, sizeof call);)
+            if (call.number > watch->waiting_neighbours[side].number)
+                watch->waiting_neighbours[side] = call;
+    bool is_recalling = dpm_read_recalls(world);
+
+    dpm_position position = dpm_position_of(world);
+    if (!watch->settling && position.loop == watch->other_left.loop &&
+        position.step > watch->other_left.step)
+        report_lone_break(world, "went on");
+    if (dpm_test_requests(&watch->sends, &sent) == DPM_OK && sent)
+        dpm_queue_clear(&watch->sent);
+    return sent && !is_recalling;
+}
+
+int dpm_check_watch(dpm_world *world)
+{
+    pthread_mutex_lock(&world->watch.lock);
+    dpm_read_messages(world);
+    int status = world->watch.broken;
+    if (status != DPM_OK)
+        dpm_set_message("%s", world->watch.reason);
+    pthread_mutex_unlock(&world->watch.lock);
+    return status;
+}
+
+int dpm_progress_messages(dpm_world *world, bool *sending)
 {
     bool received = true, sent = true;
-    pthread_mutex_lock(&job->watch.lock);
-    dpm_check_halo_order(job);
-    *sending = !dpm_hear(job);
-    if (job->watch.settling && job->watch.listening && job->watch.broken != DPM_OK)
-        dpm_drop_strays(job->inner, NULL); /* so that abandoned halo sends complete */
-    pthread_mutex_unlock(&job->watch.lock);
-    DPM_TRY(dpm_test_requests(&job->halos.receives, &received));
-    DPM_TRY(dpm_test_requests(&job->halos.sends, &sent));
+    pthread_mutex_lock(&world->watch.lock);
+    dpm_check_halo_order(world);
+    *sending = !dpm_read_messages(world);
+    if (world->watch.settling && world->watch.listening && world->watch.broken != DPM_OK)
+        dpm_drop_strays(world->inner, NULL); /* so that abandoned halo sends complete */
+    pthread_mutex_unlock(&world->watch.lock);
+    DPM_TRY(dpm_test_requests(&world->halos.receives, &received));
+    DPM_TRY(dpm_test_requests(&world->halos.sends, &sent));
     *sending |= !received || !sent;
     return DPM_OK;
 }
 
-void dpm_watch_start(dpm_job *job)
+void dpm_watch_start(dpm_world *world)
 {
-    dpm_watch *watch = &job->watch;
+    dpm_watch *watch = &world->watch;
     pthread_mutex_lock(&watch->lock);
-    watch->comm = job->inner;
-    watch->rank = job->self.rank;
-    watch->size = job->size;
     memset(watch->waiting_neighbours, 0, sizeof watch->waiting_neighbours);
     watch->listening = true;
     watch->settling = false;
@@ -207,11 +155,29 @@ void dpm_watch_start(dpm_job *job)
     pthread_mutex_unlock(&watch->lock);
 }
 
-void dpm_watch_stop(dpm_job *job)
+void dpm_watch_stop(dpm_world *world)
 {
-    pthread_mutex_lock(&job->watch.lock);
-    if (!job->watch.settling) /* what is left unreceived could reach the next communicator */
-        dpm_hear(job);
-    job->watch.listening = false;
-    pthread_mutex_unlock(&job->watch.lock);
+    pthread_mutex_lock(&world->watch.lock);
+    if (!world->watch.settling) /* what is left unreceived could reach the next communicator */
+        dpm_read_messages(world);
+    world->watch.listening = false;
+    pthread_mutex_unlock(&world->watch.lock);
+}
+
+int dpm_require_state(const dpm_world *world, dpm_state state, const char *call)
+{
+    static const char *const states[] = {"in the world", "parked", "in the middle of a change",
+                                         "out of the job", "in a job that has ended"};
+    if (!world)
+        return dpm_fail(DPM_ERR_USAGE, "%s needs an open job", call);
+    if (world->state == state)
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_USAGE, "%s is for a process that is %s, but this one is %s", call,
+                    states[state], states[world->state]);
+}
+
+int dpm_require_member(dpm_world *world, const char *call)
+{
+    DPM_TRY(dpm_require_state(world, DPM_ACTIVE, call));
+    return world->watch.broken == DPM_OK ? DPM_OK : dpm_check_watch(world);
 }

@@ -1,11 +1,10 @@
 /* Names the member in a crash, since the launcher knows only the rank that it launched.
  * And gives some others a moment to say where they are, before the launcher kills them. */
-#include "module.h"
-
-#include "job.h"
+#include "job_layers.h"
 
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -32,20 +31,21 @@ static void on_crash(int number)
     raise(number);
 }
 
-void describe_crashes(const dpm_job *job, bool tells_others)
+void dpm_job_name_in_crashes(const dpm_job *job, bool tells_others)
 {
     other_count = 0;
-    for (int rank = 0; tells_others && rank < job->size && other_count < MOST_OTHERS; rank++) {
-        const dpm_process *other = &job->processes[job->world[rank]];
-        if (other->site == job->self.site && rank != job->self.rank)
+    for (int rank = 0; tells_others && rank < job->pool.table.size && other_count < MOST_OTHERS;
+         rank++) {
+        const dpm_process *other = dpm_member_of(&job->pool.table, rank);
+        if (other->site == job->pool.self.site && rank != job->pool.self.rank)
             others[other_count++] = other->pid;
     }
-    snprintf(report, sizeof report, "dpm: rank %d of %d has crashed\n", job->self.rank, job->size);
+    snprintf(report, sizeof report, "dpm: rank %d of %d has crashed\n", job->pool.self.rank,
+             job->pool.table.size);
 }
 
-PyObject *report_crashes(PyObject *Py_UNUSED(module), PyObject *wish)
+void dpm_report_crashes(bool is_wanted)
 {
-    bool is_wanted = PyObject_IsTrue(wish);
     other_count = 0;
     report[0] = '\0';
     struct sigaction action = {.sa_handler = on_crash, .sa_flags = SA_ONSTACK | SA_NODEFER};
@@ -58,5 +58,4 @@ PyObject *report_crashes(PyObject *Py_UNUSED(module), PyObject *wish)
             sigaction(fatal_signals[i], &earlier[i], NULL);
     }
     is_installed = is_wanted;
-    Py_RETURN_NONE;
 }

@@ -1,0 +1,101 @@
+/* What a binding for another language needs beyond dpm.h. A job and its layers are opaque here. A
+ * function is local unless it says otherwise. */
+#ifndef DPM_BINDINGS_H
+#define DPM_BINDINGS_H
+
+#include "base/error.h"
+#include "base/transfer.h"
+#include "base/wait.h"
+#include "platform/runtime.h"
+#include "pool/refit_kind.h"
+#include "protocols/exchange.h"
+#include "protocols/exchanger.h"
+#include "protocols/rollup.h"
+#include "recovery/recovery.h"
+#include "spawn/batch.h"
+#include "world/calls.h"
+
+/* ---- job.c ---- */
+
+/* dpm_job_create, which also refuses a job that will want more processes than it may have. */
+int dpm_job_create_for(MPI_Comm comm, int size, dpm_leavers leavers, int keep_root, int64_t wanted,
+                       dpm_job **job);
+
+/* dpm_job_join in two halves, with the greeting to act on in between. A newcomer
+ * with a `problem` is dismissed, with its batch. */
+int dpm_job_arrive(dpm_job **job);
+int dpm_job_enter(dpm_job *job, const char *problem);
+
+/* The first half of dpm_job_close: wait for DPM_ENDED. The pool communicator then
+ * holds every process, awake. */
+int dpm_job_end(dpm_job *job);
+
+/* The time of dpm_job_clock, without the cost of listing its peers. */
+double dpm_job_now(dpm_job *job);
+
+/* ---- job_steps.c ---- */
+
+/* Begin a step without blocking, and return whether that was all. If not, call dpm_finish_step. */
+bool dpm_job_count_step(dpm_job *job);
+
+/* Drain or fit hosts, which is collective over the world; or have the world's asker request a size
+ * for somebody outside the job. With a refit, `size` may be 0. */
+int dpm_job_refit(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
+int dpm_job_pass_on_request(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
+
+/* ---- job_bindings.c ---- */
+
+/* Both belong to the job. */
+dpm_world *dpm_job_world(dpm_job *job);
+dpm_recovery *dpm_job_recovery(dpm_job *job);
+
+/* A copy of what a job knows at one moment. dpm/_core.pyi describes most of it. */
+typedef struct {
+    int process_count, host_count, ticket, awaited_size, size_limit, old_size;
+    bool is_drained, has_joiners, has_leavers;
+    double stall_seconds;
+    double longest;                /* of the latest dpm_agree or dpm_open_loop */
+    MPI_Comm pool, inner, transit; /* the last holds the old members, and then the joiners */
+} dpm_job_facts;
+dpm_job_facts dpm_job_describe(const dpm_job *job);
+bool dpm_job_is_asker(const dpm_job *job);
+
+/* A process by its rank in the pool. A host's name by its site, or NULL if it cannot be used. */
+dpm_member dpm_job_process(const dpm_job *job, int pool_rank);
+const char *dpm_job_host(const dpm_job *job, int site, int *slots);
+
+/* The rank in `transit` of a member of the new world. */
+int dpm_job_place_of(const dpm_job *job, int rank);
+
+/* The program's communicator, which the caller must now free. */
+MPI_Comm dpm_job_take_comm(dpm_job *job);
+
+/* The owner adds a part to what newcomers are greeted with. It must outlive the job, and also a
+ * spawn that was abandoned. A newcomer takes each part once and frees it; false follows the last.
+ */
+int dpm_job_add_greeting(dpm_job *job, void *data, size_t size);
+bool dpm_job_take_greeting(dpm_job *job, int index, dpm_message *part);
+
+/* Pass bytes from the world's asker to a parked owner, or back. The oldest that have come, or NULL,
+ * are valid until the next take. */
+int dpm_job_send_note(dpm_job *job, const void *data, size_t size);
+const char *dpm_job_take_note(dpm_job *job, size_t *size);
+
+/* Why an outside request was not applied, as a code and this thread's message; or -1. */
+int dpm_job_take_reply(dpm_job *job);
+
+/* dpm_job_broadcast without its check, for a size that all know. Collective in the same way. */
+int dpm_job_broadcast_known(dpm_job *job, void *data, size_t size);
+
+/* Whether a process of a protected job has died. And have the communicators that the program has
+ * made so far revoked if one does. */
+bool dpm_job_has_lost(const dpm_job *job);
+void dpm_job_note_comms(dpm_job *job);
+
+/* ---- job_crashes.c ---- */
+
+/* Install or remove the handlers of fatal signals; and have them name this member. */
+void dpm_report_crashes(bool is_wanted);
+void dpm_job_name_in_crashes(const dpm_job *job, bool tells_others);
+
+#endif

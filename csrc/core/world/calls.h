@@ -1,0 +1,49 @@
+/* The calls of the world layer that need no sight of its fields, and that bindings use too. */
+#ifndef DPM_WORLD_CALLS_H
+#define DPM_WORLD_CALLS_H
+
+#include "dpm.h"
+
+#include <stdbool.h>
+
+typedef struct dpm_world dpm_world;
+
+/* Check that all members make the same `call`, spelled "name(arguments)", at the same step.
+ * `details` digests what the text leaves out. If one has a `problem`, all return the first such
+ * member's. The vote also finds the greatest `longest`. Collective over the world. */
+int dpm_agree(dpm_world *world, const char *call, uint64_t details, int problem, double longest);
+
+/* Start the loop `call`, whose next step is `step`. Collective over the world. */
+int dpm_open_loop(dpm_world *world, const char *call, int64_t step, bool resuming, double longest);
+
+/* The half of dpm_job_step that may block. Its *outcome is alike on all members: these bits, and
+ * above them the flags that were raised. Collective over the world. */
+enum { DPM_STEP_VOTED = 1, DPM_STEP_DUE = 2, DPM_STEP_FLAGS_SHIFT = 2 };
+int dpm_finish_step(dpm_world *world, int *outcome);
+
+/* Have every member see these flags at one step soon. Local, and for any thread. */
+void dpm_raise_flags(dpm_world *world, int flags);
+
+/* Act on every request and wait for every newcomer, so that the change, if there is one, is due.
+ * Collective over the world. */
+int dpm_complete_plan(dpm_world *world);
+
+/* Wait until every member has stopped stepping and nothing of dpm's is in flight. Returns the
+ * error that stopped the world, if any, alike on all. Collective over the world. */
+int dpm_settle(dpm_world *world, const char *why);
+
+/* Go on in the same world after dpm_settle, whatever that returned. A world that had `stopped`
+ * drops its plans. Returns whether any remain. Local, but all members must call it. */
+bool dpm_resume(dpm_world *world, bool stopped);
+
+/* During a change, wait until the program's communicator can be used. Local. */
+int dpm_finish_comm(dpm_world *world);
+
+/* Local, and for any thread. The first says that this member has broken out of its loop. The second
+ * asks whether the previous rank did so in the step that this member is still in, and the third
+ * then stops the world. */
+void dpm_report_break(dpm_world *world);
+bool dpm_is_left_behind(dpm_world *world);
+void dpm_give_up_waiting(dpm_world *world);
+
+#endif
