@@ -34,6 +34,12 @@ ERR_MEMORY: Final[int]
 ERR_MPI: Final[int]
 ERR_INTERRUPTED: Final[int]
 ERR_LOST: Final[int]
+SEND: Final[int]
+RECEIVE: Final[int]
+ALL_PEERS: Final[int]
+METHOD_AUTO: Final[int]
+METHOD_DENSE: Final[int]
+METHOD_NBX: Final[int]
 
 def configure() -> None: ...
 def interpose(path: bytes, /) -> None: ...

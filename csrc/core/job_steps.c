@@ -147,8 +147,17 @@ int dpm_job_request_remove(dpm_job *job, int rank)
 
 int dpm_job_pass_on_request(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts)
 {
-    dpm_growth growth = {.size = size, .refit = refit, .ticket = ticket};
-    return dpm_pass_on_request(&job->world, growth, hosts);
+    dpm_world *world = &job->world;
+    dpm_drop_outside_requests(world);
+    free(world->outside_hosts);
+    world->outside_hosts = strdup(hosts);
+    if (!world->outside_hosts)
+        return dpm_no_memory();
+    return dpm_queue_request(world, (dpm_request){.value = size,
+                                                  .is_outside = true,
+                                                  .refit = refit,
+                                                  .ticket = ticket,
+                                                  .host_bytes = (int)strlen(hosts) + 1});
 }
 
 int dpm_job_fail(dpm_job *job, const char *reason)

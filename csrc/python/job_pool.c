@@ -5,8 +5,8 @@ static PyObject *set_greeting(job_object *self, PyObject *arrays)
 {
     if (!is_usable(self))
         return NULL;
-    if (self->greeting || dpm_job_id(self->job) != 0 || FACTS.process_count == 0 ||
-        !PyTuple_Check(arrays))
+    bool is_owner = dpm_job_id(self->job) == 0 && FACTS.process_count > 0; /* 0 before entering */
+    if (self->greeting || !is_owner || !PyTuple_Check(arrays))
         return PyErr_Format(PyExc_TypeError, "the owner sets one tuple as the greeting");
     self->greeting = Py_NewRef(arrays);
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(arrays); i++) {

@@ -28,8 +28,10 @@ static const struct {
     {DPM_MOVING, EXIT, DPM_EXITED}, /* one that does not */
     {DPM_PARKED, EXIT, DPM_EXITED}, /* a spare or a newcomer that is not needed */
     {DPM_ACTIVE, END, DPM_ENDED},   /* every member has closed the job */
-    {DPM_PARKED, END, DPM_ENDED},   {DPM_ACTIVE, LOSS, DPM_PARKED}, /* another process has died */
-    {DPM_MOVING, LOSS, DPM_PARKED}, {DPM_PARKED, LOSS, DPM_PARKED},
+    {DPM_PARKED, END, DPM_ENDED},   /* which wakes the spares */
+    {DPM_ACTIVE, LOSS, DPM_PARKED}, /* another process has died during a step */
+    {DPM_MOVING, LOSS, DPM_PARKED}, /* or during a change */
+    {DPM_PARKED, LOSS, DPM_PARKED}, /* the spares regroup too */
 };
 
 static int advance(dpm_world *world, event on)
@@ -113,16 +115,15 @@ int dpm_begin_change(dpm_world *world)
     if (plan->joiner_count) /* there is room for every process */
         memcpy(plan->leavers + plan->leaver_count, plan->joiners,
                (size_t)plan->joiner_count * sizeof(int));
-    return dpm_ask_owner(
-        world->pool,
-        &(dpm_pool_message){.kind = DPM_REQUEST_CHANGE,
-                            .asker = dpm_world_asker(world->table),
-                            .size = plan->size,
-                            .joiner_count = plan->joiner_count,
-                            .growth = plan->growth,
-                            .list = plan->leavers,
-                            .list_bytes =
-                                (size_t)(plan->leaver_count + plan->joiner_count) * sizeof(int)});
+    size_t id_count = (size_t)plan->leaver_count + (size_t)plan->joiner_count;
+    dpm_pool_message request = {.kind = DPM_REQUEST_CHANGE,
+                                .asker = dpm_world_asker(world->table),
+                                .size = plan->size,
+                                .joiner_count = plan->joiner_count,
+                                .growth = plan->growth,
+                                .list = plan->leavers,
+                                .list_bytes = id_count * sizeof(int)};
+    return dpm_ask_owner(world->pool, &request);
 }
 
 static int switch_world(dpm_world *world)

@@ -85,7 +85,6 @@ void dpm_supersede_request(dpm_world *world, dpm_request request, int size);
 
 /* Answer this member's awaited request if `growth` takes its place. */
 void dpm_review_awaited_request(dpm_world *world, const dpm_growth *growth, bool ready);
-void dpm_drop_outside_requests(dpm_world *world);
 
 /* ---- resize.c and requests.c. Collective over the world. ---- */
 

@@ -16,20 +16,6 @@ int dpm_queue_request(dpm_world *world, dpm_request request)
     return DPM_OK;
 }
 
-int dpm_pass_on_request(dpm_world *world, dpm_growth growth, const char *hosts)
-{
-    dpm_drop_outside_requests(world);
-    free(world->outside_hosts);
-    world->outside_hosts = strdup(hosts);
-    if (!world->outside_hosts)
-        return dpm_no_memory();
-    return dpm_queue_request(world, (dpm_request){.value = growth.size,
-                                                  .is_outside = true,
-                                                  .refit = growth.refit,
-                                                  .ticket = growth.ticket,
-                                                  .host_bytes = (int)strlen(hosts) + 1});
-}
-
 static int grant(dpm_world *world, dpm_request request)
 {
     dpm_growth growth = {

@@ -80,14 +80,14 @@ void dpm_raise_flags(dpm_world *world, int flags)
 
 static int own_flags(dpm_world *world, int *flags)
 {
-    if (dpm_has_lost(world->pool)) /* no message would tell of a parked one */
+    dpm_pool *pool = world->pool;
+    if (dpm_has_lost(pool)) /* no message would tell of a parked one */
         return dpm_fail(DPM_ERR_LOST, "a process of the job has died");
-    dpm_note_comms(world->pool);
-    for (bool handled =
-             world->pool->self.id == dpm_world_asker(world->table) && !dpm_is_owner(world->pool);
-         handled;)
-        DPM_TRY(dpm_pump(world->pool, &handled));
-    bool news = dpm_is_owner(world->pool) ? dpm_tend_spawns(world->pool) : world->pool->has_news;
+    dpm_note_comms(pool);
+    bool handled = pool->self.id == dpm_world_asker(world->table) && !dpm_is_owner(pool);
+    while (handled)
+        DPM_TRY(dpm_pump(pool, &handled));
+    bool news = dpm_is_owner(pool) ? dpm_tend_spawns(pool) : pool->has_news;
     *flags = (news ? DPM_VOTE_NEWS : 0) | (world->request_count ? DPM_VOTE_REQUESTS : 0) |
              world->votes.raised;
     return DPM_OK;

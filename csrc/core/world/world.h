@@ -1,8 +1,7 @@
 /* The world layer: the members of the pool that compute. They step, agree by votes, plan a change
  * and make it. change.c has the states that a process goes through.
  *
- * All members hold the same plan, because they alter it only in collective calls and after votes.
- */
+ * All members hold the same plan: they alter it only in collective calls and after votes. */
 #ifndef DPM_WORLD_H
 #define DPM_WORLD_H
 
@@ -23,15 +22,17 @@ typedef struct {
     int64_t step;
 } dpm_position;
 
+/* What one member says that it is doing. */
 enum { DPM_CALL_BYTES = 88 };
 typedef struct {
-    uint64_t occasion; /* of the position and the name of the call */
-    uint64_t details;  /* of its arguments */
+    uint64_t occasion; /* a hash of the position and the name of the call */
+    uint64_t details;  /* a hash of its arguments */
     int rank;
     dpm_position position;
     char call[DPM_CALL_BYTES];
 } dpm_ballot;
 
+/* The members are in step if the lowest and the highest ballot are equal. */
 typedef struct {
     dpm_ballot lowest, highest;
     int flags;                       /* OR */
@@ -45,7 +46,7 @@ typedef struct {
     MPI_Op op;
     MPI_Request request;
     dpm_vote own, result;
-    bool used, settled; /* in this generation */
+    bool used, settled; /* whether this generation has had a vote, and dpm_settle */
     int news;           /* flags of step votes that were not acted on yet */
     _Atomic int raised; /* by this process, and not yet seen by all */
     int interval;
@@ -176,10 +177,9 @@ int dpm_check_watch(dpm_world *world);
 void dpm_watch_stop(dpm_world *world);
 void dpm_stop_pace_thread(dpm_world *world);
 
-/* Keep a request for the next vote. One from outside the job is for the world's asker to pass on,
- * and lapses with the generation. */
+/* Keep a request for the next vote. One from outside the job lapses with the generation. */
 int dpm_queue_request(dpm_world *world, dpm_request request);
-int dpm_pass_on_request(dpm_world *world, dpm_growth growth, const char *hosts);
+void dpm_drop_outside_requests(dpm_world *world);
 
 /* Warn of what was asked and will now not happen. */
 void dpm_give_up_requests(dpm_world *world, bool ending);
