@@ -5,7 +5,7 @@ before ``mpi4py.MPI``.
 """
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from dpm._base import loading
 
@@ -24,7 +24,7 @@ except ImportError as error:
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
-from dpm._base import early_warning, mpi_library
+from dpm._base import current, early_warning, mpi_library
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 from dpm._run import user_modules
 
@@ -45,13 +45,11 @@ _HOMES = {
     "rollup": "_protocols.rollup",
     "Job": "_world.job",
     "World": "_world.world",
-    "current_world": "_base.current",
     "run": "_run.call",
 }
 
 if TYPE_CHECKING:
     from dpm import testing
-    from dpm._base.current import current_world
     from dpm._cluster.caller.cluster import Cluster
     from dpm._protocols.clock import Clock
     from dpm._protocols.exchange import exchange
@@ -75,6 +73,13 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
+
+
+def current_world() -> "World":
+    """Return the world of the ``dpm.run`` that this code was called from."""
+    if current.world is None:
+        raise UsageError("there is no current world: this code is not inside dpm.run")
+    return cast("World", current.world)
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from dpm._base import current, payloads
 from dpm._base.errors import UsageError
+from dpm._data.kinds.array import Blocks
 from dpm._run.call import run
+from dpm._world.world import World
 
 if TYPE_CHECKING:
-    from dpm._world.world import World
     from mpi4py.MPI import Intracomm
 
 __all__ = ["check_elastic"]
@@ -20,7 +21,7 @@ __all__ = ["check_elastic"]
 def _observed(world: World, fn: Callable[..., Any], *args: Any) -> tuple[Any, dict[str, int], int]:
     """Also return each loop's number of steps, and the largest size that the arrays allow."""
     value, store = fn(world, *args), world._entry.store
-    limits = [block.spec.most_members for block in store.blocks.values()]
+    limits = [block.spec.most_members for block in store.data[Blocks].values()]
     steps = {name: loop.next_step for name, loop in store.loops.items()}
     return value, steps, min((limit for limit in limits if limit), default=world.size + 1)
 

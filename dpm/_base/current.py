@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from dpm._base import mpi_library
-from dpm._base.errors import UsageError
 
 if TYPE_CHECKING:
-    from dpm._world.world import World
     from mpi4py.MPI import Intracomm
 
-world: World | None = None
+
+class _World(Protocol):
+    @property
+    def comm(self) -> Intracomm: ...
 
 
-def current_world() -> World:
-    """Return the world of the ``dpm.run`` that this code was called from."""
-    if world is None:
-        raise UsageError("there is no current world: this code is not inside dpm.run")
-    return world
+world: _World | None = None
+_last_class: type | None = None  # of the last communicator that passed `resolve`
 
 
 def resolve(comm: Intracomm | None) -> Intracomm:
@@ -29,9 +27,6 @@ def resolve(comm: Intracomm | None) -> Intracomm:
     if not isinstance(comm, mpi.Comm):
         raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}")
     return comm  # type: ignore[no-any-return]
-
-
-_last_class: type | None = None
 
 
 def handle_of(comm: Intracomm | None) -> int:

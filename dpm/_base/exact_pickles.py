@@ -1,7 +1,5 @@
 """Pickling declared data with its byte order, which NumPy's own pickles often make native."""
 
-from __future__ import annotations
-
 import copyreg
 import io
 import pickle
@@ -13,40 +11,31 @@ from dpm._base import payloads
 from numpy.typing import NDArray
 
 
-def _is_swapped(array: NDArray[Any]) -> bool:
-    """A record's fields keep their order by themselves."""
-    return array.dtype.byteorder in "<>" and not array.dtype.isnative
-
-
 def _reduce(array: NDArray[Any]) -> Any:
-    if not _is_swapped(array):
+    # A record has the order "|", and its fields keep their own.
+    if array.dtype.byteorder not in "<>" or array.dtype.isnative:
         return array.__reduce_ex__(5)
     return np.ndarray.view, (array.view(array.dtype.newbyteorder()), array.dtype)
 
 
-class _Swapped:
-    def __init__(self, array: NDArray[Any]) -> None:
-        self._array = array
-
-    def __reduce__(self) -> Any:
-        return _reduce(self._array)
+class _WithCode(payloads.ByNameIfPossible):
+    def reducer_override(self, obj: Any) -> Any:
+        return _reduce(obj) if type(obj) is np.ndarray else super().reducer_override(obj)
 
 
-def wrap(value: Any) -> Any:
-    """Return what unpickles as that value, and if it is an array, exactly so from any pickler."""
-    return _Swapped(value) if type(value) is np.ndarray and _is_swapped(value) else value
+def _dumps(value: Any) -> bytes:
+    pickler = pickle.Pickler(file := io.BytesIO(), 5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce}
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError):
+        _WithCode(file := io.BytesIO(), 5).dump(value)
+    return file.getvalue()
 
 
 def dumps(value: Any, what: str) -> bytes:
     """Raises TypeError, which names ``what``, if the value cannot be pickled."""
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, 5)
-    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce}
-    try:
-        pickler.dump(value)
-    except Exception:
-        return payloads.dumps_or_refuse(value, what)
-    return file.getvalue()
+    return payloads.dumps_or_refuse(value, what, _dumps)
 
 
 class Payload:

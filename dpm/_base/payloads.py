@@ -15,7 +15,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from dpm._run import module_changes
+from dpm._base.singledispatch import is_dispatcher
 from numpy.typing import NDArray
 
 loads = pickle.loads
@@ -61,7 +61,7 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (obj.func,), _state_without(obj, "_method_cache")
         if kind is weakref.WeakKeyDictionary:  # as in the closure of a singledispatch function
             return kind, (), None, None, iter(list(obj.items()))
-        if module_changes.is_dispatcher(obj):
+        if is_dispatcher(obj):
             obj._clear_cache()  # or every type that it has seen would go along
         return super().reducer_override(obj)
 
@@ -94,7 +94,7 @@ def by_value_unless_importable(*values: Any) -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-class _ByNameIfPossible(ByValue):
+class ByNameIfPossible(ByValue):
     def reducer_override(self, obj: Any) -> Any:
         is_code = isinstance(obj, (type, FunctionType, CACHED)) and obj.__module__ == "__main__"
         if is_code and getattr(sys.modules["__main__"], getattr(obj, "__qualname__", ""), 0) is obj:
@@ -108,11 +108,11 @@ def dumps(value: Any) -> bytes:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError):
         file = io.BytesIO()
-        _ByNameIfPossible(file, 5).dump(value)
+        ByNameIfPossible(file, 5).dump(value)
         return file.getvalue()
 
 
-def dumps_or_refuse(value: Any, what: str) -> bytes:
+def dumps_or_refuse(value: Any, what: str, dumps: Callable[[Any], bytes] = dumps) -> bytes:
     try:
         return dumps(value)
     except Exception as error:

@@ -87,7 +87,7 @@ def write(path: Path, content: bytes | NDArray[Any]) -> Sums:
     return {"bytes": file.size, "crc32": file.checksum}
 
 
-def verify(path: Path, sums: Sums, shape: manifests.Shape | None) -> None:
+def verify(path: Path, sums: Sums, shape: tuple[Any, ...] | None) -> None:
     """``shape`` is what the manifest says of an array's file."""
     size = checksum = 0
     try:

@@ -1,24 +1,18 @@
 """Reading a checkpoint at any size: each member maps the files that overlap its part."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from dpm import _core
-from dpm._base import checks, mpi_library, payloads
+from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
 from dpm._checkpoint import files, folder, identity, manifests
-from dpm._data.array import Block, Spec, check_halo
 from dpm._data.history import Change
-from dpm._data.rows import RowType, Share
+from dpm._data.parts import Source
 from dpm._data.store import Loop, Store
-from numpy.typing import NDArray
 
 
 class Loaded(NamedTuple):
@@ -73,81 +67,19 @@ def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.M
     return None
 
 
-def _overlaps(
-    parts: list[dict[str, Any]], start: int, stop: int
-) -> Iterator[tuple[str, int, int, int]]:
-    """Each file that has some of those rows: where it starts, and which of them it has."""
-    for part in parts:
-        if (low := max(start, part["start"])) < (high := min(stop, part["stop"])):
-            yield part["file"], part["start"], low, high
-
-
-def _copy(target: NDArray[Any], path: Path, index: Any) -> None:
-    """As bytes, since the file may give its items another dtype."""
-    if target.nbytes:
-        raw = f"V{target.itemsize}"
-        target.view(raw)[...] = files.map_array(path)[index].view(raw)
-
-
-def _read_block(
-    path: Path, name: str, saved: dict[str, Any], dtype: np.dtype[Any] | None, size: int, rank: int
-) -> Block:
-    if dtype is None:
-        dtype = files.map_array(path / saved["parts"][0]["file"]).dtype
-    spec = Spec(tuple(saved["shape"]), dtype, saved["axis"], saved["halo"], saved["periodic"])
-    check_halo(name, spec, size)
-    block = Block(spec, size, rank)
-    block.clear_ghosts()
-    wanted = _overlaps(saved["parts"], block.start, block.stop)
-    ghosts = _overlaps(saved["ghosts"], block.start - spec.halo, block.stop + spec.halo)
-    for file, first, low, high in (*wanted, *(ghosts if block.stop > block.start else ())):
-        _copy(block.rows(low, high), path / file, spec.rows(low - first, high - first))
-    return block
-
-
-def _read_rows(
-    path: Path,
-    name: str,
-    saved: dict[str, Any],
-    dtype: np.dtype[Any] | None,
-    size: int,
-    rank: int,
-    unpickle: Callable[..., Any],
-) -> Share:
-    parts = saved["parts"]
-    start, stop = _core.block(parts[-1]["stop"], size, rank)
-    if size == len(parts):
-        start, stop = parts[rank]["start"], parts[rank]["stop"]
-    if saved["kind"] == "list":
-        spans = [(file, slice(a - at, b - at)) for file, at, a, b in _overlaps(parts, start, stop)]
-        return [item for file, span in spans for item in unpickle(file)["rows"][name][span]]
-    first = files.map_array(path / parts[0]["file"])
-    rows = RowType(first.shape[1:], first.dtype if dtype is None else dtype).allocate(stop - start)
-    for file, at, low, high in _overlaps(parts, start, stop):
-        _copy(rows[low - start : high - start], path / file, slice(low - at, high - at))
-    return rows
-
-
 def _read(
     path: Path, manifest: files.Manifest, store: Store, job: _core.Job, now: identity.Identity
 ) -> None:
     unpickle = functools.cache(lambda file: pickle.loads((path / file).read_bytes()))
-    values, size, rank = unpickle("values.pickle"), job.size, job.rank
+    values = unpickle("values.pickle")
     if difference := identity.difference(manifest["call"], now):
         raise refuse(path, difference)
-    # Without this optional key, the .npy files give the dtypes.
-    dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {"arrays": {}, "rows": {}}
-    for name, array in manifest["arrays"].items():
-        store.blocks[name] = _read_block(path, name, array, dtypes["arrays"].get(name), size, rank)
-    for name, rows in manifest["rows"].items():
-        store.shares[name] = _read_rows(
-            path, name, rows, dtypes["rows"].get(name), size, rank, unpickle
-        )
-    for old_rank in range(rank, manifest["size"], size):
-        if (file := f"member-{old_rank}.pickle") in manifest["files"]:
-            store.merge_tallies(unpickle(file)["tallies"])
-    store.fields = {name: payloads.loads(data) for name, data in values["state"].items()}
-    store.once = values["once"]
+    dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {}
+    source = Source(
+        job.rank, job.size, manifest, values, dtypes, lambda f: files.map_array(path / f), unpickle
+    )
+    for kind in store.kinds:
+        kind.load(source)
     store.loops = {
         name: Loop(it["next_step"], it["finished"], it["steps"])
         for name, it in manifest["loops"].items()
@@ -170,7 +102,7 @@ def load(job: _core.Job, store: Store, root: Path, now: identity.Identity) -> Lo
     path, manifest = found
     checks.checked(job, "resume", lambda: _read(path, manifest, store, job, now))
     checks.agree(job, "resume()")
-    for key, block in enumerate(store.blocks.values()):
-        job.update_halo(block.spec.layout, block.padded, key)
+    for kind in store.kinds:
+        kind.finish_load(job)
     store.steps_saved = store.count_steps()
     return Loaded(path, manifest["size"], sum(s["bytes"] for s in manifest["files"].values()))

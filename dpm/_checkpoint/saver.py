@@ -1,28 +1,23 @@
 """When a run saves, and how it resumes."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from dpm import _core
 from dpm._base.errors import Error, refusal
 from dpm._checkpoint import loading, saving
 from dpm._checkpoint.identity import Identity
-from dpm._data import move
+from dpm._data.history import Change
+from dpm._data.store import Names
+from dpm._world.entry import Entry
 from dpm._world.loops import LEAVING, SAVE, SAVE_AND_STOP
-
-if TYPE_CHECKING:
-    from dpm import _core
-    from dpm._data.history import Change
-    from dpm._data.store import Names
-    from dpm._world.entry import Entry
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 _INTERVAL_SECONDS = 300.0
-_MOST_SHARE = 0.05  # of the time, which lengthens the interval
+_MOST_SHARE = 0.05  # of the run's time; slower saves lengthen the interval
 
 
 class Settings(NamedTuple):
@@ -61,9 +56,10 @@ class Saver:
         if self._resumed is None:
             return
         (path, saved), self._resumed, self._entry.explain_mismatch = self._resumed, None, None
-        for kind, extra in sorted(self._entry.store.names() - saved):
-            if kind in ("array", "rows"):
-                raise loading.refuse(path, f"it has no {kind} {extra!r}")
+        strict = {kind.noun for kind in store.kinds if kind.must_be_saved}
+        for noun, extra in sorted(store.names() - saved):
+            if noun in strict:
+                raise loading.refuse(path, f"it has no {noun} {extra!r}")
         if count is not None and count < step:
             raise loading.refuse(path, f"it is at step {step}, but loop {name!r} has only {count}")
         if self._entry.rank == 0:
@@ -84,9 +80,11 @@ class Saver:
     def _save(self, step: int, then_stop: bool) -> None:
         job, store, settings = self._job, self._entry.store, self._settings
         started = job.now()
-        fields = move.prepare_in_step(self._entry, "checkpoint")
+        summaries = self._entry.prepare_to_save("checkpoint")
         self._certify()
-        outcome = saving.save(job, store.at(self._loop), fields, settings.root, settings.identity)
+        outcome = saving.save(
+            job, store.at(self._loop), summaries, settings.root, settings.identity
+        )
         now = job.now()
         store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)

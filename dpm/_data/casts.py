@@ -1,15 +1,28 @@
-"""Copying values into a declared array, without losing anything but a float's last digits."""
-
-from __future__ import annotations
+"""Which dtypes can move, and copying into an array with no loss but a float's last digits."""
 
 from typing import Any
 
 import numpy as np
+from dpm._base import payloads
 from dpm._base.errors import refusal
 from numpy.typing import NDArray
 
 _NUMBERS = "biufc"
 _SCALARS = frozenset({bool, int, float, complex, str, bytes})
+
+
+def check_dtype(dtype: np.dtype[Any], what: str) -> None:
+    if dtype.hasobject:
+        kind, remedy = "object dtype", "keep Python objects in a list, with world.rows"
+        if dtype.kind == "T":
+            kind, remedy = "dtype", "use strings of a fixed width, such as 'U20', or rows in a list"
+        problem = f"{what} has the {kind} {dtype}, whose items are pointers and cannot move"
+        raise refusal(TypeError(f"{problem}; {remedy}"))
+    if dtype.metadata or dtype.names:
+        try:
+            payloads.dumps_by_value(dtype)
+        except Exception as error:
+            raise refusal(TypeError(f"the dtype of {what} cannot be pickled: {error}")) from None
 
 
 def _extras(values: Any) -> str | None:

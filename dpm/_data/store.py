@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from dpm._data.array import Block
-    from dpm._data.history import RawChange, Spell
-    from dpm._data.rows import Share
+from dpm._data.history import RawChange, Spell
+from dpm._data.kind import Kind
+from dpm._data.kinds import KINDS
 
-
-Names = set[tuple[str, str]]  # each a kind and a name
+Names = set[tuple[str, str]]  # each a kind's noun and a name
 
 
 @dataclass
@@ -25,43 +24,38 @@ class Loop:
 @dataclass
 class Store:
     # Alike on every member.
-    schedule: dict[tuple[str, int], int] = field(default_factory=dict)  # yet to fire
+    schedule: dict[tuple[str, int], int] = field(default_factory=dict)  # sizes yet to come
     loops: dict[str, Loop] = field(default_factory=dict)
     left_loop: str | None = None  # where the function was left, until it is back there
     history: list[RawChange] = field(default_factory=list)
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
-    tally_names: set[str] = field(default_factory=set)
-    has_tallies: bool = False  # whether any member may, as of the last check
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
     snapshot_number: int = 0
     damaged_checkpoints: list[str] = field(default_factory=list)
     steps_saved: int = 0  # of all loops, at the last checkpoint
-    owes_save: bool = False  # put off until after a change
-    awaited_size: int = 0  # of a growth in the background, as a snapshot was taken
+    owes_save: bool = False  # whether a checkpoint is put off until after a change
+    awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot
     next_save: float = math.inf  # by the job's clock
     agenda: Any = None  # what a cluster's newcomers need to catch up
-    once: dict[str, bytes] = field(default_factory=dict)
-    fields: dict[str, Any] = field(default_factory=dict)
 
     # This member's own.
-    blocks: dict[str, Block] = field(default_factory=dict)
-    shares: dict[str, Share] = field(default_factory=dict)
-    tallies: dict[str, Any] = field(default_factory=dict)
+    data: dict[type, Any] = field(default_factory=lambda: {kind: kind() for kind in KINDS})
     paused_at: float = 0.0  # by the job's clock
 
-    def replicated(self) -> dict[str, Any]:
-        """Return what a newcomer can unpickle without the user's code. Plain types are fastest.
+    @property
+    def kinds(self) -> Iterable[Kind[Any]]:
+        return self.data.values()
 
-        The history and the spells travel by themselves, as tails.
-        """
+    def replicated(self) -> dict[str, Any]:
+        """Return all but the declared data, history and spells, in plain types, which are fast."""
         loops = {name: (it.next_step, it.finished, it.steps) for name, it in self.loops.items()}
-        own: dict[str, Any] = {"fields": {}, "blocks": {}, "shares": {}, "tallies": {}}
-        return self.__dict__ | own | {"loops": loops, "history": [], "spells": []}
+        return self.__dict__ | {"data": None, "loops": loops, "history": [], "spells": []}
 
     @classmethod
     def from_replicated(cls, replicated: dict[str, Any]) -> Store:
         store = cls.__new__(cls)
         store.__dict__ = replicated
+        store.data = {kind: kind() for kind in KINDS}
         store.loops = {name: Loop(*loop) for name, loop in replicated["loops"].items()}
         return store
 
@@ -77,26 +71,13 @@ class Store:
             step, pause = self.loops[self.left_loop].next_step, now - self.paused_at
             self.history.append((step, old_size, new_size, pause, bytes_moved, self.paused_at))
 
-    def _by_kind(self) -> dict[str, dict[str, Any]]:
-        return {"array": self.blocks, "rows": self.shares, "state": self.fields, "once": self.once}
-
     def names(self) -> Names:
         """Return what has been declared."""
-        names = {(kind, name) for kind, held in self._by_kind().items() for name in held}
-        return names | {("tally", name) for name in self.tally_names}
+        return {(kind.noun, name) for kind in self.kinds for name in kind.names()}
 
     def keep_only(self, kept: Names) -> set[str]:
         """Drop all else that has been declared, and return its names."""
         dropped = self.names() - kept
-        for kind, name in dropped:
-            if kind == "tally":
-                self.tally_names.remove(name)
-            else:
-                del self._by_kind()[kind][name]
-        self.tallies = {name: v for name, v in self.tallies.items() if name in self.tally_names}
+        for kind in self.kinds:
+            kind.keep_only({name for noun, name in kept if noun == kind.noun})
         return {name for _, name in dropped}
-
-    def merge_tallies(self, shares: dict[str, Any]) -> None:
-        """Take over another member's shares."""
-        for name, share in shares.items():
-            self.tallies[name] = self.tallies[name] + share if name in self.tallies else share

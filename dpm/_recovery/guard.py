@@ -1,28 +1,21 @@
 """One process's part in recovering in place: when to take snapshots, and the repair."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
 
 import numpy as np
 from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.errors import Error, MemberLost
-from dpm._data import move
+from dpm._data.history import Change
 from dpm._data.store import Store
 from dpm._recovery import snapshots
+from dpm._recovery.lifeline import Lifeline
+from dpm._world.entry import Entry
 from dpm._world.job import members_of
-from dpm._world.loops import LEAVING, SNAPSHOT
-
-if TYPE_CHECKING:
-    from dpm._data.history import Change
-    from dpm._recovery.lifeline import Lifeline
-    from dpm._world.entry import Entry
-    from dpm._world.loops import Loops
+from dpm._world.loops import LEAVING, SNAPSHOT, Loops
 
 _LEAST_SECONDS = 1.0  # between snapshots
-_MOST_SHARE = 0.02  # of the time, which lengthens that
+_MOST_SHARE = 0.02  # of the run's time; slower snapshots lengthen the interval
 _MOST_SETBACKS = 3  # recoveries in a row that got no further
 _NEWS_SECONDS = 1.0  # for the news of a death to follow an error of MPI's
 
@@ -73,14 +66,14 @@ class Guard:
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
-        if flags & LEAVING:  # one follows the change
+        if flags & LEAVING:  # No snapshot now: one is taken right after the resize.
             return
         if self._due_at and not flags & SNAPSHOT:
             if job.rank == 0 and time.monotonic() > self._due_at:
                 job.raise_flags(SNAPSHOT)
             return
         started = time.monotonic()
-        move.prepare_in_step(self._entry, "snapshot")
+        self._entry.prepare_to_save("snapshot")
         self.certify()
         store.snapshot_number, store.awaited_size = store.snapshot_number + 1, job.awaited_size
         self._snapshots.take(store.at(self._loop), self._hosts)
@@ -117,7 +110,7 @@ class Guard:
                 raise MemberLost("no whole snapshot is left")
             parts = [own.get(number) for own in offers]
             size = next(part.size for part in parts if part)
-            job.reopen(np.array(snapshots.seat(parts, size, drained), np.intc))
+            job.reopen(np.array(snapshots.assign_ranks(parts, size, drained), np.intc))
         except Exception as error:
             self._lifeline.give_up(str(error))
         self._snapshots.keep_only(number)

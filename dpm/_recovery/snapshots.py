@@ -1,7 +1,5 @@
 """Snapshots: each member keeps a copy of its store, and gives one to a partner."""
 
-from __future__ import annotations
-
 import collections
 import pickle
 from collections.abc import Sequence
@@ -10,7 +8,6 @@ from typing import NamedTuple
 
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library
-from dpm._data.array import Block
 from dpm._data.history import RawChange
 from dpm._data.store import Store
 
@@ -55,7 +52,7 @@ def choose(offers: list[dict[int, Offer]]) -> int | None:
     return None
 
 
-def seat(offers: list[Offer | None], size: int, drained: Sequence[bool]) -> list[int]:
+def assign_ranks(offers: list[Offer | None], size: int, drained: Sequence[bool]) -> list[int]:
     """Return each process's rank or -1. Survivors keep theirs, and spares fill the gaps."""
     taken = {offer.rank for offer in offers if offer}
     gaps = (rank for rank in range(size) if rank not in taken)
@@ -81,11 +78,7 @@ class Snapshots:
     def take(self, store: Store, hosts: Sequence[str]) -> None:
         """Add the snapshot ``store.snapshot_number``. Collective."""
         job = self._job
-        blocks = {
-            name: (it.spec, exact_pickles.wrap(it.padded)) for name, it in store.blocks.items()
-        }
-        shares = {name: exact_pickles.wrap(share) for name, share in store.shares.items()}
-        content = replace(store, blocks={}, shares=shares, history=[], spells=[]), blocks
+        content = replace(store, history=[], spells=[])
         copy = checks.checked(
             job, "snapshot", lambda: exact_pickles.dumps(content, "the declared data")
         )
@@ -94,9 +87,8 @@ class Snapshots:
         self._kept[store.snapshot_number] = snapshot
         snapshot.copies[job.rank] = copy
         if job.size > 1:
-            snapshot.copies |= _core.exchange(
-                {choose_partners(hosts)[job.rank]: copy}, job.inner, 0
-            )
+            partner = choose_partners(hosts)[job.rank]
+            snapshot.copies |= _core.exchange({partner: copy}, job.inner, 0)
 
     def restore(self, number: int, store: Store) -> int:
         """Fill the store, in a world of the snapshot's size. Returns the bytes that moved."""
@@ -104,15 +96,14 @@ class Snapshots:
         kept = self._kept.get(number)
         own = kept.copies if kept else {}
         holdings = comm.allgather({rank: len(copy) for rank, copy in own.items()})
-        sources = {rank: holder for holder, held in enumerate(holdings) for rank in held}
+        sources = {rank: source for source, held in enumerate(holdings) for rank in held}
         moves = {rank: sources[rank] for rank in range(job.size) if rank not in holdings[rank]}
-        sends = {rank: own[rank] for rank, holder in moves.items() if holder == job.rank}
+        sends = {rank: own[rank] for rank, source in moves.items() if source == job.rank}
         arrived = _core.exchange(sends, job.inner, 0)
-        saved, blocks = pickle.loads(arrived[moves[job.rank]] if arrived else own[job.rank])
-        vars(store).update(vars(saved))
+        saved = pickle.loads(arrived[moves[job.rank]] if arrived else own[job.rank])
+        store.data.update(saved.data)  # in place, since the entry shares this dict
+        vars(store).update(vars(saved), data=store.data)
         store.history = comm.bcast(kept and kept.history[: kept.change_count], sources[0])
-        for name, (spec, padded) in blocks.items():
-            store.blocks[name] = Block(spec, job.size, job.rank, padded)
-        for key, block in enumerate(store.blocks.values()):
-            job.update_halo(block.spec.layout, block.padded, key)
-        return sum(holdings[holder][rank] for rank, holder in moves.items())
+        for kind in store.kinds:
+            kind.finish_load(job)
+        return sum(holdings[source][rank] for rank, source in moves.items())

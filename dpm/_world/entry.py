@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpm import _core
-from dpm._base import mpi_library
+from dpm._base import checks, mpi_library
 from dpm._base.errors import Unwinding, UsageError
+from dpm._data import move
+from dpm._data.kind import Scope
 from dpm._data.store import Store
 from dpm._protocols.exchanger import Exchanger
 
 if TYPE_CHECKING:
-    from dpm._data.array import Spec
     from mpi4py.MPI import Intracomm
 
-_H = TypeVar("_H")
 _NOTHING = Store()  # what a closed entry holds
 
 SWALLOWED = (
@@ -31,43 +30,25 @@ def issue_warnings(job: _core.Job) -> None:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=3)
 
 
-class Entry:
+class Entry(Scope):
     def __init__(self, job: _core.Job, store: Store, comm: Intracomm | None = None) -> None:
-        self.job = job
+        super().__init__(job, store.data)
         self.store = store
-        self.rank, self.size = job.rank, job.size
         self.comm = comm or mpi_library.wrap(job.take_comm())
         self.comm.Set_errhandler(mpi_library.load().ERRORS_RETURN)
-        self.ok = True  # whether check() would pass for certain
         self.unwinding: Unwinding | None = None
         self.owned: list[Any] = [self.comm]
         self._closed = False
-        self._handles: dict[tuple[object, str], Any] = {}
         self.is_setting_up = False  # in a cluster's set-up code, which must not resize
         self.stale_advice = "the function is entered again, and must ask the new world for it"
-        # Until a resumed run is back in its loop, a mismatch is the checkpoint's.
-        self.explain_mismatch: Callable[[str], Exception] | None = None
-        self.halo_keys: dict[str, int] = {}
         self.note_arrays()
 
     def note_arrays(self) -> None:
-        self.halo_keys.clear()
-        for name, block in self.store.blocks.items():
-            self.note_array(name, block.spec)
-
-    def note_array(self, name: str, spec: Spec) -> None:
-        self.halo_keys[name] = len(self.halo_keys)
-        if spec.most_members is not None and spec.most_members < 2**31:
-            reason = f"the halo of array {name!r:.100} would be wider than a block"
-            self.job.limit_size(spec.most_members, reason)
-
-    def handle(self, kind: Callable[[Entry, str], _H], name: str) -> _H:
-        if (kind, name) not in self._handles:
-            self._handles[kind, name] = kind(self, name)
-        return self._handles[kind, name]  # type: ignore[no-any-return]
+        """Tell the core of the declared data, after it was loaded or dropped."""
+        for kind in self.store.kinds:
+            kind.enter(self.job)
 
     def check(self, what: str) -> None:
-        """Raise unless ``what`` may be used now."""
         if self.ok:
             return
         if self._closed:
@@ -89,17 +70,22 @@ class Entry:
         self.unwinding = Unwinding("dpm leaves the function for a resize")
         raise self.unwinding
 
+    def prepare_to_save(self, occasion: str) -> move.Summaries:
+        """Make a resize's checks between two steps, without leaving the function. Collective."""
+        checks.agree(self.job, f"{occasion}()")
+        comms = [thing for thing in self.owned if isinstance(thing, mpi_library.load().Comm)]
+        strays = next(filter(None, map(mpi_library.drop_strays, comms)), None)
+        return move.prepare(self.job, self.store, strays, occasion)
+
     def forget(self, names: set[str]) -> None:
         """Drop the handles to data of those names."""
-        self._handles = {
-            key: handle for key, handle in self._handles.items() if key[1] not in names
-        }
+        self._handles = {key: it for key, it in self._handles.items() if key[1] not in names}
 
     def invalidate(self) -> None:
         """Make every handle raise, and let go of the frames that hold the old blocks."""
         self.ok, self._closed, self.unwinding = False, True, None
         self._handles.clear()
-        self.store = _NOTHING
+        self.store, self.data = _NOTHING, _NOTHING.data
 
     def release(self, in_step: bool, keep: int = 0) -> str | None:
         """Free the communicator and what was owned, but for the first ``keep``, after all left.

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from dpm._base import checks
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError
 from dpm._data.history import Change, Spell
+from dpm._data.kinds.array import Blocks
 from dpm._data.store import Loop
 from dpm._world import swaps
 from dpm._world.entry import Entry, issue_warnings
@@ -119,9 +120,8 @@ class Loops:
                 name, loop.next_step, length, Change(*store.history[-1]) if resuming else None
             )
         self._holders = swaps.find_holders(sys._getframe(2))
-        self._views = (
-            swaps.find_views(sys._getframe(2), store.blocks) if loop.next_step == 0 else {}
-        )
+        blocks = entry.data[Blocks]
+        self._views = swaps.find_views(sys._getframe(2), blocks) if loop.next_step == 0 else {}
         return self._iterate(name, loop, stop)
 
     def require_resumed(self) -> None:
@@ -212,7 +212,7 @@ class Loops:
         issue_warnings(self._entry.job)
         leaving = signal & _CHANGE_DUE
         if after_first and self._views:
-            now = swaps.find_views(sys._getframe(2), self._entry.store.blocks)
+            now = swaps.find_views(sys._getframe(2), self._entry.data[Blocks])
             swaps.check_views(self._views, now)
         if leaving or after_first or signal >> _FLAGS_SHIFT:
             swaps.check(self._holders)

@@ -9,8 +9,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from dpm._base.errors import UsageError, is_dpms
-from dpm._data.array import Array, Block
-from dpm._data.rows import Rows
+from dpm._data.kinds.array import Array, Block
+from dpm._data.kinds.rows import Rows
 
 Holders = dict[tuple[int, CodeType, str], Any]
 Views = dict[str, tuple[int, str]]

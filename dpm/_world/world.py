@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from dpm._base import checks, host_lists
 from dpm._base.errors import UsageError, refusal
-from dpm._data import values
-from dpm._data.array import Array, declare_array
 from dpm._data.history import History
-from dpm._data.rows import Rows, Share, declare_rows
+from dpm._data.kinds import array, once, rows, state, tally
+from dpm._data.kinds.array import Array
+from dpm._data.kinds.rows import Rows, Share
+from dpm._data.kinds.state import State
+from dpm._data.kinds.tally import Tally
 from dpm._protocols.clock import Clock, job_clock
 from dpm._world.entry import Entry
 from dpm._world.job import Member, members_of
@@ -196,23 +198,24 @@ class World:
 
         ``init(start, stop)`` returns this member's block, once in the job's life.
         """
-        return declare_array(self._live, name, (shape, dtype, axis, halo, periodic), init)
+        layout, sizes = (shape, dtype, axis, halo, periodic), self._live.store.schedule.values()
+        return array.declare(self._entry, name, layout, init, sizes)
 
     def rows(self, name: str, init: Callable[[], Share]) -> Rows:
         """Declare rows of varying number; ``init()`` gives each first share. Collective."""
-        return declare_rows(self._live, name, init)
+        return rows.declare(self._live, name, init)
 
-    def state(self, /, **initial: Any) -> values.State:
+    def state(self, /, **initial: Any) -> State:
         """Return the namespace of replicated values, adding the fields that it lacks."""
-        return values.declare_state(self._live, initial)
+        return state.declare(self._live, initial)
 
-    def tally(self, name: str, zero: Any = 0) -> values.Tally:
+    def tally(self, name: str, zero: Any = 0) -> Tally:
         """Declare a sum that each member adds to by itself."""
-        return values.declare_tally(self._live, name, zero)
+        return tally.declare(self._live, name, zero)
 
     def once(self, name: str, fn: Callable[[], _T]) -> _T:
         """Call ``fn`` on all members the first time, and ever return rank 0's value."""
-        value: _T = values.once(self._live, name, fn)
+        value: _T = once.declare(self._live, name, fn)
         return value
 
     def cached(self, name: str, fn: Callable[[], _T]) -> _T:

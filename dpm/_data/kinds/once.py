@@ -1,0 +1,49 @@
+"""``world.once``: rank 0's result of a function that is called once in the job's life."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dpm._base import checks, exact_pickles, mpi_library, payloads
+from dpm._data import parts
+from dpm._data.kind import Kind, Scope
+
+
+class Results(Kind[bytes]):
+    """Each result, pickled."""
+
+    noun = "once"
+
+    def introduce(self, summary: None) -> dict[str, bytes]:
+        return dict(self)
+
+    def join(self, introduction: dict[str, bytes]) -> None:
+        self.update(introduction)
+
+    def save(self, part: parts.Part, summary: None) -> None:
+        part.values["once"] = dict(self)
+
+    def load(self, source: parts.Source) -> None:
+        self.update(source.values["once"])
+
+
+KIND = Results
+
+
+def declare(scope: Scope, name: Any, fn: Callable[[], Any]) -> Any:
+    job, results = scope.job, scope.data[Results]
+    if not (isinstance(name, str) and name in results):
+
+        def parse() -> None:
+            checks.function(fn, f"fn of once({checks.text(name, 'the name of once')!r})")
+
+        checks.checked(job, "once", parse)
+        checks.agree(job, f"once({name!r})")
+        value = fn()
+        kept = value if scope.rank == 0 else None
+        pickled = checks.checked(
+            job, "once", lambda: exact_pickles.dumps(kept, f"the value of once({name!r})")
+        )
+        checks.agree(job, f"once({name!r})")
+        results[name] = mpi_library.large(job.inner).bcast(pickled)
+    # A fresh copy each time, so that survivors and newcomers see the same.
+    return payloads.loads(results[name])

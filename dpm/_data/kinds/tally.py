@@ -1,0 +1,140 @@
+"""``world.tally``: a sum that each member adds to by itself."""
+
+import copy
+import threading
+from typing import Any
+
+import numpy as np
+from dpm import _core
+from dpm._base import checks, mpi_library, payloads
+from dpm._base.errors import MemberError, refusal
+from dpm._data import parts
+from dpm._data.kind import Kind, Outbox, Scope
+from dpm._protocols.rollup import rollup
+
+_ADDING = threading.RLock()  # a signal handler may add too
+
+
+def _begin(zero: Any, value: Any) -> Any:
+    """Return a first share, as wide as ``zero + value``: NumPy's booleans and bytes would clip."""
+    if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
+        if type(zero) in (int, float, complex):
+            return value + type(zero)()
+        if isinstance(zero, (np.ndarray, np.generic)) and zero.dtype.kind in "biufc":
+            return value.astype(np.promote_types(zero.dtype, value.dtype))
+    return copy.deepcopy(value)  # the caller may reuse its buffer
+
+
+def _is_true_anywhere(job: _core.Job, own: bool) -> bool:
+    mpi, found = mpi_library.load(), bytearray([own])
+    mpi_library.wrap(job.transit).Allreduce(mpi.IN_PLACE, found, mpi.BOR)
+    return bool(found[0])
+
+
+class Tallies(Kind[Any]):
+    """This member's share of each tally that it has added to. Declaring one is not collective."""
+
+    noun = "tally"
+
+    def __init__(self) -> None:
+        self.declared: set[str] = set()
+        self._may_exist = False  # on any member, as of the last summary
+
+    def names(self) -> set[str]:
+        return self.declared
+
+    def keep_only(self, names: set[str]) -> None:
+        self.declared &= names
+        super().keep_only(self.declared)
+
+    def _merge(self, shares: dict[str, Any]) -> None:
+        for name, share in shares.items():
+            self[name] = self[name] + share if name in self else share
+
+    def summarize(self) -> bool:
+        self._may_exist = bool(self.declared or self)
+        return self._may_exist
+
+    def reconcile(self, job: _core.Job, summary: bool, occasion: str) -> None:
+        self._may_exist = True
+
+    def introduce(self, summary: bool) -> tuple[set[str], bool]:
+        return self.declared, self._may_exist
+
+    def join(self, introduction: tuple[set[str], bool]) -> None:
+        self.declared, self._may_exist = introduction
+
+    def move(self, job: _core.Job, outbox: Outbox) -> None:
+        """Pass the leavers' shares to the new rank 0, without an exchange if they have none."""
+        gives = job.rank < 0 and bool(self)
+        if outbox or (self._may_exist and job.has_leavers and _is_true_anywhere(job, gives)):
+            outbox[self.noun] = {job.place_of(0): dict(self)} if gives else {}
+
+    def finish_move(self, received: list[dict[str, Any]]) -> None:
+        for shares in received:
+            self._merge(shares)
+
+    def save(self, part: parts.Part, summary: bool) -> None:
+        part.own["tallies"] = dict(self)
+
+    def load(self, source: parts.Source) -> None:
+        for old_rank in range(source.rank, source.manifest["size"], source.size):
+            if (file := parts.member_file(old_rank)) in source.manifest["files"]:
+                self._merge(source.unpickle(file)["tallies"])
+
+
+KIND = Tallies
+
+
+class Tally:
+    """A handle to a sum that each member adds to by itself."""
+
+    __slots__ = ("_name", "_scope", "_zero")
+    _zero: Any
+
+    def __init__(self, scope: Scope, name: str) -> None:
+        self._scope = scope
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<dpm tally {self._name!r}>"
+
+    def add(self, value: Any) -> None:
+        """Add to this member's share. Any thread may."""
+        scope, name = self._scope, self._name
+        if not scope.ok:
+            scope.check(f"tally {name!r}")
+        shares = scope.data[Tallies]
+        with _ADDING:
+            shares[name] = shares[name] + value if name in shares else _begin(self._zero, value)
+
+    def total(self) -> Any:
+        """Return ``zero`` plus every share, past members' too. Collective."""
+        scope, job = self._scope, self._scope.job
+        scope.check(f"tally {self._name!r}")
+        own = [scope.data[Tallies][self._name]] if self._name in scope.data[Tallies] else []
+        checks.agree(job, f"total({self._name!r})")
+        comm, failure, shares = mpi_library.wrap(job.inner), None, None
+        try:
+            shares = rollup(own, comm, combine=_add_shares)
+        except MemberError as error:
+            failure = f"the shares of tally {self._name!r} cannot be sent or added: {error}"
+        failure, shares = comm.bcast((failure, payloads.dumps(shares)))
+        if failure:
+            raise refusal(TypeError(failure))
+        total = copy.deepcopy(self._zero)
+        for share in payloads.loads(shares):
+            total = total + share
+        return total
+
+
+def _add_shares(left: list[Any], right: list[Any]) -> list[Any]:
+    return [left[0] + right[0]] if left and right else left or right
+
+
+def declare(scope: Scope, name: Any, zero: Any) -> Tally:
+    with _ADDING:  # so that threads get one handle, with its zero
+        tally = scope.handle(Tally, checks.text(name, "a tally's name"))
+        tally._zero = zero
+    scope.data[Tallies].declared.add(name)
+    return tally
