@@ -24,10 +24,12 @@ except ImportError as error:
         "installed package: start Python in another directory, or use `pip install -e .`"
     ) from error
 
+from dpm import _pickled_names
 from dpm._base import current, early_warning, mpi_library
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 from dpm._run import user_modules
 
+_pickled_names.install()
 mpi_library.prepare_settings()
 mpi_library.offer_library()
 loading.suit_hydra()
@@ -66,9 +68,11 @@ else:
             return importlib.import_module(".testing", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'dpm' has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            importlib.import_module(f".{_HOMES[name]}", __name__), name
-        )
+        home = f"{__name__}.{_HOMES[name]}"
+        value = globals()[name] = getattr(importlib.import_module(home), name)
+        for part in (value, *vars(value).values()):  # a class's methods can be pickled too
+            if callable(part) and getattr(part, "__module__", None) == home:
+                part.__module__ = __name__
         return value
 
     def __dir__() -> list[str]:

@@ -49,7 +49,7 @@ def agree(job: _core.Job, call: str) -> None:
 def checked(job: _core.Job, name: str, check: Callable[[], _T]) -> _T:
     """Return ``check()``, or raise its error on every member.
 
-    The others learn of it in the agreement on ``name`` that must follow at once.
+    The caller must next ``agree`` on ``name``: that is where the other members get the error.
     """
     try:
         return check()

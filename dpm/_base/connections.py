@@ -1,4 +1,4 @@
-"""The control channel: a Unix socket in a private directory, and TCP if it is asked for.
+"""Control connections: a Unix socket in a private directory, and TCP if it is asked for.
 
 Both ends prove that they know the key, by the standard library's HMAC challenge, before anything
 else is read. A connection then opens with one JSON request.

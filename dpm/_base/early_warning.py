@@ -1,4 +1,4 @@
-"""A scheduler's warning that comes while no run can save. It is kept for the next run that can."""
+"""Keeps a scheduler's SIGUSR1 that comes while no run can save, for the next run that can."""
 
 import atexit
 import ctypes

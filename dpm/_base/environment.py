@@ -1,13 +1,12 @@
 """Which environment variables go along to a new job, to a new process, and to another host."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 
 from dpm._base import loading
 
-# What a launcher has told a process of its own job, and what among that may be the user's.
+# A launcher describes a process's job in variables that start with _LAUNCHERS. Those that start
+# with _SETTINGS may be the user's instead, unless _JOBS_SETTINGS has them.
 _LAUNCHERS = ("OMPI_", "OPAL_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "DPM_SPAWNED_")
 _SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_", "OPAL_PREFIX")
 _JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")

@@ -65,6 +65,10 @@ class Abandoned(Unwinding):
     """Another member failed."""
 
 
+# See _pickled_names.py.
+UnequalLoops.__module__ = Unwinding.__module__ = Abandoned.__module__ = "dpm._errors"
+
+
 def is_dpms(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__package__")).partition(".")[0] == "dpm"
 

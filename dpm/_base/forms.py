@@ -11,8 +11,6 @@
 | ``(form, None)``     | such, or null                            |
 """
 
-from __future__ import annotations
-
 import re
 import reprlib
 import sys

@@ -1,6 +1,4 @@
-"""What may be asked on the control channel. The server refuses all else."""
-
-from __future__ import annotations
+"""What may be asked on a control connection. The server refuses all else."""
 
 import re
 from typing import Any
@@ -16,13 +14,13 @@ _FORMS: dict[str, dict[str, Any]] = {
     "join": _PROCESS | {"role": re.compile("stdout|stderr|signals|messages")},  # a cluster
 }
 _ASK = {"ask": re.compile("|".join(_FORMS))}
-# A lifeline and a holder greet `dpm run --recover`, and ask for nothing.
-_LIFELINE, _HOLDER = _PROCESS | {"is_launched": bool}, {"launch": _COUNT, "is_holder": bool}
+# A lifeline, or the shell that keeps a process's output open, only greets `dpm run --recover`.
+_LIFELINE, _SHELL = _PROCESS | {"is_launched": bool}, {"launch": _COUNT, "is_holder": bool}
 
 
 def find_problem(request: dict[str, Any]) -> str | None:
     if "ask" not in request and "launch" in request:
-        form = _HOLDER if "is_holder" in request else _LIFELINE
+        form = _SHELL if "is_holder" in request else _LIFELINE
         return forms.find_problem(request, form, "request")
     return forms.find_problem(request, _ASK, "request") or forms.find_problem(
         _DEFAULTS | request, _FORMS[request["ask"]], "request"

@@ -8,8 +8,6 @@ _RUN_VARIABLE = "DPM_RUN_OPTIONS"
 
 
 class RunOptions(NamedTuple):
-    """What ``dpm run`` tells the script's ``dpm.run``."""
-
     name: str | None = None
     script_name: str | None = None  # for a job that has no other
     reserve: int | None = None

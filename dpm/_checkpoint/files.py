@@ -1,7 +1,5 @@
 """A checkpoint's files: written with a checksum and synced, and checked before they are read."""
 
-from __future__ import annotations
-
 import ast
 import json
 import os

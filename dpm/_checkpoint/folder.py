@@ -1,7 +1,5 @@
 """The directory of a job's checkpoints. One appears, and disappears, by a rename."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import fcntl
@@ -36,7 +34,7 @@ def _set_lock(descriptor: int, kind: int) -> None:
 
 
 def _lock(path: Path, undo: contextlib.ExitStack) -> bool:
-    """Return False if the job before removed the file between its opening and its locking."""
+    """Lock the file, or return False if another job removed it after this one had opened it."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:

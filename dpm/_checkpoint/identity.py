@@ -4,8 +4,6 @@ A call is outlined as short texts by path, as in ``{"argument 1.dt": "0.5"}``. U
 these are the same in every process, and say what has changed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -99,7 +97,7 @@ def _outline(path: str, value: Any, seen: dict[int, Any], depth: int = 0) -> Ide
 
 
 def _summary(value: Any) -> str:
-    """Of a key, or of a set's item."""
+    """Return one short text for a key, or for an item of a set."""
     if type(value) in _PLAIN:
         return _shorten(repr(value))
     if hash(value) == object.__hash__(value) and not callable(value):

@@ -11,15 +11,13 @@ if TYPE_CHECKING:
 
 # Plain tuples pickle ten times faster than named ones.
 RawChange = tuple[int, int, int, float, int, float]
-Spell = tuple[float, float, int, int]  # steps at one size: from, until, their number, the size
-
-
+Spell = tuple[float, float, int, int]  # a run of steps at one size: from, until, steps, size
 Mark = tuple[int, int]  # a list's length, and a hash of its last entry
 Tail = tuple[int, list[Any]]  # an index, and a list's entries from there on
 
 
 def _hash(entry: RawChange | Spell) -> int:
-    """Of the first field and the last, which hold a time, and are alike on every member."""
+    """Hash the first field and the last: one is a time, and both are alike on every member."""
     return hash((entry[0], entry[-1]))
 
 
@@ -29,7 +27,7 @@ def mark(entries: Sequence[RawChange | Spell]) -> Mark:
 
 
 def tail(entries: Sequence[RawChange | Spell], marks: Iterable[Sequence[int]]) -> Tail:
-    """Return what the holders of those marks lack, so that a resize need not copy all.
+    """Return what the processes with those marks lack, so that a resize need not copy all.
 
     That is everything if a mark is from another job, or from steps that a recovery has undone.
     It includes the last entry that they have, as a change learns its pause late.
@@ -61,6 +59,9 @@ class Change(NamedTuple):
     time: float  # by world.clock
 
 
+Change.__module__ = "dpm._history"  # see _pickled_names.py
+
+
 def describe(change: Change) -> str:
     return (
         f"step {change.step}: {change.old_size} -> {change.new_size} members, paused "
@@ -70,6 +71,8 @@ def describe(change: Change) -> str:
 
 class History(list[Change]):
     """A list of the changes, which can plot itself."""
+
+    __module__ = Change.__module__
 
     def __init__(self, changes: Iterable[RawChange] = (), spells: Iterable[Spell] = ()) -> None:
         super().__init__(Change(*change) for change in changes)

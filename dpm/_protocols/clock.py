@@ -21,6 +21,9 @@ class Offset(NamedTuple):
     error_bound: float
 
 
+Offset.__module__ = "dpm._clock"  # see _pickled_names.py
+
+
 def _seconds(value: Any) -> float:
     """The core refuses a NaN on every rank."""
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +23,8 @@ def _peer(peer: int | None) -> int:
 
 class Side:
     """The sends or the receives of an exchanger. A ``peer`` of None stands for all."""
+
+    __module__ = "dpm._exchanger"  # see _pickled_names.py
 
     def __init__(self, plan: _core.Exchanger, side: int) -> None:
         self._plan = plan
@@ -104,7 +105,7 @@ class Exchanger:
         try:
             tag = checks.integer(tag, "tag")
         except (TypeError, ValueError):
-            tag = -1  # which the core refuses on every rank
+            tag = -1  # The core refuses this on every rank, so that none hangs.
         self._plan = _core.create_exchanger(current.handle_of(comm), tag, continuous)
         self.sends = Side(self._plan, _SEND)
         self.receives = Side(self._plan, _RECEIVE)
@@ -112,12 +113,7 @@ class Exchanger:
     def __enter__(self) -> Exchanger:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         # After an error the other ranks may never come to close it. For a resize they all do.
         if kind is None or kind is Unwinding:
             self.close()

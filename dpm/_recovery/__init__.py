@@ -1,1 +1,1 @@
-"""``dpm run --recover``: snapshots in memory, repair in place, and relaunching."""
+"""``dpm run --recover``: a process's side, with snapshots in memory and repair in place."""

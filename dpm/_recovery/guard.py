@@ -21,7 +21,7 @@ _NEWS_SECONDS = 1.0  # for the news of a death to follow an error of MPI's
 
 
 class Guard:
-    """An observer of the loops."""
+    """Observes the loops to take snapshots, and rebuilds the job from one after a death."""
 
     def __init__(self, job: _core.Job, lifeline: Lifeline) -> None:
         self._job = job

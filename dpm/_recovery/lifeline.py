@@ -16,7 +16,7 @@ from dpm._base import connections, mpi_library, run_options
 from dpm._base.errors import SpawnError, is_dpms
 from dpm._recovery import output_holder
 
-# What this process's death would mean.
+# What this process's death would mean: a relaunch, a repair in place, or nothing.
 FRAGILE, PROTECTED, HARMLESS = "fragile", "protected", "harmless"
 
 current: Lifeline | None = None
@@ -39,7 +39,7 @@ class Lifeline:
             connections.send_json(self._connection, news)
 
     def hold_output(self) -> None:
-        """The first launch process of each host is held for the whole launch."""
+        """Keep this process's output open past its end: for a host's first, to the launch's end."""
         if self._is_held:
             return
         self._is_held = True

@@ -53,7 +53,7 @@ def _find_servers_socket() -> tuple[Path, str]:
 
 
 def hold_until_end_of(descriptor: int) -> None:
-    """And then until the server has closed its socket. Once MPI is initialised."""
+    """Hold until the descriptor ends and the PMIx server has closed its socket. Needs MPI_Init."""
     with contextlib.suppress(OSError):  # at worst, the supervisor relaunches
         subprocess.run(
             ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket()],

@@ -88,7 +88,7 @@ class Entry(Scope):
         self.store, self.data = _NOTHING, _NOTHING.data
 
     def release(self, in_step: bool, keep: int = 0) -> str | None:
-        """Free the communicator and what was owned, but for the first ``keep``, after all left.
+        """Once all members have left the function, free what is owned but the first ``keep``.
 
         Returns a description of any message that was never received.
         """

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from dpm import _core
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _T = TypeVar("_T")
-_Word = str | os.PathLike[str]
+_Argument = str | os.PathLike[str]
 
 
 class Member(NamedTuple):
@@ -25,6 +24,9 @@ class Member(NamedTuple):
     rank: int
     host: str
     pid: int
+
+
+Member.__module__ = "dpm._job"  # see _pickled_names.py
 
 
 def members_of(job: _core.Job) -> list[Member]:
@@ -60,12 +62,7 @@ class Job:
     def __enter__(self) -> Job:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         has_left = self._generation is not None and not self._comm
         if error is None or has_left or (isinstance(error, SystemExit) and not error.code):
             self.close()
@@ -95,7 +92,7 @@ class Job:
 
     def spawn(
         self,
-        command: _Word | Sequence[_Word],
+        command: _Argument | Sequence[_Argument],
         count: int = 1,
         names: Sequence[str] | None = None,
     ) -> None:
@@ -103,14 +100,14 @@ class Job:
 
         The owner alone calls it. It returns once the other members have polled.
         """
-        words = [command] if isinstance(command, (str, os.PathLike)) else command
+        arguments = [command] if isinstance(command, (str, os.PathLike)) else command
         count = checks.integer(count, "count", 1)
         if isinstance(names, str):
             raise TypeError(f"names must be a list of strings, such as [{names!r}]")
         labels = tuple(checks.text(name, "each name").encode() for name in names or ())
         if names is not None and len(labels) != count:
             raise ValueError(f"{len(labels)} names were given for {count} processes")
-        encoded = tuple(os.fsencode(word) for word in words)
+        encoded = tuple(map(os.fsencode, arguments))
         self._changing(lambda: self._job.spawn(encoded, count, labels))
 
     def remove(self, rank: int) -> None:

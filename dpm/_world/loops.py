@@ -1,7 +1,5 @@
 """``world.steps``: loops that resume, and the points at which the function is left."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +15,7 @@ from dpm._world.entry import Entry, issue_warnings
 
 _CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
-LEAVING = 16  # given to observers with them, if a change comes before the step
+LEAVING = 16  # added to those flags for observers, if a change comes before the step
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
@@ -44,7 +42,7 @@ class Loops:
         self.observers: Sequence[Observer] = ()
         self._used: set[str] = set()
         self._name: str | None = None  # of the latest loop, until it is finished
-        self._holders: swaps.Holders = {}
+        self._variables: swaps.Variables = {}
         self._views: swaps.Views = {}
         self._opened = (0.0, 0, 0.0)  # when, at which step, and when by the job's clock
         self._running: Loop | None = None
@@ -64,7 +62,7 @@ class Loops:
         return [(start, end, loop.next_step - first, self._entry.size)]
 
     def mean_step_seconds(self) -> float | None:
-        """Over the running loop, or None outside one. For the watching thread."""
+        """Return the mean over the running loop, or None outside one. Any thread may call it."""
         loop, (opened_at, first, _) = self._running, self._opened
         if loop is None:
             return None
@@ -82,7 +80,7 @@ class Loops:
                     "and each needs a name of its own: world.steps(n, name=...)"
                 )
             if self._name not in (None, name):
-                swaps.check(self._holders)
+                swaps.check(self._variables)
             return _ENDLESS if count is None else checks.integer(count, "n", 0, _ENDLESS)
 
         stop = checks.checked(job, "steps", parse)
@@ -103,7 +101,7 @@ class Loops:
             self.require_resumed()
         call = f"steps({length}, name={name!r})"
         try:
-            # The vote gives all the time at which the last member got here.
+            # The vote tells every member the time at which the last one got here.
             now = job.open_loop(call, loop.next_step, resuming, job.now())
         except ValueError as error:
             if not str(error).startswith(_DIFFERENT_ARGUMENTS):
@@ -119,7 +117,7 @@ class Loops:
             observer.open(
                 name, loop.next_step, length, Change(*store.history[-1]) if resuming else None
             )
-        self._holders = swaps.find_holders(sys._getframe(2))
+        self._variables = swaps.find_variables(sys._getframe(2))
         blocks = entry.data[Blocks]
         self._views = swaps.find_views(sys._getframe(2), blocks) if loop.next_step == 0 else {}
         return self._iterate(name, loop, stop)
@@ -151,7 +149,7 @@ class Loops:
     def close(self) -> None:
         """The function has been left."""
         self._stop()
-        self._name, self._holders = None, {}
+        self._name, self._variables = None, {}
         self._used.clear()
 
     def _next_marked(self, name: str, step: int, first: int) -> int:
@@ -215,7 +213,7 @@ class Loops:
             now = swaps.find_views(sys._getframe(2), self._entry.data[Blocks])
             swaps.check_views(self._views, now)
         if leaving or after_first or signal >> _FLAGS_SHIFT:
-            swaps.check(self._holders)
+            swaps.check(self._variables)
         for observer in self.observers:
             observer.update(step, signal >> _FLAGS_SHIFT | (LEAVING if leaving else 0))
         if leaving:

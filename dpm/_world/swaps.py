@@ -1,7 +1,5 @@
 """Catching ``u, v = v, u``, which entering the function again would undo."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Iterator
@@ -12,8 +10,8 @@ from dpm._base.errors import UsageError, is_dpms
 from dpm._data.kinds.array import Array, Block
 from dpm._data.kinds.rows import Rows
 
-Holders = dict[tuple[int, CodeType, str], Any]
-Views = dict[str, tuple[int, str]]
+Variables = dict[tuple[int, CodeType, str], Any]  # by a frame's depth and code, and a name
+Views = dict[str, tuple[int, str]]  # by variable: the id of its NumPy array, and the declared name
 
 _HANDLES = (Array, Rows)
 _CONTAINERS = (list, tuple, dict)
@@ -41,9 +39,9 @@ def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield form.format(name, key), item
 
 
-def find_holders(frame: FrameType | None) -> Holders:
+def find_variables(frame: FrameType | None) -> Variables:
     """Map the variables of the user's frames to the handles that they hold."""
-    frames, holders = [], {}
+    frames, variables = [], {}
     while frame is not None and frame.f_code is not call_function.__code__:
         frames.append(frame)
         frame = frame.f_back
@@ -51,11 +49,11 @@ def find_holders(frame: FrameType | None) -> Holders:
         for name, value in () if is_dpms(users) else users.f_locals.items():
             kind = type(value)
             if kind in _HANDLES:
-                holders[depth, users.f_code, name] = value
+                variables[depth, users.f_code, name] = value
             elif kind in _CONTAINERS or (kind.__dictoffset__ and kind.__module__ != "dpm"):
                 for place, handle in _held(name, value):
-                    holders[depth, users.f_code, place] = handle
-    return holders
+                    variables[depth, users.f_code, place] = handle
+    return variables
 
 
 def find_views(frame: FrameType | None, blocks: dict[str, Block]) -> Views:
@@ -66,7 +64,7 @@ def find_views(frame: FrameType | None, blocks: dict[str, Block]) -> Views:
 
 
 def check_views(before: Views, now: Views) -> None:
-    """After a loop's first step. A swap of the arrays too would leave the names as they were."""
+    """Refuse variables that changed both view and array in a step. u.swap(v) changes only one."""
     changed = [name for name in before.keys() & now.keys() if not {*before[name]} & {*now[name]}]
     if len(changed) > 1:
         raise UsageError(
@@ -76,10 +74,10 @@ def check_views(before: Views, now: Views) -> None:
         )
 
 
-def check(before: Holders) -> None:
+def check(before: Variables) -> None:
     if not before:
         return
-    for key, handle in find_holders(sys._getframe()).items():
+    for key, handle in find_variables(sys._getframe()).items():
         if before.get(key, handle) is not handle:
             raise UsageError(
                 f"the variable {key[2]} held {before[key]} when the loop started, but now holds "

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from dpm._base import checks, host_lists
 from dpm._base.errors import UsageError, refusal
+from dpm._core import Job
 from dpm._data.history import History
 from dpm._data.kinds import array, once, rows, state, tally
 from dpm._data.kinds.array import Array
@@ -22,7 +23,6 @@ from dpm._world.loops import Loops
 from numpy.typing import ArrayLike, DTypeLike
 
 if TYPE_CHECKING:
-    from dpm._core import Job
     from mpi4py.MPI import Intracomm
 
 _T = TypeVar("_T")

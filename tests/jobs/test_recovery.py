@@ -117,11 +117,11 @@ def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_
 def test_output_outlasts_a_process_until_its_server_has_closed(launcher, resets):
     client = """
         import os, socket, sys
-        from dpm._recovery import output_holder as holder
+        from dpm._recovery import output_holder
 
         link = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
         link.recv(1)
-        holder.hold_for_life()
+        output_holder.hold_for_life()
         os._exit(0)
     """
     with socket.create_server(("127.0.0.1", 0)) as server:

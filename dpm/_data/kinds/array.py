@@ -133,9 +133,9 @@ class Blocks(Kind[Block]):
     def enter(self, job: _core.Job) -> None:
         self.halo_keys.clear()
         for name, block in self.items():
-            self.note(job, name, block.spec)
+            self.register(job, name, block.spec)
 
-    def note(self, job: _core.Job, name: str, spec: Spec) -> None:
+    def register(self, job: _core.Job, name: str, spec: Spec) -> None:
         self.halo_keys[name] = len(self.halo_keys)
         if spec.most_members is not None and spec.most_members < 2**31:
             reason = f"the halo of array {name!r:.100} would be wider than a block"
@@ -241,6 +241,7 @@ KIND = Blocks
 class Array:
     """A handle to a distributed array, valid until the function is left."""
 
+    __module__ = "dpm._array"  # see _pickled_names.py
     __slots__ = ("_key", "_layout", "_name", "_scope")
 
     def __init__(self, scope: Scope, name: str) -> None:
@@ -376,7 +377,7 @@ def declare(scope: Scope, name: Any, layout: Any, init: Any, sizes: Iterable[int
     block = checks.checked(job, "init", make_block)
     checks.agree(job, f"init({name!r})")
     blocks[name] = block
-    blocks.note(job, name, spec)
+    blocks.register(job, name, spec)
     array = scope.handle(Array, name)
     array.update_halo()
     return array

@@ -11,7 +11,7 @@ from dpm._data.kind import Kind, Scope
 Pickles = dict[str, bytes]
 
 
-class Fields(Kind[Any]):
+class Values(Kind[Any]):
     """The value of each field."""
 
     noun = "state"
@@ -60,12 +60,13 @@ class Fields(Kind[Any]):
         self.update({name: payloads.loads(data) for name, data in source.values["state"].items()})
 
 
-KIND = Fields
+KIND = Values
 
 
 class State:
     """A handle to the replicated values, which are its attributes."""
 
+    __module__ = "dpm._values"  # see _pickled_names.py
     __slots__ = ("__scope",)
     __scope: Scope
 
@@ -74,7 +75,7 @@ class State:
 
     def __fields(self) -> dict[str, Any]:
         self.__scope.check("world.state")
-        return self.__scope.data[Fields]  # type: ignore[no-any-return]
+        return self.__scope.data[Values]  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_State__")) or name not in self.__fields():
@@ -92,13 +93,13 @@ class State:
         return list(self.__fields())
 
     def __repr__(self) -> str:
-        return f"<dpm state {self.__scope.data[Fields] if self.__scope.ok else ''}>"
+        return f"<dpm state {self.__scope.data[Values] if self.__scope.ok else ''}>"
 
 
 def declare(scope: Scope, initial: dict[str, Any]) -> State:
     for name, value in initial.items():
-        if name not in scope.data[Fields]:
-            scope.data[Fields][name] = _unshared(value)
+        if name not in scope.data[Values]:
+            scope.data[Values][name] = _unshared(value)
     return scope.handle(State, "")
 
 
@@ -107,4 +108,4 @@ def _unshared(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
     except Exception:
-        return value  # it cannot move either, which a resize will report
+        return value  # A resize will report that it cannot be pickled either.

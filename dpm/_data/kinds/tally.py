@@ -89,6 +89,7 @@ KIND = Tallies
 class Tally:
     """A handle to a sum that each member adds to by itself."""
 
+    __module__ = "dpm._values"  # see _pickled_names.py
     __slots__ = ("_name", "_scope", "_zero")
     _zero: Any
 
