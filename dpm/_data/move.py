@@ -23,12 +23,9 @@ def prepare(
 ) -> Summaries:
     """Check that the store can move or be saved. Collective over the old world."""
 
-    def require_no(problem: str | None) -> None:
-        if problem:
-            raise UsageError(problem)
-
     def summarize() -> Summaries:
-        require_no(strays and f"{strays}. Messages must be received within their step")
+        if strays:
+            raise UsageError(f"{strays}. Messages must be received within their step")
         return {kind.noun: kind.summarize() for kind in store.kinds}
 
     summaries = checks.checked(job, occasion, summarize)
@@ -40,7 +37,12 @@ def prepare(
     except ValueError:
         pass  # the digests differ
     problems = [kind.reconcile(job, summaries[kind.noun], occasion) for kind in store.kinds]
-    checks.checked(job, occasion, lambda: require_no(next(filter(None, problems), None)))
+
+    def refuse_first() -> None:
+        if problem := next(filter(None, problems), None):
+            raise UsageError(problem)
+
+    checks.checked(job, occasion, refuse_first)
     store.paused_at = job.agree(f"{occasion}()", 0, store.paused_at)
     return summaries
 
@@ -123,7 +125,10 @@ class Move:
         """Unpickle the user's values, now that a failure is one member's like any other."""
         if self._error:
             raise self._error
-        in_order = (parcel for _, parcel in sorted(self._parcels.items()))
-        parcels = [it if isinstance(it, dict) else payloads.loads(it) for it in in_order]
+        received: dict[str, list[Any]] = {}
+        for _, parcel in sorted(self._parcels.items()):
+            opened = parcel if isinstance(parcel, dict) else payloads.loads(parcel)
+            for noun, objects in opened.items():
+                received.setdefault(noun, []).append(objects)
         for kind in self.store.kinds:
-            kind.finish_move([parcel[kind.noun] for parcel in parcels if kind.noun in parcel])
+            kind.finish_move(received.get(kind.noun, []))

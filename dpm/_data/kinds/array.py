@@ -43,9 +43,6 @@ class Spec:
         options += ["periodic=True"] * self.periodic
         return ", ".join([str(self.shape), str(self.dtype), *options])
 
-    def block(self, size: int, rank: int) -> Block:
-        return Block(self, _core.block(self.length, size, rank))
-
     def with_rows(self, rows: int) -> tuple[int, ...]:
         return (*self._outer, rows, *self._inner)
 
@@ -149,9 +146,10 @@ class Blocks(Kind[Block]):
 
     def move(self, job: _core.Job, outbox: Outbox) -> None:
         specs, self._arriving = self._arriving or {n: b.spec for n, b in self.items()}, {}
+        size, rank = job.size, job.rank
         for name, spec in specs.items():
             try:
-                new = spec.block(job.size, job.rank) if job.rank >= 0 else None
+                new = Block(spec, _core.block(spec.length, size, rank)) if rank >= 0 else None
             except MemoryError:
                 new = None  # the core reports it, on every rank
             old = self.get(name)
@@ -223,7 +221,7 @@ class Blocks(Kind[Block]):
                 dtype = source.map_array(it["parts"][0]["file"]).dtype
             spec = Spec(tuple(it["shape"]), dtype, it["axis"], it["halo"], it["periodic"])
             _check_halo(name, spec, source.size)
-            block = self[name] = spec.block(source.size, source.rank)
+            block = self[name] = Block(spec, _core.block(spec.length, source.size, source.rank))
             block.clear_ghosts()
             wanted = parts.overlaps(it["parts"], block.start, block.stop)
             ghosts = parts.overlaps(it["ghosts"], block.start - spec.halo, block.stop + spec.halo)

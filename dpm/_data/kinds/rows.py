@@ -96,7 +96,7 @@ class Shares(Kind[Share]):
         return {name: share for name, share in self.items() if isinstance(share, list)}
 
     def summarize(self) -> str:
-        return str([_label(name, share) for name, share in self.items()])
+        return str([_label(name, share) for name, share in self.items()]) if self else ""
 
     def reconcile(self, job: _core.Job, summary: str, occasion: str) -> None:
         for name, share in self.items():
@@ -114,7 +114,7 @@ class Shares(Kind[Share]):
             if kind := _row_type(self[name]):
                 rows = np.ascontiguousarray(self[name])
                 self[name] = job.move_rows(rows, len(rows), kind.nbytes, kind.allocate)
-        if not (lists := self._lists()):
+        if not (self and (lists := self._lists())):
             return
         transit, sends = mpi_library.wrap(job.transit), outbox.setdefault(self.noun, {})
         counts = np.array([len(items) for items in lists.values()], np.int64)
@@ -128,8 +128,9 @@ class Shares(Kind[Share]):
                 sends.setdefault(job.place_of(rank), {})[name] = items
 
     def finish_move(self, received: list[dict[str, list[Any]]]) -> None:
-        for name in self._lists():
-            self[name] = [item for lists in received for item in lists.get(name, ())]
+        for name, share in self.items():
+            if isinstance(share, list):
+                self[name] = [item for lists in received for item in lists.get(name, ())]
 
     def save(self, part: parts.Part, summary: str) -> dict[str, tuple[str, int]]:
         """Return each share's file and length."""

@@ -49,9 +49,9 @@ class Values(Kind[Any]):
         self._arriving = introduction
 
     def finish_move(self, received: list[Any]) -> None:
-        arrived, self._arriving = self._arriving, {}
-        for name, pickled in arrived.items():
+        for name, pickled in self._arriving.items():
             self[name] = payloads.loads(pickled)
+        self._arriving = {}
 
     def save(self, part: parts.Part, summary: Pickles) -> None:
         part.values["state"] = self.introduce(summary)
@@ -78,9 +78,9 @@ class State:
         return self.__scope.data[Values]  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_State__")) or name not in self.__fields():
+        if name.startswith(("__", "_State__")) or name not in (fields := self.__fields()):
             raise AttributeError(f"world.state has no field {name!r}")
-        return self.__fields()[name]
+        return fields[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__fields()[name] = value
