@@ -54,7 +54,7 @@ def _find_servers_socket() -> tuple[Path, str]:
 
 
 def hold_until_end_of(descriptor: int) -> None:
-    """And then until the server has closed its socket. Once MPI is initialised."""
+    """Hold until the descriptor ends and the PMIx server has closed its socket. Needs MPI_Init."""
     if not mpi_library.uses_workaround("hold-output"):
         return
     with contextlib.suppress(OSError):  # at worst, the supervisor relaunches
