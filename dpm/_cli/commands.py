@@ -1,4 +1,4 @@
-"""The ``dpm`` command."""
+"""The subcommands of ``dpm``, and their arguments."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from typing import Any
 from dpm._base import connections, entry_points, host_lists, run_options, size_limit
 from dpm._base.errors import PACKAGE_FOLDER, Error
 from dpm._checkpoint.saver import STOPPED_STATUS
-from dpm._control import next_launch, registry, views
+from dpm._control import formatting, next_launch, registry
 from dpm._data.history import Change, describe
-from dpm._launch.launches import Course
+from dpm._launch.launches import Launches
 from dpm._launch.supervisor import supervise
 
 _PACKAGE = Path(PACKAGE_FOLDER)
@@ -51,8 +51,8 @@ def _ask(record: registry.Record, request: connections.Request, waiting: str | N
     return reply["answer"]
 
 
-def _status_of(record: registry.Record, with_usage: bool = False) -> views.Status:
-    status: views.Status = _ask(record, {"ask": "status", "with_usage": with_usage})
+def _status_of(record: registry.Record, with_usage: bool = False) -> formatting.Status:
+    status: formatting.Status = _ask(record, {"ask": "status", "with_usage": with_usage})
     return status
 
 
@@ -63,11 +63,11 @@ def _hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
 
 
 def _run(options: argparse.Namespace) -> int:
-    words = options.script[options.script[:1] == ["--"] :]
-    if not words:
+    argv = options.script[options.script[:1] == ["--"] :]
+    if not argv:
         raise ValueError("run needs a script: dpm run -n 2 script.py")
-    if not os.path.exists(words[0]):
-        raise ValueError(f"there is no script {words[0]!r}")
+    if not os.path.exists(argv[0]):
+        raise ValueError(f"there is no script {argv[0]!r}")
     hosts = _hosts_of(options) or host_lists.allocated()
     count = options.n or sum(hosts.values()) or 1
     size_limit.check_size(count + (options.reserve or 0), hosts)
@@ -75,24 +75,24 @@ def _run(options: argparse.Namespace) -> int:
         registry.require_free(registry.check_name(options.name))
     if options.listen:
         os.environ["DPM_LISTEN"] = options.listen
-    script_name = registry.name_from(Path(words[0]).stem)
+    script_name = registry.name_from(Path(argv[0]).stem)
     told = run_options.RunOptions(options.name, script_name, options.reserve)
     if options.recover:
         connections.require_reach(host_lists.far(hosts))
-    with contextlib.closing(Course(count, hosts, told)) as course:
+    with contextlib.closing(Launches(count, hosts, told)) as launches:
         while True:
             if options.recover:
-                status = supervise(course, words, options.relaunches)
+                status = supervise(launches, argv, options.relaunches)
             else:
-                status = course.launch([sys.executable, *words]).status
-            if status != STOPPED_STATUS or not course.follow_word():
+                status = launches.launch([sys.executable, *argv]).status
+            if status != STOPPED_STATUS or not launches.prepare_relaunch():
                 return status
 
 
 def _demo(options: argparse.Namespace) -> int:
     host_lists.forget_allocation()
-    with contextlib.closing(Course(2, {}, run_options.RunOptions())) as course:
-        return course.launch(entry_points.python_command("dpm._cli.demo")).status
+    with contextlib.closing(Launches(2, {}, run_options.RunOptions())) as launches:
+        return launches.launch(entry_points.python_command("dpm._cli.demo")).status
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -109,27 +109,31 @@ def _ps(options: argparse.Namespace) -> int:
             status = _status_of(record)
         except Error:
             return [*where, "?", "?", "?", "out of reach"]
-        facts = status["size"], views.count_parked(status), views.duration(status["seconds"])
-        return [*where, *facts, views.position(status)]
+        facts = (
+            status["size"],
+            formatting.count_parked(status),
+            formatting.duration(status["seconds"]),
+        )
+        return [*where, *facts, formatting.position(status)]
 
     with ThreadPoolExecutor(16) as threads:
         rows = list(threads.map(describe_job, registry.records()))
-    print(views.table(("name", "host", "pid", "size", "parked", "up", "step"), rows))
+    print(formatting.table(("name", "host", "pid", "size", "parked", "up", "step"), rows))
     return 0
 
 
 def _status(options: argparse.Namespace) -> int:
     status = _status_of(registry.find(options.name), with_usage=True)
-    print(json.dumps(status, indent=2) if options.json else views.as_text(status))
+    print(json.dumps(status, indent=2) if options.json else formatting.as_text(status))
     return 0
 
 
-def _await_relaunch(record: registry.Record, word_file: Path, hosts: host_lists.Hosts) -> int:
+def _await_relaunch(record: registry.Record, plan_file: Path, hosts: host_lists.Hosts) -> int:
     print(
         f"{record.name}: saving, to be launched again on other hosts", file=sys.stderr, flush=True
     )
     seen_at = time.monotonic()
-    while not next_launch.has_lost_its_reader(word_file):
+    while not next_launch.is_abandoned(plan_file):
         if time.monotonic() > seen_at + registry.SILENCE_SECONDS:
             raise Error(
                 f"{record.name} has stopped, and has not come back in "
@@ -143,7 +147,7 @@ def _await_relaunch(record: registry.Record, word_file: Path, hosts: host_lists.
         except (Error, ValueError):
             continue
         if status and status["loop"] is not None:
-            where = f"{views.plural(status['size'], 'member')} on {', '.join(status['hosts'])}"
+            where = f"{formatting.plural(status['size'], 'member')} on {', '.join(status['hosts'])}"
             if host_lists.not_among(hosts, status["hosts"]):
                 raise Error(f"{record.name} could not use those hosts, and goes on with {where}")
             print(f"{record.name}: launched again from its checkpoint, with {where}")
@@ -172,7 +176,7 @@ def _resize(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print(f"\n{record.name}: no longer waiting, but the request stands", file=sys.stderr)
         return _INTERRUPTED
-    had = f"has {views.plural(options.size, 'member')} already"
+    had = f"has {formatting.plural(options.size, 'member')} already"
     print(f"{record.name}: {describe(Change(*reply['change'])) if reply['change'] else had}")
     return 0
 

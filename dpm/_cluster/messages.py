@@ -6,7 +6,7 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
-from dpm._control.status import Target
+from dpm._control.status import ResizeRequest
 
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.
@@ -40,7 +40,7 @@ class Put(NamedTuple):
 
 
 class Resize(NamedTuple):
-    target: Target | None  # None: as the members have planned
+    request: ResizeRequest | None  # None: as the members have planned
 
 
 class Close(NamedTuple):
@@ -70,13 +70,13 @@ class Stop(NamedTuple):
     by_person: bool  # or because a member failed
 
 
-class Wanted(NamedTuple):
+class Forwarded(NamedTuple):
     number: int
     generation: int
-    target: Target
+    request: ResizeRequest
 
 
-# ---- From the members, beside the liaison's reports ----
+# ---- From the members, beside the reporter's reports ----
 
 
 class Entered(NamedTuple):

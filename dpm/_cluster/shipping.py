@@ -48,15 +48,15 @@ class Updater:
 
     def pack(self) -> bytes:
         """Return a pickled Update, which is the same object while nothing has changed."""
-        handover = script_state.Handover(self.words)
-        for text in handover.problems:
+        state = script_state.ScriptState(self.words)
+        for text in state.problems:
             if text not in self._warned:
                 self._warned.add(text)
                 script_state.warn(text)
         latest = self._latest
-        if handover.sums != latest[0]:
-            update = pickle.dumps(Update(handover.pack()), pickle.HIGHEST_PROTOCOL)
-            latest = self._latest = handover.sums, update
+        if state.sums != latest[0]:
+            update = pickle.dumps(Update(state.pack()), pickle.HIGHEST_PROTOCOL)
+            latest = self._latest = state.sums, update
         return latest[1]
 
 
@@ -109,7 +109,7 @@ def remember_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
-class Importer:
+class Receiver:
     """A member's side: puts the caller's definitions into the namespace."""
 
     def __init__(self, variables: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Reaching a running job from outside: the channel, the names, and what they lead to."""
+"""Reaching a running job from outside: its name, its status, and requests to resize it."""

@@ -1,6 +1,4 @@
-"""A job's word to its ``dpm run`` on where a next launch should go: a file beside the names."""
-
-from __future__ import annotations
+"""The file in which a job tells its ``dpm run`` where a next launch should go."""
 
 import contextlib
 import json
@@ -14,25 +12,25 @@ from dpm._base.procfs import birth_of
 from dpm._control import registry
 
 
-class Word(NamedTuple):
+class Plan(NamedTuple):
     hosts: Hosts  # those in use
     size: int
-    wanted: tuple[Hosts, int] | None = None  # if the job has stopped for a relaunch
+    wanted: tuple[Hosts, int] | None = None  # hosts and size, if it stopped to be relaunched
     checkpoint: str = ""
 
 
 def make_file() -> str:
-    """Named after this process. The files of those that were killed on this host go."""
+    """Make a file named after this process, and remove those that killed ones have left."""
     folder, pid = registry.folder(), os.getpid()
-    for other in filter(has_lost_its_reader, folder.glob("*.next")):
+    for other in filter(is_abandoned, folder.glob("*.next")):
         other.unlink(missing_ok=True)
     path = folder / f"{pid}-{birth_of(pid)}-{socket.gethostname()}.next"
     path.touch(0o600)
     return str(path)
 
 
-def has_lost_its_reader(path: Path) -> bool:
-    """Whether its ``dpm run`` is known to be over. Of a kill, only its own host can tell."""
+def is_abandoned(path: Path) -> bool:
+    """Whether its ``dpm run`` is known to be over. Only its own host can tell if it was killed."""
     with contextlib.suppress(ValueError):
         pid, birth, host = path.stem.split("-", 2)
         if host == socket.gethostname() and str(birth_of(int(pid))) != birth:
@@ -40,16 +38,16 @@ def has_lost_its_reader(path: Path) -> bool:
     return not path.exists()
 
 
-def leave(path: str, word: Word) -> None:
+def write(path: str, plan: Plan) -> None:
     with open(path, "r+") as file:
         file.truncate()
-        json.dump(word, file)
+        json.dump(plan, file)
 
 
-def take(path: str) -> Word | None:
+def take(path: str) -> Plan | None:
     try:
-        word = Word(*json.loads(Path(path).read_text()))
+        plan = Plan(*json.loads(Path(path).read_text()))
         Path(path).write_text("")
     except (OSError, ValueError):
         return None
-    return word
+    return plan

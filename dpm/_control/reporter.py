@@ -1,45 +1,41 @@
-"""Between a job's members and its board.
+"""Carries reports from a job's members to its status, and requests the other way.
 
-One member, the world's asker, is the liaison: between steps it reports, and passes wishes on as
-requests. The board of a named run is in the owner, which is the liaison itself unless it is parked.
+One member, the world's asker, runs the reporter between steps. The status of a named run is in the
+owner, which is that member unless it is parked. A cluster's status is in the calling process.
 """
-
-from __future__ import annotations
 
 import contextlib
 import functools
 import pickle
-import sys
 import time
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from dpm import _core
 from dpm._base.connections import Server
 from dpm._base.errors import Error
+from dpm._base.host_lists import Hosts
+from dpm._base.stderr import say
 from dpm._control import next_launch
+from dpm._control.next_launch import Plan
 from dpm._control.registry import Registration
-from dpm._control.status import SAVE_AND_RELAUNCH, Board, Position, Refusal, Report, Target, View
+from dpm._control.status import JobStatus, Position, Refusal, Report, ResizeRequest, View
 from dpm._data import history
-from dpm._world.loops import SAVE_AND_STOP
-
-if TYPE_CHECKING:
-    from dpm import _core
-    from dpm._base.host_lists import Hosts
-    from dpm._data.history import Change
-    from dpm._data.store import Store
-    from dpm._world.loops import Loops
+from dpm._data.history import Change
+from dpm._data.store import Store
+from dpm._world.loops import SAVE_AND_STOP, Loops
 
 _REPORT_SECONDS = 0.1
 
 
-class Link(Protocol):
+class StatusLink(Protocol):
     def report(self, report: Report) -> None: ...
 
-    def take_wish(self) -> tuple[int, Target] | None:
-        """A generation, and the target in it."""
+    def take_request(self) -> tuple[int, ResizeRequest] | None:
+        """Return the next request, after the generation for which it is meant."""
 
 
-class NoteLink:
-    """To the board in a parked owner."""
+class ParkedOwnerLink:
+    """Reaches the status in a parked owner, by messages that travel among its orders."""
 
     def __init__(self, job: _core.Job) -> None:
         self._job = job
@@ -47,71 +43,67 @@ class NoteLink:
     def report(self, report: Report) -> None:
         self._job.send_note(pickle.dumps(report))
 
-    def take_wish(self) -> tuple[int, Target] | None:
-        note = self._job.take_note()
-        return pickle.loads(note) if note else None
+    def take_request(self) -> tuple[int, ResizeRequest] | None:
+        message = self._job.take_note()
+        return pickle.loads(message) if message else None
 
 
-class Office:
-    """The owner's part in a named run: the board, its server and its name."""
+class ControlServer:
+    """The owner's part in a named run: the status, its server and its name."""
 
     def __init__(
-        self, name: str, must_match: bool, word_file: str | None, checkpoint: str | None
+        self, name: str, must_match: bool, plan_file: str | None, checkpoint: str | None
     ) -> None:
-        """``word_file`` is that of a ``dpm run`` that has launched the job."""
-        self._board = Board()
-        self.take_wish = self._board.take_wish
-        self._word_file = word_file
-        if word_file and checkpoint:
-            self._board.relaunch = functools.partial(self._ask_for_relaunch, word_file, checkpoint)
-        self._server = Server(self._board.serve)
+        """``plan_file`` is that of a ``dpm run`` that has launched the job."""
+        self._status = JobStatus()
+        self.take_request = self._status.take_request
+        self._plan_file = plan_file
+        if plan_file and checkpoint:
+            self._status.relaunch = functools.partial(self._ask_for_relaunch, plan_file, checkpoint)
+        self._server = Server(self._status.serve)
         try:
             self._registration = Registration(name, self._server.address, must_match)
         except BaseException:
             self._server.close()
             raise
-        self._board.name = self._registration.name
-        if self._board.name != name:
-            print(f"dpm: {name} is in use, so this job is {self._board.name}", file=sys.stderr)
+        self._status.name = self._registration.name
+        if self._status.name != name:
+            say(f"{name} is in use, so this job is {self._status.name}")
 
     def _ask_for_relaunch(self, path: str, checkpoint: str, size: int, hosts: Hosts) -> str:
-        view = self._board.view
+        view = self._status.view
         try:
-            next_launch.leave(
-                path, next_launch.Word(view.open_hosts(), view.size, (hosts, size), checkpoint)
-            )
+            next_launch.write(path, Plan(view.open_hosts(), view.size, (hosts, size), checkpoint))
         except OSError as error:
             raise Error(f"a relaunch needs DPM_DIR to be shared with `dpm run`: {error}") from None
-        self._word_file = None  # that was the last
+        self._plan_file = None  # so that no later report overwrites this plan
         return path
 
     def report(self, report: Report) -> None:
-        known = self._board.view.hosts
-        if self._word_file and isinstance(report, View) and known not in ((), report.hosts):
+        known = self._status.view.hosts
+        if self._plan_file and isinstance(report, View) and known not in ((), report.hosts):
             with contextlib.suppress(OSError):
-                next_launch.leave(
-                    self._word_file, next_launch.Word(report.open_hosts(), report.size)
-                )
-        self._board.hear(report)
+                next_launch.write(self._plan_file, Plan(report.open_hosts(), report.size))
+        self._status.hear(report)
 
-    def wait_parked(self, job: _core.Job) -> None:
-        """Relay between the board and the liaison, and sleep for a moment."""
-        if wish := self.take_wish():
-            job.send_note(pickle.dumps(wish))
+    def relay(self, job: _core.Job) -> None:
+        """In a parked owner, pass on a request, sleep for a moment, and take in any reports."""
+        if taken := self.take_request():
+            job.send_note(pickle.dumps(taken))
         job.wait(_REPORT_SECONDS)
-        while note := job.take_note():
-            self.report(pickle.loads(note))
+        while message := job.take_note():
+            self.report(pickle.loads(message))
 
     def close(self) -> None:
         self._registration.close()
         self._server.close()
-        self._board.end("the job has ended")
+        self._status.end("the job has ended")
 
 
-class Liaison:
-    """An observer of the loops."""
+class Reporter:
+    """Follows the loops, to report on them and to hand requests to the job between steps."""
 
-    def __init__(self, job: _core.Job, link: Link) -> None:
+    def __init__(self, job: _core.Job, link: StatusLink) -> None:
         self._job = job
         self._link = link
         self._position = Position()
@@ -121,7 +113,7 @@ class Liaison:
 
     def enter(self, store: Store, loops: Loops) -> None:
         self._store, self._loops = store, loops
-        self._job.take_reply()  # to a wish that has been passed on again since
+        self._job.take_reply()  # drops a stale refusal: the request is passed on again
         if store.left_loop is None:  # otherwise the pause is not over
             self.report_view()
 
@@ -158,13 +150,13 @@ class Liaison:
         job = self._job
         if reply := job.take_reply():
             self._link.report(Refusal(self._ticket, *reply))
-        while wish := self._link.take_wish():
-            generation, target = wish
-            if target.refit == SAVE_AND_RELAUNCH:
+        while taken := self._link.take_request():
+            generation, request = taken
+            if request.is_relaunch:
                 job.raise_flags(SAVE_AND_STOP)
             elif generation == job.generation:
-                self._ticket = target.ticket
-                job.pass_on_request(*target)
+                self._ticket = request.ticket
+                job.pass_on_request(*request)
         if job.process_count != self._process_count:
             self.report_view()
         if time.monotonic() - self._reported_at > _REPORT_SECONDS:

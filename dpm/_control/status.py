@@ -11,22 +11,22 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
 from dpm._base import host_lists, request_forms, size_limit
 from dpm._base.connections import Request, send_json
 from dpm._base.errors import Error, from_code
 from dpm._data.history import Change, History, RawChange, Spell, extend
 
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
-
 _SAMPLE_SECONDS = 0.2  # over which CPU use is measured
 _MOST_PER_CORE = 64  # a launch that fails for its size would end the job
-SAVE_AND_RELAUNCH = -1  # in place of a refit
+_SAVE_AND_RELAUNCH = -1  # in place of a refit
 
 
 class Position(NamedTuple):
+    """Where the job is in its loops."""
+
     loop: str | None = None
     step: int = 0
     steps: int | None = None
@@ -34,13 +34,15 @@ class Position(NamedTuple):
 
 
 class View(NamedTuple):
+    """What changes only with the job's processes, or from one loop to the next."""
+
     generation: int = -1
     size: int = 0
     processes: tuple[tuple[int, str, int, str, int], ...] = ()  # as job.processes()
     history: list[RawChange] = []  # noqa: RUF012 (an empty list is never extended)
     spells: list[Spell] = []  # noqa: RUF012
     hosts: tuple[tuple[str, int], ...] = ()  # as job.hosts()
-    ticket: int = 0  # of the last target with hosts that was reached
+    ticket: int = 0  # of the last request with hosts that was reached
     size_limit: int = 0  # that the arrays allow
     starts: tuple[int, int] = (0, 0)  # in a report, history and spells are tails from these
 
@@ -58,13 +60,17 @@ class View(NamedTuple):
         return host_lists.not_among(hosts, known)
 
 
-class Target(NamedTuple):
+class ResizeRequest(NamedTuple):
     """What somebody outside wants of the job. The fields are those of job.refit."""
 
     size: int  # 0: as follows from the hosts
     refit: int = host_lists.KEEP
     ticket: int = 0
     hosts: str = ""
+
+    @property
+    def is_relaunch(self) -> bool:
+        return self.refit == _SAVE_AND_RELAUNCH
 
     def is_reached(self, view: View) -> bool:
         return (
@@ -81,12 +87,12 @@ class Refusal(NamedTuple):
 Report = Position | View | Refusal
 
 
-class Wish:
-    def __init__(self, target: Target, listener: Any = None) -> None:
-        self.target = target
-        self.listener = listener  # the asker's own
+class PendingRequest:
+    def __init__(self, request: ResizeRequest, events: Any = None) -> None:
+        self.request = request
+        self.events = events  # a cluster's queue for the output during the resize
         self.outcome: Future[Change | None] = Future()  # None: the job had that size
-        self.passed_on: object = None  # the occasion on which it last was
+        self.passed_on: object = None  # the generation and occasion when it was last taken
 
 
 def _usage(pids: list[int]) -> dict[int, tuple[float, int]]:
@@ -105,18 +111,18 @@ def _usage(pids: list[int]) -> dict[int, tuple[float, int]]:
     return usage
 
 
-class Board:
-    """Any thread may use it. Wishes are granted one by one, in order."""
+class JobStatus:
+    """Any thread may use it. Requests are granted one by one, in order."""
 
-    def __init__(self, on_wish: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, on_request: Callable[[], object] = lambda: None) -> None:
         self.name = ""
         self.view, self.position = View(), Position()
-        # Arranges a relaunch with that size and those hosts. Returns a file that lasts as long.
+        # Arranges a relaunch with that size and those hosts. Returns the plan's file.
         self.relaunch: Callable[[int, host_lists.Hosts], str] | None = None
-        self._on_wish = on_wish
+        self._on_request = on_request
         self._tickets = itertools.count(1)
         self._started = time.monotonic()
-        self._wishes: collections.deque[Wish] = collections.deque()
+        self._pending: collections.deque[PendingRequest] = collections.deque()
         self._ended: str | None = None
         self._lock = threading.RLock()
         self._answering = threading.Condition(self._lock)
@@ -128,58 +134,58 @@ class Board:
             return
         with self._lock:
             if isinstance(report, View):
-                if report.generation < self.view.generation:  # from the liaison before
+                if report.generation < self.view.generation:  # a late one, from an earlier reporter
                     return
                 report = self.view = self.view.updated(report)
-            wish = self.first_wish()
-            if wish is None or wish.passed_on is None:
+            pending = self.first_pending()
+            if pending is None or pending.passed_on is None:
                 return
-            if isinstance(report, Refusal) and report.ticket == wish.target.ticket:
-                self.answer(wish, from_code(report.code, report.text))
-            elif isinstance(report, View) and wish.target.is_reached(report):
-                self.answer(wish, Change(*report.history[-1]) if report.history else None)
+            if isinstance(report, Refusal) and report.ticket == pending.request.ticket:
+                self.answer(pending, from_code(report.code, report.text))
+            elif isinstance(report, View) and pending.request.is_reached(report):
+                self.answer(pending, Change(*report.history[-1]) if report.history else None)
 
-    def ask(self, target: Target, listener: Any = None) -> Wish:
-        wish = Wish(target._replace(ticket=next(self._tickets)), listener)
+    def ask(self, request: ResizeRequest, events: Any = None) -> PendingRequest:
+        pending = PendingRequest(request._replace(ticket=next(self._tickets)), events)
         with self._lock:
-            self._wishes.append(wish)
+            self._pending.append(pending)
             if self._ended:
                 self.end(self._ended)
-        self._on_wish()
-        return wish
+        self._on_request()
+        return pending
 
-    def first_wish(self) -> Wish | None:
+    def first_pending(self) -> PendingRequest | None:
         with self._lock:
-            return self._wishes[0] if self._wishes else None
+            return self._pending[0] if self._pending else None
 
-    def take_wish(self, occasion: object = None) -> tuple[int, Target] | None:
-        """Return a generation and the target in it, once for each generation and occasion."""
+    def take_request(self, occasion: object = None) -> tuple[int, ResizeRequest] | None:
+        """Return the generation and the first request, once for each generation and occasion."""
         with self._lock:
-            while (wish := self.first_wish()) and wish.target.is_reached(self.view):
-                self.answer(wish, None)
+            while (pending := self.first_pending()) and pending.request.is_reached(self.view):
+                self.answer(pending, None)
             generation = self.view.generation
-            if wish is None or generation < 0 or wish.passed_on == (generation, occasion):
+            if pending is None or generation < 0 or pending.passed_on == (generation, occasion):
                 return None
-            wish.passed_on = generation, occasion
-            return generation, wish.target
+            pending.passed_on = generation, occasion
+            return generation, pending.request
 
-    def answer(self, wish: Wish, outcome: Change | BaseException | None) -> None:
+    def answer(self, pending: PendingRequest, outcome: Change | BaseException | None) -> None:
         with self._lock:
-            if wish not in self._wishes:
+            if pending not in self._pending:
                 return
-            self._wishes.remove(wish)
+            self._pending.remove(pending)
         if isinstance(outcome, BaseException):
-            wish.outcome.set_exception(outcome)
+            pending.outcome.set_exception(outcome)
         else:
-            wish.outcome.set_result(outcome)
+            pending.outcome.set_result(outcome)
 
     def end(self, reason: str) -> None:
-        """Refuse all wishes, now and later, and give the refusals time to leave the process."""
+        """Refuse all requests, now and later, and give the refusals time to leave the process."""
         with self._lock:
             is_news, self._ended = self._ended is None, reason
-            while wish := self.first_wish():
-                size = f" to {wish.target.size}" if wish.target.size else ""
-                self.answer(wish, Error(f"the resize{size} came too late: {reason}"))
+            while pending := self.first_pending():
+                size = f" to {pending.request.size}" if pending.request.size else ""
+                self.answer(pending, Error(f"the resize{size} came too late: {reason}"))
             if is_news:
                 self._answering.wait_for(lambda: self._unanswered == 0, 1.0)
 
@@ -187,10 +193,7 @@ class Board:
         view, running = self.view, self.position.spell
         return History(view.history[:], [*view.spells, *([running] if running else [])])
 
-    def check_size(self, size: int, hosts: host_lists.Hosts) -> None:
-        size_limit.check_size(size, hosts or dict(self.view.hosts), len(self.view.processes))
-
-    def status(self, with_usage: bool = True) -> dict[str, Any]:
+    def describe(self, with_usage: bool = True) -> dict[str, Any]:
         """Describe the job as ``dpm status --json`` does."""
         view, position, here = self.view, self.position, socket.gethostname()
         pids = [pid for _, _, _, host, pid in view.processes if host == here]
@@ -218,10 +221,10 @@ class Board:
             "history": [Change(*change)._asdict() for change in view.history[:]],
         }
 
-    def _resize(self, request: Request) -> dict[str, Any]:
-        size, refit, hosts = request_forms.read_resize(request)
-        target = Target(size, refit, hosts=host_lists.spell(hosts))
-        if target.refit == host_lists.FIT and (lacking := self.view.lacks(hosts)):
+    def _resize(self, message: Request) -> dict[str, Any]:
+        size, refit, hosts = request_forms.read_resize(message)
+        request = ResizeRequest(size, refit, hosts=host_lists.spell(hosts))
+        if request.refit == host_lists.FIT and (lacking := self.view.lacks(hosts)):
             if self.relaunch is None:
                 raise Error(
                     f"this launch cannot use {', '.join(lacking)}, so the job goes on as it is. "
@@ -232,16 +235,16 @@ class Board:
                 raise Error(f"the job's arrays allow {self.view.size_limit} members, not {size}")
             if size > (most := _MOST_PER_CORE * size_limit.count_cores() * len(hosts)):
                 raise Error(f"a relaunch on those hosts starts at most {most} members, not {size}")
-            lasting = self.relaunch(size, hosts)
-            self.ask(Target(size, SAVE_AND_RELAUNCH))
-            return {"relaunching": lasting}
-        return {"change": self.ask(target).outcome.result()}
+            plan_file = self.relaunch(size, hosts)
+            self.ask(ResizeRequest(size, _SAVE_AND_RELAUNCH))
+            return {"relaunching": plan_file}
+        return {"change": self.ask(request).outcome.result()}
 
     def serve(self, connection: Connection[Any, Any], request: Request) -> None:
         """Answer one of the shell's requests."""
         with connection:
             if request.get("ask") == "status":
-                send_json(connection, {"answer": self.status(request.get("with_usage", False))})
+                send_json(connection, {"answer": self.describe(request.get("with_usage", False))})
                 return
             with self._lock:
                 self._unanswered += 1

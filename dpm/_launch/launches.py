@@ -1,7 +1,5 @@
 """The launches of one ``dpm run``, and where each goes."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -12,17 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from dpm._base import early_warning, host_lists, run_options, time_limits
 from dpm._base.host_lists import Hosts
+from dpm._base.stderr import say
 from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._control import next_launch
 from dpm._launch import launcher, reaper
 
 _REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
 _PROBES = 16  # at a time
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"dpm: {text}", file=sys.stderr, flush=True)
 
 
 def _answers(name: str) -> bool:
@@ -54,7 +48,7 @@ def _stopping_if_warned() -> Iterator[None]:
         yield
 
 
-def _silent(hosts: Hosts) -> list[str]:
+def _silent_hosts(hosts: Hosts) -> list[str]:
     names = host_lists.far(hosts)
     with _stopping_if_warned(), ThreadPoolExecutor(_PROBES) as threads:
         return [
@@ -62,12 +56,12 @@ def _silent(hosts: Hosts) -> list[str]:
         ]
 
 
-class Course:
+class Launches:
     def __init__(self, count: int, hosts: Hosts, options: run_options.RunOptions) -> None:
         self.count, self._hosts = count, hosts
         self._is_called_off = False  # by a signal
-        self._word = next_launch.make_file() if options.script_name else ""
-        self.options = options._replace(word=self._word)
+        self._plan_file = next_launch.make_file() if options.script_name else ""
+        self.options = options._replace(word=self._plan_file)
 
     @property
     def spans_hosts(self) -> bool:
@@ -75,7 +69,7 @@ class Course:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            os.unlink(self._word)
+            os.unlink(self._plan_file)
 
     def launch(
         self,
@@ -84,14 +78,13 @@ class Course:
         settings: Mapping[str, str] | None = None,
         is_over: Callable[[], bool] = lambda: False,
     ) -> reaper.Ending:
-        """Run a program on this process's streams, with this process as its keeper."""
+        """Run a program on this process's streams, with this process as its reaper."""
         environment = launcher.launch_environment(self._hosts) | self.options.as_environment()
         environment = launcher.with_settings(environment, settings or {})
         first, listen = next(iter(self._hosts), None), environment.get("DPM_LISTEN", "")
         if first in host_lists.far(self._hosts) and listen.partition(":")[0] not in ("", "0.0.0.0"):
-            environment["DPM_LISTEN"] = (
-                f"{first}{''.join(listen.partition(':')[1:])}"  # the owner's
-            )
+            # The owner will listen, and it is on the first host.
+            environment["DPM_LISTEN"] = first + "".join(listen.partition(":")[1:])
         command = launcher.launch_command(
             self.count, launcher.as_typed(program), environment, flags
         )
@@ -103,25 +96,25 @@ class Course:
         self._is_called_off = ending.signal is not None
         return ending
 
-    def follow_word(self) -> bool:
+    def prepare_relaunch(self) -> bool:
         """After a job has saved and stopped, return whether it did so to be launched again."""
-        said = next_launch.take(self._word)
-        if said is None or said.wanted is None or self._is_called_off:
+        plan = next_launch.take(self._plan_file)
+        if plan is None or plan.wanted is None or self._is_called_off:
             return False
-        self._hosts, self.count = said.wanted
-        if silent := _silent(self._hosts):
+        self._hosts, self.count = plan.wanted
+        if silent := _silent_hosts(self._hosts):
             say(f"cannot start a process on {', '.join(silent)}")
-            self._hosts, self.count = said.hosts, said.size
-        self.options = self.options._replace(resume=(said.checkpoint, self.count))
+            self._hosts, self.count = plan.hosts, plan.size
+        self.options = self.options._replace(resume=(plan.checkpoint, self.count))
         where = host_lists.spell(self._hosts)
         say(f"launching again with {self.count} on {where}, from the checkpoint")
         return True
 
     def drop_lost_hosts(self) -> None:
         """After a death, keep to the hosts that the job was using and that still answer."""
-        said = next_launch.take(self._word)
-        hosts = said.hosts if said else self._hosts
-        silent = _silent(hosts)
+        plan = next_launch.take(self._plan_file)
+        hosts = plan.hosts if plan else self._hosts
+        silent = _silent_hosts(hosts)
         if left := {name: slots for name, slots in hosts.items() if name not in silent}:
             self._hosts = left
         if silent and left:

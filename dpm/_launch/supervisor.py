@@ -18,12 +18,13 @@ from typing import Any
 from dpm import _core
 from dpm._base import entry_points, time_limits
 from dpm._base.connections import Request, Server, expect_answers
-from dpm._launch.launches import Course, say
+from dpm._base.stderr import say
+from dpm._launch.launches import Launches
 from dpm._recovery.lifeline import FRAGILE, HARMLESS
 
 _FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
 _SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "OMPI_MCA_mpi_ft_enable": "1"}
-_LINGER_SECONDS = 2.0  # after a failure, for the other processes to say their piece
+_LINGER_SECONDS = 2.0  # after a failure, for the other processes to print their errors
 
 
 @dataclass
@@ -40,8 +41,8 @@ class _Process:
         return f"{who} (pid {self.pid} on {self.host})"
 
 
-class _Launch:
-    """What is known of one launch."""
+class _Monitor:
+    """Follows the processes of one launch, and decides when and how it is over."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -54,13 +55,13 @@ class _Launch:
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
         self._has_aborted = False
-        self.failure: int | None = None  # the program's own
+        self.failure: int | None = None  # the exit status, if the program itself has failed
         self.setback: str | None = None  # why another launch is needed
         self.is_finished = False
         self.is_ending = threading.Event()
 
     def attend(self, connection: Connection[Any, Any], hello: Request) -> None:
-        if "is_holder" in hello:
+        if "is_holder" in hello:  # an output holder, which lives until this connection closes
             with connection:
                 self.is_ending.wait()
             return
@@ -155,7 +156,7 @@ class _Launch:
             return now >= self._end_at
 
 
-def _choose_fault_tolerance(course: Course) -> bool:
+def _choose_fault_tolerance(launches: Launches) -> bool:
     """Only ob1 among Open MPI's pmls outlives a death, and fault tolerance selects it unasked."""
     if not _core.has_fault_tolerance():
         return False
@@ -168,7 +169,7 @@ def _choose_fault_tolerance(course: Course) -> bool:
             "again after one. To recover in place, set OMPI_MCA_pml=ob1"
         )
         return False
-    if not pml and course.spans_hosts:
+    if not pml and launches.spans_hosts:
         say(
             "using pml=ob1, so that --recover can work in place. To keep a faster one such as UCX, "
             "and launch again after a death, set OMPI_MCA_pml"
@@ -176,34 +177,34 @@ def _choose_fault_tolerance(course: Course) -> bool:
     return True
 
 
-def supervise(course: Course, words: list[str], relaunches: int) -> int:
+def supervise(launches: Launches, argv: list[str], relaunches: int) -> int:
     """Run the script until it has finished or failed, and return its exit status."""
-    launches: list[_Launch] = []
-    tolerates_faults = _choose_fault_tolerance(course)
-    course.options = course.options._replace(tolerates_faults=tolerates_faults)
+    monitors: list[_Monitor] = []
+    tolerates_faults = _choose_fault_tolerance(launches)
+    launches.options = launches.options._replace(tolerates_faults=tolerates_faults)
 
     def attend(connection: Connection[Any, Any], hello: Request) -> None:
-        launches[hello["launch"]].attend(connection, hello)
+        monitors[hello["launch"]].attend(connection, hello)
 
     with contextlib.closing(Server(attend)) as server:
         for number in range(relaunches + 1):
             if number > 0:
-                course.drop_lost_hosts()
-            launch = _Launch(course.count)
-            launches.append(launch)
-            course.options = course.options._replace(supervisor=(server.address, number))
-            ending = course.launch(
-                [*entry_points.python_command("dpm._recovery.lifeline"), *words],
+                launches.drop_lost_hosts()
+            monitor = _Monitor(launches.count)
+            monitors.append(monitor)
+            launches.options = launches.options._replace(supervisor=(server.address, number))
+            ending = launches.launch(
+                [*entry_points.python_command("dpm._recovery.lifeline"), *argv],
                 _FAULT_TOLERANCE * tolerates_faults,
                 _SETTINGS if tolerates_faults else {},
-                launch.is_over,
+                monitor.is_over,
             )
-            launch.is_ending.set()
-            if launch.is_finished:
+            monitor.is_ending.set()
+            if monitor.is_finished:
                 return 0
-            if ending.signal or (launch.failure is not None and launch.setback is None):
-                return launch.failure or 128 + (ending.signal or 0)
-            reason = launch.setback or f"the launcher ended with status {ending.status}"
+            if ending.signal or (monitor.failure is not None and monitor.setback is None):
+                return monitor.failure or 128 + (ending.signal or 0)
+            reason = monitor.setback or f"the launcher ended with status {ending.status}"
             then = f"launching again ({number + 1} of {relaunches})"
             say(f"{reason}; {then if number < relaunches else 'giving up'}")
     return 1

@@ -16,12 +16,12 @@ from dpm._base.errors import UsageError
 from dpm._checkpoint import folder, identity, loading
 from dpm._checkpoint.saver import Settings
 from dpm._control import registry
-from dpm._control.reporter import Office
+from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._recovery import lifeline
 from dpm._run import module_changes, scan, signals, uncaught, user_modules
 from dpm._run import program as _program
-from dpm._run.driver import Participant
+from dpm._run.assembly import assemble
 from dpm._run.progress import is_visible
 
 if TYPE_CHECKING:
@@ -121,10 +121,10 @@ def _agree_on_call(
     return choices
 
 
-def _open_office(options: _Options, shell: run_options.RunOptions) -> Office | None:
+def _open_server(options: _Options, shell: run_options.RunOptions) -> ControlServer | None:
     chosen = shell.name or options.name
     if name := chosen or shell.script_name:
-        return Office(name, chosen is not None, shell.word, options.checkpoint)
+        return ControlServer(name, chosen is not None, shell.word, options.checkpoint)
     return None
 
 
@@ -175,7 +175,7 @@ def run(
         else run_options.RunOptions()
     )
     options: _Options | Exception
-    office, first_size = None, None
+    server, first_size = None, None
     with contextlib.ExitStack() as owned:
         try:
             checks.function(fn, "fn")
@@ -193,8 +193,8 @@ def run(
                 *_parse_checkpoint(checkpoint, checkpoint_every),
             )
             main_names = scan.scan(fn, args, comm)
-            if comm.rank == 0 and (office := _open_office(options, shell)):
-                owned.callback(office.close)
+            if comm.rank == 0 and (server := _open_server(options, shell)):
+                owned.callback(server.close)
             if comm.rank == 0 and options.checkpoint:
                 owned.enter_context(folder.claim(Path(options.checkpoint)))
                 if lifeline.current and lifeline.current.origin[1] > 0:  # a relaunch
@@ -204,7 +204,7 @@ def run(
         except (TypeError, ValueError, UsageError, OSError, Warning) as error:
             options = error
         shown = is_visible() if progress is None else bool(progress)
-        choices = shown, office is not None, first_size
+        choices = shown, server is not None, first_size
         shown, is_named, first_size = _agree_on_call(comm, args, options, choices)
         assert isinstance(options, _Options)
 
@@ -220,9 +220,9 @@ def run(
         first = min(size, comm.size)
         job = _core.create(comm.py2f(), first, _LEAVERS.index(leavers), keep_root, wanted)
         if comm.rank == 0:
-            greeting = _program.greeting(Participant, program, main_names)
+            greeting = _program.greeting(assemble, program, main_names)
             _program.prepare_spawns(job, greeting, spares, max(size - comm.size, 0))
-        outcome = Participant(job, program, context, office).take_part(store, size)
+        outcome = assemble(job, program, context, server).run(store, size)
         user_modules.note_changes(user_modules.RUN)
 
     _core.await_departures()

@@ -20,6 +20,7 @@ from dpm import _core
 from dpm._base import mpi_library, time_limits
 from dpm._base.environment import is_own
 from dpm._base.errors import printable
+from dpm._base.stderr import say
 from dpm._recovery import output_holder
 from dpm._run import user_modules
 
@@ -57,12 +58,12 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-    _, (kind, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
+    _, (assemble, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
     # So that instances of the script's classes pickle here as they do on the owner.
     vars(sys.modules["__main__"]).update(main_names)
-    participant = kind(job, program)
-    participant.warm_up()
-    return participant
+    driver = assemble(job, program)
+    driver.warm_up()
+    return driver
 
 
 def _answer(job: _core.Job, problem: str | None) -> None:
@@ -92,8 +93,8 @@ def _finish(finalize: Callable[[], None]) -> None:
 
 
 def _get_ready(job: _core.Job, started: float) -> Any:
-    """Return the participant, or None if there is no need for one or it cannot be made."""
-    participant = problem = timer = None
+    """Return the driver, or None if there is no need for one or it cannot be made."""
+    driver = problem = timer = None
     turn = threading.Lock()  # to answer
     if greeting := job.take_greeting():
         try:
@@ -103,14 +104,14 @@ def _get_ready(job: _core.Job, started: float) -> Any:
             )
             timer.daemon = True
             timer.start()
-            participant = None if problem else _prepare(job, greeting[1], greeting[2:])
+            driver = None if problem else _prepare(job, greeting[1], greeting[2:])
         except BaseException:
             problem = traceback.format_exc()
     turn.acquire()
     if timer:
         timer.cancel()
     _answer(job, problem)
-    return participant
+    return driver
 
 
 def main() -> None:
@@ -125,9 +126,9 @@ def main() -> None:
         output_holder.hold_for_life()
     job = _core.arrive()
     try:
-        if participant := _get_ready(job, started):
-            for text in participant.take_part().warnings:
-                print(f"dpm: {text}", file=sys.stderr)
+        if driver := _get_ready(job, started):
+            for text in driver.run().warnings:
+                say(text)
     except KeyboardInterrupt:
         os._exit(130)  # the launch processes have had it too, and report it
     job.close()

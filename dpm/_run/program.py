@@ -5,17 +5,16 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from dpm import _core
 from dpm._base import entry_points, payloads
+from dpm._base.connections import Address
+from dpm._checkpoint.saver import Settings
 from dpm._run import newcomer, scan, script_state
+from dpm._run.driver import Driver
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from dpm._base.connections import Address
-    from dpm._checkpoint.saver import Settings
 
 
 class Program(NamedTuple):
@@ -38,14 +37,14 @@ def read_only(value: Any) -> Any:
 
 
 def greeting(
-    kind: type, program: Program, main_names: dict[str, Any]
+    assemble: Callable[[_core.Job, Program], Driver], program: Program, main_names: dict[str, Any]
 ) -> tuple[NDArray[np.uint8], ...]:
-    """Pack the owner's surroundings, the participant's class and program, and arrays uncopied."""
+    """Pack what a newcomer gets: the owner's surroundings, the program, and arrays uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     problem, pickled = None, b""
     try:
         with payloads.by_value_unless_importable(program.fn, *program.args):
-            pickled = script_state.pack_with((kind, program, main_names), buffers)
+            pickled = script_state.pack_with((assemble, program, main_names), buffers)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (

@@ -1,5 +1,7 @@
 """The progress bar, drawn by whichever member is rank 0."""
 
+from __future__ import annotations
+
 import os
 import sys
 import threading
@@ -8,6 +10,9 @@ from typing import Any
 from dpm._base import loading
 from dpm._base.procfs import parent_of
 from dpm._data.history import Change, describe
+from dpm._run.observer import Observer
+from dpm._world.entry import Entry
+from dpm._world.loops import Loops
 
 
 def is_visible() -> bool:
@@ -28,7 +33,7 @@ def is_visible() -> bool:
     return launched and is_piped and launchers.startswith(("/dev/pts/", "/dev/tty"))
 
 
-class Bar:
+class Bar(Observer):
     """A bar on standard error for one loop after another."""
 
     def __init__(self) -> None:
@@ -42,6 +47,10 @@ class Bar:
         self._kind = Plain
         self._bar: Any = None
         self.members = 0
+
+    def enter(self, entry: Entry, loops: Loops) -> Bar | None:
+        self.members = entry.size
+        return self if entry.rank == 0 else None
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
         if change:

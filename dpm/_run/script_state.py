@@ -133,7 +133,7 @@ def _is_replacement(module_name: str, change: Change) -> bool:
     return name == module_changes.spell(module_name, change.path)
 
 
-class Handover:
+class ScriptState:
     """The changes to the modules that ``words`` lead to, and the interpreter's settings."""
 
     def __init__(self, words: set[str]) -> None:
@@ -235,12 +235,12 @@ class Handover:
 
 
 def pack_with(payload: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
-    """Pickle a payload with the handover for the modules that it leads to, and warn of any gaps."""
+    """Pickle a payload with the state for the modules that it leads to, and warn of any gaps."""
     words: set[str] = set()
     if user_modules.has_modules():
         Packer(scan.Discard(), words, lambda buffer: None).dump(payload)
-    handover = Handover(words)
-    pickled = handover.pack(payload, buffers)
-    for text in handover.problems:
+    state = ScriptState(words)
+    pickled = state.pack(payload, buffers)
+    for text in state.problems:
         warn(text)
     return pickled

@@ -55,6 +55,7 @@ class Watchdog:
         self.rank = -1
         self.own_failure: str | None = None  # what has not been printed yet
         self.has_arrived = False
+        self.is_protected = False  # whether the job outlives a member's death
         self.is_patient = False  # a person decides how long to wait
 
     def start(self) -> None:
@@ -72,11 +73,10 @@ class Watchdog:
         self._thread.join()
         self._signals.__exit__()
 
-    def meet(self, is_protected: bool) -> None:
-        """Take note of a new world."""
+    def note_world(self) -> None:
         job = self._job
         self.rank = job.rank
-        job.name_in_crashes(not is_protected)
+        job.name_in_crashes(not self.is_protected)
         if _IS_SINGLETON:  # Open MPI 4 leaves such an owner waiting when a spawned process dies
             here = os.uname().nodename  # a pid means nothing on another host
             self._spawned = [

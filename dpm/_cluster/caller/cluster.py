@@ -18,14 +18,14 @@ from typing import Any
 from dpm._base import checks, connections, host_lists, size_limit
 from dpm._base.errors import MemberError, UsageError
 from dpm._cluster import shipping
-from dpm._cluster.caller.dispatcher import Hub
-from dpm._cluster.caller.output import Folder, Notice, spell_ranks
-from dpm._cluster.caller.processes import Shape
+from dpm._cluster.caller.dispatcher import Dispatcher
+from dpm._cluster.caller.output import OutputMerger, Remark, spell_ranks
+from dpm._cluster.caller.processes import LaunchSettings
 from dpm._cluster.caller.screen import Screen, is_notebook, name_cells
 from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import Call, Cell, Get, Put, Work
-from dpm._control import views
-from dpm._control.status import Target
+from dpm._control import formatting
+from dpm._control.status import ResizeRequest
 from dpm._data.history import History
 
 _LOOK_SECONDS = 0.1
@@ -36,7 +36,7 @@ _kept: list[Cluster] = []  # the last one made, which %%dpm may use without a va
 
 
 def newest() -> Cluster | None:
-    living = [cluster for ref in _made if (cluster := ref()) and not cluster._hub.closed]
+    living = [cluster for ref in _made if (cluster := ref()) and not cluster._dispatcher.closed]
     return living[-1] if living else None
 
 
@@ -59,47 +59,47 @@ def _check_variable(name: Any, may_have_dots: bool) -> str:
 class _Follower:
     """Shows a task's output and progress, in the thread that waits for it."""
 
-    def __init__(self, hub: Hub, task: Task) -> None:
-        self._board, self._task = hub.board, task
-        self.screen = Screen(len(hub.board.view.history))
-        self._folder = Folder(self.screen)
+    def __init__(self, dispatcher: Dispatcher, task: Task) -> None:
+        self._status, self._task = dispatcher.status, task
+        self.screen = Screen(len(dispatcher.status.view.history))
+        self._merger = OutputMerger(self.screen)
         self._started = self._drawn = time.monotonic()
-        self._later: Notice | None = None
+        self._later: Remark | None = None
 
     def follow(self) -> None:
         task = self._task
         while not (task.is_over and task.events.empty()):
             with contextlib.suppress(queue.Empty):
                 event = task.events.get(timeout=_LOOK_SECONDS)
-                if isinstance(event, Notice) and not event.is_urgent:
+                if isinstance(event, Remark) and not event.is_urgent:
                     self._later = event
-                elif isinstance(event, Notice):
+                elif isinstance(event, Remark):
                     self._tell(event)
                 elif event:
-                    self._folder.add(*event)
+                    self._merger.add(*event)
             if task.events.empty() or time.monotonic() - self._drawn > _LOOK_SECONDS:
                 self._draw()
-        self._folder.flush(0, is_final=True)
+        self._merger.flush(0, is_final=True)
         self.screen.flush()
         if task.last_position:
-            self.screen.draw_progress(task.last_position, self._board.view, is_final=True)
+            self.screen.draw_progress(task.last_position, self._status.view, is_final=True)
 
-    def _tell(self, notice: Notice) -> None:
-        self._folder.end_line()
-        self.screen.write("stderr", f"dpm: {notice.text}\n")
+    def _tell(self, remark: Remark) -> None:
+        self._merger.end_line()
+        self.screen.write("stderr", f"dpm: {remark.text}\n")
 
     def _draw(self) -> None:
         task, now = self._task, time.monotonic()
-        self._folder.flush(self._board.view.size)
+        self._merger.flush(self._status.view.size)
         is_long = now - self._started > _BAR_SECONDS
         if self._later and is_long and not task.has_started:
             self._tell(self._later)
             self._later = None
         self.screen.flush()
         if now - self._drawn >= _LOOK_SECONDS:
-            self._drawn, position = now, self._board.position
+            self._drawn, position = now, self._status.position
             if is_long and task.has_started and not task.is_over:
-                self.screen.draw_progress(position, self._board.view)
+                self.screen.draw_progress(position, self._status.view)
 
 
 def _error_of(task: Task) -> BaseException | None:
@@ -123,15 +123,15 @@ class Cluster:
         listed = host_lists.parse(hosts or ()) or host_lists.allocated()
         connections.require_reach(host_lists.far(listed))
         size_limit.check_size(size + reserve, listed)
-        shape = Shape.here(size, reserve, listed)
-        self._hub = Hub(shape)
-        self._close = weakref.finalize(self, self._hub.close)
+        settings = LaunchSettings.here(size, reserve, listed)
+        self._dispatcher = Dispatcher(settings)
+        self._close = weakref.finalize(self, self._dispatcher.close)
         self._updater = shipping.Updater()
         self._cell_numbers = itertools.count(1)
         try:
-            _Follower(self._hub, self._hub.start).follow()
-            if self._hub.start.error:
-                raise self._hub.start.error
+            _Follower(self._dispatcher, self._dispatcher.start).follow()
+            if self._dispatcher.start.error:
+                raise self._dispatcher.start.error
         except BaseException:
             self._close()
             raise
@@ -153,26 +153,30 @@ class Cluster:
         raise UsageError("a cluster belongs to the process that made it; members use `world`")
 
     def __repr__(self) -> str:
-        state = "closed" if self._hub.closed else views.plural(self.size, "member")
-        return f"<dpm.Cluster {self._hub.board.name!r}: {state}>"
+        state = "closed" if self._dispatcher.closed else formatting.plural(self.size, "member")
+        return f"<dpm.Cluster {self._dispatcher.status.name!r}: {state}>"
 
     def _repr_html_(self) -> str | None:
-        return None if self._hub.closed else views.as_html(self._hub.board.status())
+        return (
+            None
+            if self._dispatcher.closed
+            else formatting.as_html(self._dispatcher.status.describe())
+        )
 
     @property
     def size(self) -> int:
         """The number of members."""
-        return 0 if self._hub.closed else self._hub.board.view.size
+        return 0 if self._dispatcher.closed else self._dispatcher.status.view.size
 
     @property
     def history(self) -> History:
         """Each resize so far, as ``world.history``."""
-        return self._hub.board.history()
+        return self._dispatcher.status.history()
 
     def _wait(self, task: Task, interrupt: Callable[[], None]) -> None:
         """Follow a task to its end, turning each Ctrl-C into an interrupt of the members."""
         __tracebackhide__ = True
-        follower, interrupts = _Follower(self._hub, task), 0
+        follower, interrupts = _Follower(self._dispatcher, task), 0
         while True:
             try:
                 follower.follow()
@@ -189,7 +193,7 @@ class Cluster:
             raise error
 
     def _make_task(self, work: Work) -> Task:
-        task = self._hub.make_task(work)
+        task = self._dispatcher.make_task(work)
         if not isinstance(work, Get):  # which runs none of the caller's code
             task.update = self._updater.pack()
         return task
@@ -197,8 +201,8 @@ class Cluster:
     def _command(self, work: Work) -> dict[int, bytes | None]:
         __tracebackhide__ = True
         task = self._make_task(work)
-        self._hub.submit(task)
-        self._wait(task, lambda: self._hub.interrupt(task))
+        self._dispatcher.submit(task)
+        self._wait(task, lambda: self._dispatcher.interrupt(task))
         return task.values
 
     def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Call:
@@ -215,7 +219,7 @@ class Cluster:
         """Start ``run`` in the background, after any earlier commands."""
         task, future = self._make_task(self._pack_call(fn, args)), Future[Any]()
         task.may_start = future.set_running_or_notify_cancel
-        follower = _Follower(self._hub, task)
+        follower = _Follower(self._dispatcher, task)
         follower.screen.reserve_bar()
 
         def follow(cluster: Cluster) -> None:  # which lasts as long as its jobs
@@ -228,7 +232,7 @@ class Cluster:
                 if not future.done():
                     future.set_exception(error)
 
-        self._hub.submit(task)
+        self._dispatcher.submit(task)
         threading.Thread(target=follow, args=(self,), name="dpm job", daemon=True).start()
         return future
 
@@ -279,15 +283,17 @@ class Cluster:
         A running job is resized between two steps.
         """
         __tracebackhide__ = True
-        board, size = self._hub.board, checks.integer(n, "the size", 1)
-        task, listed = self._hub.make_task(None), host_lists.parse(hosts or ())
-        board.check_size(size, listed)
+        status, size = self._dispatcher.status, checks.integer(n, "the size", 1)
+        task, listed = self._dispatcher.make_task(None), host_lists.parse(hosts or ())
+        size_limit.check_size(size, listed or dict(status.view.hosts), len(status.view.processes))
         refit = host_lists.FIT if listed else host_lists.KEEP
-        wish = board.ask(Target(size, refit, hosts=host_lists.spell(listed)), task.events)
-        wish.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
+        pending = status.ask(
+            ResizeRequest(size, refit, hosts=host_lists.spell(listed)), task.events
+        )
+        pending.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
 
         def interrupt() -> None:
-            if not self._hub.interrupt_wish(wish):
+            if not self._dispatcher.interrupt_resize(pending):
                 raise KeyboardInterrupt("dpm: no longer waiting, but the resize stands")
 
         self._wait(task, interrupt)
@@ -297,7 +303,7 @@ class Cluster:
 
         A second call, while it still runs, restarts the members.
         """
-        self._hub.interrupt()
+        self._dispatcher.interrupt()
 
     def close(self) -> None:
         """Stop any running command, and end the members."""

@@ -22,8 +22,8 @@ from typing import Any
 from dpm._base import time_limits
 from dpm._base.connections import Request, Server
 from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
-from dpm._cluster.caller.output import Event, Notice
-from dpm._cluster.caller.processes import Crew, Peer, Shape, Text
+from dpm._cluster.caller.output import Event, Remark
+from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes, Text
 from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import (
     Call,
@@ -31,15 +31,15 @@ from dpm._cluster.messages import (
     Done,
     Dropped,
     Failed,
+    Forwarded,
     Resize,
     Shown,
     Stop,
     Value,
-    Wanted,
     Work,
 )
 from dpm._control.registry import Registration
-from dpm._control.status import Board, Position, Refusal, View, Wish
+from dpm._control.status import JobStatus, PendingRequest, Position, Refusal, View
 from dpm._data.history import Change
 
 _NUDGE_SECONDS = 0.5  # that members get to reach a step, before they are stopped where they are
@@ -50,9 +50,9 @@ _IDLE_EVENTS = 1000  # output between commands, kept for the next
 _LOSS = "The members were restarted. Their namespace, set-up code and declared data were lost."
 
 
-class Hub:
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+class Dispatcher:
+    def __init__(self, settings: LaunchSettings) -> None:
+        self._settings = settings
         self._grace_seconds = time_limits.grace_seconds()
         self._start_seconds = time_limits.spawn_seconds()
         self._pid = os.getpid()
@@ -67,15 +67,15 @@ class Hub:
         self._generation = 0  # as the running command began
         self.closed: str | None = None  # why
 
-        self.board = Board(on_wish=lambda: self._post(lambda: None))
+        self.status = JobStatus(on_request=lambda: self._post(lambda: None))
         with contextlib.ExitStack() as stack:
-            self._bell = os.eventfd(0)
-            stack.callback(os.close, self._bell)
+            self._wakeup = os.eventfd(0)
+            stack.callback(os.close, self._wakeup)
             self._server = stack.enter_context(contextlib.closing(Server(self._serve)))
-            self.board.name = "cluster"
+            self.status.name = "cluster"
             with contextlib.suppress(UsageError, OSError):  # it works without a name too
                 registration = Registration("cluster", self._server.address, must_match=False)
-                self.board.name = stack.enter_context(contextlib.closing(registration)).name
+                self.status.name = stack.enter_context(contextlib.closing(registration)).name
             self.start = self._launch(0)
             self._resources = stack.pop_all()
         self._thread = threading.Thread(target=self._run, name="dpm cluster", daemon=True)
@@ -88,7 +88,7 @@ class Hub:
             if self.closed:
                 return False
             self._posted.append(act)
-            os.eventfd_write(self._bell, 1)
+            os.eventfd_write(self._wakeup, 1)
         return True
 
     def make_task(self, work: Work) -> Task:
@@ -106,10 +106,10 @@ class Hub:
         """Stop that task, or else whichever is running."""
         self._post(lambda: self._interrupt(task or self._current))
 
-    def interrupt_wish(self, wish: Wish) -> bool:
+    def interrupt_resize(self, pending: PendingRequest) -> bool:
         """Stop the resize if it is a command of its own, and return whether it is."""
         task = self._current
-        if task is None or task.wish is not wish:
+        if task is None or task.pending is not pending:
             return False
         self.interrupt(task)
         return True
@@ -122,20 +122,20 @@ class Hub:
 
     def _serve(self, connection: Connection[Any, Any], request: Request) -> None:
         def join() -> None:
-            if request["launch"] == self._crew.number:
-                self._crew.join(connection, request)
+            if request["launch"] == self._processes.number:
+                self._processes.join(connection, request)
 
         if request["ask"] == "join":
             self._post(join)
         else:
-            self.board.serve(connection, request)
+            self.status.serve(connection, request)
 
-    # ---- The hub's thread ----
+    # ---- The dispatcher's thread ----
 
     def _launch(self, number: int) -> Task:
-        self.board.view, self.board.position = View(size=self._shape.size), Position()
-        self._crew = Crew(number, self._shape, self._server.address, self._hear)
-        self._crew.watch(self._bell, lambda: os.eventfd_read(self._bell))
+        self.status.view, self.status.position = View(size=self._settings.size), Position()
+        self._processes = Processes(number, self._settings, self._server.address, self._hear)
+        self._processes.watch(self._wakeup, lambda: os.eventfd_read(self._wakeup))
         self._members, self._start_deadline = [], time.monotonic() + self._start_seconds
         self._update = b""  # the last that these members were sent
         start = Task(0, None)
@@ -154,40 +154,42 @@ class Hub:
         finally:
             with self._posting:
                 self.closed = reason
-            self._crew.stop(0)
+            self._processes.stop(0)
             while self._posted:
                 self._posted.popleft()()
             for task in filter(None, (self._current, *self._queue)):
                 if not task.is_over:
                     task.finish(CancelledError(reason))
-            self.board.end(reason)
+            self.status.end(reason)
             self._resources.close()
 
     def _turn(self) -> bool:
-        task, crew = self._current, self._crew
+        task, processes = self._current, self._processes
         is_starting = task is not None and task.number == 0
         wake_at = min(
             self._closing_at,
             task.nudge_at if task else math.inf,
             self._start_deadline if is_starting else math.inf,
         )
-        crew.listen(None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
+        processes.listen(None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
         if task and task.done and len(task.done) == next(iter(task.done.values())).size:
             self._complete(task)
         elif is_starting and time.monotonic() > self._start_deadline:
             raise SpawnError(
                 f"the members did not start within {self._start_seconds:g} s; DPM_SPAWN_TIMEOUT "
-                f"sets this limit\n{crew.take_log()}".rstrip()
+                f"sets this limit\n{processes.take_log()}".rstrip()
             )
         elif task and time.monotonic() >= task.nudge_at:
             self._nudge(task)
         while self._posted:
             self._posted.popleft()()
-        is_broken = crew is self._crew and bool(crew.dead or crew.is_launcher_gone)
+        is_broken = processes is self._processes and bool(
+            processes.dead or processes.is_launcher_gone
+        )
         if self._closing_at < math.inf:
             if self._current is None:
                 self._broadcast("messages", Task(0, Close()).pickled)
-                self._crew.stop(_CLOSE_SECONDS)
+                self._processes.stop(_CLOSE_SECONDS)
             return not (self._current is None or is_broken or time.monotonic() > self._closing_at)
         if is_broken:
             self._handle_death()
@@ -198,9 +200,9 @@ class Hub:
         for peer in self._members:
             peer.send(role, pickled)
 
-    def _signal(self, message: Stop | Wanted) -> None:
+    def _signal(self, message: Stop | Forwarded) -> None:
         pickled = pickle.dumps(message)
-        for peer in self._crew.peers():
+        for peer in self._processes.peers():
             peer.send("signals", pickled)
 
     def _accept(self, task: Task) -> None:
@@ -209,21 +211,21 @@ class Hub:
             self._unreported = None
             return
         if self._current and self._current.kind is Call:
-            task.events.put(Notice("waiting for the submitted job to end", is_urgent=False))
+            task.events.put(Remark("waiting for the submitted job to end", is_urgent=False))
         task.was_first_in_line = not self._queue and not (self._current and self._current.number)
         self._queue.append(task)
 
     def _dispatch(self) -> None:
         while self._current is None:
-            wish = self.board.first_wish()
-            if self._posted:  # a command may have been submitted before that wish
+            pending = self.status.first_pending()
+            if self._posted:  # a command may have been submitted before that pending
                 return
-            if wish and not (self._queue and self._queue[0].was_first_in_line):
-                task = Task(next(self._numbers), Resize(wish.target))
-                task.wish, wish.passed_on = wish, None
-                task.events = wish.listener or task.events
-                if wish.listener and self._unreported:
-                    self.board.answer(wish, self._unreported)
+            if pending and not (self._queue and self._queue[0].was_first_in_line):
+                task = Task(next(self._numbers), Resize(pending.request))
+                task.pending, pending.passed_on = pending, None
+                task.events = pending.events or task.events
+                if pending.events and self._unreported:
+                    self.status.answer(pending, self._unreported)
                     self._unreported = None
                     continue
             elif self._queue:
@@ -234,7 +236,7 @@ class Hub:
                 task.finish(CancelledError())
                 continue
             self._current, task.has_started = task, True
-            self._generation = self.board.view.generation
+            self._generation = self.status.view.generation
             if task.update and task.update != self._update:
                 self._update = task.update
                 self._broadcast("messages", task.update)
@@ -244,8 +246,8 @@ class Hub:
                 task.events.put(self._idle_events.popleft())
         # A cell was not written to be entered again, so a resize waits for its end.
         task = self._current
-        if task.kind is Call and (wanted := self.board.take_wish(task.number)):
-            self._signal(Wanted(task.number, *wanted))
+        if task.kind is Call and (wanted := self.status.take_request(task.number)):
+            self._signal(Forwarded(task.number, *wanted))
 
     def _hear(self, peer: Peer, message: Any) -> None:
         task = self._current
@@ -253,7 +255,7 @@ class Hub:
             put = task.events.put if task else self._idle_events.append
             put((peer.rank, message))
         elif isinstance(message, (Position, View, Refusal)):
-            self.board.hear(message)
+            self.status.hear(message)
         elif task is None:
             return
         elif isinstance(message, Done):
@@ -267,23 +269,23 @@ class Hub:
             task.begin_stopping(min(_EXPLAIN_SECONDS, self._grace_seconds / 2))
 
     def _complete(self, task: Task) -> None:
-        if self.board.view.generation != self._generation:
-            self._crew.hear_out()  # a leaver's last messages
+        if self.status.view.generation != self._generation:
+            self._processes.hear_out()  # a leaver's last messages
         if any(failure.is_fatal for failure in task.failures):
             self._restart(lambda: task.member_error(_LOSS) or Error(_LOSS))
             return
         self._members = list(task.done)
-        self._shape = self._shape._replace(size=len(task.done))
-        if log := self._crew.take_log():
-            task.events.put(Notice(log))
+        self._settings = self._settings._replace(size=len(task.done))
+        if log := self._processes.take_log():
+            task.events.put(Remark(log))
         self._finish(task, task.verdict())
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
-        view, self._current = self.board.view, None
-        task.last_position, self.board.position = self.board.position, Position()
-        if task.wish:
+        view, self._current = self.status.view, None
+        task.last_position, self.status.position = self.status.position, Position()
+        if task.pending:
             change = Change(*view.history[-1]) if view.generation > self._generation else None
-            self.board.answer(task.wish, error or change)
+            self.status.answer(task.pending, error or change)
         task.finish(error)
 
     def _interrupt(self, task: Task | None) -> None:
@@ -309,7 +311,7 @@ class Hub:
             if not task.interrupts:
                 rank, cause = task.failures[0].rank, task.failures[0].traceback.splitlines()[-1]
                 text = f"rank {rank} failed ({cause}); waiting for the others to stop"
-            task.events.put(Notice(text))
+            task.events.put(Remark(text))
 
     def _begin_closing(self) -> None:
         if self._closing_at == math.inf:
@@ -318,10 +320,10 @@ class Hub:
                 self._interrupt(self._current)
 
     def _handle_death(self) -> None:
-        task, crew = self._current, self._crew
+        task, processes = self._current, self._processes
         if task and task.number == 0:
-            crew.stop(_LAST_WORDS_SECONDS)
-            raise SpawnError(f"the members could not start:\n{crew.take_log()}")
+            processes.stop(_LAST_WORDS_SECONDS)
+            raise SpawnError(f"the members could not start:\n{processes.take_log()}")
 
         def explain() -> BaseException:
             deadlock = f"The others did not stop within {self._grace_seconds:g} s (DPM_GRACE)."
@@ -329,23 +331,25 @@ class Hub:
             if task and has_waited and (error := task.member_error(f"{deadlock} {_LOSS}")):
                 return error
             who = "the launcher"
-            for peer in crew.dead[:1]:
+            for peer in processes.dead[:1]:
                 who = "a spare process" if peer.rank is None else f"rank {peer.rank}"
                 who += f" (pid {peer.pid} on {peer.host})"
-            return MemberLost(f"{who} died. {_LOSS}\n{crew.take_log()}".rstrip())
+            return MemberLost(f"{who} died. {_LOSS}\n{processes.take_log()}".rstrip())
 
         self._restart(explain, _LAST_WORDS_SECONDS)
 
     def _restart(self, explain: Callable[[], BaseException], patience_seconds: float = 0) -> None:
         task = self._current
-        self._crew.stop(patience_seconds)
+        self._processes.stop(patience_seconds)
         error = explain()
         waiting, self._queue = self._queue, collections.deque()
-        self._unreported = None if task and (not task.wish or task.wish.listener) else error
-        while wish := self.board.first_wish():
-            self.board.answer(wish, error if task and wish is task.wish else MemberLost(_LOSS))
+        self._unreported = None if task and (not task.pending or task.pending.events) else error
+        while pending := self.status.first_pending():
+            self.status.answer(
+                pending, error if task and pending is task.pending else MemberLost(_LOSS)
+            )
         if task:
             self._finish(task, error)
         for queued in waiting:
             queued.finish(MemberLost(f"the command did not run. {_LOSS}"))
-        self._launch(self._crew.number + 1)
+        self._launch(self._processes.number + 1)

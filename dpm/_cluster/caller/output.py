@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _HOLD_SECONDS = 0.25  # that a line waits for the other members to say it too
 
 
-class Notice(NamedTuple):
+class Remark(NamedTuple):
     """From dpm itself."""
 
     text: str
@@ -24,7 +24,7 @@ class Notice(NamedTuple):
 
 
 Rank = int | None  # None for a process that has not been a member
-Event = Notice | tuple[Rank, "Text | Shown"]
+Event = Remark | tuple[Rank, "Text | Shown"]
 _Item = tuple[str, str]  # a stream and a line, or "shown" and the key of a bundle
 
 
@@ -62,7 +62,7 @@ class _Backlog:
             del self.counts[item]
 
 
-class Folder:
+class OutputMerger:
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._backlogs: dict[Rank, _Backlog] = collections.defaultdict(_Backlog)

@@ -32,7 +32,7 @@ class Text(NamedTuple):
     text: str
 
 
-class Shape(NamedTuple):
+class LaunchSettings(NamedTuple):
     size: int
     reserve: int
     # The caller's as the cluster began, so that a restart is like the start.
@@ -41,7 +41,7 @@ class Shape(NamedTuple):
     environment: dict[str, str]
 
     @classmethod
-    def here(cls, size: int, reserve: int, hosts: host_lists.Hosts) -> Shape:
+    def here(cls, size: int, reserve: int, hosts: host_lists.Hosts) -> LaunchSettings:
         return cls(size, reserve, os.getcwd(), list(sys.path), launcher.launch_environment(hosts))
 
 
@@ -62,11 +62,15 @@ class Peer:
             self.connections[role].send_bytes(pickled)
 
 
-class Crew:
-    """For the hub's thread alone. It calls ``hear(peer, message)`` for all that arrives."""
+class Processes:
+    """For the dispatcher's thread alone. It calls ``hear(peer, message)`` for all that arrives."""
 
     def __init__(
-        self, number: int, shape: Shape, address: Address, hear: Callable[[Peer, Any], None]
+        self,
+        number: int,
+        settings: LaunchSettings,
+        address: Address,
+        hear: Callable[[Peer, Any], None],
     ) -> None:
         self.number = number
         self.dead: list[Peer] = []  # in the order of their going
@@ -77,8 +81,8 @@ class Crew:
         self._poller = select.poll()
         self._log = b""
 
-        environment = shape.environment | {
-            VARIABLE: json.dumps([address, number, shape.size, shape.reserve, shape.path]),
+        environment = settings.environment | {
+            VARIABLE: json.dumps([address, number, settings.size, settings.reserve, settings.path]),
             "MPLBACKEND": "module://dpm._cluster.member.backend",
         }
         # The members wait for each other at the end of each command, and share cores with us.
@@ -86,11 +90,11 @@ class Crew:
             environment = launcher.with_settings(environment, {"OMPI_MCA_mpi_yield_when_idle": "1"})
         program = entry_points.python_command("dpm._cluster.member.main")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
-        self._keeper = subprocess.Popen(
+        self._reaper = subprocess.Popen(
             launcher.kept(
-                launcher.launch_command(shape.size + shape.reserve, program, environment)
+                launcher.launch_command(settings.size + settings.reserve, program, environment)
             ),
-            cwd=shape.directory,
+            cwd=settings.directory,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -98,8 +102,8 @@ class Crew:
             bufsize=0,
             start_new_session=True,  # an interrupt of the kernel is not for the launcher
         )
-        assert self._keeper.stdout is not None
-        self._pipe = self._keeper.stdout
+        assert self._reaper.stdout is not None
+        self._pipe = self._reaper.stdout
         self.watch(self._pipe.fileno(), self._read_log)
 
     def peers(self) -> list[Peer]:
@@ -201,10 +205,10 @@ class Crew:
         deadline = time.monotonic() + patience_seconds
         while not self.is_launcher_gone and time.monotonic() < deadline:
             self.listen(0.05)
-        self._keeper.terminate()
-        while self._keeper.poll() is None and not self.is_launcher_gone:
+        self._reaper.terminate()
+        while self._reaper.poll() is None and not self.is_launcher_gone:
             self.listen(0.05)
-        self._keeper.wait()
+        self._reaper.wait()
         while self.listen(0):
             pass
         self._pipe.close()

@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from dpm._cluster.messages import Bundle
+from dpm._control.formatting import plural
 from dpm._control.status import Position, View
-from dpm._control.views import plural
 from dpm._data.history import Change
 from dpm._run import progress
 

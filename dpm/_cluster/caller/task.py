@@ -11,12 +11,12 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
 from dpm._base.errors import MemberError
-from dpm._cluster.caller.output import Event, Notice, spell_ranks
+from dpm._cluster.caller.output import Event, Remark, spell_ranks
 from dpm._cluster.messages import Command, Done, Dropped, Failed, Resize, Work
 
 if TYPE_CHECKING:
     from dpm._cluster.caller.processes import Peer
-    from dpm._control.status import Wish
+    from dpm._control.status import PendingRequest
 
 _MOST_TRACEBACKS = 3
 
@@ -27,7 +27,7 @@ class Task:
         self.kind = type(work)
         self.pickled = pickle.dumps(Command(number, work), pickle.HIGHEST_PROTOCOL)
         self.update = b""  # the pickled Update that the members must have by then, if any
-        self.wish: Wish | None = None  # that it grants
+        self.pending: PendingRequest | None = None  # that it grants
         self.may_start: Callable[[], bool] = lambda: True
         # For the thread that follows it. None only wakes that thread.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -89,5 +89,5 @@ class Task:
         if not self.interrupts:
             self.stopping_since = self.nudge_at = math.inf
         if dropped not in self.dropped and self.kind is not Resize:
-            self.events.put(Notice(dropped.report))
+            self.events.put(Remark(dropped.report))
         self.dropped[dropped] = None

@@ -13,21 +13,21 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from multiprocessing.connection import Connection
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from dpm import _core
 from dpm._base import connections
 from dpm._base.errors import Abandoned, is_dpms
-from dpm._cluster.messages import ROLES, Bye, Command, Stop, Update, Wanted
-from dpm._world.loops import STOP
+from dpm._cluster.messages import ROLES, Bye, Command, Forwarded, Stop, Update
+from dpm._control.status import Report, ResizeRequest
+from dpm._data.history import Change
+from dpm._run.observer import Observer
+from dpm._run.watchdog import Watchdog
+from dpm._world.entry import Entry
+from dpm._world.loops import STOP, Loops
 from dpm._world.swaps import call_function
-
-if TYPE_CHECKING:
-    from dpm import _core
-    from dpm._control.status import Report, Target
-    from dpm._data.history import Change
-    from dpm._run.watchdog import Watchdog
 
 _ALERT_SECONDS = 2e-3  # before sleeping: commands come in bursts, and waking a core is slow
 # These work on the user's communicator, which is replaced after a stop.
@@ -52,23 +52,35 @@ def _is_users_code(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-class Line:
-    """The liaison's link, and an observer of the loops that stops them when it is told to."""
+def _read(connection: Connection[Any, Any]) -> Any:
+    try:
+        return pickle.loads(connection.recv_bytes())
+    except (EOFError, OSError):
+        os._exit(1)  # the cluster's process is gone
+
+
+class ClusterConnection(Observer):
+    """The reporter's link to the cluster, and an observer that stops the loops when told to."""
 
     def __init__(
-        self, address: connections.Address, launch: int, job: _core.Job, watchdog: Watchdog
+        self, address: connections.Address, launch_number: int, job: _core.Job, watchdog: Watchdog
     ) -> None:
         self._job, self._watchdog = job, watchdog
         self._lock = threading.Lock()
         self._sending = threading.Lock()  # the user's threads may show figures
         self._number: int | None = None  # of the command that can be stopped now
         self._stop: Stop | None = None
-        self._wanted: Wanted | None = None
+        self._forwarded: Forwarded | None = None
         self._has_raised = False
         self._held: list[Any] = []
-        self.is_in_loop: Callable[[], bool] = lambda: False
+        self._loops: Loops | None = None
 
-        who = {"ask": "join", "launch": launch, "host": socket.gethostname(), "pid": os.getpid()}
+        who = {
+            "ask": "join",
+            "launch": launch_number,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+        }
         stdout, stderr, self._signals, self._messages = (
             connections.connect(address, who | {"role": role}) for role in ROLES
         )
@@ -103,10 +115,7 @@ class Line:
         alert_until = time.monotonic() + _ALERT_SECONDS
         while not self._poller.poll(0) and time.monotonic() < alert_until:
             os.sched_yield()
-        try:
-            command: Command | Update = pickle.loads(self._messages.recv_bytes())
-        except (EOFError, OSError):
-            os._exit(1)  # the cluster's process is gone
+        command: Command | Update = _read(self._messages)
         return command
 
     def allow_stop(self, number: int | None) -> None:
@@ -116,12 +125,9 @@ class Line:
 
     def _listen(self) -> None:
         while True:
-            try:
-                received = pickle.loads(self._signals.recv_bytes())
-            except (EOFError, OSError):
-                os._exit(1)
-            if isinstance(received, Wanted):
-                self._wanted = received
+            received = _read(self._signals)
+            if isinstance(received, Forwarded):
+                self._forwarded = received
             else:
                 self._begin_stop(received)
 
@@ -134,7 +140,7 @@ class Line:
             if stop.by_person:
                 self._watchdog.is_patient = True
                 self._job.raise_flags(STOP)
-            if stop.is_forced and not (stop.by_person and self.is_in_loop()):
+            if stop.is_forced and not (stop.by_person and self._loops and self._loops.is_running):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -148,14 +154,18 @@ class Line:
     def report(self, report: Report) -> None:
         self.send(report)
 
-    def take_wish(self) -> tuple[int, Target] | None:
-        wanted = self._wanted
-        if wanted is None or wanted.number != self._number:
+    def take_request(self) -> tuple[int, ResizeRequest] | None:
+        forwarded = self._forwarded
+        if forwarded is None or forwarded.number != self._number:
             return None
-        self._wanted = None
-        return wanted.generation, wanted.target
+        self._forwarded = None
+        return forwarded.generation, forwarded.request
 
     # ---- As an observer ----
+
+    def enter(self, entry: Entry, loops: Loops) -> ClusterConnection:
+        self._loops = loops
+        return self
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
         pass

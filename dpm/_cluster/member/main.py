@@ -1,4 +1,4 @@
-"""A process of a cluster: a participant whose function is a series of commands.
+"""The program of a cluster's processes, and the runner that carries out its commands.
 
 The members stay in one entry from command to command, so that handles in their namespace last.
 Only a resize leaves it. The command is then entered again, after the set-up code.
@@ -17,17 +17,21 @@ from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.connections import Address
 from dpm._base.errors import UsageError, is_refusal, refusal, users_traceback
+from dpm._base.stderr import say
 from dpm._cluster import messages
 from dpm._cluster.member import displays
-from dpm._cluster.member.connection import Interrupted, Line
+from dpm._cluster.member.connection import ClusterConnection, Interrupted
 from dpm._cluster.member.namespace import Namespace, Prelude
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
-from dpm._control.reporter import Liaison
-from dpm._control.status import Target
+from dpm._control.reporter import Reporter
+from dpm._control.status import ResizeRequest
 from dpm._data.store import Names, Store
 from dpm._run import user_modules
-from dpm._run.driver import Ending, Participant
+from dpm._run.assembly import Control
+from dpm._run.driver import Attempt, Driver
+from dpm._run.outcome import Outcome
 from dpm._run.program import Program, greeting, prepare_spawns, read_only
+from dpm._run.watchdog import Watchdog
 from dpm._world import swaps
 from dpm._world.entry import Entry, issue_warnings
 from dpm._world.loops import Loops
@@ -41,118 +45,111 @@ _STALE_ADVICE = "only set-up code runs again: declare it with `%%dpm --setup` or
 
 @dataclass
 class Agenda:
-    """Travels with the store. It holds the user's values pickled."""
+    """What a newcomer needs to join in. It travels with the store, so values stay pickled."""
 
     command: Command | None
     prelude: Prelude = field(default_factory=Prelude)
-    lasting: Names | None = None  # during a job, what was declared outside it
-    origin: tuple[int, int] = (0, 0)  # of that job's history
+    lasting: Names | None = None  # during a Call, what was declared outside it
+    origin: tuple[int, int] = (0, 0)  # where that Call's changes and spells begin
 
 
-def _exchange_handles(a: Intracomm, b: Intracomm) -> None:
+def _swap_handles(a: Intracomm, b: Intracomm) -> None:
+    """Swap in place, since the user's variables may hold either object."""
     mpi = mpi_library.load()
     kind = ctypes.c_char * mpi._sizeof(a)
     first, second = (kind.from_address(mpi._addressof(comm)) for comm in (a, b))
     first.raw, second.raw = second.raw, first.raw
 
 
-class Member(Participant):
-    def __init__(self, job: _core.Job, program: Program) -> None:
-        super().__init__(job, program)
-        address, launch = program.args
-        self._line = Line(address, launch, job, self._watchdog)
-        self._liaison = Liaison(job, self._line)
+class CommandRunner:
+    def __init__(self, job: _core.Job, connection: ClusterConnection, reporter: Reporter) -> None:
+        self._job, self._connection, self._reporter = job, connection, reporter
         self._namespace = Namespace()
-        self._refused: tuple[Store, Exception] | None = None
-        self._retired: list[Intracomm] = []
-        self._job_cache: dict[str, Any] = {}
-        self._owned_outside_job: int | None = None
+        self._cache: dict[str, Any] = {}
+        self._retired: list[Intracomm] = []  # replaced after a stop
+        self._call_cache: dict[str, Any] = {}
+        self._owned_outside_call: int | None = None
         self._has_lost_data = False
 
-    def _announce(self, error: BaseException, is_first: bool) -> None:
+    def announce(self, error: BaseException, is_first: bool) -> None:
         rank, size, is_interrupt = self._job.rank, self._job.size, isinstance(error, Interrupted)
         text = str(error) if is_interrupt else users_traceback(error).rstrip()
         as_it_is = error if is_refusal(error) else None
-        self._line.send(
+        self._connection.send(
             messages.Failed(rank, size, text, as_it_is, is_interrupt, self._has_lost_data)
         )
 
-    def _refuse_change(self, store: Store, error: Exception) -> None:
-        self._job.resume(True)
-        self._refused = store, error
-
-    def _enter(self, first: Store | None = None) -> None:
-        job, error, comm = self._job, None, None
-        if self._refused:
-            (first, error), self._refused = self._refused, None
+    def enter(self, driver: Driver, store: Store) -> None:
+        self._driver = driver
+        job, refused, comm = self._job, None, None
+        while True:
+            entry = Entry(job, store, comm)
+            entry.stale_advice = _STALE_ADVICE
+            self._connection.send(messages.Entered(entry.rank))
+            # Outside the namespace its classes pickle by value, as a newcomer needs them.
+            outer, sys.modules["__main__"] = sys.modules["__main__"], self._namespace.module
+            resizing = self._serve(entry, refused)
+            sys.modules["__main__"] = outer
+            entry.invalidate()
+            while self._retired:
+                mpi_library.drop_strays(retired := self._retired.pop())
+                retired.free()
+            strays = driver.release(entry, in_step=True)
+            self._owned_outside_call = None
+            if not resizing:
+                return driver.end(Outcome())
+            if not (refused := driver.change(store, strays)):
+                return None
+            # The same world is entered again, and the command fails there.
+            job.resume(True)
             comm = mpi_library.wrap(job.inner).Dup()
-        store = self._move.store if self._move else first
-        assert store is not None
-        entry = Entry(job, store, comm)
-        entry.stale_advice = _STALE_ADVICE
-        self._line.send(messages.Entered(entry.rank))
-        # Outside the namespace its classes pickle by value, as a newcomer needs them.
-        outer, sys.modules["__main__"] = sys.modules["__main__"], self._namespace.module
-        resizing = self._serve(entry, error)
-        sys.modules["__main__"] = outer
-        entry.invalidate()
-        while self._retired:
-            mpi_library.drop_strays(retired := self._retired.pop())
-            retired.free()
-        strays = self._release(entry, in_step=True)
-        self._owned_outside_job = None
-        if resizing:
-            self._change(store, strays)
-        else:
-            self._end(store, None, None)
 
     def _serve(self, entry: Entry, refused: Exception | None) -> bool:
         """Carry out commands until one resizes, or return False after the last."""
         agenda: Agenda = entry.store.agenda
         loops = Loops(entry)
-        loops.observers = [self._line, *self._observers(entry, loops)]
-        self._line.is_in_loop = lambda: loops.is_running
+        self._driver.observe(entry, loops)
         world = self._namespace.variables["world"] = World(entry, loops, self._cache, None)
         is_set_up = False
 
         def work() -> None:
             current.world = world
-            self._finish_move()
+            self._fill_store(entry)
             if refused:
                 raise refused
             self._namespace.catch_up(agenda.prelude)
             self._perform(entry, loops, command.work)
 
         while True:
-            received = agenda.command or self._line.receive()
+            received = agenda.command or self._connection.receive()
             if isinstance(received, Update):
                 agenda.prelude.update = received.parcel
                 continue
             command = agenda.command = received
             if isinstance(command.work, Close):
                 return False
-            self._line.allow_stop(command.number)
-            ending = None if is_set_up else self._set_up(entry, loops, world, command.number)
-            is_set_up = ending is None
-            ending = ending or self._attempt(entry, loops, work)
-            if ending.resizing:
+            self._connection.allow_stop(command.number)
+            attempt = None if is_set_up else self._set_up(entry, loops, world, command.number)
+            is_set_up = attempt is None
+            attempt = attempt or self._driver.attempt(entry, loops, work)
+            if attempt.resizing:
                 return True
             refused = None
-            self._conclude(entry, command, ending)
+            self._conclude(entry, command, attempt)
 
-    def _finish_move(self) -> None:
+    def _fill_store(self, entry: Entry) -> None:
         self._has_lost_data = True
-        super()._finish_move()
+        self._driver.fill_store(entry)
         self._has_lost_data = False
 
-    def _set_up(self, entry: Entry, loops: Loops, world: World, number: int) -> Ending | None:
-        """Replay the prelude, without what fails. Returns the ending that stopped it, if any."""
+    def _set_up(self, entry: Entry, loops: Loops, world: World, number: int) -> Attempt | None:
+        """Replay the prelude, without what fails. Returns an attempt that was stopped, if any."""
         job, namespace, store = self._job, self._namespace, entry.store
         agenda: Agenda = store.agenda
 
         def replay() -> None:
             current.world, displays.publish, namespace.replaying = world, None, None
-            self._finish_move()
+            self._fill_store(entry)
             before = store.names()
             namespace.replay(agenda.prelude)
             displays.drop_figures()
@@ -160,28 +157,27 @@ class Member(Participant):
                 agenda.lasting |= store.names() - before
             if job.has_joiners and entry.rank == 0:
                 for name in namespace.reassigned(agenda.prelude):
-                    text = f"a cell has changed {name}, but newcomers get the value that you set"
-                    print(f"dpm: {text}", file=sys.stderr)
+                    say(f"a cell has changed {name}, but newcomers get the value that you set")
 
         while agenda.prelude.steps or agenda.prelude.definitions:
             entry.is_setting_up = True
-            ending = self._attempt(entry, loops, replay)
+            attempt = self._driver.attempt(entry, loops, replay)
             entry.is_setting_up = False
-            if ending.verdict and not self._drop_culprit(agenda.prelude):
-                return ending
-            if ending.verdict:
+            if attempt.verdict and not self._drop_culprit(agenda.prelude):
+                return attempt
+            if attempt.verdict:
                 self._revive(entry)
-                self._line.allow_stop(None)
-                self._line.allow_stop(number)
-            job.resume(ending.verdict is not None)
+                self._connection.allow_stop(None)
+                self._connection.allow_stop(number)
+            job.resume(attempt.verdict is not None)
             entry.note_arrays()
-            if not ending.verdict:
+            if not attempt.verdict:
                 break
         return None
 
     def _drop_culprit(self, prelude: Prelude) -> bool:
         """Remove the first step that raised on any member, and return whether one had."""
-        job, error, index, own = self._job, self._raised, self._namespace.replaying, []
+        job, error, index, own = self._job, self._driver.raised, self._namespace.replaying, []
         if error is not None and index is not None and not isinstance(error, Interrupted):
             own = [(index, job.rank, users_traceback(error).rstrip())]
         culprits = mpi_library.wrap(job.inner).allreduce(own)
@@ -193,39 +189,39 @@ class Member(Participant):
                 f"and is dropped. Mend it and run it again. It can use only what other set-up "
                 f"code and cluster[...] = have made:\n{text}"
             )
-            self._line.send(messages.Dropped(rank, report))
+            self._connection.send(messages.Dropped(rank, report))
         return bool(culprits)
 
     def _revive(self, entry: Entry) -> None:
-        """What a broken-off collective has sent would be taken for the next one's."""
-        entry.ok, entry.unwinding, self._raised = True, None, None
+        """Replace the communicator: a broken-off collective's messages would confuse the next."""
+        entry.ok, entry.unwinding, self._driver.raised = True, None, None
         self._retired.append(mpi_library.wrap(self._job.inner).Dup())
-        _exchange_handles(entry.comm, self._retired[-1])
+        _swap_handles(entry.comm, self._retired[-1])
 
     def _perform(self, entry: Entry, loops: Loops, work: messages.Work) -> None:
         namespace = self._namespace
         if isinstance(work, Resize):
-            self._resize(entry, loops, work.target)
+            self._resize(entry, loops, work.request)
         elif isinstance(work, Put):
             namespace.put(work)
         elif isinstance(work, Get):
-            self._line.hold(Value(entry.rank, namespace.get(work.name)))
+            self._connection.hold(Value(entry.rank, namespace.get(work.name)))
         elif isinstance(work, (Cell, Call)):
             displays.publish = self._show if work.is_rich else None
             try:
                 if isinstance(work, Cell):
                     self._execute(entry, work)
                 else:
-                    self._call_job(entry, loops, work)
+                    self._call(entry, loops, work)
                 for figure in displays.take_figures() if work.is_rich else ():
-                    self._line.send(Shown(figure, True))
+                    self._connection.send(Shown(figure, True))
             finally:
                 if work.is_rich:
                     displays.drop_figures()
         issue_warnings(self._job)
 
     def _show(self, bundle: messages.Bundle) -> None:
-        self._line.send(Shown(bundle, False))
+        self._connection.send(Shown(bundle, False))
 
     def _execute(self, entry: Entry, cell: Cell) -> None:
         if cell.ranks is not None and max(cell.ranks) >= entry.size:
@@ -240,27 +236,27 @@ class Member(Participant):
         finally:
             entry.is_setting_up = False
         if value is not None:
-            self._line.send(Shown(displays.bundle(value, cell.is_rich), True))
+            self._connection.send(Shown(displays.bundle(value, cell.is_rich), True))
 
-    def _call_job(self, entry: Entry, loops: Loops, call: Call) -> None:
-        store, importer = entry.store, self._namespace.importer
+    def _call(self, entry: Entry, loops: Loops, call: Call) -> None:
+        store, receiver = entry.store, self._namespace.receiver
         agenda: Agenda = store.agenda
         if agenda.lasting is None:
             agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
-        self._owned_outside_job = len(entry.owned)
-        fn, *args = importer.unpack(call.parcel)
-        current.world = world = World(entry, loops, self._job_cache, None, agenda.origin)
+        self._owned_outside_call = len(entry.owned)
+        fn, *args = receiver.unpack(call.parcel)
+        current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
         value = swaps.call_function(fn, world, *map(read_only, args))
         if entry.rank == 0:
-            self._line.hold(Value(0, importer.pack("the result", value)))
+            self._connection.hold(Value(0, receiver.pack("the result", value)))
 
-    def _resize(self, entry: Entry, loops: Loops, target: Target | None) -> None:
+    def _resize(self, entry: Entry, loops: Loops, request: ResizeRequest | None) -> None:
         """A loop of one step makes the change, and records it as any other."""
         job, store = self._job, entry.store
-        if store.left_loop is None and target is None:
+        if store.left_loop is None and request is None:
             job.complete_plan()
-        elif store.left_loop is None and target is not None:
-            job.refit(*target) if target.hosts else job.resize(target.size, True)
+        elif store.left_loop is None and request is not None:
+            job.refit(*request) if request.hosts else job.resize(request.size, True)
         observers, loops.observers = loops.observers, ()
         try:
             for _ in loops.open(1, "between commands"):
@@ -270,52 +266,62 @@ class Member(Participant):
             loops.close()
             loops.observers = observers
 
-    def _end_job(self, entry: Entry, in_step: bool) -> None:
+    def _end_call(self, entry: Entry, in_step: bool) -> None:
         agenda: Agenda = entry.store.agenda
-        if self._owned_outside_job is not None:
-            self._release(entry, in_step, keep=self._owned_outside_job)
+        if self._owned_outside_call is not None:
+            self._driver.release(entry, in_step, keep=self._owned_outside_call)
         if in_step and (stray := mpi_library.drop_strays(entry.comm)):
-            self._warnings.append(stray)
+            self._driver.warnings.append(stray)
         if agenda.lasting is not None:
             entry.forget(entry.store.keep_only(agenda.lasting))
-        agenda.lasting = self._owned_outside_job = None
-        self._job_cache = {}
+        agenda.lasting = self._owned_outside_call = None
+        self._call_cache = {}
 
-    def _conclude(self, entry: Entry, command: Command, ending: Ending) -> None:
+    def _conclude(self, entry: Entry, command: Command, attempt: Attempt) -> None:
         """Make ready for the next command, after any resize that this one has asked for."""
-        store, work, stopped = entry.store, command.work, ending.verdict is not None
+        store, work, stopped = entry.store, command.work, attempt.verdict is not None
         agenda: Agenda = store.agenda
         if stopped:
             self._revive(entry)
         elif isinstance(work, (Put, Cell)):
             agenda.prelude.add(work)
         if isinstance(work, Call):
-            self._end_job(entry, in_step=not stopped)
-        while self._warnings:
-            print(f"dpm: {self._warnings.pop(0)}", file=sys.stderr)
+            self._end_call(entry, in_step=not stopped)
+        while self._driver.warnings:
+            say(self._driver.warnings.pop(0))
         store.loops.clear()
         store.left_loop = None
-        if self._liaison and self._job.is_asker and (stopped or isinstance(work, Resize)):
-            self._liaison.report_view()
-        self._line.allow_stop(None)
+        if self._job.is_asker and (stopped or isinstance(work, Resize)):
+            self._reporter.report_view()
+        self._connection.allow_stop(None)
         has_plans = self._job.resume(stopped)
         entry.note_arrays()
         agenda.command = Command(command.number, Resize(None)) if has_plans else None
         if has_plans:
-            self._line.send()  # this member may be about to leave
+            self._connection.send()  # this member may be about to leave
         else:
-            verdict = ending.verdict if isinstance(ending.verdict, UsageError) else None
-            self._line.send(messages.Done(entry.size, verdict))
+            verdict = attempt.verdict if isinstance(attempt.verdict, UsageError) else None
+            self._connection.send(messages.Done(entry.size, verdict))
+
+
+def assemble(job: _core.Job, program: Program) -> Driver:
+    """Make the driver of a cluster's process, and connect it to the cluster."""
+    (address, launch_number), watchdog = program.args, Watchdog(job, None)
+    connection = ClusterConnection(address, launch_number, job, watchdog)
+    reporter = Reporter(job, connection)
+    driver = Driver(job, CommandRunner(job, connection, reporter), watchdog, to_all=False)
+    driver.observers += connection, Control(job, reporter, None)
+    return driver
 
 
 def main() -> None:
     """The program of a cluster's launch processes."""
-    address, launch, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
+    address, launch_number, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
     mpi = mpi_library.load()
     sys.path[:] = path
     user_modules.stop_watching()
-    program = Program(main, (Address(*address), launch), False, False, False)
+    program = Program(main, (Address(*address), launch_number), False, False, False)
     job = _core.create(mpi.COMM_WORLD.py2f(), size, 0, False)
     if job.id == 0:
-        prepare_spawns(job, greeting(Member, program, {}), reserve)
-    Member(job, program).take_part(Store(agenda=Agenda(Command(0, None))), size)
+        prepare_spawns(job, greeting(assemble, program, {}), reserve)
+    assemble(job, program).run(Store(agenda=Agenda(Command(0, None))), size)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpm._cluster.messages import Cell, Put
-from dpm._cluster.shipping import Importer, remember_source
+from dpm._cluster.shipping import Receiver, remember_source
 from dpm._world.swaps import call_function
 
 
@@ -55,7 +55,7 @@ class Namespace:
     def __init__(self) -> None:
         self.module = types.ModuleType("__main__")
         self.variables = vars(self.module)
-        self.importer = Importer(self.variables)
+        self.receiver = Receiver(self.variables)
         self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
         self._defined: dict[str, bytes] = {}
         self._update = b""
@@ -74,7 +74,7 @@ class Namespace:
     def define(self, definitions: dict[str, bytes]) -> None:
         for name, parcel in definitions.items():
             if self._defined.get(name) != parcel or name not in self.variables:
-                self.importer.define({name: self.importer.unpack(parcel)[0]})
+                self.receiver.define({name: self.receiver.unpack(parcel)[0]})
                 self._defined[name] = parcel
 
     def execute(self, cell: Cell) -> Any:
@@ -86,7 +86,7 @@ class Namespace:
         return last and call_function(eval, last, self.variables)
 
     def put(self, put: Put) -> None:
-        self.variables[put.name] = self.importer.unpack(put.parcel)[0]
+        self.variables[put.name] = self.receiver.unpack(put.parcel)[0]
         self._received[put.name] = put.parcel, id(self.variables[put.name])
 
     def _has(self, put: Put) -> bool:
@@ -102,7 +102,7 @@ class Namespace:
         if first not in self.variables:
             return None
         value = functools.reduce(getattr, attributes, self.variables[first])
-        return self.importer.pack(name, value)
+        return self.receiver.pack(name, value)
 
     def replay(self, prelude: Prelude) -> None:
         """Bring a newcomer up to date, and give every member fresh handles."""

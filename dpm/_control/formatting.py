@@ -6,7 +6,7 @@ from typing import Any
 
 from dpm._data.history import Change, describe
 
-Status = dict[str, Any]
+Status = dict[str, Any]  # from JobStatus.describe
 
 _MEMBER_COLUMNS = ("rank", "name", "state", "host", "pid", "CPU", "memory")
 _CHANGES_SHOWN = 10

@@ -1,0 +1,105 @@
+"""Gives a driver the observers that a program asks for. A new kind of observer is added here."""
+
+import functools
+from typing import Any
+
+from dpm import _core
+from dpm._checkpoint.saver import Saver
+from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
+from dpm._recovery import lifeline
+from dpm._recovery.guard import Guard
+from dpm._run.driver import Driver
+from dpm._run.function_runner import FunctionRunner
+from dpm._run.observer import Observer, Repair
+from dpm._run.program import Program
+from dpm._run.progress import Bar
+from dpm._run.watchdog import Watchdog
+from dpm._world.entry import Entry
+from dpm._world.loops import SAVE_AND_STOP, Loops
+
+
+class Control(Observer):
+    """Connects the job to requests from outside. Only a named run's owner has a ``server``."""
+
+    def __init__(self, job: _core.Job, reporter: Reporter, server: ControlServer | None) -> None:
+        self._job, self._reporter, self._server = job, reporter, server
+
+    def enter(self, entry: Entry, loops: Loops) -> Reporter | None:
+        if not self._job.is_asker:
+            return None
+        self._reporter.enter(entry.store, loops)
+        return self._reporter
+
+    def wait_parked(self) -> bool:
+        if self._server:
+            self._server.relay(self._job)
+        return self._server is not None
+
+
+class _Checkpoints(Observer):
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+
+    def enter(self, entry: Entry, loops: Loops) -> Saver:
+        self._saver.enter(entry)
+        return self._saver
+
+    def restore(self, source: str) -> None:
+        if source == "checkpoint":
+            self._saver.resume()
+
+
+class _Recovery(Observer):
+    """Keeps ``dpm run --recover`` informed, and repairs in place if MPI can outlive a death."""
+
+    def __init__(self, job: _core.Job, supervisor: lifeline.Lifeline, watchdog: Watchdog) -> None:
+        self._job, self._supervisor, self._watchdog = job, supervisor, watchdog
+        self._guard: Guard | None = None
+        watchdog.before_abort = functools.partial(supervisor.tell, status=1, aborts=True)
+
+    def begin(self) -> None:
+        if self._job.protect():
+            self._guard, self._watchdog.is_protected = Guard(self._job, self._supervisor), True
+            self._supervisor.tell(role=lifeline.PROTECTED if self._job.id else lifeline.FRAGILE)
+
+    def enter(self, entry: Entry, loops: Loops) -> Guard | None:
+        if self._guard:
+            self._guard.enter(entry, loops)
+        return self._guard
+
+    def restore(self, source: str) -> None:
+        if self._guard and source == "snapshot":
+            self._guard.restore()
+
+    def certify(self) -> None:
+        if self._guard:
+            self._guard.certify()
+
+    def park(self) -> None:
+        if self._guard:
+            self._guard.park()
+
+    def find_repair(self, error: BaseException) -> Repair | None:
+        return self._guard.repair if self._guard and self._guard.is_loss(error) else None
+
+    def end(self) -> None:
+        self._supervisor.end_run()
+
+
+def assemble(
+    job: _core.Job, program: Program, context: Any = None, server: ControlServer | None = None
+) -> Driver:
+    """Make the driver of ``dpm.run``. It calls its observers in this order."""
+    save_and_stop = functools.partial(job.raise_flags, SAVE_AND_STOP)
+    watchdog = Watchdog(job, save_and_stop if program.checkpoints else None)
+    driver = Driver(job, FunctionRunner(job, program, context), watchdog, program.result_to_all)
+    if program.progress:
+        driver.observers.append(Bar())
+    if program.is_named:
+        driver.observers.append(Control(job, Reporter(job, server or ParkedOwnerLink(job)), server))
+    if program.checkpoints:
+        driver.observers.append(_Checkpoints(Saver(job, program.checkpoints, driver.certify)))
+    if program.supervisor:
+        supervisor = lifeline.connect(*program.supervisor, is_launched=False)
+        driver.observers.append(_Recovery(job, supervisor, watchdog))
+    return driver

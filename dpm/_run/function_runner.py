@@ -1,0 +1,76 @@
+"""The runner of ``dpm.run``: calls the user's function once in each world."""
+
+from typing import Any
+
+from dpm import _core
+from dpm._base import current, mpi_library
+from dpm._base.errors import MemberError, UsageError, is_refusal, users_traceback
+from dpm._base.stderr import say
+from dpm._data.store import Store
+from dpm._protocols.rollup import rollup
+from dpm._run.driver import Driver
+from dpm._run.outcome import Outcome
+from dpm._run.program import Program, read_only
+from dpm._world import swaps
+from dpm._world.entry import SWALLOWED, Entry
+from dpm._world.loops import Loops
+from dpm._world.world import World
+
+
+class FunctionRunner:
+    def __init__(self, job: _core.Job, program: Program, context: Any) -> None:
+        self._job, self._program, self._context = job, program, context
+        self._args = tuple(map(read_only, program.args))
+        self._cache: dict[str, Any] = {}
+
+    def enter(self, driver: Driver, store: Store) -> None:
+        program, entry = self._program, Entry(self._job, store)
+        loops = Loops(entry, program.checkpoints and program.checkpoints.every)
+
+        def call() -> Any:
+            driver.fill_store(entry)
+            current.world = world = World(entry, loops, self._cache, self._context)
+            return swaps.call_function(program.fn, world, *self._args)
+
+        driver.observe(entry, loops)
+        attempt = driver.attempt(entry, loops, call)
+        if not attempt.resizing:
+            driver.certify()
+        entry.invalidate()
+        strays = driver.release(entry, in_step=attempt.verdict is None)
+        if attempt.verdict:
+            self._end_after_failure(driver, attempt.verdict)
+        elif not attempt.resizing:
+            self._end(driver, store, strays, attempt.value)
+        elif refused := driver.change(store, strays):
+            driver.end_with(refused)
+
+    def announce(self, error: BaseException, is_first: bool) -> None:
+        if is_first and (text := self._describe(error)):
+            say(text)
+
+    def _describe(self, error: BaseException) -> str | None:
+        """Return the text of a MemberError, or None if every caller gets the error as it is."""
+        if is_refusal(error) or type(error) is KeyboardInterrupt:
+            return None
+        return f"rank {self._job.rank} of {self._job.size} failed:\n{users_traceback(error)}"
+
+    def _end(self, driver: Driver, store: Store, strays: str | None, value: Any) -> None:
+        outcome = Outcome(value)
+        if strays:
+            driver.warnings.append(strays)
+        if unfired := {key[1] if key[0] == "main" else key: n for key, n in store.schedule.items()}:
+            outcome.warnings.append(f"these schedule entries never fired: {unfired}")
+        driver.end(outcome)
+
+    def _end_after_failure(self, driver: Driver, verdict: BaseException) -> None:
+        """The outcome is the error of the lowest rank that has one."""
+        job, error = self._job, driver.raised
+        comm = mpi_library.wrap(job.inner)
+        first = comm.bcast(rollup(job.size if error is None else job.rank, comm, combine=min))
+        if first == job.size:
+            driver.end_with(verdict if isinstance(verdict, UsageError) else UsageError(SWALLOWED))
+            return
+        if error is not None and first == job.rank and (text := self._describe(error)):
+            error = MemberError(text.rstrip(), job.rank)
+        driver.end(Outcome(error=error), known_to=first)
