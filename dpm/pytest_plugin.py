@@ -4,8 +4,6 @@ Rank 0 alone shows progress. A failure or a hang on any rank ends the run, with 
 has each different traceback once, and says where the other ranks were.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import sys
@@ -17,7 +15,7 @@ from typing import Any, NamedTuple
 
 import pytest
 from dpm._base import mpi_library
-from dpm._cluster.caller.output import spell_ranks
+from dpm._control.formatting import spell_ranks
 
 __all__: list[str] = []
 
@@ -41,8 +39,8 @@ class _State(NamedTuple):
     captured: str = ""
 
 
-class _Referee:
-    """A thread on each rank, since the main one may be stuck in an MPI call."""
+class _Monitor:
+    """Watches from a thread on each rank, since the main one may be stuck in an MPI call."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._mpi = mpi_library.load()
@@ -52,9 +50,9 @@ class _Referee:
         self._test, self._deadline = "collection", time.monotonic() + self._timeout_seconds
         self._outcome: _State | None = None
         self._is_between_tests = False
-        self._farewell = ""
+        self._exit_reason = ""
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="dpm referee", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="dpm test monitor", daemon=True)
         if mpi_library.has_threads():
             self._thread.start()
 
@@ -66,11 +64,8 @@ class _Referee:
     def _watch(self) -> None:
         comm, has_told = self._comm, False
         while not self._stopping.wait(_LOOK_SECONDS):
-            if (
-                not self._outcome
-                and not self._is_between_tests
-                and time.monotonic() > self._deadline
-            ):
+            is_testing = not (self._outcome or self._is_between_tests)
+            if is_testing and time.monotonic() > self._deadline:
                 limit = f"HUNG for {self._timeout_seconds:g} s (--mpi-timeout)"
                 self._outcome = _State(limit, _whereabouts())
             if self._outcome and not has_told:
@@ -112,20 +107,13 @@ class _Referee:
         time.sleep(_LOOK_SECONDS)  # for the launcher to pass it on
         mpi_library.abort(1)
 
-    def _fail(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        captured = "".join(
-            f"\n--- {title}, rank {self._comm.rank}\n{text.rstrip()}"
-            for title, text in report.sections
-        )
-        self._end_with(_State("FAILED", report.longreprtext, captured))
-
     def _wait_for_all(self, is_last: bool = False) -> None:
         self._is_between_tests, goes_on = True, bytearray([not is_last])
         request = self._together.Iallreduce(self._mpi.IN_PLACE, goes_on, self._mpi.BOR)
         while not request.Test():
             time.sleep(1e-4)
         if is_last and goes_on[0]:
-            self._end_with(_State("LEFT THE SESSION EARLY", self._farewell))
+            self._end_with(_State("LEFT THE SESSION EARLY", self._exit_reason))
 
     def _end_with(self, outcome: _State) -> None:
         self._outcome = outcome
@@ -134,7 +122,7 @@ class _Referee:
         self._end_run({self._comm.rank: outcome})
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        self._farewell = excinfo.exconly()
+        self._exit_reason = excinfo.exconly()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
@@ -149,14 +137,15 @@ class _Referee:
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         if report.failed and self._comm.size > 1:
-            self._fail(report)
+            captured = "".join(
+                f"\n--- {title}, rank {self._comm.rank}\n{text.rstrip()}"
+                for title, text in report.sections
+            )
+            self._end_with(_State("FAILED", report.longreprtext, captured))
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed and self._comm.size > 1:
-            self._fail(report)
+    pytest_collectreport = pytest_runtest_logreport
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         tests = [item.nodeid for item in session.items]
@@ -185,7 +174,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Referee(config))
+    config.pluginmanager.register(_Monitor(config))
     reporter = config.pluginmanager.getplugin("terminalreporter")
     if reporter and mpi_library.load().COMM_WORLD.rank > 0:
         reporter._tw._file = open(os.devnull, "w")  # noqa: SIM115

@@ -1,7 +1,5 @@
 """The subcommands of ``dpm``, and their arguments."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json
@@ -51,9 +49,8 @@ def _ask(record: registry.Record, request: connections.Request, waiting: str | N
     return reply["answer"]
 
 
-def _status_of(record: registry.Record, with_usage: bool = False) -> formatting.Status:
-    status: formatting.Status = _ask(record, {"ask": "status", "with_usage": with_usage})
-    return status
+def _status_of(record: registry.Record, with_usage: bool = False) -> Any:
+    return _ask(record, {"ask": "status", "with_usage": with_usage})
 
 
 def _hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
@@ -76,10 +73,10 @@ def _run(options: argparse.Namespace) -> int:
     if options.listen:
         os.environ["DPM_LISTEN"] = options.listen
     script_name = registry.name_from(Path(argv[0]).stem)
-    told = run_options.RunOptions(options.name, script_name, options.reserve)
+    for_script = run_options.RunOptions(options.name, script_name, options.reserve)
     if options.recover:
         connections.require_reach(host_lists.far(hosts))
-    with contextlib.closing(Launches(count, hosts, told)) as launches:
+    with contextlib.closing(Launches(count, hosts, for_script)) as launches:
         while True:
             if options.recover:
                 status = supervise(launches, argv, options.relaunches)
@@ -109,12 +106,8 @@ def _ps(options: argparse.Namespace) -> int:
             status = _status_of(record)
         except Error:
             return [*where, "?", "?", "?", "out of reach"]
-        facts = (
-            status["size"],
-            formatting.count_parked(status),
-            formatting.duration(status["seconds"]),
-        )
-        return [*where, *facts, formatting.position(status)]
+        parked, up = formatting.count_parked(status), formatting.duration(status["seconds"])
+        return [*where, status["size"], parked, up, formatting.position(status)]
 
     with ThreadPoolExecutor(16) as threads:
         rows = list(threads.map(describe_job, registry.records()))
@@ -129,9 +122,7 @@ def _status(options: argparse.Namespace) -> int:
 
 
 def _await_relaunch(record: registry.Record, plan_file: Path, hosts: host_lists.Hosts) -> int:
-    print(
-        f"{record.name}: saving, to be launched again on other hosts", file=sys.stderr, flush=True
-    )
+    print(f"{record.name}: saving, to be launched again on other hosts", file=sys.stderr)
     seen_at = time.monotonic()
     while not next_launch.is_abandoned(plan_file):
         if time.monotonic() > seen_at + registry.SILENCE_SECONDS:

@@ -44,7 +44,7 @@ class Resize(NamedTuple):
 
 
 class Close(NamedTuple):
-    pass
+    """The last command."""
 
 
 Work = Cell | Call | Get | Put | Resize | Close | None
@@ -61,7 +61,7 @@ class Command(NamedTuple):
     work: Work
 
 
-# ---- Signals ----
+# ---- Signals, each for the command with that number ----
 
 
 class Stop(NamedTuple):
@@ -76,7 +76,7 @@ class Forwarded(NamedTuple):
     request: ResizeRequest
 
 
-# ---- From the members, beside the reporter's reports ----
+# ---- From the members, beside the reports for the status ----
 
 
 class Entered(NamedTuple):
@@ -115,4 +115,4 @@ class Done(NamedTuple):
 
 
 class Bye(NamedTuple):
-    pass
+    """This process is about to exit, so the end of its connections is no death."""

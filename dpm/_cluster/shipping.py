@@ -1,7 +1,6 @@
 """Pickling between the caller's ``__main__`` and the members' namespace."""
 
-from __future__ import annotations
-
+import functools
 import io
 import linecache
 import pickle
@@ -18,8 +17,8 @@ from dpm._run import scan, script_state, user_modules
 class _Packer(script_state.Packer):
     """Notes the caller's own classes, and the source of code that is in no file."""
 
-    def __init__(self, file: io.BytesIO, words: set[str]) -> None:
-        super().__init__(file, words)
+    def __init__(self, file: io.BytesIO, imports: set[str]) -> None:
+        super().__init__(file, imports)
         self.classes: dict[str, type] = {}
         self.sources: dict[str, list[str]] = {}
 
@@ -39,16 +38,16 @@ def _is_in_main(obj: type) -> bool:
 
 
 class Updater:
-    """Keeps one cluster's members abreast of the modules that its commands have led to."""
+    """Tells a cluster's members what the caller has set in the modules that they use."""
 
     def __init__(self) -> None:
-        self.words: set[str] = set()
+        self.imports: set[str] = set()
         self._warned: set[str] = set()
         self._latest: tuple[dict[Any, int], bytes] = {}, b""
 
     def pack(self) -> bytes:
         """Return a pickled Update, which is the same object while nothing has changed."""
-        state = script_state.ScriptState(self.words)
+        state = script_state.ScriptState(self.imports)
         for text in state.problems:
             if text not in self._warned:
                 self._warned.add(text)
@@ -60,15 +59,15 @@ class Updater:
         return latest[1]
 
 
-def pack(what: str, words: set[str], *values: Any, is_call: bool = False) -> bytes:
+def pack(what: str, imports: set[str], *values: Any, is_call: bool = False) -> bytes:
     """Pickle values for the members, with the code that they cannot import.
 
-    The names of the modules that they lead to are added to ``words``.
+    The names of the modules that they lead to are added to ``imports``.
     """
     if "mpi4py.MPI" in sys.modules:
         scan.scan(values[0], values[1:])
     file = io.BytesIO()
-    packer = _Packer(file, words)
+    packer = _Packer(file, imports)
     try:
         with payloads.by_value_unless_importable(*values):
             # Other parcels are opened again for newcomers, and would bring outdated values back.
@@ -80,28 +79,22 @@ def pack(what: str, words: set[str], *values: Any, is_call: bool = False) -> byt
     return file.getvalue()
 
 
-class _Unsendable:
-    """Fails only if it is used: the members may have their own of that name."""
-
-    def __init__(self, problem: str) -> None:
-        self._problem = problem
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError(self._problem)
+def _refuse_call(problem: str, /, *args: Any, **kwargs: Any) -> None:
+    raise TypeError(problem)
 
 
-def pack_definitions(code: CodeType, words: set[str]) -> dict[str, bytes]:
+def pack_definitions(code: CodeType, imports: set[str]) -> dict[str, bytes]:
     """Pickle the functions and classes of the caller's ``__main__`` that the code names."""
     main, parcels = vars(sys.modules["__main__"]), {}
-    words.update(user_modules.imported_by(code))
+    imports.update(user_modules.imported_by(code))
     for name in {name for name, _ in scan.globals_read(code)}:
         value = main.get(name)
         # An instance has no __qualname__.
         if hasattr(value, "__qualname__") and getattr(value, "__module__", None) == "__main__":
             try:
-                parcels[name] = pack(name, words, value)
-            except (TypeError, UsageError) as error:
-                parcels[name] = pack(name, words, _Unsendable(str(error)))
+                parcels[name] = pack(name, imports, value)
+            except (TypeError, UsageError) as error:  # the members may have their own of that name
+                parcels[name] = pack(name, imports, functools.partial(_refuse_call, str(error)))
     return parcels
 
 

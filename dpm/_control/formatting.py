@@ -1,7 +1,8 @@
-"""A job's status as text and as HTML."""
+"""A job's status, and lists of its ranks, as text and as HTML."""
 
 import html
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dpm._data.history import Change, describe
@@ -30,6 +31,16 @@ def duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def spell_ranks(ranks: Iterable[int | None]) -> str:
+    """As in "0-2,5". None stands for a process that has not been a member."""
+    ranks = list(ranks)
+    numbers, parts = sorted(rank for rank in ranks if rank is not None), []
+    for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in run)
+        parts.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(parts + ["spare"] * (None in ranks))
 
 
 def position(status: Status) -> str:

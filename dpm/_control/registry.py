@@ -1,7 +1,5 @@
 """The names of running jobs: one private file each, with the job's address and key."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

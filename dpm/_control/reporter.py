@@ -15,7 +15,7 @@ from dpm._base.connections import Server
 from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._control import next_launch
+from dpm._control import next_launch, status
 from dpm._control.next_launch import Plan
 from dpm._control.registry import Registration
 from dpm._control.status import JobStatus, Position, Refusal, Report, ResizeRequest, View
@@ -152,7 +152,7 @@ class Reporter:
             self._link.report(Refusal(self._ticket, *reply))
         while taken := self._link.take_request():
             generation, request = taken
-            if request.is_relaunch:
+            if request.refit == status.SAVE_AND_RELAUNCH:
                 job.raise_flags(SAVE_AND_STOP)
             elif generation == job.generation:
                 self._ticket = request.ticket

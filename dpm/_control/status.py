@@ -21,7 +21,7 @@ from dpm._data.history import Change, History, RawChange, Spell, extend
 
 _SAMPLE_SECONDS = 0.2  # over which CPU use is measured
 _MOST_PER_CORE = 64  # a launch that fails for its size would end the job
-_SAVE_AND_RELAUNCH = -1  # in place of a refit
+SAVE_AND_RELAUNCH = -1  # in place of a refit
 
 
 class Position(NamedTuple):
@@ -67,10 +67,6 @@ class ResizeRequest(NamedTuple):
     refit: int = host_lists.KEEP
     ticket: int = 0
     hosts: str = ""
-
-    @property
-    def is_relaunch(self) -> bool:
-        return self.refit == _SAVE_AND_RELAUNCH
 
     def is_reached(self, view: View) -> bool:
         return (
@@ -236,7 +232,7 @@ class JobStatus:
             if size > (most := _MOST_PER_CORE * size_limit.count_cores() * len(hosts)):
                 raise Error(f"a relaunch on those hosts starts at most {most} members, not {size}")
             plan_file = self.relaunch(size, hosts)
-            self.ask(ResizeRequest(size, _SAVE_AND_RELAUNCH))
+            self.ask(ResizeRequest(size, SAVE_AND_RELAUNCH))
             return {"relaunching": plan_file}
         return {"change": self.ask(request).outcome.result()}
 

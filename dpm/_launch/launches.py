@@ -51,9 +51,8 @@ def _stopping_if_warned() -> Iterator[None]:
 def _silent_hosts(hosts: Hosts) -> list[str]:
     names = host_lists.far(hosts)
     with _stopping_if_warned(), ThreadPoolExecutor(_PROBES) as threads:
-        return [
-            name for name, ok in zip(names, threads.map(_answers, names), strict=True) if not ok
-        ]
+        answers = threads.map(_answers, names)
+        return [name for name, ok in zip(names, answers, strict=True) if not ok]
 
 
 class Launches:

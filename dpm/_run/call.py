@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dpm import _core
-from dpm._base import checks, current, mpi_library, payloads, run_options, time_limits
+from dpm._base import checks, current, early_warning, mpi_library, payloads, time_limits
 from dpm._base.errors import UsageError
+from dpm._base.run_options import RUN_OPTIONS, RunOptions
 from dpm._checkpoint import folder, identity, loading
 from dpm._checkpoint.saver import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._recovery import lifeline
-from dpm._run import module_changes, scan, signals, uncaught, user_modules
-from dpm._run import program as _program
+from dpm._run import module_changes, scan, uncaught, user_modules
 from dpm._run.assembly import assemble
+from dpm._run.program import Program, set_command, set_greeting
 from dpm._run.progress import is_visible
 
 if TYPE_CHECKING:
@@ -80,9 +81,7 @@ def _parse_checkpoint(path: Any, every: Any) -> tuple[str | None, int | None]:
 
 
 def _compare_argument(comm: Intracomm, index: int, value: Any) -> None:
-    from mpi4py.util import pkl5
-
-    roots = pkl5.Intracomm(comm).bcast(payloads.dumps(value) if comm.rank == 0 else None)
+    roots = mpi_library.large(comm.py2f()).bcast(payloads.dumps(value) if comm.rank == 0 else None)
     alike = comm.allgather(payloads.matches(value, roots))
     if not all(alike):
         raise ValueError(
@@ -121,7 +120,7 @@ def _agree_on_call(
     return choices
 
 
-def _open_server(options: _Options, shell: run_options.RunOptions) -> ControlServer | None:
+def _open_server(options: _Options, shell: RunOptions) -> ControlServer | None:
     chosen = shell.name or options.name
     if name := chosen or shell.script_name:
         return ControlServer(name, chosen is not None, shell.word, options.checkpoint)
@@ -168,12 +167,8 @@ def run(
     size = comm.size if size is None else size
     if lifeline.current and lifeline.current.has_lost_processes:
         comm = mpi_library.wrap(_core.survivors(comm.py2f()))
-    # Of several runs side by side, that of the launch's rank 0 is the command's.
-    shell = (
-        run_options.RUN_OPTIONS
-        if mpi_library.load().COMM_WORLD.rank == 0
-        else run_options.RunOptions()
-    )
+    # If several runs go on side by side, `dpm run` speaks only to that of the launch's rank 0.
+    shell = RUN_OPTIONS if mpi_library.load().COMM_WORLD.rank == 0 else RunOptions()
     options: _Options | Exception
     server, first_size = None, None
     with contextlib.ExitStack() as owned:
@@ -208,7 +203,7 @@ def run(
         shown, is_named, first_size = _agree_on_call(comm, args, options, choices)
         assert isinstance(options, _Options)
 
-        program = _program.Program(fn, args, result == "all", shown, is_named)
+        program = Program(fn, args, result == "all", shown, is_named)
         store, size = Store(options.schedule), first_size or options.size
         if options.checkpoint:
             saving = Path(options.checkpoint), options.checkpoint_every, identity.of(fn, args)
@@ -220,14 +215,14 @@ def run(
         first = min(size, comm.size)
         job = _core.create(comm.py2f(), first, _LEAVERS.index(leavers), keep_root, wanted)
         if comm.rank == 0:
-            greeting = _program.greeting(assemble, program, main_names)
-            _program.prepare_spawns(job, greeting, spares, max(size - comm.size, 0))
+            set_greeting(job, assemble, program, main_names)
+            set_command(job, spares, max(size - comm.size, 0))
         outcome = assemble(job, program, context, server).run(store, size)
         user_modules.note_changes(user_modules.RUN)
 
     _core.await_departures()
     if isinstance(outcome.error, SystemExit):  # a scheduler's warning has been heeded
-        signals.warnings.clear()
+        early_warning.pending.clear()
     if outcome.error is not None:
         uncaught.report_once(outcome.error, comm.rank)
         raise outcome.error

@@ -6,6 +6,7 @@ All that only some runs have, such as checkpoints, is left to observers.
 
 from __future__ import annotations
 
+import contextlib
 import time
 import traceback
 from collections.abc import Callable
@@ -65,7 +66,8 @@ class Driver:
         for observer in self.observers:
             observer.begin()
         try:
-            with self._watchdog:
+            self._watchdog.start()
+            with contextlib.closing(self._watchdog):
                 while restart := self._run_until_repair(first, size):
                     first, size = restart
             for observer in self.observers:

@@ -1,16 +1,16 @@
 """Showing an exception that a member never got to raise, as its ``finally`` did not end."""
 
-import contextlib
 import sys
 
 from dpm._base.errors import Unwinding, users_traceback
+from dpm._base.stderr import say
 
 
-class Handled:
+class HandledErrors:
     """The exceptions that the calling thread comes to handle. Each is shown at most once."""
 
     def __init__(self) -> None:
-        self._outer = sys.exc_info()[1]  # around the run, and so none of its business
+        self._outer = sys.exc_info()[1]  # was being handled before the run began
         self._shown: BaseException | None = None
 
     def own(self, error: BaseException | None) -> BaseException | None:
@@ -26,9 +26,7 @@ class Handled:
     def show(self, error: BaseException | None, rank: int) -> None:
         if (error := self.own(error)) is not None:
             self._shown = error
-            with contextlib.suppress(OSError):
-                sys.stderr.write(
-                    f"dpm: rank {rank} has not finished a `finally`, `except` or `with` block, "
-                    f"which it entered for this exception:\n{users_traceback(error)}"
-                )
-                sys.stderr.flush()
+            say(
+                f"rank {rank} has not finished a `finally`, `except` or `with` block, "
+                f"which it entered for this exception:\n{users_traceback(error)}"
+            )

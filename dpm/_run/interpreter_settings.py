@@ -3,8 +3,6 @@
 Each setting is a function with its arguments, and calling it makes another process alike.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import locale
@@ -102,7 +100,7 @@ def _is_librarys(logger: logging.Logger) -> bool:
 
 
 def _users_handlers(logger: logging.Logger) -> list[logging.Handler]:
-    """A library gives its own logger its handlers in each process, but hardly a file."""
+    """Leave out a library's handlers, which it adds in each process. A file is the user's."""
     return [
         handler
         for handler in logger.handlers
@@ -134,29 +132,25 @@ def _logging() -> Iterator[Setting]:
             yield what, set_handler, (name, index, *_describe_handler(handler))
 
 
-def _set_print_options(options: dict[str, Any]) -> None:
-    np.set_printoptions(**options)
-
-
-def _set_errors(actions: dict[str, Any]) -> None:
-    np.seterr(**actions)
+def _call_with_keywords(fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
+    fn(**keywords)
 
 
 def settings() -> Iterator[Setting]:
     yield "the recursion limit", sys.setrecursionlimit, (sys.getrecursionlimit(),)
     if hasattr(sys, "get_int_max_str_digits"):
         yield "the limit on digits", sys.set_int_max_str_digits, (sys.get_int_max_str_digits(),)
+    yield "the locale", locale.setlocale, (locale.LC_ALL, locale.setlocale(locale.LC_ALL))
+    yield "np.seterr", _call_with_keywords, (np.seterr, np.geterr())
+    yield "np.seterrcall", np.seterrcall, (np.geterrcall(),)
     yield (
-        "the locale",
-        locale.setlocale,
+        "NumPy's print options",
+        _call_with_keywords,
         (
-            locale.LC_ALL,
-            locale.setlocale(locale.LC_ALL),
+            np.set_printoptions,
+            np.get_printoptions(),
         ),
     )
-    yield "np.seterr", _set_errors, (np.geterr(),)
-    yield "np.seterrcall", np.seterrcall, (np.geterrcall(),)
-    yield "NumPy's print options", _set_print_options, (np.get_printoptions(),)
     if decimal := sys.modules.get("decimal"):
         context = decimal.getcontext().copy()
         context.clear_flags()

@@ -4,8 +4,6 @@ A change names the innermost place that differs. What lies beside it, such as a 
 dict, is then left as each process made it. ``import dpm`` loads this, so it cannot import NumPy.
 """
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import functools
@@ -233,11 +231,7 @@ def find(holder: Any, path: Path) -> Any:
 def _refill(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
-    if _is_array(old) and (old.shape, old.dtype, True) == (
-        new.shape,
-        new.dtype,
-        old.flags.writeable,
-    ):
+    if _is_array(old) and old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype):
         old[...] = new
     elif isinstance(old, (list, bytearray)):
         old[:] = new

@@ -95,7 +95,7 @@ def _finish(finalize: Callable[[], None]) -> None:
 def _get_ready(job: _core.Job, started: float) -> Any:
     """Return the driver, or None if there is no need for one or it cannot be made."""
     driver = problem = timer = None
-    turn = threading.Lock()  # to answer
+    turn = threading.Lock()  # only the thread that takes it answers the owner
     if greeting := job.take_greeting():
         try:
             problem, seconds = _adopt(greeting[0]), time_limits.spawn_seconds()

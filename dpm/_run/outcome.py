@@ -1,7 +1,5 @@
 """How a run ended, and bringing that from the member that knows to the callers of ``dpm.run``."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,38 +17,36 @@ class Outcome:
     exited: bool = False
 
 
-def _pickle(report: Outcome, with_value: bool) -> tuple[bytes, bytes | None]:
+def _pickle(outcome: Outcome, with_value: bool) -> tuple[bytes, bytes | None]:
     try:
-        value = payloads.dumps_or_refuse(report.value, "the result") if with_value else None
+        value = payloads.dumps_or_refuse(outcome.value, "the result") if with_value else None
     except TypeError as error:
-        report.error, value = refusal(error), None
-    return payloads.dumps((report.error, report.warnings)), value
+        outcome.error, value = refusal(error), None
+    return payloads.dumps((outcome.error, outcome.warnings)), value
 
 
-def _local_form(
-    error: BaseException, own: BaseException | None, is_reporter: bool
-) -> BaseException:
+def _local_form(error: BaseException, own: BaseException | None, is_source: bool) -> BaseException:
     """Prefer this process's own exception, which has its traceback."""
     if isinstance(own, KeyboardInterrupt) or (type(own) is type(error) and str(own) == str(error)):
         return own
-    error.__cause__ = own if isinstance(error, MemberError) and is_reporter else None
+    error.__cause__ = own if isinstance(error, MemberError) and is_source else None
     return error
 
 
 def share(
-    job: _core.Job, report: Outcome | None, to_all: bool, raised: BaseException | None
+    job: _core.Job, outcome: Outcome | None, to_all: bool, raised: BaseException | None
 ) -> Outcome:
-    """One process has the ``report``. Collective over the pool, which is awake."""
-    pool, reporter = mpi_library.large(job.pool), np.array(-1)
-    if report:
-        reporter[...] = pool.rank
-    pool.Allreduce(mpi_library.load().IN_PLACE, reporter, mpi_library.load().MAX)
-    root, value = int(reporter), None
+    """Only one process passes an ``outcome``. Collective over the pool, which is awake."""
+    pool, source = mpi_library.large(job.pool), np.array(-1)
+    if outcome:
+        source[...] = pool.rank
+    pool.Allreduce(mpi_library.load().IN_PLACE, source, mpi_library.load().MAX)
+    root, value = int(source), None
     sends = pool.size > 1 if to_all else root != 0
-    head, pickled = _pickle(report, sends) if report else (b"", None)
+    head, pickled = _pickle(outcome, sends) if outcome else (b"", None)
     error, warnings = payloads.loads(pool.bcast(head, root))
     if error is not None:
-        return Outcome(error=_local_form(error, raised, report is not None))
+        return Outcome(error=_local_form(error, raised, outcome is not None))
     if sends and to_all:
         pickled = pool.bcast(pickled, root)
     elif sends and pool.rank == root:
@@ -59,7 +55,7 @@ def share(
         pickled = pool.recv(source=root, tag=0)
     if to_all or pool.rank == 0:
         try:
-            value = report.value if report else payloads.loads(pickled or b"")
+            value = outcome.value if outcome else payloads.loads(pickled or b"")
         except Exception as unpickling:
             return Outcome(error=unpickling)
     return Outcome(value, warnings=warnings if pool.rank == 0 else [])

@@ -1,7 +1,5 @@
 """What every process of a run executes, and how a newcomer gets it."""
 
-from __future__ import annotations
-
 import os
 import pickle
 from collections.abc import Callable
@@ -14,7 +12,6 @@ from dpm._base.connections import Address
 from dpm._checkpoint.saver import Settings
 from dpm._run import newcomer, scan, script_state
 from dpm._run.driver import Driver
-from numpy.typing import NDArray
 
 
 class Program(NamedTuple):
@@ -36,10 +33,10 @@ def read_only(value: Any) -> Any:
     return view
 
 
-def greeting(
-    assemble: Callable[[_core.Job, Program], Driver], program: Program, main_names: dict[str, Any]
-) -> tuple[NDArray[np.uint8], ...]:
-    """Pack what a newcomer gets: the owner's surroundings, the program, and arrays uncopied."""
+def set_greeting(
+    job: _core.Job, assemble: Callable[..., Driver], program: Program, main_names: dict[str, Any]
+) -> None:
+    """Pack what newcomers get: the owner's surroundings, the program, and its arrays uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     problem, pickled = None, b""
     try:
@@ -52,19 +49,13 @@ def greeting(
             f"for a new process: {type(error).__name__}: {error}"
         ) + scan.name_unpicklable(program.fn, program.args)
         script_state.warn(f"this run cannot spawn. {problem}")
-    parts: list[Any] = [
-        newcomer.describe_surroundings(problem),
-        pickled,
-        *(b.raw() for b in buffers),
-    ]
-    return tuple(np.frombuffer(part, np.uint8) for part in parts)
+    parts: list[Any] = [newcomer.describe_surroundings(problem), pickled]
+    parts += [buffer.raw() for buffer in buffers]
+    job.set_greeting(tuple(np.frombuffer(part, np.uint8) for part in parts))
 
 
-def prepare_spawns(
-    job: _core.Job, parts: tuple[NDArray[np.uint8], ...], reserve: int, short: int = 0
-) -> None:
-    """Tell the owner's job how to spawn. The starting size is ``short`` of that many."""
-    job.set_greeting(parts)
+def set_command(job: _core.Job, reserve: int, short: int = 0) -> None:
+    """Tell the owner's job how to spawn. ``short`` more are needed to reach the starting size."""
     command = tuple(map(os.fsencode, entry_points.python_command("dpm._run.newcomer")))
     job.set_command(command, reserve + short if reserve else 0)  # one batch for both
     job.set_command(command, reserve)

@@ -1,7 +1,5 @@
 """The progress bar, drawn by whichever member is rank 0."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
@@ -48,7 +46,7 @@ class Bar(Observer):
         self._bar: Any = None
         self.members = 0
 
-    def enter(self, entry: Entry, loops: Loops) -> Bar | None:
+    def enter(self, entry: Entry, loops: Loops) -> "Bar | None":
         self.members = entry.size
         return self if entry.rank == 0 else None
 

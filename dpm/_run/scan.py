@@ -1,7 +1,5 @@
 """Finding, among all that a function refers to, what a newcomer could not share."""
 
-from __future__ import annotations
-
 import dis
 import functools
 import itertools
@@ -185,7 +183,7 @@ def name_unpicklable(fn: Any, args: tuple[Any, ...]) -> str:
 def scan(fn: Any, args: tuple[Any, ...], comm: Any = None) -> dict[str, Any]:
     """Refuse MPI objects, and return the classes and functions used from ``__main__``.
 
-    ``mpi4py.MPI`` must have been imported. ``comm`` is the launch, if there is one.
+    ``mpi4py.MPI`` must have been imported. ``comm`` is that of ``dpm.run``, if it is the caller.
     """
     scanner = _Scanner(fn)
     scanner.pending += [(f"argument {i + 1}", arg) for i, arg in enumerate(args)]

@@ -1,7 +1,5 @@
 """Pickling what the script has set outside its function, so that unpickling sets it again."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import io
@@ -10,7 +8,7 @@ import pickle
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +16,7 @@ import cloudpickle
 import numpy as np
 from dpm._base import payloads
 from dpm._base.errors import PACKAGE_FOLDER
+from dpm._base.stderr import say
 from dpm._run import interpreter_settings, module_changes, scan, user_modules
 from dpm._run.module_changes import Change
 
@@ -26,7 +25,7 @@ _taken: dict[Any, int] = {}  # on the receiver, the checksum of each value that 
 
 
 def warn(text: str) -> None:
-    """Never an error, whatever the filters say: the run may well need no new process."""
+    """Warn, but never raise, whatever the filters say: the run may well need no new process."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER + os.sep):
         frame, level = frame.f_back, level + 1
@@ -68,7 +67,7 @@ def _change(module_name: str, path: module_changes.Path, action: str, value: Any
 
 
 def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], *args: Any) -> None:
-    """A value that a cluster's cell has since changed stays, until the caller changes it again."""
+    """Set a value only if it is new, so that a cluster's cell can change it on the members."""
     if _taken.get(key) != checksum:
         _taken[key] = checksum
         try:
@@ -76,7 +75,7 @@ def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], *args: Any
                 raise failures[0]
             fn(*args)
         except Exception as error:
-            print(f"dpm: {what} could not be set in a new process: {error!r}", file=sys.stderr)
+            say(f"{what} could not be set in a new process: {error!r}")
 
 
 def _keep_only(keys: set[Any]) -> None:
@@ -85,27 +84,27 @@ def _keep_only(keys: set[Any]) -> None:
 
 
 class Packer(payloads.ByValue):
-    """Adds to ``words`` the parts of the name of each module that the receiver may import."""
+    """Adds to ``imports`` the parts of the name of each module that the receiver may import."""
 
-    def __init__(self, file: Any, words: set[str], take_buffer: Any = None) -> None:
+    def __init__(
+        self, file: Any, imports: set[str], by_value: Container[int] = (), take_buffer: Any = None
+    ) -> None:
         super().__init__(file, 5, take_buffer)
-        self.words = words
+        self.imports, self._by_value = imports, by_value  # the latter are ids of functions
         self.homes: set[str] = set()  # the modules of the functions and classes
         self.has_mpi_object = False
-        # By name, a function that has replaced a module's own would arrive as the module's own.
-        self.replacements: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
-            self.words.update(user_modules.imported_by(obj))
+            self.imports.update(user_modules.imported_by(obj))
         elif isinstance(obj, ModuleType):
-            self.words.update(obj.__name__.split("."))
+            self.imports.update(obj.__name__.split("."))
         elif isinstance(obj, (type, FunctionType, payloads.CACHED)):
             self.homes.add(str(obj.__module__))
-            self.words.update(str(obj.__module__).split("."))
+            self.imports.update(str(obj.__module__).split("."))
         else:
             self.has_mpi_object |= scan.is_bound_to_this_job(obj)
-        if id(obj) in self.replacements:
+        if id(obj) in self._by_value:
             is_plain = isinstance(obj, FunctionType)
             return self._dynamic_function_reduce(obj) if is_plain else payloads.reduce_cached(obj)
         return super().reducer_override(obj)
@@ -118,7 +117,7 @@ class Links:
         self._packer = packer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        modules = user_modules.reached(self._packer.words)
+        modules = user_modules.reached(self._packer.imports)
         places = [(n, *place) for n, (_, w) in modules.items() for place in w.baseline.places()]
         copied = self._packer.memo.copy() if places else {}
         return list, (
@@ -134,10 +133,11 @@ def _is_replacement(module_name: str, change: Change) -> bool:
 
 
 class ScriptState:
-    """The changes to the modules that ``words`` lead to, and the interpreter's settings."""
+    """The changes to the modules that ``imports`` lead to, and the interpreter's settings."""
 
-    def __init__(self, words: set[str]) -> None:
-        self._words = words
+    def __init__(self, imports: set[str]) -> None:
+        self._imports = imports
+        # By name, a function that has replaced a module's own would arrive as the module's own.
         self._replacements: set[int] = set()
         self._changes: list[tuple[float, _Call]] = []  # each with its place among the imports
         self._sealed: dict[int, tuple[Any, _Call]] = {}  # by id, so that aliases stay one object
@@ -148,7 +148,7 @@ class ScriptState:
         modules: dict[str, Any] = {}
         sums: dict[int, int | None] = {}
         # A changed value may lead to further modules.
-        while more := {n: m for n, m in user_modules.reached(words).items() if n not in modules}:
+        while more := {n: m for n, m in user_modules.reached(imports).items() if n not in modules}:
             modules |= more
             for name, (_, watched) in more.items():
                 try:
@@ -167,15 +167,10 @@ class ScriptState:
         self._changes.sort(key=lambda pair: pair[0])
         del self.problems[_MOST_WARNINGS:]
 
-    def _packer(self, file: Any, take_buffer: Any) -> Packer:
-        packer = Packer(file, self._words, take_buffer)
-        packer.replacements = self._replacements
-        return packer
-
-    def _try(self, key: Any, what: str, fn: Callable[..., Any], *args: Any) -> _Call:
-        """Raise if it cannot be pickled."""
+    def _pack_call(self, key: Any, what: str, fn: Callable[..., Any], *args: Any) -> _Call:
+        """Return a call that sets the value ``args[-1]``, or raise if that cannot be pickled."""
         file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        packer = self._packer(file, buffers.append)
+        packer = Packer(file, self._imports, self._replacements, buffers.append)
         packer.dump(args[-1])
         pickled = file.getvalue()
         packer.dump(args[:-1])
@@ -206,7 +201,7 @@ class ScriptState:
         for what, fn, args in interpreter_settings.settings():
             self._needs_imports |= fn is interpreter_settings.set_handler
             try:
-                calls.append(self._try(what, what, fn, *args))
+                calls.append(self._pack_call(what, what, fn, *args))
             except Exception as error:
                 self._complain(what, str(error))
         return calls
@@ -217,7 +212,7 @@ class ScriptState:
         if _is_replacement(name, change):
             self._replacements.add(id(change.value))
         try:
-            call = self._try((name, what), what, _change, name, *change)
+            call = self._pack_call((name, what), what, _change, name, *change)
         except Exception as error:
             self._replacements.discard(id(change.value))
             if found.maker != user_modules.RUN:  # the function will set it again
@@ -226,20 +221,22 @@ class ScriptState:
             self._changes.append((found.after, call))
 
     def pack(self, payload: Any = None, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
-        """The payload is the second item. Settings follow imports, which they could make fail."""
+        """Pickle a tuple with the payload second. Settings follow imports, which they may break."""
         file = io.BytesIO()
-        packer = self._packer(file, None if buffers is None else buffers.append)
+        packer = Packer(
+            file, self._imports, self._replacements, None if buffers is None else buffers.append
+        )
         before = [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
         packer.dump((before, payload, self._settings, payload and Links(packer)))
         return file.getvalue()
 
 
 def pack_with(payload: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
-    """Pickle a payload with the state for the modules that it leads to, and warn of any gaps."""
-    words: set[str] = set()
+    """Pickle a payload with the state of the modules that it leads to, and warn of any gaps."""
+    imports: set[str] = set()
     if user_modules.has_modules():
-        Packer(scan.Discard(), words, lambda buffer: None).dump(payload)
-    state = ScriptState(words)
+        Packer(scan.Discard(), imports, take_buffer=lambda buffer: None).dump(payload)
+    state = ScriptState(imports)
     pickled = state.pack(payload, buffers)
     for text in state.problems:
         warn(text)

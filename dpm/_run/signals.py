@@ -21,12 +21,6 @@ from dpm import _core
 from dpm._base import early_warning, mpi_library
 
 
-def die_of(number: int) -> None:
-    """From any thread."""
-    ctypes.CDLL(None).signal(number, None)
-    os.kill(os.getpid(), number)
-
-
 def _is_caught_by_a_library(number: int) -> bool:
     address = early_warning.handler_of(number)
     return bool(
@@ -34,16 +28,15 @@ def _is_caught_by_a_library(number: int) -> bool:
     )
 
 
-_taking: set[Signals] = set()
-_has_heard_sigterm = False  # and has ignored it since
-warnings = early_warning.pending  # a scheduler's, until a run has saved and stopped
+_started: set[Signals] = set()
+_has_heard_sigterm = False  # if so, it is ignored between runs
 
 
 def _leave_to_parent() -> None:
     """A forked child, as of multiprocessing, must not pass its signals off as the parent's."""
-    while _taking:
-        signals = _taking.pop()
-        signals._undo.close()
+    while _started:
+        signals = _started.pop()
+        signals.close()
         if signal.SIGUSR1 in signals._taken:  # mpiexec sends it to the whole process group
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
@@ -64,35 +57,34 @@ class Signals:
         self._taken: set[int] = set()
         self._undo = contextlib.ExitStack()
 
-    def __enter__(self) -> Signals:
+    def start(self) -> None:
         undo = self._undo
-        self._heard, self._bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._heard, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         undo.callback(os.close, self._heard)
-        undo.callback(os.close, self._bell)
+        undo.callback(os.close, self._wakeup)
         _core.report_crashes(True)
         undo.callback(_core.report_crashes, False)
         if not faulthandler.is_enabled():
             faulthandler.enable(2, all_threads=False)
             undo.callback(faulthandler.disable)
         if threading.current_thread() is not threading.main_thread():
-            return self
-        if (other := signal.set_wakeup_fd(self._bell)) != -1:
+            return
+        if (other := signal.set_wakeup_fd(self._wakeup)) != -1:
             signal.set_wakeup_fd(other)  # an event loop's
         else:
             undo.callback(signal.set_wakeup_fd, -1)
-        _taking.add(self)
-        undo.callback(_taking.discard, self)
+        _started.add(self)
+        undo.callback(_started.discard, self)
         self._take(signal.SIGINT, signal.default_int_handler)
         if self._on_warning or other == -1:
             self._take(signal.SIGTERM, signal.SIG_DFL, *[signal.SIG_IGN] * _has_heard_sigterm)
         self._take(signal.SIGURG, signal.SIG_DFL)  # from a member that has crashed
         if self._on_warning:
             self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN, early_warning.note)
-        for number in list(warnings) if self._on_warning else ():  # it came before this run
+        for number in list(early_warning.pending) if self._on_warning else ():  # from before
             self._act(number)
-        return self
 
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._undo.close()
 
     def _take(self, number: int, *defaults: object) -> None:
@@ -102,7 +94,7 @@ class Signals:
                 return
             # A scheduler sends SIGTERM to every process, and `dpm run` passes its own on. The
             # second must not kill a process that has saved and is on its way out.
-            is_ending = number == signal.SIGTERM and number in warnings
+            is_ending = number == signal.SIGTERM and number in early_warning.pending
             _has_heard_sigterm |= is_ending
             signal.signal(number, signal.SIG_IGN if is_ending else earlier)
 
@@ -116,11 +108,12 @@ class Signals:
         if number == signal.SIGURG:
             self._on_terminate()
         elif self._on_warning and number != signal.SIGINT:
-            warnings.add(number)
+            early_warning.pending.add(number)
             self._on_warning()
         elif number == signal.SIGTERM:
             self._on_terminate()
-            die_of(number)
+            ctypes.CDLL(None).signal(number, None)  # unlike Python's, this works in any thread
+            os.kill(os.getpid(), number)
 
     def _hear(self) -> None:
         with self._hearing, contextlib.suppress(BlockingIOError):
@@ -137,11 +130,11 @@ class Signals:
         if number == signal.SIGINT:
             raise KeyboardInterrupt
 
-    def ring(self) -> None:
-        os.write(self._bell, b"\0")
+    def wake(self) -> None:
+        os.write(self._wakeup, b"\0")
 
     def listen(self, timeout_seconds: float) -> None:
-        """Sleep until a signal or ``ring``. For the watching thread."""
+        """Sleep until a signal or ``wake``. For the watching thread."""
         poller = select.poll()
         poller.register(self._heard, select.POLLIN)
         if poller.poll(timeout_seconds * 1e3):

@@ -4,8 +4,6 @@ Only a record from the time of the import tells a value that the script has set 
 process makes for itself, such as a pid. So ``import dpm`` starts to watch imports.
 """
 
-from __future__ import annotations
-
 import ast
 import collections
 import contextlib
@@ -84,17 +82,15 @@ def _run_at_import(source: ast.Module) -> list[ast.AST]:
 
 
 def _literals(source: ast.Module) -> Iterator[tuple[str, Any]]:
-    """What the source tells for certain of an import that dpm did not see."""
+    """The values that an import certainly gave to names, for a module imported before dpm."""
     names = [node for node in _run_at_import(source) if isinstance(node, ast.Name)]
     uses = collections.Counter(name.id for name in names)
     stores = collections.Counter(name.id for name in names if type(name.ctx) is not ast.Load)
     for statement in source.body:
         match statement:
-            case ast.Assign([ast.Name(name)], node) | ast.AnnAssign(ast.Name(name), _, node) if (
-                node
-            ):
+            case ast.Assign([ast.Name(name)], rhs) | ast.AnnAssign(ast.Name(name), _, rhs) if rhs:
                 with contextlib.suppress(ValueError, TypeError):
-                    value = ast.literal_eval(node)
+                    value = ast.literal_eval(rhs)
                     counts = stores if isinstance(value, Hashable) else uses
                     if counts[name] == 1 and not name.startswith("__"):
                         yield name, value
@@ -110,22 +106,22 @@ class Watched:
     def __init__(self, module: ModuleType, saw_import: bool) -> None:
         self.module, self._saw_import = module, saw_import
         self.baseline = module_changes.Baseline(module, is_users)
-        self._noted: dict[Path, tuple[int, Found]] = {}  # with the id of the value, but without it
-        self._words: set[str] | None = None
+        self._noted: dict[Path, tuple[int, Found]] = {}  # the value's id, so as not to keep it
+        self._imports: set[str] | None = None
 
-    def words(self) -> set[str]:
+    def imports(self) -> set[str]:
         """What the module imports. Its source is read only once a function can reach it."""
-        if self._words is None:
-            self._words, path = set(), str(_file_of(self.module))
+        if self._imports is None:
+            self._imports, path = set(), str(_file_of(self.module))
             loader = SourceFileLoader(self.module.__name__, path)
             with contextlib.suppress(Exception), warnings.catch_warnings():  # it may have no source
                 warnings.simplefilter("ignore")
                 source = None if self._saw_import else ast.parse(loader.get_data(path))
                 code = compile(source, path, "exec") if source else loader.get_code(loader.name)
-                self._words.update(imported_by(code) if code else ())
+                self._imports.update(imported_by(code) if code else ())
                 for name, value in _literals(source) if source else ():
                     self.baseline.assume(name, value)
-        return self._words
+        return self._imports
 
     def note(self, sums: dict[int, int | None] | None, maker: str) -> list[Found]:
         """Return the present changes, and remember when each was first seen."""
@@ -232,17 +228,17 @@ def has_modules() -> bool:
     return bool(_watched)
 
 
-def reached(words: set[str]) -> dict[str, tuple[int, Watched]]:
-    """The modules that code with those words can lead to, each with its place in the order."""
+def reached(imports: set[str]) -> dict[str, tuple[int, Watched]]:
+    """The modules that code with those imports can lead to, each with its place in the order."""
     _watch_the_rest()
-    words, found = set(words), dict[str, tuple[int, Watched]]()
+    imports, found = set(imports), dict[str, tuple[int, Watched]]()
     while more := {
         name: (index, watched)
         for index, (name, watched) in enumerate(list(_watched.items()))
         if name not in found
-        and words.issuperset(name.split("."))
+        and imports.issuperset(name.split("."))
         and sys.modules.get(name) is watched.module
     }:
         found |= more
-        words.update(*(watched.words() for _, watched in more.values()))
+        imports.update(*(watched.imports() for _, watched in more.values()))
     return dict(sorted(found.items(), key=lambda item: item[1][0]))

@@ -1,7 +1,5 @@
 """The thread that reports, and ends the job, where the main thread is stuck and cannot."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import os
@@ -13,16 +11,15 @@ import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING
 
 from dpm import _core
 from dpm._base import loading, mpi_library, time_limits
 from dpm._base.errors import PACKAGE_FOLDER
-from dpm._run.handled import Handled
+from dpm._base.procfs import birth_of
+from dpm._base.stderr import say
+from dpm._run.handled import HandledErrors
 from dpm._run.signals import Signals
-
-if TYPE_CHECKING:
-    from dpm._world.loops import Loops
+from dpm._world.loops import Loops
 
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
@@ -48,30 +45,25 @@ class Watchdog:
         self._spawned: list[tuple[int, int]] = []  # ranks and pids
         self.before_abort: Callable[[], None] = lambda: None
         self._thread = threading.Thread(target=self._watch, name="dpm watchdog", daemon=True)
-        self._behind: tuple[object, float] | None = None  # a place, and the deadline there
-        self._handling: tuple[object, float] | None = None  # likewise, with an exception
-        self.handled = Handled()
+        self._places: dict[str, tuple[object, float]] = {}  # for _is_stuck, each with its deadline
+        self.handled = HandledErrors()
         self.loops: Loops | None = None  # set from an entry's start until all have left it
         self.rank = -1
-        self.own_failure: str | None = None  # what has not been printed yet
-        self.has_arrived = False
+        self.own_failure: str | None = None  # why this member has stopped the others
+        self.has_arrived = False  # whether this member has left the user's code
         self.is_protected = False  # whether the job outlives a member's death
         self.is_patient = False  # a person decides how long to wait
 
     def start(self) -> None:
         if self._thread.ident is None:
-            self._signals.__enter__()
+            self._signals.start()
             self._thread.start()
 
-    def __enter__(self) -> Watchdog:
-        self.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._stopping = True
-        self._signals.ring()
+        self._signals.wake()
         self._thread.join()
-        self._signals.__exit__()
+        self._signals.close()
 
     def note_world(self) -> None:
         job = self._job
@@ -92,13 +84,13 @@ class Watchdog:
         deadline = None
         while not self._stopping:
             self._signals.listen(_LOOK_SECONDS)
-            self._notice_signals()
+            self._check_signals()
             loops, reason = self.loops, self.own_failure
             if loops is not None:
-                self._notice_deaths(loops)
-            self._notice_handled_error()
+                self._check_deaths(loops)
+            self._check_handled_error()
             if loops is not None and self._can_listen:
-                self._notice_lone_break(loops)
+                self._check_lone_break(loops)
                 reason = reason or self._job.watch()
             if loops is None or reason is None or self.is_patient:
                 deadline = None
@@ -110,7 +102,7 @@ class Watchdog:
                     f"(DPM_GRACE) of this: {reason}"
                 )
 
-    def _notice_signals(self) -> None:
+    def _check_signals(self) -> None:
         for number, since in list(self._signals.unhandled.items()):
             waited = time.monotonic() - since
             if number == signal.SIGTERM and waited > _LOOK_SECONDS:
@@ -119,44 +111,42 @@ class Watchdog:
                 cause = f"{_ENDING_SIGNALS[number]} had no effect for {self._grace_seconds:g} s"
                 self._end_job(f"{cause} (DPM_GRACE)", 128 + number)
 
-    def _notice_deaths(self, loops: Loops) -> None:
+    def _check_deaths(self, loops: Loops) -> None:
         for rank, pid in self._spawned:
-            if not os.path.exists(f"/proc/{pid}") and self.loops is loops:
+            if birth_of(pid) is None and self.loops is loops:
                 self._end_job(f"rank {rank} (pid {pid}) has died")
 
     def _handled_error(self) -> BaseException | None:
         is_in_function = self.loops is not None and not self.has_arrived and not self.own_failure
         return self.handled.in_thread(self._main) if is_in_function else None
 
-    def _notice_handled_error(self) -> None:
-        """The others know nothing of an exception that is held up, so nothing may end the wait."""
-        if (error := self._handled_error()) is None:
-            self._handling = None
-            return
-        frame = self._main_frame()
-        place = id(error), frame.f_code, frame.f_lasti
-        if self._handling is None or self._handling[0] != place:
-            self._handling = place, time.monotonic() + self._grace_seconds
-        elif time.monotonic() > self._handling[1]:
+    def _is_stuck(self, check: str, place: object, patience_seconds: float) -> bool:
+        """Whether that check has passed the same place, other than None, for that long."""
+        if check not in self._places or self._places[check][0] != place:
+            self._places[check] = place, time.monotonic() + patience_seconds
+        return place is not None and time.monotonic() > self._places[check][1]
+
+    def _check_handled_error(self) -> None:
+        """Show an exception that a blocked ``finally`` holds up, since nobody else knows of it."""
+        place = None
+        if (error := self._handled_error()) is not None:
+            frame = self._main_frame()
+            place = id(error), frame.f_code, frame.f_lasti
+        if self._is_stuck("handling", place, self._grace_seconds):
             self.handled.show(error, self.rank)
 
-    def _notice_lone_break(self, loops: Loops) -> None:
+    def _check_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?
 
         Stuck means that it sits in one communicating call for far longer than a step takes.
         """
-        step_seconds = loops.mean_step_seconds()
-        place = None
+        step_seconds, place = loops.mean_step_seconds(), None
         if step_seconds is not None and self._job.is_left_behind():
             frame = self._main_frame()
             if _WAITING_CALL.search(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
                 place = frame.f_code, frame.f_lasti
-        if place is None or step_seconds is None:
-            self._behind = None
-        elif self._behind is None or self._behind[0] != place:
-            patience = self._grace_seconds + time_limits.SLOW_STEP_FACTOR * step_seconds
-            self._behind = place, time.monotonic() + patience
-        elif time.monotonic() > self._behind[1]:
+        patience = self._grace_seconds + time_limits.SLOW_STEP_FACTOR * (step_seconds or 0)
+        if self._is_stuck("left behind", place, patience):
             self._job.give_up_waiting()
 
     def _whereabouts(self) -> str:
@@ -181,8 +171,7 @@ class Watchdog:
         try:
             self._has_reported = True
             self.handled.show(self._handled_error(), self.rank)
-            sys.stderr.write(f"dpm: {who} ends the job, because {reason}\n{self._whereabouts()}")
-            sys.stderr.flush()
+            say(f"{who} ends the job, because {reason}\n{self._whereabouts()}")
             sys.stdout.flush()
         finally:
             time.sleep(_REPORT_SECONDS)

@@ -64,9 +64,13 @@ def test_a_submitted_job_is_resized_while_it_runs(cluster, tmp_path):
     assert (field.tolist(), done, sizes) == ([n + steps for n in range(6)], 6 * steps, [4, 1, 3])
 
 
-def test_a_resize_that_the_job_does_not_live_to_see_is_made_after_it(cluster):
-    future = cluster.submit(lambda world: time.sleep(0.3) or world.size)
-    cluster.resize(3)
+def test_a_resize_that_the_job_does_not_live_to_see_is_made_after_it(cluster, tmp_path):
+    future = cluster.submit(lambda world: wait_for((tmp_path / "gate").exists) and world.size)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        resized = threads.submit(cluster.resize, 3)
+        wait_for(cluster._status.first_pending)
+        (tmp_path / "gate").touch()
+        resized.result()
     assert (future.result(), cluster.size) == (2, 3)
 
 
@@ -317,7 +321,7 @@ def test_idle_members_sleep(cluster):
     cluster.execute("pid = os.getpid()")
     processes = [psutil.Process(pid) for pid in cluster["pid"]]
     cluster.resize(2)
-    time.sleep(0.2)
+    wait_for(lambda: all(process.status() == psutil.STATUS_SLEEPING for process in processes))
     states = [time.sleep(0.005) or process.status() for process in processes * 25]
     assert states.count(psutil.STATUS_SLEEPING) > 80
 

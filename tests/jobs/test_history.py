@@ -10,7 +10,7 @@ HAS_FAULT_TOLERANCE = dpm._core.has_fault_tolerance()
 
 
 def test_a_late_resize_copies_no_more_than_an_early_one(launcher):
-    """Members come and go in turn, and so does the owner, to which the liaison then reports."""
+    """Members come and go in turn, and so does the owner, to which a member then reports."""
     source = """
         import json, tracemalloc, dpm
         from dpm._cli.commands import _status_of
@@ -31,8 +31,8 @@ def test_a_late_resize_copies_no_more_than_an_early_one(launcher):
                     world.remove(map(ids.index, leavers))
             histories = world.comm.allgather(list(world.history))
             if world.id == 0:
-                board = _status_of(registry.find("long"))["history"]
-                assert histories == [[tuple(change.values()) for change in board]] * 3
+                shown = _status_of(registry.find("long"))["history"]
+                assert histories == [[tuple(change.values()) for change in shown]] * 3
                 assert [change.step for change in histories[0]] == list(range(1, 1499))
                 assert len(world.history._spells) == 1499
             return world.comm.allreduce(world.context)

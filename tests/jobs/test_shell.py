@@ -15,6 +15,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
+import psutil
 import pytest
 from support import DPM, EXITS_EARLY, IS_MPICH, all_gone, wait_for
 
@@ -227,7 +228,8 @@ def test_run_outlives_a_suspension_and_under_nohup_its_terminal(launcher):
     job = launcher.start(["nohup", *DPM, "run", launcher.write(SOLVER), 1, "stay"])
     entry_of(launcher, "script")
     job.send_signal(signal.SIGSTOP)
-    time.sleep(0.3)  # longer than any of its waits
+    wait_for(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(0.3)  # the suspension itself, which must outlast each of its timeouts
     job.send_signal(signal.SIGCONT)
     os.killpg(job.pid, signal.SIGHUP)
     launcher.dpm("resize", "script", 2)

@@ -12,14 +12,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
-from types import TracebackType
 from typing import Any
 
 from dpm._base import checks, connections, host_lists, size_limit
 from dpm._base.errors import MemberError, UsageError
 from dpm._cluster import shipping
 from dpm._cluster.caller.dispatcher import Dispatcher
-from dpm._cluster.caller.output import OutputMerger, Remark, spell_ranks
+from dpm._cluster.caller.output import OutputMerger, Remark
 from dpm._cluster.caller.processes import LaunchSettings
 from dpm._cluster.caller.screen import Screen, is_notebook, name_cells
 from dpm._cluster.caller.task import Task
@@ -29,7 +28,7 @@ from dpm._control.status import ResizeRequest
 from dpm._data.history import History
 
 _LOOK_SECONDS = 0.1
-_BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or a word on its wait
+_BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or is said to wait
 
 _made: list[weakref.ref[Cluster]] = []
 _kept: list[Cluster] = []  # the last one made, which %%dpm may use without a variable
@@ -109,9 +108,15 @@ def _error_of(task: Task) -> BaseException | None:
 
 
 class Cluster:
-    """Starts ``size`` members, and ``reserve`` parked processes, with the loaded MPI's launcher.
+    """An MPI job that this process starts and drives, without initialising MPI itself.
 
-    This process does not initialise MPI. The members end with ``close``, or with this process.
+    Commands run one at a time, in order. The members end with ``close``, or with this process.
+    If one dies, the command raises ``MemberLost``, and all restart without their data.
+
+    Args:
+        size: The number of members. ``SpawnError`` says why, if they cannot start.
+        reserve: The number of spare processes to keep parked.
+        hosts: Those that it may use, as in "a:4,b:4"; by default the allocation's, or this one.
     """
 
     __module__ = "dpm"
@@ -123,8 +128,8 @@ class Cluster:
         listed = host_lists.parse(hosts or ()) or host_lists.allocated()
         connections.require_reach(host_lists.far(listed))
         size_limit.check_size(size + reserve, listed)
-        settings = LaunchSettings.here(size, reserve, listed)
-        self._dispatcher = Dispatcher(settings)
+        self._dispatcher = Dispatcher(LaunchSettings.here(size, reserve, listed))
+        self._status = self._dispatcher.status
         self._close = weakref.finalize(self, self._dispatcher.close)
         self._updater = shipping.Updater()
         self._cell_numbers = itertools.count(1)
@@ -141,12 +146,7 @@ class Cluster:
     def __enter__(self) -> Cluster:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self.close()
 
     def __reduce__(self) -> str:
@@ -154,24 +154,20 @@ class Cluster:
 
     def __repr__(self) -> str:
         state = "closed" if self._dispatcher.closed else formatting.plural(self.size, "member")
-        return f"<dpm.Cluster {self._dispatcher.status.name!r}: {state}>"
+        return f"<dpm.Cluster {self._status.name!r}: {state}>"
 
     def _repr_html_(self) -> str | None:
-        return (
-            None
-            if self._dispatcher.closed
-            else formatting.as_html(self._dispatcher.status.describe())
-        )
+        return None if self._dispatcher.closed else formatting.as_html(self._status.describe())
 
     @property
     def size(self) -> int:
-        """The number of members."""
-        return 0 if self._dispatcher.closed else self._dispatcher.status.view.size
+        """The number of members, or 0 once the cluster is closed."""
+        return 0 if self._dispatcher.closed else self._status.view.size
 
     @property
     def history(self) -> History:
-        """Each resize so far, as ``world.history``."""
-        return self._dispatcher.status.history()
+        """Each resize since the members started, as ``world.history``."""
+        return self._status.history()
 
     def _wait(self, task: Task, interrupt: Callable[[], None]) -> None:
         """Follow a task to its end, turning each Ctrl-C into an interrupt of the members."""
@@ -207,22 +203,27 @@ class Cluster:
 
     def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Call:
         checks.function(fn, "fn")
-        what, words = "the function, or an argument,", self._updater.words
-        return Call(shipping.pack(what, words, fn, *args, is_call=True), is_notebook())
+        what, imports = "the function, or an argument,", self._updater.imports
+        return Call(shipping.pack(what, imports, fn, *args, is_call=True), is_notebook())
 
     def run(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Call ``fn(world, *args)`` as ``dpm.run`` does, and return rank 0's value."""
+        """Call ``fn(world, *args)`` as ``dpm.run`` does, and return rank 0's value.
+
+        The function, its arguments and its value are pickled. Data that it alone has declared is
+        dropped at its end. Raises ``MemberError`` if a member raises; Ctrl-C is an ``interrupt``.
+        """
         __tracebackhide__ = True
         return pickle.loads(self._command(self._pack_call(fn, args))[0] or b"")
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        """Start ``run`` in the background, after any earlier commands."""
+        """Start ``run`` after any earlier commands, and return a future of its value or error."""
         task, future = self._make_task(self._pack_call(fn, args)), Future[Any]()
         task.may_start = future.set_running_or_notify_cancel
         follower = _Follower(self._dispatcher, task)
         follower.screen.reserve_bar()
 
-        def follow(cluster: Cluster) -> None:  # which lasts as long as its jobs
+        def follow(cluster: Cluster) -> None:
+            # Holding the cluster keeps it alive until this job has ended.
             try:
                 follower.follow()
                 if error := _error_of(task):
@@ -241,7 +242,8 @@ class Cluster:
     ) -> None:
         """Run code on every member, or on ``ranks``, in a lasting namespace that holds ``world``.
 
-        With ``setup``, it runs again on all members after each resize.
+        With ``setup``, it runs again on all members after each resize, and takes no ``ranks``.
+        Output is shown here, labelled by rank. Raises ``MemberError`` if a member raises.
         """
         __tracebackhide__ = True
         source = textwrap.dedent(checks.text(code, "code"))
@@ -254,42 +256,46 @@ class Cluster:
         if setup and chosen is not None:
             raise ValueError("set-up code runs on all members, so it takes no ranks")
         definitions = shipping.pack_definitions(
-            compile(source, filename, "exec", dont_inherit=True), self._updater.words
+            compile(source, filename, "exec", dont_inherit=True), self._updater.imports
         )
         self._command(Cell(source, filename, definitions, chosen, setup, key, is_notebook()))
 
     def __getitem__(self, name: str) -> list[Any]:
-        """Return a variable's values, or an attribute's as in "u.local", in rank order."""
+        """Return a variable's values, or an attribute's as in "u.local", in rank order.
+
+        Raises ``KeyError`` if any member lacks the variable.
+        """
         __tracebackhide__ = True
         values = self._command(Get(_check_variable(name, may_have_dots=True)))
         if missing := [rank for rank, pickled in values.items() if pickled is None]:
-            raise KeyError(
-                f"there is no variable {name.partition('.')[0]!r} on rank {spell_ranks(missing)}"
-            )
+            variable, ranks = name.partition(".")[0], formatting.spell_ranks(missing)
+            raise KeyError(f"there is no variable {variable!r} on rank {ranks}")
         return [pickle.loads(values[rank] or b"") for rank in sorted(values)]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        """Set a variable on all members, and on those that come later."""
+        """Set a variable to a copy of the value on all members, and on those that come later."""
         __tracebackhide__ = True
         if _check_variable(name, may_have_dots=False) == "world":
             raise ValueError("the name 'world' is taken")
-        self._command(Put(name, shipping.pack(f"the value of {name}", self._updater.words, value)))
+        self._command(
+            Put(name, shipping.pack(f"the value of {name}", self._updater.imports, value))
+        )
 
     __iter__ = None  # or Python would try cluster[0]
 
     def resize(self, n: int, hosts: Iterable[str] | str | None = None) -> None:
         """Return once there are ``n`` members, all on ``hosts`` if those are given.
 
-        A running job is resized between two steps.
+        A running job is resized between two steps, and a cell at its end. Raises ``ValueError``
+        above the size limit, and ``SpawnError`` if newcomers cannot start; the job is then intact.
         """
         __tracebackhide__ = True
-        status, size = self._dispatcher.status, checks.integer(n, "the size", 1)
+        status, size = self._status, checks.integer(n, "the size", 1)
         task, listed = self._dispatcher.make_task(None), host_lists.parse(hosts or ())
         size_limit.check_size(size, listed or dict(status.view.hosts), len(status.view.processes))
         refit = host_lists.FIT if listed else host_lists.KEEP
-        pending = status.ask(
-            ResizeRequest(size, refit, hosts=host_lists.spell(listed)), task.events
-        )
+        request = ResizeRequest(size, refit, hosts=host_lists.spell(listed))
+        pending = status.ask(request, task.events)
         pending.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
 
         def interrupt() -> None:
@@ -301,10 +307,11 @@ class Cluster:
     def interrupt(self) -> None:
         """Stop the running command at a step's end, without waiting for that.
 
-        A second call, while it still runs, restarts the members.
+        Its future gets ``CancelledError``. A second call, while it still runs, restarts the
+        members, which loses their variables and data.
         """
         self._dispatcher.interrupt()
 
     def close(self) -> None:
-        """Stop any running command, and end the members."""
+        """Stop any running command, and end the members. Later commands raise ``UsageError``."""
         self._close()

@@ -22,29 +22,18 @@ from typing import Any
 from dpm._base import time_limits
 from dpm._base.connections import Request, Server
 from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
-from dpm._cluster.caller.output import Event, Remark
-from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes, Text
+from dpm._cluster import messages
+from dpm._cluster.caller.output import Event, Remark, Text
+from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes
 from dpm._cluster.caller.task import Task
-from dpm._cluster.messages import (
-    Call,
-    Close,
-    Done,
-    Dropped,
-    Failed,
-    Forwarded,
-    Resize,
-    Shown,
-    Stop,
-    Value,
-    Work,
-)
+from dpm._cluster.messages import Call, Close, Forwarded, Resize, Shown, Stop, Work
 from dpm._control.registry import Registration
 from dpm._control.status import JobStatus, PendingRequest, Position, Refusal, View
 from dpm._data.history import Change
 
 _NUDGE_SECONDS = 0.5  # that members get to reach a step, before they are stopped where they are
 _EXPLAIN_SECONDS = 2.0
-_LAST_WORDS_SECONDS = 3.0  # for the launcher to say why a process died
+_LAUNCHER_SECONDS = 3.0  # for the launcher to say why a process died
 _CLOSE_SECONDS = 5.0
 _IDLE_EVENTS = 1000  # output between commands, kept for the next
 _LOSS = "The members were restarted. Their namespace, set-up code and declared data were lost."
@@ -65,7 +54,7 @@ class Dispatcher:
         self._unreported: BaseException | None = None  # a loss that nobody was waiting to hear of
         self._closing_at = math.inf
         self._generation = 0  # as the running command began
-        self.closed: str | None = None  # why
+        self.closed: str | None = None  # the reason, once it is
 
         self.status = JobStatus(on_request=lambda: self._post(lambda: None))
         with contextlib.ExitStack() as stack:
@@ -183,9 +172,7 @@ class Dispatcher:
             self._nudge(task)
         while self._posted:
             self._posted.popleft()()
-        is_broken = processes is self._processes and bool(
-            processes.dead or processes.is_launcher_gone
-        )
+        is_broken = processes is self._processes and processes.is_broken
         if self._closing_at < math.inf:
             if self._current is None:
                 self._broadcast("messages", Task(0, Close()).pickled)
@@ -212,15 +199,15 @@ class Dispatcher:
             return
         if self._current and self._current.kind is Call:
             task.events.put(Remark("waiting for the submitted job to end", is_urgent=False))
-        task.was_first_in_line = not self._queue and not (self._current and self._current.number)
+        task.was_next = not self._queue and not (self._current and self._current.number)
         self._queue.append(task)
 
     def _dispatch(self) -> None:
         while self._current is None:
             pending = self.status.first_pending()
-            if self._posted:  # a command may have been submitted before that pending
+            if self._posted:  # a command may have been submitted before that request
                 return
-            if pending and not (self._queue and self._queue[0].was_first_in_line):
+            if pending and not (self._queue and self._queue[0].was_next):
                 task = Task(next(self._numbers), Resize(pending.request))
                 task.pending, pending.passed_on = pending, None
                 task.events = pending.events or task.events
@@ -246,8 +233,8 @@ class Dispatcher:
                 task.events.put(self._idle_events.popleft())
         # A cell was not written to be entered again, so a resize waits for its end.
         task = self._current
-        if task.kind is Call and (wanted := self.status.take_request(task.number)):
-            self._signal(Forwarded(task.number, *wanted))
+        if task.kind is Call and (taken := self.status.take_request(task.number)):
+            self._signal(Forwarded(task.number, *taken))
 
     def _hear(self, peer: Peer, message: Any) -> None:
         task = self._current
@@ -258,19 +245,19 @@ class Dispatcher:
             self.status.hear(message)
         elif task is None:
             return
-        elif isinstance(message, Done):
+        elif isinstance(message, messages.Done):
             task.done[peer] = message
-        elif isinstance(message, Value):
+        elif isinstance(message, messages.Value):
             task.values[message.rank] = message.pickled
-        elif isinstance(message, Dropped):
+        elif isinstance(message, messages.Dropped):
             task.go_on_without(message, peer.rank)
-        elif isinstance(message, Failed):
+        elif isinstance(message, messages.Failed):
             task.failures.append(message)
             task.begin_stopping(min(_EXPLAIN_SECONDS, self._grace_seconds / 2))
 
     def _complete(self, task: Task) -> None:
         if self.status.view.generation != self._generation:
-            self._processes.hear_out()  # a leaver's last messages
+            self._processes.drain_messages()  # a leaver's last messages
         if any(failure.is_fatal for failure in task.failures):
             self._restart(lambda: task.member_error(_LOSS) or Error(_LOSS))
             return
@@ -301,6 +288,7 @@ class Dispatcher:
             self._signal(Stop(task.number, False, True))
 
     def _nudge(self, task: Task) -> None:
+        """Repeat a stop that has not taken effect, with more force, and tell the user why."""
         waited = time.monotonic() - task.stopping_since
         task.nudge_at = time.monotonic() + min(_NUDGE_SECONDS, self._grace_seconds / 8)
         if task.interrupts or waited >= self._grace_seconds / 2:
@@ -322,7 +310,7 @@ class Dispatcher:
     def _handle_death(self) -> None:
         task, processes = self._current, self._processes
         if task and task.number == 0:
-            processes.stop(_LAST_WORDS_SECONDS)
+            processes.stop(_LAUNCHER_SECONDS)
             raise SpawnError(f"the members could not start:\n{processes.take_log()}")
 
         def explain() -> BaseException:
@@ -336,7 +324,7 @@ class Dispatcher:
                 who += f" (pid {peer.pid} on {peer.host})"
             return MemberLost(f"{who} died. {_LOSS}\n{processes.take_log()}".rstrip())
 
-        self._restart(explain, _LAST_WORDS_SECONDS)
+        self._restart(explain, _LAUNCHER_SECONDS)
 
     def _restart(self, explain: Callable[[], BaseException], patience_seconds: float = 0) -> None:
         task = self._current
@@ -345,9 +333,8 @@ class Dispatcher:
         waiting, self._queue = self._queue, collections.deque()
         self._unreported = None if task and (not task.pending or task.pending.events) else error
         while pending := self.status.first_pending():
-            self.status.answer(
-                pending, error if task and pending is task.pending else MemberLost(_LOSS)
-            )
+            is_running = task and pending is task.pending
+            self.status.answer(pending, error if is_running else MemberLost(_LOSS))
         if task:
             self._finish(task, error)
         for queued in waiting:

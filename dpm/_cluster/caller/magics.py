@@ -1,7 +1,5 @@
 """``%%dpm``: a cell that runs on a cluster's members."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from typing import Any
@@ -52,9 +50,7 @@ def register(shell: Any) -> None:
         # Where the front end tells cells apart, an edited set-up cell replaces its old self.
         key = running["cell_id"] or f"{filename} {next(numbers)}"
         try:
-            cluster._execute(
-                "\n" + cell, filename, options.setup, key, ranks
-            )  # line 1 is the magic's
+            cluster._execute("\n" + cell, filename, options.setup, key, ranks)  # %%dpm is line 1
         except (Error, ValueError, TypeError, KeyboardInterrupt) as error:
             lines = f"{type(error).__name__}: {error}".splitlines()
             error._render_traceback_ = lambda: lines  # type: ignore[union-attr]

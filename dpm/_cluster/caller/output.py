@@ -1,46 +1,31 @@
-"""Labelling the members' output by rank, and folding what several say alike."""
-
-from __future__ import annotations
+"""Labelling the members' output by rank, and merging what several say alike."""
 
 import collections
-import itertools
 import time
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import NamedTuple
 
+from dpm._cluster.caller.screen import Screen
 from dpm._cluster.messages import Bundle, Shown
-
-if TYPE_CHECKING:
-    from dpm._cluster.caller.processes import Text
+from dpm._control.formatting import spell_ranks
 
 _HOLD_SECONDS = 0.25  # that a line waits for the other members to say it too
 
 
+class Text(NamedTuple):
+    stream: str
+    text: str
+
+
 class Remark(NamedTuple):
-    """From dpm itself."""
+    """A line from dpm itself, among the members' output."""
 
     text: str
     is_urgent: bool = True  # or only of use to somebody who has waited a while
 
 
 Rank = int | None  # None for a process that has not been a member
-Event = Remark | tuple[Rank, "Text | Shown"]
+Event = Remark | tuple[Rank, Text | Shown]
 _Item = tuple[str, str]  # a stream and a line, or "shown" and the key of a bundle
-
-
-class Sink(Protocol):
-    def write(self, stream: str, text: str) -> None: ...
-    def show(self, label: str, bundle: Bundle) -> None: ...
-
-
-def spell_ranks(ranks: Iterable[Rank]) -> str:
-    """As in "0-2,5"."""
-    ranks = list(ranks)
-    numbers, parts = sorted(rank for rank in ranks if rank is not None), []
-    for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        parts.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ",".join(parts + ["spare"] * (None in ranks))
 
 
 class _Backlog:
@@ -63,14 +48,14 @@ class _Backlog:
 
 
 class OutputMerger:
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
         self._backlogs: dict[Rank, _Backlog] = collections.defaultdict(_Backlog)
         self._bundles: dict[str, Bundle] = {}
         self._last: list[tuple[Rank, Shown]] = []
         self._open: tuple[str, str] | None = None  # the stream and label of an unfinished line
 
-    def add(self, rank: Rank, said: Any) -> None:
+    def add(self, rank: Rank, said: Text | Shown) -> None:
         backlog, now = self._backlogs[rank], time.monotonic()
         if isinstance(said, Shown) and said.is_last:
             self._last.append((rank, said._replace(is_last=False)))
@@ -127,7 +112,7 @@ class OutputMerger:
 
     def end_line(self) -> None:
         if self._open:
-            self._sink.write(self._open[0], "\n")
+            self._screen.write(self._open[0], "\n")
             self._open = None
 
     def _emit(self, label: str, stream: str, text: str) -> None:
@@ -135,9 +120,9 @@ class OutputMerger:
         if not continues:
             self.end_line()
         if stream == "shown":
-            self._sink.show(label, self._bundles[text])
+            self._screen.show(label, self._bundles[text])
             return
         self._open = None if text.endswith("\n") else (stream, label)
         labelled = text.replace("\r", f"\r{label} ")  # a progress bar draws over its line
         has_label = continues or text.startswith("\r")
-        self._sink.write(stream, labelled if has_label else f"{label} {labelled}")
+        self._screen.write(stream, labelled if has_label else f"{label} {labelled}")

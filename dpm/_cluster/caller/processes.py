@@ -19,17 +19,13 @@ from typing import Any, NamedTuple
 from dpm import _core
 from dpm._base import entry_points, host_lists
 from dpm._base.connections import Address, Request
+from dpm._cluster.caller.output import Text
 from dpm._cluster.messages import ROLES, VARIABLE, Bye, Entered
 from dpm._launch import launcher
 
 _STREAMS = ROLES[:2]
 _READ_BYTES = 1 << 20
 _LOG_BYTES = 4000  # the end of what the launcher has said
-
-
-class Text(NamedTuple):
-    stream: str
-    text: str
 
 
 class LaunchSettings(NamedTuple):
@@ -46,7 +42,7 @@ class LaunchSettings(NamedTuple):
 
 
 class Peer:
-    """One process."""
+    """One process of the cluster, whether a member or parked."""
 
     def __init__(self, host: str, pid: int) -> None:
         self.host, self.pid = host, pid
@@ -62,19 +58,18 @@ class Peer:
             self.connections[role].send_bytes(pickled)
 
 
+Listener = Callable[[Peer, Any], None]
+
+
 class Processes:
     """For the dispatcher's thread alone. It calls ``hear(peer, message)`` for all that arrives."""
 
     def __init__(
-        self,
-        number: int,
-        settings: LaunchSettings,
-        address: Address,
-        hear: Callable[[Peer, Any], None],
+        self, number: int, settings: LaunchSettings, address: Address, hear: Listener
     ) -> None:
         self.number = number
         self.dead: list[Peer] = []  # in the order of their going
-        self.is_launcher_gone = False
+        self._is_launcher_gone = False
         self._hear = hear
         self._peers: dict[tuple[str, int], Peer] = {}
         self._readers: dict[int, Callable[[], object]] = {}
@@ -90,10 +85,9 @@ class Processes:
             environment = launcher.with_settings(environment, {"OMPI_MCA_mpi_yield_when_idle": "1"})
         program = entry_points.python_command("dpm._cluster.member.main")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
+        command = launcher.launch_command(settings.size + settings.reserve, program, environment)
         self._reaper = subprocess.Popen(
-            launcher.kept(
-                launcher.launch_command(settings.size + settings.reserve, program, environment)
-            ),
+            launcher.kept(command),
             cwd=settings.directory,
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -105,6 +99,10 @@ class Processes:
         assert self._reaper.stdout is not None
         self._pipe = self._reaper.stdout
         self.watch(self._pipe.fileno(), self._read_log)
+
+    @property
+    def is_broken(self) -> bool:
+        return bool(self.dead) or self._is_launcher_gone
 
     def peers(self) -> list[Peer]:
         return list(self._peers.values())
@@ -125,7 +123,7 @@ class Processes:
                 read()
         return bool(ready)
 
-    def hear_out(self) -> None:
+    def drain_messages(self) -> None:
         """Handle the messages that have arrived, however much output keeps coming."""
         for peer in self.peers():
             while self._read_peer(peer):
@@ -145,7 +143,7 @@ class Processes:
         if data := self._pipe.read(_READ_BYTES):
             self._log = (self._log + data)[-_LOG_BYTES:]
         else:
-            self.is_launcher_gone = True
+            self._is_launcher_gone = True
             self._unwatch(self._pipe.fileno())
 
     def take_log(self) -> str:
@@ -199,14 +197,14 @@ class Processes:
         return has_message
 
     def stop(self, patience_seconds: float) -> None:
-        """Give the job that long to end by itself, then end it, and read its last words."""
+        """Give the job that long to end by itself, then end it, and read the rest of its output."""
         if self._pipe.closed:
             return
         deadline = time.monotonic() + patience_seconds
-        while not self.is_launcher_gone and time.monotonic() < deadline:
+        while not self._is_launcher_gone and time.monotonic() < deadline:
             self.listen(0.05)
         self._reaper.terminate()
-        while self._reaper.poll() is None and not self.is_launcher_gone:
+        while self._reaper.poll() is None and not self._is_launcher_gone:
             self.listen(0.05)
         self._reaper.wait()
         while self.listen(0):

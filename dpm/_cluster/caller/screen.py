@@ -1,7 +1,5 @@
 """Where a command's output and progress go: a notebook's cell, or the standard streams."""
 
-from __future__ import annotations
-
 import html
 import re
 import sys

@@ -1,22 +1,18 @@
 """One command as the cluster sees it: what the members have answered, and what that comes to."""
 
-from __future__ import annotations
-
 import math
 import pickle
 import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any
 
 from dpm._base.errors import MemberError
-from dpm._cluster.caller.output import Event, Remark, spell_ranks
+from dpm._cluster.caller.output import Event, Remark
+from dpm._cluster.caller.processes import Peer
 from dpm._cluster.messages import Command, Done, Dropped, Failed, Resize, Work
-
-if TYPE_CHECKING:
-    from dpm._cluster.caller.processes import Peer
-    from dpm._control.status import PendingRequest
+from dpm._control.formatting import spell_ranks
+from dpm._control.status import PendingRequest, Position
 
 _MOST_TRACEBACKS = 3
 
@@ -27,15 +23,15 @@ class Task:
         self.kind = type(work)
         self.pickled = pickle.dumps(Command(number, work), pickle.HIGHEST_PROTOCOL)
         self.update = b""  # the pickled Update that the members must have by then, if any
-        self.pending: PendingRequest | None = None  # that it grants
+        self.pending: PendingRequest | None = None  # the request that this task carries out
         self.may_start: Callable[[], bool] = lambda: True
         # For the thread that follows it. None only wakes that thread.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self.was_first_in_line = False  # so that a later resize does not go before it
+        self.was_next = False  # as it was queued; if so, no later resize goes before it
         self.has_started = self.is_over = False
         self.values: dict[int, bytes | None] = {}
         self.error: BaseException | None = None
-        self.last_position: Any = None
+        self.last_position: Position | None = None
 
         self.failures: list[Failed] = []
         self.dropped: dict[Dropped, None] = {}

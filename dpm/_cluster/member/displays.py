@@ -1,7 +1,5 @@
 """A member's values and figures, in forms that a notebook can show."""
 
-from __future__ import annotations
-
 import base64
 import io
 import sys

@@ -30,7 +30,7 @@ from dpm._run import user_modules
 from dpm._run.assembly import Control
 from dpm._run.driver import Attempt, Driver
 from dpm._run.outcome import Outcome
-from dpm._run.program import Program, greeting, prepare_spawns, read_only
+from dpm._run.program import Program, read_only, set_command, set_greeting
 from dpm._run.watchdog import Watchdog
 from dpm._world import swaps
 from dpm._world.entry import Entry, issue_warnings
@@ -323,5 +323,6 @@ def main() -> None:
     program = Program(main, (Address(*address), launch_number), False, False, False)
     job = _core.create(mpi.COMM_WORLD.py2f(), size, 0, False)
     if job.id == 0:
-        prepare_spawns(job, greeting(assemble, program, {}), reserve)
+        set_greeting(job, assemble, program, {})
+        set_command(job, reserve)
     assemble(job, program).run(Store(agenda=Agenda(Command(0, None))), size)

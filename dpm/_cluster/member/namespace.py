@@ -1,16 +1,14 @@
 """A member's lasting variables, and the code that builds them."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools
 import pickle
-import sys
 import types
 from dataclasses import dataclass, field
 from typing import Any
 
+from dpm._base.stderr import say
 from dpm._cluster.messages import Cell, Put
 from dpm._cluster.shipping import Receiver, remember_source
 from dpm._world.swaps import call_function
@@ -62,14 +60,13 @@ class Namespace:
         self.replaying: int | None = None  # the index of that step of the prelude
 
     def catch_up(self, prelude: Prelude) -> None:
-        """A failure is only told, or it would fail every later command, and the next resize."""
+        """Apply the latest Update. An error is only printed, or every later command would fail."""
         if prelude.update != self._update:
             self._update = prelude.update
             try:
                 pickle.loads(prelude.update)
             except Exception as error:
-                text = f"what the caller has set in its modules did not all arrive: {error!r}"
-                print(f"dpm: {text}", file=sys.stderr)
+                say(f"what the caller has set in its modules did not all arrive: {error!r}")
 
     def define(self, definitions: dict[str, bytes]) -> None:
         for name, parcel in definitions.items():
