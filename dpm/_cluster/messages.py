@@ -6,7 +6,7 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
-from dpm._control.status import Target
+from dpm._control.status import ResizeRequest
 
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.
@@ -40,11 +40,11 @@ class Put(NamedTuple):
 
 
 class Resize(NamedTuple):
-    target: Target | None  # None: as the members have planned
+    request: ResizeRequest | None  # None: as the members have planned
 
 
 class Close(NamedTuple):
-    pass
+    """The last command."""
 
 
 Work = Cell | Call | Get | Put | Resize | Close | None
@@ -61,7 +61,7 @@ class Command(NamedTuple):
     work: Work
 
 
-# ---- Signals ----
+# ---- Signals, each for the command with that number ----
 
 
 class Stop(NamedTuple):
@@ -70,13 +70,13 @@ class Stop(NamedTuple):
     by_person: bool  # or because a member failed
 
 
-class Wanted(NamedTuple):
+class Forwarded(NamedTuple):
     number: int
     generation: int
-    target: Target
+    request: ResizeRequest
 
 
-# ---- From the members, beside the liaison's reports ----
+# ---- From the members, beside the reports for the status ----
 
 
 class Entered(NamedTuple):
@@ -115,4 +115,4 @@ class Done(NamedTuple):
 
 
 class Bye(NamedTuple):
-    pass
+    """This process is about to exit, so the end of its connections is no death."""

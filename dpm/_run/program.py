@@ -1,21 +1,17 @@
 """What every process of a run executes, and how a newcomer gets it."""
 
-from __future__ import annotations
-
 import os
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from dpm import _core
 from dpm._base import entry_points, payloads
+from dpm._base.connections import Address
+from dpm._checkpoint.saver import Settings
 from dpm._run import newcomer, scan, script_state
-from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    from dpm._base.connections import Address
-    from dpm._checkpoint.saver import Settings
+from dpm._run.driver import Driver
 
 
 class Program(NamedTuple):
@@ -37,15 +33,15 @@ def read_only(value: Any) -> Any:
     return view
 
 
-def greeting(
-    kind: type, program: Program, main_names: dict[str, Any]
-) -> tuple[NDArray[np.uint8], ...]:
-    """Pack the owner's surroundings, the participant's class and program, and arrays uncopied."""
+def set_greeting(
+    job: _core.Job, assemble: Callable[..., Driver], program: Program, main_names: dict[str, Any]
+) -> None:
+    """Pack what newcomers get: the owner's surroundings, the program, and its arrays uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     problem, pickled = None, b""
     try:
         with payloads.by_value_unless_importable(program.fn, *program.args):
-            pickled = script_state.pack_with((kind, program, main_names), buffers)
+            pickled = script_state.pack_with((assemble, program, main_names), buffers)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (
@@ -53,19 +49,13 @@ def greeting(
             f"for a new process: {type(error).__name__}: {error}"
         ) + scan.name_unpicklable(program.fn, program.args)
         script_state.warn(f"this run cannot spawn. {problem}")
-    parts: list[Any] = [
-        newcomer.describe_surroundings(problem),
-        pickled,
-        *(b.raw() for b in buffers),
-    ]
-    return tuple(np.frombuffer(part, np.uint8) for part in parts)
+    parts: list[Any] = [newcomer.describe_surroundings(problem), pickled]
+    parts += [buffer.raw() for buffer in buffers]
+    job.set_greeting(tuple(np.frombuffer(part, np.uint8) for part in parts))
 
 
-def prepare_spawns(
-    job: _core.Job, parts: tuple[NDArray[np.uint8], ...], reserve: int, short: int = 0
-) -> None:
-    """Tell the owner's job how to spawn. The starting size is ``short`` of that many."""
-    job.set_greeting(parts)
+def set_command(job: _core.Job, reserve: int, short: int = 0) -> None:
+    """Tell the owner's job how to spawn. ``short`` more are needed to reach the starting size."""
     command = tuple(map(os.fsencode, entry_points.python_command("dpm._run.newcomer")))
     job.set_command(command, reserve + short if reserve else 0)  # one batch for both
     job.set_command(command, reserve)
