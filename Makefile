@@ -20,7 +20,7 @@ test:
 # The extension under AddressSanitizer, and the core's threads under ThreadSanitizer.
 sanitize:
 	$(RUN) scripts/with-asan $(LAUNCH) -n 2 $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks
-	$(RUN) $(PYTEST) tests/jobs/thread_sanitizer.py
+	$(RUN) $(PYTEST) tests/jobs/core/thread_sanitizer.py
 
 matrix:
 	DPM_MPI=conda $(MAKE) test

@@ -1,12 +1,6 @@
 /* The module's functions that concern MPI's settings and dpm's workarounds. */
 #include "module.h"
 
-#include "platform/defaults.h"
-#include "platform/runtime.h"
-#include "platform/settings.h"
-#include "platform/site.h"
-#include "platform/workarounds.h"
-
 #include <dlfcn.h>
 
 static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))

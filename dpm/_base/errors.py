@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import TypeVar
 
+from dpm import _core
+
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
@@ -84,15 +86,15 @@ def users_traceback(error: BaseException) -> str:
 _E = TypeVar("_E", bound=BaseException)
 
 _CLASSES: dict[int, type[BaseException]] = {
-    1: ValueError,
-    2: TypeError,
-    3: UsageError,
-    4: SpawnError,
-    5: Abandoned,
-    6: Timeout,
-    7: MemoryError,
-    10: MemberLost,
-    8: Error,
+    _core.ERR_ARGUMENT: ValueError,
+    _core.ERR_TYPE: TypeError,
+    _core.ERR_USAGE: UsageError,
+    _core.ERR_SPAWN: SpawnError,
+    _core.ERR_MEMBER: Abandoned,
+    _core.ERR_TIMEOUT: Timeout,
+    _core.ERR_MEMORY: MemoryError,
+    _core.ERR_LOST: MemberLost,
+    _core.ERR_MPI: Error,
 }
 
 
@@ -111,7 +113,9 @@ def from_code(code: int, message: str) -> BaseException:
 
 
 def to_code(error: BaseException) -> tuple[int, str]:
-    code = next((code for code, kind in _CLASSES.items() if isinstance(error, kind)), 1)
+    code = next(
+        (code for code, kind in _CLASSES.items() if isinstance(error, kind)), _core.ERR_ARGUMENT
+    )
     return code, printable(str(error))
 
 

@@ -1,23 +1,20 @@
-"""Lists of hosts: from arguments, from a hostfile, and from a scheduler's allocation."""
+"""Lists of hosts: from arguments, and from a hostfile."""
 
 from __future__ import annotations
 
 import contextlib
 import getpass
-import os
 import re
 import socket
-import subprocess
-import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpm._base import checks
-from dpm._base.errors import Error, refusal
+from dpm._base.errors import refusal
+from dpm._base.stderr import say
 
 Hosts = dict[str, int]  # each with its slots, in order
-KEEP, DRAIN, FIT = range(3)  # dpm_refit
 
 NAME = re.compile(r"\w(?:[\w.-]{0,251}\w)?", re.ASCII)
 _IPV6_LOOPBACK = r"::1|\[::1\]|(?:0+:){7}0*1"
@@ -31,7 +28,6 @@ _ENTRY = re.compile(
 )
 _SETTING = re.compile(rf"(?P<key>slots|count|cpu|max[_-]slots)={_SLOTS}", re.ASCII | re.IGNORECASE)
 _FORMS = "a host is a name, or a name and its slots as in node:4"
-_SCHEDULERS_VARIABLES = "SLURM_", "SLURMD_", "PBS_", "LSB_", "PE_HOSTFILE"
 
 
 class _Entry(NamedTuple):
@@ -57,10 +53,6 @@ class _Index:
     def find(self, name: str) -> str | None:
         whole, short = name.lower(), name.lower().partition(".")[0]
         return self._whole.get(whole) or self._whole.get(short) or self._short.get(whole)
-
-
-def _say(text: str) -> None:
-    print(f"dpm: {text}", file=sys.stderr, flush=True)
 
 
 def _read_entry(text: str) -> _Entry | None:
@@ -90,7 +82,7 @@ def _mention_users(listed: list[_Entry]) -> None:
         own = getpass.getuser()
     for entry in listed:
         if entry.user not in (None, own) and not here.find(_own_name(entry)):
-            _say(
+            say(
                 f"the user in {entry.user}@{entry.name} is not passed on, nor is any other: ssh "
                 f"chooses. To log in there as {entry.user}, put `Host {entry.name}` and "
                 f"`User {entry.user}` in ~/.ssh/config"
@@ -167,82 +159,8 @@ def read_file(path: str) -> Hosts:
     bare = [_own_name(it) for it in listed if not it.slots and hosts.get(_own_name(it)) == 1]
     if bare:
         more = f" and {len(bare) - 1} more" * (len(bare) > 1)
-        _say(
+        say(
             f"{path} gives no number for {bare[0]}{more}. Such a host has 1 slot here, where Open "
             f"MPI would count its cores: write `{bare[0]} slots=N`"
         )
     return hosts
-
-
-def _from_slurm(nodes: str, tasks: str) -> Hosts:
-    counts = [  # as in 4(x2),1
-        int(count)
-        for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks)
-        for _ in range(int(times or 1))
-    ]
-    own = os.environ.get("SLURMD_NODENAME")  # which need not be the host's name
-    expand = ["scontrol", "show", "hostnames", nodes]  # a container may lack it
-    try:
-        names = [nodes] if nodes == own else subprocess.check_output(expand, text=True).split()
-        names = [socket.gethostname() if name == own else name for name in names]
-        return dict(zip(names, counts, strict=True))
-    except (OSError, subprocess.CalledProcessError, ValueError) as error:
-        raise Error(
-            f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); name the hosts"
-        ) from None
-
-
-def _lines(path: str) -> list[list[str]]:
-    return [words for line in Path(path).read_text().splitlines() if (words := line.split())]
-
-
-def _from_nodefile(path: str) -> list[str]:
-    """A line for each slot."""
-    return [" ".join(words) for words in _lines(path)]
-
-
-def _from_pairs(text: str) -> list[str]:
-    """As in "a 4 b 2"."""
-    words = text.split()
-    if len(words) % 2:
-        raise ValueError("each host needs its number of slots")
-    return [f"{name}:{slots}" for name, slots in zip(words[::2], words[1::2], strict=True)]
-
-
-def _from_pe_hostfile(path: str) -> list[str]:
-    """A line for each host and queue: the host, its slots, the queue and the processors."""
-    return [entry for words in _lines(path) for entry in _from_pairs(" ".join(words[:2]))]
-
-
-_HOST_LISTS: list[tuple[str, str, Callable[[str], list[str]]]] = [
-    ("PBS", "PBS_NODEFILE", _from_nodefile),
-    ("LSF", "LSB_MCPU_HOSTS", _from_pairs),
-    ("LSF", "LSB_DJOB_HOSTFILE", _from_nodefile),
-    ("LSF", "LSB_HOSTS", str.split),
-    ("Grid Engine", "PE_HOSTFILE", _from_pe_hostfile),
-]
-
-
-def allocated() -> Hosts:
-    """Return the hosts of the scheduler's allocation that this process is in, with their slots."""
-    nodes, tasks = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("SLURM_TASKS_PER_NODE")
-    if nodes and tasks:
-        return _from_slurm(nodes, tasks)
-    for scheduler, variable, read in _HOST_LISTS:
-        if value := os.environ.get(variable):
-            try:
-                if hosts := parse(read(value)):
-                    return hosts
-                raise ValueError("it names no host")
-            except (OSError, ValueError) as error:
-                raise Error(
-                    f"cannot read {scheduler}'s allocation from {variable}={value:.200} ({error}); "
-                    "name the hosts"
-                ) from None
-    return {}
-
-
-def forget_allocation() -> None:
-    """Keep what this process launches on this host, which may be outside the allocation."""
-    for name in [name for name in os.environ if name.startswith(_SCHEDULERS_VARIABLES)]:
-        del os.environ[name]

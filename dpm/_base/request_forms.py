@@ -3,11 +3,12 @@
 import re
 from typing import Any
 
+from dpm import _core
 from dpm._base import forms, host_lists
 
 _COUNT = range(2**31)
 _PROCESS = {"launch": _COUNT, "host": str, "pid": _COUNT}
-_DEFAULTS: dict[str, Any] = {"with_usage": False, "refit": host_lists.KEEP, "hosts": {}}
+_DEFAULTS: dict[str, Any] = {"with_usage": False, "refit": _core.KEEP_HOSTS, "hosts": {}}
 _FORMS: dict[str, dict[str, Any]] = {
     "status": {"with_usage": bool},
     "resize": {"size": _COUNT, "refit": range(3), "hosts": {host_lists.NAME: range(1, 10**6)}},
@@ -32,7 +33,7 @@ def read_resize(request: dict[str, Any]) -> tuple[int, int, host_lists.Hosts]:
     if request.get("ask") != "resize":
         raise ValueError("a job can be asked only for its status or for a resize")
     size, refit, hosts = ((_DEFAULTS | request)[key] for key in ("size", "refit", "hosts"))
-    if bool(hosts) != (refit != host_lists.KEEP):
+    if bool(hosts) != (refit != _core.KEEP_HOSTS):
         raise ValueError("a resize has hosts if, and only if, it drains them or fits to them")
     if not (size or hosts):
         raise ValueError("a resize needs a size or hosts")

@@ -1,6 +1,5 @@
 """When a run saves, and how it resumes."""
 
-import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 from dpm import _core
 from dpm._base.errors import Error, refusal
+from dpm._base.stderr import say
 from dpm._checkpoint import loading, saving
 from dpm._checkpoint.identity import Identity
 from dpm._data.history import Change
@@ -63,7 +63,7 @@ class Saver:
         if count is not None and count < step:
             raise loading.refuse(path, f"it is at step {step}, but loop {name!r} has only {count}")
         if self._entry.rank == 0:
-            print(f"dpm: resuming from {path}, at step {step}", file=sys.stderr, flush=True)
+            say(f"resuming from {path}, at step {step}")
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
@@ -90,8 +90,7 @@ class Saver:
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
         if isinstance(outcome, Path):
             if then_stop and job.rank == 0:
-                text = f"dpm: saved step {step} in {outcome} and stopped, as asked"
-                print(text, file=sys.stderr, flush=True)
+                say(f"saved step {step} in {outcome} and stopped, as asked")
             if then_stop:
                 raise refusal(SystemExit(STOPPED_STATUS))
             return

@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from dpm import _core
 from dpm._base import connections, entry_points, host_lists, run_options, size_limit
 from dpm._base.errors import PACKAGE_FOLDER, Error
 from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._control import formatting, next_launch, registry
 from dpm._data.history import Change, describe
+from dpm._launch import schedulers
 from dpm._launch.launches import Launches
 from dpm._launch.supervisor import supervise
 
@@ -65,7 +67,7 @@ def _run(options: argparse.Namespace) -> int:
         raise ValueError("run needs a script: dpm run -n 2 script.py")
     if not os.path.exists(argv[0]):
         raise ValueError(f"there is no script {argv[0]!r}")
-    hosts = _hosts_of(options) or host_lists.allocated()
+    hosts = _hosts_of(options) or schedulers.allocated()
     count = options.n or sum(hosts.values()) or 1
     size_limit.check_size(count + (options.reserve or 0), hosts)
     if options.name is not None:
@@ -87,7 +89,7 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    host_lists.forget_allocation()
+    schedulers.forget_allocation()
     with contextlib.closing(Launches(2, {}, run_options.RunOptions())) as launches:
         return launches.launch(entry_points.python_command("dpm._cli.demo")).status
 
@@ -95,7 +97,7 @@ def _demo(options: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     from dpm._cli.doctor import examine
 
-    host_lists.forget_allocation()
+    schedulers.forget_allocation()
     return examine()
 
 
@@ -150,10 +152,10 @@ def _resize(options: argparse.Namespace) -> int:
     hosts = _hosts_of(options) if options.drain is None else host_lists.parse(options.drain)
     if not (options.size or hosts):
         raise ValueError("resize needs a size, or --hosts, --hostfile or --drain")
-    refit = host_lists.DRAIN if options.drain else host_lists.FIT if hosts else host_lists.KEEP
+    refit = _core.DRAIN_HOSTS if options.drain else _core.FIT_HOSTS if hosts else _core.KEEP_HOSTS
     record = registry.find(options.name)
     status = _status_of(record)
-    used = hosts if refit == host_lists.FIT else status["hosts"]
+    used = hosts if refit == _core.FIT_HOSTS else status["hosts"]
     cores_each = status["cores"] // max(len(status["hosts"]), 1)
     size_limit.check_size(options.size, used, len(status["members"]), cores_each)
     request = {"ask": "resize", "size": options.size, "refit": refit, "hosts": hosts}

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from dpm import _core
 from dpm._base import host_lists, request_forms, size_limit
 from dpm._base.connections import Request, send_json
 from dpm._base.errors import Error, from_code
@@ -64,13 +65,13 @@ class ResizeRequest(NamedTuple):
     """What somebody outside wants of the job. The fields are those of job.refit."""
 
     size: int  # 0: as follows from the hosts
-    refit: int = host_lists.KEEP
+    refit: int = _core.KEEP_HOSTS
     ticket: int = 0
     hosts: str = ""
 
     def is_reached(self, view: View) -> bool:
         return (
-            self.size == view.size if self.refit == host_lists.KEEP else self.ticket == view.ticket
+            self.size == view.size if self.refit == _core.KEEP_HOSTS else self.ticket == view.ticket
         )
 
 
@@ -220,7 +221,7 @@ class JobStatus:
     def _resize(self, message: Request) -> dict[str, Any]:
         size, refit, hosts = request_forms.read_resize(message)
         request = ResizeRequest(size, refit, hosts=host_lists.spell(hosts))
-        if request.refit == host_lists.FIT and (lacking := self.view.lacks(hosts)):
+        if request.refit == _core.FIT_HOSTS and (lacking := self.view.lacks(hosts)):
             if self.relaunch is None:
                 raise Error(
                     f"this launch cannot use {', '.join(lacking)}, so the job goes on as it is. "

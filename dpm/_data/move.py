@@ -12,7 +12,6 @@ from dpm._data.kind import Outbox
 from dpm._data.store import Store
 
 Summaries = dict[str, Any]  # by each kind's noun
-Fields = Summaries
 
 # The changes and spells that this process knew as it last left a world.
 _remembered: tuple[list[history.RawChange], list[history.Spell]] = [], []

@@ -11,7 +11,7 @@ from dpm._base import current
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_METHODS = {"auto": 0, "dense": 1, "nbx": 2}  # dpm_method
+_METHODS = {"auto": _core.METHOD_AUTO, "dense": _core.METHOD_DENSE, "nbx": _core.METHOD_NBX}
 
 
 def exchange(

@@ -14,11 +14,9 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_SEND, _RECEIVE, _ALL_PEERS = 0, 1, -1
-
 
 def _peer(peer: int | None) -> int:
-    return _ALL_PEERS if peer is None else checks.integer(peer, "the peer", 0)
+    return _core.ALL_PEERS if peer is None else checks.integer(peer, "the peer", 0)
 
 
 class Side:
@@ -107,8 +105,8 @@ class Exchanger:
         except (TypeError, ValueError):
             tag = -1  # The core refuses this on every rank, so that none hangs.
         self._plan = _core.create_exchanger(current.handle_of(comm), tag, continuous)
-        self.sends = Side(self._plan, _SEND)
-        self.receives = Side(self._plan, _RECEIVE)
+        self.sends = Side(self._plan, _core.SEND)
+        self.receives = Side(self._plan, _core.RECEIVE)
 
     def __enter__(self) -> Exchanger:
         return self
@@ -120,13 +118,13 @@ class Exchanger:
 
     def start(self) -> None:
         """Start all receives and all sends."""
-        self._plan.start(_RECEIVE, _ALL_PEERS)
-        self._plan.start(_SEND, _ALL_PEERS)
+        self._plan.start(_core.RECEIVE, _core.ALL_PEERS)
+        self._plan.start(_core.SEND, _core.ALL_PEERS)
 
     def wait(self) -> None:
         """Wait for all receives and all sends."""
-        self._plan.wait(_RECEIVE, _ALL_PEERS)
-        self._plan.wait(_SEND, _ALL_PEERS)
+        self._plan.wait(_core.RECEIVE, _core.ALL_PEERS)
+        self._plan.wait(_core.SEND, _core.ALL_PEERS)
 
     def cancel(self) -> None:
         """Cancel everything in step with the peers, so that nothing arrives later. Collective."""

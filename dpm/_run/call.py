@@ -6,7 +6,7 @@ import contextlib
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _T = TypeVar("_T")
-_LEAVERS = ("auto", "park", "exit")  # in the order of dpm_leavers
+_LEAVERS = {"auto": _core.LEAVERS_AUTO, "park": _core.LEAVERS_PARK, "exit": _core.LEAVERS_EXIT}
 
 
 class _Options(NamedTuple):
@@ -46,7 +46,7 @@ class _Options(NamedTuple):
     checkpoint_every: int | None
 
 
-def _choice(value: Any, what: str, choices: tuple[str, ...]) -> str:
+def _choice(value: Any, what: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
@@ -213,7 +213,7 @@ def run(
         spares = options.reserve if shell.reserve is None else shell.reserve
         wanted = max([size + spares, *options.schedule.values()])
         first = min(size, comm.size)
-        job = _core.create(comm.py2f(), first, _LEAVERS.index(leavers), keep_root, wanted)
+        job = _core.create(comm.py2f(), first, _LEAVERS[leavers], keep_root, wanted)
         if comm.rank == 0:
             set_greeting(job, assemble, program, main_names)
             set_command(job, spares, max(size - comm.size, 0))

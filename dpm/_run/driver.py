@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.errors import Abandoned, MemberLost, Unwinding, UsageError, is_refusal, printable
-from dpm._data.move import Fields, Move, prepare
+from dpm._data.move import Move, Summaries, prepare
 from dpm._data.store import Store
 from dpm._run.observer import Observer, Repair
 from dpm._run.outcome import Outcome, share
@@ -23,7 +23,6 @@ from dpm._run.watchdog import Watchdog
 from dpm._world.entry import SWALLOWED, Entry, issue_warnings
 from dpm._world.loops import Loops
 
-_ACTIVE, _PARKED, _MOVING, _EXITED = range(4)  # dpm_state
 _SIGNAL_SECONDS = 0.5  # how often a parked process lets Python handle signals
 _INTERRUPT_SECONDS = 3.0
 
@@ -73,7 +72,7 @@ class Driver:
             for observer in self.observers:
                 observer.end()
             outcome = Outcome(exited=True)
-            if job.state != _EXITED:
+            if job.state != _core.EXITED:
                 outcome = share(job, self._outcome, self._to_all, self.raised)
             self.warnings += iter(job.warning, None)
             job.close()
@@ -90,12 +89,12 @@ class Driver:
         """Return None at the end of the run, or after a repair how to start again."""
         job = self._job
         try:
-            if job.state == _ACTIVE and first is not None:
+            if job.state == _core.ACTIVE and first is not None:
                 self._start(first, size)
-            while job.state <= _MOVING:
-                if job.state == _PARKED:
+            while job.state not in (_core.EXITED, _core.ENDED):
+                if job.state == _core.PARKED:
                     self._wait_parked()
-                elif job.state == _MOVING:
+                elif job.state == _core.MOVING:
                     self._start_move(None)
                 else:
                     assert self._move is not None
@@ -138,9 +137,9 @@ class Driver:
         if self._interrupted_at and time.monotonic() > self._interrupted_at + _INTERRUPT_SECONDS:
             raise KeyboardInterrupt
 
-    def _start_move(self, old: tuple[Store, Fields, int] | None) -> None:
+    def _start_move(self, old: tuple[Store, Summaries, int] | None) -> None:
         move = Move(self._job, old)
-        self._move = move if self._job.state == _ACTIVE else None
+        self._move = move if self._job.state == _core.ACTIVE else None
         if self._move is None:
             self._watchdog.rank = -1
             for observer in self.observers:

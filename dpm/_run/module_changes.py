@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
+from dpm._base.singledispatch import is_dispatcher
+
 Step = tuple[str, Any]  # "attribute", "item" or "overload", with its name, key or type
 Path = tuple[Step, ...]
 MISSING = object()
@@ -24,7 +26,6 @@ _MOST_PARTS = 1000  # a larger container is compared, and sent, as a whole
 _DEEPEST = 20
 _NAMESPACES = {"types.SimpleNamespace", "argparse.Namespace"}
 _GENERATORS = ("random", "_random", "numpy.random")
-_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
 class Change(NamedTuple):
@@ -54,10 +55,6 @@ def checksum(value: Any) -> int | None:
     except Exception:
         return None
     return file.value
-
-
-def is_dispatcher(value: Any) -> bool:
-    return type(value) is FunctionType and value.__code__ is _DISPATCHER
 
 
 def _is_array(value: Any) -> bool:

@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 from dpm._base import checks
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError
+from dpm._core import STEP_DUE, STEP_FLAGS_SHIFT
 from dpm._data.history import Change, Spell
 from dpm._data.kinds.array import Blocks
 from dpm._data.store import Loop
 from dpm._world import swaps
 from dpm._world.entry import Entry, issue_warnings
 
-_CHANGE_DUE, _FLAGS_SHIFT = 2, 2  # in the result of job.step()
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 LEAVING = 16  # added to those flags for observers, if a change comes before the step
 _ENDLESS = 2**63 - 1
@@ -164,7 +164,7 @@ class Loops:
         if size := self._entry.store.schedule.pop((name, step), None):
             job.resize(size, True)
         saves = self._save_every and step > first and step % self._save_every == 0
-        return job.step() | (SAVE << _FLAGS_SHIFT if saves else 0)
+        return job.step() | (SAVE << STEP_FLAGS_SHIFT if saves else 0)
 
     def _iterate(self, name: str, loop: Loop, stop: int) -> Iterator[int]:
         entry, job = self._entry, self._entry.job
@@ -208,14 +208,14 @@ class Loops:
     def _pause(self, name: str, step: int, after_first: bool, signal: int) -> None:
         """Do what is too costly for every step."""
         issue_warnings(self._entry.job)
-        leaving = signal & _CHANGE_DUE
+        leaving = signal & STEP_DUE
         if after_first and self._views:
             now = swaps.find_views(sys._getframe(2), self._entry.data[Blocks])
             swaps.check_views(self._views, now)
-        if leaving or after_first or signal >> _FLAGS_SHIFT:
+        if leaving or after_first or signal >> STEP_FLAGS_SHIFT:
             swaps.check(self._variables)
         for observer in self.observers:
-            observer.update(step, signal >> _FLAGS_SHIFT | (LEAVING if leaving else 0))
+            observer.update(step, signal >> STEP_FLAGS_SHIFT | (LEAVING if leaving else 0))
         if leaving:
             self._entry.store.left_loop = name
             self._entry.unwind()

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from dpm import _core
 from dpm._base import checks, host_lists
 from dpm._base.errors import UsageError, refusal
-from dpm._core import Job
 from dpm._data.history import History
 from dpm._data.kinds import array, once, rows, state, tally
 from dpm._data.kinds.array import Array
@@ -72,7 +72,7 @@ class World:
         self._entry.check("this world")
         return self._entry
 
-    def _check_steerable(self) -> Job:
+    def _check_steerable(self) -> _core.Job:
         if self._live.is_setting_up:
             raise UsageError(
                 "set-up code runs again after every resize, so it can neither resize nor loop "
@@ -170,7 +170,7 @@ class World:
         """Remove all members on those hosts when this step ends, and keep off them. Collective."""
         job = self._check_steerable()
         listed = checks.checked(job, "drain", lambda: host_lists.entries(hosts))
-        job.refit(0, host_lists.DRAIN, 0, ",".join(listed))
+        job.refit(0, _core.DRAIN_HOSTS, 0, ",".join(listed))
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""

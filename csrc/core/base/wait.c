@@ -73,7 +73,7 @@ int dpm_wait(const dpm_waiting *waiting)
         if (waiting->patience != DPM_SPIN && now - alert_since > spin_seconds) {
             double nap =
                 fmin((now - alert_since) * nap_share,
-                     waiting->will_be_rung ? longest_rung_nap_seconds : longest_nap_seconds);
+                     waiting->will_be_woken ? longest_rung_nap_seconds : longest_nap_seconds);
             if (waiting->deadline > 0)
                 nap = fmin(nap, waiting->deadline - now);
             if (dpm_wakeup_sleep(waiting->wakeup, nap))

@@ -23,7 +23,7 @@ typedef struct {
     int (*check)(void *guard); /* optional; called every millisecond, an error ends the wait */
     void *guard;
     bool interruptible;
-    bool will_be_rung; /* so naps can be longer */
+    bool will_be_woken; /* so naps can be longer */
 } dpm_waiting;
 
 /* Call `test` until it is done. DPM_ERR_TIMEOUT comes without a message. */

@@ -53,8 +53,8 @@ bool dpm_wakeup_sleep(const dpm_wakeup *wakeup, double seconds)
         struct pollfd watched = {.fd = wakeup->socket, .events = POLLIN};
         if (ppoll(&watched, 1, &span, NULL) <= 0)
             return false;
-        char ring;
-        while (recv(wakeup->socket, &ring, 1, 0) >= 0) {
+        char byte;
+        while (recv(wakeup->socket, &byte, 1, 0) >= 0) {
         }
         return true;
     }

@@ -19,9 +19,9 @@ typedef struct {
     int send_count;
 } migration;
 
-static int plan(migration *work, const dpm_private_comm *channel)
+static int plan(migration *work, const dpm_private_comm *private_comm)
 {
-    size_t size = (size_t)channel->size;
+    size_t size = (size_t)private_comm->size;
     work->counts = calloc(size, sizeof *work->counts);
     work->cursors = (char **)calloc(size, sizeof *work->cursors);
     work->sends = calloc(size, sizeof *work->sends);
@@ -31,17 +31,17 @@ static int plan(migration *work, const dpm_private_comm *channel)
         if ((uint64_t)work->destinations[i] >= size)
             return dpm_fail(DPM_ERR_ARGUMENT,
                             "rank %d sends row %zu to rank %" PRId64 ", but the ranks are 0 to %zu",
-                            channel->rank, i, work->destinations[i], size - 1);
+                            private_comm->rank, i, work->destinations[i], size - 1);
         work->counts[work->destinations[i]]++;
     }
     char *next = work->leaving =
-        malloc((work->count - work->counts[channel->rank]) * work->row_bytes + 1);
+        malloc((work->count - work->counts[private_comm->rank]) * work->row_bytes + 1);
     if (!next)
         return dpm_no_memory();
-    for (int rank = 0; rank < channel->size; rank++) {
+    for (int rank = 0; rank < private_comm->size; rank++) {
         if (work->counts[rank] == 0)
             continue;
-        size_t bytes = rank == channel->rank ? 0 : work->counts[rank] * work->row_bytes;
+        size_t bytes = rank == private_comm->rank ? 0 : work->counts[rank] * work->row_bytes;
         work->cursors[rank] = next;
         work->sends[work->send_count++] =
             (dpm_parcel){rank, &work->counts[rank], sizeof *work->counts, next, bytes};
@@ -69,7 +69,7 @@ static void sort_rows(migration *work, int rank, bool staying)
 static int receive(migration *work, dpm_exchange_state *state, dpm_parcel *arrivals, int count,
                    dpm_allocator allocate, void *context)
 {
-    int rank = state->channel->rank, problem = DPM_OK;
+    int rank = state->private_comm->rank, problem = DPM_OK;
     size_t total = 0;
     for (int i = 0; i < count; i++) {
         size_t rows = *(const size_t *)arrivals[i].label;
@@ -90,7 +90,7 @@ static int receive(migration *work, dpm_exchange_state *state, dpm_parcel *arriv
         }
     }
     DPM_TRY(dpm_deliver(state));
-    return dpm_require_alike(state->channel->comm, problem,
+    return dpm_require_alike(state->private_comm->comm, problem,
                              &(dpm_signature){"dpm_migrate", {{"row_bytes", work->row_bytes}}});
 }
 
@@ -101,9 +101,9 @@ int dpm_migrate(MPI_Comm comm, const void *rows, size_t count, size_t row_bytes,
     DPM_TRY(dpm_exchange_state_of(comm, &state));
     migration work = {
         .rows = rows, .count = count, .row_bytes = row_bytes, .destinations = destinations};
-    int status = plan(&work, state->channel), arrival_count = 0;
+    int status = plan(&work, state->private_comm), arrival_count = 0;
     if (status == DPM_OK)
-        sort_rows(&work, state->channel->rank, false);
+        sort_rows(&work, state->private_comm->rank, false);
     dpm_parcel *arrivals = NULL;
     int shared = dpm_announce(state, DPM_METHOD_AUTO, work.sends, work.send_count, status,
                               &arrivals, &arrival_count);

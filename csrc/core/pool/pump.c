@@ -90,7 +90,7 @@ int dpm_pump_until(dpm_pool *pool, bool (*until)(void *), void *subject, bool so
                                    .wakeup = &pool->wakeup,
                                    .check = dpm_is_owner(pool) ? check_spawned_live : NULL,
                                    .guard = pool,
-                                   .will_be_rung = is_near});
+                                   .will_be_woken = is_near});
 }
 
 static bool is_answered(void *subject)

@@ -32,7 +32,7 @@ static int take_notice(discovery *progress, bool *found)
     MPI_Message message;
     MPI_Status envelope;
     int flag = 0, size = 0;
-    DPM_TRY(DPM_MPI(MPI_Improbe(MPI_ANY_SOURCE, progress->tag, state->channel->comm, &flag,
+    DPM_TRY(DPM_MPI(MPI_Improbe(MPI_ANY_SOURCE, progress->tag, state->private_comm->comm, &flag,
                                 &message, &envelope)));
     *found = flag;
     if (!flag)
@@ -63,9 +63,9 @@ static int send_notice(discovery *progress, dpm_notice notice, bool synchronous)
         return dpm_no_memory();
     if (synchronous)
         return DPM_MPI(MPI_Issend(data, (int)notice.size, MPI_BYTE, notice.rank, progress->tag,
-                                  state->channel->comm, request));
+                                  state->private_comm->comm, request));
     return DPM_MPI(MPI_Isend(data, (int)notice.size, MPI_BYTE, notice.rank, progress->tag,
-                             state->channel->comm, request));
+                             state->private_comm->comm, request));
 }
 
 static int send_notices(discovery *progress, bool synchronous)
@@ -109,17 +109,17 @@ static int test_counted(void *subject, bool *done)
 
 static int tell_everyone(dpm_exchange_state *state)
 {
-    const dpm_private_comm *channel = state->channel;
+    const dpm_private_comm *private_comm = state->private_comm;
     discovery progress = {.state = state,
                           .tag = DPM_TAG_NOTICE + (int)(state->round % 2),
-                          .missing = channel->size - 1};
+                          .missing = private_comm->size - 1};
     const dpm_notice *notices = (void *)state->outgoing.data;
     size_t next = 0, count = state->outgoing.size / sizeof *notices;
-    for (int peer = 0; peer < channel->size; peer++) {
+    for (int peer = 0; peer < private_comm->size; peer++) {
         dpm_notice notice = {peer, 0, state->failed};
         if (next < count && notices[next].rank == peer)
             notice = notices[next++];
-        if (peer != channel->rank)
+        if (peer != private_comm->rank)
             DPM_TRY(send_notice(&progress, notice, false));
     }
     return await(test_counted, &progress);
@@ -129,13 +129,13 @@ static int count_then_receive(discovery *progress, int64_t *counts)
 {
     dpm_exchange_state *state = progress->state;
     const dpm_notice *notices = (void *)state->outgoing.data;
-    for (int peer = 0; peer < state->channel->size && state->failed; peer++)
+    for (int peer = 0; peer < state->private_comm->size && state->failed; peer++)
         counts[peer] = failure_mark;
     for (size_t i = 0; i < state->outgoing.size / sizeof *notices; i++)
         counts[notices[i].rank]++;
     DPM_TRY(send_notices(progress, false));
     DPM_TRY(DPM_MPI(MPI_Ireduce_scatter_block(counts, &progress->missing, 1, MPI_INT64_T, MPI_SUM,
-                                              state->channel->comm, &progress->reduction)));
+                                              state->private_comm->comm, &progress->reduction)));
     DPM_TRY(await(dpm_test_request, &progress->reduction));
     state->failed = progress->missing >= failure_mark;
     progress->missing %= failure_mark;
@@ -144,9 +144,9 @@ static int count_then_receive(discovery *progress, int64_t *counts)
 
 int dpm_discover_dense(dpm_exchange_state *state)
 {
-    if (state->channel->size <= FEW_RANKS)
+    if (state->private_comm->size <= FEW_RANKS)
         return tell_everyone(state);
-    discovery *progress = begin(state, (size_t)state->channel->size * sizeof(int64_t));
+    discovery *progress = begin(state, (size_t)state->private_comm->size * sizeof(int64_t));
     if (!progress)
         return dpm_no_memory();
     return end(progress, count_then_receive(progress, (int64_t *)(progress + 1)));
@@ -163,7 +163,7 @@ static int test_nbx(void *subject, bool *done)
     if (!progress->reducing)
         return DPM_OK;
     return DPM_MPI(MPI_Iallreduce(MPI_IN_PLACE, &progress->failed, 1, MPI_INT, MPI_MAX,
-                                  progress->state->channel->comm, &progress->reduction));
+                                  progress->state->private_comm->comm, &progress->reduction));
 }
 
 int dpm_discover_nbx(dpm_exchange_state *state)

@@ -52,12 +52,12 @@ static void destroy_state(void *subject)
 
 int dpm_exchange_state_of(MPI_Comm comm, dpm_exchange_state **state)
 {
-    dpm_private_comm *channel = NULL;
-    DPM_TRY(dpm_private_comm_of(comm, &channel));
-    *state = dpm_private_comm_state(channel, DPM_SLOT_EXCHANGE, sizeof **state, destroy_state);
+    dpm_private_comm *private_comm = NULL;
+    DPM_TRY(dpm_private_comm_of(comm, &private_comm));
+    *state = dpm_private_comm_state(private_comm, DPM_SLOT_EXCHANGE, sizeof **state, destroy_state);
     if (!*state)
         return dpm_no_memory();
-    (*state)->channel = channel;
+    (*state)->private_comm = private_comm;
     return DPM_OK;
 }
 
@@ -114,7 +114,7 @@ static int write_notice(dpm_exchange_state *state, const dpm_parcel *parcel)
 
 static int write_notices(dpm_exchange_state *state, const dpm_parcel *sends, int count)
 {
-    const dpm_private_comm *channel = state->channel;
+    const dpm_private_comm *private_comm = state->private_comm;
     if (count == 0)
         return DPM_OK;
     dpm_parcel *sorted = dpm_arena_add(&state->parcels_out, (size_t)count * sizeof *sends);
@@ -124,16 +124,16 @@ static int write_notices(dpm_exchange_state *state, const dpm_parcel *sends, int
     sort_by_rank(&state->parcels_out, sizeof *sends);
     for (int i = 0; i < count; i++) {
         int rank = sorted[i].rank;
-        if (rank < 0 || rank >= channel->size)
+        if (rank < 0 || rank >= private_comm->size)
             return dpm_fail(DPM_ERR_ARGUMENT, "rank %d sends to rank %d, but the ranks are 0 to %d",
-                            channel->rank, rank, channel->size - 1);
+                            private_comm->rank, rank, private_comm->size - 1);
         if (i > 0 && rank == sorted[i - 1].rank)
-            return dpm_fail(DPM_ERR_ARGUMENT, "rank %d has two messages for rank %d", channel->rank,
-                            rank);
+            return dpm_fail(DPM_ERR_ARGUMENT, "rank %d has two messages for rank %d",
+                            private_comm->rank, rank);
         if (!sorted[i].data && sorted[i].size > 0)
             return dpm_fail(DPM_ERR_ARGUMENT, "rank %d has no data in its message for rank %d",
-                            channel->rank, rank);
-        if (rank != channel->rank)
+                            private_comm->rank, rank);
+        if (rank != private_comm->rank)
             DPM_TRY(write_notice(state, &sorted[i]));
     }
     return DPM_OK;
@@ -143,7 +143,7 @@ static const dpm_parcel *parcel_to_self(const dpm_exchange_state *state)
 {
     int count;
     const dpm_parcel *sends = parcels(&state->parcels_out, &count);
-    return count ? bsearch(&state->channel->rank, sends, (size_t)count, sizeof *sends, by_rank)
+    return count ? bsearch(&state->private_comm->rank, sends, (size_t)count, sizeof *sends, by_rank)
                  : NULL;
 }
 
@@ -176,7 +176,7 @@ static int discover_by(dpm_exchange_state *state, dpm_method method)
 static int discover(dpm_exchange_state *state, dpm_method method)
 {
     if (method == DPM_METHOD_AUTO)
-        method = state->channel->size <= 2 ? DPM_METHOD_DENSE : state->chosen;
+        method = state->private_comm->size <= 2 ? DPM_METHOD_DENSE : state->chosen;
     if (method != DPM_METHOD_AUTO)
         return discover_by(state, method);
 
@@ -187,8 +187,8 @@ static int discover(dpm_exchange_state *state, dpm_method method)
     if (state->trials < TRIALS)
         return DPM_OK;
     int64_t sums[2] = {(int64_t)(best[0] * 1e9), (int64_t)(best[1] * 1e9)};
-    DPM_TRY(
-        DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, sums, 2, MPI_INT64_T, MPI_SUM, state->channel->comm)));
+    DPM_TRY(DPM_MPI(
+        MPI_Allreduce(MPI_IN_PLACE, sums, 2, MPI_INT64_T, MPI_SUM, state->private_comm->comm)));
     state->chosen = sums[1] < sums[0] ? DPM_METHOD_NBX : DPM_METHOD_DENSE;
     return DPM_OK;
 }
@@ -210,10 +210,10 @@ int dpm_announce(dpm_exchange_state *state, dpm_method method, const dpm_parcel 
     int status = discover(state, method);
     state->round++;
     state->abandoned = status != DPM_OK;
-    state->channel->must_last |= state->abandoned;
+    state->private_comm->must_last |= state->abandoned;
     DPM_TRY(status);
     if (state->failed)
-        return dpm_share_error(state->channel->comm, problem);
+        return dpm_share_error(state->private_comm->comm, problem);
     DPM_TRY(read_notices(state));
     *arrivals = parcels(&state->parcels_in, arrival_count);
     return DPM_OK;
@@ -234,22 +234,22 @@ bool dpm_delivery_waits(const dpm_exchange_state *state)
 
 int dpm_deliver(dpm_exchange_state *state)
 {
-    const dpm_private_comm *channel = state->channel;
+    const dpm_private_comm *private_comm = state->private_comm;
     int in_count, out_count;
     const dpm_parcel *in = parcels(&state->parcels_in, &in_count);
     const dpm_parcel *out = parcels(&state->parcels_out, &out_count);
     for (int i = 0; i < in_count; i++)
-        if (in[i].rank != channel->rank && in[i].data && !rides_along(&in[i]))
+        if (in[i].rank != private_comm->rank && in[i].data && !rides_along(&in[i]))
             DPM_TRY(dpm_post(&state->requests, DPM_RECEIVE, dpm_contiguous(in[i].data, in[i].size),
-                             in[i].rank, DPM_TAG_PAYLOAD, channel->comm));
+                             in[i].rank, DPM_TAG_PAYLOAD, private_comm->comm));
     for (int i = 0; i < out_count; i++)
-        if (out[i].rank != channel->rank && !rides_along(&out[i]))
+        if (out[i].rank != private_comm->rank && !rides_along(&out[i]))
             DPM_TRY(dpm_post(&state->requests, DPM_SEND, dpm_contiguous(out[i].data, out[i].size),
-                             out[i].rank, DPM_TAG_PAYLOAD, channel->comm));
+                             out[i].rank, DPM_TAG_PAYLOAD, private_comm->comm));
     for (int i = 0; i < in_count; i++) {
-        const dpm_parcel *own = in[i].rank == channel->rank ? parcel_to_self(state) : NULL;
+        const dpm_parcel *own = in[i].rank == private_comm->rank ? parcel_to_self(state) : NULL;
         if (!in[i].data && !own && !rides_along(&in[i]))
-            dpm_drop(in[i].size, in[i].rank, DPM_TAG_PAYLOAD, channel->comm);
+            dpm_drop(in[i].size, in[i].rank, DPM_TAG_PAYLOAD, private_comm->comm);
         if (!in[i].data || in[i].size == 0)
             continue;
         if (own)
@@ -297,7 +297,7 @@ int dpm_exchange(MPI_Comm comm, const dpm_message *sends, int send_count, dpm_me
         out = calloc((size_t)send_count, sizeof *out);
     if (!listed)
         problem = dpm_fail(DPM_ERR_ARGUMENT, "rank %d gave no list of %d messages",
-                           state->channel->rank, send_count);
+                           state->private_comm->rank, send_count);
     else if (!out)
         problem = dpm_no_memory();
     for (int i = 0; out && i < send_count; i++)

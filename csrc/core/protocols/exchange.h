@@ -29,7 +29,7 @@ typedef struct {
 
 /* The state of the exchanges on one communicator. */
 typedef struct {
-    dpm_private_comm *channel;
+    dpm_private_comm *private_comm;
     bool abandoned; /* an exchange was interrupted half-way */
     unsigned round;
 

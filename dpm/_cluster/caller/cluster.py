@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
+from dpm import _core
 from dpm._base import checks, connections, host_lists, size_limit
 from dpm._base.errors import MemberError, UsageError
 from dpm._cluster import shipping
@@ -26,6 +27,7 @@ from dpm._cluster.messages import Call, Cell, Get, Put, Work
 from dpm._control import formatting
 from dpm._control.status import ResizeRequest
 from dpm._data.history import History
+from dpm._launch import schedulers
 
 _LOOK_SECONDS = 0.1
 _BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or is said to wait
@@ -125,7 +127,7 @@ class Cluster:
         self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
     ) -> None:
         size, reserve = checks.integer(size, "size", 1), checks.integer(reserve, "reserve", 0)
-        listed = host_lists.parse(hosts or ()) or host_lists.allocated()
+        listed = host_lists.parse(hosts or ()) or schedulers.allocated()
         connections.require_reach(host_lists.far(listed))
         size_limit.check_size(size + reserve, listed)
         self._dispatcher = Dispatcher(LaunchSettings.here(size, reserve, listed))
@@ -293,7 +295,7 @@ class Cluster:
         status, size = self._status, checks.integer(n, "the size", 1)
         task, listed = self._dispatcher.make_task(None), host_lists.parse(hosts or ())
         size_limit.check_size(size, listed or dict(status.view.hosts), len(status.view.processes))
-        refit = host_lists.FIT if listed else host_lists.KEEP
+        refit = _core.FIT_HOSTS if listed else _core.KEEP_HOSTS
         request = ResizeRequest(size, refit, hosts=host_lists.spell(listed))
         pending = status.ask(request, task.events)
         pending.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))

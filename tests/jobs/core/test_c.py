@@ -14,6 +14,11 @@ def test_protocols(run_c, n):
     assert run_c("tests/c/test_protocols.c", n=n).stdout == "passed\n"
 
 
+@pytest.mark.parametrize("n", [2, 4])
+def test_mismatches(run_c, n):
+    assert run_c("tests/c/test_mismatches.c", n=n).stdout == "passed\n"
+
+
 def test_job(run_c):
     assert run_c("tests/c/test_job.c", n=3).stdout == "passed\n"
 

@@ -52,7 +52,7 @@ def test_the_coupling_goes_on_while_the_ocean_resizes(launcher):
 
 @needs_open_mpis_settings
 def test_over_tcp_a_send_that_is_too_long_raises_and_writes_nothing(launcher):
-    tests = [ROOT / "tests/ranks/test_exchanger.py", "-k", "size"]
+    tests = [ROOT / "tests/ranks/protocols/test_exchanger.py", "-k", "size"]
     words = [sys.executable, "-m", "pytest", "-q", "-p", "dpm.pytest_plugin", *tests]
     assert " passed" in launcher.run(words, env={"OMPI_MCA_btl": "self,tcp"}).stdout
 

@@ -1,4 +1,4 @@
-"""Saving and resuming. tests/jobs/test_checkpoint_faults.py has kills, signals and full disks."""
+"""Saving and resuming. tests/jobs/checkpoint has kills, signals and full disks."""
 
 import copy
 import errno

@@ -6,6 +6,7 @@ import socket
 import dpm
 import pytest
 from dpm._base import host_lists
+from dpm._launch import schedulers
 from support import DPM
 
 TWO = {"a": 4, "b.example.org": 1}
@@ -147,13 +148,13 @@ def test_a_schedulers_allocation_is_read_and_forgotten(tmp_path, monkeypatch, va
 
     monkeypatch.setattr(os, "environ", {"KEPT": "1"})
     allocate(ALLOCATIONS[variable])
-    assert list(host_lists.allocated().items()) == list(TWO.items())
+    assert list(schedulers.allocated().items()) == list(TWO.items())
     for text in ("a;ls", " "):
         allocate(text)
         with pytest.raises(dpm.Error, match=f"allocation from {variable}=.*name the hosts"):
-            host_lists.allocated()
-    host_lists.forget_allocation()
-    assert host_lists.allocated() == {} and os.environ == {"KEPT": "1"}
+            schedulers.allocated()
+    schedulers.forget_allocation()
+    assert schedulers.allocated() == {} and os.environ == {"KEPT": "1"}
 
 
 def test_dpm_run_takes_its_size_from_an_allocation(launcher):

@@ -1,0 +1,87 @@
+"""The hosts that Slurm, PBS, LSF or Grid Engine has allocated to this job."""
+
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from dpm._base.errors import Error
+from dpm._base.host_lists import Hosts, parse
+
+_VARIABLES = "SLURM_", "SLURMD_", "PBS_", "LSB_", "PE_HOSTFILE"
+
+
+def _from_slurm(nodes: str, tasks: str) -> Hosts:
+    counts = [  # as in 4(x2),1
+        int(count)
+        for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks)
+        for _ in range(int(times or 1))
+    ]
+    own = os.environ.get("SLURMD_NODENAME")  # which need not be the host's name
+    expand = ["scontrol", "show", "hostnames", nodes]  # a container may lack it
+    try:
+        names = [nodes] if nodes == own else subprocess.check_output(expand, text=True).split()
+        names = [socket.gethostname() if name == own else name for name in names]
+        return dict(zip(names, counts, strict=True))
+    except (OSError, subprocess.CalledProcessError, ValueError) as error:
+        raise Error(
+            f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); name the hosts"
+        ) from None
+
+
+def _lines(path: str) -> list[list[str]]:
+    return [words for line in Path(path).read_text().splitlines() if (words := line.split())]
+
+
+def _from_nodefile(path: str) -> list[str]:
+    """A line for each slot."""
+    return [" ".join(words) for words in _lines(path)]
+
+
+def _from_pairs(text: str) -> list[str]:
+    """As in "a 4 b 2"."""
+    words = text.split()
+    if len(words) % 2:
+        raise ValueError("each host needs its number of slots")
+    return [f"{name}:{slots}" for name, slots in zip(words[::2], words[1::2], strict=True)]
+
+
+def _from_pe_hostfile(path: str) -> list[str]:
+    """A line for each host and queue: the host, its slots, the queue and the processors."""
+    return [entry for words in _lines(path) for entry in _from_pairs(" ".join(words[:2]))]
+
+
+_HOST_LISTS: list[tuple[str, str, Callable[[str], list[str]]]] = [
+    ("PBS", "PBS_NODEFILE", _from_nodefile),
+    ("LSF", "LSB_MCPU_HOSTS", _from_pairs),
+    ("LSF", "LSB_DJOB_HOSTFILE", _from_nodefile),
+    ("LSF", "LSB_HOSTS", str.split),
+    ("Grid Engine", "PE_HOSTFILE", _from_pe_hostfile),
+]
+
+
+def allocated() -> Hosts:
+    """Return the hosts of the scheduler's allocation that this process is in, with their slots."""
+    nodes, tasks = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("SLURM_TASKS_PER_NODE")
+    if nodes and tasks:
+        return _from_slurm(nodes, tasks)
+    for scheduler, variable, read in _HOST_LISTS:
+        if value := os.environ.get(variable):
+            try:
+                if hosts := parse(read(value)):
+                    return hosts
+                raise ValueError("it names no host")
+            except (OSError, ValueError) as error:
+                raise Error(
+                    f"cannot read {scheduler}'s allocation from {variable}={value:.200} ({error}); "
+                    "name the hosts"
+                ) from None
+    return {}
+
+
+def forget_allocation() -> None:
+    """Keep what this process launches on this host, which may be outside the allocation."""
+    for name in [name for name in os.environ if name.startswith(_VARIABLES)]:
+        del os.environ[name]
