@@ -52,6 +52,8 @@ typedef struct {
     (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE)
 #define FUNCTION(function) ((PyCFunction)(void (*)(void))(function))
 
+/* conversions.c */
+
 /* Raise the exception for a dpm code, and return NULL. */
 PyObject *raise_status(int status);
 PyObject *none_or_raise(int status);
@@ -82,6 +84,8 @@ void append(PyObject **list, PyObject *item);
 
 /* Text from the core, which may have been cut inside a character. */
 PyObject *decode(const char *text);
+
+/* The types and functions that module.c offers */
 
 /* Takes over the clock, which may be NULL for want of memory. */
 PyObject *wrap_clock(module_state *state, dpm_clock *clock);
