@@ -16,26 +16,6 @@ typedef struct {
     uint64_t size, label_size;
 } notice_head;
 
-static size_t padded(size_t size)
-{
-    return (size + 7) & ~(size_t)7;
-}
-
-void *dpm_arena_add(dpm_arena *arena, size_t size)
-{
-    size_t needed = arena->size + padded(size);
-    if (needed > arena->capacity || !arena->data) {
-        char *data = realloc(arena->data, 2 * needed + 256);
-        if (!data)
-            return NULL;
-        arena->data = data;
-        arena->capacity = 2 * needed + 256;
-    }
-    char *room = arena->data + arena->size;
-    arena->size = needed;
-    return room;
-}
-
 static void destroy_state(void *subject)
 {
     dpm_exchange_state *state = subject;
@@ -89,14 +69,15 @@ static dpm_parcel *parcels(const dpm_arena *list, int *count)
 static bool rides_along(const dpm_parcel *parcel)
 {
     return parcel->size == 0 ||
-           sizeof(notice_head) + padded(parcel->label_size) + parcel->size <= DPM_EAGER_BYTES;
+           sizeof(notice_head) + dpm_arena_room(parcel->label_size) + parcel->size <=
+               DPM_EAGER_BYTES;
 }
 
 static int write_notice(dpm_exchange_state *state, const dpm_parcel *parcel)
 {
-    size_t payload_at = sizeof(notice_head) + padded(parcel->label_size);
+    size_t payload_at = sizeof(notice_head) + dpm_arena_room(parcel->label_size);
     size_t payload_size = rides_along(parcel) ? parcel->size : 0;
-    dpm_notice notice = {parcel->rank, state->sent.size, payload_at + padded(payload_size)};
+    dpm_notice notice = {parcel->rank, state->sent.size, payload_at + dpm_arena_room(payload_size)};
     char *room = dpm_arena_add(&state->sent, notice.size);
     dpm_notice *entry = room ? dpm_arena_add(&state->outgoing, sizeof notice) : NULL;
     if (!entry)
@@ -255,7 +236,8 @@ int dpm_deliver(dpm_exchange_state *state)
         if (own)
             memcpy(in[i].data, own->data, in[i].size);
         else if (rides_along(&in[i]))
-            memcpy(in[i].data, (const char *)in[i].label + padded(in[i].label_size), in[i].size);
+            memcpy(in[i].data, (const char *)in[i].label + dpm_arena_room(in[i].label_size),
+                   in[i].size);
     }
     return dpm_requests_finish(&state->requests);
 }

@@ -3,6 +3,7 @@
 #ifndef DPM_EXCHANGE_H
 #define DPM_EXCHANGE_H
 
+#include "base/arena.h"
 #include "base/private_comm.h"
 #include "base/transfer.h"
 
@@ -15,11 +16,6 @@ typedef struct {
 } dpm_parcel;
 
 typedef enum { DPM_METHOD_AUTO, DPM_METHOD_DENSE, DPM_METHOD_NBX } dpm_method;
-
-typedef struct {
-    char *data;
-    size_t size, capacity;
-} dpm_arena;
 
 /* Where a notice lies in an arena. */
 typedef struct {
@@ -56,9 +52,6 @@ int dpm_announce(dpm_exchange_state *state, dpm_method method, const dpm_parcel 
  * successful dpm_announce. Waits only if dpm_delivery_waits says so. */
 int dpm_deliver(dpm_exchange_state *state);
 bool dpm_delivery_waits(const dpm_exchange_state *state);
-
-/* Append room for `size` bytes, aligned to 8, and return it, or NULL. */
-void *dpm_arena_add(dpm_arena *arena, size_t size);
 
 /* The two ways to carry `outgoing` notices into `incoming` ones. */
 int dpm_discover_dense(dpm_exchange_state *state);
