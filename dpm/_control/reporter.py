@@ -25,6 +25,9 @@ from dpm._data.store import Store
 from dpm._world.loops import SAVE_AND_STOP, Loops
 
 _REPORT_SECONDS = 0.1
+# A thread that waits for Python's global lock insists on it only after 5 ms without a release.
+# Short steps release it more often, but too briefly for that thread to wake. This is long enough.
+_TURN_SECONDS = 1e-4
 
 
 class StatusLink(Protocol):
@@ -161,6 +164,7 @@ class Reporter:
             self.report_view()
         if time.monotonic() - self._reported_at > _REPORT_SECONDS:
             self._report_step(step)
+            time.sleep(_TURN_SECONDS)  # for the threads that take requests
 
     def close(self, step: int, resumes: bool) -> None:
         if not resumes:

@@ -104,9 +104,10 @@ void dpm_choose_for_launcher(bool on_one_host, dpm_setter *set, void *target)
 {
     if (DPM_IS_MPICH || !wants_defaults())
         return;
-    /* Open MPI 5 ignores this name, which is as well: it refuses loopback if a host has more. */
-    if (on_one_host && !ANY_OF("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include",
-                               "prte_if_exclude", "if_include", "if_exclude"))
+    /* Open MPI 5 refuses loopback if a host has more, and PMIx would copy this to its programs. */
+    if (DPM_OPEN_MPI_MAJOR < 5 && on_one_host &&
+        !ANY_OF("oob_tcp_if_include", "oob_tcp_if_exclude", "prte_if_include", "prte_if_exclude",
+                "if_include", "if_exclude"))
         set("OMPI_MCA_oob_tcp_if_include", "lo", target);
     /* PMIx's shared store must be mapped at the launcher's address. Where that is taken, a spawn
      * dies in MPI_Init (openpmix/openpmix#3886). Only the launcher can choose, because it crashes
