@@ -36,6 +36,8 @@ struct dpm_batch {
     pthread_t thread;
     _Atomic batch_stage stage;
     _Atomic bool has_spawned;
+    _Atomic bool has_lost_child;
+    _Atomic bool is_connecting; /* in the call that starts the first message */
 
     MPI_Comm children;
     int announced; /* in flight */
@@ -79,12 +81,14 @@ static int announce(dpm_batch *batch, int count)
     dpm_requests sends = {0};
     int status = DPM_OK;
     batch->announced = count;
+    batch->is_connecting = true;
     for (int child = 0; child < batch->call.count && status == DPM_OK; child++) {
         MPI_Request *request = dpm_requests_add(&sends);
         status = request ? DPM_MPI(MPI_Issend(&batch->announced, 1, MPI_INT, child, TAG_GREETING,
                                               batch->children, request))
                          : dpm_no_memory();
     }
+    batch->is_connecting = false;
     dpm_waiting waiting = {.test = dpm_test_requests, .subject = &sends, .patience = DPM_DOZE};
     if (count == DISMISSED)
         waiting.deadline = dpm_seconds() + excuse_seconds;
@@ -139,6 +143,15 @@ static void release(dpm_batch *batch)
 
 static int abandon(dpm_batch *batch, batch_stage stage);
 
+/* Another thread is stuck in MPI with a lock that every later call may need. */
+static void end_job(void)
+{
+    fprintf(stderr, "dpm: %s. That ends the job, because MPI would wait for ever\n",
+            dpm_error_message());
+    fflush(NULL);
+    MPI_Abort(MPI_COMM_WORLD, 1); /* the one call that does not wait for the lock */
+}
+
 /* MPICH holds its lock until the children have initialised MPI. If one never does, no thread of
  * this process can use MPI again, so this one ends the job. */
 static void *guard_spawn(void *subject)
@@ -147,10 +160,7 @@ static void *guard_spawn(void *subject)
     while (!batch->has_spawned) {
         if (dpm_wrapper_first_status(&batch->call.log) >= 0 || dpm_seconds() > batch->deadline) {
             abandon(batch, SPAWNING);
-            fprintf(stderr, "dpm: %s. That ends the job, because MPICH would wait for ever\n",
-                    dpm_error_message());
-            fflush(NULL);
-            MPI_Abort(MPI_COMM_WORLD, 1); /* the one call that does not wait for the lock */
+            end_job();
         }
         dpm_wakeup_sleep(NULL, 2e-3);
     }
@@ -175,7 +185,7 @@ static void *prepare(void *subject)
     int status = spawn(batch);
     batch_stage stage = SPAWNING;
     if (!atomic_compare_exchange_strong(&batch->stage, &stage, PREPARING)) {
-        if (status == DPM_OK && announce(batch, DISMISSED) == DPM_OK)
+        if (status == DPM_OK && !batch->has_lost_child && announce(batch, DISMISSED) == DPM_OK)
             MPI_Comm_disconnect(&batch->children);
         return NULL;
     }
@@ -272,9 +282,17 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
 {
     dpm_wait(&(dpm_waiting){
         .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
+    batch->has_lost_child = dpm_wrapper_first_status(&batch->call.log) >= 0;
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
-    if (stage != SETTLED || dpm_wrapper_first_status(&batch->call.log) >= 0)
-        return abandon(batch, stage);
+    if (stage != SETTLED || batch->has_lost_child) {
+        int status = abandon(batch, stage);
+        /* Open MPI may be asking the launcher for a dead child's address, which never comes. */
+        for (double end = dpm_seconds() + 1; batch->is_connecting && dpm_seconds() < end;)
+            dpm_wakeup_sleep(NULL, 2e-3);
+        if (batch->is_connecting)
+            end_job();
+        return status;
+    }
     if (batch->threaded)
         pthread_join(batch->thread, NULL);
     dpm_wrapper_close(&batch->call.log);

@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -22,7 +23,10 @@ const char dpm_wrapper_program[] = "/bin/sh";
 
 /* $0 is the log, or - on another host. MPICH may have its socket at 9. The launcher signals the
  * whole process group, which the shell outlasts. Without a log, only 126 and 127 surely mean that
- * the program never started. */
+ * the program never started.
+ *
+ * The owner locks the log until it removes it. So a log that is left unlocked tells of the owner's
+ * death, after which the program would wait in MPI_Init for ever, and the launcher for it. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "name=$1 folder=$2 across=$3; shift 3\n"
                              "while [ \"$1\" != -- ]; do export \"$1\"; shift; done; shift\n"
@@ -30,6 +34,8 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "if [ \"${PMI_FD-}\" = 9 ]; then exec 8<&9; PMI_FD=8; fi\n"
                              "logs() { [ \"$0\" != - ] && [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
                              "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
+                             "(logs && flock -s \"$0\" true && logs && "
+                             "kill -s KILL -- -$$) >/dev/null 2>&1 8<&- 9>&- &\n"
                              "if [ \"$0\" = - ] && ! cd \"$folder\"; then status=127; else\n"
                              "  /bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
                              "  status=$?\n"
@@ -55,6 +61,8 @@ void dpm_wrapper_open(dpm_wrapper_log *log)
     snprintf(log->path, sizeof log->path, "%s/dpm-spawn-XXXXXX",
              folder && folder[0] == '/' ? folder : "/tmp");
     log->descriptor = mkostemp(log->path, O_CLOEXEC);
+    if (log->descriptor >= 0)
+        flock(log->descriptor, LOCK_EX); /* where there are no locks, the shell's fails too */
 }
 
 char **dpm_wrapper_arguments(const dpm_wrapper_call *call)
@@ -82,6 +90,7 @@ void dpm_wrapper_close(dpm_wrapper_log *log)
     if (log->descriptor < 0)
         return;
     unlink(log->path);
+    flock(log->descriptor, LOCK_UN); /* a forked child may share it */
     close(log->descriptor);
     log->descriptor = -1;
 }
