@@ -94,7 +94,8 @@ def descendants_of_launcher(running):
         parents = children_of([launcher])
     else:
         parents = [os.getppid()]
-    return children_of(children_of(parents)) & set(processes_with("cmdline", running))
+    shells = processes_with("cmdline", "trap :")  # the shell forks once more, to watch the owner
+    return children_of(children_of(parents)) & set(processes_with("cmdline", running)) - {*shells}
 
 
 def count_communicators():
