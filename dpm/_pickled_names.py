@@ -12,7 +12,7 @@ from types import ModuleType
 
 # For each module that a pickle may name: its names, and where each is now.
 _HOMES = {
-    "dpm._array": {"Array": "dpm._data.kinds.array"},
+    "dpm._array": {"Array": "dpm._data.kinds.array.handle"},
     "dpm._clock": {"Clock": "dpm", "Offset": "dpm._protocols.clock"},
     "dpm._cluster.cluster": {"Cluster": "dpm"},
     "dpm._current": {"current_world": "dpm"},
@@ -24,7 +24,7 @@ _HOMES = {
     "dpm._job": {"Job": "dpm", "Member": "dpm._world.job"},
     "dpm._payloads": {"_cache": "dpm._base.payloads"},
     "dpm._rollup": {"rollup": "dpm"},
-    "dpm._rows": {"Rows": "dpm._data.kinds.rows"},
+    "dpm._rows": {"Rows": "dpm._data.kinds.rows.handle"},
     "dpm._run": {"run": "dpm"},
     "dpm._values": {"State": "dpm._data.kinds.state", "Tally": "dpm._data.kinds.tally"},
     "dpm._world": {"World": "dpm"},

@@ -155,3 +155,11 @@ def together(strategy, examples=30):
         return run
 
     return decorate
+
+
+def on_first(act):
+    """Have rank 0 act once all have come, and give all the result."""
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+    return MPI.COMM_WORLD.bcast(act() if MPI.COMM_WORLD.rank == 0 else None)

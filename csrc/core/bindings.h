@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/transfer.h"
 #include "base/wait.h"
+#include "data/calls.h"
 #include "platform/defaults.h"
 #include "platform/runtime.h"
 #include "platform/settings.h"
@@ -46,6 +47,18 @@ bool dpm_job_count_step(dpm_job *job);
  * for somebody outside the job. With a refit, `size` may be 0. */
 int dpm_job_refit(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
 int dpm_job_pass_on_request(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
+
+/* Undo every dpm_job_limit_size. */
+void dpm_job_lift_limit(dpm_job *job);
+
+/* ---- job_moves.c ---- */
+
+/* dpm_job_move_arrays, and dpm_job_move_rows with the weights of dpm_deal. Outside a change they
+ * move among the members, who must just have agreed to. *bytes_moved is that of the change so far,
+ * or else of this call. */
+int dpm_job_carry_arrays(dpm_job *job, const dpm_array *arrays, int count, uint64_t *bytes_moved);
+int dpm_job_carry_rows(dpm_job *job, const void *rows, size_t count, size_t row_bytes,
+                       const double *weights, dpm_allocator allocate, void *context);
 
 /* ---- job_bindings.c ---- */
 

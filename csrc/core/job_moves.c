@@ -9,6 +9,11 @@ int dpm_job_change(dpm_job *job)
     return dpm_begin_change(&job->world);
 }
 
+int dpm_job_old_size(const dpm_job *job)
+{
+    return job ? job->world.movers.old_size : 0;
+}
+
 int dpm_job_broadcast(dpm_job *job, void *data, size_t size)
 {
     DPM_TRY(dpm_require_state(world_of(job), DPM_MOVING, __func__));
@@ -21,11 +26,17 @@ int dpm_job_move(dpm_job *job, const dpm_layout *layout, const void *old_block, 
     return dpm_move_blocks(&job->world.move, layout, old_block, new_block);
 }
 
+int dpm_job_move_arrays(dpm_job *job, const dpm_array *arrays, int count)
+{
+    DPM_TRY(dpm_require_state(world_of(job), DPM_MOVING, __func__));
+    return dpm_move_arrays(&job->world.move, arrays, count, DPM_OK);
+}
+
 int dpm_job_move_rows(dpm_job *job, const void *rows, size_t count, size_t row_bytes,
                       dpm_allocator allocate, void *context)
 {
     DPM_TRY(dpm_require_state(world_of(job), DPM_MOVING, __func__));
-    return dpm_move_rows(&job->world.move, rows, count, row_bytes, allocate, context);
+    return dpm_move_rows(&job->world.move, rows, count, row_bytes, NULL, allocate, context);
 }
 
 int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved)
@@ -40,7 +51,15 @@ int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved)
 int dpm_job_update_halo(dpm_job *job, const dpm_layout *layout, void *block, unsigned key)
 {
     DPM_TRY(dpm_require_member(world_of(job), "update_halo"));
-    return dpm_update_halo(&job->world, layout, block, key);
+    dpm_halo halo = {layout, {.data = block}, layout ? layout->row_bytes : 0, key};
+    return dpm_update_halo(&job->world, &halo);
+}
+
+int dpm_job_update_box_halo(dpm_job *job, const dpm_part *part, size_t item_bytes, unsigned key)
+{
+    DPM_TRY(dpm_require_member(world_of(job), "update_halo"));
+    return dpm_update_halo(&job->world,
+                           &(dpm_halo){NULL, part ? *part : (dpm_part){0}, item_bytes, key});
 }
 
 int dpm_job_gather(dpm_job *job, const dpm_layout *layout, const void *block, void *whole, int root)
@@ -55,4 +74,35 @@ int dpm_job_gather(dpm_job *job, const dpm_layout *layout, const void *block, vo
     DPM_TRY(problem);
     DPM_TRY(dpm_require_rank(world->table, root));
     return dpm_gather(world->inner, layout, block, whole, root);
+}
+
+/* ---- Those of bindings.h ---- */
+
+static int move_of(dpm_job *job, dpm_move *within, dpm_move **move)
+{
+    dpm_world *world = world_of(job);
+    *move = &world->move;
+    if (world->state == DPM_MOVING)
+        return DPM_OK;
+    DPM_TRY(dpm_require_member(world, "a move"));
+    *within = dpm_move_within(world->inner);
+    *move = within;
+    return DPM_OK;
+}
+
+int dpm_job_carry_arrays(dpm_job *job, const dpm_array *arrays, int count, uint64_t *bytes_moved)
+{
+    dpm_move within, *move;
+    DPM_TRY(move_of(job, &within, &move));
+    DPM_TRY(dpm_move_arrays(move, arrays, count, DPM_OK));
+    *bytes_moved = move->bytes_moved;
+    return DPM_OK;
+}
+
+int dpm_job_carry_rows(dpm_job *job, const void *rows, size_t count, size_t row_bytes,
+                       const double *weights, dpm_allocator allocate, void *context)
+{
+    dpm_move within, *move;
+    DPM_TRY(move_of(job, &within, &move));
+    return dpm_move_rows(move, rows, count, row_bytes, weights, allocate, context);
 }

@@ -34,6 +34,11 @@ void dpm_job_limit_size(dpm_job *job, int size, const char *reason)
              reason ? reason : "");
 }
 
+void dpm_job_lift_limit(dpm_job *job)
+{
+    dpm_lift_limit(&job->world);
+}
+
 bool dpm_job_count_step(dpm_job *job)
 {
     return dpm_count_step(&job->world);

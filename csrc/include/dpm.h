@@ -90,6 +90,55 @@ typedef struct {
 /* Supplies room for `count` rows, or NULL. The caller of dpm owns the result. */
 typedef void *(*dpm_allocator)(void *context, size_t count);
 
+/* ---- Boxes: arrays that are split in any way ---- */
+
+enum { DPM_MOST_AXES = 64 };
+
+typedef struct {
+    int64_t length;
+    int halo;     /* ghosts on each side of a box; at most the length */
+    int periodic; /* whether the two ends are neighbours */
+} dpm_axis;
+
+/* An array's axes, and a box for each rank: a range on each axis. It never changes. */
+typedef struct dpm_split dpm_split;
+
+/* Make a split of `size` boxes, given one after the other. They may be empty, but
+ * must tile the array: DPM_ERR_ARGUMENT names a gap or an overlap. Local. After an
+ * error *split is NULL. */
+int dpm_split_create(const dpm_axis *axes, int axis_count, const dpm_range *boxes, int size,
+                     dpm_split **split);
+
+/* The same for even blocks on a grid, with grid[i] ranks along axis i, in C order.
+ * dpm replaces each 0 in `grid` so that the boxes have the least area between them. */
+int dpm_split_grid(const dpm_axis *axes, int axis_count, int *grid, int size, dpm_split **split);
+
+/* Local. The box of that rank, valid until the split is freed, or NULL. */
+const dpm_range *dpm_split_box(const dpm_split *split, int rank);
+
+/* Local. Sets *split to NULL. */
+void dpm_split_free(dpm_split **split);
+
+/* One rank's memory for its padded box, which is its box and the ghosts round it. */
+typedef struct {
+    const dpm_split *split;
+    void *data;               /* the first item; may be NULL if the box is empty */
+    const ptrdiff_t *strides; /* in bytes, for each axis; NULL for C order */
+} dpm_part;
+
+/* An array to be moved. Its two splits have equal lengths, and its memories do not overlap. */
+typedef struct {
+    size_t item_bytes;
+    dpm_part from, to;
+} dpm_array;
+
+/* Fill each array's new part from the old ones, ghosts included. Those beyond an end
+ * that is not periodic are copied where the old split has them too. All arrays move
+ * in one exchange, with 4 MiB of extra memory. Collective over `comm`, with equal
+ * splits and item sizes; it needs no job. If a rank has no room, all get
+ * DPM_ERR_MEMORY and nothing moves. */
+int dpm_redistribute(MPI_Comm comm, const dpm_array *arrays, int count);
+
 /* ---- A job ---- */
 
 typedef struct dpm_job dpm_job;
@@ -220,17 +269,23 @@ int dpm_job_request_remove(dpm_job *job, int rank);
  * describe the new world. After an error, close the job. */
 int dpm_job_change(dpm_job *job);
 
+/* Local. While moving, the size of the old world. */
+int dpm_job_old_size(const dpm_job *job);
+
 /* While moving. Collective over the old and the new members, in the same order.
  * The caller owns every buffer; a process passes NULL for the side that it is
  * not on. If a new member has no room, all get DPM_ERR_MEMORY and nothing moves.
  * So it is with DPM_ERR_ARGUMENT if `size`, `layout` or `row_bytes` differ.
  *
- * dpm_job_broadcast  copies `size` bytes from the old rank 0 to all.
- * dpm_job_move       fills each new padded block, ghost rows included.
- * dpm_job_move_rows  deals rows of varying number out evenly and in order; it
- *                    calls `allocate` once on each new member. */
+ * dpm_job_broadcast    copies `size` bytes from the old rank 0 to all.
+ * dpm_job_move         fills each new padded block, ghost rows included.
+ * dpm_job_move_arrays  is dpm_redistribute, from splits among the old members to
+ *                      splits among the new ones. Every process passes both.
+ * dpm_job_move_rows    deals rows of varying number out evenly and in order; it
+ *                      calls `allocate` once on each new member. */
 int dpm_job_broadcast(dpm_job *job, void *data, size_t size);
 int dpm_job_move(dpm_job *job, const dpm_layout *layout, const void *old_block, void *new_block);
+int dpm_job_move_arrays(dpm_job *job, const dpm_array *arrays, int count);
 int dpm_job_move_rows(dpm_job *job, const void *rows, size_t count, size_t row_bytes,
                       dpm_allocator allocate, void *context);
 
@@ -245,6 +300,9 @@ int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved);
  * layouts differ. Later differences, also in the order of keys, stop the job with
  * DPM_ERR_USAGE. After that or DPM_ERR_MEMBER, keep the block until it is closed. */
 int dpm_job_update_halo(dpm_job *job, const dpm_layout *layout, void *block, unsigned key);
+
+/* The same for a padded box, whose edges and corners are filled too. */
+int dpm_job_update_box_halo(dpm_job *job, const dpm_part *part, size_t item_bytes, unsigned key);
 
 /* Collect the padded blocks in `whole`, which only `root` supplies and which has
  * no ghost rows. Collective over the world, with equal layout and root. If

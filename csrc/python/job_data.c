@@ -1,20 +1,6 @@
 /* The methods of dpm._core.Job that make a change and move data. */
 #include "job_type.h"
 
-static int to_layout(PyObject *tuple, void *result)
-{
-    dpm_layout *layout = result;
-    Py_ssize_t outer, row_bytes;
-    long long length;
-    if (!PyArg_ParseTuple(tuple, "nLnip", &outer, &length, &row_bytes, &layout->halo,
-                          &layout->periodic))
-        return 0;
-    layout->outer = (size_t)outer;
-    layout->length = length;
-    layout->row_bytes = (size_t)row_bytes;
-    return 1;
-}
-
 BLOCKING_METHOD(change, dpm_job_change(self->job))
 
 /* The size goes first, so the processes cannot differ on it and need no check. */
@@ -38,26 +24,50 @@ static PyObject *broadcast(job_object *self, PyObject *args)
     return raise_status(status);
 }
 
-static PyObject *move(job_object *self, PyObject *args)
+static bool to_array(PyObject *tuple, dpm_array *array)
 {
-    dpm_layout layout;
-    void *old_block, *new_block;
-    if (!PyArg_ParseTuple(args, "O&O&O&", to_layout, &layout, to_data, &old_block, to_data,
-                          &new_block))
+    Py_ssize_t item_bytes;
+    PyObject *from_split, *from, *to_split, *to;
+    if (!PyArg_ParseTuple(tuple, "nOOOO", &item_bytes, &from_split, &from, &to_split, &to))
+        return false;
+    array->item_bytes = (size_t)item_bytes;
+    return to_part(from_split, from, &array->from) && to_part(to_split, to, &array->to);
+}
+
+static PyObject *carry(job_object *self, const dpm_array *arrays, int count)
+{
+    uint64_t bytes_moved = 0;
+    int status;
+    BLOCKING(status, dpm_job_carry_arrays(self->job, arrays, count, &bytes_moved));
+    return status == DPM_OK ? PyLong_FromUnsignedLongLong(bytes_moved) : raise_status(status);
+}
+
+static PyObject *move_arrays(job_object *self, PyObject *list)
+{
+    Py_ssize_t count = PyList_Size(list), converted = 0;
+    if (count < 0)
         return NULL;
-    RETURN_BLOCKING(dpm_job_move(self->job, &layout, old_block, new_block));
+    dpm_array *arrays = PyMem_Calloc((size_t)count, sizeof *arrays);
+    if (!arrays)
+        return PyErr_NoMemory();
+    while (converted < count && to_array(PyList_GET_ITEM(list, converted), &arrays[converted]))
+        converted++;
+    PyObject *result = converted == count ? carry(self, arrays, (int)count) : NULL;
+    PyMem_Free(arrays);
+    return result;
 }
 
 static PyObject *move_rows(job_object *self, PyObject *args)
 {
-    void *rows;
+    void *rows, *weights;
     Py_ssize_t count, row_bytes;
     array_maker maker = {0};
     int status;
-    if (!PyArg_ParseTuple(args, "O&nnO", to_data, &rows, &count, &row_bytes, &maker.make))
+    if (!PyArg_ParseTuple(args, "O&nnO&O", to_data, &rows, &count, &row_bytes, to_data, &weights,
+                          &maker.make))
         return NULL;
-    BLOCKING(status, dpm_job_move_rows(self->job, rows, (size_t)count, (size_t)row_bytes, make_rows,
-                                       &maker));
+    BLOCKING(status, dpm_job_carry_rows(self->job, rows, (size_t)count, (size_t)row_bytes, weights,
+                                        make_rows, &maker));
     return made_rows(&maker, status);
 }
 
@@ -71,23 +81,14 @@ static PyObject *commit(job_object *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *update_halo(job_object *self, PyObject *args)
 {
-    dpm_layout layout;
-    void *block;
+    PyObject *split, *block;
+    dpm_part part;
+    Py_ssize_t item_bytes;
     unsigned key;
-    if (!PyArg_ParseTuple(args, "O&O&I", to_layout, &layout, to_data, &block, &key))
+    if (!PyArg_ParseTuple(args, "OOnI", &split, &block, &item_bytes, &key) ||
+        !to_part(split, block, &part))
         return NULL;
-    RETURN_BLOCKING(dpm_job_update_halo(self->job, &layout, block, key));
-}
-
-static PyObject *gather(job_object *self, PyObject *args)
-{
-    dpm_layout layout;
-    void *block, *whole;
-    int root;
-    if (!PyArg_ParseTuple(args, "O&O&O&i", to_layout, &layout, to_data, &block, to_data, &whole,
-                          &root))
-        return NULL;
-    RETURN_BLOCKING(dpm_job_gather(self->job, &layout, block, whole, root));
+    RETURN_BLOCKING(dpm_job_update_box_halo(self->job, &part, (size_t)item_bytes, key));
 }
 
 static PyObject *place_of(job_object *self, PyObject *args)
@@ -102,10 +103,9 @@ PyMethodDef job_data_methods[] = {
     {"place_of", FUNCTION(place_of), METH_VARARGS, NULL},
     {"change", FUNCTION(change), METH_NOARGS, NULL},
     {"broadcast", FUNCTION(broadcast), METH_VARARGS, NULL},
-    {"move", FUNCTION(move), METH_VARARGS, NULL},
+    {"move_arrays", FUNCTION(move_arrays), METH_O, NULL},
     {"move_rows", FUNCTION(move_rows), METH_VARARGS, NULL},
     {"commit", FUNCTION(commit), METH_NOARGS, NULL},
     {"update_halo", FUNCTION(update_halo), METH_VARARGS, NULL},
-    {"gather", FUNCTION(gather), METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -31,6 +31,23 @@ static PyObject *open_loop(job_object *self, PyObject *args)
     return longest_or_raise(self, status);
 }
 
+static PyObject *enter_loop(job_object *self, PyObject *args)
+{
+    long long step;
+    if (!PyArg_ParseTuple(args, "L", &step) || !is_usable(self))
+        return NULL;
+    dpm_enter_loop(WORLD, step);
+    Py_RETURN_NONE;
+}
+
+static PyObject *lift_limit(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    dpm_job_lift_limit(self->job);
+    Py_RETURN_NONE;
+}
+
 static PyObject *agree(job_object *self, PyObject *args)
 {
     const char *call, *message = "";
@@ -244,6 +261,8 @@ static PyObject *reopen(job_object *self, PyObject *array)
 PyMethodDef job_step_methods[] = {
     {"step", FUNCTION(step), METH_NOARGS, NULL},
     {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
+    {"enter_loop", FUNCTION(enter_loop), METH_VARARGS, NULL},
+    {"lift_limit", FUNCTION(lift_limit), METH_NOARGS, NULL},
     {"agree", FUNCTION(agree), METH_VARARGS, NULL},
     {"resize", FUNCTION(resize), METH_VARARGS, NULL},
     {"grow", FUNCTION(grow), METH_VARARGS, NULL},

@@ -227,7 +227,8 @@ static int execute(PyObject *module)
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
             return -1;
-    if (PyModule_AddFunctions(module, settings_functions) < 0)
+    if (PyModule_AddFunctions(module, settings_functions) < 0 ||
+        PyModule_AddFunctions(module, split_functions) < 0)
         return -1;
     return add_job_methods(state->job_type);
 }

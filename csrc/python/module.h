@@ -93,7 +93,10 @@ PyObject *create_clock(PyObject *module, PyObject *args);
 PyObject *create_exchanger(PyObject *module, PyObject *args);
 PyObject *rollup(PyObject *module, PyObject *args);
 
-extern PyMethodDef settings_functions[];
+/* A split's capsule, and an array of any strides or None. Raises if it returns false. */
+bool to_part(PyObject *split, PyObject *array, dpm_part *part);
+
+extern PyMethodDef settings_functions[], split_functions[];
 extern PyType_Spec job_spec, clock_spec, exchanger_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);

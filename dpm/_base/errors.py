@@ -67,6 +67,10 @@ class Abandoned(Unwinding):
     """Another member failed."""
 
 
+class Stopping(SystemExit):
+    """Leaves the user's function on every member at one step, to end the run."""
+
+
 # See _pickled_names.py.
 UnequalLoops.__module__ = Unwinding.__module__ = Abandoned.__module__ = "dpm._errors"
 

@@ -9,6 +9,7 @@
 | ``{"key": form}``    | an object with at least those keys       |
 | ``{form: form}``     | an object with any number of such pairs  |
 | ``(form, None)``     | such, or null                            |
+| ``(form, [form])``   | such, or a list of such                  |
 """
 
 import re
@@ -37,8 +38,9 @@ def _unmet(value: Any, form: Any) -> str | None:
 
 def _problems(value: Any, form: Any, where: str) -> Iterator[str]:
     if isinstance(form, tuple):
-        if value is not None:
-            yield from _problems(value, form[0], where)
+        is_list = isinstance(form[1], list) and type(value) is list
+        if value is not None or form[1] is not None:
+            yield from _problems(value, form[is_list], where)
     elif wanted := _unmet(value, form):
         yield f"{where} must be {wanted}, not {reprlib.repr(value)}"
     elif isinstance(form, list):

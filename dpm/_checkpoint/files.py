@@ -13,7 +13,7 @@ from dpm._base.errors import UsageError
 from dpm._checkpoint import manifests
 from numpy.typing import NDArray
 
-FORMAT, VERSION, MANIFEST = "dpm-checkpoint", 1, "manifest.json"
+FORMAT, VERSION, MANIFEST = "dpm-checkpoint", 2, "manifest.json"
 _CHUNK_BYTES = 1 << 23
 
 Manifest = dict[str, Any]
@@ -124,13 +124,15 @@ def read_manifest(folder: Path) -> Manifest:
             raise Damaged(f"{MANIFEST} does not match its checksum")
         manifests.require(manifest, manifests.HEADING)
         kind, version = manifest["format"], manifest["version"]
-        if (kind, version) == (FORMAT, VERSION):
+        if (kind, version) == (FORMAT, 1):
+            manifests.upgrade(manifest)
+        if kind == FORMAT and version <= VERSION:
             manifests.check(manifest)
     except Damaged:
         raise
     except Exception as error:  # deep nesting, for one, gives RecursionError
         raise Damaged(f"{MANIFEST} cannot be read ({type(error).__name__}: {error})") from None
-    if (kind, version) != (FORMAT, VERSION):
+    if kind != FORMAT or version > VERSION:
         raise UsageError(
             f"{folder} has version {version} of the format {kind!r}, but this dpm reads {FORMAT!r} "
             f"up to version {VERSION}. Upgrade dpm, or choose another directory"

@@ -10,11 +10,18 @@ import os
 import zlib
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from dpm._checkpoint import code
 
 Identity = dict[str, str]
+
+
+class Call(NamedTuple):
+    identity: Identity  # a difference refuses the checkpoint
+    code: code.Checksums  # a difference gives a warning
+
 
 _LONGEST_TEXT, _MOST_ITEMS, _DEEPEST = 60, 32, 100
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype)
@@ -105,11 +112,12 @@ def _summary(value: Any) -> str:
     return _shorten(" ".join(_outline("", value, {}, _DEEPEST - 4).values()))
 
 
-def of(fn: Callable[..., Any], args: tuple[Any, ...]) -> Identity:
+def of(fn: Callable[..., Any], arguments: dict[str, Any]) -> Call:
+    """The keys of ``arguments`` are such as "argument 1"."""
     identity = _outline("the function", fn, {})
-    for number, value in enumerate(args, 1):
-        identity |= _outline(f"argument {number}", value, {})
-    return identity
+    for label, value in arguments.items():
+        identity |= _outline(label, value, {})
+    return Call(identity, code.checksums([fn, *arguments.values()]))
 
 
 def difference(saved: Identity, now: Identity) -> str:

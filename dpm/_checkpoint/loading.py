@@ -4,15 +4,16 @@ import functools
 import pickle
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
-from dpm._checkpoint import files, folder, identity, manifests
+from dpm._base.warning import warn
+from dpm._checkpoint import code, files, folder, identity, manifests
 from dpm._data.history import Change
 from dpm._data.parts import Source
-from dpm._data.store import Loop, Store
+from dpm._data.store import Loop, Store, walk
 
 
 class Loaded(NamedTuple):
@@ -67,12 +68,19 @@ def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.M
     return None
 
 
+def _read_loops(saved: dict[str, Any]) -> dict[str, Loop]:
+    return {
+        name: Loop(it["next_step"], it["finished"], it["steps"], _read_loops(it["inner"]))
+        for name, it in saved.items()
+    }
+
+
 def _read(
-    path: Path, manifest: files.Manifest, store: Store, job: _core.Job, now: identity.Identity
+    path: Path, manifest: files.Manifest, store: Store, job: _core.Job, call: identity.Call
 ) -> None:
     unpickle = functools.cache(lambda file: pickle.loads((path / file).read_bytes()))
     values = unpickle("values.pickle")
-    if difference := identity.difference(manifest["call"], now):
+    if difference := identity.difference(manifest["call"], call.identity):
         raise refuse(path, difference)
     dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {}
     source = Source(
@@ -80,28 +88,30 @@ def _read(
     )
     for kind in store.kinds:
         kind.load(source)
-    store.loops = {
-        name: Loop(it["next_step"], it["finished"], it["steps"])
-        for name, it in manifest["loops"].items()
-    }
-    store.left_loop = manifest["loop"]
+    store.loops = _read_loops(manifest["loops"])
+    for place, loop in walk(store.loops):
+        loop.value = values.get("phases", {}).get(place)
+    store.left_loop = manifest["loop"], *manifest["inner"]
+    store.reached, store.dropped = manifest["reached"], set(manifest["dropped"])
     # The history goes on from the checkpoint's moment, on this job's clock.
     shift = store.paused_at - manifest["clock"]
     changes = (Change(*map(change.get, Change._fields)) for change in manifest["history"])
     store.history[:] = [(*change[:5], change.time + shift) for change in changes]
-    for name, step in list(store.schedule):
-        loop = store.loops.get(name)
-        if loop and (loop.finished or step <= loop.next_step):
-            del store.schedule[name, step]
+    store.schedule = {at: size for at, size in store.schedule.items() if not store.has_passed(*at)}
 
 
-def load(job: _core.Job, store: Store, root: Path, now: identity.Identity) -> Loaded | None:
+def load(job: _core.Job, store: Store, root: Path, call: identity.Call) -> Loaded | None:
     """Fill an empty store from the newest sound checkpoint, if there is one. Collective."""
     if (found := _find_sound(job, store, root)) is None:
         return None
     path, manifest = found
-    checks.checked(job, "resume", lambda: _read(path, manifest, store, job, now))
+    checks.checked(job, "resume", lambda: _read(path, manifest, store, job, call))
     checks.agree(job, "resume()")
+    if job.rank == 0 and (changed := code.find_changes(manifest["code"], call.code)):
+        warn(
+            f"the code of {changed} has changed since {path} was saved, so the result will mix the "
+            f"old code's steps with the new. To start afresh, remove {root}"
+        )
     for kind in store.kinds:
         kind.finish_load(job)
     store.steps_saved = store.count_steps()

@@ -9,23 +9,27 @@ from dpm._data.parts import Shapes
 
 _NOUNS = "|".join(kind.noun for kind in KINDS if kind.has_npy_files)
 OWN_FILE = re.compile(
-    rf"manifest\.json|values\.pickle|member-\d+\.pickle|({_NOUNS})\d+-(\d+|low|high)\.npy"
+    rf"manifest\.json|values\.pickle|member-\d+\.pickle|({_NOUNS})\d+-(\d+(-\d+)?|low|high)\.npy"
 )
 
-_COUNT, _SIZE, _ROW = range(2**63), range(1, 2**31), range(-(2**31), 2**63)
-_PARTS = [{"file": OWN_FILE, "start": _ROW, "stop": _ROW}]
-_LOOP = {"next_step": _COUNT, "finished": bool, "steps": (_COUNT, None)}
+_COUNT, _SIZE = range(2**63), range(1, 2**31)
+_LOOP: dict[str, Any] = {"next_step": _COUNT, "finished": bool, "steps": (_COUNT, None)}
+_LOOP["inner"] = {str: _LOOP}
 _CHANGE = {"step": _COUNT, "old_size": _SIZE, "new_size": _SIZE, "bytes_moved": _COUNT}
 
 HEADING = {"format": str, "version": range(1, 2**31)}  # of any version
 _BODY = {
     "call": {str: str},
+    "code": {str: _COUNT},
     "size": _SIZE,
     "loop": str,
+    "inner": [str],
     "loops": {str: _LOOP},
+    "reached": {str: _COUNT},
+    "dropped": [str],
     "clock": float,
     "history": [_CHANGE | {"pause": float, "time": float}],
-    **{key: form for kind in KINDS for key, form in kind.manifest_form(_PARTS).items()},
+    **{key: form for kind in KINDS for key, form in kind.manifest_form(OWN_FILE).items()},
     "files": {OWN_FILE: {"bytes": _COUNT, "crc32": _COUNT}},
 }
 
@@ -40,10 +44,21 @@ def shapes(manifest: dict[str, Any]) -> Shapes:
     return {file: shape for kind in KINDS for file, shape in kind.find_files(manifest).items()}
 
 
+def upgrade(manifest: dict[str, Any]) -> None:
+    """Make a manifest of version 1 one of version 2, which has only added to it."""
+    require(manifest, {"loops": {str: {}}})
+    manifest |= {"code": {}, "inner": [], "reached": {}, "dropped": []}
+    for loop in manifest["loops"].values():
+        loop["inner"] = {}
+
+
 def check(manifest: dict[str, Any]) -> None:
     """Raise ValueError unless the manifest has its form, and agrees with itself."""
     require(manifest, _BODY)
-    if manifest["loop"] not in manifest["loops"]:
-        raise ValueError(f"it lacks its running loop {manifest['loop']!r}")
+    loops = manifest["loops"]
+    for name in (manifest["loop"], *manifest["inner"]):
+        if name not in loops:
+            raise ValueError(f"it lacks its running loop {name!r}")
+        loops = loops[name]["inner"]
     if unlisted := {"values.pickle", *shapes(manifest)} - manifest["files"].keys():
         raise ValueError(f"it has no checksum for {min(unlisted)}")

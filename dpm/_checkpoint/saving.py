@@ -8,28 +8,39 @@ from typing import Any
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._checkpoint import files, folder
-from dpm._checkpoint.identity import Identity
+from dpm._checkpoint.identity import Call
 from dpm._data.history import Change
 from dpm._data.move import Summaries
 from dpm._data.parts import Part, member_file
-from dpm._data.store import Store
+from dpm._data.store import Loop, Store, walk
 
 # What one member has written: each file's sums, and by noun what each kind's save() returned.
 _Written = tuple[dict[str, files.Sums], dict[str, Any]]
 
 
-def _describe(
-    store: Store, written: list[_Written], identity: Identity, now: float
-) -> files.Manifest:
+def _describe_loops(loops: dict[str, Loop]) -> dict[str, Any]:
+    return {
+        name: {"next_step": it.next_step, "finished": it.finished, "steps": it.steps}
+        | {"inner": _describe_loops(it.inner)}
+        for name, it in loops.items()
+    }
+
+
+def _describe(store: Store, written: list[_Written], call: Call, now: float) -> files.Manifest:
+    assert store.left_loop
     declared: dict[str, Any] = {}
     for kind in store.kinds:
         declared |= kind.describe([saved[kind.noun] for _, saved in written])
     return {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-        "call": identity,
+        "call": call.identity,
+        "code": call.code,
         "size": len(written),
-        "loop": store.left_loop,
-        "loops": {name: vars(loop) for name, loop in store.loops.items()},
+        "loop": store.left_loop[0],
+        "inner": store.left_loop[1:],
+        "loops": _describe_loops(store.loops),
+        "reached": store.reached,
+        "dropped": sorted(store.dropped),
         "clock": now,
         "history": [Change(*change)._asdict() for change in store.history],
         **declared,
@@ -38,7 +49,7 @@ def _describe(
 
 
 def save(
-    job: _core.Job, store: Store, summaries: Summaries, root: Path, identity: Identity
+    job: _core.Job, store: Store, summaries: Summaries, root: Path, call: Call
 ) -> Path | OSError:
     """Return the new checkpoint, or on every member the error that prevented it. Collective."""
     comm, is_first = mpi_library.wrap(job.inner), job.rank == 0
@@ -60,7 +71,11 @@ def save(
     def write() -> _Written:
         contents.update(part.arrays)
         if is_first:
-            values = part.values | {"dtypes": payloads.dumps_by_value(part.dtypes)}
+            phases = {path: loop.value for path, loop in walk(store.loops) if loop.value}
+            values = part.values | {
+                "phases": phases,
+                "dtypes": payloads.dumps_by_value(part.dtypes),
+            }
             contents["values.pickle"] = pickle.dumps(values, 5)
         return {name: files.write(draft / name, it) for name, it in contents.items()}, saved
 
@@ -69,7 +84,7 @@ def save(
             for result in written:
                 if isinstance(result, OSError):
                     raise result
-            files.write_manifest(draft, _describe(store, written, identity, job.now()))
+            files.write_manifest(draft, _describe(store, written, call, job.now()))
             return folder.commit(draft, store.damaged_checkpoints)
         except OSError:
             folder.discard(draft)

@@ -54,6 +54,7 @@ class Update(NamedTuple):
     """What the caller has set in its modules and its interpreter. It comes before a command."""
 
     parcel: bytes
+    initializer: bytes  # a parcel, or empty
 
 
 class Command(NamedTuple):

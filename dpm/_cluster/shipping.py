@@ -5,13 +5,17 @@ import io
 import linecache
 import pickle
 import sys
+from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
 from dpm._base import payloads
 from dpm._base.errors import UsageError, refusal
+from dpm._base.warning import warn
 from dpm._cluster.messages import Update
 from dpm._run import scan, script_state, user_modules
+from dpm._run.arguments import Arguments
+from dpm._run.initializer import call_early
 
 
 class _Packer(script_state.Packer):
@@ -40,10 +44,13 @@ def _is_in_main(obj: type) -> bool:
 class Updater:
     """Tells a cluster's members what the caller has set in the modules that they use."""
 
-    def __init__(self) -> None:
+    def __init__(self, initializer: Callable[[], object] | None) -> None:
         self.imports: set[str] = set()
+        self._initializer = (
+            pack("the initializer", self.imports, initializer) if initializer else b""
+        )
         self._warned: set[str] = set()
-        self._latest: tuple[dict[Any, int], bytes] = {}, b""
+        self._latest: tuple[dict[Any, int] | None, bytes] = None if initializer else {}, b""
 
     def pack(self) -> bytes:
         """Return a pickled Update, which is the same object while nothing has changed."""
@@ -51,30 +58,33 @@ class Updater:
         for text in state.problems:
             if text not in self._warned:
                 self._warned.add(text)
-                script_state.warn(text)
+                warn(text)
         latest = self._latest
         if state.sums != latest[0]:
-            update = pickle.dumps(Update(state.pack()), pickle.HIGHEST_PROTOCOL)
+            update = pickle.dumps(Update(state.pack(), self._initializer), pickle.HIGHEST_PROTOCOL)
             latest = self._latest = state.sums, update
         return latest[1]
 
 
-def pack(what: str, imports: set[str], *values: Any, is_call: bool = False) -> bytes:
-    """Pickle values for the members, with the code that they cannot import.
+def pack(what: str, imports: set[str], value: Any, arguments: Arguments | None = None) -> bytes:
+    """Pickle a value, or a function with its arguments, and the code that members cannot import.
 
     The names of the modules that they lead to are added to ``imports``.
     """
+    labelled = arguments.labelled() if arguments else {}
     if "mpi4py.MPI" in sys.modules:
-        scan.scan(values[0], values[1:])
+        scan.scan(value, labelled)
     file = io.BytesIO()
     packer = _Packer(file, imports)
     try:
-        with payloads.by_value_unless_importable(*values):
+        with payloads.by_value_unless_importable(value, *labelled.values()):
             # Other parcels are opened again for newcomers, and would bring outdated values back.
-            links = script_state.Links(packer) if is_call else None
-            packer.dump((values, packer.classes, packer.sources, links))  # filled by then
+            links = script_state.Links(packer) if arguments else None
+            packer.dump(
+                ((value, arguments), packer.classes, packer.sources, links)
+            )  # filled by then
     except Exception as error:
-        cause = scan.name_unpicklable(values[0], values[1:]) if callable(values[0]) else ""
+        cause = scan.name_unpicklable(value, labelled) if callable(value) else ""
         raise TypeError(f"{what} cannot be pickled for the members: {error}{cause}") from error
     return file.getvalue()
 
@@ -108,6 +118,13 @@ class Receiver:
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
         self._callers: dict[str, Any] = {}
+        self._initialised: tuple[str, dict[str, Any]] = "", {}  # a module, and its new globals
+
+    def initialise(self, parcel: bytes) -> None:
+        initializer, _ = self.unpack(parcel)
+        self._initialised = getattr(initializer, "__module__", ""), call_early(initializer)
+        if self._initialised[0] == "__main__":
+            self._variables |= self._initialised[1]
 
     def define(self, definitions: dict[str, Any]) -> None:
         """What the members have defined themselves wins."""
@@ -120,6 +137,9 @@ class Receiver:
         self.define(classes)
         for filename, lines in sources.items():
             remember_source(filename, lines)
+        if getattr(values[0], "__module__", None) == self._initialised[0]:
+            # Each parcel brings the caller's globals, which no initializer has touched.
+            getattr(values[0], "__globals__", {}).update(self._initialised[1])
         return tuple(values)
 
     def pack(self, what: str, value: Any) -> bytes:

@@ -7,34 +7,70 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
 from dpm import _core
+from dpm._base.errors import UsageError
+from dpm._data import checksums
 from dpm._data.parts import Part, Shapes, Source
 
 _T = TypeVar("_T")
 
 # By a kind's noun, the objects that it sends, each under its receiver's rank in job.transit.
 Outbox = dict[str, dict[int, Any]]
+Names = set[tuple[str, str]]  # each a kind's noun and a name
 
 
 class Kind(dict[str, _T]):
     """One member's data of one kind, by name. Each method does nothing unless overridden.
 
-    A snapshot pickles this object as it is.
+    A snapshot pickles this object.
     """
 
     noun: ClassVar[str]
     has_npy_files: ClassVar[bool] = False  # in a checkpoint; their names start with the noun
     must_be_saved: ClassVar[bool] = False  # whether a checkpoint that lacks a name is refused
 
+    def __init__(self) -> None:
+        self.bound: dict[str, Any] = {}  # by name, what this entry's declaration has lent to dpm
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), None, None, iter(self.items())
+
     def names(self) -> Iterable[str]:
         """Return what has been declared."""
         return self.keys()
 
     def keep_only(self, names: set[str]) -> None:
-        for name in self.keys() - names:
-            del self[name]
+        for held in (self, self.bound):
+            for name in held.keys() - names:
+                del held[name]
+
+    def drop(self, name: str, is_replayed: bool) -> None:
+        """If an entry only replays the drop, the data is that which was declared after it."""
+        self.bound.pop(name, None)
+        if not is_replayed:
+            self.keep_only(set(self.names()) - {name})
 
     def enter(self, job: _core.Job) -> None:
         """Tell the core of this data: at each entry, and after data was loaded or dropped."""
+
+    def checksums(self) -> dict[str, int]:
+        """Return for each name a number that changes with this member's data."""
+        return {name: checksums.of_value(value) for name, value in self.items()}
+
+    def whole(self, job: _core.Job, name: str) -> Any:
+        """Return on rank 0 the data in a form that is the same at every size. Collective."""
+        return self[name]
+
+    # What is bound, from a pause between two steps to the end of the entry.
+
+    def collect(self, job: _core.Job, is_for_move: bool) -> None:
+        """Ask the caller's functions for what the move or the save will need. Collective."""
+
+    def detach(self) -> None:
+        """The function is about to be left, and may then free its memory."""
+
+    def unbind(self) -> None:
+        """The function has been left."""
+        self.bound.clear()
 
     # Before every move, checkpoint and snapshot, the members compare their summaries.
 
@@ -71,8 +107,8 @@ class Kind(dict[str, _T]):
         return {}
 
     @staticmethod
-    def manifest_form(parts_form: Any) -> dict[str, Any]:
-        """Return the form of those keys, given that of a list of files and their rows."""
+    def manifest_form(file_form: Any) -> dict[str, Any]:
+        """Return the form of those keys, given that of a file's name."""
         return {}
 
     @staticmethod
@@ -96,14 +132,45 @@ class Scope:
         self.ok = True  # whether check() would pass for certain
         # Until a resumed run is back in its loop, a mismatch is blamed on the checkpoint.
         self.explain_mismatch: Callable[[str], Exception] | None = None
-        self._handles: dict[tuple[object, str], Any] = {}
+        self.borrowed: Names = set()  # what outlasts the running function, as in a cluster
+        self._handles: dict[tuple[str, str], Any] = {}
 
     def check(self, what: str) -> None:
         """Raise unless ``what`` may be used now."""
         raise NotImplementedError
 
-    def handle(self, make: Callable[["Scope", str], _T], name: str) -> _T:
-        """Return this entry's one handle of that class and name."""
-        if (make, name) not in self._handles:
-            self._handles[make, name] = make(self, name)
-        return self._handles[make, name]  # type: ignore[no-any-return]
+    def note_data(self) -> None:
+        """Tell the core of the declared data, after some was loaded, dropped or laid out anew."""
+        raise NotImplementedError
+
+    def note_move(self, name: str, bytes_moved: int) -> None:
+        """A declaration has moved the data of that name between the members."""
+        raise NotImplementedError
+
+    def may_repeat_drop(self, name: str) -> bool:
+        """Whether the entry may yet come to a drop of that name which the job has already made."""
+        raise NotImplementedError
+
+    def has_handle(self, noun: str, name: str) -> bool:
+        return (noun, name) in self._handles
+
+    def handle(self, noun: str, name: str, make: Callable[["Scope", str], _T]) -> _T:
+        """Return this entry's one handle to that data."""
+        if (noun, name) not in self._handles:
+            self._handles[noun, name] = make(self, name)
+        return self._handles[noun, name]  # type: ignore[no-any-return]
+
+    def forget(self, dropped: Names) -> None:
+        """Make the handles to that data raise."""
+        for key in dropped & self._handles.keys():
+            self._handles.pop(key)._scope = _Dropped
+
+
+class _Dropped:
+    """Stands for the scope in a handle whose data is gone."""
+
+    ok = False
+
+    @staticmethod
+    def check(what: str) -> None:
+        raise UsageError(f"{what} has been dropped; declare it anew for a new handle")

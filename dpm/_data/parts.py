@@ -1,11 +1,11 @@
 """What a kind of declared data gives to a checkpoint, and what it reads one through."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-Spans = list[dict[str, Any]]  # in a manifest: each a "file", and its rows from "start" to "stop"
+Spans = list[dict[str, Any]]  # in a manifest: each a "file", and its indices from "start" to "stop"
 # By file, the shape of its array or None. It ends in ... if only the number of rows is known.
 Shapes = dict[str, tuple[Any, ...] | None]
 
@@ -40,17 +40,3 @@ class Source(NamedTuple):
         if target.nbytes:
             raw = f"V{target.itemsize}"
             target.view(raw)[...] = self.map_array(file)[index].view(raw)
-
-
-def overlaps(spans: Spans, start: int, stop: int) -> Iterator[tuple[str, int, int, int]]:
-    """Give each file that has some of those rows, its first row, and the range that it has."""
-    for span in spans:
-        if (low := max(start, span["start"])) < (high := min(stop, span["stop"])):
-            yield span["file"], span["start"], low, high
-
-
-def count_rows(name: str, spans: Spans, size: int) -> int:
-    edges = [0, *(span["stop"] for span in spans)]
-    if len(spans) != size or edges != sorted(edges) or edges[:-1] != [s["start"] for s in spans]:
-        raise ValueError(f"the parts of {name!r} are not one for each member, end to end")
-    return edges[-1]

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dpm._data.history import RawChange, Spell
-from dpm._data.kind import Kind
+from dpm._data.kind import Kind, Names
 from dpm._data.kinds import KINDS
 
-Names = set[tuple[str, str]]  # each a kind's noun and a name
+Path = tuple[str, ...]  # the names of the loops and phases round a loop, and then its own
 
 
 @dataclass
 class Loop:
+    """How far a loop has come. A phase is a loop without steps."""
+
     next_step: int = 0
     finished: bool = False
     steps: int | None = None
+    inner: dict[str, Loop] = field(default_factory=dict)  # those of a step that has not ended
+    value: bytes | None = None  # a finished phase's, pickled
+
+
+def walk(loops: dict[str, Loop], outer: Path = ()) -> Iterator[tuple[Path, Loop]]:
+    for name, loop in loops.items():
+        yield (*outer, name), loop
+        yield from walk(loop.inner, (*outer, name))
 
 
 @dataclass
@@ -26,7 +36,10 @@ class Store:
     # Alike on every member.
     schedule: dict[tuple[str, int], int] = field(default_factory=dict)  # sizes yet to come
     loops: dict[str, Loop] = field(default_factory=dict)
-    left_loop: str | None = None  # where the function was left, until it is back there
+    left_loop: Path | None = None  # where the function was left, until it is back there
+    reached: dict[str, int] = field(default_factory=dict)  # the furthest that past inner loops got
+    past_steps: int = 0  # of those loops together
+    dropped: set[str] = field(default_factory=set)  # the names that world.drop has had
     history: list[RawChange] = field(default_factory=list)
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
@@ -47,37 +60,55 @@ class Store:
         return self.data.values()
 
     def replicated(self) -> dict[str, Any]:
-        """Return all but the declared data, history and spells, in plain types, which are fast."""
-        loops = {name: (it.next_step, it.finished, it.steps) for name, it in self.loops.items()}
-        return self.__dict__ | {"data": None, "loops": loops, "history": [], "spells": []}
+        """Return all but the declared data, history and spells."""
+        return self.__dict__ | {"data": None, "history": [], "spells": []}
 
     @classmethod
     def from_replicated(cls, replicated: dict[str, Any]) -> Store:
         store = cls.__new__(cls)
         store.__dict__ = replicated
         store.data = {kind: kind() for kind in KINDS}
-        store.loops = {name: Loop(*loop) for name, loop in replicated["loops"].items()}
         return store
 
-    def at(self, loop: str) -> Store:
+    def at(self, path: Path) -> Store:
         """Return a view that would resume in that loop, which is running."""
-        return replace(self, left_loop=loop)
+        return replace(self, left_loop=path)
+
+    def find_loop(self, path: Path) -> Loop:
+        loop = self.loops[path[0]]
+        for name in path[1:]:
+            loop = loop.inner[name]
+        return loop
+
+    def forget_inner_loops(self, outer: Loop) -> None:
+        """The step or the phase that held them has ended."""
+        for path, loop in walk(outer.inner):
+            self.reached[path[-1]] = max(self.reached.get(path[-1], 0), loop.next_step)
+            self.past_steps += loop.next_step
+        outer.inner.clear()
+
+    def has_passed(self, name: str, step: int) -> bool:
+        """Whether a loop of that name has come to that step, or never will."""
+        return step < self.reached.get(name, 0) or any(
+            path[-1] == name and (step <= loop.next_step or (loop.finished and len(path) == 1))
+            for path, loop in walk(self.loops)
+        )
 
     def count_steps(self) -> int:
-        return sum(loop.next_step for loop in self.loops.values())
+        return self.past_steps + sum(loop.next_step for _, loop in walk(self.loops))
 
     def record_change(self, old_size: int, new_size: int, now: float, bytes_moved: int) -> None:
         if self.left_loop is not None:
-            step, pause = self.loops[self.left_loop].next_step, now - self.paused_at
+            step, pause = self.find_loop(self.left_loop).next_step, now - self.paused_at
             self.history.append((step, old_size, new_size, pause, bytes_moved, self.paused_at))
 
     def names(self) -> Names:
         """Return what has been declared."""
         return {(kind.noun, name) for kind in self.kinds for name in kind.names()}
 
-    def keep_only(self, kept: Names) -> set[str]:
-        """Drop all else that has been declared, and return its names."""
+    def keep_only(self, kept: Names) -> Names:
+        """Drop all else that has been declared, and return that."""
         dropped = self.names() - kept
         for kind in self.kinds:
             kind.keep_only({name for noun, name in kept if noun == kind.noun})
-        return {name for _, name in dropped}
+        return dropped

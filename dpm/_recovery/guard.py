@@ -27,7 +27,6 @@ class Guard:
         self._job = job
         self._lifeline = lifeline
         self._snapshots = snapshots.Snapshots(job)
-        self._loop = ""
         self._due_at = 0.0  # by time.monotonic(); 0 for at once
         self._setbacks = 0
         lifeline.hold_output()
@@ -62,7 +61,7 @@ class Guard:
         self._lifeline.tell(rank=None)
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        self._loop = name
+        pass
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
@@ -76,7 +75,7 @@ class Guard:
         self._entry.prepare_to_save("snapshot")
         self.certify()
         store.snapshot_number, store.awaited_size = store.snapshot_number + 1, job.awaited_size
-        self._snapshots.take(store.at(self._loop), self._hosts)
+        self._snapshots.take(store.at(self._entry.position), self._hosts)
         self.certify()
         self._snapshots.keep_only(store.snapshot_number)
         if self._due_at:

@@ -48,6 +48,9 @@ class _Checkpoints(Observer):
         if source == "checkpoint":
             self._saver.resume()
 
+    def save_again(self) -> None:
+        self._saver.save_again()
+
 
 class _Recovery(Observer):
     """Keeps ``dpm run --recover`` informed, and repairs in place if MPI can outlive a death."""

@@ -21,8 +21,10 @@ from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._recovery import lifeline
 from dpm._run import module_changes, scan, uncaught, user_modules
+from dpm._run.arguments import Arguments
 from dpm._run.assembly import assemble
-from dpm._run.program import Program, set_command, set_greeting
+from dpm._run.initializer import call_together
+from dpm._run.program import Program, pack_greeting, set_command
 from dpm._run.progress import is_visible
 
 if TYPE_CHECKING:
@@ -35,6 +37,8 @@ _LEAVERS = {"auto": _core.LEAVERS_AUTO, "park": _core.LEAVERS_PARK, "exit": _cor
 class _Options(NamedTuple):
     function: str
     arguments: int
+    kwargs: list[str]
+    initializer: bool
     size: int
     schedule: dict[tuple[str, int], int]
     reserve: int
@@ -80,22 +84,22 @@ def _parse_checkpoint(path: Any, every: Any) -> tuple[str | None, int | None]:
     )
 
 
-def _compare_argument(comm: Intracomm, index: int, value: Any) -> None:
+def _compare_argument(comm: Intracomm, label: str, value: Any) -> None:
     roots = mpi_library.large(comm.py2f()).bcast(payloads.dumps(value) if comm.rank == 0 else None)
     alike = comm.allgather(payloads.matches(value, roots))
     if not all(alike):
         raise ValueError(
-            f"members passed different arguments to dpm.run: argument {index + 1} of the function "
+            f"members passed different arguments to dpm.run: {label} of the function "
             f"differs between ranks 0 and {alike.index(False)}. Broadcast it first, or pass "
             "per-process values as context="
         )
 
 
 def _agree_on_call(
-    comm: Intracomm, args: tuple[Any, ...], options: _Options | Exception, choices: _T
+    comm: Intracomm, arguments: dict[str, Any], options: _Options | Exception, choices: _T
 ) -> _T:
     """Raise the same error on every rank, or return rank 0's ``choices``."""
-    checksums = [module_changes.checksum(arg) for arg in args] if comm.size > 1 else []
+    checksums = [*map(module_changes.checksum, arguments.values())] if comm.size > 1 else []
     summary = None if isinstance(options, Exception) else pickle.dumps((options, checksums))
     roots_summary, choices = comm.bcast((summary, choices))
     differs = bytearray([summary is None or summary != roots_summary])
@@ -113,10 +117,10 @@ def _agree_on_call(
                     f"members passed different arguments to dpm.run: {name} is {first!r} on "
                     f"rank 0, but {other!r} on rank {rank}"
                 )
-    for index in range(len(checksums)):
+    for index, (label, value) in enumerate(arguments.items() if checksums else ()):
         sums = {theirs[index] for _, theirs in calls}
         if len(sums) > 1 and None not in sums:
-            _compare_argument(comm, index, args[index])
+            _compare_argument(comm, label, value)
     return choices
 
 
@@ -142,8 +146,10 @@ def run(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     progress: bool | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    initializer: Callable[[], object] | None = None,
 ) -> Any:
-    """Call ``fn(world, *args)`` on every member, and again after each resize.
+    """Call ``fn(world, *args, **kwargs)`` on every member, and again after each resize.
 
     Collective over ``comm``, by default ``MPI.COMM_WORLD``.
 
@@ -159,6 +165,9 @@ def run(
         checkpoint: A directory to save in. The run resumes from what it finds there.
         checkpoint_every: The interval in steps; by default five minutes.
         progress: Whether to show a progress bar; by default, where a terminal shows it.
+        kwargs: Keyword arguments for the function.
+        initializer: Called once in every process, after MPI has started and before the function
+            is unpickled there.
     """
     if current.world is not None:
         raise UsageError("dpm.run cannot be called inside the function of another dpm.run")
@@ -170,14 +179,19 @@ def run(
     # If several runs go on side by side, `dpm run` speaks only to that of the launch's rank 0.
     shell = RUN_OPTIONS if mpi_library.load().COMM_WORLD.rank == 0 else RunOptions()
     options: _Options | Exception
-    server, first_size = None, None
+    server, first_size, arguments = None, None, Arguments(args, {})
     with contextlib.ExitStack() as owned:
         try:
             checks.function(fn, "fn")
+            arguments = Arguments.parse(args, kwargs)
+            if initializer is not None:
+                checks.function(initializer, "initializer")
             time_limits.grace_seconds(), time_limits.spawn_seconds()
             options = _Options(
                 getattr(fn, "__qualname__", type(fn).__qualname__),
                 len(args),
+                sorted(arguments.kwargs),
+                initializer is not None,
                 checks.integer(size, "size", 1),
                 _parse_schedule(schedule),
                 checks.integer(reserve, "reserve", 0),
@@ -187,7 +201,7 @@ def run(
                 None if name is None else registry.check_name(name),
                 *_parse_checkpoint(checkpoint, checkpoint_every),
             )
-            main_names = scan.scan(fn, args, comm)
+            main_names = scan.scan(fn, arguments.labelled(), comm)
             if comm.rank == 0 and (server := _open_server(options, shell)):
                 owned.callback(server.close)
             if comm.rank == 0 and options.checkpoint:
@@ -200,22 +214,29 @@ def run(
             options = error
         shown = is_visible() if progress is None else bool(progress)
         choices = shown, server is not None, first_size
-        shown, is_named, first_size = _agree_on_call(comm, args, options, choices)
+        shown, is_named, first_size = _agree_on_call(comm, arguments.labelled(), options, choices)
         assert isinstance(options, _Options)
 
-        program = Program(fn, args, result == "all", shown, is_named)
+        program = Program(fn, arguments, result == "all", shown, is_named)
         store, size = Store(options.schedule), first_size or options.size
         if options.checkpoint:
-            saving = Path(options.checkpoint), options.checkpoint_every, identity.of(fn, args)
+            call = identity.of(fn, arguments.labelled())
+            saving = Path(options.checkpoint), options.checkpoint_every, call
             program, store.restores = program._replace(checkpoints=Settings(*saving)), "checkpoint"
         if lifeline.current:
             program = program._replace(supervisor=lifeline.current.origin)
         spares = options.reserve if shell.reserve is None else shell.reserve
         wanted = max([size + spares, *options.schedule.values()])
         first = min(size, comm.size)
+        # Newcomers call the initializer themselves, so they must not get what it makes here.
+        greeting = (
+            pack_greeting(assemble, program, main_names, initializer) if comm.rank == 0 else ()
+        )
+        if initializer is not None:
+            call_together(initializer, comm)
         job = _core.create(comm.py2f(), first, _LEAVERS[leavers], keep_root, wanted)
         if comm.rank == 0:
-            set_greeting(job, assemble, program, main_names)
+            job.set_greeting(greeting)
             set_command(job, spares, max(size - comm.size, 0))
         outcome = assemble(job, program, context, server).run(store, size)
         user_modules.note_changes(user_modules.RUN)

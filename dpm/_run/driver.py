@@ -14,7 +14,15 @@ from typing import Any, NamedTuple, Protocol
 
 from dpm import _core
 from dpm._base import current, mpi_library
-from dpm._base.errors import Abandoned, MemberLost, Unwinding, UsageError, is_refusal, printable
+from dpm._base.errors import (
+    Abandoned,
+    MemberLost,
+    Stopping,
+    Unwinding,
+    UsageError,
+    is_refusal,
+    printable,
+)
 from dpm._data.move import Move, Summaries, prepare
 from dpm._data.store import Store
 from dpm._run.observer import Observer, Repair
@@ -40,6 +48,7 @@ class Attempt(NamedTuple):
 
     value: Any
     resizing: bool
+    stop: BaseException | None  # with which all members end the run between two steps
     verdict: BaseException | None  # why the world stopped, if it did
 
 
@@ -173,7 +182,7 @@ class Driver:
         """Run the user's code, and wait until every member has left it."""
         watchdog = self._watchdog
         watchdog.has_arrived, watchdog.loops = False, loops
-        value, resizing, verdict = None, False, None
+        value, resizing, stop, verdict = None, False, None, None
         try:
             value = work()
             if entry.unwinding:
@@ -184,6 +193,8 @@ class Driver:
             watchdog.handled.show(error, self._job.rank)
         except Unwinding:
             resizing = True
+        except Stopping as error:
+            stop = SystemExit(error.code)
         except BaseException as error:
             self._fail(error)
         finally:
@@ -192,11 +203,13 @@ class Driver:
 
         watchdog.has_arrived = True
         try:
-            self._job.settle("a resize" if resizing else "the end of the function")
+            self._job.settle(
+                "a resize" if resizing else "a stop" if stop else "the end of the function"
+            )
         except (Abandoned, UsageError) as error:
-            resizing, verdict = False, error
+            resizing, stop, verdict = False, None, error
         watchdog.loops = watchdog.own_failure = None
-        return Attempt(value, resizing, verdict)
+        return Attempt(value, resizing, stop, verdict)
 
     def fill_store(self, entry: Entry) -> None:
         """Finish a move, or restore saved data. This can fail, so it belongs in an attempt."""
@@ -208,7 +221,9 @@ class Driver:
         if source:
             for observer in self.observers:
                 observer.restore(source)
-            entry.note_arrays()
+            entry.note_data()
+        if (move or source) and entry.store.dropped:
+            entry.arrived = entry.store.names()
 
     def certify(self) -> None:
         """Raise if an observer does not trust the members' data. Collective."""

@@ -4,14 +4,15 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import current, mpi_library
-from dpm._base.errors import MemberError, UsageError, is_refusal, users_traceback
+from dpm._base.errors import MemberError, MemberLost, UsageError, is_refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._data.store import Store
 from dpm._protocols.rollup import rollup
+from dpm._run.changed_arguments import ArgumentWatch
 from dpm._run.driver import Driver
 from dpm._run.outcome import Outcome
-from dpm._run.program import Program, read_only
-from dpm._world import swaps
+from dpm._run.program import Program
+from dpm._world import frames
 from dpm._world.entry import SWALLOWED, Entry
 from dpm._world.loops import Loops
 from dpm._world.world import World
@@ -20,7 +21,8 @@ from dpm._world.world import World
 class FunctionRunner:
     def __init__(self, job: _core.Job, program: Program, context: Any) -> None:
         self._job, self._program, self._context = job, program, context
-        self._args = tuple(map(read_only, program.args))
+        self._arguments = program.arguments.read_only()
+        self._warned: set[str] = set()
         self._cache: dict[str, Any] = {}
 
     def enter(self, driver: Driver, store: Store) -> None:
@@ -30,20 +32,43 @@ class FunctionRunner:
         def call() -> Any:
             driver.fill_store(entry)
             current.world = world = World(entry, loops, self._cache, self._context)
-            return swaps.call_function(program.fn, world, *self._args)
+            watch = ArgumentWatch(entry, program.fn, self._arguments, self._warned)
+            loops.observers = [*[watch] * bool(watch.holders), *loops.observers]
+            args, kwargs = self._arguments
+            return frames.call_function(program.fn, world, *args, **kwargs)
 
+        entry.saves = bool(program.checkpoints or program.supervisor)
         driver.observe(entry, loops)
         attempt = driver.attempt(entry, loops, call)
         if not attempt.resizing:
             driver.certify()
+        stop = attempt.stop
+        if entry.saves and (attempt.resizing or stop):
+            stop = self._follow_cleanups(driver, entry, stop)
         entry.invalidate()
         strays = driver.release(entry, in_step=attempt.verdict is None)
         if attempt.verdict:
             self._end_after_failure(driver, attempt.verdict)
+        elif stop:
+            driver.end_with(stop)
         elif not attempt.resizing:
             self._end(driver, store, strays, attempt.value)
         elif refused := driver.change(store, strays):
             driver.end_with(refused)
+
+    def _follow_cleanups(
+        self, driver: Driver, entry: Entry, stop: BaseException | None
+    ) -> BaseException | None:
+        """Save again if the function has changed data on its way out. Returns what ends the run."""
+        try:
+            if entry.has_cleanup_changed_data() and stop:
+                for observer in driver.observers:
+                    observer.save_again()
+        except Exception as error:
+            if not is_refusal(error) or isinstance(error, MemberLost):
+                raise
+            return error
+        return stop
 
     def announce(self, error: BaseException, is_first: bool) -> None:
         if is_first and (text := self._describe(error)):

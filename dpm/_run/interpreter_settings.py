@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from dpm._run import user_modules
+from dpm._base import user_files
 
 Setting = tuple[str, Callable[..., Any], tuple[Any, ...]]  # first, its name for the user
 
@@ -96,7 +96,7 @@ def _describe_handler(handler: logging.Handler) -> tuple[type, str | None, dict[
 
 
 def _is_librarys(logger: logging.Logger) -> bool:
-    return not user_modules.is_users(logger.name.partition(".")[0])
+    return not user_files.is_users(logger.name.partition(".")[0])
 
 
 def _users_handlers(logger: logging.Logger) -> list[logging.Handler]:

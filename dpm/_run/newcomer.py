@@ -58,7 +58,10 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-    _, (assemble, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
+    first, _, (assemble, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
+    initializer, its_globals = first
+    if its_globals:
+        initializer.__globals__.update(its_globals)
     # So that instances of the script's classes pickle here as they do on the owner.
     vars(sys.modules["__main__"]).update(main_names)
     driver = assemble(job, program)

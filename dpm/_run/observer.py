@@ -25,6 +25,9 @@ class Observer:
     def certify(self) -> None:
         """The function has ended. Raise if its result cannot be trusted. Collective."""
 
+    def save_again(self) -> None:
+        """The function was left to stop after a save, and has changed data since. Collective."""
+
     def park(self) -> None:
         """A change has left this process outside the world."""
 

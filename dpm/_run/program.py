@@ -9,14 +9,17 @@ import numpy as np
 from dpm import _core
 from dpm._base import entry_points, payloads
 from dpm._base.connections import Address
+from dpm._base.warning import warn
 from dpm._checkpoint.saver import Settings
 from dpm._run import newcomer, scan, script_state
+from dpm._run.arguments import Arguments
 from dpm._run.driver import Driver
+from numpy.typing import NDArray
 
 
 class Program(NamedTuple):
     fn: Callable[..., Any]
-    args: tuple[Any, ...]
+    arguments: Arguments
     result_to_all: bool
     progress: bool
     is_named: bool
@@ -24,34 +27,28 @@ class Program(NamedTuple):
     supervisor: tuple[Address, int] | None = None  # and the number of the launch
 
 
-def read_only(value: Any) -> Any:
-    """Guard an array argument: a change to it would reach some members and not others."""
-    if not isinstance(value, np.ndarray):
-        return value
-    view = value.view()
-    view.flags.writeable = False
-    return view
-
-
-def set_greeting(
-    job: _core.Job, assemble: Callable[..., Driver], program: Program, main_names: dict[str, Any]
-) -> None:
+def pack_greeting(
+    assemble: Callable[..., Driver],
+    program: Program,
+    main_names: dict[str, Any],
+    initializer: Callable[[], object] | None = None,
+) -> tuple[NDArray[np.uint8], ...]:
     """Pack what newcomers get: the owner's surroundings, the program, and its arrays uncopied."""
     buffers: list[pickle.PickleBuffer] = []
-    problem, pickled = None, b""
+    problem, pickled, labelled = None, b"", program.arguments.labelled()
     try:
-        with payloads.by_value_unless_importable(program.fn, *program.args):
-            pickled = script_state.pack_with((assemble, program, main_names), buffers)
+        with payloads.by_value_unless_importable(program.fn, initializer, *labelled.values()):
+            pickled = script_state.pack_with((assemble, program, main_names), buffers, initializer)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (
             "The function, with its arguments and the globals that it uses, cannot be pickled "
             f"for a new process: {type(error).__name__}: {error}"
-        ) + scan.name_unpicklable(program.fn, program.args)
-        script_state.warn(f"this run cannot spawn. {problem}")
+        ) + scan.name_unpicklable(program.fn, labelled | {"the initializer": initializer})
+        warn(f"this run cannot spawn. {problem}")
     parts: list[Any] = [newcomer.describe_surroundings(problem), pickled]
     parts += [buffer.raw() for buffer in buffers]
-    job.set_greeting(tuple(np.frombuffer(part, np.uint8) for part in parts))
+    return tuple(np.frombuffer(part, np.uint8) for part in parts)
 
 
 def set_command(job: _core.Job, reserve: int, short: int = 0) -> None:

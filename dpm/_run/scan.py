@@ -12,9 +12,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
-from dpm._base import payloads
+from dpm._base import payloads, user_files
 from dpm._base.errors import UsageError
-from dpm._run import user_modules
 
 _NOTHING = (int, ())
 _RANK = re.compile(r"(my|mpi|comm|world)?_?rank", re.IGNORECASE)
@@ -46,7 +45,7 @@ def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]
     yield f"a default argument of {fn.__name__}()", (fn.__defaults__, fn.__kwdefaults__)
     for name, attribute in dict.fromkeys(globals_read(fn.__code__)) if with_globals else ():
         value = fn.__globals__.get(name)
-        if isinstance(value, ModuleType) and attribute and user_modules.is_users(value.__name__):
+        if isinstance(value, ModuleType) and attribute and user_files.is_users(value.__name__):
             name, value = f"{name}.{attribute}", vars(value).get(attribute)
         yield f"the global variable {name!r} that {fn.__name__}() uses", value
 
@@ -100,7 +99,7 @@ class _Scanner(pickle.Pickler):
             self.main_names[name] = obj
 
     def _follow(self, obj: type | FunctionType) -> None:
-        is_users = obj.__module__ == self._entry_module or user_modules.is_users(obj.__module__)
+        is_users = obj.__module__ == self._entry_module or user_files.is_users(obj.__module__)
         self._note_name(obj)
         if isinstance(obj, FunctionType):
             self.pending += _variables(obj, is_users)
@@ -155,15 +154,15 @@ def _suspects(value: Any) -> list[tuple[str, Any]]:
         names = ("__self__", "__func__", "__wrapped__", "func", "args", "keywords")
         return [("", getattr(value, name, None)) for name in names]
     kind = value if isinstance(value, type) else type(value)
-    if not user_modules.is_users(kind.__module__):
+    if not user_files.is_users(kind.__module__):
         return []
     attributes = [(n, v) for n, v in getattr(value, "__dict__", {}).items() if n != "_abc_impl"]
     return [("", kind)] + [(f"the attribute {kind.__name__}.{n}", v) for n, v in attributes]
 
 
-def name_unpicklable(fn: Any, args: tuple[Any, ...]) -> str:
+def name_unpicklable(fn: Any, arguments: dict[str, Any]) -> str:
     """Name the innermost variable that cannot be pickled, with the remedy."""
-    suspects = [*((f"argument {i + 1}", arg) for i, arg in enumerate(args)), ("the function", fn)]
+    suspects = [*arguments.items(), ("the function", fn)]
     cause, seen = "", list[Any]()
     while suspects:
         where, value = suspects.pop()
@@ -180,14 +179,13 @@ def name_unpicklable(fn: Any, args: tuple[Any, ...]) -> str:
     return f". The cause is {cause}: {remedy}" if cause else ""
 
 
-def scan(fn: Any, args: tuple[Any, ...], comm: Any = None) -> dict[str, Any]:
+def scan(fn: Any, arguments: dict[str, Any], comm: Any = None) -> dict[str, Any]:
     """Refuse MPI objects, and return the classes and functions used from ``__main__``.
 
     ``mpi4py.MPI`` must have been imported. ``comm`` is that of ``dpm.run``, if it is the caller.
     """
     scanner = _Scanner(fn)
-    scanner.pending += [(f"argument {i + 1}", arg) for i, arg in enumerate(args)]
-    scanner.pending += [("the function", fn)]
+    scanner.pending += [*arguments.items(), ("the function", fn)]
     while scanner.pending:
         where, value = scanner.pending.pop()
         try:

@@ -3,10 +3,8 @@
 import contextlib
 import importlib
 import io
-import os
 import pickle
 import sys
-import warnings
 import zlib
 from collections.abc import Callable, Container
 from types import CodeType, FunctionType, ModuleType
@@ -14,25 +12,15 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from dpm._base import payloads
-from dpm._base.errors import PACKAGE_FOLDER
+from dpm._base import payloads, user_files
 from dpm._base.stderr import say
+from dpm._base.warning import warn
 from dpm._run import interpreter_settings, module_changes, scan, user_modules
+from dpm._run.initializer import call_early
 from dpm._run.module_changes import Change
 
 _MOST_WARNINGS = 10
 _taken: dict[Any, int] = {}  # on the receiver, the checksum of each value that it has been given
-
-
-def warn(text: str) -> None:
-    """Warn, but never raise, whatever the filters say: the run may well need no new process."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER + os.sep):
-        frame, level = frame.f_back, level + 1
-    try:
-        warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=level)
-    except RuntimeWarning as warning:
-        warnings.showwarning(warning, RuntimeWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 class _Call:
@@ -177,7 +165,7 @@ class ScriptState:
         if packer.has_mpi_object and fn is _change:
             raise pickle.PicklingError("it holds an MPI object")
         for home in packer.homes - cloudpickle.list_registry_pickle_by_value():
-            if user_modules.is_users(home) and not payloads.is_importable(home):
+            if user_files.is_users(home) and not payloads.is_importable(home):
                 raise pickle.PicklingError(f"they cannot import {home}")
         checksum = zlib.crc32(file.getbuffer())
         for buffer in buffers:
@@ -220,24 +208,33 @@ class ScriptState:
         else:
             self._changes.append((found.after, call))
 
-    def pack(self, payload: Any = None, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
-        """Pickle a tuple with the payload second. Settings follow imports, which they may break."""
+    def pack(
+        self,
+        payload: Any = None,
+        buffers: list[pickle.PickleBuffer] | None = None,
+        first: Any = None,
+    ) -> bytes:
+        """Pickle a tuple of ``first``, the changes and the payload.
+
+        Settings come after those, because they may break an import.
+        """
         file = io.BytesIO()
         packer = Packer(
             file, self._imports, self._replacements, None if buffers is None else buffers.append
         )
         before = [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
-        packer.dump((before, payload, self._settings, payload and Links(packer)))
+        packer.dump((first, before, payload, self._settings, payload and Links(packer)))
         return file.getvalue()
 
 
-def pack_with(payload: Any, buffers: list[pickle.PickleBuffer]) -> bytes:
+def pack_with(payload: Any, buffers: list[pickle.PickleBuffer], initializer: Any) -> bytes:
     """Pickle a payload with the state of the modules that it leads to, and warn of any gaps."""
     imports: set[str] = set()
+    first = (initializer, None if initializer is None else _Call(call_early, initializer))
     if user_modules.has_modules():
-        Packer(scan.Discard(), imports, take_buffer=lambda buffer: None).dump(payload)
+        Packer(scan.Discard(), imports, take_buffer=lambda buffer: None).dump((first, payload))
     state = ScriptState(imports)
-    pickled = state.pack(payload, buffers)
+    pickled = state.pack(payload, buffers, first)
     for text in state.problems:
         warn(text)
     return pickled

@@ -8,10 +8,7 @@ import ast
 import collections
 import contextlib
 import dis
-import functools
-import os
 import sys
-import sysconfig
 import threading
 import warnings
 from collections.abc import Hashable, Iterator
@@ -19,37 +16,11 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
-from dpm._base.errors import PACKAGE_FOLDER
+from dpm._base.user_files import file_of, is_users, is_users_file
 from dpm._run import module_changes
 from dpm._run.module_changes import MISSING, Change, Path
 
 SCRIPT, RUN = "the script", "an earlier run"
-
-
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], PACKAGE_FOLDER]
-    return tuple(folder + os.sep for folder in folders)
-
-
-def _is_users_file(path: Any) -> bool:
-    if not isinstance(path, str) or "site-packages" in path or "dist-packages" in path:
-        return False
-    return not path.startswith(_library_folders())
-
-
-def _file_of(module: Any) -> Any:
-    """Any attribute of a lazily loaded module would load it."""
-    if not issubclass(type(module), ModuleType):
-        return None
-    return object.__getattribute__(module, "__dict__").get("__file__")
-
-
-def is_users(module_name: str | None) -> bool:
-    if module_name == "__main__" or module_name not in sys.modules:
-        return True
-    return _is_users_file(_file_of(sys.modules[module_name]))
 
 
 def imported_by(code: CodeType) -> Iterator[str]:
@@ -112,7 +83,7 @@ class Watched:
     def imports(self) -> set[str]:
         """What the module imports. Its source is read only once a function can reach it."""
         if self._imports is None:
-            self._imports, path = set(), str(_file_of(self.module))
+            self._imports, path = set(), str(file_of(self.module))
             loader = SourceFileLoader(self.module.__name__, path)
             with contextlib.suppress(Exception), warnings.catch_warnings():  # it may have no source
                 warnings.simplefilter("ignore")
@@ -172,7 +143,7 @@ def _watch_the_rest() -> None:
         if module is _looked_at.get(name) or module is modules["__main__"]:
             continue
         is_watched = name in _watched and _watched[name].module is module
-        if not is_watched and type(module) is ModuleType and _is_users_file(_file_of(module)):
+        if not is_watched and type(module) is ModuleType and is_users_file(file_of(module)):
             _watch(name, module, False)
     _looked_at.clear()
     _looked_at.update(modules)
@@ -207,7 +178,7 @@ class _Finder:
         others = [f for f in sys.meta_path if hasattr(f, "find_spec")]
         for finder in others[others.index(cls) + 1 :]:
             if spec := finder.find_spec(name, path, target):
-                if type(spec.loader) is SourceFileLoader and _is_users_file(spec.origin):
+                if type(spec.loader) is SourceFileLoader and is_users_file(spec.origin):
                     spec.loader = _Loader(name, spec.loader.path)
                 return spec
         return None

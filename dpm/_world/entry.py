@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpm import _core
 from dpm._base import checks, mpi_library
-from dpm._base.errors import Unwinding, UsageError
+from dpm._base.errors import Unwinding, UsageError, refusal
+from dpm._base.warning import warn
 from dpm._data import move
-from dpm._data.kind import Scope
-from dpm._data.store import Store
+from dpm._data.kind import Names, Scope
+from dpm._data.store import Path, Store
 from dpm._protocols.exchanger import Exchanger
+from dpm._world import cleanups
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+Checksums = dict[tuple[str, str, int], int]  # by a kind's noun, a name and its version
 
 _NOTHING = Store()  # what a closed entry holds
 
@@ -30,6 +36,20 @@ def issue_warnings(job: _core.Job) -> None:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=3)
 
 
+def find_freeing_method(thing: Any) -> str | None:
+    return next((name for name in ("free", "close", "destroy") if hasattr(thing, name)), None)
+
+
+def _may_wait_for_others(thing: Any) -> bool:
+    """Whether freeing it is collective, as it is for PETSc's objects and h5py's parallel files."""
+    mpi = mpi_library.load()
+    return (
+        isinstance(thing, (mpi.Win, mpi.File, Exchanger))
+        or find_freeing_method(thing) == "destroy"
+        or (type(thing).__module__.startswith("h5py") and bool(thing) and thing.driver == "mpio")
+    )
+
+
 class Entry(Scope):
     def __init__(self, job: _core.Job, store: Store, comm: Intracomm | None = None) -> None:
         super().__init__(job, store.data)
@@ -41,12 +61,58 @@ class Entry(Scope):
         self._closed = False
         self.is_setting_up = False  # in a cluster's set-up code, which must not resize
         self.stale_advice = "the function is entered again, and must ask the new world for it"
-        self.note_arrays()
+        self.position: Path = ()  # of the loop that is between two steps
+        self.hooks: list[Callable[[], object]] = []  # of world.before_save
+        self.has_collected = False  # in this pause
+        self.is_in_hook = False
+        self.saves = False  # whether the job has checkpoints or snapshots
+        self.left_with: Checksums = {}  # in such a job, the data before any `finally` ran
+        self.arrived: Names = set()  # what was declared before this entry
+        self._versions = collections.Counter[str]()  # how often dpm itself has replaced each name
+        self._has_saved = False
+        self.note_data()
 
-    def note_arrays(self) -> None:
-        """Tell the core of the declared data, after it was loaded or dropped."""
+    def note_data(self) -> None:
+        self.job.lift_limit()
         for kind in self.store.kinds:
             kind.enter(self.job)
+
+    def note_move(self, name: str, bytes_moved: int) -> None:
+        self._versions[name] += 1
+        if self.store.left_loop is not None:  # it is the last part of a resize
+            *sizes_and_pause, before, time = self.store.history[-1]
+            self.store.history[-1] = (*sizes_and_pause, before + bytes_moved, time)  # type: ignore[assignment]
+
+    def may_repeat_drop(self, name: str) -> bool:
+        return self.store.left_loop is not None and name in self.store.dropped
+
+    def drop(self, name: Any) -> None:
+        """Forget the data of that name, whatever its kind. Collective."""
+        checks.checked(self.job, "drop", lambda: checks.text(name, "the name to drop"))
+        checks.agree(self.job, f"drop({name!r})")
+        kinds = [kind for kind in self.store.kinds if name in kind.names()]
+        is_replayed = self.may_repeat_drop(name)
+        if not mpi_library.wrap(self.job.inner).allreduce(len(kinds)) and not is_replayed:
+            raise refusal(ValueError(f"there is no declared data named {name!r} to drop"))
+        for kind in kinds:
+            kind.drop(name, is_replayed and (kind.noun, name) in self.arrived)
+        self.forget({(kind.noun, name) for kind in kinds})
+        self.store.dropped.add(name)
+        self._versions[name] += 1
+        self.note_data()
+
+    def checksums(self) -> Checksums:
+        return {
+            (kind.noun, name, self._versions[name]): checksum
+            for kind in self.store.kinds
+            for name, checksum in kind.checksums().items()
+        }
+
+    def find_change(self, before: Checksums) -> str | None:
+        """Name some data that the user's code has changed on this member since those checksums."""
+        now = self.checksums() if before else {}
+        changed = (key for key in before if now.get(key, before[key]) != before[key])
+        return next((f"{noun} {name!r}" for noun, name, _ in changed), None)
 
     def check(self, what: str) -> None:
         if self.ok:
@@ -64,27 +130,62 @@ class Entry(Scope):
             self.job.fail(SWALLOWED)  # in case this error is swallowed too
             raise UsageError(SWALLOWED)
 
+    def collect(self, is_for_move: bool = False) -> None:
+        """Bring the declared data up to date, between two steps. Collective."""
+        if self.hooks and not self.has_collected:
+            checks.agree(self.job, "before_save()")  # so that none runs after a member's error
+            self.is_in_hook = True
+            try:
+                for hook in self.hooks:
+                    hook()
+            finally:
+                self.is_in_hook = False
+        self.has_collected = True
+        for kind in self.store.kinds:
+            kind.collect(self.job, is_for_move)
+
+    def detach(self) -> None:
+        """The function is about to be left between two steps, with data that is to be kept."""
+        for kind in self.store.kinds:
+            kind.detach()
+        self.left_with = self.checksums() if self.saves and cleanups.may_run() else {}
+
     def unwind(self) -> NoReturn:
-        self.store.paused_at = self.job.now() - self.job.stall_seconds
+        paused_at = self.job.now() - self.job.stall_seconds
+        self.collect(is_for_move=True)
+        self.detach()
+        self.store.paused_at, self.store.left_loop = paused_at, self.position
         self.ok = False
         self.unwinding = Unwinding("dpm leaves the function for a resize")
         raise self.unwinding
 
-    def prepare_to_save(self, occasion: str) -> move.Summaries:
-        """Make a resize's checks between two steps, without leaving the function. Collective."""
+    def has_cleanup_changed_data(self) -> bool:
+        """Warn if code that ran as the function was left has done so anywhere. Collective."""
+        changed = self.find_change(self.left_with)
+        first = self.job.agree("cleanups()", 0, self.size - self.rank if changed else 0)
+        if first == self.size - self.rank:
+            warn(f"a `finally`, `except` or `with` has changed {changed}. {cleanups.ADVICE}")
+        return first > 0
+
+    def prepare_to_save(self, occasion: str, is_left: bool = False) -> move.Summaries:
+        """Make a resize's checks, between steps or once the function ``is_left``. Collective."""
         checks.agree(self.job, f"{occasion}()")
+        if not is_left:
+            self.collect()
+        if self.rank == 0 and not self._has_saved and (where := cleanups.find_change()):
+            warn(f"a `finally` changes declared data: {where}. {cleanups.ADVICE}")
+        self._has_saved = True
         comms = [thing for thing in self.owned if isinstance(thing, mpi_library.load().Comm)]
         strays = next(filter(None, map(mpi_library.drop_strays, comms)), None)
         return move.prepare(self.job, self.store, strays, occasion)
-
-    def forget(self, names: set[str]) -> None:
-        """Drop the handles to data of those names."""
-        self._handles = {key: it for key, it in self._handles.items() if key[1] not in names}
 
     def invalidate(self) -> None:
         """Make every handle raise, and let go of the frames that hold the old blocks."""
         self.ok, self._closed, self.unwinding = False, True, None
         self._handles.clear()
+        self.hooks.clear()
+        for kind in self.store.kinds:
+            kind.unbind()
         self.store, self.data = _NOTHING, _NOTHING.data
 
     def release(self, in_step: bool, keep: int = 0) -> str | None:
@@ -97,7 +198,6 @@ class Entry(Scope):
             thing = self.owned.pop()
             if isinstance(thing, mpi.Comm):
                 stray = mpi_library.drop_strays(thing) or stray
-            # Freeing these waits for members that may not have made them.
-            if in_step or not isinstance(thing, (mpi.Win, mpi.File, Exchanger)):
-                (getattr(thing, "free", None) or thing.close)()
+            if in_step or not _may_wait_for_others(thing):
+                getattr(thing, find_freeing_method(thing) or "")()
         return stray

@@ -1,18 +1,21 @@
-"""``world.steps``: loops that resume, and the points at which the function is left."""
+"""``world.steps`` and ``world.phase``: loops that resume, and where the function is left.
 
-import sys
+An entry finds its way back by replaying. It skips each loop or phase that has finished, runs again
+the step of each loop that it was within, and goes on at the next step of the innermost.
+"""
+
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from dpm._base import checks
+from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError
 from dpm._core import STEP_DUE, STEP_FLAGS_SHIFT
 from dpm._data.history import Change, Spell
-from dpm._data.kinds.array import Blocks
-from dpm._data.store import Loop
-from dpm._world import swaps
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._world import frames, swaps
 from dpm._world.entry import Entry, issue_warnings
+from dpm._world.levels import Level, Levels
 
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 LEAVING = 16  # added to those flags for observers, if a change comes before the step
@@ -21,201 +24,251 @@ _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/w
 
 
 class Observer(Protocol):
-    """What follows the loops of a member. The calls come at the same steps on all members."""
+    """What follows the outermost loops of a member. The calls come alike on all members."""
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
         """A loop starts at ``step``, or resumes there after ``change``."""
 
     def update(self, step: int, flags: int) -> None:
-        """``step`` is about to begin, and some member raised ``flags``. Not at every step."""
+        """``step``, or a step within it, is about to begin, and some member raised ``flags``."""
 
     def close(self, step: int, resumes: bool) -> None:
         """The loop has stopped before ``step``."""
 
 
 class Loops:
-    """The loops of one entry."""
+    """The loops and phases of one entry."""
 
     def __init__(self, entry: Entry, save_every: int | None = None) -> None:
         self._entry = entry
         self._save_every = save_every
         self.observers: Sequence[Observer] = ()
-        self._used: set[str] = set()
-        self._name: str | None = None  # of the latest loop, until it is finished
-        self._variables: swaps.Variables = {}
-        self._views: swaps.Views = {}
+        self.planned_flags: dict[tuple[str, int], int] = {}  # raised once, at that loop and step
+        self._levels = Levels(entry, self._stop)
+        self._stepping: Level | None = None  # the loop that may take its next step at once
+        self._observed: Level | None = None  # the outermost running loop
         self._opened = (0.0, 0, 0.0)  # when, at which step, and when by the job's clock
-        self._running: Loop | None = None
 
     @property
     def is_running(self) -> bool:
-        return self._running is not None
+        return self._observed is not None
 
     def running_spell(self) -> list[Spell]:
-        """The steps so far of the running loop, if there are any."""
-        loop, (opened_at, first, start) = self._running, self._opened
-        if loop is None or loop.next_step == first:
+        """The steps so far of the outermost running loop, if there are any."""
+        level, (opened_at, first, start) = self._observed, self._opened
+        if level is None or level.loop.next_step == first:
             return []
         end = start + time.perf_counter() - opened_at
         if self._entry.unwinding:
             end = max(start, min(end, self._entry.store.paused_at))
-        return [(start, end, loop.next_step - first, self._entry.size)]
+        return [(start, end, level.loop.next_step - first, self._entry.size)]
 
     def mean_step_seconds(self) -> float | None:
-        """Return the mean over the running loop, or None outside one. Any thread may call it."""
-        loop, (opened_at, first, _) = self._running, self._opened
-        if loop is None:
+        """Return the mean over that loop, or None outside one. Any thread may call it."""
+        level, (opened_at, first, _) = self._observed, self._opened
+        if level is None:
             return None
-        return (time.perf_counter() - opened_at) / max(loop.next_step - first, 1)
+        return (time.perf_counter() - opened_at) / max(level.loop.next_step - first, 1)
+
+    def require_resumed(self) -> None:
+        if (path := self._entry.store.left_loop) is not None:
+            name = " in ".join(map(repr, reversed(path)))
+            if explain := self._entry.explain_mismatch:
+                raise explain(f"it is in the loop {name}, which the function did not open in turn")
+            raise UsageError(
+                f"after a resize the function did not come back to the loop {name}. Every entry "
+                "must open the same loops in the same order"
+            )
+
+    def close(self) -> None:
+        """The function has been left."""
+        self._levels.close()
+        self._stepping = None
+
+    def _begin(self, call: str, name: Any, parse: Callable[[], Any]) -> tuple[Level, Any]:
+        """Check a call of ``steps`` or ``phase``, and give it its level. An agreement follows."""
+        entry = self._entry
+        if not entry.ok or entry.is_in_hook:
+            when = "in before_save" if entry.ok else "while the function is being left"
+            raise UsageError(f"world.{call}() cannot start {when}")
+
+        def check() -> Any:
+            what = "a loop's name" if call == "steps" else "a phase's name"
+            self._levels.make_way(call, checks.text(name, what))
+            return parse()
+
+        parsed = checks.checked(entry.job, call, check)
+        self._stepping = None
+        return self._levels.push(name, is_phase=call == "phase"), parsed
+
+    def phase(self, name: Any, fn: Any, args: tuple[Any, ...]) -> Any:
+        job, levels = self._entry.job, self._levels
+        level, _ = self._begin("phase", name, lambda: checks.function(fn, f"fn of phase {name!r}"))
+        loop = level.loop
+        try:
+            if not loop.finished:
+                checks.agree(job, f"phase({name!r})")
+                levels.start(level)
+                value = frames.call_function(fn, *args)
+                self._entry.check(f"the phase {name!r}")
+                levels.require_left(level, self.require_resumed)
+                kept, what = value if job.rank == 0 else None, f"the value of phase {name!r}"
+                pickled = checks.checked(job, "phase", lambda: exact_pickles.dumps(kept, what))
+                checks.agree(job, f"phase({name!r})")
+                loop.value = mpi_library.large(job.inner).bcast(pickled)
+                loop.finished = True
+        finally:
+            levels.pop(level)
+        # A fresh copy each time, so that survivors and newcomers see the same.
+        return payloads.loads(loop.value) if loop.value else None
 
     def open(self, count: Any, name: Any) -> Iterator[int]:
         entry, job, store = self._entry, self._entry.job, self._entry.store
-        if not entry.ok:
-            raise UsageError("world.steps() cannot start while the function is being left")
 
-        def parse() -> int:
-            if checks.text(name, "a loop's name") in self._used:
-                raise UsageError(
-                    f"world.steps() was called twice with the name {name!r}. Loops cannot nest, "
-                    "and each needs a name of its own: world.steps(n, name=...)"
-                )
-            if self._name not in (None, name):
-                swaps.check(self._variables)
-            return _ENDLESS if count is None else checks.integer(count, "n", 0, _ENDLESS)
+        def parse() -> int | None:
+            return None if count is None else checks.integer(count, "n", 0, _ENDLESS)
 
-        stop = checks.checked(job, "steps", parse)
-        if self._running is not None:
-            job.report_break()
-        if self._name not in (None, name):
-            self._finish()
-        self._used.add(name)
-        loop = store.loops.get(name) or store.loops.setdefault(name, Loop())
-        length = None if count is None else stop
-        if loop.finished and entry.explain_mismatch and loop.steps != length:
-            raise entry.explain_mismatch(f"its loop {name!r} had {loop.steps} steps, not {length}")
+        level, length = self._begin("steps", name, parse)
+        loop, explain = level.loop, entry.explain_mismatch
         if loop.finished:
+            self._levels.pop(level)
+            if explain and loop.steps != length:
+                raise explain(f"its loop {name!r} had {loop.steps} steps, not {length}")
             return iter(())
-        loop.steps = length
-        resuming = store.left_loop == name
-        if not resuming:
+        if explain and length is not None and length < loop.next_step:
+            raise explain(f"it is at step {loop.next_step}, but loop {name!r} has only {length}")
+        if (store.left_loop or ())[: len(level.path)] != level.path:
             self.require_resumed()
+        checks.checked(job, "steps", self._levels.require_repeatable)
+        loop.steps, resumes = length, store.left_loop == level.path
         call = f"steps({length}, name={name!r})"
         try:
             # The vote tells every member the time at which the last one got here.
-            now = job.open_loop(call, loop.next_step, resuming, job.now())
+            now = job.open_loop(call, loop.next_step, resumes, job.now())
         except ValueError as error:
             if not str(error).startswith(_DIFFERENT_ARGUMENTS):
                 raise  # another member's argument is bad by itself
             raise UnequalLoops(str(error)) from None
-        if resuming:
-            step, old_size, new_size, _, bytes_moved, since = store.history[-1]
-            store.history[-1] = step, old_size, new_size, now - since, bytes_moved, since
-            store.left_loop = None
-        self._name, self._running = name, loop
-        self._opened = time.perf_counter(), loop.next_step, now
+        level.is_running, entry.position = True, level.path
+        if resumes:
+            self._resume(now)
+        if store.left_loop is None and self._observed is None:
+            self._tell_observers(now, Change(*store.history[-1]) if resumes else None)
+        self._plan_saves(level)
+        level.variables = swaps.Baseline(entry.data[Blocks], loop.next_step == 0)
+        self._stepping = level
+        return self._iterate(level, _ENDLESS if length is None else length)
+
+    def _resume(self, now: float) -> None:
+        store = self._entry.store
+        step, old_size, new_size, _, bytes_moved, since = store.history[-1]
+        store.history[-1] = step, old_size, new_size, now - since, bytes_moved, since
+        store.left_loop = None
+        for _, error in store.data[Blocks].set_aside.values():
+            raise error
+
+    def _tell_observers(self, now: float, change: Change | None) -> None:
+        level = self._observed = self._levels.loops()[0]
+        self._opened = time.perf_counter(), level.step, now
         for observer in self.observers:
-            observer.open(
-                name, loop.next_step, length, Change(*store.history[-1]) if resuming else None
-            )
-        self._variables = swaps.find_variables(sys._getframe(2))
-        blocks = entry.data[Blocks]
-        self._views = swaps.find_views(sys._getframe(2), blocks) if loop.next_step == 0 else {}
-        return self._iterate(name, loop, stop)
+            observer.open(level.name, level.step, level.loop.steps, change)
 
-    def require_resumed(self) -> None:
-        if (name := self._entry.store.left_loop) is not None:
-            if explain := self._entry.explain_mismatch:
-                raise explain(
-                    f"it is in the loop {name!r}, which the function did not open in turn"
-                )
-            raise UsageError(
-                f"after a resize the function did not come back to the loop {name!r}. Every entry "
-                "must open the same loops in the same order, and loops cannot nest"
-            )
+    def _plan_saves(self, level: Level) -> None:
+        """The interval counts the steps of the outermost loop that is longer than it."""
+        store, every = self._entry.store, self._save_every
+        outer = (it.loop.steps for it in self._levels.loops()[:-1])
+        if every and all(steps is not None and steps <= every for steps in outer):
+            level.save_every = every
+            store.owes_save |= store.count_steps() - store.steps_saved >= every  # in short loops
 
-    def _stop(self) -> None:
-        if loop := self._running:
+    def _stop(self, level: Level) -> None:
+        """A running loop has ended, or is being left."""
+        level.is_running, self._stepping = False, None
+        if level is self._observed:
             self._entry.store.spells += self.running_spell()
-            self._running = None
+            self._observed = None
             for observer in self.observers:
-                observer.close(loop.next_step, resumes=self._entry.unwinding is not None)
+                observer.close(level.loop.next_step, resumes=self._entry.unwinding is not None)
 
-    def _finish(self) -> None:
-        self._stop()
-        if self._name is not None:
-            self._entry.store.loops[self._name].finished = True
-        self._name = None
-
-    def close(self) -> None:
-        """The function has been left."""
-        self._stop()
-        self._name, self._variables = None, {}
-        self._used.clear()
-
-    def _next_marked(self, name: str, step: int, first: int) -> int:
+    def _next_marked(self, level: Level, step: int, first: int) -> int:
         """The first step from this one on with a scheduled resize or a checkpoint, or -1."""
-        steps = [at for loop, at in self._entry.store.schedule if loop == name and at >= step]
-        if every := self._save_every:
+        marks = (*self._entry.store.schedule, *self.planned_flags) if level.is_named else ()
+        steps = [at for name, at in marks if name == level.name and at >= step]
+        if every := level.save_every:
             steps.append(-(-max(step, first + 1) // every) * every)
         return min(steps, default=-1)
 
-    def _begin_marked(self, name: str, step: int, first: int) -> int:
-        job = self._entry.job
-        if size := self._entry.store.schedule.pop((name, step), None):
+    def _begin_marked(self, level: Level, step: int, first: int) -> int:
+        job, key = self._entry.job, (level.name, step if level.is_named else -1)
+        if size := self._entry.store.schedule.pop(key, None):
             job.resize(size, True)
-        saves = self._save_every and step > first and step % self._save_every == 0
-        return job.step() | (SAVE << STEP_FLAGS_SHIFT if saves else 0)
+        saves = level.save_every and step > first and step % level.save_every == 0
+        flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0)
+        return job.step() | flags << STEP_FLAGS_SHIFT
 
-    def _iterate(self, name: str, loop: Loop, stop: int) -> Iterator[int]:
-        entry, job = self._entry, self._entry.job
+    def _iterate(self, level: Level, stop: int) -> Iterator[int]:
+        entry, job, loop = self._entry, self._entry.job, level.loop
         begin_step, first = job.step, loop.next_step
-        has_marks = entry.store.schedule or self._save_every
-        marked = self._next_marked(name, first, first) if has_marks else -1
+        level.places = frames.find_places()
         try:
-            for step in range(first, stop):
-                if not entry.ok or self._running is not loop:
-                    self._refuse_stale(name)
+            if loop.inner and level.is_running:  # it was left within a step
+                self._stepping = None
+                self._levels.start(level)
+                yield first - 1
+                first -= 1
+            marked = self._next_marked(level, loop.next_step, first)
+            for step in range(loop.next_step, stop):
+                if not entry.ok or self._stepping is not level:
+                    self._return_to(level, step == first + 1)
                 if step == marked:
-                    marked = self._next_marked(name, step + 1, first)
-                    signal = self._begin_marked(name, step, first)
+                    marked = self._next_marked(level, step + 1, first)
+                    signal = self._begin_marked(level, step, first)
                 else:
                     signal = begin_step()
                 if signal:
-                    self._pause(name, step, step == first + 1, signal)
+                    self._pause(level, step == first + 1, signal)
                 loop.next_step = step + 1
                 yield step
-            if not entry.ok or self._running is not loop:
-                self._refuse_stale(name)
-        except SpawnError:
-            self._used.discard(name)  # the job is intact, so the loop may be opened again
-            self._stop()
+            if not entry.ok or self._stepping is not level:
+                self._return_to(level, False, is_last=True)
+        except (SpawnError, TypeError, ValueError):
+            self._levels.allow_reopening()  # the job is intact
+            self._stop(level)
             raise
         except GeneratorExit:
-            # Only a hint, which lets a lone break be found while others are blocked.
-            if entry.ok and self._running is loop:
-                job.report_break()
-                self._stop()
+            if entry.ok and level.is_running:
+                job.report_break()  # a hint, which lets a lone break be found while others block
+                self._levels.end_loop(level)
             raise
-        self._stop()
+        self._levels.end_loop(level)
 
-    def _refuse_stale(self, name: str) -> None:
-        self._entry.check(f"the loop {name!r}")
-        raise UsageError(
-            f"the loop {name!r} went on after another had started. Loops of world.steps() cannot "
-            "nest; use a plain range() for the inner one"
-        )
+    def _return_to(self, level: Level, after_first: bool, is_last: bool = False) -> None:
+        """A step has ended in which more happened than plain computing."""
+        self._entry.check(f"the loop {level.name!r}")
+        if not self._entry.ok or not level.is_running:
+            raise UsageError(
+                f"the loop {level.name!r} went on after another had started. A loop of "
+                "world.steps() can hold another only in the body of its `for` statement"
+            )
+        self._levels.require_left(level, self.require_resumed)
+        self._entry.job.enter_loop(level.loop.next_step)
+        if after_first and level.variables:
+            level.variables.check(True)
+        self._levels.end_step(level, is_last)
+        self._stepping = None if level.is_watched else level
 
-    def _pause(self, name: str, step: int, after_first: bool, signal: int) -> None:
+    def _pause(self, level: Level, after_first: bool, signal: int) -> None:
         """Do what is too costly for every step."""
-        issue_warnings(self._entry.job)
-        leaving = signal & STEP_DUE
-        if after_first and self._views:
-            now = swaps.find_views(sys._getframe(2), self._entry.data[Blocks])
-            swaps.check_views(self._views, now)
-        if leaving or after_first or signal >> STEP_FLAGS_SHIFT:
-            swaps.check(self._variables)
+        entry, flags, leaving = self._entry, signal >> STEP_FLAGS_SHIFT, signal & STEP_DUE
+        issue_warnings(entry.job)
+        entry.position, entry.has_collected = level.path, False
+        for each in self._levels.loops() if leaving or flags else [level] * after_first:
+            if each.variables:
+                each.variables.check(after_first and each is level)
+        step = self._observed.step if self._observed else 0
         for observer in self.observers:
-            observer.update(step, signal >> STEP_FLAGS_SHIFT | (LEAVING if leaving else 0))
+            observer.update(step, flags | (LEAVING if leaving else 0))
         if leaving:
-            self._entry.store.left_loop = name
-            self._entry.unwind()
+            entry.unwind()
+        if entry.has_collected:  # the hooks may have changed data
+            self._levels.watch(level)

@@ -1,14 +1,18 @@
-"""Catching ``u, v = v, u``, which entering the function again would undo."""
+"""Catching ``u, v = v, u``, which entering the function again would undo, and its relatives."""
 
 import itertools
 import sys
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
-from dpm._base.errors import UsageError, is_dpms
-from dpm._data.kinds.array import Array, Block
-from dpm._data.kinds.rows import Rows
+import numpy as np
+from dpm._base.errors import UsageError
+from dpm._base.warning import warn
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.array.handle import Array
+from dpm._data.kinds.rows.handle import Rows
+from dpm._world import frames
 
 Variables = dict[tuple[int, CodeType, str], Any]  # by a frame's depth and code, and a name
 Views = dict[str, tuple[int, str]]  # by variable: the id of its NumPy array, and the declared name
@@ -18,13 +22,8 @@ _CONTAINERS = (list, tuple, dict)
 _MOST_ITEMS = 64  # containers beyond this hold data, not handles
 
 
-def call_function(fn: Any, *args: Any) -> Any:
-    """Call the user's function. The frames below this one are the user's."""
-    return fn(*args)
-
-
-def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The handles that a container or an object holds directly."""
+def _held(name: str, value: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """The wanted things that a container or an object holds directly."""
     items: Iterator[tuple[Any, Any]]
     if type(value) in (list, tuple):
         form, items = "{}[{}]", iter(enumerate(value))
@@ -35,35 +34,42 @@ def _held(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     else:
         form, items = "{}.{}", iter(getattr(value, "__dict__", {}).items())
     for key, item in itertools.islice(items, _MOST_ITEMS):
-        if type(item) in _HANDLES:
+        if is_wanted(item):
             yield form.format(name, key), item
 
 
-def find_variables(frame: FrameType | None) -> Variables:
-    """Map the variables of the user's frames to the handles that they hold."""
-    frames, variables = [], {}
-    while frame is not None and frame.f_code is not call_function.__code__:
-        frames.append(frame)
-        frame = frame.f_back
-    for depth, users in enumerate(reversed(frames)):
-        for name, value in () if is_dpms(users) else users.f_locals.items():
+def _find_variables(is_wanted: Callable[[Any], bool]) -> Variables:
+    """Map the variables of the user's frames to the wanted things that they hold."""
+    variables = {}
+    for depth, frame in enumerate(reversed([*frames.of_user()])):
+        for name, value in frame.f_locals.items():
             kind = type(value)
-            if kind in _HANDLES:
-                variables[depth, users.f_code, name] = value
+            if is_wanted(value):
+                variables[depth, frame.f_code, name] = value
             elif kind in _CONTAINERS or (kind.__dictoffset__ and kind.__module__ != "dpm"):
-                for place, handle in _held(name, value):
-                    variables[depth, users.f_code, place] = handle
+                for place, item in _held(name, value, is_wanted):
+                    variables[depth, frame.f_code, place] = item
     return variables
 
 
-def find_views(frame: FrameType | None, blocks: dict[str, Block]) -> Views:
-    """Map the variables of that frame to the blocks' arrays that they hold, with their names."""
-    names = {id(view): name for name, b in blocks.items() for view in (b.local, b.padded)}
-    variables = frame.f_locals.items() if frame and len(blocks) > 1 else ()
-    return {name: (id(value), names[id(value)]) for name, value in variables if id(value) in names}
+def _find_handles() -> Variables:
+    return _find_variables(lambda value: type(value) in _HANDLES)
 
 
-def check_views(before: Views, now: Views) -> None:
+def _find_views(blocks: Blocks) -> Views:
+    """Map the variables of the innermost frame to the blocks' arrays that they hold."""
+    frame = next(frames.of_user(), None) if len(blocks) > 1 else None
+    arrays = {
+        n: id(v) for n, v in (frame.f_locals if frame else {}).items() if type(v) is np.ndarray
+    }
+    if not arrays:
+        return {}
+    own = (pair for pair in blocks.items() if pair[0] not in blocks.bound)
+    names = {id(view): name for name, block in own for view in (block.local, block.padded)}
+    return {variable: (view, names[view]) for variable, view in arrays.items() if view in names}
+
+
+def _check_views(before: Views, now: Views) -> None:
     """Refuse variables that changed both view and array in a step. u.swap(v) changes only one."""
     changed = [name for name in before.keys() & now.keys() if not {*before[name]} & {*now[name]}]
     if len(changed) > 1:
@@ -74,13 +80,52 @@ def check_views(before: Views, now: Views) -> None:
         )
 
 
-def check(before: Variables) -> None:
-    if not before:
-        return
-    for key, handle in find_variables(sys._getframe()).items():
-        if before.get(key, handle) is not handle:
+def _check_handles(before: Variables) -> None:
+    for key, handle in _find_handles().items():
+        old: Any = before.get(key, handle)
+        if (type(old), old._name) != (type(handle), handle._name):
             raise UsageError(
-                f"the variable {key[2]} held {before[key]} when the loop started, but now holds "
-                f"{handle}. A resize enters the function again and would undo that: write "
+                f"the variable {key[2]} held {_spell(old)} when the loop started, but now holds "
+                f"{_spell(handle)}. A resize enters the function again and would undo that: write "
                 "u.swap(v) in place of u, v = v, u"
             )
+
+
+def _spell(handle: Array | Rows) -> str:
+    return f"<dpm {type(handle).__name__.lower()} {handle._name!r}>"
+
+
+class Baseline:
+    """What the user's variables held as a loop opened."""
+
+    def __init__(self, blocks: Blocks, is_fresh: bool) -> None:
+        self._blocks = blocks
+        self._handles = _find_handles()
+        self._views = _find_views(blocks) if is_fresh else {}
+        names = {id(it): name for name, it in blocks.bound.items() if not callable(it)}
+        found = _find_variables(lambda value: id(value) in names) if names else {}
+        self._buffers = {key: names[id(buffer)] for key, buffer in found.items()}
+
+    def check(self, is_after_first_step: bool = False) -> None:
+        if is_after_first_step and self._views:
+            _check_views(self._views, _find_views(self._blocks))
+        if self._handles:
+            _check_handles(self._handles)
+        if self._buffers:
+            self._check_buffers()
+
+    def _check_buffers(self) -> None:
+        for key, array in _find_variables(lambda value: isinstance(value, np.ndarray)).items():
+            name = self._buffers.get(key)
+            buffer = self._blocks.bound.get(name) if name else None
+            if (
+                isinstance(buffer, np.ndarray)
+                and array.size
+                and not np.may_share_memory(array, buffer)
+            ):
+                del self._buffers[key]
+                warn(
+                    f"the variable {key[2]} was the buffer of array {name!r}, but now holds "
+                    f"another array, which dpm neither moves nor saves. Write {key[2]}[...] = ..., "
+                    f"or pass buffer=lambda: {key[2]}"
+                )

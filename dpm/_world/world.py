@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -11,16 +11,21 @@ from dpm import _core
 from dpm._base import checks, host_lists
 from dpm._base.errors import UsageError, refusal
 from dpm._data.history import History
-from dpm._data.kinds import array, once, rows, state, tally
-from dpm._data.kinds.array import Array
-from dpm._data.kinds.rows import Rows, Share
+from dpm._data.kinds import keep, once, state, tally
+from dpm._data.kinds.array import declaration as array
+from dpm._data.kinds.array.handle import Array
+from dpm._data.kinds.array.spec import Layout
+from dpm._data.kinds.rows import handle as rows
+from dpm._data.kinds.rows.dealing import Rule
+from dpm._data.kinds.rows.handle import Rows
+from dpm._data.kinds.rows.share import Share
 from dpm._data.kinds.state import State
 from dpm._data.kinds.tally import Tally
 from dpm._protocols.clock import Clock, job_clock
-from dpm._world.entry import Entry
+from dpm._world.entry import Entry, find_freeing_method
 from dpm._world.job import Member, members_of
 from dpm._world.loops import Loops
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -131,6 +136,15 @@ class World:
         self._check_steerable()
         return self._loops.open(n, name)
 
+    def phase(self, name: str, fn: Callable[..., _T], *args: Any) -> _T:
+        """Run ``fn(world, *args)`` to its end once, and ever return rank 0's value. Collective.
+
+        Within a loop, that is once in each step. The function may hold loops.
+        """
+        self._check_steerable()
+        value: _T = self._loops.phase(name, fn, (self, *args))
+        return value
+
     def resize(self, n: int, wait: bool = True) -> None:
         """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
         job = self._check_steerable()
@@ -188,22 +202,59 @@ class World:
         self,
         name: str,
         shape: int | Iterable[int],
-        dtype: DTypeLike = float,
-        axis: int = 0,
-        halo: int = 0,
-        periodic: bool = False,
-        init: Callable[[int, int], ArrayLike] | None = None,
+        dtype: DTypeLike | None = None,
+        axis: int | Sequence[int] = 0,
+        halo: int | Sequence[int] = 0,
+        periodic: bool | Sequence[bool] = False,
+        init: Callable[[Any, Any], ArrayLike] | None = None,
+        *,
+        box: Sequence[slice] | slice | None = None,
+        buffer: NDArray[Any] | Callable[[], NDArray[Any]] | None = None,
     ) -> Array:
-        """Declare an array in even blocks along ``axis``. Collective.
+        """Declare an array of which each member holds a block. Collective.
 
-        ``init(start, stop)`` returns this member's block, once in the job's life.
+        Args:
+            dtype: By default that of the buffer, or else float.
+            axis: The axis to split into even blocks, or several for a grid of members.
+            halo: The ghosts on each side: one number, or one for each split axis.
+            periodic: Whether the ends are neighbours, likewise.
+            init: ``init(start, stop)`` returns this member's block, once in the job's life.
+            box: This member's own choice of block, as a slice for each axis.
+            buffer: The caller's array for the block and its ghosts, or a function that returns it.
         """
-        layout, sizes = (shape, dtype, axis, halo, periodic), self._live.store.schedule.values()
-        return array.declare(self._entry, name, layout, init, sizes)
+        entry, layout = self._live, Layout(shape, dtype, axis, halo, periodic, box is not None)
+        return array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
 
-    def rows(self, name: str, init: Callable[[], Share]) -> Rows:
-        """Declare rows of varying number; ``init()`` gives each first share. Collective."""
-        return rows.declare(self._live, name, init)
+    def rows(
+        self,
+        name: str,
+        init: Callable[[], Share],
+        *,
+        weight: Callable[[Any], ArrayLike] | None = None,
+        owner: Callable[[Any], ArrayLike] | None = None,
+    ) -> Rows:
+        """Declare rows of varying number; ``init()`` gives each first share. Collective.
+
+        ``weight(rows)`` gives each row's cost, by which the rows are dealt out in order.
+        ``owner(rows)`` gives each row's rank.
+        """
+        return rows.declare(self._live, name, init, Rule(weight, owner))
+
+    def keep(self, name: str, obj: Any, *attributes: str) -> None:
+        """Keep those attributes of ``obj`` as state, and on later entries set them again."""
+        keep.declare(self._live, name, obj, attributes)
+
+    def before_save(self, fn: Callable[[], object]) -> None:
+        """Have ``fn()`` run between steps before each move, checkpoint and snapshot. Collective."""
+        entry = self._live
+        checks.checked(entry.job, "before_save", lambda: checks.function(fn, "fn of before_save"))
+        checks.agree(entry.job, "before_save(fn)")
+        if fn not in entry.hooks:
+            entry.hooks.append(fn)
+
+    def drop(self, name: str) -> None:
+        """Forget the declared data of that name, so that it can be declared anew. Collective."""
+        self._live.drop(name)
 
     def state(self, /, **initial: Any) -> State:
         """Return the namespace of replicated values, adding the fields that it lacks."""
@@ -237,9 +288,10 @@ class World:
         return self._streams.setdefault(seed, stream) if key is None else stream
 
     def own(self, obj: _T) -> _T:
-        """Return ``obj``, and call its ``free`` or ``close`` when the function is left."""
-        if not hasattr(obj, "free") and not hasattr(obj, "close"):
-            raise refusal(TypeError(f"own needs an object with free() or close(), not {obj!r}"))
+        """Return ``obj``, and call its ``free``, ``close`` or ``destroy`` as the entry ends."""
+        if not find_freeing_method(obj):
+            wanted = "an object with free(), close() or destroy()"
+            raise refusal(TypeError(f"own needs {wanted}, not {obj!r}"))
         if not any(obj is other for other in self._live.owned):
             self._live.owned.append(obj)
             self._entry.job.note_comms()

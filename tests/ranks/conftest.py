@@ -1,9 +1,13 @@
 """These tests run on every rank of `mpiexec -n N pytest -p dpm.pytest_plugin`."""
 
+import shutil
+import tempfile
+from pathlib import Path
+
 import dpm  # noqa: F401 (it must choose MPI's settings first)
 import pytest
 from mpi4py import MPI
-from support import descendants_of_launcher
+from support import descendants_of_launcher, on_first
 
 WORLD = MPI.COMM_WORLD
 
@@ -20,3 +24,10 @@ def no_process_is_left():
     WORLD.Barrier()
     assert not descendants_of_launcher(running="dpm._run.newcomer")
     WORLD.Barrier()
+
+
+@pytest.fixture
+def folder():
+    path = Path(on_first(tempfile.mkdtemp))
+    yield path
+    on_first(lambda: shutil.rmtree(path))

@@ -70,42 +70,18 @@ void dpm_span_free(dpm_span *span)
         MPI_Type_free(&span->type);
 }
 
-static int post_piece(dpm_requests *requests, dpm_direction direction, dpm_region piece, int peer,
-                      int tag, MPI_Comm comm)
+int dpm_post(dpm_requests *requests, dpm_direction direction, const void *data, size_t size,
+             int peer, int tag, MPI_Comm comm)
 {
-    MPI_Request *request = dpm_requests_add(requests);
-    if (!request)
-        return dpm_no_memory();
-    MPI_Datatype type = MPI_BYTE;
-    int count = (int)(piece.runs * piece.run_bytes);
-    if (piece.runs > 1 && piece.stride != piece.run_bytes) {
-        DPM_TRY(DPM_MPI(MPI_Type_create_hvector((int)piece.runs, (int)piece.run_bytes,
-                                                (MPI_Aint)piece.stride, MPI_BYTE, &type)));
-        MPI_Type_commit(&type);
-        count = 1;
-    }
-    int status = direction == DPM_SEND
-                     ? DPM_MPI(MPI_Isend(piece.data, count, type, peer, tag, comm, request))
-                     : DPM_MPI(MPI_Irecv(piece.data, count, type, peer, tag, comm, request));
-    if (type != MPI_BYTE)
-        MPI_Type_free(&type);
-    return status;
-}
-
-int dpm_post(dpm_requests *requests, dpm_direction direction, dpm_region region, int peer, int tag,
-             MPI_Comm comm)
-{
-    if (region.run_bytes == 0)
-        return DPM_OK;
-    /* A piece is several whole runs, or a part of one. */
-    size_t runs = region.run_bytes < DPM_PIECE_BYTES ? DPM_PIECE_BYTES / region.run_bytes : 1;
-    for (size_t run = 0; run < region.runs; run += runs) {
-        for (size_t at = 0; at < region.run_bytes; at += DPM_PIECE_BYTES) {
-            dpm_region piece = {region.data + run * region.stride + at,
-                                least(runs, region.runs - run),
-                                least(DPM_PIECE_BYTES, region.run_bytes - at), region.stride};
-            DPM_TRY(post_piece(requests, direction, piece, peer, tag, comm));
-        }
+    for (size_t at = 0; at < size; at += DPM_PIECE_BYTES) {
+        MPI_Request *request = dpm_requests_add(requests);
+        if (!request)
+            return dpm_no_memory();
+        char *piece = (char *)data + at;
+        int count = (int)least(DPM_PIECE_BYTES, size - at);
+        DPM_TRY(direction == DPM_SEND
+                    ? DPM_MPI(MPI_Isend(piece, count, MPI_BYTE, peer, tag, comm, request))
+                    : DPM_MPI(MPI_Irecv(piece, count, MPI_BYTE, peer, tag, comm, request)));
     }
     return DPM_OK;
 }

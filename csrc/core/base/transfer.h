@@ -30,17 +30,6 @@ int dpm_test_requests(void *requests, bool *done);
 int dpm_requests_finish(dpm_requests *requests);
 void dpm_requests_free(dpm_requests *requests);
 
-/* `runs` runs of `run_bytes`, each `stride` bytes after the last. */
-typedef struct {
-    char *data;
-    size_t runs, run_bytes, stride;
-} dpm_region;
-
-static inline dpm_region dpm_contiguous(const void *data, size_t size)
-{
-    return (dpm_region){(char *)data, 1, size, size};
-}
-
 /* A count and a type for any number of contiguous bytes as one message. */
 typedef struct {
     int count;
@@ -49,10 +38,9 @@ typedef struct {
 dpm_span dpm_span_of(size_t size);
 void dpm_span_free(dpm_span *span);
 
-/* Start the pieces of a region; an empty one has none. Both sides must give equal
- * `runs` and `run_bytes`. */
-int dpm_post(dpm_requests *requests, dpm_direction direction, dpm_region region, int peer, int tag,
-             MPI_Comm comm);
+/* Start the pieces of `size` bytes; none if that is 0. */
+int dpm_post(dpm_requests *requests, dpm_direction direction, const void *data, size_t size,
+             int peer, int tag, MPI_Comm comm);
 
 /* Receive and drop the pieces of `size` contiguous bytes. */
 void dpm_drop(size_t size, int peer, int tag, MPI_Comm comm);

@@ -1,71 +1,114 @@
-/* The messages of a halo update: one to each neighbour, straight from edge rows to ghost rows. */
+/* A halo update is a move of an array onto itself. Its route is planned once, and kept. */
 #include "base/error.h"
-#include "data/blocks.h"
+#include "data/private.h"
+
+#include <stdlib.h>
 
 enum { PROBES = 8 }; /* slots that an array may have */
 
-/* Hashed eight bytes at a time, because every update needs it. */
-uint64_t dpm_halo_digest(const dpm_layout *layout, unsigned key)
+/* Eight bytes at a time, because every update needs it. */
+static uint64_t mix(uint64_t digest, uint64_t word)
 {
-    uint64_t words[] = {key, layout->outer, (uint64_t)layout->length, layout->row_bytes,
-                        (uint64_t)layout->halo << 1 | dpm_wraps(layout)};
-    uint64_t digest = 1;
-    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
-        digest = (digest ^ words[i]) * 0x9e3779b97f4a7c15U;
-        digest ^= digest >> 32;
-    }
+    digest = (digest ^ word) * 0x9e3779b97f4a7c15U;
+    return digest ^ digest >> 32;
+}
+
+uint64_t dpm_halo_digest(const dpm_halo *halo)
+{
+    const dpm_layout *layout = halo->layout;
+    uint64_t digest = mix(mix(1, halo->key), halo->item_bytes);
+    if (halo->part.split)
+        digest = mix(digest, halo->part.split->digest);
+    if (layout)
+        digest = mix(mix(mix(digest, layout->outer), (uint64_t)layout->length),
+                     (uint64_t)layout->halo << 1 | dpm_wraps(layout));
     return digest | 1;
 }
 
-int dpm_find_halo_slot(const dpm_halos *halos, uint64_t digest)
+static void drop_route(dpm_halo_slot *slot)
 {
-    int slot = (int)((digest >> 1) % DPM_HALO_SLOTS);
-    for (int i = 1; i < PROBES && halos->agreed[slot] && halos->agreed[slot] != digest; i++)
-        slot = (slot + 1) % DPM_HALO_SLOTS;
-    return slot;
+    if (slot->route)
+        dpm_free_route(slot->route);
+    free(slot->route);
+    slot->route = NULL;
+    slot->planned = 0;
 }
 
-int dpm_post_halo(dpm_requests *receives, dpm_requests *sends, MPI_Comm comm, int tag,
-                  const dpm_layout *layout, void *block)
+static int plan(dpm_halo_slot *slot, const dpm_halo *halo, int size, int rank)
 {
-    int rank, size;
-    MPI_Comm_rank(comm, &rank);
-    MPI_Comm_size(comm, &size);
-    int halo = layout->halo;
-    if (halo == 0)
-        return DPM_OK;
-    dpm_part part = dpm_padded_part(layout, block, size, rank);
-    int64_t start = part.stored.start + halo, stop = part.stored.stop - halo;
-    const struct {
-        dpm_range ghost, edge;
-    } sides[2] = {
-        {{start - halo, start}, {start, start + halo}},
-        {{stop, stop + halo}, {stop - halo, stop}},
-    };
-    /* The tag names the receiver's side, as both neighbours may be one rank. */
-    for (int side = 0; side < 2; side++) {
-        int peer = dpm_neighbour(layout, size, rank, side);
-        if (peer < 0)
-            continue;
-        DPM_TRY(dpm_post(receives, DPM_RECEIVE, dpm_region_of(layout, part, sides[side].ghost),
-                         peer, tag + side, comm));
-        DPM_TRY(dpm_post(sends, DPM_SEND, dpm_region_of(layout, part, sides[side].edge), peer,
-                         tag + 1 - side, comm));
+    dpm_split *made = NULL;
+    dpm_part part = halo->part;
+    if (halo->layout) {
+        DPM_TRY(dpm_split_layout(halo->layout, size, &made));
+        part.split = made;
     }
+    drop_route(slot);
+    slot->route = calloc(1, sizeof *slot->route);
+    dpm_move move = {.rank = rank, .size = size, .old_size = size, .new_size = size};
+    dpm_array array = {halo->item_bytes, part, part};
+    int status =
+        slot->route ? dpm_plan_route(&move, &array, 1, true, slot->route) : dpm_no_memory();
+    dpm_split_free(&made);
+    return status;
+}
+
+int dpm_prepare_halo(dpm_halos *halos, const dpm_halo *halo, uint64_t digest, int size, int rank,
+                     dpm_halo_slot **found)
+{
+    if (!halos->slots)
+        halos->slots = calloc(DPM_HALO_SLOTS, sizeof *halos->slots);
+    if (!halos->slots)
+        return dpm_no_memory();
+    DPM_TRY(dpm_reserve_windows(&halos->flow));
+    size_t index = (digest >> 1) % DPM_HALO_SLOTS;
+    for (int i = 1;
+         i < PROBES && halos->slots[index].agreed && halos->slots[index].agreed != digest; i++)
+        index = (index + 1) % DPM_HALO_SLOTS;
+    dpm_halo_slot *slot = *found = &halos->slots[index];
+
+    const dpm_part *part = &halo->part;
+    uint64_t planned = digest;
+    for (int axis = 0; part->split && part->strides && axis < part->split->axis_count; axis++)
+        planned = mix(planned, (uint64_t)part->strides[axis]) | 1;
+    if (slot->planned == planned && part->data)
+        return DPM_OK;
+    DPM_TRY(part->split ? dpm_check_part(part, halo->item_bytes, size, rank, DPM_ERR_ARGUMENT)
+                        : dpm_check_block(halo->layout, part->data, size, rank));
+    if (slot->planned != planned)
+        DPM_TRY(plan(slot, halo, size, rank));
+    slot->planned = planned;
     return DPM_OK;
 }
 
-int dpm_test_halos(void *subject, bool *done)
+int dpm_start_halo(dpm_halos *halos, const dpm_halo *halo, const dpm_halo_slot *slot, MPI_Comm comm)
 {
-    dpm_halos *halos = subject;
-    DPM_TRY(dpm_test_requests(&halos->receives, done));
-    return *done ? dpm_test_requests(&halos->sends, done) : DPM_OK;
+    halos->array = (dpm_array){halo->item_bytes, halo->part, halo->part};
+    int tag = DPM_TAG_HALO + (int)(slot - halos->slots);
+    return dpm_start_flow(&halos->flow, slot->route, &halos->array, comm, tag);
 }
 
-void dpm_cancel_halo_receives(dpm_halos *halos)
+int dpm_next_neighbour(const dpm_halos *halos, size_t *cursor)
 {
-    dpm_requests *receives = &halos->receives;
-    for (int i = receives->finished; i < receives->count; i++)
-        if (receives->items[i] != MPI_REQUEST_NULL)
-            MPI_Cancel(&receives->items[i]);
+    const dpm_packet *packets = halos->flow.route->packets[DPM_RECEIVE];
+    size_t count = halos->flow.route->packet_counts[DPM_RECEIVE];
+    int peer = *cursor < count ? packets[*cursor].peer : -1;
+    while (*cursor < count && packets[*cursor].peer == peer)
+        ++*cursor;
+    return peer;
+}
+
+void dpm_forget_halos(dpm_halos *halos)
+{
+    for (int i = 0; halos->slots && i < DPM_HALO_SLOTS; i++)
+        if (halos->slots[i].route)
+            drop_route(&halos->slots[i]);
+    free(halos->slots);
+    halos->slots = NULL;
+}
+
+void dpm_free_halos(dpm_halos *halos)
+{
+    dpm_forget_halos(halos);
+    free(halos->flow.windows);
+    dpm_requests_free(&halos->unfinished);
 }

@@ -1,57 +1,21 @@
-/* Moving and gathering data. Both are a redistribution from the rows that each rank holds to the
- * rows that it wants. Cost: one round, one message for each pair of ranks whose rows overlap, and
- * no buffer beyond the source and the target. */
+/* Moving and gathering arrays. Cost: one reduction that compares the arguments, and then messages
+ * only between ranks whose boxes overlap. The extra memory is the two windows of a flow. */
 #include "base/alike.h"
 #include "base/error.h"
-#include "data/blocks.h"
+#include "base/hash.h"
+#include "base/private_comm.h"
+#include "base/wait.h"
+#include "data/private.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-static dpm_range overlap(dpm_range a, dpm_range b)
+dpm_move dpm_move_within(MPI_Comm comm)
 {
-    dpm_range both = {a.start > b.start ? a.start : b.start, a.stop < b.stop ? a.stop : b.stop};
-    return both.start < both.stop ? both : (dpm_range){0, 0};
-}
-
-/* Adds to *bytes_moved what went between ranks, in all. Collective. */
-static int redistribute(MPI_Comm comm, const dpm_layout *layout, const dpm_range *held,
-                        dpm_part source, const dpm_range *wanted, dpm_part target,
-                        uint64_t *bytes_moved)
-{
-    int rank, size, status = DPM_OK;
-    MPI_Comm_rank(comm, &rank);
-    MPI_Comm_size(comm, &size);
-    dpm_requests requests = {0};
-    for (int peer = 0; peer < size && status == DPM_OK; peer++) {
-        size_t arriving =
-            dpm_row_count(wanted[peer]) - dpm_row_count(overlap(held[peer], wanted[peer]));
-        *bytes_moved += arriving * layout->outer * layout->row_bytes;
-        if (peer == rank)
-            continue;
-        dpm_region in = dpm_region_of(layout, target, overlap(held[peer], wanted[rank]));
-        dpm_region out = dpm_region_of(layout, source, overlap(held[rank], wanted[peer]));
-        status = dpm_post(&requests, DPM_RECEIVE, in, peer, DPM_TAG_ROWS, comm);
-        if (status == DPM_OK)
-            status = dpm_post(&requests, DPM_SEND, out, peer, DPM_TAG_ROWS, comm);
-    }
-    if (status == DPM_OK) {
-        dpm_range kept = overlap(held[rank], wanted[rank]);
-        dpm_region from = dpm_region_of(layout, source, kept),
-                   to = dpm_region_of(layout, target, kept);
-        for (size_t run = 0; run < from.runs; run++)
-            memcpy(to.data + run * to.stride, from.data + run * from.stride, from.run_bytes);
-        status = dpm_requests_finish(&requests);
-    }
-    dpm_requests_free(&requests);
-    return status;
-}
-
-static int require_room(const dpm_layout *layout, dpm_part part, int rank)
-{
-    if (part.data || !dpm_has_bytes(layout, part.stored))
-        return DPM_OK;
-    return dpm_fail(DPM_ERR_MEMORY, "rank %d has no room for its part of an array", rank);
+    dpm_move move = {.comm = comm};
+    MPI_Comm_rank(comm, &move.rank);
+    MPI_Comm_size(comm, &move.size);
+    move.old_size = move.new_size = move.size;
+    return move;
 }
 
 int dpm_move_bytes(const dpm_move *move, void *data, size_t size)
@@ -64,30 +28,77 @@ int dpm_move_bytes(const dpm_move *move, void *data, size_t size)
     return dpm_broadcast(data, size, 0, move->comm);
 }
 
-static int refill_halo(MPI_Comm comm, const dpm_layout *layout, void *block)
+static int check_array(const dpm_move *move, const dpm_array *array, uint64_t *digest)
 {
-    dpm_requests requests = {0};
-    int status = dpm_post_halo(&requests, &requests, comm, DPM_TAG_REFILL, layout, block);
-    if (status == DPM_OK)
-        status = dpm_requests_finish(&requests);
-    dpm_requests_free(&requests);
+    int old_rank = move->rank < move->old_size ? move->rank : -1;
+    DPM_TRY(dpm_check_part(&array->to, array->item_bytes, move->new_size,
+                           dpm_new_rank(move, move->rank), DPM_ERR_MEMORY));
+    DPM_TRY(dpm_check_part(&array->from, array->item_bytes, move->old_size, old_rank,
+                           DPM_ERR_ARGUMENT));
+    const dpm_split *from = array->from.split, *to = array->to.split;
+    bool is_alike = from->axis_count == to->axis_count;
+    for (int axis = 0; is_alike && axis < to->axis_count; axis++)
+        is_alike = from->axes[axis].length == to->axes[axis].length;
+    if (!is_alike)
+        return dpm_fail(DPM_ERR_ARGUMENT, "the two splits of an array have different shapes");
+    uint64_t words[] = {array->item_bytes, from->digest, to->digest};
+    *digest = dpm_hash(words, sizeof words, *digest);
+    return DPM_OK;
+}
+
+/* Without a signature, the ranks compare the arrays' number and digest. */
+static int move_alike(dpm_move *move, const dpm_array *arrays, int count, int problem,
+                      const dpm_signature *signature)
+{
+    dpm_route route = {0};
+    dpm_flow flow = {0};
+    uint64_t digest = 1;
+    if (problem == DPM_OK && (count < 0 || (count > 0 && !arrays)))
+        problem = dpm_fail(DPM_ERR_ARGUMENT, "a process gave no list of arrays to move");
+    for (int i = 0; problem == DPM_OK && i < count; i++)
+        problem = check_array(move, &arrays[i], &digest);
+    if (problem == DPM_OK)
+        problem = dpm_plan_route(move, arrays, count, false, &route);
+    if (problem == DPM_OK)
+        problem = dpm_reserve_windows(&flow);
+    dpm_signature own = {"a move of arrays",
+                         {{"their number", (uint64_t)count},
+                          {"the checksum of their splits and item sizes", digest}}};
+    int status = dpm_require_alike(move->comm, problem, signature ? signature : &own);
+    if (status == DPM_OK && problem == DPM_OK) {
+        move->bytes_moved += dpm_count_moving_bytes(move, arrays, count);
+        status = dpm_start_flow(&flow, &route, arrays, move->comm, DPM_TAG_MOVE);
+        if (status == DPM_OK)
+            status = dpm_wait(&(dpm_waiting){.test = dpm_test_flow, .subject = &flow});
+        dpm_stop_flow(&flow, NULL);
+    }
+    free(flow.windows);
+    dpm_free_route(&route);
     return status;
+}
+
+int dpm_move_arrays(dpm_move *move, const dpm_array *arrays, int count, int problem)
+{
+    return move_alike(move, arrays, count, problem, NULL);
+}
+
+int dpm_redistribute(MPI_Comm comm, const dpm_array *arrays, int count)
+{
+    dpm_private_comm *private_comm = NULL;
+    DPM_TRY(dpm_private_comm_of(comm, &private_comm));
+    dpm_move move = dpm_move_within(private_comm->comm);
+    return dpm_move_arrays(&move, arrays, count, DPM_OK);
 }
 
 int dpm_move_blocks(dpm_move *move, const dpm_layout *layout, const void *old_block,
                     void *new_block)
 {
-    int rank, problem = dpm_check_layout(layout, move->new_size);
-    MPI_Comm_rank(move->comm, &rank);
-    dpm_part source = {0}, target = {0};
-    if (problem == DPM_OK && rank < move->old_size)
-        source = dpm_padded_part(layout, old_block, move->old_size, rank);
-    if (problem == DPM_OK && move->new_rank >= 0)
-        target = dpm_padded_part(layout, new_block, move->new_size, move->new_rank);
+    dpm_split *from = NULL, *to = NULL;
+    int problem = dpm_check_layout(layout, move->new_size);
     if (problem == DPM_OK)
-        problem = require_room(layout, target, move->new_rank);
-    if (problem == DPM_OK && require_room(layout, source, rank) != DPM_OK)
-        problem = dpm_fail(DPM_ERR_ARGUMENT, "the old rank %d gave no block to move", rank);
+        problem = dpm_split_layout(layout, move->old_size, &from);
+    if (problem == DPM_OK)
+        problem = dpm_split_layout(layout, move->new_size, &to);
     dpm_layout given = layout ? *layout : (dpm_layout){0};
     dpm_signature signature = {"dpm_job_move",
                                {{"outer", given.outer},
@@ -95,64 +106,10 @@ int dpm_move_blocks(dpm_move *move, const dpm_layout *layout, const void *old_bl
                                 {"row_bytes", given.row_bytes},
                                 {"halo", (uint64_t)given.halo},
                                 {"periodic", dpm_wraps(&given)}}};
-    DPM_TRY(dpm_require_alike(move->comm, problem, &signature));
-    DPM_TRY(problem);
-
-    dpm_range *held = calloc(2 * (size_t)move->size, sizeof *held);
-    if (!held)
-        return dpm_no_memory();
-    dpm_range *wanted = held + move->size;
-    for (int i = 0; i < move->size; i++) {
-        if (i < move->old_size)
-            held[i] = dpm_lasting_rows(layout, move->old_size, i);
-        if (move->new_ranks[i] >= 0)
-            wanted[i] = dpm_lasting_rows(layout, move->new_size, move->new_ranks[i]);
-    }
-    int status = redistribute(move->comm, layout, held, source, wanted, target, &move->bytes_moved);
-    free(held);
-    DPM_TRY(status);
-    return move->new_rank >= 0 ? refill_halo(move->new_comm, layout, new_block) : DPM_OK;
-}
-
-/* Turn each rank's count into the rows that it holds and the rows that it gets. */
-static int deal(dpm_move *move, size_t count, dpm_range *held, dpm_range *wanted)
-{
-    dpm_range own = {0, (int64_t)count};
-    DPM_TRY(DPM_MPI(MPI_Allgather(&own, 2, MPI_INT64_T, held, 2, MPI_INT64_T, move->comm)));
-    int64_t total = 0;
-    for (int i = 0; i < move->size; total = held[i++].stop)
-        held[i] = (dpm_range){total, total + held[i].stop};
-    for (int i = 0; i < move->size; i++)
-        wanted[i] = dpm_block(total, move->new_size, move->new_ranks[i]);
-    return DPM_OK;
-}
-
-int dpm_move_rows(dpm_move *move, const void *rows, size_t count, size_t row_bytes,
-                  dpm_allocator allocate, void *context)
-{
-    const char *call = "dpm_job_move_rows";
-    int problem = DPM_OK;
-    if ((!rows && count > 0 && row_bytes > 0) || (!allocate && move->new_rank >= 0))
-        problem = dpm_fail(DPM_ERR_ARGUMENT, "a process gave %s no rows or no allocator", call);
-    DPM_TRY(
-        dpm_require_alike(move->comm, problem, &(dpm_signature){call, {{"row_bytes", row_bytes}}}));
-    DPM_TRY(problem);
-    dpm_range *held = calloc(2 * (size_t)move->size, sizeof *held);
-    if (!held)
-        return dpm_no_memory();
-    dpm_range *wanted = held + move->size;
-    int rank, status = deal(move, count, held, wanted);
-    MPI_Comm_rank(move->comm, &rank);
-    dpm_layout layout = {.outer = 1, .row_bytes = row_bytes};
-    dpm_part source = {(char *)rows, held[rank]}, target = {NULL, wanted[rank]};
-    if (status == DPM_OK && allocate && move->new_rank >= 0)
-        target.data = allocate(context, dpm_row_count(target.stored));
-    if (status == DPM_OK)
-        status = dpm_share_error(move->comm, require_room(&layout, target, move->new_rank));
-    if (status == DPM_OK)
-        status =
-            redistribute(move->comm, &layout, held, source, wanted, target, &move->bytes_moved);
-    free(held);
+    dpm_array array = {given.row_bytes, {from, (void *)old_block, NULL}, {to, new_block, NULL}};
+    int status = move_alike(move, &array, 1, problem, &signature);
+    dpm_split_free(&from);
+    dpm_split_free(&to);
     return status;
 }
 
@@ -160,23 +117,27 @@ int dpm_check_gather(const dpm_layout *layout, const void *block, void *whole, i
                      int root)
 {
     DPM_TRY(dpm_check_block(layout, block, size, rank));
-    return require_room(layout, (dpm_part){whole, {0, rank == root ? layout->length : 0}}, root);
+    if (rank == root && !whole && layout->outer && layout->length && layout->row_bytes)
+        return dpm_fail(DPM_ERR_MEMORY, "rank %d has no room for its part of an array", rank);
+    return DPM_OK;
 }
 
 int dpm_gather(MPI_Comm comm, const dpm_layout *layout, const void *block, void *whole, int root)
 {
-    int rank, size;
-    MPI_Comm_rank(comm, &rank);
-    MPI_Comm_size(comm, &size);
-    dpm_range *held = calloc(2 * (size_t)size, sizeof *held);
-    if (!held)
-        return dpm_no_memory();
-    dpm_range *wanted = held + size;
-    for (int peer = 0; peer < size; peer++)
-        held[peer] = dpm_block(layout->length, size, peer);
-    wanted[root].stop = layout->length;
-    int status = redistribute(comm, layout, held, dpm_padded_part(layout, block, size, rank),
-                              wanted, (dpm_part){whole, wanted[rank]}, &(uint64_t){0});
-    free(held);
+    dpm_move move = dpm_move_within(comm);
+    dpm_split *from = NULL, *to = NULL;
+    dpm_axis axes[] = {{(int64_t)layout->outer, 0, 0}, {layout->length, 0, 0}};
+    dpm_range(*boxes)[2] = calloc((size_t)move.size, sizeof *boxes);
+    int problem = boxes ? dpm_split_layout(layout, move.size, &from) : dpm_no_memory();
+    if (problem == DPM_OK) {
+        boxes[root][0].stop = axes[0].length;
+        boxes[root][1].stop = axes[1].length;
+        problem = dpm_split_create(axes, 2, *boxes, move.size, &to);
+    }
+    dpm_array array = {layout->row_bytes, {from, (void *)block, NULL}, {to, whole, NULL}};
+    int status = dpm_move_arrays(&move, &array, 1, problem);
+    dpm_split_free(&from);
+    dpm_split_free(&to);
+    free(boxes);
     return status;
 }

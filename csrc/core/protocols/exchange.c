@@ -221,12 +221,12 @@ int dpm_deliver(dpm_exchange_state *state)
     const dpm_parcel *out = parcels(&state->parcels_out, &out_count);
     for (int i = 0; i < in_count; i++)
         if (in[i].rank != private_comm->rank && in[i].data && !rides_along(&in[i]))
-            DPM_TRY(dpm_post(&state->requests, DPM_RECEIVE, dpm_contiguous(in[i].data, in[i].size),
-                             in[i].rank, DPM_TAG_PAYLOAD, private_comm->comm));
+            DPM_TRY(dpm_post(&state->requests, DPM_RECEIVE, in[i].data, in[i].size, in[i].rank,
+                             DPM_TAG_PAYLOAD, private_comm->comm));
     for (int i = 0; i < out_count; i++)
         if (out[i].rank != private_comm->rank && !rides_along(&out[i]))
-            DPM_TRY(dpm_post(&state->requests, DPM_SEND, dpm_contiguous(out[i].data, out[i].size),
-                             out[i].rank, DPM_TAG_PAYLOAD, private_comm->comm));
+            DPM_TRY(dpm_post(&state->requests, DPM_SEND, out[i].data, out[i].size, out[i].rank,
+                             DPM_TAG_PAYLOAD, private_comm->comm));
     for (int i = 0; i < in_count; i++) {
         const dpm_parcel *own = in[i].rank == private_comm->rank ? parcel_to_self(state) : NULL;
         if (!in[i].data && !own && !rides_along(&in[i]))

@@ -16,6 +16,10 @@ int dpm_agree(dpm_world *world, const char *call, uint64_t details, int problem,
 /* Start the loop `call`, whose next step is `step`. Collective over the world. */
 int dpm_open_loop(dpm_world *world, const char *call, int64_t step, bool resuming, double longest);
 
+/* Go on in the loop round one that has ended, whose next step is `step`. Local, but all members
+ * must call it. */
+void dpm_enter_loop(dpm_world *world, int64_t step);
+
 /* The half of dpm_job_step that may block. Its *outcome is alike on all members: these bits, and
  * above them the flags that were raised. Collective over the world. */
 enum { DPM_STEP_VOTED = 1, DPM_STEP_DUE = 2, DPM_STEP_FLAGS_SHIFT = 2 };

@@ -134,11 +134,9 @@ static int switch_world(dpm_world *world)
     DPM_TRY(start_comms(world));
     dpm_move *move = &world->move;
     *move = (dpm_move){.comm = MPI_COMM_NULL,
-                       .new_comm = world->inner,
                        .size = movers->count,
                        .old_size = movers->old_size,
                        .new_size = world->size,
-                       .new_rank = world->rank,
                        .new_ranks = movers->new_ranks};
     bool is_swap = move->size != move->new_size && move->size != move->old_size;
     /* Open MPI makes one communicator at a time, and across hosts a first collective makes some.
@@ -150,9 +148,10 @@ static int switch_world(dpm_world *world)
         return DPM_OK;
     DPM_TRY(advance(world, MOVE));
     if (is_swap)
-        return dpm_create_among(world->pool, movers->pool_ranks, move->size, &move->comm);
-    move->comm = move->size == move->new_size ? world->inner : world->old_inner;
-    return DPM_OK;
+        DPM_TRY(dpm_create_among(world->pool, movers->pool_ranks, move->size, &move->comm));
+    else
+        move->comm = move->size == move->new_size ? world->inner : world->old_inner;
+    return DPM_MPI(MPI_Comm_rank(move->comm, &move->rank));
 }
 
 static int obey_change(dpm_world *world, const dpm_pool_message *order)
@@ -221,7 +220,7 @@ void dpm_dismiss_newcomer(dpm_world *world)
 int dpm_abandon_world(dpm_world *world)
 {
     forget_comms(world);
-    dpm_requests *lists[] = {&world->halos.receives, &world->halos.sends, &world->watch.sends};
+    dpm_requests *lists[] = {&world->halos.unfinished, &world->watch.sends};
     for (size_t i = 0; i < sizeof lists / sizeof *lists; i++)
         lists[i]->count = lists[i]->finished = 0;
     world->watch.sent = (dpm_queue){0}; /* MPI may still read the buffers of the forgotten sends */
@@ -235,8 +234,7 @@ void dpm_free_world(dpm_world *world)
     dpm_free_comm(&world->inner);
     dpm_votes_close(&world->votes);
     pthread_mutex_destroy(&world->watch.lock);
-    dpm_requests_free(&world->halos.receives);
-    dpm_requests_free(&world->halos.sends);
+    dpm_free_halos(&world->halos);
     if (world->watch.sends.count == 0)
         dpm_queue_clear(&world->watch.sent);
     dpm_requests_free(&world->watch.sends);

@@ -5,9 +5,9 @@
 
 #include "world/world.h"
 
-/* Tags on `inner`. DPM_TAG_WAITING has a second, for the other side. */
+/* Tags on `inner`. */
 enum { DPM_TAG_ALARM = 1, DPM_TAG_LEFT, DPM_TAG_RECALL, DPM_TAG_WAITING };
-_Static_assert(DPM_TAG_WAITING + 2 <= DPM_TAG_ROWS, "the data layer's tags come after these");
+_Static_assert((int)DPM_TAG_WAITING < DPM_TAG_MOVE, "the data layer's tags come after these");
 
 enum {
     DPM_VOTE_NEWS = 1,        /* a spawn has succeeded or failed */

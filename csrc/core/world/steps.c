@@ -8,7 +8,6 @@
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
-#include <string.h>
 
 static const double vote_seconds = 0.02;
 enum { LONGEST_INTERVAL = 1024 }; /* bounds how far a member gets ahead */
@@ -20,21 +19,26 @@ static void restart_votes(dpm_world *world)
     dpm_schedule_turn(world, 1, false);
 }
 
+void dpm_lift_limit(dpm_world *world)
+{
+    world->plan.limit = INT_MAX;
+    snprintf(world->plan.limit_reason, sizeof world->plan.limit_reason,
+             "MPI counts ranks in an int");
+}
+
 void dpm_begin_generation(dpm_world *world)
 {
     world->loop = 0;
     world->step = -1;
     world->stall_seconds = 0;
-    world->plan.limit = INT_MAX;
-    snprintf(world->plan.limit_reason, sizeof world->plan.limit_reason,
-             "MPI counts ranks in an int");
+    dpm_lift_limit(world);
     world->votes.used = world->votes.settled = world->votes.resuming = false;
     /* The change may have admitted the awaited processes, and then no news will come. */
     world->votes.news = world->plan.growth.size ? DPM_VOTE_NEWS : 0;
     world->votes.is_attended = false;
     world->call = (dpm_call){0};
     world->has_updated_halos = false;
-    memset(world->halos.agreed, 0, sizeof world->halos.agreed);
+    dpm_forget_halos(&world->halos);
     restart_votes(world);
     dpm_reset_pace(world);
     dpm_drop_outside_requests(world);
@@ -61,13 +65,18 @@ bool dpm_resume(dpm_world *world, bool stopped)
     return has_requests || world->plan.growth.size || dpm_change_is_due(world->table, &world->plan);
 }
 
-int dpm_open_loop(dpm_world *world, const char *call, int64_t step, bool resuming, double longest)
+void dpm_enter_loop(dpm_world *world, int64_t step)
 {
-    DPM_TRY(dpm_agree(world, call, 0, DPM_OK, longest));
     pthread_mutex_lock(&world->watch.lock);
     world->loop++;
     world->step = step - 1;
     pthread_mutex_unlock(&world->watch.lock);
+}
+
+int dpm_open_loop(dpm_world *world, const char *call, int64_t step, bool resuming, double longest)
+{
+    DPM_TRY(dpm_agree(world, call, 0, DPM_OK, longest));
+    dpm_enter_loop(world, step);
     world->votes.resuming = resuming;
     restart_votes(world);
     return DPM_OK;

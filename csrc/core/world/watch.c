@@ -80,8 +80,8 @@ static void report_order(dpm_world *world, const dpm_call *other, const char *ow
 void dpm_check_halo_order(dpm_world *world)
 {
     const dpm_call *own = &world->call;
-    for (int side = 0; side < 2; side++) {
-        const dpm_call *other = &world->watch.waiting_neighbours[side];
+    for (int i = 0; i < DPM_HEARD_NEIGHBOURS; i++) {
+        const dpm_call *other = &world->watch.waiting_neighbours[i];
         if (other->number > own->number && other->tick < world->pace.tick) {
             report_order(world, other, "ended the step without it");
         } else if (other->number && other->number == own->number && other->digest != own->digest) {
@@ -94,6 +94,21 @@ void dpm_check_halo_order(dpm_world *world)
     }
 }
 
+static bool is_from(const dpm_call *call, int rank)
+{
+    return call->number && call->rank == rank;
+}
+
+/* It takes the place of that neighbour's last call, or else of the oldest. */
+static void note_waiting(dpm_call *heard, const dpm_call *call)
+{
+    int place = 0;
+    for (int i = 1; i < DPM_HEARD_NEIGHBOURS && !is_from(&heard[place], call->rank); i++)
+        if (is_from(&heard[i], call->rank) || heard[i].number < heard[place].number)
+            place = i;
+    heard[place] = *call;
+}
+
 bool dpm_read_messages(dpm_world *world)
 {
     dpm_watch *watch = &world->watch;
@@ -103,10 +118,8 @@ bool dpm_read_messages(dpm_world *world)
     while (dpm_watch_receive(world, DPM_TAG_LEFT, &watch->other_left, sizeof watch->other_left)) {
     }
     dpm_read_alarms(world);
-    for (int side = 0; side < 2; side++)
-        for (dpm_call call; dpm_watch_receive(world, DPM_TAG_WAITING + side, &call, sizeof call);)
-            if (call.number > watch->waiting_neighbours[side].number)
-                watch->waiting_neighbours[side] = call;
+    for (dpm_call call; dpm_watch_receive(world, DPM_TAG_WAITING, &call, sizeof call);)
+        note_waiting(watch->waiting_neighbours, &call);
     bool is_recalling = dpm_read_recalls(world);
 
     dpm_position position = dpm_position_of(world);
@@ -131,16 +144,15 @@ int dpm_check_watch(dpm_world *world)
 
 int dpm_progress_messages(dpm_world *world, bool *sending)
 {
-    bool received = true, sent = true;
+    bool finished = true;
     pthread_mutex_lock(&world->watch.lock);
     dpm_check_halo_order(world);
     *sending = !dpm_read_messages(world);
     if (world->watch.settling && world->watch.listening && world->watch.broken != DPM_OK)
         dpm_drop_strays(world->inner, NULL); /* so that abandoned halo sends complete */
     pthread_mutex_unlock(&world->watch.lock);
-    DPM_TRY(dpm_test_requests(&world->halos.receives, &received));
-    DPM_TRY(dpm_test_requests(&world->halos.sends, &sent));
-    *sending |= !received || !sent;
+    DPM_TRY(dpm_test_requests(&world->halos.unfinished, &finished));
+    *sending |= !finished;
     return DPM_OK;
 }
 

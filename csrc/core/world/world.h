@@ -64,6 +64,8 @@ typedef struct {
     int64_t tick; /* likewise */
 } dpm_call;
 
+enum { DPM_HEARD_NEIGHBOURS = 32 }; /* beyond these, the oldest news is forgotten */
+
 /* Shared with other threads, under the lock. Of the rest of the world they use only the pace, what
  * is atomic, and, while `listening`, the communicator, rank and size. */
 typedef struct {
@@ -75,7 +77,7 @@ typedef struct {
     dpm_requests sends;
     dpm_queue sent;                   /* their buffers */
     dpm_position left_at, other_left; /* where this rank and the previous one broke out of a loop */
-    dpm_call waiting_neighbours[2];
+    dpm_call waiting_neighbours[DPM_HEARD_NEIGHBOURS];
 } dpm_watch;
 
 /* When the votes next turn. Under the watch's lock, but for the first two. */
@@ -177,6 +179,9 @@ int dpm_check_watch(dpm_world *world);
 void dpm_watch_stop(dpm_world *world);
 void dpm_stop_pace_thread(dpm_world *world);
 
+/* Allow every size again. */
+void dpm_lift_limit(dpm_world *world);
+
 /* Keep a request for the next vote. One from outside the job lapses with the generation. */
 int dpm_queue_request(dpm_world *world, dpm_request request);
 void dpm_drop_outside_requests(dpm_world *world);
@@ -198,6 +203,6 @@ int dpm_await_growth(dpm_world *world);
 /* As dpm_job_change, dpm_job_commit and dpm_job_update_halo, given the state that each needs. */
 int dpm_begin_change(dpm_world *world);
 int dpm_commit_change(dpm_world *world);
-int dpm_update_halo(dpm_world *world, const dpm_layout *layout, void *block, unsigned key);
+int dpm_update_halo(dpm_world *world, const dpm_halo *halo);
 
 #endif

@@ -10,7 +10,7 @@ import textwrap
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
@@ -28,6 +28,7 @@ from dpm._control import formatting
 from dpm._control.status import ResizeRequest
 from dpm._data.history import History
 from dpm._launch import schedulers
+from dpm._run.arguments import Arguments
 
 _LOOK_SECONDS = 0.1
 _BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or is said to wait
@@ -119,13 +120,22 @@ class Cluster:
         size: The number of members. ``SpawnError`` says why, if they cannot start.
         reserve: The number of spare processes to keep parked.
         hosts: Those that it may use, as in "a:4,b:4"; by default the allocation's, or this one.
+        initializer: Called once in every process, before it runs any other code of the caller's.
     """
 
     __module__ = "dpm"
 
     def __init__(
-        self, size: int, reserve: int = 0, hosts: Iterable[str] | str | None = None
+        self,
+        size: int,
+        reserve: int = 0,
+        hosts: Iterable[str] | str | None = None,
+        *,
+        initializer: Callable[[], object] | None = None,
     ) -> None:
+        if initializer is not None:
+            checks.function(initializer, "initializer")
+        self._updater = shipping.Updater(initializer)
         size, reserve = checks.integer(size, "size", 1), checks.integer(reserve, "reserve", 0)
         listed = host_lists.parse(hosts or ()) or schedulers.allocated()
         connections.require_reach(host_lists.far(listed))
@@ -133,12 +143,13 @@ class Cluster:
         self._dispatcher = Dispatcher(LaunchSettings.here(size, reserve, listed))
         self._status = self._dispatcher.status
         self._close = weakref.finalize(self, self._dispatcher.close)
-        self._updater = shipping.Updater()
         self._cell_numbers = itertools.count(1)
         try:
             _Follower(self._dispatcher, self._dispatcher.start).follow()
             if self._dispatcher.start.error:
                 raise self._dispatcher.start.error
+            if initializer is not None:
+                self.execute("")  # so that a failure shows now
         except BaseException:
             self._close()
             raise
@@ -203,23 +214,27 @@ class Cluster:
         self._wait(task, lambda: self._dispatcher.interrupt(task))
         return task.values
 
-    def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Call:
+    def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
         checks.function(fn, "fn")
         what, imports = "the function, or an argument,", self._updater.imports
-        return Call(shipping.pack(what, imports, fn, *args, is_call=True), is_notebook())
+        return Call(shipping.pack(what, imports, fn, Arguments.parse(args, kwargs)), is_notebook())
 
-    def run(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """Call ``fn(world, *args)`` as ``dpm.run`` does, and return rank 0's value.
+    def run(
+        self, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Call ``fn(world, *args, **kwargs)`` as ``dpm.run`` does, and return rank 0's value.
 
         The function, its arguments and its value are pickled. Data that it alone has declared is
         dropped at its end. Raises ``MemberError`` if a member raises; Ctrl-C is an ``interrupt``.
         """
         __tracebackhide__ = True
-        return pickle.loads(self._command(self._pack_call(fn, args))[0] or b"")
+        return pickle.loads(self._command(self._pack_call(fn, args, kwargs))[0] or b"")
 
-    def submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+    def submit(
+        self, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+    ) -> Future[Any]:
         """Start ``run`` after any earlier commands, and return a future of its value or error."""
-        task, future = self._make_task(self._pack_call(fn, args)), Future[Any]()
+        task, future = self._make_task(self._pack_call(fn, args, kwargs)), Future[Any]()
         task.may_start = future.set_running_or_notify_cancel
         follower = _Follower(self._dispatcher, task)
         follower.screen.reserve_bar()

@@ -25,14 +25,17 @@ from dpm._cluster.member.namespace import Namespace, Prelude
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
 from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
-from dpm._data.store import Names, Store
+from dpm._data.kind import Names
+from dpm._data.store import Store
 from dpm._run import user_modules
+from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control
+from dpm._run.changed_arguments import ArgumentWatch
 from dpm._run.driver import Attempt, Driver
 from dpm._run.outcome import Outcome
-from dpm._run.program import Program, read_only, set_command, set_greeting
+from dpm._run.program import Program, pack_greeting, set_command
 from dpm._run.watchdog import Watchdog
-from dpm._world import swaps
+from dpm._world import frames
 from dpm._world.entry import Entry, issue_warnings
 from dpm._world.loops import Loops
 from dpm._world.world import World
@@ -68,6 +71,7 @@ class CommandRunner:
         self._cache: dict[str, Any] = {}
         self._retired: list[Intracomm] = []  # replaced after a stop
         self._call_cache: dict[str, Any] = {}
+        self._warned: set[str] = set()  # in the running Call
         self._owned_outside_call: int | None = None
         self._has_lost_data = False
 
@@ -123,7 +127,7 @@ class CommandRunner:
         while True:
             received = agenda.command or self._connection.receive()
             if isinstance(received, Update):
-                agenda.prelude.update = received.parcel
+                agenda.prelude.update = received
                 continue
             command = agenda.command = received
             if isinstance(command.work, Close):
@@ -170,7 +174,7 @@ class CommandRunner:
                 self._connection.allow_stop(None)
                 self._connection.allow_stop(number)
             job.resume(attempt.verdict is not None)
-            entry.note_arrays()
+            entry.note_data()
             if not attempt.verdict:
                 break
         return None
@@ -243,10 +247,17 @@ class CommandRunner:
         agenda: Agenda = store.agenda
         if agenda.lasting is None:
             agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
-        self._owned_outside_call = len(entry.owned)
-        fn, *args = receiver.unpack(call.parcel)
+        self._owned_outside_call, entry.borrowed = len(entry.owned), agenda.lasting
+        fn, arguments = receiver.unpack(call.parcel)
+        args, kwargs = arguments = arguments.read_only()
         current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
-        value = swaps.call_function(fn, world, *map(read_only, args))
+        watch = ArgumentWatch(entry, fn, arguments, self._warned)
+        hooks, observers = list(entry.hooks), loops.observers
+        loops.observers = [*[watch] * bool(watch.holders), *observers]
+        try:
+            value = frames.call_function(fn, world, *args, **kwargs)
+        finally:
+            entry.hooks, entry.borrowed, loops.observers = hooks, set(), observers
         if entry.rank == 0:
             self._connection.hold(Value(0, receiver.pack("the result", value)))
 
@@ -275,7 +286,7 @@ class CommandRunner:
         if agenda.lasting is not None:
             entry.forget(entry.store.keep_only(agenda.lasting))
         agenda.lasting = self._owned_outside_call = None
-        self._call_cache = {}
+        self._call_cache, self._warned = {}, set()
 
     def _conclude(self, entry: Entry, command: Command, attempt: Attempt) -> None:
         """Make ready for the next command, after any resize that this one has asked for."""
@@ -290,12 +301,13 @@ class CommandRunner:
         while self._driver.warnings:
             say(self._driver.warnings.pop(0))
         store.loops.clear()
+        store.reached.clear()
         store.left_loop = None
         if self._job.is_asker and (stopped or isinstance(work, Resize)):
             self._reporter.report_view()
         self._connection.allow_stop(None)
         has_plans = self._job.resume(stopped)
-        entry.note_arrays()
+        entry.note_data()
         agenda.command = Command(command.number, Resize(None)) if has_plans else None
         if has_plans:
             self._connection.send()  # this member may be about to leave
@@ -306,7 +318,7 @@ class CommandRunner:
 
 def assemble(job: _core.Job, program: Program) -> Driver:
     """Make the driver of a cluster's process, and connect it to the cluster."""
-    (address, launch_number), watchdog = program.args, Watchdog(job, None)
+    (address, launch_number), watchdog = program.arguments.args, Watchdog(job, None)
     connection = ClusterConnection(address, launch_number, job, watchdog)
     reporter = Reporter(job, connection)
     driver = Driver(job, CommandRunner(job, connection, reporter), watchdog, to_all=False)
@@ -320,9 +332,9 @@ def main() -> None:
     mpi = mpi_library.load()
     sys.path[:] = path
     user_modules.stop_watching()
-    program = Program(main, (Address(*address), launch_number), False, False, False)
+    program = Program(main, Arguments((Address(*address), launch_number), {}), False, False, False)
     job = _core.create(mpi.COMM_WORLD.py2f(), size, 0, False)
     if job.id == 0:
-        set_greeting(job, assemble, program, {})
+        job.set_greeting(pack_greeting(assemble, program, {}))
         set_command(job, reserve)
     assemble(job, program).run(Store(agenda=Agenda(Command(0, None))), size)

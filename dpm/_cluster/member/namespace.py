@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dpm._base.stderr import say
-from dpm._cluster.messages import Cell, Put
+from dpm._cluster.messages import Cell, Put, Update
 from dpm._cluster.shipping import Receiver, remember_source
-from dpm._world.swaps import call_function
+from dpm._world.frames import call_function
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Prelude:
 
     steps: list[Cell | Put] = field(default_factory=list)  # set-up code and values, in order
     definitions: dict[str, bytes] = field(default_factory=dict)  # the caller's latest
-    update: bytes = b""  # the parcel of the latest Update
+    update: Update | None = None  # the latest
 
     def add(self, done: Cell | Put) -> None:
         """Take account of a command that has succeeded."""
@@ -57,14 +57,19 @@ class Namespace:
         self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
         self._defined: dict[str, bytes] = {}
         self._update = b""
+        self._is_initialised = False
         self.replaying: int | None = None  # the index of that step of the prelude
 
     def catch_up(self, prelude: Prelude) -> None:
-        """Apply the latest Update. An error is only printed, or every later command would fail."""
-        if prelude.update != self._update:
-            self._update = prelude.update
+        """Apply the latest Update. A failed setting is only printed, or all commands would fail."""
+        parcel, initializer = prelude.update or (b"", b"")
+        if initializer and not self._is_initialised:
+            self.receiver.initialise(initializer)
+            self._is_initialised = True
+        if parcel != self._update:
+            self._update = parcel
             try:
-                pickle.loads(prelude.update)
+                pickle.loads(parcel)
             except Exception as error:
                 say(f"what the caller has set in its modules did not all arrive: {error!r}")
 

@@ -1,4 +1,4 @@
-"""The kinds of declared data. Each module here is one, and calls its subclass of Kind ``KIND``."""
+"""The kinds of declared data. Each module or package here is one, and names its class ``KIND``."""
 
 import importlib
 import pkgutil

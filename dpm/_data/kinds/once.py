@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._data import parts
 from dpm._data.kind import Kind, Scope
@@ -12,6 +13,9 @@ class Results(Kind[bytes]):
     """Each result, pickled."""
 
     noun = "once"
+
+    def whole(self, job: _core.Job, name: str) -> Any:
+        return payloads.loads(self[name])
 
     def introduce(self, summary: None) -> dict[str, bytes]:
         return dict(self)

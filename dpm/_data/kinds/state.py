@@ -15,13 +15,14 @@ class Values(Kind[Any]):
     """The value of each field."""
 
     noun = "state"
+    field = "the field {!r} of world.state"
 
     def __init__(self) -> None:
+        super().__init__()
         self._arriving: Pickles = {}  # on a joiner, until the move is over
 
     def summarize(self) -> Pickles:
-        what = "the field {!r} of world.state"
-        return {name: exact_pickles.dumps(self[name], what.format(name)) for name in sorted(self)}
+        return {n: exact_pickles.dumps(self[n], self.field.format(n)) for n in sorted(self)}
 
     def reconcile(self, job: _core.Job, summary: Pickles, occasion: str) -> str | None:
         """Equal values may have different pickles, so compare the values with rank 0's."""
@@ -37,7 +38,7 @@ class Values(Kind[Any]):
                     problem = f"ranks 0 and {job.rank} have different values that both begin {own}"
             if problem:
                 return (
-                    f"members disagree on the field {name!r} of world.state: {problem}. State must "
+                    f"members disagree on {self.field.format(name)}: {problem}. State must "
                     "be the same everywhere; keep per-member values in a tally or in rows"
                 )
         return None
@@ -54,10 +55,11 @@ class Values(Kind[Any]):
         self._arriving = {}
 
     def save(self, part: parts.Part, summary: Pickles) -> None:
-        part.values["state"] = self.introduce(summary)
+        part.values[self.noun] = self.introduce(summary)
 
     def load(self, source: parts.Source) -> None:
-        self.update({name: payloads.loads(data) for name, data in source.values["state"].items()})
+        for name, pickled in source.values.get(self.noun, {}).items():
+            self[name] = payloads.loads(pickled)
 
 
 KIND = Values
@@ -99,12 +101,12 @@ class State:
 def declare(scope: Scope, initial: dict[str, Any]) -> State:
     for name, value in initial.items():
         if name not in scope.data[Values]:
-            scope.data[Values][name] = _unshared(value)
-    return scope.handle(State, "")
+            scope.data[Values][name] = unshared(value)
+    return scope.handle("all of the state", "", State)
 
 
-def _unshared(value: Any) -> Any:
-    """Copy a first value, which may be an argument, where it can be copied."""
+def unshared(value: Any) -> Any:
+    """Copy a value that the caller may go on to change, where it can be copied."""
     try:
         return copy.deepcopy(value)
     except Exception:

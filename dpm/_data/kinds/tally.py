@@ -37,8 +37,12 @@ class Tallies(Kind[Any]):
     noun = "tally"
 
     def __init__(self) -> None:
+        super().__init__()
         self.declared: set[str] = set()
         self._may_exist = False  # on any member, as of the last summary
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tallies, (), {"declared": self.declared}, None, iter(self.items())
 
     def names(self) -> set[str]:
         return self.declared
@@ -46,6 +50,13 @@ class Tallies(Kind[Any]):
     def keep_only(self, names: set[str]) -> None:
         self.declared &= names
         super().keep_only(self.declared)
+
+    def checksums(self) -> dict[str, int]:
+        return dict.fromkeys(self.declared, 0) | super().checksums()
+
+    def whole(self, job: _core.Job, name: str) -> Any:
+        own = [self[name]] if name in self else []
+        return rollup(own, mpi_library.wrap(job.inner), combine=_add_shares)
 
     def _merge(self, shares: dict[str, Any]) -> None:
         for name, share in shares.items():
@@ -111,8 +122,8 @@ class Tally:
 
     def total(self) -> Any:
         """Return ``zero`` plus every share, past members' too. Collective."""
+        self._scope.check(f"tally {self._name!r}")
         scope, job = self._scope, self._scope.job
-        scope.check(f"tally {self._name!r}")
         own = [scope.data[Tallies][self._name]] if self._name in scope.data[Tallies] else []
         checks.agree(job, f"total({self._name!r})")
         comm, failure, shares = mpi_library.wrap(job.inner), None, None
@@ -135,7 +146,7 @@ def _add_shares(left: list[Any], right: list[Any]) -> list[Any]:
 
 def declare(scope: Scope, name: Any, zero: Any) -> Tally:
     with _ADDING:  # so that threads get one handle, with its zero
-        tally = scope.handle(Tally, checks.text(name, "a tally's name"))
+        tally = scope.handle(Tallies.noun, checks.text(name, "a tally's name"), Tally)
         tally._zero = zero
     scope.data[Tallies].declared.add(name)
     return tally

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import chaos
+import medley
 import pytest
 from dpm import _core
 from dpm._recovery.snapshots import choose_partners
@@ -189,3 +190,24 @@ def test_a_partner_is_on_another_host_if_there_is_one(hosts):
         assert partner != rank and (hosts[partner] != hosts[rank] or len(set(hosts)) == 1)
     if 2 * max(map(hosts.count, hosts)) <= len(hosts) or len(set(hosts)) == 1:
         assert sorted(partners) == list(range(len(hosts)))  # each keeps one copy
+
+
+def test_grids_buffers_and_nested_loops_are_recovered(launcher):
+    script = """
+        import os, time, dpm
+        from medley import medley
+
+        def each_step(world, number):
+            if number == 4 and not os.path.exists("died"):
+                time.sleep(1.1)  # so that a snapshot is due within the inner loop
+            time.sleep(0.02)
+            if number == 10 and world.rank == 1 and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(os.getpid(), 9)
+
+        if result := dpm.run(medley, each_step, checkpoint="saved", checkpoint_every=2):
+            print(result)
+    """
+    done = launcher.run([*DPM, "run", "--recover", "-n", 3, launcher.write(script)], n=None)
+    assert without_banner(done.stdout) == medley.answer() + "\n", done.stderr
+    assert ("recovered in place" if IN_PLACE else "launching again") in done.stderr

@@ -21,21 +21,9 @@ import pytest
 from hypothesis import strategies as st
 from mixture import answer, mixture
 from mpi4py import MPI
-from support import ROOT, together
+from support import ROOT, on_first, together
 
 WORLD = MPI.COMM_WORLD
-
-
-def on_first(act):
-    WORLD.Barrier()
-    return WORLD.bcast(act() if WORLD.rank == 0 else None)
-
-
-@pytest.fixture
-def folder():
-    path = Path(on_first(tempfile.mkdtemp))
-    yield path
-    on_first(lambda: shutil.rmtree(path))
 
 
 def saved(folder):
@@ -355,11 +343,11 @@ def test_a_later_version_is_refused_not_skipped(folder):
 
     def write_future():
         (folder / "dpm-000007").mkdir()
-        files.write_manifest(folder / "dpm-000007", {"version": 2})
+        files.write_manifest(folder / "dpm-000007", {"version": files.VERSION + 1})
 
     run(folder)
     on_first(write_future)
-    with pytest.raises(dpm.UsageError, match=r"version 2.*Upgrade dpm"):
+    with pytest.raises(dpm.UsageError, match=r"version 3.*Upgrade dpm"):
         run(folder)
 
 

@@ -19,17 +19,6 @@ N = comm.size
 GROW = {"size": 1, "schedule": {2: 2}, "result": "all"}
 
 
-@pytest.mark.parametrize("schedule", [{}, {("inner", 1): 2}])
-def test_loops_cannot_nest(schedule):
-    def fn(world):
-        for _ in world.steps(3):
-            for _ in world.steps(3, name="inner"):
-                pass
-
-    with pytest.raises(dpm.UsageError, match="cannot nest"):
-        dpm.run(fn, size=1, schedule=schedule)
-
-
 def test_a_name_serves_one_loop():
     def fn(world):
         list(world.steps(3))
@@ -199,48 +188,6 @@ def swap_in_an_earlier_loop(world, u, v):
 def test_swapping_handles_is_refused(loop):
     with pytest.raises(dpm.UsageError, match=r"u\.swap\(v\)"):
         dpm.run(lambda world: loop(world, world.array("u", 4), world.array("v", 4)), **GROW)
-
-
-def test_check_elastic_finds_a_plain_accumulator():
-    def fn(world):
-        total = 0
-        for step in world.steps(10):
-            total += step
-        return {"total": total}
-
-    with pytest.raises(AssertionError, match=r"the result\['total'\] is 45 at a fixed size"):
-        dpm.testing.check_elastic(fn)
-
-
-def test_check_elastic_finds_a_plain_generator():
-    def fn(world):
-        generator, s = np.random.default_rng(1), world.state(x=0.0)
-        for _ in world.steps(10):
-            s.x += generator.random()
-        return s.x
-
-    with pytest.raises(AssertionError, match="at a fixed size"):
-        dpm.testing.check_elastic(fn)
-
-
-def test_check_elastic_passes_a_sound_function_after_resizing_it():
-    def fn(world, n):
-        u = world.array("u", n, init=lambda start, stop: np.sin(np.arange(start, stop)))
-        total, s = world.tally("total"), world.state(steps=[])
-        for step in world.steps(10):
-            total.add(u.local.sum() * world.rng(1, key=step).random())
-        s.steps = [change.step for change in world.history]
-        assert s.steps in ([], [1, 2, 5, 6])
-        return total.total(), u.gather()
-
-    dpm.testing.check_elastic(fn, 100)
-
-
-def test_check_elastic_refuses_a_check_that_cannot_fail():
-    with pytest.raises(dpm.UsageError, match="returns a result"):
-        dpm.testing.check_elastic(lambda world: None)
-    with pytest.raises(dpm.UsageError, match=r"has world\.steps"):
-        dpm.testing.check_elastic(lambda world: 1)
 
 
 def uses_global(world):

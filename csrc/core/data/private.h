@@ -1,0 +1,84 @@
+/* What the data layer's files need of each other. Each uses only those listed before it. A function
+ * is local unless it says otherwise. */
+#ifndef DPM_DATA_PRIVATE_H
+#define DPM_DATA_PRIVATE_H
+
+#include "data/data.h"
+
+/* ---- tiling.c ---- */
+
+/* DPM_ERR_ARGUMENT, with the place, unless every index is in exactly one box. */
+int dpm_check_tiling(const dpm_split *split);
+
+/* ---- piece.c ---- */
+
+/* A copy between two strided memories: runs of `run_bytes`, along axes from the outermost on. */
+typedef struct {
+    size_t count;
+    ptrdiff_t from_stride, to_stride;
+} dpm_repeat;
+
+typedef struct {
+    int array;           /* its place in the list that is moved */
+    int repeat_count;    /* 0 if it is one run */
+    size_t first_repeat; /* in the route's list */
+    ptrdiff_t from_offset, to_offset;
+    size_t run_bytes, bytes;
+} dpm_piece;
+
+/* Join the repeats that go on where the next one ends, and so set the piece's count and run. */
+void dpm_fold_piece(dpm_piece *piece, dpm_repeat *repeats);
+
+/* Copy `bytes` of the piece, from its byte `at` on. */
+void dpm_copy_piece(const dpm_piece *piece, const dpm_repeat *repeats, const char *from, char *to,
+                    size_t at, size_t bytes);
+
+/* Where the piece's byte `at` is, from the start of each memory. */
+void dpm_locate(const dpm_piece *piece, const dpm_repeat *repeats, size_t at, ptrdiff_t *from,
+                ptrdiff_t *to);
+
+/* ---- route.c ---- */
+
+/* A message is at most a chunk, and those that are packed share a window in each direction. */
+#define DPM_CHUNK_BYTES (DPM_PIECE_BYTES < (1 << 18) ? (size_t)DPM_PIECE_BYTES : (size_t)1 << 18)
+#define DPM_WINDOW_BYTES (8 * DPM_CHUNK_BYTES)
+
+/* One message: the bytes of one piece from `at` on, or several whole pieces. */
+typedef struct {
+    int peer;
+    bool is_packed; /* or else it lies in one run, and MPI uses it in place */
+    size_t piece, at, bytes;
+    size_t position; /* in the window, counted on and on */
+} dpm_packet;
+
+struct dpm_route {
+    dpm_repeat *repeats;
+    dpm_piece *pieces;      /* those that stay on this rank come first */
+    dpm_packet *packets[2]; /* by dpm_direction */
+    size_t repeat_count, piece_count, kept_count, packet_counts[2];
+};
+
+/* Plan this rank's part in a move. With `halos_only`, each array's two parts are one, and its own
+ * box is left alone. The route does not refer to the arrays. Free it also after an error. */
+int dpm_plan_route(const dpm_move *move, const dpm_array *arrays, int count, bool halos_only,
+                   dpm_route *route);
+void dpm_free_route(dpm_route *route);
+
+/* The bytes of those arrays that change their rank, ghosts that a neighbour could refill aside. */
+uint64_t dpm_count_moving_bytes(const dpm_move *move, const dpm_array *arrays, int count);
+
+/* ---- flow.c ---- */
+
+/* A flow needs this first. The caller frees flow->windows. */
+int dpm_reserve_windows(dpm_flow *flow);
+
+/* Start the first messages and make the local copies. Then dpm_test_flow drives it to its end. */
+int dpm_start_flow(dpm_flow *flow, const dpm_route *route, const dpm_array *arrays, MPI_Comm comm,
+                   int tag);
+
+/* ---- layout.c ---- */
+
+/* The even blocks of a layout, whose items are its rows. */
+int dpm_split_layout(const dpm_layout *layout, int size, dpm_split **split);
+
+#endif

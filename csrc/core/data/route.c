@@ -1,0 +1,250 @@
+/* Planning one rank's part in a move: which pieces go where, and in which messages.
+ *
+ * A piece is an overlap of what one rank holds with what another wants. A rank holds its box, and
+ * the ghosts beyond an end of the array that is not periodic. It wants its padded box, whose ghosts
+ * beyond a periodic end come from the other end.
+ *
+ * Both ranks list their pieces in the same order, and cut them into messages by their sizes alone,
+ * so neither needs to know the other's strides. */
+#include "base/error.h"
+#include "data/private.h"
+
+#include <stdlib.h>
+
+#define SMALL_BYTES (DPM_CHUNK_BYTES / 4) /* smaller pieces share a message */
+
+typedef struct {
+    const dpm_move *move;
+    const dpm_array *arrays;
+    int count;
+    bool halos_only;
+    dpm_route *route;
+} planner;
+
+/* A stretch of one axis that is both held and wanted, from the start of each padded box. */
+typedef struct {
+    int64_t from, to, length;
+} stretch;
+
+/* Make room for `more` items in a list of `count`, whose room is the next power of two. */
+static bool reserve(void **list, size_t count, size_t more, size_t item_bytes)
+{
+    size_t room = 64;
+    while (room < count)
+        room *= 2;
+    if (*list && count + more <= room)
+        return true;
+    while (room < count + more)
+        room *= 2;
+    void *larger = realloc(*list, room * item_bytes);
+    if (larger)
+        *list = larger;
+    return larger != NULL;
+}
+
+/* The range, with the ghosts that no neighbour can refill if they are `wanted`. */
+static dpm_range lasting(dpm_range range, const dpm_axis *axis, bool wanted)
+{
+    int halo = wanted && !axis->periodic ? axis->halo : 0;
+    return (dpm_range){range.start ? range.start : -halo,
+                       range.stop + (range.stop == axis->length ? halo : 0)};
+}
+
+/* There are up to three: in place, and across each periodic end. */
+static int find_stretches(const dpm_array *array, int axis, int holder, int taker, stretch *found)
+{
+    const dpm_axis *from = &array->from.split->axes[axis], *to = &array->to.split->axes[axis];
+    dpm_range own = dpm_box_of(array->from.split, holder)[axis];
+    dpm_range wanted = dpm_box_of(array->to.split, taker)[axis];
+    if (own.start == own.stop || wanted.start == wanted.stop)
+        return 0;
+    wanted = (dpm_range){wanted.start - to->halo, wanted.stop + to->halo};
+    dpm_range held = lasting(own, from, !to->periodic);
+    int count = 0;
+    for (int turn = -to->periodic; turn <= to->periodic; turn++) {
+        int64_t shift = turn * to->length;
+        if (shift > 0 && held.start >= to->halo)
+            continue; /* which also keeps the sums from overflowing */
+        int64_t stop = shift > 0 && held.stop > to->halo ? to->halo : held.stop;
+        dpm_range both = dpm_overlap((dpm_range){held.start + shift, stop + shift}, wanted);
+        if (both.start < both.stop)
+            found[count++] = (stretch){both.start - shift - (own.start - from->halo),
+                                       both.start - wanted.start, both.stop - both.start};
+    }
+    return count;
+}
+
+/* With a rank of -1, the side is a message, in which the piece lies densely. */
+static void find_strides(const dpm_part *part, int rank, size_t item_bytes, const stretch *box,
+                         ptrdiff_t *strides)
+{
+    const dpm_split *split = part->split;
+    ptrdiff_t dense = (ptrdiff_t)item_bytes;
+    for (int axis = split->axis_count - 1; axis >= 0; axis--) {
+        strides[axis] = rank >= 0 && part->strides ? part->strides[axis] : dense;
+        if (rank < 0) {
+            dense *= box[axis].length;
+        } else {
+            dpm_range range = dpm_box_of(split, rank)[axis];
+            dense *= range.stop - range.start + 2 * (int64_t)split->axes[axis].halo;
+        }
+    }
+}
+
+static int add_piece(const planner *plan, int index, const stretch *box, int holder, int taker)
+{
+    const dpm_array *array = &plan->arrays[index];
+    dpm_route *route = plan->route;
+    int axis_count = array->from.split->axis_count;
+    if (!reserve((void **)&route->pieces, route->piece_count, 1, sizeof *route->pieces) ||
+        !reserve((void **)&route->repeats, route->repeat_count, (size_t)axis_count,
+                 sizeof *route->repeats))
+        return dpm_no_memory();
+    ptrdiff_t from[DPM_MOST_AXES], to[DPM_MOST_AXES];
+    find_strides(&array->from, holder, array->item_bytes, box, from);
+    find_strides(&array->to, taker, array->item_bytes, box, to);
+    dpm_piece *piece = &route->pieces[route->piece_count++];
+    *piece = (dpm_piece){index, axis_count,        route->repeat_count, 0,
+                         0,     array->item_bytes, array->item_bytes};
+    dpm_repeat *repeats = route->repeats + route->repeat_count;
+    for (int axis = 0; axis < axis_count; axis++) {
+        repeats[axis] = (dpm_repeat){(size_t)box[axis].length, from[axis], to[axis]};
+        piece->from_offset += holder < 0 ? 0 : box[axis].from * from[axis];
+        piece->to_offset += taker < 0 ? 0 : box[axis].to * to[axis];
+        piece->bytes *= (size_t)box[axis].length;
+    }
+    dpm_fold_piece(piece, repeats);
+    route->repeat_count += (size_t)piece->repeat_count;
+    return DPM_OK;
+}
+
+/* Add the pieces of one array that go from one rank of the communicator to another. */
+static int add_pieces(const planner *plan, int index, int source, int target)
+{
+    const dpm_array *array = &plan->arrays[index];
+    int axis_count = array->from.split->axis_count, rank = plan->move->rank;
+    int taker = dpm_new_rank(plan->move, target), counts[DPM_MOST_AXES], chosen[DPM_MOST_AXES];
+    stretch stretches[DPM_MOST_AXES][3], box[DPM_MOST_AXES];
+    if (source >= plan->move->old_size || taker < 0 || array->item_bytes == 0)
+        return DPM_OK;
+    for (int axis = 0; axis < axis_count; axis++) {
+        counts[axis] = find_stretches(array, axis, source, taker, stretches[axis]);
+        chosen[axis] = 0;
+        if (counts[axis] == 0)
+            return DPM_OK;
+    }
+    for (int turning = 0; turning >= 0;) { /* through every choice of stretches, as an odometer */
+        bool is_in_place = plan->halos_only && source == target;
+        for (int axis = 0; axis < axis_count; axis++) {
+            box[axis] = stretches[axis][chosen[axis]];
+            is_in_place &= box[axis].from == box[axis].to;
+        }
+        if (!is_in_place)
+            DPM_TRY(add_piece(plan, index, box, source == rank ? source : -1,
+                              target == rank ? taker : -1));
+        for (turning = axis_count - 1; turning >= 0 && ++chosen[turning] == counts[turning];)
+            chosen[turning--] = 0;
+    }
+    return DPM_OK;
+}
+
+/* Cut the pieces from `first` on into messages. */
+static int add_packets(dpm_route *route, dpm_direction side, int peer, size_t first)
+{
+    size_t *count = &route->packet_counts[side];
+    dpm_packet *shared = NULL; /* the last, if small pieces may join it */
+    for (size_t i = first; i < route->piece_count; i++) {
+        const dpm_piece *piece = &route->pieces[i];
+        bool is_small = piece->bytes < SMALL_BYTES;
+        if (is_small && shared && shared->bytes + piece->bytes <= DPM_CHUNK_BYTES) {
+            shared->bytes += piece->bytes;
+            shared->is_packed = true;
+            continue;
+        }
+        for (size_t at = 0; at < piece->bytes; at += DPM_CHUNK_BYTES) {
+            if (!reserve((void **)&route->packets[side], *count, 1, sizeof(dpm_packet)))
+                return dpm_no_memory();
+            size_t bytes =
+                piece->bytes - at < DPM_CHUNK_BYTES ? piece->bytes - at : DPM_CHUNK_BYTES;
+            bool is_packed = at % piece->run_bytes + bytes > piece->run_bytes;
+            route->packets[side][(*count)++] = (dpm_packet){peer, is_packed, i, at, bytes, 0};
+        }
+        shared = is_small ? &route->packets[side][*count - 1] : NULL;
+    }
+    return DPM_OK;
+}
+
+/* Packed messages follow each other round the window, and none straddles its end. */
+static void place_packets(dpm_packet *packets, size_t count)
+{
+    for (size_t i = 0, position = 0; i < count; i++) {
+        size_t bytes = packets[i].is_packed ? packets[i].bytes : 0;
+        if (position % DPM_WINDOW_BYTES + bytes > DPM_WINDOW_BYTES)
+            position += DPM_WINDOW_BYTES - position % DPM_WINDOW_BYTES;
+        packets[i].position = position;
+        position += bytes;
+    }
+}
+
+/* Every rank sends to the next rank first, then to the one after it, and so on, and receives in the
+ * matching order. So the oldest unfinished message is posted at both ends, however small the
+ * window, and no move can lock up. */
+int dpm_plan_route(const dpm_move *move, const dpm_array *arrays, int count, bool halos_only,
+                   dpm_route *route)
+{
+    planner plan = {move, arrays, count, halos_only, route};
+    int rank = move->rank, size = move->size;
+    *route = (dpm_route){0};
+    for (int i = 0; i < count; i++)
+        DPM_TRY(add_pieces(&plan, i, rank, rank));
+    route->kept_count = route->piece_count;
+    for (dpm_direction side = DPM_SEND; side <= DPM_RECEIVE; side++) {
+        for (int distance = 1; distance < size; distance++) {
+            int peer = (side == DPM_SEND ? rank + distance : rank + size - distance) % size;
+            size_t first = route->piece_count;
+            for (int i = 0; i < count; i++)
+                DPM_TRY(add_pieces(&plan, i, side == DPM_SEND ? rank : peer,
+                                   side == DPM_SEND ? peer : rank));
+            DPM_TRY(add_packets(route, side, peer, first));
+        }
+        place_packets(route->packets[side], route->packet_counts[side]);
+    }
+    return DPM_OK;
+}
+
+void dpm_free_route(dpm_route *route)
+{
+    free(route->repeats);
+    free(route->pieces);
+    free(route->packets[DPM_SEND]);
+    free(route->packets[DPM_RECEIVE]);
+    *route = (dpm_route){0};
+}
+
+static uint64_t count_arriving(const dpm_move *move, const dpm_array *array, int rank)
+{
+    const dpm_split *from = array->from.split, *to = array->to.split;
+    int taker = dpm_new_rank(move, rank);
+    if (taker < 0 || dpm_is_empty(to, taker))
+        return 0;
+    uint64_t all = 1, kept = rank < move->old_size && !dpm_is_empty(from, rank);
+    for (int axis = 0; axis < to->axis_count; axis++) {
+        dpm_range wanted = lasting(dpm_box_of(to, taker)[axis], &to->axes[axis], true);
+        all *= (uint64_t)(wanted.stop - wanted.start);
+        if (kept) {
+            wanted =
+                dpm_overlap(wanted, lasting(dpm_box_of(from, rank)[axis], &from->axes[axis], true));
+            kept *= wanted.stop > wanted.start ? (uint64_t)(wanted.stop - wanted.start) : 0;
+        }
+    }
+    return (all - kept) * array->item_bytes;
+}
+
+uint64_t dpm_count_moving_bytes(const dpm_move *move, const dpm_array *arrays, int count)
+{
+    uint64_t bytes = 0;
+    for (int i = 0; i < count; i++)
+        for (int rank = 0; rank < move->size; rank++)
+            bytes += count_arriving(move, &arrays[i], rank);
+    return bytes;
+}

@@ -1,0 +1,121 @@
+"""``world.array`` itself: making an array, or finding the one that has come here.
+
+An array that comes to an entry may be declared there in another layout, and then moves into it.
+
+An entry also repeats the declaration of an array that the job has since dropped and declared anew,
+with another shape. The present array is then set aside, until the entry repeats the drop too.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from dpm._base import checks, mpi_library
+from dpm._base.errors import UsageError, refusal
+from dpm._data.kind import Scope
+from dpm._data.kinds.array import spec, split
+from dpm._data.kinds.array.block import Block, in_buffer
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.array.handle import Array
+from dpm._data.kinds.array.spec import Layout, Spec
+
+
+def _find_split(scope: Scope, name: str, array: Spec, box: split.Boxes | None) -> split.Split:
+    if box is None:
+        return array.even(scope.size, scope.rank)
+    boxes = np.empty((scope.size, *box.shape), np.int64)
+    mpi_library.wrap(scope.job.inner).Allgather(box, boxes)
+    try:
+        return split.from_boxes(array.axes, boxes.tobytes(), scope.rank)
+    except ValueError as error:
+        raise refusal(ValueError(f"array {name!r} cannot be split so: {error}")) from None
+
+
+def _find_known(scope: Scope, name: str, array: Spec) -> Block | None:
+    """Return the block whose items the declaration is to have, if there is one."""
+    blocks: Blocks = scope.data[Blocks]
+    if name not in blocks:
+        return None
+    known, is_declared = blocks.present(name), scope.has_handle(Blocks.noun, name)
+    fits = (known.spec.shape, known.spec.dtype) == (array.shape, array.dtype)
+    if known.spec.fields == array.fields or (fits and not is_declared):
+        return known
+    problem = f"array {name!r} was declared as ({known.spec}), but now as ({array})"
+    error = refusal((scope.explain_mismatch or ValueError)(problem))
+    if is_declared or not scope.may_repeat_drop(name):
+        raise error
+    blocks.set_aside[name] = blocks.pop(name), error
+    return None
+
+
+def _move_into(scope: Scope, name: str, known: Block, block: Block) -> None:
+    if known.split.fields == block.split.fields:
+        np.copyto(block.padded, known.padded)
+        return
+    if np.may_share_memory(known.padded, block.padded):
+        known = known.copy()
+    block.clear_ghosts()  # the old layout may have fewer
+    move = block.spec.item_bytes, known.split.core, known.padded, block.split.core, block.padded
+    scope.note_move(name, scope.job.move_arrays([move]))
+
+
+def declare(
+    scope: Scope, name: Any, layout: Layout, init: Any, box: Any, source: Any, sizes: Iterable[int]
+) -> Array:
+    """``source`` is the ``buffer=``, and ``sizes`` are those scheduled."""
+    job, blocks = scope.job, scope.data[Blocks]
+    is_known = isinstance(name, str) and name in blocks
+    if is_known and box is None and source is None:  # then nothing needs to be agreed
+        known = blocks[name].spec
+        try:
+            if known.is_spelled_by(layout) or spec.parse(name, layout).fields == known.fields:
+                return scope.handle(Blocks.noun, name, Array)
+        except (TypeError, ValueError) as error:
+            raise refusal(error) from None
+    buffer = source() if callable(source) else source
+    if layout.dtype is None and isinstance(buffer, np.ndarray):
+        layout = layout._replace(dtype=buffer.dtype)
+
+    def parse() -> tuple[Spec, split.Boxes | None]:
+        array = spec.parse(checks.text(name, "an array's name"), layout)
+        if init is not None:
+            checks.function(init, f"init of array {name!r}")
+        array.check_halo(name, max([scope.size, *sizes]))
+        if source is not None and (Blocks.noun, name) in scope.borrowed:
+            raise UsageError(
+                f"array {name!r} outlasts this call, so it cannot live in a buffer of the call's. "
+                "Copy to and from its .local, or declare the buffer in set-up code"
+            )
+        return array, None if box is None else spec.parse_box(name, array, box, scope.rank)
+
+    array, own_box = checks.checked(job, "array", parse)
+    checks.agree(job, f"array({name!r}, {array})")
+    boxes, old = _find_split(scope, name, array, own_box), _find_known(scope, name, array)
+    stays = source is None and old is not None and old.split.fields == boxes.fields
+
+    def make_block() -> Block:
+        if source is not None:
+            return in_buffer(name, array, boxes, buffer)
+        return Block(array, boxes, old.padded if old and stays else None)
+
+    block = checks.checked(job, "array", make_block)
+    checks.agree(job, f"array({name!r})")
+    if old is None:
+        zeros = np.broadcast_to(np.zeros((), array.dtype), block.local.shape)
+        values = init(*block.ends) if init else zeros
+        if init or source is None:
+            checks.checked(job, "init", lambda: block.fill(name, values))
+        checks.agree(job, f"init({name!r})")
+    if stays:
+        blocks[name] = block
+    else:
+        if old is not None:
+            _move_into(scope, name, old, block)
+        blocks.put(name, block, source, buffer)
+    if old is not None and old.spec.most_members != array.most_members:
+        scope.note_data()
+    blocks.register(job, name, array)
+    handle = scope.handle(Blocks.noun, name, Array)
+    if old is None and boxes.has_halo:
+        handle.update_halo()
+    return handle

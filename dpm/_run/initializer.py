@@ -1,0 +1,33 @@
+"""``initializer=``: a function that each process calls once, before it has the user's function."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from dpm._base.errors import MemberError, users_traceback
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+def call_together(fn: Callable[[], object], comm: "Intracomm") -> None:
+    """Call it in the launch processes. If it raises in any, raise MemberError in all."""
+    failure = text = None
+    try:
+        fn()
+    except Exception as error:
+        failure, text = error, users_traceback(error).rstrip()
+    for rank, theirs in enumerate(comm.allgather(text)):
+        if theirs:
+            problem = f"the initializer failed on rank {rank} of {comm.size}:\n{theirs}"
+            raise MemberError(problem, rank) from failure
+
+
+def call_early(fn: Callable[[], object]) -> dict[str, Any]:
+    """Call it in a process that has yet to unpickle the function. Returns the globals that it set.
+
+    They must be set again afterwards, since the function comes with their values from before.
+    """
+    variables: dict[str, Any] = getattr(fn, "__globals__", {})
+    before = dict(variables)
+    fn()
+    return {k: v for k, v in variables.items() if k not in before or before[k] is not v}

@@ -1,0 +1,174 @@
+"""Running a function in one of the ways that ``check_elastic`` compares."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from dpm._base import mpi_library
+from dpm._base.errors import Stopping
+from dpm._data.history import Change
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.state import unshared
+from dpm._data.store import walk
+from dpm._run.arguments import Arguments
+from dpm._run.call import run
+from dpm._run.changed_arguments import ArgumentWatch
+from dpm._world.entry import Entry
+from dpm._world.loops import SAVE
+from dpm._world.world import World
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+Place = tuple[str, int]  # a loop's name and a step
+_LOOK = 64  # a flag beside those of the loops
+_STOPPED = "stopped by check_elastic"
+
+
+class Look(NamedTuple):
+    """All of the declared data before a step, or with no place at the function's end."""
+
+    place: Place | None
+    is_on_entry: bool  # whether no step has run since the function was entered again
+    data: dict[str, Any]
+
+
+class Report(NamedTuple):
+    value: Any
+    steps: dict[str, int]  # of each loop
+    most_members: int | None  # that the arrays allow
+
+
+looks: list[Look] = []  # on rank 0, which stays one process in every trial
+
+
+class _Prober:
+    """Observes the loops, to look at the data and to stop the run right after a checkpoint."""
+
+    def __init__(self, entry: Entry, is_looking: bool) -> None:
+        self._entry, self._is_looking = entry, is_looking
+
+    def look(self, is_on_entry: bool = False, is_end: bool = False) -> None:
+        entry, store, data = self._entry, self._entry.store, {}
+        if not self._is_looking:
+            return
+        if not is_end:
+            entry.has_collected &= not is_on_entry
+            entry.collect()
+        comm = mpi_library.wrap(entry.job.inner)
+        for kind in store.kinds:
+            # At the end, the function may have freed its buffers.
+            own = set(kind.names()) - (
+                kind.bound.keys() if is_end and type(kind) is Blocks else set()
+            )
+            for name in sorted(set.intersection(*comm.allgather(own))):
+                data[f"{kind.noun} {name!r}"] = unshared(kind.whole(entry.job, name))
+        if entry.rank == 0:
+            path = entry.position
+            place = None if is_end else (path[-1], store.find_loop(path).next_step)
+            looks.append(Look(place, is_on_entry, data))
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        if change:
+            self.look(is_on_entry=True)
+
+    def update(self, step: int, flags: int) -> None:
+        if flags & _LOOK:
+            self.look()
+        if flags & _LOOK and flags & SAVE:
+            raise Stopping(_STOPPED)
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass
+
+
+@dataclass
+class _Probed:
+    """The function of a trial. With ``stops``, it saves and stops at each of the places."""
+
+    fn: Callable[..., Any]
+    arguments: Arguments
+    places: list[Place]
+    stops: bool
+    is_looking: bool
+
+    def __call__(self, world: World) -> Report:
+        loops, store = world._loops, world._entry.store
+        flags, prober = _LOOK | SAVE * self.stops, _Prober(world._entry, self.is_looking)
+        loops.planned_flags = {at: flags for at in self.places if not store.has_passed(*at)}
+        watch = ArgumentWatch(world._entry, self.fn, self.arguments, set())
+        loops.observers = [*[watch] * bool(watch.holders), *loops.observers, prober]
+        args, kwargs = self.arguments.read_only()
+        value = self.fn(world, *args, **kwargs)
+        prober.look(is_end=True)
+        steps = dict(store.reached)
+        for path, loop in walk(store.loops):
+            steps[path[-1]] = max(steps.get(path[-1], 0), loop.next_step)
+        limits = (block.spec.most_members for block in store.data[Blocks].values())
+        return Report(value, steps, min(filter(None, limits), default=None))
+
+
+class Trials:
+    """Each method runs the function to its end, with fresh copies of its arguments. Collective."""
+
+    def __init__(self, fn: Callable[..., Any], arguments: Arguments, comm: Intracomm) -> None:
+        self._fn, self._arguments, self._comm = fn, arguments, comm
+        self.places: list[Place] = []
+        self.is_looking = False  # whether to fill ``looks``
+
+    def _run(self, comm: Any, stops: bool = False, **options: Any) -> Report:
+        given = [*self._arguments.args, *self._arguments.kwargs.values()]
+        arrays = {id(it): it for it in given if isinstance(it, np.ndarray)}  # they are read-only
+        fn, arguments = self._fn, self._arguments
+        with contextlib.suppress(Exception):
+            fn, arguments = copy.deepcopy((fn, arguments), arrays)
+        probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
+        report: Report = run(
+            lambda world: probed(world), comm=comm, result="all", progress=False, **options
+        )
+        return report
+
+    def at_fixed_size(self) -> Report:
+        return self._run(self._comm)
+
+    def with_resizes(self, first: int, schedule: dict[Place, int]) -> Report:
+        """Only the ``first`` ranks take part, so any larger size needs a spawn."""
+        comm, report = self._comm.Split(self._comm.rank >= first), None
+        try:
+            if self._comm.rank < first:
+                report = self._run(comm, schedule=schedule, leavers="park")
+        except Exception as error:
+            if first == self._comm.size:
+                raise
+            report = error  # type: ignore[assignment]
+        finally:
+            comm.free()
+        if isinstance(report := self._comm.bcast(report), Exception):
+            raise report
+        return report  # type: ignore[no-any-return]
+
+    def with_stops(self, sizes: Iterator[int]) -> Report:
+        """Save at each of the places, end as if killed, and resume at the next of the sizes."""
+        with self._make_folder() as folder:
+            while True:
+                try:
+                    return self._run(self._comm, True, checkpoint=folder, size=next(sizes))
+                except SystemExit as stop:
+                    if stop.code != _STOPPED:
+                        raise
+
+    @contextlib.contextmanager
+    def _make_folder(self) -> Iterator[str]:
+        """Several hosts are more likely to share the working directory than a temporary one."""
+        comm = self._comm
+        within = os.getcwd() if len(set(comm.allgather(os.uname().nodename))) > 1 else None
+        with contextlib.ExitStack() as made:
+            make = tempfile.TemporaryDirectory
+            yield comm.bcast(None if comm.rank else made.enter_context(make("", "dpm-", within)))

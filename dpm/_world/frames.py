@@ -1,0 +1,52 @@
+"""What the user's frames tell of where the function is."""
+
+import dis
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from dpm._base.errors import is_dpms
+
+# By a frame's id and code, the instruction that it was at. Holding a frame would hold its data.
+Places = dict[tuple[int, CodeType], int]
+
+
+def call_function(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's function. The frames below this one are the user's."""
+    return fn(*args, **kwargs)
+
+
+def of_user() -> Iterator[FrameType]:
+    """Give the running frames of the user's function, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    found, count = list[FrameType](), 0
+    while frame is not None:
+        if frame.f_code is call_function.__code__:
+            count = len(found)  # a phase has a call of its own, within the function's
+        found.append(frame)
+        frame = frame.f_back
+    return (frame for frame in found[:count] if not is_dpms(frame))
+
+
+def find_places() -> Places:
+    return {(id(frame), frame.f_code): frame.f_lasti for frame in of_user()}
+
+
+@functools.lru_cache(maxsize=256)
+def _body_of_for(code: CodeType, place: int) -> range:
+    """Return the instructions of the ``for`` statement that asks for an item there, if one does."""
+    *_, asking = (it for it in dis.get_instructions(code) if it.offset <= place)
+    return range(asking.offset, asking.argval) if asking.opname == "FOR_ITER" else range(0)
+
+
+def is_in_body(places: Places) -> bool:
+    """Whether the ``for`` statement that was asking for an item at those places is running still.
+
+    After a ``break`` it is not, though its iterator lives on if a variable holds it.
+    """
+    for frame in of_user():
+        if (place := places.get((id(frame), frame.f_code))) is not None:
+            return frame.f_lasti in _body_of_for(frame.f_code, place)
+    return False
