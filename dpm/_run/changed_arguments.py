@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -22,10 +22,11 @@ from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.rows.shares import Shares
 from dpm._data.kinds.state import Values
 from dpm._run.arguments import Arguments
-from dpm._world.entry import Entry
 from dpm._world.loops import LEAVING, SAVE, SAVE_AND_STOP, SNAPSHOT
+from dpm._world.world import World
 
 _MOST_ITEMS, _MOST_VALUES, _MOST_ARRAY_ITEMS = 64, 1000, 4096
+_NAMES_SHOWN = 8
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _OCCASIONS = LEAVING | SAVE | SAVE_AND_STOP | SNAPSHOT
 
@@ -78,71 +79,79 @@ def _find_holders(fn: Any, arguments: Arguments) -> dict[str, Any]:
 class ArgumentWatch:
     """Observes the loops of one entry. ``warned`` has what this process has warned of before."""
 
-    def __init__(self, entry: Entry, fn: Any, arguments: Arguments, warned: set[str]) -> None:
-        self._entry, self._warned = entry, warned
-        holders = _find_holders(fn, arguments).items()
-        self.holders = [
-            pair for pair in holders if not isinstance(pair[1], (*_SCALARS, np.ndarray))
-        ]
+    def __init__(self, world: World, holders: dict[str, Any], warned: set[str]) -> None:
+        self._entry, self._streams = world._entry, world._streams
+        self._holders, self._warned = holders, warned
         self._before: dict[str, Any] = {}
-        self._changed: str | None = None
+        self._changed: list[str] = []  # in the loops that have ended
 
-    def _is_declared(self, value: Any) -> bool:
+    def _find_dpms(self) -> Callable[[Any], bool]:
+        """Return a test for declared data, and for the streams of world.rng."""
         data = self._entry.data
         held = [it for kind in (Values, Shares, Attributes) for it in data[kind].values()]
-        if not isinstance(value, np.ndarray):
-            return any(value is it for it in held)
-        held += [data[Blocks].present(name).padded for name in data[Blocks]]
-        return any(isinstance(it, np.ndarray) and np.may_share_memory(value, it) for it in held)
+        ids = set(map(id, (*held, *self._streams.values())))
+        arrays = [it for it in held if isinstance(it, np.ndarray)]
+        arrays += [data[Blocks].present(name).padded for name in data[Blocks]]
+        return lambda value: (
+            id(value) in ids
+            or (
+                isinstance(value, np.ndarray)
+                and any(np.may_share_memory(value, it) for it in arrays)
+            )
+        )
 
-    def _walk(self) -> Iterator[tuple[str, Any, Any]]:
-        """Give each value with its path and its holder, the shallowest first."""
-        pending = collections.deque((path, value, None) for path, value in self.holders)
-        seen: set[int] = set()
-        while pending and len(seen) < _MOST_VALUES:
-            path, value, holder = pending.popleft()
-            yield path, value, holder
-            if not isinstance(value, _SCALARS) and id(value) not in seen:
+    def _walk(self) -> Iterator[tuple[str, Any]]:
+        """Give each value that dpm does not keep, with its path, the shallowest first."""
+        bound = self._entry.data[Attributes].bound
+        kept = {(id(holder), key[key.rindex(".") :]) for key, holder in bound.items()}
+        pending, seen = collections.deque(self._holders.items()), set[int]()
+        is_dpms = self._find_dpms()
+        for _ in range(_MOST_VALUES):
+            if not pending:
+                return
+            path, value = pending.popleft()
+            if isinstance(value, _SCALARS):
+                yield path, value
+            elif id(value) not in seen and not is_dpms(value):
+                yield path, value
                 seen.add(id(value))
                 parts = itertools.islice(_parts(value), _MOST_ITEMS)
-                pending += ((path + step, part, value) for step, part in parts)
+                pending += ((path + to, it) for to, it in parts if (id(value), to) not in kept)
 
-    def _find_change(self) -> str | None:
-        kept = {
-            (id(it), key.rpartition(".")[2])
-            for key, it in self._entry.data[Attributes].bound.items()
-        }
-        exempt: list[str] = []
-        for path, value, holder in itertools.islice(self._walk(), _MOST_VALUES):
-            is_new = self._before.get(path) != (now := _describe(value))
-            if any(path.startswith((f"{outer}.", f"{outer}[")) for outer in exempt):
-                continue
-            is_kept = (id(holder), path.rpartition(".")[2]) in kept
-            if is_kept or (not isinstance(value, _SCALARS) and self._is_declared(value)):
-                exempt.append(path)
-            elif is_new and now is not None:
-                return path
-        return None
+    def _find_changes(self) -> list[str]:
+        """Of a container whose length has changed, the items are not named too."""
+        found: list[str] = []
+        for path, value in self._walk():
+            is_changed = _describe(value) not in (None, self._before.get(path))
+            if is_changed and not path.startswith(tuple(f"{outer}[" for outer in found)):
+                found.append(path)
+        return found
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        found = itertools.islice(self._walk(), _MOST_VALUES)
-        self._before = {path: _describe(value) for path, value, _ in found}
+        self._before = {path: _describe(value) for path, value in self._walk()}
 
     def update(self, step: int, flags: int) -> None:
         if not flags & _OCCASIONS:
             return
-        entry = self._entry
-        changed = self._changed or self._find_change()
+        entry, changed = self._entry, [*dict.fromkeys(self._changed + self._find_changes())]
         own = entry.size - entry.rank if changed else 0
         is_first = entry.job.agree("arguments()", 0, own) == own
-        if changed and is_first and changed not in self._warned:
-            self._warned.add(changed)
+        if is_first and not self._warned.issuperset(changed):
+            self._warned.update(changed)
+            names = ", ".join(changed[:_NAMES_SHOWN]) + " and more" * (len(changed) > _NAMES_SHOWN)
             warn(
-                f"{changed} has changed during the loop, but dpm neither moves nor saves it: new "
-                "members and resumed runs get it as it was at the start. If the result depends on "
-                "it, declare it with world.keep, or hold it in world.state or world.array"
+                f"the steps have changed {names}, which dpm neither moves nor saves: new members "
+                "and resumed runs get the values from the start. Declare what the result depends "
+                "on with world.keep, or hold it in world.state or world.array"
             )
 
     def close(self, step: int, resumes: bool) -> None:
-        if not resumes and not self._changed:
-            self._changed = self._find_change()
+        if not resumes and len(self._changed) <= _NAMES_SHOWN:
+            self._changed = [*dict.fromkeys(self._changed + self._find_changes())]
+
+
+def watch(world: World, fn: Any, arguments: Arguments, warned: set[str]) -> list[ArgumentWatch]:
+    """Return an observer, unless the call has nothing that could change."""
+    fixed = (*_SCALARS, np.ndarray, FunctionType)  # an array is read-only
+    holders = {k: v for k, v in _find_holders(fn, arguments).items() if not isinstance(v, fixed)}
+    return [ArgumentWatch(world, holders, warned)] if holders else []

@@ -8,7 +8,7 @@ from dpm._base.errors import MemberError, MemberLost, UsageError, is_refusal, us
 from dpm._base.stderr import say
 from dpm._data.store import Store
 from dpm._protocols.rollup import rollup
-from dpm._run.changed_arguments import ArgumentWatch
+from dpm._run import changed_arguments
 from dpm._run.driver import Driver
 from dpm._run.outcome import Outcome
 from dpm._run.program import Program
@@ -32,8 +32,8 @@ class FunctionRunner:
         def call() -> Any:
             driver.fill_store(entry)
             current.world = world = World(entry, loops, self._cache, self._context)
-            watch = ArgumentWatch(entry, program.fn, self._arguments, self._warned)
-            loops.observers = [*[watch] * bool(watch.holders), *loops.observers]
+            watch = changed_arguments.watch(world, program.fn, self._arguments, self._warned)
+            loops.observers = [*watch, *loops.observers]
             args, kwargs = self._arguments
             return frames.call_function(program.fn, world, *args, **kwargs)
 

@@ -17,9 +17,9 @@ from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.state import unshared
 from dpm._data.store import walk
+from dpm._run import changed_arguments
 from dpm._run.arguments import Arguments
 from dpm._run.call import run
-from dpm._run.changed_arguments import ArgumentWatch
 from dpm._world.entry import Entry
 from dpm._world.loops import SAVE
 from dpm._world.world import World
@@ -103,8 +103,8 @@ class _Probed:
         loops, store = world._loops, world._entry.store
         flags, prober = _LOOK | SAVE * self.stops, _Prober(world._entry, self.is_looking)
         loops.planned_flags = {at: flags for at in self.places if not store.has_passed(*at)}
-        watch = ArgumentWatch(world._entry, self.fn, self.arguments, set())
-        loops.observers = [*[watch] * bool(watch.holders), *loops.observers, prober]
+        watch = changed_arguments.watch(world, self.fn, self.arguments, set())
+        loops.observers = [*watch, *loops.observers, prober]
         args, kwargs = self.arguments.read_only()
         value = self.fn(world, *args, **kwargs)
         prober.look(is_end=True)

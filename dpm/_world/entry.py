@@ -42,11 +42,11 @@ def find_freeing_method(thing: Any) -> str | None:
 
 def _may_wait_for_others(thing: Any) -> bool:
     """Whether freeing it is collective, as it is for PETSc's objects and h5py's parallel files."""
-    mpi = mpi_library.load()
+    mpi, is_h5pys = mpi_library.load(), type(thing).__module__.startswith("h5py")
     return (
         isinstance(thing, (mpi.Win, mpi.File, Exchanger))
         or find_freeing_method(thing) == "destroy"
-        or (type(thing).__module__.startswith("h5py") and bool(thing) and thing.driver == "mpio")
+        or (is_h5pys and bool(thing) and getattr(thing, "driver", None) == "mpio")
     )
 
 
@@ -79,9 +79,9 @@ class Entry(Scope):
 
     def note_move(self, name: str, bytes_moved: int) -> None:
         self._versions[name] += 1
-        if self.store.left_loop is not None:  # it is the last part of a resize
-            *sizes_and_pause, before, time = self.store.history[-1]
-            self.store.history[-1] = (*sizes_and_pause, before + bytes_moved, time)  # type: ignore[assignment]
+        if bytes_moved and self.store.left_loop is not None:  # it is the last part of a resize
+            step, old_size, new_size, pause, before, time = self.store.history[-1]
+            self.store.history[-1] = step, old_size, new_size, pause, before + bytes_moved, time
 
     def may_repeat_drop(self, name: str) -> bool:
         return self.store.left_loop is not None and name in self.store.dropped

@@ -58,6 +58,7 @@ class Levels:
             if level.is_running:
                 self._stop(level)
         self._open = [Level((), Loop(), is_phase=True)]
+        self._checked.clear()
 
     def make_way(self, call: str, name: str) -> None:
         """Finish the loops that the caller is not within, and check the name of the next."""

@@ -84,6 +84,9 @@ class Loops:
         """The function has been left."""
         self._levels.close()
         self._stepping = None
+        blocks = self._entry.data[Blocks]
+        for name in list(blocks.set_aside):  # no drop has come for it, as after a cluster's set-up
+            blocks.drop(name, is_replayed=True)
 
     def _begin(self, call: str, name: Any, parse: Callable[[], Any]) -> tuple[Level, Any]:
         """Check a call of ``steps`` or ``phase``, and give it its level. An agreement follows."""

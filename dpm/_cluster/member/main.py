@@ -27,10 +27,9 @@ from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
 from dpm._data.kind import Names
 from dpm._data.store import Store
-from dpm._run import user_modules
+from dpm._run import changed_arguments, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control
-from dpm._run.changed_arguments import ArgumentWatch
 from dpm._run.driver import Attempt, Driver
 from dpm._run.outcome import Outcome
 from dpm._run.program import Program, pack_greeting, set_command
@@ -251,9 +250,9 @@ class CommandRunner:
         fn, arguments = receiver.unpack(call.parcel)
         args, kwargs = arguments = arguments.read_only()
         current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
-        watch = ArgumentWatch(entry, fn, arguments, self._warned)
+        watch = changed_arguments.watch(world, fn, arguments, self._warned)
         hooks, observers = list(entry.hooks), loops.observers
-        loops.observers = [*[watch] * bool(watch.holders), *observers]
+        loops.observers = [*watch, *observers]
         try:
             value = frames.call_function(fn, world, *args, **kwargs)
         finally:

@@ -64,3 +64,10 @@ def test_code_in_a_phase_can_be_interrupted(cluster, here):
     with pytest.raises(CancelledError):
         future.result(60)
     assert cluster["kept"] == [1, 1]
+
+
+def test_set_up_code_for_a_dropped_array_does_not_hide_the_new_one(cluster):
+    cluster.execute("u = world.array('u', 4)", setup=True)
+    cluster.execute("world.drop('u'); world.array('u', 6).local = 1")
+    cluster.resize(1)
+    assert cluster["u.local"][0].tolist() == [1] * 6

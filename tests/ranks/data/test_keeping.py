@@ -34,12 +34,12 @@ class Simulation:
         self.sums[:] = 0  # in place, which a survivor must not carry over
         world.keep("simulation", self, "t", "sums")
         self.u = world.array("u", 9)
-        self.block = self.u.local
+        self.block, self.rng = self.u.local, world.rng(1)
         for step in world.steps(6):
             world.keep("simulation", self, "t")  # again, which changes nothing
             self.t += self.settings["rate"]
             self.sums += step
-            self.block += 1
+            self.block += self.rng.random()
             assert len(set(world.comm.allgather((self.t, *self.sums)))) == 1
         return self.t, self.sums.tolist()
 
@@ -55,7 +55,7 @@ def test_kept_attributes_reach_newcomers_without_a_warning():
 def test_a_changed_attribute_of_self_is_named_once_and_only_at_a_resize():
     assert said_by_all(lambda: run(Simulation().forgotten))[1] == []
     (said,) = said_by_all(lambda: run(Simulation().forgotten, schedule=SCHEDULE))[1]
-    assert "self.t has changed" in said and "world.keep" in said
+    assert "changed self.t, which" in said and "world.keep" in said
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ def test_an_argument_that_the_last_rank_changed_in_an_earlier_loop_is_named(chan
 
     args, kwargs = ([], {"options": Options()}) if by_name else ([Options()], None)
     (said,) = said_by_all(lambda: run(fn, *args, kwargs=kwargs, schedule=SCHEDULE))[1]
-    assert f"dpm: {path} has changed" in said
+    assert f"changed {path}, which" in said
 
 
 @dataclass(frozen=True)
