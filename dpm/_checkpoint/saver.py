@@ -58,8 +58,9 @@ class Saver:
         for noun, extra in sorted(store.names() - saved):
             if noun in strict:
                 raise loading.refuse(path, f"it has no {noun} {extra!r}")
-        if self._entry.rank == 0:
-            say(f"resuming from {path}, at step {step}")
+        self._step = step
+        if self._entry.rank == 0 and not self._entry.is_trial:
+            say(f"resuming from {path}, at {self._describe_step()}")
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
@@ -102,7 +103,13 @@ class Saver:
         if isinstance(outcome, OSError):
             raise refusal(Error(f"a signal stopped the job, but {self._describe(outcome)}"))
         if self._job.rank == 0:
-            say(f"saved step {self._step} in {outcome} and stopped, as asked")
+            say(f"saved {self._describe_step()} in {outcome} and stopped, as asked")
 
     def _describe(self, error: OSError) -> str:
-        return f"the checkpoint of step {self._step} was not written ({error}); earlier ones stand"
+        step = self._describe_step()
+        return f"the checkpoint of {step} was not written ({error}); earlier ones stand"
+
+    def _describe_step(self) -> str:
+        path = self._entry.position
+        inner = f" (step {self._entry.store.find_loop(path).next_step} of {path[-1]!r})"
+        return f"step {self._step}{inner * (len(path) > 1)}"

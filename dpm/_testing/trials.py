@@ -101,6 +101,7 @@ class _Probed:
 
     def __call__(self, world: World) -> Report:
         loops, store = world._loops, world._entry.store
+        world._entry.is_trial = True
         flags, prober = _LOOK | SAVE * self.stops, _Prober(world._entry, self.is_looking)
         loops.planned_flags = {at: flags for at in self.places if not store.has_passed(*at)}
         watch = changed_arguments.watch(world, self.fn, self.arguments, set())

@@ -65,6 +65,7 @@ class Entry(Scope):
         self.hooks: list[Callable[[], object]] = []  # of world.before_save
         self.has_collected = False  # in this pause
         self.is_in_hook = False
+        self.is_trial = False  # of check_elastic
         self.saves = False  # whether the job has checkpoints or snapshots
         self.left_with: Checksums = {}  # in such a job, the data before any `finally` ran
         self.arrived: Names = set()  # what was declared before this entry

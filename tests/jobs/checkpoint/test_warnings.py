@@ -67,5 +67,5 @@ def test_a_save_at_a_signal_has_what_a_finally_copies_in(launcher):
         print(dpm.run(work, checkpoint="saved"))
     """
     said = launcher.python(script, "stop", status=75).stderr
-    assert "a `finally` changes declared data: `kept.local` in line 16" in said
+    assert "a `finally` changes declared data: `kept.local` in line 15" in said
     assert launcher.python(script, n=None).stdout == "[20. 20. 20. 20.]\n"
