@@ -1,6 +1,8 @@
 """Telling whether the code of a call has changed. Comments, docstrings and layout do not count."""
 
+import bisect
 import contextlib
+import dis
 import functools
 import sys
 import zlib
@@ -13,21 +15,28 @@ from dpm._base import user_files
 Checksums = dict[str, int]  # by the qualified name of a function
 
 _PYTHON = "<the version of Python>"  # whose bytecode the checksums are of
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _NAMES_SHOWN = 3
 
 
-def _spell(constant: Any) -> Any:
-    if isinstance(constant, CodeType):
-        names = constant.co_names, constant.co_varnames
-        return constant.co_code, names, [*map(_spell, constant.co_consts)]
-    return sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+def _spell(value: Any) -> Any:
+    """Give code as its instructions. Their offsets and indices would vary with the layout."""
+    if isinstance(value, frozenset):
+        return sorted(map(repr, value))
+    if not isinstance(value, CodeType):
+        return value
+    steps = [it for it in dis.get_instructions(value) if it.opname not in ("NOP", "EXTENDED_ARG")]
+    offsets, spelled = [step.offset for step in steps], []
+    for step in steps:
+        meaning = value.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argval
+        if step.opcode in _JUMPS:
+            meaning = bisect.bisect_left(offsets, meaning)
+        spelled.append((step.opname, _spell(meaning)))
+    return spelled
 
 
 def _checksum(fn: FunctionType) -> int:
-    code = fn.__code__
-    if fn.__doc__ is not None and code.co_consts[:1] == (fn.__doc__,):
-        code = code.replace(co_consts=(None, *code.co_consts[1:]))
-    return zlib.crc32(ascii(_spell(code)).encode())
+    return zlib.crc32(ascii(_spell(fn.__code__)).encode())
 
 
 def _names(code: CodeType) -> Iterator[str]:
