@@ -50,7 +50,7 @@ def check_elastic(
     ways: dict[str, Callable[[], Report]] = {
         f"with the resizes {schedule}": functools.partial(trials.with_resizes, first, schedule),
         f"when stopped and resumed at {trials.places}": lambda: trials.with_stops(
-            itertools.cycle([comm.size, small])
+            itertools.cycle([comm.size, small if small < comm.size else 2])
         ),
     }
     for is_resumed, (way, attempt) in enumerate(ways.items()):

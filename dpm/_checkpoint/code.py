@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dis
 import functools
+import itertools
 import sys
 import zlib
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ Checksums = dict[str, int]  # by the qualified name of a function
 
 _PYTHON = "<the version of Python>"  # whose bytecode the checksums are of
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_NAMES_SHOWN = 3
+_NAMES_SHOWN, _MOST_ITEMS = 3, 64
 
 
 def _spell(value: Any) -> Any:
@@ -36,7 +37,9 @@ def _spell(value: Any) -> Any:
 
 
 def _checksum(fn: FunctionType) -> int:
-    return zlib.crc32(ascii(_spell(fn.__code__)).encode())
+    defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    plain = [value for value in defaults if type(value) in (bool, int, float, complex, str)]
+    return zlib.crc32(ascii((_spell(fn.__code__), plain)).encode())
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -53,6 +56,7 @@ def _leads_to(value: Any) -> Iterator[Any]:
         for found in (value.__globals__[name] for name in names & value.__globals__.keys()):
             is_module = isinstance(found, ModuleType) and user_files.is_users(found.__name__)
             yield from map(vars(found).get, names) if is_module else [found]
+        yield from (value.__defaults__, value.__kwdefaults__)
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
                 yield cell.cell_contents
@@ -64,6 +68,10 @@ def _leads_to(value: Any) -> Iterator[Any]:
         yield from (value.func, *value.args)
     elif isinstance(value, (staticmethod, classmethod)):
         yield value.__func__
+    elif isinstance(value, property):
+        yield from (value.fget, value.fset)
+    elif type(value) in (list, tuple, dict):
+        yield from itertools.islice(value.values() if type(value) is dict else value, _MOST_ITEMS)
     else:
         yield from (type(value), getattr(value, "__dict__", {}).get("__wrapped__"))
 

@@ -28,6 +28,10 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype)
 _DIFFERENCES_SHOWN = 3
 
 
+class Opaque:
+    """The base of an object that stands in a call by its class alone."""
+
+
 def _shorten(text: str) -> str:
     if len(text) <= _LONGEST_TEXT:
         return text
@@ -62,6 +66,8 @@ def _parts_of_object(value: Any) -> list[tuple[str, Any]]:
 def _describe(value: Any) -> tuple[str, list[tuple[str, Any]]]:
     """Return a text for the value itself, and its parts."""
     kind = type(value)
+    if isinstance(value, Opaque):
+        return kind.__qualname__, []
     if isinstance(value, np.generic):
         return str(value), []
     if kind in _PLAIN or isinstance(value, np.dtype):

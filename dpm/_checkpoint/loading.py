@@ -92,7 +92,7 @@ def _read(
     for place, loop in walk(store.loops):
         loop.value = values.get("phases", {}).get(place)
     store.left_loop = manifest["loop"], *manifest["inner"]
-    store.reached, store.dropped = manifest["reached"], set(manifest["dropped"])
+    store.reached, store.dropped = manifest["reached"], manifest["dropped"]
     # The history goes on from the checkpoint's moment, on this job's clock.
     shift = store.paused_at - manifest["clock"]
     changes = (Change(*map(change.get, Change._fields)) for change in manifest["history"])

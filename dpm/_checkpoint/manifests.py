@@ -26,7 +26,7 @@ _BODY = {
     "inner": [str],
     "loops": {str: _LOOP},
     "reached": {str: _COUNT},
-    "dropped": [str],
+    "dropped": {str: _COUNT},
     "clock": float,
     "history": [_CHANGE | {"pause": float, "time": float}],
     **{key: form for kind in KINDS for key, form in kind.manifest_form(OWN_FILE).items()},
@@ -47,7 +47,7 @@ def shapes(manifest: dict[str, Any]) -> Shapes:
 def upgrade(manifest: dict[str, Any]) -> None:
     """Make a manifest of version 1 one of version 2, which has only added to it."""
     require(manifest, {"loops": {str: {}}})
-    manifest |= {"code": {}, "inner": [], "reached": {}, "dropped": []}
+    manifest |= {"code": {}, "inner": [], "reached": {}, "dropped": {}}
     for loop in manifest["loops"].values():
         loop["inner"] = {}
 

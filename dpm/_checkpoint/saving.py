@@ -40,7 +40,7 @@ def _describe(store: Store, written: list[_Written], call: Call, now: float) -> 
         "inner": store.left_loop[1:],
         "loops": _describe_loops(store.loops),
         "reached": store.reached,
-        "dropped": sorted(store.dropped),
+        "dropped": store.dropped,
         "clock": now,
         "history": [Change(*change)._asdict() for change in store.history],
         **declared,

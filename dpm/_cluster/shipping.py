@@ -15,7 +15,7 @@ from dpm._base.warning import warn
 from dpm._cluster.messages import Update
 from dpm._run import scan, script_state, user_modules
 from dpm._run.arguments import Arguments
-from dpm._run.initializer import call_early
+from dpm._run.initializer import call_early, globals_of
 
 
 class _Packer(script_state.Packer):
@@ -122,7 +122,7 @@ class Receiver:
 
     def initialise(self, parcel: bytes) -> None:
         initializer, _ = self.unpack(parcel)
-        self._initialised = getattr(initializer, "__module__", ""), call_early(initializer)
+        self._initialised = globals_of(initializer).get("__name__", ""), call_early(initializer)
         if self._initialised[0] == "__main__":
             self._variables |= self._initialised[1]
 
@@ -137,9 +137,10 @@ class Receiver:
         self.define(classes)
         for filename, lines in sources.items():
             remember_source(filename, lines)
-        if getattr(values[0], "__module__", None) == self._initialised[0]:
-            # Each parcel brings the caller's globals, which no initializer has touched.
-            getattr(values[0], "__globals__", {}).update(self._initialised[1])
+        module, initialised = self._initialised
+        # Each parcel brings the caller's globals, which no initializer has touched.
+        if initialised and (variables := globals_of(values[0])).get("__name__") == module:
+            variables.update(initialised)
         return tuple(values)
 
     def pack(self, what: str, value: Any) -> bytes:

@@ -3,7 +3,8 @@
 The store, the move, checkpoints and snapshots use a kind only through ``Kind``.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
 from dpm import _core
@@ -16,6 +17,7 @@ _T = TypeVar("_T")
 # By a kind's noun, the objects that it sends, each under its receiver's rank in job.transit.
 Outbox = dict[str, dict[int, Any]]
 Names = set[tuple[str, str]]  # each a kind's noun and a name
+Checksums = dict[tuple[str, str], int]  # by those
 
 
 class Kind(dict[str, _T]):
@@ -52,15 +54,19 @@ class Kind(dict[str, _T]):
     def enter(self, job: _core.Job) -> None:
         """Tell the core of this data: at each entry, and after data was loaded or dropped."""
 
-    def checksums(self) -> dict[str, int]:
-        """Return for each name a number that changes with this member's data."""
-        return {name: checksums.of_value(value) for name, value in self.items()}
+    def checksum(self, name: str) -> int:
+        """Return a number that changes with this member's data."""
+        return checksums.of_value(self.get(name))
 
     def whole(self, job: _core.Job, name: str) -> Any:
         """Return on rank 0 the data in a form that is the same at every size. Collective."""
         return self[name]
 
     # What is bound, from a pause between two steps to the end of the entry.
+
+    def rebind(self, earlier: dict[str, Any]) -> None:
+        """A cluster's job has ended. Data that outlasts it goes back to what was bound before."""
+        self.bound = {name: it for name, it in earlier.items() if name in self}
 
     def collect(self, job: _core.Job, is_for_move: bool) -> None:
         """Ask the caller's functions for what the move or the save will need. Collective."""
@@ -133,6 +139,7 @@ class Scope:
         # Until a resumed run is back in its loop, a mismatch is blamed on the checkpoint.
         self.explain_mismatch: Callable[[str], Exception] | None = None
         self.borrowed: Names = set()  # what outlasts the running function, as in a cluster
+        self.watched: Checksums = {}  # the data, before code that must not change it
         self._handles: dict[tuple[str, str], Any] = {}
 
     def check(self, what: str) -> None:
@@ -143,13 +150,28 @@ class Scope:
         """Tell the core of the declared data, after some was loaded, dropped or laid out anew."""
         raise NotImplementedError
 
-    def note_move(self, name: str, bytes_moved: int) -> None:
-        """A declaration has moved the data of that name between the members."""
+    def note_move(self, bytes_moved: int) -> None:
+        """A declaration has moved data between the members."""
         raise NotImplementedError
 
     def may_repeat_drop(self, name: str) -> bool:
         """Whether the entry may yet come to a drop of that name which the job has already made."""
         raise NotImplementedError
+
+    def will_repeat_drop(self, name: str) -> bool:
+        """Whether it surely will, so that a declaration of that name is of data that is gone."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def rearranging(self, kind: Kind[Any], name: str) -> Iterator[None]:
+        """Keep what a declaration does to the data from counting as the user's change."""
+        key = kind.noun, name
+        is_unchanged = key in self.watched and self.watched[key] == kind.checksum(name)
+        yield
+        if is_unchanged:
+            self.watched[key] = kind.checksum(name)
+        elif key in self.watched:
+            self.watched[key] = -1  # which no checksum is
 
     def has_handle(self, noun: str, name: str) -> bool:
         return (noun, name) in self._handles

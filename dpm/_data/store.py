@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dpm._data.history import RawChange, Spell
-from dpm._data.kind import Kind, Names
+from dpm._data.kind import Checksums, Kind, Names
 from dpm._data.kinds import KINDS
 
 Path = tuple[str, ...]  # the names of the loops and phases round a loop, and then its own
@@ -39,7 +39,8 @@ class Store:
     left_loop: Path | None = None  # where the function was left, until it is back there
     reached: dict[str, int] = field(default_factory=dict)  # the furthest that past inner loops got
     past_steps: int = 0  # of those loops together
-    dropped: set[str] = field(default_factory=set)  # the names that world.drop has had
+    # The names that world.drop has had, and how often outside any loop or phase.
+    dropped: dict[str, int] = field(default_factory=dict)
     history: list[RawChange] = field(default_factory=list)
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
@@ -105,6 +106,15 @@ class Store:
     def names(self) -> Names:
         """Return what has been declared."""
         return {(kind.noun, name) for kind in self.kinds for name in kind.names()}
+
+    def checksums(self) -> Checksums:
+        return {(kind.noun, n): kind.checksum(n) for kind in self.kinds for n in kind.names()}
+
+    def find_change(self, before: Checksums) -> str | None:
+        """Name some data that has changed on this member since those checksums."""
+        now = self.checksums() if before else {}
+        changed = (key for key in before if now.get(key, before[key]) != before[key])
+        return next((f"{noun} {name!r}" for noun, name in changed), None)
 
     def keep_only(self, kept: Names) -> Names:
         """Drop all else that has been declared, and return that."""

@@ -5,9 +5,12 @@ down, and evenly spaced items of a large array.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -59,6 +62,10 @@ def _describe(value: Any) -> Any:
         return value.shape, checksums.of_array(np.asarray(value).flat[::spacing])
     if isinstance(value, np.random.Generator):
         return str(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return pickle.dumps(value.get_state())
+    if type(value) is random.Random:
+        return value.getstate()
     return len(value) if isinstance(value, (list, dict, set, collections.deque)) else None
 
 
@@ -83,7 +90,7 @@ class ArgumentWatch:
         self._entry, self._streams = world._entry, world._streams
         self._holders, self._warned = holders, warned
         self._before: dict[str, Any] = {}
-        self._changed: list[str] = []  # in the loops that have ended
+        self._changed: list[str] = []  # in the loops and phases that have ended
 
     def _find_dpms(self) -> Callable[[Any], bool]:
         """Return a test for declared data, and for the streams of world.rng."""
@@ -103,7 +110,12 @@ class ArgumentWatch:
     def _walk(self) -> Iterator[tuple[str, Any]]:
         """Give each value that dpm does not keep, with its path, the shallowest first."""
         bound = self._entry.data[Attributes].bound
-        kept = {(id(holder), key[key.rindex(".") :]) for key, holder in bound.items()}
+        kept = [pair for holders in bound.values() for pair in holders.items()]
+        places = {(id(holder), f".{attribute}") for attribute, holder in kept}
+        # A hook is likely to save the attributes that it names, and so is a kept property.
+        savers = [getattr(getattr(type(it), name, None), "fget", None) for name, it in kept]
+        codes = [getattr(fn, "__code__", None) for fn in (*savers, *self._entry.hooks)]
+        saved = {f".{name}" for code in codes if code for name in code.co_names}
         pending, seen = collections.deque(self._holders.items()), set[int]()
         is_dpms = self._find_dpms()
         for _ in range(_MOST_VALUES):
@@ -115,43 +127,63 @@ class ArgumentWatch:
             elif id(value) not in seen and not is_dpms(value):
                 yield path, value
                 seen.add(id(value))
-                parts = itertools.islice(_parts(value), _MOST_ITEMS)
-                pending += ((path + to, it) for to, it in parts if (id(value), to) not in kept)
+                for step, part in itertools.islice(_parts(value), _MOST_ITEMS):
+                    if step not in saved and (id(value), step) not in places:
+                        pending.append((path + step, part))
 
-    def _find_changes(self) -> list[str]:
-        """Of a container whose length has changed, the items are not named too."""
-        found: list[str] = []
-        for path, value in self._walk():
-            is_changed = _describe(value) not in (None, self._before.get(path))
-            if is_changed and not path.startswith(tuple(f"{outer}[" for outer in found)):
+    def _describe_all(self) -> dict[str, Any]:
+        return {path: _describe(value) for path, value in self._walk()}
+
+    def _find_changes(self, before: dict[str, Any]) -> list[str]:
+        """Add to those known. Of a container whose length has changed, no items are named."""
+        found = list(self._changed)
+        for path, now in self._describe_all().items() if len(found) <= _NAMES_SHOWN else ():
+            is_new = now not in (None, before.get(path)) and path not in found
+            if is_new and not path.startswith(tuple(f"{outer}[" for outer in found)):
                 found.append(path)
         return found
 
+    @contextlib.contextmanager
+    def around_phase(self) -> Iterator[None]:
+        """Later entries skip a phase, as they do a finished loop."""
+        before = self._describe_all()
+        yield
+        self._changed = self._find_changes(before)
+
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        self._before = {path: _describe(value) for path, value in self._walk()}
+        self._before = self._describe_all()
 
     def update(self, step: int, flags: int) -> None:
         if not flags & _OCCASIONS:
             return
-        entry, changed = self._entry, [*dict.fromkeys(self._changed + self._find_changes())]
+        entry, changed = self._entry, self._find_changes(self._before)
         own = entry.size - entry.rank if changed else 0
         is_first = entry.job.agree("arguments()", 0, own) == own
         if is_first and not self._warned.issuperset(changed):
             self._warned.update(changed)
             names = ", ".join(changed[:_NAMES_SHOWN]) + " and more" * (len(changed) > _NAMES_SHOWN)
             warn(
-                f"the steps have changed {names}, which dpm neither moves nor saves: new members "
-                "and resumed runs get the values from the start. Declare what the result depends "
-                "on with world.keep, or hold it in world.state or world.array"
+                f"a loop or a phase has changed {names}, which dpm neither moves nor saves: new "
+                "members and resumed runs get the values from the start. Declare what the result "
+                "depends on with world.keep, or hold it in world.state or world.array"
             )
 
     def close(self, step: int, resumes: bool) -> None:
-        if not resumes and len(self._changed) <= _NAMES_SHOWN:
-            self._changed = [*dict.fromkeys(self._changed + self._find_changes())]
+        if not resumes:
+            self._changed = self._find_changes(self._before)
 
 
-def watch(world: World, fn: Any, arguments: Arguments, warned: set[str]) -> list[ArgumentWatch]:
-    """Return an observer, unless the call has nothing that could change."""
+@contextlib.contextmanager
+def watching(world: World, fn: Any, arguments: Arguments, warned: set[str]) -> Iterator[None]:
+    """Observe a call of the function, unless it has nothing that could change."""
     fixed = (*_SCALARS, np.ndarray, FunctionType)  # an array is read-only
     holders = {k: v for k, v in _find_holders(fn, arguments).items() if not isinstance(v, fixed)}
-    return [ArgumentWatch(world, holders, warned)] if holders else []
+    loops = world._loops
+    earlier = loops.observers, loops.around_phase
+    if holders:
+        watch = ArgumentWatch(world, holders, warned)
+        loops.observers, loops.around_phase = [watch, *loops.observers], watch.around_phase
+    try:
+        yield
+    finally:
+        loops.observers, loops.around_phase = earlier

@@ -32,10 +32,9 @@ class FunctionRunner:
         def call() -> Any:
             driver.fill_store(entry)
             current.world = world = World(entry, loops, self._cache, self._context)
-            watch = changed_arguments.watch(world, program.fn, self._arguments, self._warned)
-            loops.observers = [*watch, *loops.observers]
             args, kwargs = self._arguments
-            return frames.call_function(program.fn, world, *args, **kwargs)
+            with changed_arguments.watching(world, program.fn, self._arguments, self._warned):
+                return frames.call_function(program.fn, world, *args, **kwargs)
 
         entry.saves = bool(program.checkpoints or program.supervisor)
         driver.observe(entry, loops)

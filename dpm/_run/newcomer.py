@@ -59,9 +59,8 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     first, _, (assemble, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
-    initializer, its_globals = first
-    if its_globals:
-        initializer.__globals__.update(its_globals)
+    if first:  # an initializer's globals, and the values that it gave them
+        first[0].update(first[1])
     # So that instances of the script's classes pickle here as they do on the owner.
     vars(sys.modules["__main__"]).update(main_names)
     driver = assemble(job, program)

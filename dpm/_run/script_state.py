@@ -16,7 +16,7 @@ from dpm._base import payloads, user_files
 from dpm._base.stderr import say
 from dpm._base.warning import warn
 from dpm._run import interpreter_settings, module_changes, scan, user_modules
-from dpm._run.initializer import call_early
+from dpm._run.initializer import call_early, globals_of
 from dpm._run.module_changes import Change
 
 _MOST_WARNINGS = 10
@@ -123,7 +123,7 @@ def _is_replacement(module_name: str, change: Change) -> bool:
 class ScriptState:
     """The changes to the modules that ``imports`` lead to, and the interpreter's settings."""
 
-    def __init__(self, imports: set[str]) -> None:
+    def __init__(self, imports: set[str], has_initializer: bool = False) -> None:
         self._imports = imports
         # By name, a function that has replaced a module's own would arrive as the module's own.
         self._replacements: set[int] = set()
@@ -143,7 +143,7 @@ class ScriptState:
                     for found in watched.changes(sums):
                         if found.maker in modules:  # that import makes each process's own
                             self._needs_imports = True
-                        else:
+                        elif not (has_initializer and found.maker == user_modules.INITIALIZER):
                             self._add_change(name, found)
                 except Exception as error:  # comparing calls the user's code, as in __hash__
                     self._complain(f"whatever was set in {name}", repr(error))
@@ -230,10 +230,10 @@ class ScriptState:
 def pack_with(payload: Any, buffers: list[pickle.PickleBuffer], initializer: Any) -> bytes:
     """Pickle a payload with the state of the modules that it leads to, and warn of any gaps."""
     imports: set[str] = set()
-    first = (initializer, None if initializer is None else _Call(call_early, initializer))
+    first = initializer and (_Call(globals_of, initializer), _Call(call_early, initializer))
     if user_modules.has_modules():
         Packer(scan.Discard(), imports, take_buffer=lambda buffer: None).dump((first, payload))
-    state = ScriptState(imports)
+    state = ScriptState(imports, initializer is not None)
     pickled = state.pack(payload, buffers, first)
     for text in state.problems:
         warn(text)

@@ -20,7 +20,7 @@ from dpm._base.user_files import file_of, is_users, is_users_file
 from dpm._run import module_changes
 from dpm._run.module_changes import MISSING, Change, Path
 
-SCRIPT, RUN = "the script", "an earlier run"
+SCRIPT, RUN, INITIALIZER = "the script", "an earlier run", "an initializer"
 
 
 def imported_by(code: CodeType) -> Iterator[str]:
@@ -70,7 +70,7 @@ def _literals(source: ast.Module) -> Iterator[tuple[str, Any]]:
 class Found(NamedTuple):
     change: Change
     after: int  # it was made when that many of the user's modules had been imported
-    maker: str  # SCRIPT, RUN, or the module whose import made it
+    maker: str  # SCRIPT, RUN, INITIALIZER, or the module whose import made it
 
 
 class Watched:

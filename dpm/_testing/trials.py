@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from dpm._base import mpi_library
 from dpm._base.errors import Stopping
+from dpm._checkpoint.identity import Opaque
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.state import unshared
@@ -90,7 +91,7 @@ class _Prober:
 
 
 @dataclass
-class _Probed:
+class _Probed(Opaque):
     """The function of a trial. With ``stops``, it saves and stops at each of the places."""
 
     fn: Callable[..., Any]
@@ -104,10 +105,10 @@ class _Probed:
         world._entry.is_trial = True
         flags, prober = _LOOK | SAVE * self.stops, _Prober(world._entry, self.is_looking)
         loops.planned_flags = {at: flags for at in self.places if not store.has_passed(*at)}
-        watch = changed_arguments.watch(world, self.fn, self.arguments, set())
-        loops.observers = [*watch, *loops.observers, prober]
+        loops.observers = [*loops.observers, prober]
         args, kwargs = self.arguments.read_only()
-        value = self.fn(world, *args, **kwargs)
+        with changed_arguments.watching(world, self.fn, self.arguments, set()):
+            value = self.fn(world, *args, **kwargs)
         prober.look(is_end=True)
         steps = dict(store.reached)
         for path, loop in walk(store.loops):

@@ -13,15 +13,13 @@ from dpm._base import checks, mpi_library
 from dpm._base.errors import Unwinding, UsageError, refusal
 from dpm._base.warning import warn
 from dpm._data import move
-from dpm._data.kind import Names, Scope
+from dpm._data.kind import Checksums, Names, Scope
 from dpm._data.store import Path, Store
 from dpm._protocols.exchanger import Exchanger
 from dpm._world import cleanups
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
-
-Checksums = dict[tuple[str, str, int], int]  # by a kind's noun, a name and its version
 
 _NOTHING = Store()  # what a closed entry holds
 
@@ -69,7 +67,7 @@ class Entry(Scope):
         self.saves = False  # whether the job has checkpoints or snapshots
         self.left_with: Checksums = {}  # in such a job, the data before any `finally` ran
         self.arrived: Names = set()  # what was declared before this entry
-        self._versions = collections.Counter[str]()  # how often dpm itself has replaced each name
+        self.drops = collections.Counter[str]()  # by this entry, outside any loop or phase
         self._has_saved = False
         self.note_data()
 
@@ -78,8 +76,7 @@ class Entry(Scope):
         for kind in self.store.kinds:
             kind.enter(self.job)
 
-    def note_move(self, name: str, bytes_moved: int) -> None:
-        self._versions[name] += 1
+    def note_move(self, bytes_moved: int) -> None:
         if bytes_moved and self.store.left_loop is not None:  # it is the last part of a resize
             step, old_size, new_size, pause, before, time = self.store.history[-1]
             self.store.history[-1] = step, old_size, new_size, pause, before + bytes_moved, time
@@ -87,7 +84,10 @@ class Entry(Scope):
     def may_repeat_drop(self, name: str) -> bool:
         return self.store.left_loop is not None and name in self.store.dropped
 
-    def drop(self, name: Any) -> None:
+    def will_repeat_drop(self, name: str) -> bool:
+        return self.may_repeat_drop(name) and self.drops[name] < self.store.dropped[name]
+
+    def drop(self, name: Any, is_outside_loops: bool) -> None:
         """Forget the data of that name, whatever its kind. Collective."""
         checks.checked(self.job, "drop", lambda: checks.text(name, "the name to drop"))
         checks.agree(self.job, f"drop({name!r})")
@@ -98,22 +98,10 @@ class Entry(Scope):
         for kind in kinds:
             kind.drop(name, is_replayed and (kind.noun, name) in self.arrived)
         self.forget({(kind.noun, name) for kind in kinds})
-        self.store.dropped.add(name)
-        self._versions[name] += 1
+        self.watched = {key: it for key, it in self.watched.items() if key[1] != name}
+        self.drops[name] += is_outside_loops
+        self.store.dropped[name] = max(self.store.dropped.get(name, 0), self.drops[name])
         self.note_data()
-
-    def checksums(self) -> Checksums:
-        return {
-            (kind.noun, name, self._versions[name]): checksum
-            for kind in self.store.kinds
-            for name, checksum in kind.checksums().items()
-        }
-
-    def find_change(self, before: Checksums) -> str | None:
-        """Name some data that the user's code has changed on this member since those checksums."""
-        now = self.checksums() if before else {}
-        changed = (key for key in before if now.get(key, before[key]) != before[key])
-        return next((f"{noun} {name!r}" for noun, name, _ in changed), None)
 
     def check(self, what: str) -> None:
         if self.ok:
@@ -149,7 +137,7 @@ class Entry(Scope):
         """The function is about to be left between two steps, with data that is to be kept."""
         for kind in self.store.kinds:
             kind.detach()
-        self.left_with = self.checksums() if self.saves and cleanups.may_run() else {}
+        self.left_with = self.store.checksums() if self.saves and cleanups.may_run() else {}
 
     def unwind(self) -> NoReturn:
         paused_at = self.job.now() - self.job.stall_seconds
@@ -162,7 +150,7 @@ class Entry(Scope):
 
     def has_cleanup_changed_data(self) -> bool:
         """Warn if code that ran as the function was left has done so anywhere. Collective."""
-        changed = self.find_change(self.left_with)
+        changed = self.store.find_change(self.left_with)
         first = self.job.agree("cleanups()", 0, self.size - self.rank if changed else 0)
         if first == self.size - self.rank:
             warn(f"a `finally`, `except` or `with` has changed {changed}. {cleanups.ADVICE}")

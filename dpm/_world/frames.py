@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -35,10 +36,19 @@ def find_places() -> Places:
 
 
 @functools.lru_cache(maxsize=256)
-def _body_of_for(code: CodeType, place: int) -> range:
-    """Return the instructions of the ``for`` statement that asks for an item there, if one does."""
-    *_, asking = (it for it in dis.get_instructions(code) if it.offset <= place)
-    return range(asking.offset, asking.argval) if asking.opname == "FOR_ITER" else range(0)
+def _body_of_for(code: CodeType, place: int) -> set[int]:
+    """Return the offsets in the ``for`` statement that asks for an item there, if one does."""
+    bytecode = dis.Bytecode(code)
+    *_, asking = (it for it in bytecode if it.offset <= place)
+    body = set(range(asking.offset, asking.argval if asking.opname == "FOR_ITER" else 0))
+    # From Python 3.12 on, `except` and `finally` blocks are moved to the function's end.
+    handlers = [it.offset for it in bytecode if it.opname == "PUSH_EXC_INFO"]
+    entries = getattr(bytecode, "exception_entries", ())
+    for start, stop in itertools.pairwise([*handlers, len(code.co_code)]):
+        guarded = [entry.start for entry in entries if entry.target == start]
+        if start not in body and guarded and body.issuperset(guarded):
+            body.update(range(start, stop))
+    return body
 
 
 def is_in_body(places: Places) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from dpm._base.errors import UsageError
 from dpm._data.store import Loop, Path
 from dpm._world import frames, swaps
-from dpm._world.entry import Checksums, Entry
+from dpm._world.entry import Entry
 
 
 @dataclass(eq=False)
@@ -26,10 +26,10 @@ class Level:
     used: set[str] = field(default_factory=set)  # the names opened within its present step
     save_every: int | None = None
     variables: swaps.Baseline | None = None
+    swap: str | None = None  # what was wrong with those as the loop ended
     places: frames.Places = field(default_factory=dict)  # of the frames that iterate over it
     holds_loops: bool = False
     is_watched: bool = False  # in its present step
-    before: Checksums = field(default_factory=dict)  # the data, before its own code last took over
     changed: str | None = None  # data that its own code has changed in this step
 
     @property
@@ -53,12 +53,16 @@ class Levels:
     def loops(self) -> list[Level]:
         return [level for level in self._open if not level.is_phase]
 
+    def is_within_any(self) -> bool:
+        return any(level.is_phase or level.is_running for level in self._open[1:])
+
     def close(self) -> None:
         for level in reversed(self._open):
             if level.is_running:
                 self._stop(level)
         self._open = [Level((), Loop(), is_phase=True)]
         self._checked.clear()
+        self._entry.watched = {}
 
     def make_way(self, call: str, name: str) -> None:
         """Finish the loops that the caller is not within, and check the name of the next."""
@@ -75,8 +79,10 @@ class Levels:
             )
         if ended and ended[0].name == name:  # it is opened again after an error
             del self._open[depth + 1 :]
-        elif ended and ended[0].variables:
+        elif ended and ended[0].is_running and ended[0].variables:
             ended[0].variables.check()
+        elif ended and ended[0].swap:
+            raise UsageError(ended[0].swap)
         self._finish_within(outer)
 
     def _finish_within(self, outer: Level) -> None:
@@ -95,25 +101,26 @@ class Levels:
         is_named = all(level.name != name for level in self.loops())
         level = Level((*outer.path, name), known.setdefault(name, Loop()), is_phase, is_named)
         if not level.loop.finished:
-            outer.changed = outer.changed or self._entry.find_change(outer.before)
-            outer.before = {}
+            outer.changed = outer.changed or self._entry.store.find_change(self._entry.watched)
+            self._entry.watched = {}
         self._open.append(level)
         return level
 
-    def pop(self, level: Level) -> None:
-        """A phase has returned or raised, or a finished loop is skipped."""
+    def skip(self) -> None:
+        """The level that was just pushed has finished before."""
+        self._open.pop()
+
+    def end_phase(self, level: Level) -> None:
         if level not in self._open or not self._entry.ok:
             return
+        depth = self._open.index(level)
         if level.loop.finished:
             self._finish_within(level)
             self._entry.store.forget_inner_loops(level.loop)
         else:
-            self._open[self._open.index(level) - 1].used.discard(
-                level.name
-            )  # it may be tried again
-        del self._open[self._open.index(level) :]
-        if not self._open[-1].before:
-            self.watch(self._open[-1])
+            self._open[depth - 1].used.discard(level.name)  # it may go on where it was
+        del self._open[depth:]
+        self.watch(self._open[-1])
 
     def allow_reopening(self) -> None:
         for outer, level in zip(self._open, self._open[1:], strict=False):
@@ -131,22 +138,22 @@ class Levels:
 
     def watch(self, level: Level) -> None:
         """The level's own code is about to run."""
-        if level.is_watched:
-            level.before = self._entry.checksums()
+        self._entry.watched = self._entry.store.checksums() if level.is_watched else {}
 
     def end_step(self, level: Level, is_last: bool) -> None:
         self._finish_within(level)
         self._entry.store.forget_inner_loops(level.loop)
         level.used.clear()
-        level.before, level.changed = {}, None
+        level.changed = None
         level.is_watched = not is_last and level.holds_loops and level.path not in self._checked
         if level.is_watched:
             self._checked.add(level.path)
-            self.watch(level)
+        self.watch(level)
 
     def end_loop(self, level: Level) -> None:
         self._stop(level)
-        level.before, level.changed = {}, None
+        level.changed = None
+        level.swap = level.variables.find_swap() if level.variables else None
         if level in self._open:
             self.watch(self._open[self._open.index(level) - 1])
 

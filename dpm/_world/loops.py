@@ -4,12 +4,13 @@ An entry finds its way back by replaying. It skips each loop or phase that has f
 the step of each loop that it was within, and goes on at the next step of the innermost.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from dpm._base import checks, exact_pickles, mpi_library, payloads
-from dpm._base.errors import SpawnError, UnequalLoops, UsageError
+from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal
 from dpm._core import STEP_DUE, STEP_FLAGS_SHIFT
 from dpm._data.history import Change, Spell
 from dpm._data.kinds.array.blocks import Blocks
@@ -36,6 +37,16 @@ class Observer(Protocol):
         """The loop has stopped before ``step``."""
 
 
+def _pickle_failure(error: Exception) -> bytes:
+    try:
+        payloads.loads(pickled := payloads.dumps((None, error)))
+        return pickled
+    except Exception:  # as for a class whose constructor does not take its own args
+        return payloads.dumps(
+            (None, UsageError(f"a phase raised {error!r}, which cannot be pickled"))
+        )
+
+
 class Loops:
     """The loops and phases of one entry."""
 
@@ -43,6 +54,9 @@ class Loops:
         self._entry = entry
         self._save_every = save_every
         self.observers: Sequence[Observer] = ()
+        # What follows the phases that are outside any loop.
+        self.around_phase: Callable[[], contextlib.AbstractContextManager[None]]
+        self.around_phase = contextlib.nullcontext
         self.planned_flags: dict[tuple[str, int], int] = {}  # raised once, at that loop and step
         self._levels = Levels(entry, self._stop)
         self._stepping: Level | None = None  # the loop that may take its next step at once
@@ -52,6 +66,11 @@ class Loops:
     @property
     def is_running(self) -> bool:
         return self._observed is not None
+
+    @property
+    def is_within_any(self) -> bool:
+        """Whether the running code is in a loop or a phase."""
+        return self._levels.is_within_any()
 
     def running_spell(self) -> list[Spell]:
         """The steps so far of the outermost running loop, if there are any."""
@@ -105,25 +124,37 @@ class Loops:
         return self._levels.push(name, is_phase=call == "phase"), parsed
 
     def phase(self, name: Any, fn: Any, args: tuple[Any, ...]) -> Any:
-        job, levels = self._entry.job, self._levels
         level, _ = self._begin("phase", name, lambda: checks.function(fn, f"fn of phase {name!r}"))
-        loop = level.loop
-        try:
-            if not loop.finished:
-                checks.agree(job, f"phase({name!r})")
-                levels.start(level)
-                value = frames.call_function(fn, *args)
-                self._entry.check(f"the phase {name!r}")
-                levels.require_left(level, self.require_resumed)
-                kept, what = value if job.rank == 0 else None, f"the value of phase {name!r}"
-                pickled = checks.checked(job, "phase", lambda: exact_pickles.dumps(kept, what))
-                checks.agree(job, f"phase({name!r})")
-                loop.value = mpi_library.large(job.inner).bcast(pickled)
-                loop.finished = True
-        finally:
-            levels.pop(level)
+        if level.loop.finished:
+            self._levels.skip()
+        else:
+            try:
+                with contextlib.nullcontext() if self._observed else self.around_phase():
+                    self._run_phase(level, fn, args)
+            finally:
+                self._levels.end_phase(level)
         # A fresh copy each time, so that survivors and newcomers see the same.
-        return payloads.loads(loop.value) if loop.value else None
+        value, error = payloads.loads(level.loop.value) if level.loop.value else (None, None)
+        if error is not None:
+            raise error
+        return value
+
+    def _run_phase(self, level: Level, fn: Any, args: tuple[Any, ...]) -> None:
+        job, loop, call = self._entry.job, level.loop, f"phase({level.name!r})"
+        checks.agree(job, call)
+        self._levels.start(level)
+        try:
+            value = frames.call_function(fn, *args)
+        except Exception as error:
+            if not is_refusal(error):  # a replay must take the same way, so it gets the error too
+                loop.value, loop.finished = _pickle_failure(error), True
+            raise
+        self._entry.check(f"the phase {level.name!r}")
+        self._levels.require_left(level, self.require_resumed)
+        kept, what = value if job.rank == 0 else None, f"the value of phase {level.name!r}"
+        pickled = checks.checked(job, "phase", lambda: exact_pickles.dumps((kept, None), what))
+        checks.agree(job, call)
+        loop.value, loop.finished = mpi_library.large(job.inner).bcast(pickled), True
 
     def open(self, count: Any, name: Any) -> Iterator[int]:
         entry, job, store = self._entry, self._entry.job, self._entry.store
@@ -134,7 +165,7 @@ class Loops:
         level, length = self._begin("steps", name, parse)
         loop, explain = level.loop, entry.explain_mismatch
         if loop.finished:
-            self._levels.pop(level)
+            self._levels.skip()
             if explain and loop.steps != length:
                 raise explain(f"its loop {name!r} had {loop.steps} steps, not {length}")
             return iter(())

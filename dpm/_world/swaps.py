@@ -80,17 +80,6 @@ def _check_views(before: Views, now: Views) -> None:
         )
 
 
-def _check_handles(before: Variables) -> None:
-    for key, handle in _find_handles().items():
-        old: Any = before.get(key, handle)
-        if (type(old), old._name) != (type(handle), handle._name):
-            raise UsageError(
-                f"the variable {key[2]} held {_spell(old)} when the loop started, but now holds "
-                f"{_spell(handle)}. A resize enters the function again and would undo that: write "
-                "u.swap(v) in place of u, v = v, u"
-            )
-
-
 def _spell(handle: Array | Rows) -> str:
     return f"<dpm {type(handle).__name__.lower()} {handle._name!r}>"
 
@@ -102,17 +91,30 @@ class Baseline:
         self._blocks = blocks
         self._handles = _find_handles()
         self._views = _find_views(blocks) if is_fresh else {}
-        names = {id(it): name for name, it in blocks.bound.items() if not callable(it)}
+        arrays = [(name, it) for name, it in blocks.bound.items() if not callable(it)]
+        arrays += [(name, it.base) for name, it in arrays if isinstance(it.base, np.ndarray)]
+        names = {id(array): name for name, array in arrays}
         found = _find_variables(lambda value: id(value) in names) if names else {}
         self._buffers = {key: names[id(buffer)] for key, buffer in found.items()}
 
     def check(self, is_after_first_step: bool = False) -> None:
         if is_after_first_step and self._views:
             _check_views(self._views, _find_views(self._blocks))
-        if self._handles:
-            _check_handles(self._handles)
+        if swap := self.find_swap():
+            raise UsageError(swap)
         if self._buffers:
             self._check_buffers()
+
+    def find_swap(self) -> str | None:
+        for key, handle in _find_handles().items() if self._handles else ():
+            old: Any = self._handles.get(key, handle)
+            if (type(old), old._name) != (type(handle), handle._name):
+                return (
+                    f"the variable {key[2]} held {_spell(old)} when the loop started, but now "
+                    f"holds {_spell(handle)}. A resize enters the function again and would undo "
+                    "that: write u.swap(v) in place of u, v = v, u"
+                )
+        return None
 
     def _check_buffers(self) -> None:
         for key, array in _find_variables(lambda value: isinstance(value, np.ndarray)).items():
@@ -125,7 +127,7 @@ class Baseline:
             ):
                 del self._buffers[key]
                 warn(
-                    f"the variable {key[2]} was the buffer of array {name!r}, but now holds "
+                    f"the variable {key[2]} held the buffer of array {name!r}, but now holds "
                     f"another array, which dpm neither moves nor saves. Write {key[2]}[...] = ..., "
-                    f"or pass buffer=lambda: {key[2]}"
+                    "or pass buffer= a function that returns the present one"
                 )

@@ -81,9 +81,14 @@ class World:
         if self._live.is_setting_up:
             raise UsageError(
                 "set-up code runs again after every resize, so it can neither resize nor loop "
-                "over world.steps(). Put that in a plain cell"
+                "over world.steps(), nor have a phase. Put that in a plain cell"
             )
         return self._entry.job
+
+    def _steer(self) -> _core.Job | None:
+        """Return None in a step or a phase that is run again: its calls have had their effect."""
+        job = self._check_steerable()
+        return None if self._entry.store.left_loop and self._loops.is_within_any else job
 
     @property
     def comm(self) -> Intracomm:
@@ -147,8 +152,8 @@ class World:
 
     def resize(self, n: int, wait: bool = True) -> None:
         """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
-        job = self._check_steerable()
-        job.resize(checks.checked(job, "resize", lambda: checks.integer(n, "the size")), wait)
+        if job := self._steer():
+            job.resize(checks.checked(job, "resize", lambda: checks.integer(n, "the size")), wait)
 
     def grow(self, by: int, hosts: Iterable[str] | str | None = None, wait: bool = True) -> None:
         """Add ``by`` members, on ``hosts`` if given. Collective."""
@@ -156,13 +161,13 @@ class World:
         def parse() -> tuple[int, str]:
             return checks.integer(by, "by"), ",".join(host_lists.entries(hosts or ()))
 
-        job = self._check_steerable()
-        job.grow(*checks.checked(job, "grow", parse), wait)
+        if job := self._steer():
+            job.grow(*checks.checked(job, "grow", parse), wait)
 
     def shrink(self, by: int, wait: bool = True) -> None:
         """Remove the ``by`` highest ranks when this step ends. Collective."""
-        job = self._check_steerable()
-        job.shrink(checks.checked(job, "shrink", lambda: checks.integer(by, "by")))
+        if job := self._steer():
+            job.shrink(checks.checked(job, "shrink", lambda: checks.integer(by, "by")))
 
     def remove(self, ranks: Iterable[int] | int, wait: bool = True) -> None:
         """Remove those ranks when this step ends. Collective."""
@@ -176,23 +181,25 @@ class World:
         def parse() -> list[int]:
             return sorted(set(map(check, ranks if isinstance(ranks, Iterable) else [ranks])))
 
-        job = self._check_steerable()
-        unique = checks.checked(job, "remove", parse)
-        job.remove(np.array(unique, np.intc), len(unique))
+        if job := self._steer():
+            unique = checks.checked(job, "remove", parse)
+            job.remove(np.array(unique, np.intc), len(unique))
 
     def drain(self, hosts: Iterable[str] | str) -> None:
         """Remove all members on those hosts when this step ends, and keep off them. Collective."""
-        job = self._check_steerable()
-        listed = checks.checked(job, "drain", lambda: host_lists.entries(hosts))
-        job.refit(0, _core.DRAIN_HOSTS, 0, ",".join(listed))
+        if job := self._steer():
+            listed = checks.checked(job, "drain", lambda: host_lists.entries(hosts))
+            job.refit(0, _core.DRAIN_HOSTS, 0, ",".join(listed))
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""
-        self._check_steerable().request_resize(checks.integer(n, "the size"))
+        if job := self._steer():
+            job.request_resize(checks.integer(n, "the size"))
 
     def request_remove(self, rank: int) -> None:
         """Ask, from this member alone, that ``rank`` leave a few steps from now."""
-        self._check_steerable().request_remove(checks.integer(rank, "the rank"))
+        if job := self._steer():
+            job.request_remove(checks.integer(rank, "the rank"))
 
     def leave(self) -> None:
         """Ask that this member leave a few steps from now."""
@@ -254,7 +261,7 @@ class World:
 
     def drop(self, name: str) -> None:
         """Forget the declared data of that name, so that it can be declared anew. Collective."""
-        self._live.drop(name)
+        self._live.drop(name, not self._loops.is_within_any)
 
     def state(self, /, **initial: Any) -> State:
         """Return the namespace of replicated values, adding the fields that it lacks."""

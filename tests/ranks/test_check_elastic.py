@@ -126,3 +126,14 @@ def test_a_spawned_newcomer_takes_part_even_if_the_launch_is_the_largest_size(ha
 
     with pytest.raises(AssertionError, match="is False at a fixed size, but True"):
         dpm.testing.check_elastic(fn)
+
+
+def test_a_function_may_note_things_in_its_closure_and_is_resumed_at_two_sizes():
+    sizes = []
+
+    def fn(world):
+        sizes.append(world.size)
+        return [*world.steps(10)][-1]
+
+    dpm.testing.check_elastic(fn)
+    assert MPI.COMM_WORLD.rank > 0 or len(set(sizes[-4:])) == 2

@@ -25,7 +25,7 @@ from dpm._cluster.member.namespace import Namespace, Prelude
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
 from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
-from dpm._data.kind import Names
+from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
 from dpm._run import changed_arguments, user_modules
 from dpm._run.arguments import Arguments
@@ -71,6 +71,7 @@ class CommandRunner:
         self._retired: list[Intracomm] = []  # replaced after a stop
         self._call_cache: dict[str, Any] = {}
         self._warned: set[str] = set()  # in the running Call
+        self._bound_outside_call: list[tuple[Kind[Any], dict[str, Any]]] = []
         self._owned_outside_call: int | None = None
         self._has_lost_data = False
 
@@ -98,7 +99,7 @@ class CommandRunner:
                 mpi_library.drop_strays(retired := self._retired.pop())
                 retired.free()
             strays = driver.release(entry, in_step=True)
-            self._owned_outside_call = None
+            self._owned_outside_call, self._bound_outside_call = None, []
             if not resizing:
                 return driver.end(Outcome())
             if not (refused := driver.change(store, strays)):
@@ -250,13 +251,13 @@ class CommandRunner:
         fn, arguments = receiver.unpack(call.parcel)
         args, kwargs = arguments = arguments.read_only()
         current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
-        watch = changed_arguments.watch(world, fn, arguments, self._warned)
-        hooks, observers = list(entry.hooks), loops.observers
-        loops.observers = [*watch, *observers]
+        hooks = list(entry.hooks)
+        self._bound_outside_call = [(kind, dict(kind.bound)) for kind in store.kinds]
         try:
-            value = frames.call_function(fn, world, *args, **kwargs)
+            with changed_arguments.watching(world, fn, arguments, self._warned):
+                value = frames.call_function(fn, world, *args, **kwargs)
         finally:
-            entry.hooks, entry.borrowed, loops.observers = hooks, set(), observers
+            entry.hooks, entry.borrowed = hooks, set()
         if entry.rank == 0:
             self._connection.hold(Value(0, receiver.pack("the result", value)))
 
@@ -284,6 +285,9 @@ class CommandRunner:
             self._driver.warnings.append(stray)
         if agenda.lasting is not None:
             entry.forget(entry.store.keep_only(agenda.lasting))
+        while self._bound_outside_call:
+            kind, bound = self._bound_outside_call.pop()
+            kind.rebind(bound)
         agenda.lasting = self._owned_outside_call = None
         self._call_cache, self._warned = {}, set()
 
@@ -301,6 +305,8 @@ class CommandRunner:
             say(self._driver.warnings.pop(0))
         store.loops.clear()
         store.reached.clear()
+        store.dropped = dict.fromkeys(store.dropped, 0)  # no later command repeats them
+        entry.drops.clear()
         store.left_loop = None
         if self._job.is_asker and (stopped or isinstance(work, Resize)):
             self._reporter.report_view()

@@ -51,9 +51,6 @@ class Tallies(Kind[Any]):
         self.declared &= names
         super().keep_only(self.declared)
 
-    def checksums(self) -> dict[str, int]:
-        return dict.fromkeys(self.declared, 0) | super().checksums()
-
     def whole(self, job: _core.Job, name: str) -> Any:
         own = [self[name]] if name in self else []
         return rollup(own, mpi_library.wrap(job.inner), combine=_add_shares)

@@ -1,5 +1,6 @@
 """Grids, buffers, hooks, nested loops and keywords in a cluster."""
 
+import types
 from concurrent.futures import CancelledError
 
 import dpm
@@ -71,3 +72,26 @@ def test_set_up_code_for_a_dropped_array_does_not_hide_the_new_one(cluster):
     cluster.execute("world.drop('u'); world.array('u', 6).local = 1")
     cluster.resize(1)
     assert cluster["u.local"][0].tolist() == [1] * 6
+    cluster.execute("u = world.array('u', 6)", setup=True)
+    cluster.resize(2)
+    assert [block.tolist() for block in cluster["u.local"]] == [[1] * 3] * 2
+
+
+def test_what_a_job_binds_to_a_cells_data_ends_with_the_job(cluster):
+    setup = """
+        import types
+        world.keep("it", it := types.SimpleNamespace(t=0), "t")
+        rows = world.rows("rows", lambda: [0, 1])
+    """
+
+    def job(world):
+        world.keep("it", own := types.SimpleNamespace(), "t")
+        own.t += 1
+        costs = world.array("costs", 4)
+        world.rows("rows", list, weight=lambda rows: [costs.local.size] * len(rows))
+
+    cluster.execute(setup, setup=True)
+    cluster.run(job)
+    cluster.execute("it.t += 10")
+    cluster.resize(1)
+    assert (cluster["it.t"], cluster["rows.local"]) == ([11], [[0, 1, 0, 1]])

@@ -8,16 +8,16 @@ LIBRARY = """
     LEVEL = os.environ.get("LEVEL")  # read once, as PETSc reads its options
 """
 SCRIPT = """
-    import os, sys, dpm
+    import functools, os, sys, dpm
 
     MODEL = None
 
-    def start():
+    def start(level):
         global MODEL
         from mpi4py import MPI
 
         assert MPI.Is_initialized() and "library" not in sys.modules
-        os.environ["LEVEL"], MODEL = "set", os.getpid()
+        os.environ["LEVEL"], MODEL = level, os.getpid()
         with open("calls", "a") as file:
             print(os.getpid(), file=file)
 
@@ -27,6 +27,7 @@ SCRIPT = """
         list(world.steps(3))
         return world.comm.gather((library.LEVEL, MODEL == os.getpid()))
 
+    start = functools.partial(start, "set")
     if sys.argv[1] == "cluster":
         with dpm.Cluster(1, initializer=start) as cluster:
             cluster.resize(3)
@@ -93,3 +94,19 @@ def test_a_cluster_whose_initializer_fails_does_not_start(launcher):
             print("ZeroDivisionError" in str(error))
     """
     assert launcher.python(script, n=None).stdout == "True\n"
+
+
+def test_what_it_set_in_an_earlier_run_is_not_sent_to_newcomers(launcher):
+    launcher.write("PID = None", "library.py")
+    script = """
+        import os, dpm, library
+
+        def start():
+            library.PID = os.getpid()
+
+        def work(world):
+            return world.comm.gather(library.PID == os.getpid())
+
+        print([dpm.run(work, size=size, initializer=start) for size in (1, 2)])
+    """
+    assert launcher.python(script, n=1).stdout == "[[True], [True, True]]\n"

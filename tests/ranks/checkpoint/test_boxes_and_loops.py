@@ -155,25 +155,29 @@ def test_boxes_and_positions_that_are_at_odds_count_as_damage(tmp_path, place, v
 
 
 SOURCE = """
-def helper(x):
-    return x + 1
+def helper(x, by=1):
+    return x + by
+
+HELPERS = {"plus": helper}
 
 class Model:
+    @property
     def rate(self):
         return 2
 
     def run(self, world, *, scale):
-        return [helper(step) * self.rate() for step in world.steps(3)]
+        return [HELPERS["plus"](step) * self.rate for step in world.steps(3)]
 """
 
 
 @pytest.mark.parametrize(
     ("old", "new", "changed"),
     [
-        ("x + 1", "x + 2", "helper"),
+        ("x + by", "x - by", "helper"),
+        ("by=1", "by=2", "helper"),
         ("return 2", "return 3", "Model.rate"),
         ("* self", "/ self", "Model.run"),
-        ("def helper(x):", '# A remark.\n\ndef helper(x):\n    "Add one."', None),
+        ("by=1):", 'by=1):  # A remark.\n\n    "Add one."', None),
     ],
 )
 def test_a_change_of_the_code_is_named_on_resuming(folder, recwarn, old, new, changed):
@@ -197,6 +201,16 @@ class Solver:
         finally:
             self.kept.local[...] = 1
 
+    def copy_in(self, values):
+        np.copyto(self.kept.local, values)
+
+    def copies_in_a_method(self, world):
+        self.kept = world.array("u", 4)
+        try:
+            list(world.steps(4))
+        finally:
+            self.copy_in(1)
+
     def copies_by_a_call(self, world):
         kept = world.array("u", 4)
         with contextlib.ExitStack() as undo:
@@ -215,6 +229,7 @@ class Solver:
     ("method", "schedule", "words"),
     [
         ("copies_plainly", {}, "`self.kept.local[...]` in line"),
+        ("copies_in_a_method", {}, "`self.kept.local` in line"),
         ("copies_by_a_call", {2: WORLD.size + 1}, "has changed array 'u'"),
         ("only_reads", {2: WORLD.size + 1}, None),
     ],

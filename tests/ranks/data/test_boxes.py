@@ -185,10 +185,11 @@ def test_init_fills_a_buffer_only_the_first_time():
     assert run(fn, size=1, schedule={1: 2}) == [0, 4, 8]
 
 
-def test_a_buffers_variable_that_gets_another_array_is_named():
+@pytest.mark.parametrize("is_a_view", [False, True])
+def test_a_buffers_variable_that_gets_another_array_is_named(is_a_view):
     def fn(world):
-        mine = np.zeros(4)
-        world.array("u", 4, buffer=mine)
+        mine = np.zeros(4 + is_a_view)
+        world.array("u", 4, buffer=mine[1:] if is_a_view else mine)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in world.steps(5):
@@ -196,7 +197,7 @@ def test_a_buffers_variable_that_gets_another_array_is_named():
         return [str(warning.message) for warning in caught]
 
     (said,) = run(fn, size=1)
-    assert "variable mine was the buffer of array 'u'" in said and "buffer=lambda: mine" in said
+    assert "variable mine held the buffer of array 'u'" in said and "a function" in said
 
 
 def read_only(array):
@@ -296,3 +297,19 @@ def test_many_arrays_move_together():
         )
 
     assert run(fn, size=1, schedule={1: N + 1, 2: max(N - 1, 1)})
+
+
+def test_ghosts_are_fresh_after_a_grow_that_moves_nothing():
+    def fn(world):
+        u = world.array("u", 4, halo=1, periodic=True, box=slice(0, 4 * (world.rank == 0)))
+        for step in world.steps(2):
+            u.local += step == 0
+        return u.padded.tolist()
+
+    assert run(fn, size=1, schedule={1: 2}) == [1] * 6
+
+
+@pytest.mark.skipif(N < 2, reason="needs two ranks")
+def test_without_boxes_all_members_or_none_give_a_buffer():
+    with pytest.raises(ValueError, match=r"different arguments.*buffer="):
+        run(lambda world: world.array("u", 1, buffer=None if world.rank else np.zeros(1)))

@@ -63,6 +63,7 @@ class Options:
     log: list = field(default_factory=list)
     work: np.ndarray = field(default_factory=lambda: np.zeros(100_000))
     rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
+    old_rng: np.random.RandomState = field(default_factory=lambda: np.random.RandomState(1))
 
 
 @pytest.mark.parametrize(
@@ -71,6 +72,7 @@ class Options:
         (lambda it: it.log.append(1), "options.log"),
         (lambda it: np.add(it.work, 1, it.work), "options.work"),
         (lambda it: it.rng.random(), "options.rng"),
+        (lambda it: it.old_rng.random(), "options.old_rng"),
     ],
 )
 @pytest.mark.parametrize("by_name", [False, True])
@@ -113,7 +115,7 @@ def test_kept_attributes_must_be_alike():
         for _ in world.steps(6):
             it.t = world.rank
 
-    with pytest.raises(dpm.UsageError, match=r"disagree on the attribute 'it\.t' of world\.keep"):
+    with pytest.raises(dpm.UsageError, match=r"disagree on the attributes of world\.keep\('it'\)"):
         run(fn, schedule=SCHEDULE)
 
 
@@ -212,3 +214,46 @@ def test_own_calls_destroy():
     calls = []
     run(lambda world: world.own(Vector()) and None)
     assert calls == ["destroy"]
+
+
+class Model:
+    def __init__(self):
+        self.w, self._t, self.log, self.rate = np.zeros(1), 0, [], 1
+        self.optimiser = {"w": self.w}
+
+    t = property(lambda self: self._t, lambda self, t: setattr(self, "_t", t))
+
+    def train(self, world):
+        world.keep("model", self, "w", "optimiser", "t")
+        s = world.state(log=[])
+        self.log = list(s.log)
+        world.before_save(lambda: setattr(s, "log", list(self.log)))
+        for step in world.steps(6):
+            self.optimiser["w"] += 1
+            self.t += 1
+            self.log.append(step)
+        return self.w.item(), self.t, len(self.log)
+
+    def calibrate(self, world):
+        world.phase("calibrate", lambda world: setattr(self, "rate", 2))
+        list(world.steps(6))
+
+
+def test_shared_objects_properties_and_hooks_keep_attributes_without_a_warning():
+    assert said_by_all(lambda: run(Model().train, schedule=SCHEDULE)) == ((6, 6, 6), [])
+
+
+def test_an_attribute_that_a_phase_has_changed_is_named():
+    (said,) = said_by_all(lambda: run(Model().calibrate, schedule=SCHEDULE))[1]
+    assert "changed self.rate, which" in said
+
+
+def test_the_rule_of_dropped_rows_is_not_applied_to_the_new_ones():
+    def fn(world):
+        world.rows("r", lambda: np.ones((2, 2)), weight=lambda rows: rows[:, 1])
+        world.drop("r")
+        rows = world.rows("r", lambda: np.ones(2), weight=lambda rows: rows)
+        list(world.steps(6))
+        return len(rows.local)
+
+    assert run(fn, schedule=SCHEDULE) == 2 * WORLD.size

@@ -1,6 +1,9 @@
 """Loops within loops, and phases."""
 
+import contextlib
+
 import dpm
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 from medley import INNER, OUTER, answer, medley
@@ -133,7 +136,7 @@ CHANGES = {
     "rows 'r'": lambda world, it: world.rows("r", list).local.append(1),
     "state 'n'": lambda world, it: setattr(world.state(), "n", world.state().n + 1),
     "tally 'sum'": lambda world, it: world.rank == world.size - 1 and world.tally("sum").add(1),
-    "keep 'it.t'": lambda world, it: setattr(it, "t", it.t + 1),
+    "keep 'it'": lambda world, it: setattr(it, "t", it.t + 1),
 }
 
 
@@ -181,7 +184,7 @@ def test_later_entries_get_a_copy_of_rank_zeros_value():
     assert run(fn, schedule={1: N + 1}) == [[5, 0, "changed"]] * (N + 1)
 
 
-def test_a_phase_that_raised_can_be_tried_again():
+def test_a_phase_that_dpm_refused_can_be_tried_again():
     def fn(world):
         with pytest.raises(TypeError, match="the value of phase 'p' cannot be pickled"):
             world.phase("p", lambda world: (n for n in ()))
@@ -238,3 +241,57 @@ def test_a_request_reaches_a_job_in_short_inner_loops():
                 return world.size
 
     assert run(fn) == OTHER
+
+
+def test_a_resize_call_before_an_inner_loop_is_not_repeated():
+    def fn(world):
+        for t in world.steps(3):
+            if t == 1:
+                world.grow(1)
+            list(world.steps(4, name="inner"))
+        return [change.new_size for change in world.history]
+
+    assert run(fn, size=1) == [2]
+
+
+@pytest.mark.parametrize("change", [0, 100])
+@pytest.mark.parametrize("which", [0, 1])
+def test_a_declaration_that_moves_data_neither_is_nor_hides_a_change(change, which):
+    def body(world):
+        u = world.array("u", 4, box=slice(0, 4 * (world.rank == world.size - 1)))
+        rows = world.rows("r", lambda: np.zeros(4), owner=lambda r: [world.size - 1] * len(r))
+        (u, rows)[which].local += change
+        list(world.steps(3, name="inner"))
+
+    with pytest.raises(dpm.UsageError, match="twice") if change else contextlib.nullcontext():
+        run(lambda world: world.phase("p", body), size=1, schedule={("inner", 1): 2})
+
+
+def test_a_phase_that_raised_raises_again_in_a_replay_and_a_handler_may_hold_loops():
+    def attempt(world, fails):
+        for step in world.steps(4, name="newton" if fails else "picard"):
+            world.state().done.append(step)
+            if fails and step == 1:
+                raise FloatingPointError("diverged")
+
+    def fn(world):
+        s = world.state(done=[])
+        for _ in world.steps(2):
+            try:
+                world.phase("first", attempt, True)
+            except FloatingPointError:
+                world.phase("second", attempt, False)
+        return s.done
+
+    assert run(fn, schedule={("picard", 2): OTHER}) == [0, 1, 0, 1, 2, 3] * 2
+
+
+def test_a_variable_may_hold_another_array_for_each_loop():
+    def fn(world):
+        fields = {name: world.array(name, 4) for name in "uv"}
+        for name, field in fields.items():
+            for _ in world.steps(3, name=name):
+                field.local += 1
+        return [world.comm.allreduce(field.local.sum()) for field in fields.values()]
+
+    assert run(fn, schedule={("v", 1): OTHER}) == [12, 12]

@@ -95,8 +95,11 @@ class Blocks(Kind[Block]):
         self._buffers.clear()
         self.halo_keys.clear()
 
-    def checksums(self) -> dict[str, int]:
-        return {name: checksums.of_array(self.present(name).local) for name in self}
+    def rebind(self, earlier: dict[str, Any]) -> None:
+        """A job cannot bind a buffer to such an array."""
+
+    def checksum(self, name: str) -> int:
+        return checksums.of_array(self.present(name).local)
 
     def gather(self, job: _core.Job, name: str, root: Any) -> NDArray[Any] | None:
         block = self.present(name)

@@ -31,14 +31,20 @@ def _find_split(scope: Scope, name: str, array: Spec, box: split.Boxes | None) -
         raise refusal(ValueError(f"array {name!r} cannot be split so: {error}")) from None
 
 
+def _fits(block: Block, array: Spec) -> bool:
+    return (block.spec.shape, block.spec.dtype) == (array.shape, array.dtype)
+
+
 def _find_known(scope: Scope, name: str, array: Spec) -> Block | None:
     """Return the block whose items the declaration is to have, if there is one."""
     blocks: Blocks = scope.data[Blocks]
+    if name in blocks.set_aside and _fits(blocks.set_aside[name][0], array):
+        blocks.drop(name, is_replayed=True)  # the drop itself was in code that is not run again
+        scope.forget({(Blocks.noun, name)})
     if name not in blocks:
         return None
     known, is_declared = blocks.present(name), scope.has_handle(Blocks.noun, name)
-    fits = (known.spec.shape, known.spec.dtype) == (array.shape, array.dtype)
-    if known.spec.fields == array.fields or (fits and not is_declared):
+    if known.spec.fields == array.fields or (_fits(known, array) and not is_declared):
         return known
     problem = f"array {name!r} was declared as ({known.spec}), but now as ({array})"
     error = refusal((scope.explain_mismatch or ValueError)(problem))
@@ -48,7 +54,7 @@ def _find_known(scope: Scope, name: str, array: Spec) -> Block | None:
     return None
 
 
-def _move_into(scope: Scope, name: str, known: Block, block: Block) -> None:
+def _move_into(scope: Scope, known: Block, block: Block) -> None:
     if known.split.fields == block.split.fields:
         np.copyto(block.padded, known.padded)
         return
@@ -56,7 +62,7 @@ def _move_into(scope: Scope, name: str, known: Block, block: Block) -> None:
         known = known.copy()
     block.clear_ghosts()  # the old layout may have fewer
     move = block.spec.item_bytes, known.split.core, known.padded, block.split.core, block.padded
-    scope.note_move(name, scope.job.move_arrays([move]))
+    scope.note_move(scope.job.move_arrays([move]))
 
 
 def declare(
@@ -89,7 +95,10 @@ def declare(
         return array, None if box is None else spec.parse_box(name, array, box, scope.rank)
 
     array, own_box = checks.checked(job, "array", parse)
-    checks.agree(job, f"array({name!r}, {array})")
+    # A member with an empty box may go without a buffer, since boxes are agreed at every entry.
+    checks.agree(
+        job, f"array({name!r}, {array}{', buffer=...' * (source is not None and box is None)})"
+    )
     boxes, old = _find_split(scope, name, array, own_box), _find_known(scope, name, array)
     stays = source is None and old is not None and old.split.fields == boxes.fields
 
@@ -106,16 +115,17 @@ def declare(
         if init or source is None:
             checks.checked(job, "init", lambda: block.fill(name, values))
         checks.agree(job, f"init({name!r})")
-    if stays:
-        blocks[name] = block
-    else:
-        if old is not None:
-            _move_into(scope, name, old, block)
-        blocks.put(name, block, source, buffer)
+    with scope.rearranging(blocks, name):
+        if stays:
+            blocks[name] = block
+        else:
+            if old is not None:
+                _move_into(scope, old, block)
+            blocks.put(name, block, source, buffer)
     if old is not None and old.spec.most_members != array.most_members:
         scope.note_data()
     blocks.register(job, name, array)
     handle = scope.handle(Blocks.noun, name, Array)
-    if old is None and boxes.has_halo:
+    if boxes.has_halo and (old is None or old.split.fields == boxes.fields):  # a move fills them
         handle.update_halo()
     return handle

@@ -46,6 +46,14 @@ def check_ranks(name: str, given: Any, count: int, rank: int, call: str) -> NDAr
     return np.ascontiguousarray(ranks, np.int64)
 
 
+def check_owners(name: str, ranks: NDArray[np.int64], rank: int, size: int) -> None:
+    for row in np.flatnonzero((ranks < 0) | (ranks >= size))[:1]:
+        raise ValueError(
+            f"owner= of rows {name!r} on rank {rank} gave rank {ranks[row]} for row {row}, but the "
+            f"ranks are 0 to {size - 1}"
+        )
+
+
 class Deal:
     """The range of the rows that each rank holds, and that each taker gets. Collective."""
 

@@ -9,7 +9,7 @@ from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library
 from dpm._base.payloads import loads
 from dpm._data.kind import Scope
-from dpm._data.kinds.rows.dealing import Deal, Rule, check_ranks
+from dpm._data.kinds.rows.dealing import Deal, Rule, check_owners, check_ranks
 from dpm._data.kinds.rows.share import Share, agree_on_type, check_share, label, row_type
 from dpm._data.kinds.rows.shares import Shares
 from numpy.typing import NDArray
@@ -69,7 +69,10 @@ class Rows:
         shares, ranks = self._scope.data[Shares], None
 
         def find() -> NDArray[np.int64]:
-            return check_ranks(name, find_destinations(), len(share), job.rank, call)
+            found = check_ranks(name, find_destinations(), len(share), job.rank, call)
+            if call == "owner":
+                check_owners(name, found, job.rank, job.size)
+            return found
 
         with contextlib.suppress(ValueError):  # raised on every member, and below if it persists
             checked = checks.checked(job, call, find)
@@ -116,7 +119,7 @@ def declare(scope: Scope, name: Any, init: Any, rule: Rule) -> Rows:
     job, shares = scope.job, scope.data[Shares]
     is_known = isinstance(name, str) and name in shares
     given = {key: fn for key, fn in rule._asdict().items() if fn is not None}
-    if is_known and not given:
+    if is_known and (not given or scope.will_repeat_drop(name)):
         return scope.handle(Shares.noun, name, Rows)
 
     def parse() -> None:
@@ -136,9 +139,10 @@ def declare(scope: Scope, name: Any, init: Any, rule: Rule) -> Rows:
     if given:
         shares.bound[name] = rule
         try:
-            moved = rows._rebalance(counts_all=is_known)
+            with scope.rearranging(shares, name):
+                moved = rows._rebalance(counts_all=is_known)
         except (TypeError, ValueError):
             shares.drop(name, is_replayed=is_known)  # so that the declaration has changed nothing
             raise
-        scope.note_move(name, moved * _row_bytes(shares[name]) if is_known else 0)
+        scope.note_move(moved * _row_bytes(shares[name]) if is_known else 0)
     return rows
