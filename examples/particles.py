@@ -1,37 +1,53 @@
-"""Particles that fly round a ring, each member holding those in its own stretch."""
+"""Stars orbit in a cluster. Those in its dense core need many more substeps than the rest.
+
+The members therefore hold equal shares of the substeps, and not of the stars.
+"""
 
 import dpm
 import numpy as np
 from numpy.typing import NDArray
 
-PARTICLE = np.dtype([("id", "i8"), ("x", "f8"), ("v", "f8")])
+STAR = np.dtype([("x", "f8", 3), ("v", "f8", 3)])
+Stars = NDArray[np.void]
+DT = 0.05
 
 
-def fly(world: dpm.World, count: int, steps: int) -> tuple[NDArray[np.void], int] | None:
-    def first_share() -> NDArray[np.void]:
-        # Drawn by key, so the particles are the same at any starting size.
-        everyone = np.zeros(count, PARTICLE)
-        everyone["id"] = np.arange(count)
-        everyone["x"] = world.rng(1, key="x").random(count)
-        everyone["v"] = world.rng(1, key="v").normal(0, 0.02, count)
-        return everyone[world.rank :: world.size]
+def make_cluster(count: int) -> Stars:
+    rng, stars = np.random.default_rng(1), np.zeros(count, STAR)
+    stars["x"] = rng.normal(size=(count, 3)) * np.geomspace(0.05, 5, count)[:, None]
+    stars["v"] = rng.normal(0, 0.3, (count, 3))
+    return stars
 
-    particles = world.rows("particles", first_share)
-    laps = world.tally("laps")
+
+def softened_radius(x: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.sqrt((x * x).sum(axis=1) + 0.01)
+
+
+def count_substeps(stars: Stars) -> NDArray[np.float64]:
+    return np.ceil(3 / softened_radius(stars["x"]))
+
+
+def advance(stars: Stars) -> None:
+    x, v, substeps = stars["x"], stars["v"], count_substeps(stars)
+    for done in range(int(substeps.max(initial=0))):
+        busy = substeps > done
+        dt, r = DT / substeps[busy, None], softened_radius(x[busy])[:, None]
+        v[busy] -= dt * x[busy] / (r * r * r)
+        x[busy] += dt * v[busy]
+
+
+def orbit(world: dpm.World, count: int, steps: int) -> list[Stars] | None:
+    def first_share() -> Stars:
+        return np.array_split(make_cluster(count), world.size)[world.rank]
+
+    stars = world.rows("stars", first_share, weight=count_substeps)
     for _ in world.steps(steps):
-        own = particles.local
-        own["x"] += own["v"]
-        laps.add(np.count_nonzero((own["x"] < 0) | (own["x"] >= 1)))
-        own["x"] %= 1
-        particles.migrate(np.minimum(own["x"] * world.size, world.size - 1).astype(int))
-
-    total, shares = laps.total(), world.comm.gather(particles.local)
-    return (np.sort(np.concatenate(shares), order="id"), total) if shares else None
+        advance(stars.local)
+        stars.rebalance()  # the costs have changed with the positions
+    return world.comm.gather(stars.local)
 
 
 if __name__ == "__main__":
-    elastic = dpm.run(fly, 10_000, 200, schedule={50: 4, 101: 1, 150: 3})
-    fixed = dpm.run(fly, 10_000, 200)
-    if elastic:
-        same = np.array_equal(elastic[0], fixed[0]) and elastic[1] == fixed[1]
-        print(f"{len(elastic[0])} particles made {elastic[1]} laps; same at a fixed size: {same}")
+    if result := dpm.run(orbit, 2000, 40, schedule={10: 4, 25: 3}):
+        radius = np.median(softened_radius(np.concatenate(result)["x"]))
+        print(f"Half of the stars are within a radius of {radius:.4f}")
