@@ -3,7 +3,7 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test sanitize matrix lint bench soak chaos clean
+.PHONY: demo test sanitize libraries matrix lint bench soak chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -22,11 +22,16 @@ sanitize:
 	$(RUN) scripts/with-asan $(LAUNCH) -n 2 $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks
 	$(RUN) $(PYTEST) tests/jobs/core/thread_sanitizer.py
 
+# The examples that need PETSc, mpi4py-fft and a parallel h5py, which come from conda-forge.
+libraries:
+	DPM_MPI=libraries EXTRAS=test $(RUN) $(PYTEST) tests/libraries
+
 matrix:
 	DPM_MPI=conda $(MAKE) test
 	DPM_MPI=debian $(MAKE) test
 	DPM_MPI=mpich $(MAKE) test
 	DPM_MPI=conda $(MAKE) sanitize
+	$(MAKE) libraries
 	$(RUN) $(PYTEST) tests/installs
 
 lint:

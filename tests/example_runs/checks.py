@@ -40,7 +40,9 @@ class Example:
         words = [*prefix, DRIVER, plan, folder / f"{self.name}.py", *self.arguments]
         done = launcher.run(words, n=n)
         result, sizes = pickle.loads((launcher.folder / "report.pickle").read_bytes())
-        return Run(result, sizes, without_banner(done.stdout), done.stderr)
+        # Under --recover, Open MPI warns of some of its modules, and a NUL strays from that text.
+        stdout = without_banner(done.stdout).replace("\0", "")
+        return Run(result, sizes, stdout, done.stderr)
 
     def run(self, launcher, n=None, prefix=(sys.executable,), **plan):
         return self.drive(launcher, EXAMPLES, {"line": self.line} | plan, n, prefix)
@@ -92,15 +94,13 @@ def check_resuming(launcher, example):
     return second
 
 
-def check_recovery(launcher, example, line=None):
+def check_recovery(launcher, example):
     """A resize brings a snapshot with it, so the job goes back to midway and not to its start."""
     options = {"size": 2, "schedule": {example.midway: 3}}
     options |= {"checkpoint": "saved", "checkpoint_every": 3}
     death = 1, example.steps_to_midway + 4, int(signal.SIGKILL)
     prefix = [*DPM, "run", "--recover", "-n", 3]
-    run = example.run(
-        launcher, prefix=prefix, options=options, signal=death, line=line or example.line
-    )
+    run = example.run(launcher, prefix=prefix, options=options, signal=death)
     if _core.has_fault_tolerance():
         assert "recovered in place" in run.stderr and "launching again" not in run.stderr
         assert len(run.sizes) <= example.steps + 5
