@@ -1,10 +1,20 @@
 import math
 import re
+import runpy
 
+import numpy as np
 import pytest
+from example_runs.checks import CHECKS, EXAMPLES, PLAIN_FORMS, Example, count_lines
 from support import ROOT
 
-EXAMPLES = ROOT / "examples"
+PORTED = sorted(path.name for path in PLAIN_FORMS.glob("*.py"))
+STENCIL = Example("stencil_3d", "u.update_halo", 100, 40, 40)
+PARTICLES = Example(
+    "particles", "advance(", 40, 15, 15, numbers=lambda shares, _: np.concatenate(shares).view("f8")
+)
+ROD = Example(
+    "nested_loops", "self.u.update_halo", 207, ("jacobi", 30), 92, numbers=lambda r, _: np.hstack(r)
+)
 NAMES = ["member-0", "alder", "birch", "cedar", "elm", "fir", "hazel", "larch"]
 ROLL_CALLS = [NAMES[:size] for size in range(2, 9)] + [NAMES[:1] + NAMES[i:] for i in (2, 3, 4)]
 ROLL_CALL_LINES = [f"{len(names)} members: {' '.join(names)}" for names in ROLL_CALLS]
@@ -28,11 +38,35 @@ def test_conjugate_gradient(launcher):
     assert done.stderr == ""
 
 
-def test_particles(launcher):
-    done = launcher.python(EXAMPLES / "particles.py")
-    assert re.fullmatch(
-        r"10000 particles made \d{5} laps; same at a fixed size: True\n", done.stdout
-    )
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("example", [STENCIL, ROD], ids=lambda example: example.name)
+def test_it_gives_the_answer_of_its_plain_form(launcher, example, check):
+    check(launcher, example)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_particles_do_too_and_their_cost_is_shared_evenly(launcher, check):
+    shares = check(launcher, PARTICLES).result
+    count_substeps = runpy.run_path(EXAMPLES / "particles.py")["count_substeps"]
+    costs = [*map(count_substeps, shares)]
+    loads = np.array([*map(sum, costs)])
+    assert abs(loads - loads.mean()).max() <= max(map(max, costs))
+    assert len(shares[-1]) > 2 * len(shares[0])
+
+
+@pytest.mark.parametrize("name", PORTED)
+def test_it_has_at_most_five_lines_more_than_its_plain_form(name):
+    assert count_lines(EXAMPLES / name) <= count_lines(PLAIN_FORMS / name) + 5
+
+
+def test_each_recipe_quotes_its_example():
+    recipes = (ROOT / "docs/porting.md").read_text().split("\n### ")[1:]
+    names = [re.search(r"\.\./examples/(\w+\.py)", recipe)[1] for recipe in recipes]
+    assert sorted(names) == PORTED
+    for name, recipe in zip(names, recipes, strict=True):
+        quoted = "".join(re.findall(r"(?s)```py\n(.*?)```", recipe)).splitlines()
+        source = (EXAMPLES / name).read_text().splitlines()
+        assert set() < {*map(str.strip, quoted)} <= {*map(str.strip, source)}
 
 
 def test_master_worker_in_python(launcher):
