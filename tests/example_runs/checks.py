@@ -94,13 +94,17 @@ def check_resuming(launcher, example):
     return second
 
 
-def check_recovery(launcher, example):
+def run_with_a_death(launcher, example):
     """A resize brings a snapshot with it, so the job goes back to midway and not to its start."""
     options = {"size": 2, "schedule": {example.midway: 3}}
     options |= {"checkpoint": "saved", "checkpoint_every": 3}
     death = 1, example.steps_to_midway + 4, int(signal.SIGKILL)
     prefix = [*DPM, "run", "--recover", "-n", 3]
-    run = example.run(launcher, prefix=prefix, options=options, signal=death)
+    return example.run(launcher, prefix=prefix, options=options, signal=death)
+
+
+def check_recovery(launcher, example):
+    run = run_with_a_death(launcher, example)
     if _core.has_fault_tolerance():
         assert "recovered in place" in run.stderr and "launching again" not in run.stderr
         assert len(run.sizes) <= example.steps + 5
