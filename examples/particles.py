@@ -36,7 +36,7 @@ def advance(stars: Stars) -> None:
         x[busy] += dt * v[busy]
 
 
-def orbit(world: dpm.World, count: int, steps: int) -> list[Stars] | None:
+def orbit(world: dpm.World, count: int, steps: int) -> Stars | None:
     def first_share() -> Stars:
         return np.array_split(make_cluster(count), world.size)[world.rank]
 
@@ -44,10 +44,12 @@ def orbit(world: dpm.World, count: int, steps: int) -> list[Stars] | None:
     for _ in world.steps(steps):
         advance(stars.local)
         stars.rebalance()  # the costs have changed with the positions
-    return world.comm.gather(stars.local)
+    shares = world.comm.gather(stars.local)
+    return np.concatenate(shares) if shares else None
 
 
 if __name__ == "__main__":
-    if result := dpm.run(orbit, 2000, 40, schedule={10: 4, 25: 3}):
-        radius = np.median(softened_radius(np.concatenate(result)["x"]))
+    result = dpm.run(orbit, 2000, 40, schedule={10: 4, 25: 3})
+    if result is not None:
+        radius = np.median(softened_radius(result["x"]))
         print(f"Half of the stars are within a radius of {radius:.4f}")

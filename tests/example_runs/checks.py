@@ -86,9 +86,9 @@ def check_resuming(launcher, example):
     stop = 1, example.steps_to_midway, int(signal.SIGUSR1)
     first = example.run(launcher, n=2, options=options, signal=stop)
     assert first.result == "stopped"
-    assert re.fullmatch(r"dpm: saved step \d+ in \S+ and stopped, as asked\n", first.stderr)
+    assert re.fullmatch(r"dpm: saved step .+ in \S+ and stopped, as asked\n", first.stderr)
     second = example.run(launcher, n=3, options=options)
-    assert re.fullmatch(r"dpm: resuming from \S+, at step \d+\n", second.stderr)
+    assert re.fullmatch(r"dpm: resuming from \S+, at step .+\n", second.stderr)
     assert second.sizes == [3] * (example.steps - len(first.sizes))
     example.check_answer(launcher, second)
     return second

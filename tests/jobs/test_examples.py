@@ -1,6 +1,6 @@
+import json
 import math
 import re
-import runpy
 
 import numpy as np
 import pytest
@@ -9,9 +9,7 @@ from support import ROOT
 
 PORTED = sorted(path.name for path in PLAIN_FORMS.glob("*.py"))
 STENCIL = Example("stencil_3d", "u.update_halo", 100, 40, 40)
-PARTICLES = Example(
-    "particles", "advance(", 40, 15, 15, numbers=lambda shares, _: np.concatenate(shares).view("f8")
-)
+PARTICLES = Example("particles", "advance(", 40, 15, 15, numbers=lambda r, _: r.view("f8"))
 ROD = Example(
     "nested_loops", "self.u.update_halo", 207, ("jacobi", 30), 92, numbers=lambda r, _: np.hstack(r)
 )
@@ -39,19 +37,27 @@ def test_conjugate_gradient(launcher):
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("example", [STENCIL, ROD], ids=lambda example: example.name)
+@pytest.mark.parametrize("example", [STENCIL, PARTICLES, ROD], ids=lambda example: example.name)
 def test_it_gives_the_answer_of_its_plain_form(launcher, example, check):
     check(launcher, example)
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_the_particles_do_too_and_their_cost_is_shared_evenly(launcher, check):
-    shares = check(launcher, PARTICLES).result
-    count_substeps = runpy.run_path(EXAMPLES / "particles.py")["count_substeps"]
-    costs = [*map(count_substeps, shares)]
-    loads = np.array([*map(sum, costs)])
-    assert abs(loads - loads.mean()).max() <= max(map(max, costs))
-    assert len(shares[-1]) > 2 * len(shares[0])
+def test_the_members_share_the_cost_of_the_particles_evenly(launcher):
+    script = """
+        import dpm
+        from particles import count_substeps, orbit
+
+        def costs(world):
+            orbit(world, 2000, 10)
+            return world.comm.gather(count_substeps(world.rows("stars", list).local).tolist())
+
+        if shares := dpm.run(costs, schedule={5: 3}):
+            print(shares)
+    """
+    shares = json.loads(launcher.python(script, env={"PYTHONPATH": str(EXAMPLES)}).stdout)
+    loads = np.array([*map(sum, shares)])
+    assert abs(loads - loads.mean()).max() <= max(map(max, shares))
+    assert len(shares[2]) > 2 * len(shares[0])
 
 
 @pytest.mark.parametrize("name", PORTED)

@@ -40,15 +40,17 @@ def rebalance(comm: MPI.Intracomm, stars: Stars) -> Stars:
     return np.concatenate(comm.alltoall([stars[ranks == rank] for rank in range(comm.size)]))
 
 
-def orbit(comm: MPI.Intracomm, count: int, steps: int) -> list[Stars] | None:
+def orbit(comm: MPI.Intracomm, count: int, steps: int) -> Stars | None:
     stars = rebalance(comm, np.array_split(make_cluster(count), comm.size)[comm.rank])
     for _ in range(steps):
         advance(stars)
         stars = rebalance(comm, stars)
-    return comm.gather(stars)
+    shares = comm.gather(stars)
+    return np.concatenate(shares) if shares else None
 
 
 if __name__ == "__main__":
-    if result := orbit(MPI.COMM_WORLD, 2000, 40):
-        radius = np.median(softened_radius(np.concatenate(result)["x"]))
+    result = orbit(MPI.COMM_WORLD, 2000, 40)
+    if result is not None:
+        radius = np.median(softened_radius(result["x"]))
         print(f"Half of the stars are within a radius of {radius:.4f}")
