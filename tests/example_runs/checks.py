@@ -4,7 +4,6 @@ import ast
 import itertools
 import pickle
 import re
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from support import DPM, ROOT, without_banner
 
 EXAMPLES, PLAIN_FORMS = ROOT / "examples", ROOT / "tests/plain_examples"
 DRIVER = ROOT / "tests/example_runs/driver.py"
+SAVING = {"checkpoint": "saved", "checkpoint_every": 7}
 
 
 class Run(NamedTuple):
@@ -36,9 +36,16 @@ class Example:
     numbers: Callable = lambda result, folder: result  # what to compare
     tolerance: float = 0.0  # as a share of the largest number
 
+    @property
+    def death(self):
+        """The count of the step in which a member is killed."""
+        return self.steps_to_midway + 4
+
+    def words(self, folder, plan):
+        return [DRIVER, plan, folder / f"{self.name}.py", *self.arguments]
+
     def drive(self, launcher, folder, plan, n, prefix=(sys.executable,)):
-        words = [*prefix, DRIVER, plan, folder / f"{self.name}.py", *self.arguments]
-        done = launcher.run(words, n=n)
+        done = launcher.run([*prefix, *self.words(folder, plan)], n=n)
         result, sizes = pickle.loads((launcher.folder / "report.pickle").read_bytes())
         # Under --recover, Open MPI warns of some of its modules, and a NUL strays from that text.
         stdout = without_banner(done.stdout).replace("\0", "")
@@ -78,29 +85,25 @@ def check_resizes(launcher, example):
     assert [size for size, _ in itertools.groupby(run.sizes)] == [2, 4, 3]
     assert (len(run.sizes), run.stderr) == (example.steps, "")
     example.check_answer(launcher, run)
-    return run
 
 
 def check_resuming(launcher, example):
-    options = {"schedule": None, "checkpoint": "saved"}
-    stop = 1, example.steps_to_midway, int(signal.SIGUSR1)
-    first = example.run(launcher, n=2, options=options, signal=stop)
-    assert first.result == "stopped"
-    assert re.fullmatch(r"dpm: saved step .+ in \S+ and stopped, as asked\n", first.stderr)
-    second = example.run(launcher, n=3, options=options)
-    assert re.fullmatch(r"dpm: resuming from \S+, at step .+\n", second.stderr)
-    assert second.sizes == [3] * (example.steps - len(first.sizes))
-    example.check_answer(launcher, second)
-    return second
+    """Without --recover a death ends the job, some steps after a checkpoint."""
+    options = SAVING | {"schedule": None}
+    plan = {"line": example.line, "options": options, "dies_at": example.death}
+    launcher.run([sys.executable, *example.words(EXAMPLES, plan)], n=2, status=None)
+    assert (launcher.folder / "died").exists()
+    run = example.run(launcher, n=3, options=options)
+    assert re.fullmatch(r"dpm: resuming from \S+, at step .+\n", run.stderr)
+    assert set(run.sizes) == {3} and example.steps - example.death < len(run.sizes) < example.steps
+    example.check_answer(launcher, run)
 
 
 def run_with_a_death(launcher, example):
     """A resize brings a snapshot with it, so the job goes back to midway and not to its start."""
-    options = {"size": 2, "schedule": {example.midway: 3}}
-    options |= {"checkpoint": "saved", "checkpoint_every": 3}
-    death = 1, example.steps_to_midway + 4, int(signal.SIGKILL)
+    options = SAVING | {"size": 2, "schedule": {example.midway: 3}}
     prefix = [*DPM, "run", "--recover", "-n", 3]
-    return example.run(launcher, prefix=prefix, options=options, signal=death)
+    return example.run(launcher, prefix=prefix, options=options, dies_at=example.death)
 
 
 def check_recovery(launcher, example):
@@ -114,7 +117,6 @@ def check_recovery(launcher, example):
     assert "Warning" not in run.stderr and "Traceback" not in run.stderr
     assert run.sizes[-1] == 3
     example.check_answer(launcher, run)
-    return run
 
 
 CHECKS = [check_resizes, check_resuming, check_recovery]

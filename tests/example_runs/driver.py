@@ -3,21 +3,20 @@
     driver.py PLAN SCRIPT [ARGUMENT...]
 
 PLAN is a dict. "options" replace those of dpm.run. "line" starts a statement of the innermost loop,
-and "signal" is a launch rank, a count and a signal: that process sends itself the signal when it
-comes to the line for that time. The process of launch rank 0 leaves its findings in report.pickle.
+and launch rank 1 is killed when it has come to that line "dies_at" times. Launch rank 0 leaves in
+report.pickle the script's variable `result`, and the world's size at each of its steps.
 """
 
 import ast
 import os
 import pickle
 import runpy
+import signal
 import sys
 from pathlib import Path
 
 import dpm
 from mpi4py import MPI
-
-STOPPED_STATUS = 75
 
 
 def before_each(line, script, act):
@@ -36,24 +35,18 @@ def before_each(line, script, act):
 def main():
     plan, sys.argv = ast.literal_eval(sys.argv[1]), sys.argv[2:]
     launch_rank, run, sizes = MPI.COMM_WORLD.rank, dpm.run, []
-    victim, count, signal = plan.get("signal", (None, None, None))
-    mark = Path("signalled")  # so that a relaunch is spared
+    mark = Path("died")  # so that a relaunch is spared
 
     def note_step():
         sizes.append(dpm.current_world().size)
-        if (launch_rank, len(sizes)) == (victim, count) and not mark.exists():
+        if launch_rank == 1 and len(sizes) == plan.get("dies_at") and not mark.exists():
             mark.touch()
-            os.kill(os.getpid(), signal)
+            os.kill(os.getpid(), signal.SIGKILL)
 
     dpm.run = lambda *args, **options: run(*args, **options | plan.get("options", {}))
     if "line" in plan:
         before_each(plan["line"], sys.argv[0], note_step)
-    try:
-        result = runpy.run_path(sys.argv[0], run_name="__main__").get("result")
-    except SystemExit as stop:
-        if stop.code != STOPPED_STATUS:
-            raise
-        result = "stopped"
+    result = runpy.run_path(sys.argv[0], run_name="__main__").get("result")
     if launch_rank == 0:
         Path("report.pickle").write_bytes(pickle.dumps((result, sizes)))
 
