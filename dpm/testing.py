@@ -26,6 +26,7 @@ def check_elastic(
     comm: Intracomm | None = None,
     rtol: float = 1e-9,
     kwargs: Mapping[str, Any] | None = None,
+    initializer: Callable[[], object] | None = None,
 ) -> None:
     """Run ``fn`` at a fixed size, then with resizes, and then with stops at checkpoints.
 
@@ -34,7 +35,7 @@ def check_elastic(
     their array. Collective.
     """
     comm = current.resolve(comm)
-    trials = Trials(fn, Arguments.parse(args, kwargs), comm)
+    trials = Trials(fn, Arguments.parse(args, kwargs), comm, initializer)
     expected, loops, most = trials.at_fixed_size()
     if expected is None:
         raise UsageError("check_elastic needs a function whose rank 0 returns a result to compare")

@@ -43,7 +43,6 @@ def diffuse(world: dpm.World, n: int, steps: int) -> NDArray[np.float64] | None:
     y, x = np.mgrid[box] / n
     disc = 100.0 * ((x - 0.3) ** 2 + (y - 0.6) ** 2 < 0.05)
     field = world.array("u", (n, n), box=box, buffer=u.array.reshape(x.shape), init=lambda *_: disc)
-    u.stateIncrease()  # dpm has filled the vector, so PETSc must forget the norms that it cached
     for _ in world.steps(steps):
         u.copy(old)
         ksp.solve(old, u)

@@ -120,7 +120,10 @@ class _Probed(Opaque):
 class Trials:
     """Each method runs the function to its end, with fresh copies of its arguments. Collective."""
 
-    def __init__(self, fn: Callable[..., Any], arguments: Arguments, comm: Intracomm) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], arguments: Arguments, comm: Intracomm, initializer: Any
+    ) -> None:
+        self._options = {"result": "all", "progress": False, "initializer": initializer}
         self._fn, self._arguments, self._comm = fn, arguments, comm
         self.places: list[Place] = []
         self.is_looking = False  # whether to fill ``looks``
@@ -132,9 +135,7 @@ class Trials:
         with contextlib.suppress(Exception):
             fn, arguments = copy.deepcopy((fn, arguments), arrays)
         probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
-        report: Report = run(
-            lambda world: probed(world), comm=comm, result="all", progress=False, **options
-        )
+        report: Report = run(lambda world: probed(world), comm=comm, **self._options | options)
         return report
 
     def at_fixed_size(self) -> Report:

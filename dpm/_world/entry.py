@@ -15,8 +15,7 @@ from dpm._base.warning import warn
 from dpm._data import move
 from dpm._data.kind import Checksums, Names, Scope
 from dpm._data.store import Path, Store
-from dpm._protocols.exchanger import Exchanger
-from dpm._world import cleanups
+from dpm._world import cleanups, owned
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -32,20 +31,6 @@ SWALLOWED = (
 def issue_warnings(job: _core.Job) -> None:
     while (text := job.warning()) is not None:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=3)
-
-
-def find_freeing_method(thing: Any) -> str | None:
-    return next((name for name in ("free", "close", "destroy") if hasattr(thing, name)), None)
-
-
-def _may_wait_for_others(thing: Any) -> bool:
-    """Whether freeing it is collective, as it is for PETSc's objects and h5py's parallel files."""
-    mpi, is_h5pys = mpi_library.load(), type(thing).__module__.startswith("h5py")
-    return (
-        isinstance(thing, (mpi.Win, mpi.File, Exchanger))
-        or find_freeing_method(thing) == "destroy"
-        or (is_h5pys and bool(thing) and getattr(thing, "driver", None) == "mpio")
-    )
 
 
 class Entry(Scope):
@@ -187,6 +172,6 @@ class Entry(Scope):
             thing = self.owned.pop()
             if isinstance(thing, mpi.Comm):
                 stray = mpi_library.drop_strays(thing) or stray
-            if in_step or not _may_wait_for_others(thing):
-                getattr(thing, find_freeing_method(thing) or "")()
+            if in_step or not owned.may_wait_for_others(thing):
+                getattr(thing, owned.find_freeing_method(thing) or "")()
         return stray

@@ -22,7 +22,8 @@ from dpm._data.kinds.rows.share import Share
 from dpm._data.kinds.state import State
 from dpm._data.kinds.tally import Tally
 from dpm._protocols.clock import Clock, job_clock
-from dpm._world.entry import Entry, find_freeing_method
+from dpm._world import owned
+from dpm._world.entry import Entry
 from dpm._world.job import Member, members_of
 from dpm._world.loops import Loops
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -230,7 +231,10 @@ class World:
             buffer: The caller's array for the block and its ghosts, or a function that returns it.
         """
         entry, layout = self._live, Layout(shape, dtype, axis, halo, periodic, box is not None)
-        return array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
+        made = array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
+        if box is not None or buffer is not None:  # which is so on all members or on none
+            owned.note_writing(entry.owned)
+        return made
 
     def rows(
         self,
@@ -296,7 +300,7 @@ class World:
 
     def own(self, obj: _T) -> _T:
         """Return ``obj``, and call its ``free``, ``close`` or ``destroy`` as the entry ends."""
-        if not find_freeing_method(obj):
+        if not owned.find_freeing_method(obj):
             wanted = "an object with free(), close() or destroy()"
             raise refusal(TypeError(f"own needs {wanted}, not {obj!r}"))
         if not any(obj is other for other in self._live.owned):

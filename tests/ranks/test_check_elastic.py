@@ -137,3 +137,15 @@ def test_a_function_may_note_things_in_its_closure_and_is_resumed_at_two_sizes()
 
     dpm.testing.check_elastic(fn)
     assert MPI.COMM_WORLD.rank > 0 or len(set(sizes[-4:])) == 2
+
+
+def test_the_initializer_reaches_each_trial(monkeypatch):
+    def fn(world):
+        list(world.steps(4))
+        return set(world.comm.allgather(os.environ["STARTED_IN"] == str(os.getpid())))
+
+    monkeypatch.setenv("STARTED_IN", "none")
+    dpm.testing.check_elastic(
+        fn, initializer=lambda: os.environ.update(STARTED_IN=str(os.getpid()))
+    )
+    assert os.environ["STARTED_IN"] == str(os.getpid())
