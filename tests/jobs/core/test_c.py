@@ -19,6 +19,15 @@ def test_mismatches(run_c, n):
     assert run_c("tests/c/test_mismatches.c", n=n).stdout == "passed\n"
 
 
+def test_splits(run_c):
+    assert run_c("tests/c/test_splits.c", n=None).stdout == "passed\n"
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_boxes(run_c, n):
+    assert run_c("tests/c/test_boxes.c", n=n).stdout == "passed\n"
+
+
 def test_job(run_c):
     assert run_c("tests/c/test_job.c", n=3).stdout == "passed\n"
 

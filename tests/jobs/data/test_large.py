@@ -29,6 +29,23 @@ HALO = """
     if outcome := dpm.run(fn, size=1):
         print(outcome == [[*range(1, 7)]] * 3)
 """
+STRIDED = """
+    # Rank 1 gets all but the first column: four rows of 512 MiB and more, which lie apart.
+    COLUMNS, MARKED = WIDTH // 4 + 1, np.array([1, 2**18, 2**18 + 1, 2**29, WIDTH // 4])
+    MARKS = np.arange(1, 21).reshape(4, 5)
+
+    def fn(world):
+        columns = slice(1, None) if world.rank else slice(0, 1 if world.size > 1 else None)
+        u = world.array("u", (4, COLUMNS), "u1", box=(slice(None), columns))
+        if world.generation == 0:
+            u.local[:, MARKED] = MARKS
+        list(world.steps(2))
+        found = world.rank and (u.local[:, MARKED - 1].tolist(), np.count_nonzero(u.local))
+        return world.comm.bcast(found, root=1), world.history[0].bytes_moved
+
+    if outcome := dpm.run(fn, size=1, schedule={1: 2}):
+        print(outcome == ((MARKS.tolist(), MARKS.size), WIDTH))
+"""
 EXCHANGE = """
     from mpi4py import MPI
 
@@ -50,3 +67,7 @@ EXCHANGE = """
 @pytest.mark.parametrize("script", [MOVE, HALO, EXCHANGE], ids=["move", "halo", "exchange"])
 def test_a_row_above_2_gib(launcher, script):
     assert launcher.python(PROLOGUE + script).stdout == "True\n"
+
+
+def test_a_strided_piece_above_2_gib(launcher):
+    assert launcher.python(PROLOGUE + STRIDED).stdout == "True\n"
