@@ -51,7 +51,8 @@ int dpm_job_commit(dpm_job *job, uint64_t *bytes_moved)
 int dpm_job_update_halo(dpm_job *job, const dpm_layout *layout, void *block, unsigned key)
 {
     DPM_TRY(dpm_require_member(world_of(job), "update_halo"));
-    dpm_halo halo = {layout, {.data = block}, layout ? layout->row_bytes : 0, key};
+    layout = layout ? layout : &(dpm_layout){.length = -1}; /* which all members then refuse */
+    dpm_halo halo = {layout, {.data = block}, layout->row_bytes, key};
     return dpm_update_halo(&job->world, &halo);
 }
 

@@ -72,8 +72,8 @@ int dpm_prepare_halo(dpm_halos *halos, const dpm_halo *halo, uint64_t digest, in
         planned = mix(planned, (uint64_t)part->strides[axis]) | 1;
     if (slot->planned == planned && part->data)
         return DPM_OK;
-    DPM_TRY(part->split ? dpm_check_part(part, halo->item_bytes, size, rank, DPM_ERR_ARGUMENT)
-                        : dpm_check_block(halo->layout, part->data, size, rank));
+    DPM_TRY(halo->layout ? dpm_check_block(halo->layout, part->data, size, rank)
+                         : dpm_check_part(part, halo->item_bytes, size, rank, DPM_ERR_ARGUMENT));
     if (slot->planned != planned)
         DPM_TRY(plan(slot, halo, size, rank));
     slot->planned = planned;
