@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import dpm  # noqa: F401 (the baselines get the same MPI settings)
 
@@ -30,6 +32,16 @@ def report(
     if os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0":
         row = [name, list(ours), baseline_name, list(baseline), most, unit]
         print("MEASURE", json.dumps(row), flush=True)
+
+
+def optional(module: str) -> Any:
+    """Import a baseline's library, or else say that its comparisons are left out."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        if os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0":
+            print(f"The comparisons with {module} are left out: {error}", file=sys.stderr)
+        return None
 
 
 def race(calls: Sequence[Callable[[], object]], repeats: int, count: int = 15) -> list[list[float]]:
