@@ -91,10 +91,7 @@ int dpm_next_neighbour(const dpm_halos *halos, size_t *cursor)
 {
     const dpm_packet *packets = halos->flow.route->packets[DPM_RECEIVE];
     size_t count = halos->flow.route->packet_counts[DPM_RECEIVE];
-    int peer = *cursor < count ? packets[*cursor].peer : -1;
-    while (*cursor < count && packets[*cursor].peer == peer)
-        ++*cursor;
-    return peer;
+    return *cursor < count && packets[*cursor].turn == 0 ? packets[(*cursor)++].peer : -1;
 }
 
 void dpm_forget_halos(dpm_halos *halos)

@@ -48,6 +48,7 @@ typedef struct {
     int peer;
     bool is_packed; /* or else it lies in one run, and MPI uses it in place */
     size_t piece, at, bytes;
+    size_t turn;     /* how many go before it between the same two ranks */
     size_t position; /* in the window, counted on and on */
 } dpm_packet;
 

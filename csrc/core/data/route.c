@@ -152,6 +152,7 @@ static int add_pieces(const planner *plan, int index, int source, int target)
 static int add_packets(dpm_route *route, dpm_direction side, int peer, size_t first)
 {
     size_t *count = &route->packet_counts[side];
+    size_t turn = 0;
     dpm_packet *shared = NULL; /* the last, if small pieces may join it */
     for (size_t i = first; i < route->piece_count; i++) {
         const dpm_piece *piece = &route->pieces[i];
@@ -167,11 +168,20 @@ static int add_packets(dpm_route *route, dpm_direction side, int peer, size_t fi
             size_t bytes =
                 piece->bytes - at < DPM_CHUNK_BYTES ? piece->bytes - at : DPM_CHUNK_BYTES;
             bool is_packed = at % piece->run_bytes + bytes > piece->run_bytes;
-            route->packets[side][(*count)++] = (dpm_packet){peer, is_packed, i, at, bytes, 0};
+            route->packets[side][(*count)++] =
+                (dpm_packet){peer, is_packed, i, at, bytes, turn++, 0};
         }
         shared = is_small ? &route->packets[side][*count - 1] : NULL;
     }
     return DPM_OK;
+}
+
+static int compare_turns(const void *left, const void *right)
+{
+    const dpm_packet *a = left, *b = right;
+    if (a->turn != b->turn)
+        return a->turn < b->turn ? -1 : 1;
+    return (a->piece > b->piece) - (a->piece < b->piece);
 }
 
 /* Packed messages follow each other round the window, and none straddles its end. */
@@ -186,9 +196,9 @@ static void place_packets(dpm_packet *packets, size_t count)
     }
 }
 
-/* Every rank sends to the next rank first, then to the one after it, and so on, and receives in the
- * matching order. So the oldest unfinished message is posted at both ends, however small the
- * window, and no move can lock up. */
+/* In each turn a rank sends one message to the next rank, one to the rank after that, and so on, so
+ * that all its takers work at once. It receives in the matching order. The oldest unfinished
+ * message is therefore posted at both ends, however small the window, and no move can lock up. */
 int dpm_plan_route(const dpm_move *move, const dpm_array *arrays, int count, bool halos_only,
                    dpm_route *route)
 {
@@ -207,6 +217,9 @@ int dpm_plan_route(const dpm_move *move, const dpm_array *arrays, int count, boo
                                    side == DPM_SEND ? peer : rank));
             DPM_TRY(add_packets(route, side, peer, first));
         }
+        if (route->packet_counts[side] > 1)
+            qsort(route->packets[side], route->packet_counts[side], sizeof(dpm_packet),
+                  compare_turns);
         place_packets(route->packets[side], route->packet_counts[side]);
     }
     return DPM_OK;
