@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from dpm._data.kind import Kind, Outbox
 from dpm._data.kinds.array import files, spec, split
 from dpm._data.kinds.array.block import Block, in_buffer
 from dpm._data.kinds.array.spec import Spec
-from dpm._data.kinds.array.split import Split
 from numpy.typing import NDArray
 
-# By name, an array's pickled spec, and its boxes if the members have chosen them.
-_Introduction = dict[str, tuple[bytes, bytes | None]]
+_Form = tuple[bytes, bytes | None]  # a pickled spec, and the boxes if the members have chosen them
+_Introduction = list[tuple[_Form, list[str]]]  # all names in order, in runs that have one form
+
+
+def _form_of(block: Block) -> _Form:
+    return block.spec.pickled, block.split.fields[1] if block.spec.has_boxes else None
 
 
 class Blocks(Kind[Block]):
@@ -29,7 +33,7 @@ class Blocks(Kind[Block]):
         self.halo_keys: dict[str, int] = {}  # tell the arrays' halo messages apart
         self.set_aside: dict[str, tuple[Block, Exception]] = {}  # see declaration.py
         self._buffers: dict[str, Any] = {}  # the caller's arrays in which blocks now live
-        self._arriving: _Introduction = {}  # on a joiner, until the move
+        self._arriving: _Introduction = []  # on a joiner, until the move
 
     def present(self, name: str) -> Block:
         """Return the block, after asking for its buffer if a function gives that."""
@@ -117,41 +121,36 @@ class Blocks(Kind[Block]):
         return self.gather(job, name, 0)
 
     def introduce(self, summary: None) -> _Introduction:
-        return {
-            name: (block.spec.pickled, block.split.fields[1] if block.spec.has_boxes else None)
-            for name, block in self.items()
-        }
+        runs = itertools.groupby(self, lambda name: _form_of(self[name]))
+        return [(form, list(names)) for form, names in runs]
 
     def join(self, introduction: _Introduction) -> None:
         self._arriving = introduction
 
-    def _list_old(self, job: _core.Job) -> list[tuple[str, Spec, Split, NDArray[Any] | None]]:
-        listed: list[Any] = [(name, b.spec, b.split, b.padded) for name, b in self.items()]
-        for name, (pickled, boxes) in self._arriving.items():
-            array = spec.unpickle(pickled)
-            old = split.from_boxes(array.axes, boxes, -1) if boxes else array.even(job.old_size, -1)
-            listed.append((name, array, old, None))
-        self._arriving = {}
-        return listed
-
     def move(self, job: _core.Job, outbox: Outbox) -> None:
+        runs, self._arriving = self._arriving or self.introduce(None), []
         moves: list[_core.Moved] = []
         blocks, size, rank, has_leavers = {}, job.size, job.rank, job.has_leavers
-        for name, array, old, padded in self._list_old(job):
-            if array.has_boxes and not has_leavers:
+        for (pickled, boxes), names in runs:
+            array = spec.unpickle(pickled)
+            old = split.from_boxes(array.axes, boxes, -1) if boxes else array.even(job.old_size, -1)
+            olds = {name: self[name].padded if self else None for name in names}
+            if boxes and not has_leavers:
                 # The members' own boxes stay put, to move once when they are declared again.
                 empty = bytes((size - job.old_size) * old.boxes[0].nbytes)
-                new = split.from_boxes(array.axes, old.fields[1] + empty, rank)
-                blocks[name] = Block(array, new, padded)
+                new = split.from_boxes(array.axes, boxes + empty, rank)
+                blocks |= {name: Block(array, new, padded) for name, padded in olds.items()}
                 continue
-            new, room = array.even(size, rank), None
-            try:
-                if rank >= 0:
-                    block = blocks[name] = Block(array, new)
-                    room = block.padded
-            except MemoryError:
-                pass  # the core reports it, on every rank
-            moves.append((array.item_bytes, old.core, padded, new.core, room))
+            new = array.even(size, rank)
+            for name, padded in olds.items():
+                room = None
+                try:
+                    if rank >= 0:
+                        block = blocks[name] = Block(array, new)
+                        room = block.padded
+                except MemoryError:
+                    pass  # the core reports it, on every rank
+                moves.append((array.item_bytes, old.core, padded, new.core, room))
         if moves:
             job.move_arrays(moves)
         self.clear()
