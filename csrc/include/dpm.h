@@ -134,7 +134,7 @@ typedef struct {
 
 /* Fill each array's new part from the old ones, ghosts included. Those beyond an end
  * that is not periodic are copied where the old split has them too. All arrays move
- * in one exchange, with 4 MiB of extra memory. Collective over `comm`, with equal
+ * in one exchange, with 2 MiB of extra memory. Collective over `comm`, with equal
  * splits and item sizes; it needs no job. If a rank has no room, all get
  * DPM_ERR_MEMORY and nothing moves. */
 int dpm_redistribute(MPI_Comm comm, const dpm_array *arrays, int count);

@@ -40,7 +40,7 @@ void dpm_locate(const dpm_piece *piece, const dpm_repeat *repeats, size_t at, pt
 /* ---- route.c ---- */
 
 /* A message is at most a chunk, and those that are packed share a window in each direction. */
-#define DPM_CHUNK_BYTES (DPM_PIECE_BYTES < (1 << 18) ? (size_t)DPM_PIECE_BYTES : (size_t)1 << 18)
+#define DPM_CHUNK_BYTES (DPM_PIECE_BYTES < (1 << 17) ? (size_t)DPM_PIECE_BYTES : (size_t)1 << 17)
 #define DPM_WINDOW_BYTES (8 * DPM_CHUNK_BYTES)
 
 /* One message: the bytes of one piece from `at` on, or several whole pieces. */
