@@ -130,7 +130,8 @@ class Blocks(Kind[Block]):
     def move(self, job: _core.Job, outbox: Outbox) -> None:
         runs, self._arriving = self._arriving or self.introduce(None), []
         moves: list[_core.Moved] = []
-        blocks, size, rank, has_leavers = {}, job.size, job.rank, job.has_leavers
+        blocks: dict[str, Block] = {}
+        size, rank, has_leavers = job.size, job.rank, job.has_leavers
         for (pickled, boxes), names in runs:
             array = spec.unpickle(pickled)
             old = split.from_boxes(array.axes, boxes, -1) if boxes else array.even(job.old_size, -1)
