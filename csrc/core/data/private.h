@@ -24,6 +24,7 @@ typedef struct {
     size_t first_repeat; /* in the route's list */
     ptrdiff_t from_offset, to_offset;
     size_t run_bytes, bytes;
+    size_t message_bytes; /* the most in one message */
 } dpm_piece;
 
 /* Join the repeats that go on where the next one ends, and so set the piece's count and run. */
@@ -39,7 +40,8 @@ void dpm_locate(const dpm_piece *piece, const dpm_repeat *repeats, size_t at, pt
 
 /* ---- route.c ---- */
 
-/* A message is at most a chunk, and those that are packed share a window in each direction. */
+/* Messages that are packed share a window in each direction. A message is at most a chunk, which
+ * stays in the cache while it is packed, or a window if it is unlikely to need packing. */
 #define DPM_CHUNK_BYTES (DPM_PIECE_BYTES < (1 << 17) ? (size_t)DPM_PIECE_BYTES : (size_t)1 << 17)
 #define DPM_WINDOW_BYTES (8 * DPM_CHUNK_BYTES)
 

@@ -4,7 +4,7 @@
  * the ghosts beyond an end of the array that is not periodic. It wants its padded box, whose ghosts
  * beyond a periodic end come from the other end.
  *
- * Both ranks list their pieces in the same order, and cut them into messages by their sizes alone,
+ * Both ranks list their pieces in the same order, and cut them into messages by the splits alone,
  * so neither needs to know the other's strides. */
 #include "base/error.h"
 #include "data/private.h"
@@ -74,6 +74,24 @@ static int find_stretches(const dpm_array *array, int axis, int holder, int take
     return count;
 }
 
+static int64_t padded_length(const dpm_split *split, int rank, int axis)
+{
+    dpm_range range = dpm_box_of(split, rank)[axis];
+    return range.stop - range.start + 2 * (int64_t)split->axes[axis].halo;
+}
+
+/* Whether the box has no gaps in that rank's padded box, if that is in C order. */
+static bool is_one_run(const dpm_split *split, int rank, const stretch *box)
+{
+    int axis = 0;
+    while (axis < split->axis_count && box[axis].length == 1)
+        axis++;
+    for (axis++; axis < split->axis_count; axis++)
+        if (box[axis].length != padded_length(split, rank, axis))
+            return false;
+    return true;
+}
+
 /* With a rank of -1, the side is a message, in which the piece lies densely. */
 static void find_strides(const dpm_part *part, int rank, size_t item_bytes, const stretch *box,
                          ptrdiff_t *strides)
@@ -82,20 +100,17 @@ static void find_strides(const dpm_part *part, int rank, size_t item_bytes, cons
     ptrdiff_t dense = (ptrdiff_t)item_bytes;
     for (int axis = split->axis_count - 1; axis >= 0; axis--) {
         strides[axis] = rank >= 0 && part->strides ? part->strides[axis] : dense;
-        if (rank < 0) {
-            dense *= box[axis].length;
-        } else {
-            dpm_range range = dpm_box_of(split, rank)[axis];
-            dense *= range.stop - range.start + 2 * (int64_t)split->axes[axis].halo;
-        }
+        dense *= rank < 0 ? box[axis].length : padded_length(split, rank, axis);
     }
 }
 
-static int add_piece(const planner *plan, int index, const stretch *box, int holder, int taker)
+static int add_piece(const planner *plan, int index, const stretch *box, int source, int target)
 {
     const dpm_array *array = &plan->arrays[index];
     dpm_route *route = plan->route;
-    int axis_count = array->from.split->axis_count;
+    int axis_count = array->from.split->axis_count, new_rank = dpm_new_rank(plan->move, target);
+    int holder = source == plan->move->rank ? source : -1;
+    int taker = target == plan->move->rank ? new_rank : -1;
     if (!reserve((void **)&route->pieces, route->piece_count, 1, sizeof *route->pieces) ||
         !reserve((void **)&route->repeats, route->repeat_count, (size_t)axis_count,
                  sizeof *route->repeats))
@@ -104,8 +119,14 @@ static int add_piece(const planner *plan, int index, const stretch *box, int hol
     find_strides(&array->from, holder, array->item_bytes, box, from);
     find_strides(&array->to, taker, array->item_bytes, box, to);
     dpm_piece *piece = &route->pieces[route->piece_count++];
-    *piece = (dpm_piece){index, axis_count,        route->repeat_count, 0,
-                         0,     array->item_bytes, array->item_bytes};
+    bool is_dense =
+        is_one_run(array->from.split, source, box) && is_one_run(array->to.split, new_rank, box);
+    *piece = (dpm_piece){.array = index,
+                         .repeat_count = axis_count,
+                         .first_repeat = route->repeat_count,
+                         .run_bytes = array->item_bytes,
+                         .bytes = array->item_bytes,
+                         .message_bytes = is_dense ? DPM_WINDOW_BYTES : DPM_CHUNK_BYTES};
     dpm_repeat *repeats = route->repeats + route->repeat_count;
     for (int axis = 0; axis < axis_count; axis++) {
         repeats[axis] = (dpm_repeat){(size_t)box[axis].length, from[axis], to[axis]};
@@ -122,7 +143,7 @@ static int add_piece(const planner *plan, int index, const stretch *box, int hol
 static int add_pieces(const planner *plan, int index, int source, int target)
 {
     const dpm_array *array = &plan->arrays[index];
-    int axis_count = array->from.split->axis_count, rank = plan->move->rank;
+    int axis_count = array->from.split->axis_count;
     int taker = dpm_new_rank(plan->move, target), counts[DPM_MOST_AXES], chosen[DPM_MOST_AXES];
     stretch stretches[DPM_MOST_AXES][3], box[DPM_MOST_AXES];
     if (source >= plan->move->old_size || taker < 0 || array->item_bytes == 0)
@@ -140,8 +161,7 @@ static int add_pieces(const planner *plan, int index, int source, int target)
             is_in_place &= box[axis].from == box[axis].to;
         }
         if (!is_in_place)
-            DPM_TRY(add_piece(plan, index, box, source == rank ? source : -1,
-                              target == rank ? taker : -1));
+            DPM_TRY(add_piece(plan, index, box, source, target));
         for (turning = axis_count - 1; turning >= 0 && ++chosen[turning] == counts[turning];)
             chosen[turning--] = 0;
     }
@@ -162,11 +182,11 @@ static int add_packets(dpm_route *route, dpm_direction side, int peer, size_t fi
             shared->is_packed = true;
             continue;
         }
-        for (size_t at = 0; at < piece->bytes; at += DPM_CHUNK_BYTES) {
+        for (size_t at = 0; at < piece->bytes; at += piece->message_bytes) {
             if (!reserve((void **)&route->packets[side], *count, 1, sizeof(dpm_packet)))
                 return dpm_no_memory();
-            size_t bytes =
-                piece->bytes - at < DPM_CHUNK_BYTES ? piece->bytes - at : DPM_CHUNK_BYTES;
+            size_t left = piece->bytes - at;
+            size_t bytes = left < piece->message_bytes ? left : piece->message_bytes;
             bool is_packed = at % piece->run_bytes + bytes > piece->run_bytes;
             route->packets[side][(*count)++] =
                 (dpm_packet){peer, is_packed, i, at, bytes, turn++, 0};
