@@ -1,6 +1,6 @@
 """How far a process's resident memory rises in a run that grows from 2 slabs to 4 pencils.
 
-Each figure is that of the process whose rise is the largest beside its old and new blocks.
+Each figure is the worst, beside its old and new blocks, of any process in any of the runs.
 """
 
 import ctypes
@@ -53,13 +53,12 @@ def in_buffers(world: dpm.World, layers: int) -> None:
     list(world.steps(2))
 
 
-def find_worst(fn: Callable[[dpm.World, int], None], layers: int) -> tuple[int, int]:
-    """Return that process's rise, and the bytes of its blocks."""
+def measure(fn: Callable[[dpm.World, int], None], layers: int) -> list[tuple[int, int]]:
+    """Return each process's rise, with the bytes of its blocks."""
     comm, quarter = MPI.COMM_WORLD, layers * SIDE * SIDE * 8 // 4
     before = reset_peak_memory()
     dpm.run(fn, layers, size=2, schedule={1: 4})
-    own = memory("VmHWM") - before, quarter * (3 if comm.rank < 2 else 1)
-    return max(comm.allgather(own), key=lambda pair: pair[0] / pair[1])
+    return comm.allgather((memory("VmHWM") - before, quarter * (3 if comm.rank < 2 else 1)))
 
 
 def main() -> None:
@@ -70,8 +69,9 @@ def main() -> None:
         ("256³, `box=` and `buffer=`", in_a_library, SIDE),
         ("256³, `buffer=` alone", in_buffers, SIDE),
     ]:
-        rises, blocks = zip(*(find_worst(fn, layers) for _ in range(REPEATS)), strict=True)
-        report(f"memory in a grow, {what}", rises, "the old and new blocks", blocks, 1.1, "B")
+        pairs = (pair for _ in range(REPEATS) for pair in measure(fn, layers))
+        rise, blocks = max(pairs, key=lambda pair: pair[0] / pair[1])
+        report(f"memory in a grow, {what}", [rise], "the old and new blocks", [blocks], 1.1, "B")
 
 
 if __name__ == "__main__":
