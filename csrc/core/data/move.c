@@ -41,8 +41,9 @@ static int check_array(const dpm_move *move, const dpm_array *array, uint64_t *d
         is_alike = from->axes[axis].length == to->axes[axis].length;
     if (!is_alike)
         return dpm_fail(DPM_ERR_ARGUMENT, "the two splits of an array have different shapes");
-    uint64_t words[] = {array->item_bytes, from->digest, to->digest};
-    *digest = dpm_hash(words, sizeof words, *digest);
+    *digest = dpm_hash(&array->item_bytes, sizeof array->item_bytes, *digest);
+    *digest = dpm_hash(&from->digest, sizeof from->digest, *digest);
+    *digest = dpm_hash(&to->digest, sizeof to->digest, *digest);
     return DPM_OK;
 }
 

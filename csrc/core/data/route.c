@@ -81,12 +81,12 @@ static int64_t padded_length(const dpm_split *split, int rank, int axis)
 }
 
 /* Whether the box has no gaps in that rank's padded box, if that is in C order. */
-static bool is_one_run(const dpm_split *split, int rank, const stretch *box)
+static bool is_one_run(const dpm_split *split, int rank, const stretch *box, int axis_count)
 {
     int axis = 0;
-    while (axis < split->axis_count && box[axis].length == 1)
+    while (axis < axis_count && box[axis].length == 1)
         axis++;
-    for (axis++; axis < split->axis_count; axis++)
+    for (axis++; axis < axis_count; axis++)
         if (box[axis].length != padded_length(split, rank, axis))
             return false;
     return true;
@@ -94,11 +94,11 @@ static bool is_one_run(const dpm_split *split, int rank, const stretch *box)
 
 /* With a rank of -1, the side is a message, in which the piece lies densely. */
 static void find_strides(const dpm_part *part, int rank, size_t item_bytes, const stretch *box,
-                         ptrdiff_t *strides)
+                         int axis_count, ptrdiff_t *strides)
 {
     const dpm_split *split = part->split;
     ptrdiff_t dense = (ptrdiff_t)item_bytes;
-    for (int axis = split->axis_count - 1; axis >= 0; axis--) {
+    for (int axis = axis_count - 1; axis >= 0; axis--) {
         strides[axis] = rank >= 0 && part->strides ? part->strides[axis] : dense;
         dense *= rank < 0 ? box[axis].length : padded_length(split, rank, axis);
     }
@@ -116,11 +116,11 @@ static int add_piece(const planner *plan, int index, const stretch *box, int sou
                  sizeof *route->repeats))
         return dpm_no_memory();
     ptrdiff_t from[DPM_MOST_AXES], to[DPM_MOST_AXES];
-    find_strides(&array->from, holder, array->item_bytes, box, from);
-    find_strides(&array->to, taker, array->item_bytes, box, to);
+    find_strides(&array->from, holder, array->item_bytes, box, axis_count, from);
+    find_strides(&array->to, taker, array->item_bytes, box, axis_count, to);
     dpm_piece *piece = &route->pieces[route->piece_count++];
-    bool is_dense =
-        is_one_run(array->from.split, source, box) && is_one_run(array->to.split, new_rank, box);
+    bool is_dense = is_one_run(array->from.split, source, box, axis_count) &&
+                    is_one_run(array->to.split, new_rank, box, axis_count);
     *piece = (dpm_piece){.array = index,
                          .repeat_count = axis_count,
                          .first_repeat = route->repeat_count,
@@ -146,7 +146,7 @@ static int add_pieces(const planner *plan, int index, int source, int target)
     int axis_count = array->from.split->axis_count;
     int taker = dpm_new_rank(plan->move, target), counts[DPM_MOST_AXES], chosen[DPM_MOST_AXES];
     stretch stretches[DPM_MOST_AXES][3], box[DPM_MOST_AXES];
-    if (source >= plan->move->old_size || taker < 0 || array->item_bytes == 0)
+    if (source >= plan->move->old_size || taker < 0 || array->item_bytes == 0 || axis_count < 1)
         return DPM_OK;
     for (int axis = 0; axis < axis_count; axis++) {
         counts[axis] = find_stretches(array, axis, source, taker, stretches[axis]);

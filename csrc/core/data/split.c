@@ -118,7 +118,7 @@ int dpm_split_grid(const dpm_axis *axes, int axis_count, int *grid, int size, dp
     grid_search search = {.split = *split, .given = grid};
     if (grid)
         try_grids(&search, 0, size);
-    if (search.most_filled == 0) {
+    if (!grid || search.most_filled == 0) {
         dpm_split_free(split);
         return dpm_fail(DPM_ERR_ARGUMENT, "no grid of %d ranks has the numbers that were given",
                         size);
