@@ -72,8 +72,8 @@ int dpm_prepare_halo(dpm_halos *halos, const dpm_halo *halo, uint64_t digest, in
         planned = mix(planned, (uint64_t)part->strides[axis]) | 1;
     if (slot->planned == planned && part->data)
         return DPM_OK;
-    DPM_TRY(part->split ? dpm_check_part(part, halo->item_bytes, size, rank, DPM_ERR_ARGUMENT)
-                        : dpm_check_block(halo->layout, part->data, size, rank));
+    DPM_TRY(halo->layout ? dpm_check_block(halo->layout, part->data, size, rank)
+                         : dpm_check_part(part, halo->item_bytes, size, rank, DPM_ERR_ARGUMENT));
     if (slot->planned != planned)
         DPM_TRY(plan(slot, halo, size, rank));
     slot->planned = planned;
@@ -91,10 +91,7 @@ int dpm_next_neighbour(const dpm_halos *halos, size_t *cursor)
 {
     const dpm_packet *packets = halos->flow.route->packets[DPM_RECEIVE];
     size_t count = halos->flow.route->packet_counts[DPM_RECEIVE];
-    int peer = *cursor < count ? packets[*cursor].peer : -1;
-    while (*cursor < count && packets[*cursor].peer == peer)
-        ++*cursor;
-    return peer;
+    return *cursor < count && packets[*cursor].turn == 0 ? packets[(*cursor)++].peer : -1;
 }
 
 void dpm_forget_halos(dpm_halos *halos)
