@@ -31,6 +31,7 @@ from dpm._world.world import World
 _MOST_ITEMS, _MOST_VALUES, _MOST_ARRAY_ITEMS = 64, 1000, 4096
 _NAMES_SHOWN = 8
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_FIXED = (*_SCALARS, np.ndarray, FunctionType)  # as an argument, an array is read-only
 _OCCASIONS = LEAVING | SAVE | SAVE_AND_STOP | SNAPSHOT
 
 
@@ -176,8 +177,9 @@ class ArgumentWatch:
 @contextlib.contextmanager
 def watching(world: World, fn: Any, arguments: Arguments, warned: set[str]) -> Iterator[None]:
     """Observe a call of the function, unless it has nothing that could change."""
-    fixed = (*_SCALARS, np.ndarray, FunctionType)  # an array is read-only
-    holders = {k: v for k, v in _find_holders(fn, arguments).items() if not isinstance(v, fixed)}
+    given = fn, *arguments.args, *arguments.kwargs.values()
+    found = {} if all(isinstance(it, _FIXED) for it in given) else _find_holders(fn, arguments)
+    holders = {name: it for name, it in found.items() if not isinstance(it, _FIXED)}
     loops = world._loops
     earlier = loops.observers, loops.around_phase
     if holders:

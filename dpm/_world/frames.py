@@ -3,15 +3,17 @@
 import dis
 import functools
 import itertools
+import os
 import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from dpm._base.errors import is_dpms
+from dpm._base.errors import PACKAGE_FOLDER
 
 # By a frame's id and code, the instruction that it was at. Holding a frame would hold its data.
 Places = dict[tuple[int, CodeType], int]
+
+_OWN_FILES = PACKAGE_FOLDER + os.sep
 
 
 def call_function(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -19,16 +21,17 @@ def call_function(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
-def of_user() -> Iterator[FrameType]:
-    """Give the running frames of the user's function, the innermost first."""
+def of_user() -> list[FrameType]:
+    """Return the running frames of the user's function, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    found, count = list[FrameType](), 0
+    found, count, call = list[FrameType](), 0, call_function.__code__
     while frame is not None:
-        if frame.f_code is call_function.__code__:
+        if (code := frame.f_code) is call:
             count = len(found)  # a phase has a call of its own, within the function's
-        found.append(frame)
+        elif not code.co_filename.startswith(_OWN_FILES):
+            found.append(frame)
         frame = frame.f_back
-    return (frame for frame in found[:count] if not is_dpms(frame))
+    return found[:count]
 
 
 def find_places() -> Places:

@@ -226,6 +226,8 @@ class Loops:
 
     def _next_marked(self, level: Level, step: int, first: int) -> int:
         """The first step from this one on with a scheduled resize or a checkpoint, or -1."""
+        if not (self._entry.store.schedule or self.planned_flags or level.save_every):
+            return -1
         marks = (*self._entry.store.schedule, *self.planned_flags) if level.is_named else ()
         steps = [at for name, at in marks if name == level.name and at >= step]
         if every := level.save_every:

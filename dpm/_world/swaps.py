@@ -41,7 +41,7 @@ def _held(name: str, value: Any, is_wanted: Callable[[Any], bool]) -> Iterator[t
 def _find_variables(is_wanted: Callable[[Any], bool]) -> Variables:
     """Map the variables of the user's frames to the wanted things that they hold."""
     variables = {}
-    for depth, frame in enumerate(reversed([*frames.of_user()])):
+    for depth, frame in enumerate(reversed(frames.of_user())):
         for name, value in frame.f_locals.items():
             kind = type(value)
             if is_wanted(value):
@@ -58,7 +58,7 @@ def _find_handles() -> Variables:
 
 def _find_views(blocks: Blocks) -> Views:
     """Map the variables of the innermost frame to the blocks' arrays that they hold."""
-    frame = next(frames.of_user(), None) if len(blocks) > 1 else None
+    frame = next(iter(frames.of_user()), None) if len(blocks) > 1 else None
     arrays = {
         n: id(v) for n, v in (frame.f_locals if frame else {}).items() if type(v) is np.ndarray
     }

@@ -13,6 +13,7 @@ from dpm._base.errors import UsageError, refusal
 from dpm._data.history import History
 from dpm._data.kinds import keep, once, state, tally
 from dpm._data.kinds.array import declaration as array
+from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
 from dpm._data.kinds.array.spec import Layout
 from dpm._data.kinds.rows import handle as rows
@@ -230,7 +231,12 @@ class World:
             box: This member's own choice of block, as a slice for each axis.
             buffer: The caller's array for the block and its ghosts, or a function that returns it.
         """
-        entry, layout = self._live, Layout(shape, dtype, axis, halo, periodic, box is not None)
+        entry = self._entry if self._entry.ok else self._live
+        known = entry.data[Blocks].get(name) if type(name) is str else None
+        is_plain = box is None and buffer is None
+        if known and is_plain and known.spec.is_spelled_by(shape, dtype, axis, halo, periodic):
+            return entry.handle(Blocks.noun, name, Array)  # as at each entry, so it is kept short
+        layout = Layout(shape, dtype, axis, halo, periodic, box is not None)
         made = array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
         if box is not None or buffer is not None:  # which is so on all members or on none
             owned.note_writing(entry.owned)

@@ -19,7 +19,7 @@ class Block:
         if padded is None:  # a block with items gets its ghosts as it is filled
             padded = (np.zeros if split.is_empty else np.empty)(split.padded_shape, spec.dtype)
         self.spec, self.split, self.padded = spec, split, padded
-        self.local: NDArray[Any] = padded[split.inner]
+        self.local: NDArray[Any] = padded[split.inner] if split.has_halo else padded
 
     def __reduce__(self) -> Any:
         return Block, (self.spec, self.split, self.padded)

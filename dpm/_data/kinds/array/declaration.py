@@ -74,7 +74,7 @@ def declare(
     if is_known and box is None and source is None:  # then nothing needs to be agreed
         known = blocks[name].spec
         try:
-            if known.is_spelled_by(layout) or spec.parse(name, layout).fields == known.fields:
+            if spec.parse(name, layout).fields == known.fields:
                 return scope.handle(Blocks.noun, name, Array)
         except (TypeError, ValueError) as error:
             raise refusal(error) from None

@@ -68,11 +68,11 @@ class Spec:
         chosen = tuple(values[axis] for axis in self.split_axes)
         return chosen[0] if self.is_slabs else chosen
 
-    def is_spelled_by(self, layout: Layout) -> bool:
+    def is_spelled_by(self, shape: Any, dtype: Any, axis: Any, halo: Any, periodic: Any) -> bool:
         """Whether the arguments give this spec in a usual way, which is quicker than parsing."""
-        shape = (layout.shape,) if type(layout.shape) is int else layout.shape
+        shape = (shape,) if type(shape) is int else shape
         try:
-            return (shape, np.dtype(layout.dtype), *layout[2:]) == self.fields
+            return (shape, np.dtype(dtype), axis, halo, periodic, False) == self.fields
         except (TypeError, ValueError):
             return False
 
@@ -135,9 +135,10 @@ def parse(name: str, layout: Layout) -> Spec:
     periodic = tuple(map(bool, _for_each_axis(layout.periodic, len(axes), f"periodic of {what}")))
     while dtype.subdtype:
         shape, dtype = shape + dtype.shape, dtype.base
-    if layout.has_boxes or _is_sequence(layout.axis):
-        return Spec(Layout(shape, dtype, axes, halo, periodic, layout.has_boxes))
-    return Spec(Layout(shape, dtype, axes[0], halo[0], periodic[0], False))
+    has_several = layout.has_boxes or _is_sequence(layout.axis)
+    by_axis = (axes, halo, periodic) if has_several else (axes[0], halo[0], periodic[0])
+    fields = shape, dtype, *by_axis, layout.has_boxes
+    return unpickle(payloads.dumps_by_value(fields))  # so that equal arrays share one spec
 
 
 def parse_box(name: str, spec: Spec, box: Any, rank: int) -> split.Boxes:
