@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from dpm._base import mpi_library
+from dpm._base import mpi_library, payloads
 from dpm._base.errors import Stopping
 from dpm._checkpoint.identity import Opaque
 from dpm._data.history import Change
@@ -135,7 +135,8 @@ class Trials:
         with contextlib.suppress(Exception):
             fn, arguments = copy.deepcopy((fn, arguments), arrays)
         probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
-        report: Report = run(lambda world: probed(world), comm=comm, **self._options | options)
+        with payloads.by_value_unless_importable(fn, *given):
+            report: Report = run(lambda world: probed(world), comm=comm, **self._options | options)
         return report
 
     def at_fixed_size(self) -> Report:
