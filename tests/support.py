@@ -94,8 +94,14 @@ def descendants_of_launcher(running):
         parents = children_of([launcher])
     else:
         parents = [os.getppid()]
-    shells = processes_with("cmdline", "trap :")  # the shell forks once more, to watch the owner
-    return children_of(children_of(parents)) & set(processes_with("cmdline", running)) - {*shells}
+    found = set()
+    for pid in children_of(children_of(parents)):
+        with contextlib.suppress(OSError):
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            # The shell's own forks, such as the one that watches the owner, name the program too.
+            if running.encode() in command and not command.startswith(b"/bin/sh"):
+                found.add(pid)
+    return found
 
 
 def count_communicators():
