@@ -15,6 +15,7 @@ class RunOptions(NamedTuple):
     word: str | None = None  # the file in which to say where a next launch should go
     resume: tuple[str, int] | None = None  # a checkpoint, and the size for the run that has it
     tolerates_faults: bool = False  # whether MPI was launched to outlive a death
+    policy: Any = None  # as _policies/flags.py gives it
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}

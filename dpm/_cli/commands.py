@@ -21,6 +21,7 @@ from dpm._data.history import Change, describe
 from dpm._launch import schedulers
 from dpm._launch.launches import Launches
 from dpm._launch.supervisor import supervise
+from dpm._policies import flags
 
 _PACKAGE = Path(PACKAGE_FOLDER)
 _PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
@@ -76,6 +77,7 @@ def _run(options: argparse.Namespace) -> int:
         os.environ["DPM_LISTEN"] = options.listen
     script_name = registry.name_from(Path(argv[0]).stem)
     for_script = run_options.RunOptions(options.name, script_name, options.reserve)
+    for_script = for_script._replace(policy=flags.read(options))
     if options.recover:
         connections.require_reach(host_lists.far(hosts))
     with contextlib.closing(Launches(count, hosts, for_script)) as launches:
@@ -179,9 +181,9 @@ def _config(options: argparse.Namespace) -> int:
         print(_PACKAGE)
         return 0
     both = not (options.cflags or options.libs)
-    flags = [f"-I{_PACKAGE / 'include'}"] * (options.cflags or both)
-    flags += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-pthread"] * (options.libs or both)
-    print(shlex.join(flags))
+    words = [f"-I{_PACKAGE / 'include'}"] * (options.cflags or both)
+    words += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-pthread"] * (options.libs or both)
+    print(shlex.join(words))
     return 0
 
 
@@ -216,6 +218,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="K",
         help="at most, with --recover (default 3)",
     )
+    flags.add_to(run)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     command("ps", _ps, "list your running jobs")
     status = command("status", _status, "show a job's members, progress and resizes")

@@ -51,6 +51,7 @@ class Store:
     awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot
     next_save: float = math.inf  # by the job's clock
     agenda: Any = None  # what a cluster's newcomers need to catch up
+    policy_notes: Any = None  # what a policy has learnt; only rank 0's is up to date
 
     # This member's own.
     data: dict[type, Any] = field(default_factory=lambda: {kind: kind() for kind in KINDS})

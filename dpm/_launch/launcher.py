@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from dpm import _core
 from dpm._base import host_lists, mpi_library
@@ -16,6 +17,17 @@ from dpm._base.entry_points import python_command
 from dpm._base.environment import for_new_job, to_export
 from dpm._base.errors import SpawnError
 from dpm._launch import reaper, starter
+
+
+class Route(NamedTuple):
+    """How a launch reaches its hosts."""
+
+    launcher: str = "mpiexec"  # or "srun"
+    flags: Sequence[str] = ()  # the user's
+    slurm_jobs: Mapping[str, str] = {}  # as HostSource.slurm_jobs
+
+
+DIRECT = Route()
 
 
 def main() -> None:
@@ -50,7 +62,7 @@ def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -
     return {**environment, **settings, mpi_library.SETTINGS_LIST: names}
 
 
-def launch_environment(hosts: host_lists.Hosts) -> dict[str, str]:
+def launch_environment(hosts: host_lists.Hosts, route: Route = DIRECT) -> dict[str, str]:
     """Return the environment for a new job's launcher."""
     environment = for_new_job()
     # Without a list, a launcher spreads the job over all the nodes of an allocation.
@@ -82,9 +94,16 @@ def as_typed(program: list[str]) -> list[str]:
 
 
 def launch_command(
-    count: int, program: list[str], environment: Mapping[str, str], more: Sequence[str] = ()
+    count: int,
+    program: list[str],
+    environment: Mapping[str, str],
+    more: Sequence[str] = (),
+    route: Route = DIRECT,
+    layout: host_lists.Hosts | None = None,
 ) -> list[str]:
-    hosts = environment.get("DPM_HOSTS")
+    """The processes fill the hosts in order: each to its slots, or to its number in ``layout``."""
+    hosts = host_lists.spell(layout) if layout else environment.get("DPM_HOSTS")
+    more = [*more, *route.flags]
     if mpi_library.is_for_open_mpi():
         # An elastic job outgrows the slots that it starts with.
         flags = ["--oversubscribe", *more]

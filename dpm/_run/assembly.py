@@ -6,6 +6,7 @@ from typing import Any
 from dpm import _core
 from dpm._checkpoint.saver import Saver
 from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
+from dpm._policies.adviser import Adviser
 from dpm._recovery import lifeline
 from dpm._recovery.guard import Guard
 from dpm._run.driver import Driver
@@ -50,6 +51,15 @@ class _Checkpoints(Observer):
 
     def save_again(self) -> None:
         self._saver.save_again()
+
+
+class _Policy(Observer):
+    def __init__(self, adviser: Adviser) -> None:
+        self._adviser = adviser
+
+    def enter(self, entry: Entry, loops: Loops) -> Adviser:
+        self._adviser.enter(entry, loops)
+        return self._adviser
 
 
 class _Recovery(Observer):
@@ -100,6 +110,8 @@ def assemble(
         driver.observers.append(Bar())
     if program.is_named:
         driver.observers.append(Control(job, Reporter(job, server or ParkedOwnerLink(job)), server))
+    if program.policy:
+        driver.observers.append(_Policy(Adviser(job, program.policy)))
     if program.checkpoints:
         driver.observers.append(_Checkpoints(Saver(job, program.checkpoints, driver.certify)))
     if program.supervisor:

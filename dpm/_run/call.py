@@ -19,6 +19,7 @@ from dpm._checkpoint.saver import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
+from dpm._policies import flags
 from dpm._recovery import lifeline
 from dpm._run import module_changes, scan, uncaught, user_modules
 from dpm._run.arguments import Arguments
@@ -39,6 +40,7 @@ class _Options(NamedTuple):
     arguments: int
     kwargs: list[str]
     initializer: bool
+    policy: bool
     size: int
     schedule: dict[tuple[str, int], int]
     reserve: int
@@ -148,6 +150,7 @@ def run(
     progress: bool | None = None,
     kwargs: Mapping[str, Any] | None = None,
     initializer: Callable[[], object] | None = None,
+    policy: Callable[[Any], int | None] | None = None,
 ) -> Any:
     """Call ``fn(world, *args, **kwargs)`` on every member, and again after each resize.
 
@@ -168,6 +171,7 @@ def run(
         kwargs: Keyword arguments for the function.
         initializer: Called once in every process, after MPI has started and before the function
             is unpickled there.
+        policy: Called on rank 0 now and then with the job's progress. Returns a size, or None.
     """
     if current.world is not None:
         raise UsageError("dpm.run cannot be called inside the function of another dpm.run")
@@ -186,12 +190,15 @@ def run(
             arguments = Arguments.parse(args, kwargs)
             if initializer is not None:
                 checks.function(initializer, "initializer")
+            if policy is not None:
+                checks.function(policy, "policy")
             time_limits.grace_seconds(), time_limits.spawn_seconds()
             options = _Options(
                 getattr(fn, "__qualname__", type(fn).__qualname__),
                 len(args),
                 sorted(arguments.kwargs),
                 initializer is not None,
+                policy is not None,
                 checks.integer(size, "size", 1),
                 _parse_schedule(schedule),
                 checks.integer(reserve, "reserve", 0),
@@ -217,7 +224,8 @@ def run(
         shown, is_named, first_size = _agree_on_call(comm, arguments.labelled(), options, choices)
         assert isinstance(options, _Options)
 
-        program = Program(fn, arguments, result == "all", shown, is_named)
+        policy = flags.make_policy(RUN_OPTIONS.policy) if RUN_OPTIONS.policy else policy
+        program = Program(fn, arguments, result == "all", shown, is_named, policy=policy)
         store, size = Store(options.schedule), first_size or options.size
         if options.checkpoint:
             call = identity.of(fn, arguments.labelled())

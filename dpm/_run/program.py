@@ -25,6 +25,7 @@ class Program(NamedTuple):
     is_named: bool
     checkpoints: Settings | None = None
     supervisor: tuple[Address, int] | None = None  # and the number of the launch
+    policy: Callable[[Any], Any] | None = None
 
 
 def pack_greeting(

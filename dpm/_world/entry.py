@@ -16,6 +16,7 @@ from dpm._data import move
 from dpm._data.kind import Checksums, Names, Scope
 from dpm._data.store import Path, Store
 from dpm._world import cleanups, owned
+from dpm._world.steering import Steering
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -53,6 +54,7 @@ class Entry(Scope):
         self.left_with: Checksums = {}  # in such a job, the data before any `finally` ran
         self.arrived: Names = set()  # what was declared before this entry
         self.drops = collections.Counter[str]()  # by this entry, outside any loop or phase
+        self.steering = Steering(job)
         self._has_saved = False
         self.note_data()
 

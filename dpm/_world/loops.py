@@ -237,7 +237,7 @@ class Loops:
     def _begin_marked(self, level: Level, step: int, first: int) -> int:
         job, key = self._entry.job, (level.name, step if level.is_named else -1)
         if size := self._entry.store.schedule.pop(key, None):
-            job.resize(size, True)
+            self._entry.steering.resize(size, True)
         saves = level.save_every and step > first and step % level.save_every == 0
         flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0)
         return job.step() | flags << STEP_FLAGS_SHIFT

@@ -155,7 +155,8 @@ class World:
     def resize(self, n: int, wait: bool = True) -> None:
         """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
         if job := self._steer():
-            job.resize(checks.checked(job, "resize", lambda: checks.integer(n, "the size")), wait)
+            size = checks.checked(job, "resize", lambda: checks.integer(n, "the size"))
+            self._entry.steering.resize(size, wait)
 
     def grow(self, by: int, hosts: Iterable[str] | str | None = None, wait: bool = True) -> None:
         """Add ``by`` members, on ``hosts`` if given. Collective."""
@@ -164,7 +165,7 @@ class World:
             return checks.integer(by, "by"), ",".join(host_lists.entries(hosts or ()))
 
         if job := self._steer():
-            job.grow(*checks.checked(job, "grow", parse), wait)
+            self._entry.steering.grow(*checks.checked(job, "grow", parse), wait)
 
     def shrink(self, by: int, wait: bool = True) -> None:
         """Remove the ``by`` highest ranks when this step ends. Collective."""
@@ -195,8 +196,8 @@ class World:
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""
-        if job := self._steer():
-            job.request_resize(checks.integer(n, "the size"))
+        if self._steer():
+            self._entry.steering.request(checks.integer(n, "the size"))
 
     def request_remove(self, rank: int) -> None:
         """Ask, from this member alone, that ``rank`` leave a few steps from now."""

@@ -1,0 +1,1 @@
+"""Jobs that choose their own size."""

@@ -1,0 +1,22 @@
+"""Where the function's wishes for more members go."""
+
+from dpm import _core
+
+
+class Steering:
+    """Gives them to the core. A launch that can hand over takes those that the core cannot meet."""
+
+    def __init__(self, job: _core.Job) -> None:
+        self._job = job
+
+    def resize(self, size: int, wait: bool) -> None:
+        """Collective."""
+        self._job.resize(size, wait)
+
+    def grow(self, by: int, hosts: str, wait: bool) -> None:
+        """Collective."""
+        self._job.grow(by, hosts, wait)
+
+    def request(self, size: int) -> None:
+        """Ask from this member alone."""
+        self._job.request_resize(size)
