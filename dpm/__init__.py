@@ -41,6 +41,8 @@ user_modules.start_watching()
 _HOMES = {
     "Clock": "_protocols.clock",
     "Cluster": "_cluster.caller.cluster",
+    "Deadline": "_policies.deadline",
+    "Efficiency": "_policies.efficiency",
     "Exchanger": "_protocols.exchanger",
     "exchange": "_protocols.exchange",
     "handshake": "_protocols.handshake",
@@ -53,6 +55,8 @@ _HOMES = {
 if TYPE_CHECKING:
     from dpm import testing
     from dpm._cluster.caller.cluster import Cluster
+    from dpm._policies.deadline import Deadline
+    from dpm._policies.efficiency import Efficiency
     from dpm._protocols.clock import Clock
     from dpm._protocols.exchange import exchange
     from dpm._protocols.exchanger import Exchanger
@@ -96,6 +100,8 @@ def load_ipython_extension(shell: object) -> None:
 __all__ = [
     "Clock",
     "Cluster",
+    "Deadline",
+    "Efficiency",
     "Error",
     "Exchanger",
     "Job",

@@ -20,3 +20,7 @@ class Steering:
     def request(self, size: int) -> None:
         """Ask from this member alone."""
         self._job.request_resize(size)
+
+    def is_seeking(self) -> bool:
+        """Whether a request waits for processes. If not, it is met or refused within two votes."""
+        return self._job.awaited_size > 0
