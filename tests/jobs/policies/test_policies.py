@@ -30,7 +30,7 @@ def test_a_deadline_spawns_members_in_a_nested_loop_up_to_the_arrays_limit(launc
         import time, dpm
 
         def work(world):
-            world.array("u", 2, halo=1)
+            world.array("u", 4, halo=2)
             for step in world.steps(10_000):
                 for inner in world.steps(3, "inner"):
                     time.sleep(0.01 / world.size)
