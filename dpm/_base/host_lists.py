@@ -6,7 +6,7 @@ import contextlib
 import getpass
 import re
 import socket
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,14 +75,14 @@ def _sum(listed: Iterable[_Entry]) -> Hosts:
     return hosts
 
 
-def _mention_users(listed: list[_Entry]) -> None:
+def _mention_users(listed: list[_Entry], remark: Callable[[str], None] = say) -> None:
     """Open MPI takes a user's name only from a hostfile, and dpm gives it a list."""
     own, here = None, _Index([socket.gethostname()])
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         own = getpass.getuser()
     for entry in listed:
         if entry.user not in (None, own) and not here.find(_own_name(entry)):
-            say(
+            remark(
                 f"the user in {entry.user}@{entry.name} is not passed on, nor is any other: ssh "
                 f"chooses. To log in there as {entry.user}, put `Host {entry.name}` and "
                 f"`User {entry.user}` in ~/.ssh/config"
@@ -138,29 +138,36 @@ def _read_line(line: str) -> _Entry | None:
 
 def read_file(path: str) -> Hosts:
     try:
-        text = Path(path).read_text("utf-8-sig")
+        content = Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    return read_bytes(content, f"the hostfile {path}")
+
+
+def read_bytes(hostfile: bytes, origin: str, remark: Callable[[str], None] = say) -> Hosts:
+    """Read what a hostfile holds. Errors and remarks call it ``origin``."""
+    try:
+        text = hostfile.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"the hostfile {path} is not UTF-8 text; save it as that") from None
+        raise ValueError(f"{origin} is not UTF-8 text; save it as that") from None
     listed = []
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not (content := line.partition("#")[0].strip()):
             continue
         if (entry := _read_line(content)) is None:
             raise ValueError(
-                f"{path}, line {number}: cannot read {line.strip()!r:.200}. A line has one host: "
+                f"{origin}, line {number}: cannot read {line.strip()!r:.200}. A line has one host: "
                 "`node`, `node:4` or `node slots=4`"
             )
         listed.append(entry)
     if not (hosts := _sum(listed)):
-        raise ValueError(f"the hostfile {path} names no host")
-    _mention_users(listed)
+        raise ValueError(f"{origin} names no host")
+    _mention_users(listed, remark)
     bare = [_own_name(it) for it in listed if not it.slots and hosts.get(_own_name(it)) == 1]
     if bare:
         more = f" and {len(bare) - 1} more" * (len(bare) > 1)
-        say(
-            f"{path} gives no number for {bare[0]}{more}. Such a host has 1 slot here, where Open "
-            f"MPI would count its cores: write `{bare[0]} slots=N`"
+        remark(
+            f"{origin} gives no number for {bare[0]}{more}. Such a host has 1 slot here, where "
+            f"Open MPI would count its cores: write `{bare[0]} slots=N`"
         )
     return hosts
