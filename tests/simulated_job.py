@@ -38,7 +38,7 @@ class SimulatedJob:
     def sizes(self):
         return [size for _, _, size in self.changes]
 
-    def request(self, size):
+    def seek(self, size):
         self.requests.append(size)
         wait = math.inf if size > self.most else self.wait * (size > self.size)
         is_dropped = size == self.size or (size > self.most and self.refuses)

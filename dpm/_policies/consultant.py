@@ -18,10 +18,10 @@ _ANSWER_TURNS, _ANSWER_SECONDS = 4, 1.0
 
 
 class Pool(Protocol):
-    def request(self, size: int) -> None: ...
+    def seek(self, size: int) -> None: ...
 
     def is_seeking(self) -> bool:
-        """Whether a request is still being worked on."""
+        """Whether that is still being worked on."""
 
 
 class Consultant:
@@ -32,6 +32,7 @@ class Consultant:
         self._mark = self._opened = 0, 0.0  # a step, and when it began
         self._call_at: float | None = None
         self._call_seconds = 0.0  # that the last call took
+        self._has_asked = False  # a change may have ended the request, so it is made again
         self._unsought = 0, 0.0  # for how many turns nobody has worked on the wish, and since when
 
     def resume(self, size: int, now: float, pauses: Sequence[float]) -> None:
@@ -55,7 +56,7 @@ class Consultant:
         if step > marked:
             notes.meter.add(step - marked, now - marked_at, now)
             self._mark = step, now
-        if notes.wish is not None:
+        if notes.wish and self._has_asked:
             self._watch_wish()
         if self._call_at is None or now < self._call_at:
             return
@@ -64,10 +65,11 @@ class Consultant:
         # One slow call may have been an import, or bad luck.
         earlier, self._call_seconds = self._call_seconds, time.perf_counter() - began
         self._call_at = now + max(_CALL_SECONDS, min(earlier, self._call_seconds) / _CALL_SHARE)
-        if size not in (None, notes.wish or notes.size) and not notes.is_refused(size):
+        is_old = size == notes.wish and self._has_asked if notes.wish else size == notes.size
+        if size and not is_old and not notes.is_refused(size):
             notes.note_wish(size)
-            self._unsought = 0, now
-            self._pool.request(size)
+            self._has_asked, self._unsought = True, (0, now)
+            self._pool.seek(size)
 
     def _watch_wish(self) -> None:
         turns, since = self._unsought

@@ -33,7 +33,7 @@ class Notes:
 
     wish: int | None = None  # the size that has been asked for, and has not come
     wished_at: float = 0.0
-    asked: set[int] = field(default_factory=set)  # since the last resize; any may still come
+    asked: list[int] = field(default_factory=list)  # lately, and in order; any may still come
     refused: dict[int, float] = field(default_factory=dict)  # each size, and until when
     retry_seconds: float = _RETRY_SECONDS
 
@@ -43,20 +43,22 @@ class Notes:
 
     def note_change(self, size: int, last_pause: float) -> None:
         """The job has resumed after a resize or a handover, whoever asked for it."""
-        if size == self.wish and size > self.size:
+        is_on_the_way = self.size < size <= (self.wish or 0)  # nodes may come one by one
+        if is_on_the_way:
             self.wait = max(self.now - last_pause - self.wished_at, 0.0)
             self.total_wait += self.wait
         if size != self.size:
-            if size not in self.asked:
-                self.yields_until = self.now + YIELD_SECONDS
-            self.asked, self.changed_at = set(), self.now
+            is_own = is_on_the_way or size in self.asked
+            self.yields_until = 0.0 if is_own else self.now + YIELD_SECONDS
+            self.wish = self.wish if is_own and size != self.wish else None
+            self.asked, self.changed_at, self.wished_at = self.asked[-1:], self.now, self.now
         self.refused = {each: until for each, until in self.refused.items() if each > size}
-        # The change may have ended the request, so a wish that stands is made again.
-        self.size, self.wish, self.meter = size, None, Meter()
+        self.size, self.meter = size, Meter()
 
     def note_wish(self, size: int) -> None:
-        self.wish, self.wished_at = None if size == self.size else size, self.now
-        self.asked.add(size)
+        if size != self.wish:
+            self.wish, self.wished_at = None if size == self.size else size, self.now
+        self.asked = [*(each for each in self.asked if each != size), size]
 
     def note_refusal(self) -> None:
         assert self.wish is not None

@@ -21,6 +21,10 @@ class Steering:
         """Ask from this member alone."""
         self._job.request_resize(size)
 
+    def seek(self, size: int) -> None:
+        """Make a request whose fate ``is_seeking`` follows."""
+        self.request(size)
+
     def is_seeking(self) -> bool:
-        """Whether a request waits for processes. If not, it is met or refused within two votes."""
+        """Whether it waits for processes. If not, it is met or refused within two votes."""
         return self._job.awaited_size > 0

@@ -147,6 +147,11 @@ class TestLimits:
         assert 60 < job.changes[forced + 1][0] - job.changes[forced][0] < 65 and job.size > 60
         assert capsys.readouterr().err.count("did not ask for size 5") == 1
 
+    def test_a_part_of_a_growth_is_not_taken_for_someone_elses(self, policy, capsys):
+        job = SimulatedJob(policy, 2, wait=20, overrides={20: 3}).loop(3000, amdahl(1, 0))
+        assert job.sizes[0] == 3 and job.changes[1][0] < 40 and job.size > 60
+        assert "did not ask" not in capsys.readouterr().err
+
     def test_one_policy_serves_two_runs_alike(self, policy):
         first, second = (SimulatedJob(policy, 2).loop(500, amdahl(1, 0.01)) for _ in range(2))
         assert first.changes == second.changes != []
