@@ -49,7 +49,8 @@ class Notes:
             self.total_wait += self.wait
         if size != self.size:
             is_own = is_on_the_way or size in self.asked
-            self.yields_until = 0.0 if is_own else self.now + YIELD_SECONDS
+            # Before the policy's first choice, the job may still be growing to its starting size.
+            self.yields_until = self.now + YIELD_SECONDS if self.memory and not is_own else 0.0
             self.wish = self.wish if is_own and size != self.wish else None
             self.asked, self.changed_at, self.wished_at = self.asked[-1:], self.now, self.now
         self.refused = {each: until for each, until in self.refused.items() if each > size}

@@ -147,6 +147,10 @@ class TestLimits:
         assert 60 < job.changes[forced + 1][0] - job.changes[forced][0] < 65 and job.size > 60
         assert capsys.readouterr().err.count("did not ask for size 5") == 1
 
+    def test_the_growth_to_the_starting_size_is_not_taken_for_someone_elses(self, policy):
+        job = SimulatedJob(policy, 2, overrides={1: 3}).loop(200, amdahl(1, 0))
+        assert job.sizes[0] == 3 and job.changes[1][0] < 5
+
     def test_a_part_of_a_growth_is_not_taken_for_someone_elses(self, policy, capsys):
         job = SimulatedJob(policy, 2, wait=20, overrides={20: 3}).loop(3000, amdahl(1, 0))
         assert job.sizes[0] == 3 and job.changes[1][0] < 40 and job.size > 60
