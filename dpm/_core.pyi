@@ -156,6 +156,7 @@ class Job:
     def now(self) -> float:
         """The clock's time."""
 
+    def shift_clock(self, seconds: float, /) -> None: ...
     def name_in_crashes(self, tells_others: bool, /) -> None:
         """Have a crash name this member, and send SIGURG to a few others on its host."""
 

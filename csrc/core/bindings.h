@@ -38,6 +38,9 @@ int dpm_job_end(dpm_job *job);
 /* The time of dpm_job_clock, without the cost of listing its peers. */
 double dpm_job_now(dpm_job *job);
 
+/* Put the clock of a new job forward. Every process passes the same, before any spawn. */
+void dpm_job_shift_clock(dpm_job *job, double seconds);
+
 /* ---- job_steps.c ---- */
 
 /* Begin a step without blocking, and return whether that was all. If not, call dpm_finish_step. */

@@ -230,6 +230,13 @@ double dpm_job_now(dpm_job *job)
                       : dpm_model_time(&job->pool.self.clock, dpm_read_source((dpm_source){0}));
 }
 
+void dpm_job_shift_clock(dpm_job *job, double seconds)
+{
+    job->pool.self.clock.offset += seconds;
+    for (int i = 0; i < job->pool.table.process_count; i++)
+        job->pool.table.processes[i].clock.offset += seconds;
+}
+
 dpm_clock *dpm_job_clock(dpm_job *job)
 {
     if (job && !job->clock)

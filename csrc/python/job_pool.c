@@ -124,6 +124,15 @@ static PyObject *now(job_object *self, PyObject *Py_UNUSED(unused))
     return is_usable(self) ? PyFloat_FromDouble(dpm_job_now(self->job)) : NULL;
 }
 
+static PyObject *shift_clock(job_object *self, PyObject *args)
+{
+    double seconds;
+    if (!PyArg_ParseTuple(args, "d", &seconds) || !is_usable(self))
+        return NULL;
+    dpm_job_shift_clock(self->job, seconds);
+    Py_RETURN_NONE;
+}
+
 static PyObject *name_in_crashes(job_object *self, PyObject *tells_others)
 {
     if (!is_usable(self))
@@ -178,6 +187,7 @@ PyMethodDef job_pool_methods[] = {
     {"take_comm", FUNCTION(take_comm), METH_NOARGS, NULL},
     {"clock", FUNCTION(job_clock), METH_NOARGS, NULL},
     {"now", FUNCTION(now), METH_NOARGS, NULL},
+    {"shift_clock", FUNCTION(shift_clock), METH_VARARGS, NULL},
     {"name_in_crashes", FUNCTION(name_in_crashes), METH_O, NULL},
     {"processes", FUNCTION(processes), METH_NOARGS, NULL},
     {"hosts", FUNCTION(hosts), METH_NOARGS, NULL},

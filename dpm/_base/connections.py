@@ -120,15 +120,37 @@ def connect(address: Address, request: Request) -> Connection[Any, Any]:
 
 
 def require_reach(far_hosts: list[str]) -> None:
-    if far_hosts and not os.environ.get("DPM_LISTEN"):
+    if far_hosts and not chosen_address():
         raise UsageError(
             f"processes on {far_hosts[0]} must reach this one by TCP, which is off by default. Set "
             "DPM_LISTEN to an address of this host"
         )
 
 
+def _split_port(where: str) -> tuple[str, str, str]:
+    return where.rpartition(":") if where.count(":") == 1 else (where, "", "0")
+
+
+def chosen_address(with_port: bool = True) -> str | None:
+    """Return where the user has asked for TCP. A fixed port is for the job's first status alone."""
+    where = os.environ.get("DPM_LISTEN") or None
+    return where if with_port or not where else _split_port(where)[0]
+
+
+def own_address_towards(address: Address) -> str | None:
+    """Return this host's address on the network in which that server listens, if it uses TCP."""
+    if address.tcp is None:
+        return None
+    if address.host == socket.gethostname():
+        return chosen_address(with_port=False)
+    family, kind, _, _, far_end = socket.getaddrinfo(*address.tcp, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(far_end)  # which only chooses a route
+        return str(probe.getsockname()[0])
+
+
 def _listen_on_tcp(where: str) -> socket.socket:
-    host, _, port = where.rpartition(":") if where.count(":") == 1 else (where, "", "0")
+    host, _, port = _split_port(where)
     try:
         family = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, int(port)), family=family, backlog=128)
@@ -142,11 +164,14 @@ def _listen_on_tcp(where: str) -> socket.socket:
 class Server:
     """Calls ``serve(connection, request)`` in a thread for each sound request with the key."""
 
-    def __init__(self, serve: Callable[[Connection[Any, Any], Request], None]) -> None:
+    def __init__(
+        self, serve: Callable[[Connection[Any, Any], Request], None], where: str | None
+    ) -> None:
+        """``where`` is the address for TCP, if any."""
         self._serve = serve
         self._strangers: dict[socket.socket, None] = {}
         self._lock = threading.Lock()
-        where, tcp = os.environ.get("DPM_LISTEN"), None
+        tcp = None
         self._listeners = [_listen_on_tcp(where)] if where else []
         if where:
             host, port = self._listeners[0].getsockname()[:2]

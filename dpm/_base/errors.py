@@ -71,6 +71,10 @@ class Stopping(SystemExit):
     """Leaves the user's function on every member at one step, to end the run."""
 
 
+class HandedOver(SystemExit):
+    """Ends the script in a launch whose job goes on in another."""
+
+
 # See _pickled_names.py.
 UnequalLoops.__module__ = Unwinding.__module__ = Abandoned.__module__ = "dpm._errors"
 

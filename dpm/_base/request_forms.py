@@ -6,13 +6,18 @@ from typing import Any
 from dpm import _core
 from dpm._base import forms, host_lists
 
+RELEASE_HOSTS = 3  # beside the core's refits
+
 _COUNT = range(2**31)
 _PROCESS = {"launch": _COUNT, "host": str, "pid": _COUNT}
 _DEFAULTS: dict[str, Any] = {"with_usage": False, "refit": _core.KEEP_HOSTS, "hosts": {}}
 _FORMS: dict[str, dict[str, Any]] = {
     "status": {"with_usage": bool},
-    "resize": {"size": _COUNT, "refit": range(3), "hosts": {host_lists.NAME: range(1, 10**6)}},
+    "resize": {"size": _COUNT, "refit": range(4), "hosts": {host_lists.NAME: range(1, 10**6)}},
     "join": _PROCESS | {"role": re.compile("stdout|stderr|signals|messages")},  # a cluster
+    "stop": {},
+    "post": {},  # a supervisor
+    "data": {},  # a member that is handing over
 }
 _ASK = {"ask": re.compile("|".join(_FORMS))}
 # A lifeline, or the shell that keeps a process's output open, only greets `dpm run --recover`.
@@ -31,10 +36,10 @@ def find_problem(request: dict[str, Any]) -> str | None:
 def read_resize(request: dict[str, Any]) -> tuple[int, int, host_lists.Hosts]:
     """Return the size, the refit and the hosts of a request that has its form."""
     if request.get("ask") != "resize":
-        raise ValueError("a job can be asked only for its status or for a resize")
+        raise ValueError("a job can be asked only for its status, a resize or a stop")
     size, refit, hosts = ((_DEFAULTS | request)[key] for key in ("size", "refit", "hosts"))
     if bool(hosts) != (refit != _core.KEEP_HOSTS):
-        raise ValueError("a resize has hosts if, and only if, it drains them or fits to them")
+        raise ValueError("a resize has hosts if, and only if, it drains, releases or fits to them")
     if not (size or hosts):
         raise ValueError("a resize needs a size or hosts")
     return size, refit, host_lists.parse(f"{name}:{slots}" for name, slots in hosts.items())

@@ -12,8 +12,8 @@ class RunOptions(NamedTuple):
     script_name: str | None = None  # for a job that has no other
     reserve: int | None = None
     supervisor: tuple[Any, int] | None = None  # its address, and the number of the launch
-    word: str | None = None  # the file in which to say where a next launch should go
-    resume: tuple[str, int] | None = None  # a checkpoint, and the size for the run that has it
+    terms: Any = None  # those of _handover/messages.py
+    is_relaunch: bool = False  # after a death
     tolerates_faults: bool = False  # whether MPI was launched to outlive a death
     policy: Any = None  # as _policies/flags.py gives it
 

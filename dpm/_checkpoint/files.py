@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from dpm._base.errors import UsageError
 from dpm._checkpoint import manifests
+from dpm._data.parts import map_array
 from numpy.typing import NDArray
 
 FORMAT, VERSION, MANIFEST = "dpm-checkpoint", 2, "manifest.json"
@@ -61,24 +62,21 @@ def _write_array(file: Any, array: NDArray[Any]) -> None:
         npy.write_array(file, array, allow_pickle=False)
 
 
-def map_array(path: Path) -> NDArray[Any]:
-    # This lifts NumPy's limit on the header, which a wide dtype exceeds. A map holds no pickles.
-    array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=True)
-    return array
+def write_content(file: Any, content: bytes | NDArray[Any]) -> None:
+    """Write bytes as they are, or an array as a .npy file."""
+    if isinstance(content, bytes):
+        file.write(content)
+        return
+    with warnings.catch_warnings():
+        # NumPy warns of long headers, and of metadata, which values.pickle keeps.
+        warnings.simplefilter("ignore", UserWarning)
+        _write_array(file, content)
 
 
 def write(path: Path, content: bytes | NDArray[Any]) -> Sums:
-    """Write bytes as they are, or an array as a .npy file."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     try:
-        file = _SummingFile(descriptor)
-        if isinstance(content, bytes):
-            file.write(content)
-        else:
-            with warnings.catch_warnings():
-                # NumPy warns of long headers, and of metadata, which values.pickle keeps.
-                warnings.simplefilter("ignore", UserWarning)
-                _write_array(file, content)
+        write_content(file := _SummingFile(descriptor), content)
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,6 +1,5 @@
 """Reading a checkpoint at any size: each member maps the files that overlap its part."""
 
-import functools
 import pickle
 import warnings
 from pathlib import Path
@@ -12,7 +11,7 @@ from dpm._base.errors import UsageError
 from dpm._base.warning import warn
 from dpm._checkpoint import code, files, folder, identity, manifests
 from dpm._data.history import Change
-from dpm._data.parts import Source
+from dpm._data.parts import Files, Source
 from dpm._data.store import Loop, Store, walk
 
 
@@ -75,22 +74,23 @@ def _read_loops(saved: dict[str, Any]) -> dict[str, Loop]:
     }
 
 
-def _read(
+def read(job: _core.Job, store: Store, manifest: files.Manifest, saved: Files) -> None:
+    """Read this member's declared data. Each kind's ``finish_load`` must follow."""
+    values = saved.unpickle("values.pickle")
+    dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {}
+    for kind in store.kinds:
+        kind.load(Source(job.rank, job.size, manifest, values, dtypes, saved))
+
+
+def _resume(
     path: Path, manifest: files.Manifest, store: Store, job: _core.Job, call: identity.Call
 ) -> None:
-    unpickle = functools.cache(lambda file: pickle.loads((path / file).read_bytes()))
-    values = unpickle("values.pickle")
     if difference := identity.difference(manifest["call"], call.identity):
         raise refuse(path, difference)
-    dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {}
-    source = Source(
-        job.rank, job.size, manifest, values, dtypes, lambda f: files.map_array(path / f), unpickle
-    )
-    for kind in store.kinds:
-        kind.load(source)
+    read(job, store, manifest, saved := Files(path))
     store.loops = _read_loops(manifest["loops"])
     for place, loop in walk(store.loops):
-        loop.value = values.get("phases", {}).get(place)
+        loop.value = saved.unpickle("values.pickle").get("phases", {}).get(place)
     store.left_loop = manifest["loop"], *manifest["inner"]
     store.reached, store.dropped = manifest["reached"], manifest["dropped"]
     # The history goes on from the checkpoint's moment, on this job's clock.
@@ -105,7 +105,7 @@ def load(job: _core.Job, store: Store, root: Path, call: identity.Call) -> Loade
     if (found := _find_sound(job, store, root)) is None:
         return None
     path, manifest = found
-    checks.checked(job, "resume", lambda: _read(path, manifest, store, job, call))
+    checks.checked(job, "resume", lambda: _resume(path, manifest, store, job, call))
     checks.agree(job, "resume()")
     if job.rank == 0 and (changed := code.find_changes(manifest["code"], call.code)):
         warn(

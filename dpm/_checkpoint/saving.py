@@ -26,16 +26,20 @@ def _describe_loops(loops: dict[str, Loop]) -> dict[str, Any]:
     }
 
 
+def describe_data(store: Store, saved: list[dict[str, Any]]) -> files.Manifest:
+    """Return the manifest's keys for the declared data, given what ``pack`` said on each rank."""
+    described: files.Manifest = {"size": len(saved)}
+    for kind in store.kinds:
+        described |= kind.describe([own[kind.noun] for own in saved])
+    return described
+
+
 def _describe(store: Store, written: list[_Written], call: Call, now: float) -> files.Manifest:
     assert store.left_loop
-    declared: dict[str, Any] = {}
-    for kind in store.kinds:
-        declared |= kind.describe([saved[kind.noun] for _, saved in written])
     return {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "call": call.identity,
         "code": call.code,
-        "size": len(written),
         "loop": store.left_loop[0],
         "inner": store.left_loop[1:],
         "loops": _describe_loops(store.loops),
@@ -43,9 +47,29 @@ def _describe(store: Store, written: list[_Written], call: Call, now: float) -> 
         "dropped": store.dropped,
         "clock": now,
         "history": [Change(*change)._asdict() for change in store.history],
-        **declared,
+        **describe_data(store, [saved for _, saved in written]),
         "files": {name: sums for own, _ in written for name, sums in own.items()},
     }
+
+
+def pack(
+    job: _core.Job, store: Store, summaries: Summaries, occasion: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return this member's files, uncopied, and what the manifest needs of them. Collective."""
+    part = Part(job.rank, {}, {}, {}, {})
+    saved = {kind.noun: kind.save(part, summaries[kind.noun]) for kind in store.kinds}
+    contents: dict[str, Any] = {}
+    if any(part.own.values()):
+        contents[member_file(job.rank)] = checks.checked(
+            job, occasion, lambda: exact_pickles.dumps(part.own, "an item of rows, or a tally,")
+        )
+    checks.agree(job, f"{occasion}()")
+    contents |= part.arrays
+    if job.rank == 0:
+        phases = {path: loop.value for path, loop in walk(store.loops) if loop.value}
+        values = part.values | {"phases": phases, "dtypes": payloads.dumps_by_value(part.dtypes)}
+        contents["values.pickle"] = pickle.dumps(values, 5)
+    return contents, saved
 
 
 def save(
@@ -53,14 +77,7 @@ def save(
 ) -> Path | OSError:
     """Return the new checkpoint, or on every member the error that prevented it. Collective."""
     comm, is_first = mpi_library.wrap(job.inner), job.rank == 0
-    part = Part(job.rank, {}, {}, {}, {})
-    saved = {kind.noun: kind.save(part, summaries[kind.noun]) for kind in store.kinds}
-    contents: dict[str, Any] = {}
-    if any(part.own.values()):
-        contents[member_file(job.rank)] = checks.checked(
-            job, "checkpoint", lambda: exact_pickles.dumps(part.own, "an item of rows, or a tally,")
-        )
-    checks.agree(job, "checkpoint()")
+    contents, saved = pack(job, store, summaries, "checkpoint")
 
     def attempt(act: Any) -> Any:
         try:
@@ -69,14 +86,6 @@ def save(
             return error
 
     def write() -> _Written:
-        contents.update(part.arrays)
-        if is_first:
-            phases = {path: loop.value for path, loop in walk(store.loops) if loop.value}
-            values = part.values | {
-                "phases": phases,
-                "dtypes": payloads.dumps_by_value(part.dtypes),
-            }
-            contents["values.pickle"] = pickle.dumps(values, 5)
         return {name: files.write(draft / name, it) for name, it in contents.items()}, saved
 
     def finish(written: list[Any]) -> Path:

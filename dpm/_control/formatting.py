@@ -75,6 +75,7 @@ def _member_rows(status: Status) -> list[list[object]]:
 def as_text(status: Status) -> str:
     changes = [describe(Change(**change)) for change in status["history"][-_CHANGES_SHOWN:]]
     parts = [_printable(f"{status['name']}: {_summary(status)}")]
+    parts += [_printable(status["waiting"])] if status["waiting"] else []
     parts += [table(_MEMBER_COLUMNS, _member_rows(status)), "\n".join(changes)]
     return "\n\n".join(filter(None, parts))
 
@@ -88,8 +89,9 @@ def as_html(status: Status) -> str:
         row("td", cells, ' style="opacity:0.55"' * ("parked" in cells[2:3]))
         for cells in _member_rows(status)
     ]
+    waiting = f"<br>{html.escape(status['waiting'])}" if status["waiting"] else ""
     return (
-        f"<div><b>{html.escape(status['name'])}</b>: {html.escape(_summary(status))}"
+        f"<div><b>{html.escape(status['name'])}</b>: {html.escape(_summary(status))}{waiting}"
         f"<table style='margin-left:0'><thead>{row('th', _MEMBER_COLUMNS)}</thead>"
         f"<tbody>{''.join(rows)}</tbody></table></div>"
     )

@@ -9,6 +9,7 @@ import socket
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ _ENTRY = {
     "address": {"host": str, "path": str, "tcp": (list, None), "key": str},
 }
 _HEARTBEAT_SECONDS = 20.0
+_HEIR_SECONDS = 0.01
 SILENCE_SECONDS = 180.0  # after which a job on another host counts as dead
 
 
@@ -111,12 +113,19 @@ def require_free(name: str) -> None:
 class Registration:
     """Holds a name, or unless it ``must_match`` the first free one that starts with it."""
 
-    def __init__(self, name: str, address: Address, must_match: bool) -> None:
+    def __init__(
+        self, name: str, address: Address, must_match: bool, is_inherited: bool = False
+    ) -> None:
         facts = {"pid": os.getpid(), "birth": birth_of(os.getpid()), "address": address._asdict()}
         self._text = json.dumps(facts)
         for number in itertools.count(1):
             self.name = name if number == 1 else f"{name}-{number}"
             self._path = folder() / (self.name + _SUFFIX)
+            if is_inherited:
+                with self._draft() as draft:
+                    os.link(draft, f"{draft}.new")
+                    os.replace(f"{draft}.new", self._path)
+                break
             _read(self._path)
             if self._claim():
                 break
@@ -127,13 +136,18 @@ class Registration:
         self._thread = threading.Thread(target=self._beat, name="dpm heartbeat", daemon=True)
         self._thread.start()
 
-    def _claim(self) -> bool:
-        """The file appears whole or not at all, with mode 0600."""
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[str]:
+        """So that the file appears whole or not at all, with mode 0600."""
         with tempfile.NamedTemporaryFile("w", dir=self._path.parent) as draft:
             draft.write(self._text)
             draft.flush()
+            yield draft.name
+
+    def _claim(self) -> bool:
+        with self._draft() as draft:
             try:
-                os.link(draft.name, self._path)
+                os.link(draft, self._path)
             except FileExistsError:
                 return False
         return True
@@ -143,6 +157,13 @@ class Registration:
             with contextlib.suppress(OSError):
                 if not self._claim():  # another host may have taken a stalled job for dead
                     os.utime(self._path)
+
+    def await_heir(self, seconds: float) -> None:
+        """Wait until a successor has the name, so that it is never free."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(OSError):
+            while self._path.read_text() == self._text and time.monotonic() < deadline:
+                time.sleep(_HEIR_SECONDS)
 
     def close(self) -> None:
         self._closing.set()

@@ -4,26 +4,28 @@ One member, the world's asker, runs the reporter between steps. The status of a 
 owner, which is that member unless it is parked. A cluster's status is in the calling process.
 """
 
-import contextlib
-import functools
 import pickle
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from dpm import _core
-from dpm._base.connections import Server
+from dpm._base import time_limits
+from dpm._base.connections import Server, chosen_address
 from dpm._base.errors import Error
-from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._control import next_launch, status
-from dpm._control.next_launch import Plan
+from dpm._control import status
 from dpm._control.registry import Registration
 from dpm._control.status import JobStatus, Position, Refusal, Report, ResizeRequest, View
+from dpm._control.supervisor_link import SupervisorLink
 from dpm._data import history
 from dpm._data.history import Change
 from dpm._data.store import Store
-from dpm._world.loops import SAVE_AND_STOP, Loops
+from dpm._handover import post
+from dpm._handover.messages import Brief, Terms
+from dpm._world.loops import HAND_OVER, SAVE_AND_STOP, Loops
 
+_FLAGS = {status.STOP: SAVE_AND_STOP, status.HAND_OVER: HAND_OVER}
 _REPORT_SECONDS = 0.1
 # A thread that waits for Python's global lock insists on it only after 5 ms without a release.
 # Short steps release it more often, but too briefly for that thread to wake. This is long enough.
@@ -54,16 +56,16 @@ class ParkedOwnerLink:
 class ControlServer:
     """The owner's part in a named run: the status, its server and its name."""
 
-    def __init__(
-        self, name: str, must_match: bool, plan_file: str | None, checkpoint: str | None
-    ) -> None:
-        """``plan_file`` is that of a ``dpm run`` that has launched the job."""
+    def __init__(self, name: str | None, must_match: bool) -> None:
+        """A successor has no name yet."""
         self._status = JobStatus()
         self.take_request = self._status.take_request
-        self._plan_file = plan_file
-        if plan_file and checkpoint:
-            self._status.relaunch = functools.partial(self._ask_for_relaunch, plan_file, checkpoint)
-        self._server = Server(self._status.serve)
+        self._server = Server(self._status.serve, chosen_address(with_port=name is not None))
+        self._registration: Registration | None = None
+        self._link: SupervisorLink | None = None
+        self.has_moved = False
+        if name is None:
+            return
         try:
             self._registration = Registration(name, self._server.address, must_match)
         except BaseException:
@@ -73,21 +75,34 @@ class ControlServer:
         if self._status.name != name:
             say(f"{name} is in use, so this job is {self._status.name}")
 
-    def _ask_for_relaunch(self, path: str, checkpoint: str, size: int, hosts: Hosts) -> str:
-        view = self._status.view
+    @property
+    def name(self) -> str:
+        return self._status.name
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._status.started
+
+    def inherit(self, name: str, seconds: float) -> None:
+        """Take the old launch's name and age."""
+        self._status.name, self._status.started = name, time.monotonic() - seconds
         try:
-            next_launch.write(path, Plan(view.open_hosts(), view.size, (hosts, size), checkpoint))
-        except OSError as error:
-            raise Error(f"a relaunch needs DPM_DIR to be shared with `dpm run`: {error}") from None
-        self._plan_file = None  # so that no later report overwrites this plan
-        return path
+            self._registration = Registration(name, self._server.address, True, is_inherited=True)
+        except (Error, OSError) as error:
+            say(f"the job goes on, but the shell cannot find it: {error}")
+
+    def link_to_supervisor(
+        self, terms: Terms, brief: Callable[[], Brief], obstacle: str | None
+    ) -> None:
+        self._link = SupervisorLink(post.reach(terms.post), terms, self._status, brief)
+        self._link.obstacle = obstacle
+        self._link.start()
 
     def report(self, report: Report) -> None:
         known = self._status.view.hosts
-        if self._plan_file and isinstance(report, View) and known not in ((), report.hosts):
-            with contextlib.suppress(OSError):
-                next_launch.write(self._plan_file, Plan(report.open_hosts(), report.size))
         self._status.hear(report)
+        if self._link and isinstance(report, View) and known not in ((), report.hosts):
+            self._link.report()  # at once, for a relaunch must keep off a drained host
 
     def relay(self, job: _core.Job) -> None:
         """In a parked owner, pass on a request, sleep for a moment, and take in any reports."""
@@ -98,9 +113,14 @@ class ControlServer:
             self.report(pickle.loads(message))
 
     def close(self) -> None:
-        self._registration.close()
+        if self._link:
+            self._link.close()
+        if self._registration:
+            if self.has_moved:
+                self._registration.await_heir(time_limits.grace_seconds())
+            self._registration.close()
         self._server.close()
-        self._status.end("the job has ended")
+        self._status.end("the job has ended", self.has_moved)
 
 
 class Reporter:
@@ -111,12 +131,16 @@ class Reporter:
         self._link = link
         self._position = Position()
         self._reported_at = 0.0
+        self._generation = -1  # at the last entry
         self._process_count = self._ticket = 0
         self._marks = (0, 0), (0, 0)  # of the changes and spells that this process has reported
 
     def enter(self, store: Store, loops: Loops) -> None:
         self._store, self._loops = store, loops
         self._job.take_reply()  # drops a stale refusal: the request is passed on again
+        if self._job.generation == self._generation:
+            self._link.report(status.Reentry())
+        self._generation = self._job.generation
         if store.left_loop is None:  # otherwise the pause is not over
             self.report_view()
 
@@ -155,8 +179,8 @@ class Reporter:
             self._link.report(Refusal(self._ticket, *reply))
         while taken := self._link.take_request():
             generation, request = taken
-            if request.refit == status.SAVE_AND_RELAUNCH:
-                job.raise_flags(SAVE_AND_STOP)
+            if request.refit in _FLAGS:
+                job.raise_flags(_FLAGS[request.refit])
             elif generation == job.generation:
                 self._ticket = request.ticket
                 job.pass_on_request(*request)

@@ -21,8 +21,7 @@ from dpm._base.errors import Error, from_code
 from dpm._data.history import Change, History, RawChange, Spell, extend
 
 _SAMPLE_SECONDS = 0.2  # over which CPU use is measured
-_MOST_PER_CORE = 64  # a launch that fails for its size would end the job
-SAVE_AND_RELAUNCH = -1  # in place of a refit
+STOP, HAND_OVER = -1, -2  # in place of a refit
 
 
 class Position(NamedTuple):
@@ -81,7 +80,15 @@ class Refusal(NamedTuple):
     text: str
 
 
-Report = Position | View | Refusal
+class Reentry(NamedTuple):
+    """The same world goes on after a handover has failed, and has forgotten its requests."""
+
+
+Report = Position | View | Refusal | Reentry
+
+
+class Moved(Error):
+    """The job has been handed over, so the request must go to its successor."""
 
 
 class PendingRequest:
@@ -114,13 +121,16 @@ class JobStatus:
     def __init__(self, on_request: Callable[[], object] = lambda: None) -> None:
         self.name = ""
         self.view, self.position = View(), Position()
-        # Arranges a relaunch with that size and those hosts. Returns the plan's file.
-        self.relaunch: Callable[[int, host_lists.Hosts], str] | None = None
+        # Takes a resize that needs another launch, and returns the post and inbox of its answer.
+        self.divert: Callable[[int, int, host_lists.Hosts], tuple[Any, str] | None] | None = None
+        self.waiting: str | None = None  # what the supervisor waits for
+        self.may_queue = False  # whether it can get more hosts from Slurm
         self._on_request = on_request
         self._tickets = itertools.count(1)
-        self._started = time.monotonic()
+        self.started = time.monotonic()
         self._pending: collections.deque[PendingRequest] = collections.deque()
         self._ended: str | None = None
+        self._has_moved = False
         self._lock = threading.RLock()
         self._answering = threading.Condition(self._lock)
         self._unanswered = 0  # clients in the middle of a resize
@@ -137,7 +147,11 @@ class JobStatus:
             pending = self.first_pending()
             if pending is None or pending.passed_on is None:
                 return
-            if isinstance(report, Refusal) and report.ticket == pending.request.ticket:
+            if isinstance(report, Reentry):
+                pending.passed_on = None
+                if pending.request.refit == HAND_OVER:
+                    self.answer(pending, None)
+            elif isinstance(report, Refusal) and report.ticket == pending.request.ticket:
                 self.answer(pending, from_code(report.code, report.text))
             elif isinstance(report, View) and pending.request.is_reached(report):
                 self.answer(pending, Change(*report.history[-1]) if report.history else None)
@@ -147,7 +161,7 @@ class JobStatus:
         with self._lock:
             self._pending.append(pending)
             if self._ended:
-                self.end(self._ended)
+                self.end(self._ended, self._has_moved)
         self._on_request()
         return pending
 
@@ -176,13 +190,16 @@ class JobStatus:
         else:
             pending.outcome.set_result(outcome)
 
-    def end(self, reason: str) -> None:
+    def end(self, reason: str, has_moved: bool = False) -> None:
         """Refuse all requests, now and later, and give the refusals time to leave the process."""
         with self._lock:
             is_news, self._ended = self._ended is None, reason
+            self._has_moved = has_moved
             while pending := self.first_pending():
                 size = f" to {pending.request.size}" if pending.request.size else ""
-                self.answer(pending, Error(f"the resize{size} came too late: {reason}"))
+                late = None if pending.request.refit == STOP else f"the resize{size} came too late"
+                error = Error(f"{late}: {reason}") if late else None
+                self.answer(pending, Moved() if has_moved else error)
             if is_news:
                 self._answering.wait_for(lambda: self._unanswered == 0, 1.0)
 
@@ -207,35 +224,36 @@ class JobStatus:
             "name": self.name,
             "host": here,
             "pid": os.getpid(),
-            "seconds": time.monotonic() - self._started,
+            "seconds": time.monotonic() - self.started,
             "cores": size_limit.count_cores() * max(len(view.hosts), 1),
             "hosts": dict(view.hosts),
             "size": view.size,
             "loop": position.loop,
             "step": position.step if position.loop is not None else None,
             "steps": position.steps,
+            "may_queue": self.may_queue,
+            "waiting": self.waiting,
             "members": members,
             "history": [Change(*change)._asdict() for change in view.history[:]],
         }
 
     def _resize(self, message: Request) -> dict[str, Any]:
         size, refit, hosts = request_forms.read_resize(message)
+        if self.divert and not self._ended and (answer_at := self.divert(size, refit, hosts)):
+            return {"answer_at": answer_at}
+        lacking = self.view.lacks(hosts) if refit == _core.FIT_HOSTS else []
+        if not self._ended and (lacking or refit == request_forms.RELEASE_HOSTS):
+            raise Error(
+                f"this launch cannot {'use' if lacking else 'release'} "
+                f"{', '.join(lacking or hosts)}, so the job goes on as it is. That takes a "
+                "handover, for which `dpm run` must have launched it on all of MPI.COMM_WORLD"
+            )
         request = ResizeRequest(size, refit, hosts=host_lists.spell(hosts))
-        if request.refit == _core.FIT_HOSTS and (lacking := self.view.lacks(hosts)):
-            if self.relaunch is None:
-                raise Error(
-                    f"this launch cannot use {', '.join(lacking)}, so the job goes on as it is. "
-                    "Only a job under `dpm run` with checkpoint= can add a host, by a relaunch"
-                )
-            size = size or sum(hosts.values())
-            if size > self.view.size_limit > 0:
-                raise Error(f"the job's arrays allow {self.view.size_limit} members, not {size}")
-            if size > (most := _MOST_PER_CORE * size_limit.count_cores() * len(hosts)):
-                raise Error(f"a relaunch on those hosts starts at most {most} members, not {size}")
-            plan_file = self.relaunch(size, hosts)
-            self.ask(ResizeRequest(size, SAVE_AND_RELAUNCH))
-            return {"relaunching": plan_file}
         return {"change": self.ask(request).outcome.result()}
+
+    def _stop(self) -> dict[str, Any]:
+        self.ask(ResizeRequest(0, STOP)).outcome.result()
+        return {}
 
     def serve(self, connection: Connection[Any, Any], request: Request) -> None:
         """Answer one of the shell's requests."""
@@ -246,7 +264,12 @@ class JobStatus:
             with self._lock:
                 self._unanswered += 1
             try:
-                send_json(connection, {"answer": self._resize(request)})
+                is_stop = request.get("ask") == "stop"
+                send_json(
+                    connection, {"answer": self._stop() if is_stop else self._resize(request)}
+                )
+            except Moved:
+                send_json(connection, {"moved": True})
             except Exception as error:
                 send_json(connection, {"error": str(error)})
             finally:

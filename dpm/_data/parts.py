@@ -1,8 +1,11 @@
 """What a kind of declared data gives to a checkpoint, and what it reads one through."""
 
-from collections.abc import Callable
+import functools
+import pickle
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 Spans = list[dict[str, Any]]  # in a manifest: each a "file", and its indices from "start" to "stop"
@@ -24,19 +27,49 @@ class Part(NamedTuple):
     dtypes: dict[str, Any]  # for that too: .npy drops a dtype's metadata and alignment
 
 
+def as_bytes(array: NDArray[Any]) -> NDArray[Any]:
+    """View the items as raw bytes, since a file may give them another dtype."""
+    return array.view(f"V{array.itemsize}")
+
+
+def map_array(path: Path) -> NDArray[Any]:
+    # This lifts NumPy's limit on the header, which a wide dtype exceeds. A map holds no pickles.
+    array: NDArray[Any] = np.load(path, mmap_mode="r", allow_pickle=True)
+    return array
+
+
+class Files:
+    """The members' files in a folder. A handover may fetch them from memory instead."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.unpickle = functools.cache(self._unpickle)
+        self.bytes_read = 0  # of arrays
+
+    def _unpickle(self, file: str) -> Any:
+        return pickle.loads((self._folder / file).read_bytes())
+
+    def shape(self, file: str) -> tuple[int, ...]:
+        return map_array(self._folder / file).shape
+
+    def dtype(self, file: str) -> np.dtype[Any]:
+        return map_array(self._folder / file).dtype
+
+    def copy(self, target: NDArray[Any], file: str, index: Any) -> None:
+        if target.nbytes:
+            self._copy(as_bytes(target), file, index)
+            self.bytes_read += target.nbytes
+
+    def _copy(self, target: NDArray[Any], file: str, index: Any) -> None:
+        target[...] = map_array(self._folder / file)[index].view(target.dtype)
+
+
 class Source(NamedTuple):
-    """A sound checkpoint, as the member of that ``rank`` among ``size`` reads it."""
+    """Sound files, as the member of that ``rank`` among ``size`` reads them."""
 
     rank: int
     size: int
     manifest: dict[str, Any]
     values: dict[str, Any]
     dtypes: dict[str, Any]  # may be empty, and then the .npy files give them
-    map_array: Callable[[str], NDArray[Any]]
-    unpickle: Callable[[str], Any]
-
-    def copy(self, target: NDArray[Any], file: str, index: Any) -> None:
-        """Copy as bytes, since the file may give its items another dtype."""
-        if target.nbytes:
-            raw = f"V{target.itemsize}"
-            target.view(raw)[...] = self.map_array(file)[index].view(raw)
+    files: Files

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -118,6 +119,16 @@ def launch_command(
     return [find_launcher(), *flags, "-n", str(count), *program]
 
 
-def kept(command: list[str]) -> list[str]:
-    """Wrap a launch so that it ends, to its last process, at SIGTERM or when this process does."""
-    return [sys.executable, "-I", reaper.__file__, str(os.getpid()), *command]
+def listen_on_first_host(environment: dict[str, str], hosts: host_lists.Hosts) -> None:
+    """The owner will listen, and it is on the first host."""
+    first, listen = next(iter(hosts), None), environment.get("DPM_LISTEN", "")
+    if first in host_lists.far(hosts) and listen.partition(":")[0] not in ("", "0.0.0.0"):
+        environment["DPM_LISTEN"] = first + "".join(listen.partition(":")[1:])
+
+
+def kept(command: list[str], orders: tuple[int, float, bool] | None = None) -> list[str]:
+    """Wrap a launch so that it ends, to its last process, at SIGTERM or when this process does.
+
+    ``orders`` has the fields of ``reaper.Orders``, for a reaper that heeds only those.
+    """
+    return [sys.executable, reaper.__file__, json.dumps([os.getpid(), orders]), *command]

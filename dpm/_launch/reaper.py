@@ -1,11 +1,12 @@
 """Runs a launcher, and sees to it that no process of its job outlives it.
 
-As a script, ``reaper.py PID COMMAND...``, it also ends the job when process PID, its parent,
-is gone. So that it starts quickly, it needs nothing of dpm.
+It is a script, whose command line ``launcher.kept`` makes. It also ends the job when its parent is
+gone. So that it starts quickly, it needs nothing of dpm.
 """
 
 import contextlib
 import ctypes
+import json
 import math
 import os
 import select
@@ -13,18 +14,23 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LAUNCHER_SECONDS = 3.0  # for the launcher to end its job, before all is killed
 _FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
+SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
+_LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
 
 
-class Ending(NamedTuple):
-    status: int  # as a shell gives it
-    signal: int | None  # the first that asked for an end
+class Orders(NamedTuple):
+    """A terminal and a scheduler signal every process, but only the supervisor knows for whom."""
+
+    pipe: int  # brings a byte for each signal, and is closed to end the launch
+    grace_seconds: float
+    has_near_ranks: bool
 
 
 def _descendants(pid: int, recursive: bool) -> list[Any]:
@@ -132,78 +138,69 @@ def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGHUP, 0, 0, 0)
 
 
-@contextlib.contextmanager
-def _hearing_signals() -> Iterator[Callable[[float], bytes]]:
-    """Gives a function that waits that long for signals, and returns their numbers."""
-    numbers = [*_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGCHLD]
-    numbers += [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+def _hear_signals(orders: Orders | None) -> Callable[[float], bytes]:
+    """Return a function that waits that long for signals, and returns their numbers.
+
+    With orders, it returns those of the pipe instead, and a 0 once that has been closed.
+    """
     heard, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup)
-    earlier = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    try:
-        yield (
-            lambda seconds: (
-                os.read(heard, 64) if select.select([heard], [], [], seconds)[0] else b""
-            )
-        )
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(-1)
-        os.close(heard)
-        os.close(wakeup)
+    for number in (*SIGNALS, signal.SIGCHLD):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    pipes = [heard, orders.pipe] if orders else [heard]
+
+    def listen(seconds: float) -> bytes:
+        ready = select.select(pipes, [], [], seconds)[0]
+        own = os.read(heard, 64) if heard in ready else b""
+        if orders is None:
+            return own
+        ordered = (os.read(orders.pipe, 64) or b"\0") if orders.pipe in ready else b""
+        if ordered == b"\0":
+            pipes.remove(orders.pipe)
+        return bytes(number for number in own if number == signal.SIGCHLD) + ordered
+
+    return listen
 
 
-def keep(
-    command: Sequence[str],
-    environment: Mapping[str, str] | None,
-    grace_seconds: float,
-    is_over: Callable[[], bool],
-    earlier: Collection[int] = (),
-    has_near_ranks: bool = True,
-    look_seconds: float = 0.05,
-) -> Ending:
-    """Run the launcher until it ends, or ``is_over``. For the main thread.
+def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
+    """Run the launcher until it ends or has to, and return its status as a shell gives it.
 
-    A first SIGINT or SIGTERM goes on to the ranks, which have ``grace_seconds`` to end.
-    SIGUSR1, which may be among the ``earlier`` signals, goes on once they can hear it.
+    A first SIGINT or SIGTERM among the orders goes on to the ranks, which have their grace to end.
+    SIGUSR1 goes on once they can hear it.
     """
-    prctl, received, warning = ctypes.CDLL(None).prctl, None, None
+    prctl, received, owes_warning = ctypes.CDLL(None).prctl, None, False
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     terminate_at = kill_at = math.inf
-    spans_hosts = "DPM_HOSTS" in (environment or os.environ)
-    with _hearing_signals() as listen:
-        owes_warning = signal.SIGUSR1 in earlier
-        launcher = subprocess.Popen(
-            command, env=environment, preexec_fn=lambda: _prepare_launcher(prctl, command[0])
-        )
-        while launcher.poll() is None and time.monotonic() < kill_at:
-            for number in listen(look_seconds):
-                if number == signal.SIGCHLD:
-                    _reap_orphans(launcher.pid)
-                elif number == signal.SIGUSR1:
-                    owes_warning = True
-                elif number in _FOR_THE_RANKS and received is None and grace_seconds:
-                    patience = (
-                        grace_seconds if _signal_ranks(launcher.pid, number, spans_hosts) else 0
-                    )
-                    received, terminate_at = number, time.monotonic() + patience
-                else:
-                    received, terminate_at = received or number, 0
-            if owes_warning and not (has_near_ranks and _is_starting(launcher.pid)):
-                _signal_ranks(launcher.pid, signal.SIGUSR1, spans_hosts)
-                owes_warning, warning = False, signal.SIGUSR1
-            if kill_at == math.inf and (time.monotonic() >= terminate_at or is_over()):
-                launcher.send_signal(signal.SIGHUP)
-                kill_at = time.monotonic() + _LAUNCHER_SECONDS
-        launcher.kill()
-        status = launcher.wait()
-        _kill_the_rest()
+    spans_hosts, has_near_ranks = "DPM_HOSTS" in os.environ, not orders or orders.has_near_ranks
+    listen = _hear_signals(orders)
+    launcher = subprocess.Popen(command, preexec_fn=lambda: _prepare_launcher(prctl, command[0]))
+    while launcher.poll() is None and time.monotonic() < kill_at:
+        for number in listen(_EAGER_SECONDS if owes_warning else _LOOK_SECONDS):
+            if number == signal.SIGCHLD:
+                _reap_orphans(launcher.pid)
+            elif number == signal.SIGUSR1:
+                owes_warning = True
+            elif number in _FOR_THE_RANKS and received is None and orders:
+                has_ranks = _signal_ranks(launcher.pid, number, spans_hosts)
+                received, terminate_at = number, time.monotonic() + orders.grace_seconds * has_ranks
+            else:
+                received, terminate_at = received or number, 0
+        if owes_warning and not (has_near_ranks and _is_starting(launcher.pid)):
+            _signal_ranks(launcher.pid, signal.SIGUSR1, spans_hosts)
+            owes_warning = False
+        if kill_at == math.inf and (time.monotonic() >= terminate_at or os.getppid() != parent):
+            launcher.send_signal(signal.SIGHUP)
+            kill_at = time.monotonic() + _LAUNCHER_SECONDS
+    launcher.kill()
+    status = launcher.wait()
+    _kill_the_rest()
     if received and (kill_at < math.inf or (status != 0 and received == signal.SIGINT)):
-        return Ending(128 + received, received)
-    return Ending(status if status >= 0 else 128 - status, received or warning)
+        return 128 + received
+    return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    parent = int(sys.argv[1])
-    sys.exit(keep(sys.argv[2:], None, 0, lambda: os.getppid() != parent, look_seconds=0.25).status)
+    parent_pid, fields = json.loads(sys.argv[1])
+    sys.exit(_keep(sys.argv[2:], parent_pid, fields and Orders(*fields)))

@@ -1,210 +1,236 @@
-"""``dpm run --recover``: launching again when a death cannot be repaired in place.
-
-With fault tolerance on, the launcher ends nothing and exits with 0 whatever happens. So every
-process reports to the supervisor, which alone knows whether the job has finished.
-"""
+"""``dpm run``: it launches the script, and launches it again for a handover or after a death."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import json
-import math
-import threading
+import itertools
+import signal
+import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
-from dpm import _core
-from dpm._base import entry_points, time_limits
-from dpm._base.connections import Request, Server, expect_answers
+from dpm._base import connections, early_warning, entry_points, host_lists
+from dpm._base.errors import Error
+from dpm._base.host_lists import Hosts
+from dpm._base.run_options import RunOptions
 from dpm._base.stderr import say
-from dpm._launch.launches import Launches
-from dpm._recovery.lifeline import FRAGILE, HARMLESS
+from dpm._checkpoint.saver import STOPPED_STATUS
+from dpm._control import registry
+from dpm._handover.messages import Request, Terms
+from dpm._handover.post import FolderPost, MemoryPost, Post
+from dpm._launch import launcher, monitor, reaper, sizing
+from dpm._launch.handovers import Handovers
+from dpm._launch.host_source import HostSource
+from dpm._launch.launch import Launch, answers
+from dpm._launch.monitor import Monitor
+from dpm._launch.sizing import Target
 
-_FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
-_SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "OMPI_MCA_mpi_ft_enable": "1"}
-_LINGER_SECONDS = 2.0  # after a failure, for the other processes to print their errors
-
-
-@dataclass
-class _Process:
-    host: str
-    pid: int
-    is_launched: bool
-    connection: Connection[Any, Any]
-    role: str = FRAGILE
-    rank: int | None = None
-
-    def __str__(self) -> str:
-        who = "a process" if self.rank is None else f"rank {self.rank}"
-        return f"{who} (pid {self.pid} on {self.host})"
+_TURN_SECONDS = 0.04
+_LAST_WORDS_SECONDS = 0.2  # of a launch that has ended
+_PROBES = 16  # at a time
 
 
-class _Monitor:
-    """Follows the processes of one launch, and decides when and how it is over."""
+class Plan(NamedTuple):
+    """What the user has asked of ``dpm run``."""
 
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._lock = threading.Lock()
-        self._grace_seconds = self._patience_seconds = time_limits.grace_seconds()
-        self._start_by = time.monotonic() + time_limits.spawn_seconds()
-        self._launched: list[_Process] = []
-        self._accounted: set[tuple[str, int]] = set()  # have finished, or were replaced
-        self._dead: dict[tuple[str, int], tuple[_Process, float]] = {}  # and not yet replaced
-        self._starting: set[int] = set()  # the pids on this host
-        self._end_at = self._repairing_since = math.inf
-        self._has_aborted = False
-        self.failure: int | None = None  # the exit status, if the program itself has failed
-        self.setback: str | None = None  # why another launch is needed
-        self.is_finished = False
-        self.is_ending = threading.Event()
-
-    def attend(self, connection: Connection[Any, Any], hello: Request) -> None:
-        if "is_holder" in hello:  # an output holder, which lives until this connection closes
-            with connection:
-                self.is_ending.wait()
-            return
-        process = _Process(hello["host"], hello["pid"], hello["is_launched"], connection)
-        with self._lock:
-            self._launched += [process] * process.is_launched
-        with contextlib.suppress(EOFError, OSError), connection:
-            expect_answers(connection, self._grace_seconds)
-            while True:
-                news = json.loads(connection.recv_bytes())
-                with self._lock:
-                    self._hear(process, news)
-        with self._lock:
-            self._hear_of_death(process)
-
-    def _give_up(self, reason: str) -> None:
-        self.setback, self._end_at = self.setback or reason, 0
-
-    def _hear(self, process: _Process, news: dict[str, Any]) -> None:
-        process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
-        if "pace" in news:
-            self._patience_seconds = (
-                self._grace_seconds + time_limits.SLOW_STEP_FACTOR * news["pace"]
-            )
-        self._has_aborted |= news.get("aborts", False)
-        if "give_up" in news and not self._has_aborted:  # to the rest, an abort is a death
-            deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
-            self._give_up(deaths + news["give_up"])
-        if "is_repairing" in news:
-            since = min(self._repairing_since, time.monotonic())
-            self._repairing_since = since if news["is_repairing"] else math.inf
-        if "restored" in news:
-            say(f"recovered in place, at step {news['restored']}")
-        for host, pid in news.get("buried", ()):
-            self._accounted.add((host, pid))
-            if dead := self._dead.pop((host, pid), None):
-                say(f"{dead[0]} died")
-        if "status" in news:
-            process.role = HARMLESS
-            self._accounted.add((process.host, process.pid))
-            if news["status"] and self.failure is None:
-                self.failure = news["status"]
-                self._end_at = min(self._end_at, time.monotonic() + _LINGER_SECONDS)
-        self._check_finished()
-
-    def _hear_of_death(self, process: _Process) -> None:
-        key = process.host, process.pid
-        if process.role == HARMLESS or self.failure is not None or self._end_at < math.inf:
-            return
-        if key in self._accounted:
-            say(f"{process} died")
-        elif process.role == FRAGILE:
-            self._give_up(f"{process} died")
-        else:
-            self._dead[key] = process, time.monotonic()
-
-    def _check_finished(self) -> None:
-        keys = {(process.host, process.pid) for process in self._launched}
-        if self._end_at == math.inf and len(keys) == self._count and keys <= self._accounted:
-            self.is_finished, self._end_at = True, time.monotonic() + self._grace_seconds
-            for process in self._launched:
-                with contextlib.suppress(OSError):
-                    process.connection.send_bytes(b"")
-
-    def _watch_start(self, now: float) -> None:
-        """A process that dies before it has reported would leave the rest in MPI_Init."""
-        import psutil
-
-        with contextlib.suppress(psutil.Error):
-            launchers = psutil.Process().children()
-            seen = {child.pid for launcher in launchers for child in launcher.children()}
-            if self._starting - seen - {process.pid for process in self._launched}:
-                self._give_up("a process died as it started")
-            self._starting = seen
-        if now > self._start_by:
-            self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
-
-    def is_over(self) -> bool:
-        """Whether to end the launcher."""
-        now = time.monotonic()
-        with self._lock:
-            if self._end_at == math.inf:
-                for process, since in self._dead.values():
-                    if now > since + self._patience_seconds:
-                        self._give_up(f"{process} died, and the rest did not recover in time")
-                if self._repairing_since < now - self._patience_seconds:
-                    self._give_up("the processes did not recover in time")
-                if len(self._launched) < self._count:
-                    self._watch_start(now)
-            if self._end_at < math.inf:
-                self.is_ending.set()
-            return now >= self._end_at
+    program: list[str]  # the script and its arguments, or for the demo a whole command
+    target: Target
+    options: RunOptions = RunOptions()  # without a script_name, the job cannot be handed over
+    route: launcher.Route = launcher.DIRECT
+    source: HostSource | None = None
+    relaunches: int | None = None  # None without --recover
 
 
-def _choose_fault_tolerance(launches: Launches) -> bool:
-    """Only ob1 among Open MPI's pmls outlives a death, and fault tolerance selects it unasked."""
-    if not _core.has_fault_tolerance():
-        return False
-    pml = _core.site_setting("pml")
-    if pml.startswith("^") and "ob1" not in pml:
-        pml = ""
-    if pml not in ("", "ob1"):
-        say(
-            f"keeping pml={pml}, which cannot outlive a death, so --recover will launch the job "
-            "again after one. To recover in place, set OMPI_MCA_pml=ob1"
-        )
-        return False
-    if not pml and launches.spans_hosts:
-        say(
-            "using pml=ob1, so that --recover can work in place. To keep a faster one such as UCX, "
-            "and launch again after a death, set OMPI_MCA_pml"
-        )
-    return True
+class _Stopped(Exception):
+    """A signal has come while no launch was running."""
 
 
-def supervise(launches: Launches, argv: list[str], relaunches: int) -> int:
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[collections.deque[int]]:
+    heard = collections.deque[int]()
+    with contextlib.ExitStack() as undo:
+        for number in reaper.SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                earlier = signal.signal(number, lambda number, _: heard.append(number))
+                undo.callback(signal.signal, number, earlier)
+        heard.extend(early_warning.pending)
+        yield heard
+
+
+def supervise(plan: Plan) -> int:
     """Run the script until it has finished or failed, and return its exit status."""
-    monitors: list[_Monitor] = []
-    tolerates_faults = _choose_fault_tolerance(launches)
-    launches.options = launches.options._replace(tolerates_faults=tolerates_faults)
+    with contextlib.ExitStack() as undo:
+        heard = undo.enter_context(_noting_signals())
+        if plan.source:
+            undo.callback(plan.source.close)
+        try:
+            return _Supervisor(plan, heard, undo).run()
+        except _Stopped:
+            if heard[0] in (signal.SIGINT, signal.SIGHUP):
+                return 128 + heard[0]
+            say("stopped between two launches, as asked")
+            return STOPPED_STATUS
 
-    def attend(connection: Connection[Any, Any], hello: Request) -> None:
-        monitors[hello["launch"]].attend(connection, hello)
 
-    with contextlib.closing(Server(attend)) as server:
-        for number in range(relaunches + 1):
-            if number > 0:
-                launches.drop_lost_hosts()
-            monitor = _Monitor(launches.count)
-            monitors.append(monitor)
-            launches.options = launches.options._replace(supervisor=(server.address, number))
-            ending = launches.launch(
-                [*entry_points.python_command("dpm._recovery.lifeline"), *argv],
-                _FAULT_TOLERANCE * tolerates_faults,
-                _SETTINGS if tolerates_faults else {},
-                monitor.is_over,
-            )
-            monitor.is_ending.set()
-            if monitor.is_finished:
+class _Supervisor:
+    def __init__(
+        self, plan: Plan, heard: collections.deque[int], undo: contextlib.ExitStack
+    ) -> None:
+        self._plan, self._heard, self._undo = plan, heard, undo
+        self._numbers = itertools.count()
+        self._generation = 0  # DPM_LAUNCH of the launch that has the job
+        self._monitors: dict[int, Monitor] = {}
+        self._signal: int | None = None  # the first that was passed on
+        self._queues = plan.source is not None and not plan.source.is_followed
+        self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
+            plan.route, plan.source is not None or bool(host_lists.far(plan.target.hosts))
+        )
+        self._memory = MemoryPost()
+        self._server = self._open_server()
+        self._post: Post = self._memory
+        self._where: Any = self._server and self._server.address
+        if plan.options.script_name and not (self._server and self._server.address.tcp):
+            folder = undo.enter_context(contextlib.closing(FolderPost.make(registry.folder())))
+            self._post, self._where = folder, str(folder.folder)
+
+    def _open_server(self) -> connections.Server | None:
+        listen = connections.chosen_address(with_port=False)
+        if not listen and self._plan.relaunches is None:
+            return None
+        try:
+            server = connections.Server(self._serve, listen)
+        except ValueError:
+            if self._plan.relaunches is not None:
+                raise
+            return None  # the address may be that of the job's first host
+        return self._undo.enter_context(contextlib.closing(server))
+
+    def _serve(self, connection: Connection[Any, Any], hello: connections.Request) -> None:
+        if hello.get("ask") == "post":
+            self._memory.serve(connection)
+        else:
+            self._monitors[hello["launch"]].attend(connection, hello)
+
+    def _route(self) -> launcher.Route:
+        source = self._plan.source
+        return self._plan.route._replace(slurm_jobs=dict(source.slurm_jobs()) if source else {})
+
+    def _terms(self, number: int, target: Target, is_successor: bool) -> Terms:
+        can_spawn = self._plan.route.launcher != "srun"
+        slots = max(sum(target.hosts.values()), target.size) if self._queues else None
+        room = slots if can_spawn else target.size
+        return Terms(self._where, number, is_successor, room, can_spawn, self._queues)
+
+    def _start(self, target: Target, is_successor: bool = False) -> Launch:
+        plan, number, route = self._plan, next(self._numbers), self._route()
+        options = plan.options._replace(
+            tolerates_faults=self._tolerates_faults, is_relaunch=number > 0 and not is_successor
+        )
+        program, watcher = plan.program, None
+        if options.script_name:
+            options = options._replace(terms=self._terms(number, target, is_successor))
+            program = [sys.executable, *plan.program]
+        if self._server and plan.relaunches is not None:
+            connections.require_reach(host_lists.far(target.hosts))
+            program = [*entry_points.python_command("dpm._recovery.lifeline"), *plan.program]
+            watcher = self._monitors[number] = Monitor(target.size)
+            options = options._replace(supervisor=(self._server.address, number))
+        environment = launcher.launch_environment(target.hosts, route) | options.as_environment()
+        environment["DPM_LAUNCH"] = str(self._generation + is_successor)
+        launcher.listen_on_first_host(environment, target.layout or target.hosts)
+        flags: list[str] = []
+        if self._tolerates_faults:
+            environment = launcher.with_settings(environment, monitor.SETTINGS)
+            flags = monitor.FAULT_TOLERANCE
+        command = launcher.launch_command(
+            target.size, launcher.as_typed(program), environment, flags, route, target.layout
+        )
+        return Launch(number, target, command, environment, not is_successor, watcher)
+
+    def _await_hosts(self, target: Target) -> Target:
+        """Under Slurm, start as soon as there is one node."""
+        source, told = self._plan.source, None
+        if source is None or not self._queues:
+            return target
+        source.want(target.size)
+        while not (hosts := source.hosts()):
+            if refusal := source.take_refusal():
+                raise Error(refusal)
+            if self._heard:
+                raise _Stopped
+            if (text := source.describe_wait()) and text != told:
+                say(told := text)
+            time.sleep(_TURN_SECONDS)
+        return sizing.fewest_hosts(hosts, target.size)
+
+    def run(self) -> int:
+        plan = self._plan
+        first = self._start(self._await_hosts(plan.target))
+        handovers = Handovers(
+            self._post, first, lambda target: self._start(target, True), plan.source, say
+        )
+        self._undo.callback(self._end_all, handovers)
+        wanted, most = plan.target.size, plan.relaunches or 0
+        for relaunches in itertools.count():
+            if handovers.current.target.size < wanted:
+                handovers.ask(Request(handovers.current.number, wanted))
+            last = self._follow(handovers)
+            if (watcher := last.monitor) is None:
+                return last.wait()
+            if watcher.is_finished:
                 return 0
-            if ending.signal or (monitor.failure is not None and monitor.setback is None):
-                return monitor.failure or 128 + (ending.signal or 0)
-            reason = monitor.setback or f"the launcher ended with status {ending.status}"
-            then = f"launching again ({number + 1} of {relaunches})"
-            say(f"{reason}; {then if number < relaunches else 'giving up'}")
-    return 1
+            if self._signal or (watcher.failure is not None and watcher.setback is None):
+                return watcher.failure or 128 + (self._signal or 0)
+            reason = watcher.setback or f"the launcher ended with status {last.wait()}"
+            if relaunches == most:
+                say(f"{reason}; giving up")
+                break
+            say(f"{reason}; launching again ({relaunches + 1} of {most})")
+            target, wanted = self._without_lost_hosts(handovers), last.target.size
+            self._generation += 1
+            handovers.replace(self._start(self._await_hosts(target)))
+        return 1
+
+    def _follow(self, handovers: Handovers[Launch]) -> Launch:
+        """Return the launch with which the job has ended, once no other is left."""
+        while not handovers.current.has_ended() or handovers.is_busy:
+            current = handovers.current
+            while self._heard:
+                number = self._heard.popleft()
+                self._signal = self._signal or number
+                handovers.call_off(f"the job has had {signal.Signals(number).name}")
+                current.signal(number)
+            handovers.turn(_TURN_SECONDS)
+            self._generation += handovers.current is not current
+            living = {launch.number for launch in handovers.launches()}
+            self._monitors = {n: it for n, it in self._monitors.items() if n in living}
+        handovers.call_off("the job has ended")
+        return handovers.current
+
+    def _end_all(self, handovers: Handovers[Launch]) -> None:
+        for launch in handovers.launches():
+            launch.end()
+        for launch in handovers.launches():
+            launch.wait()
+
+    def _without_lost_hosts(self, handovers: Handovers[Launch]) -> Target:
+        """After a death, keep to the hosts that the job was using and that still answer."""
+        handovers.turn(_LAST_WORDS_SECONDS)
+        last, standing, route = handovers.current.target, handovers.standing, self._route()
+        hosts: Hosts = standing.hosts if standing and last.hosts else last.hosts
+        names = host_lists.far(hosts)
+        with ThreadPoolExecutor(_PROBES) as threads:
+            answered = list(threads.map(lambda name: answers(name, route), names))
+        if self._heard:
+            raise _Stopped
+        silent = [name for name, ok in zip(names, answered, strict=True) if not ok]
+        left = {name: slots for name, slots in hosts.items() if name not in silent}
+        if self._plan.source and self._queues:
+            self._plan.source.retire(silent)
+        if silent and left:
+            say(f"{', '.join(silent)} no longer answers; going on with {', '.join(left)}")
+        return Target(last.size, left or last.hosts)

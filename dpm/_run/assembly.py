@@ -4,8 +4,15 @@ import functools
 from typing import Any
 
 from dpm import _core
-from dpm._checkpoint.saver import Saver
+from dpm._base.errors import Stopping
+from dpm._base.stderr import say
+from dpm._checkpoint.saver import STOPPED_STATUS, Saver
 from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
+from dpm._data.history import Change
+from dpm._data.store import Store
+from dpm._handover.giver import Giver
+from dpm._handover.messages import Terms
+from dpm._handover.successor import Successor
 from dpm._policies.adviser import Adviser
 from dpm._recovery import lifeline
 from dpm._recovery.guard import Guard
@@ -37,6 +44,61 @@ class Control(Observer):
         return self._server is not None
 
 
+class Handover(Observer):
+    """Gives the job to another launch. A ``successor`` first takes it from one."""
+
+    def __init__(self, job: _core.Job, terms: Terms, successor: Successor | None) -> None:
+        self._job, self._successor = job, successor
+        self.giver = Giver(job, terms)
+        self.giver.has_the_job = successor is None
+
+    def enter(self, entry: Entry, loops: Loops) -> "Handover | None":
+        self._store, entry.steering = entry.store, self.giver
+        self.giver.enter(loops)
+        return self if self._successor or self.giver.deferred_size else None
+
+    def restore(self, source: str) -> None:
+        if self._successor and source == "handover":
+            self._successor.fetch(self._job, self._store)
+
+    def hand_over(self, store: Store, strays: str | None) -> bool:
+        return self.giver.give(store, strays)
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        size, self.giver.deferred_size = self.giver.deferred_size, 0
+        if self._successor:
+            size = self._successor.take_over(self._job, self._store) or size
+            self._successor, self.giver.has_the_job = None, True
+        if size and self._job.rank == 0:
+            self.giver.request(size)
+
+    def update(self, step: int, flags: int) -> None:
+        pass
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass
+
+
+class _UnsavedStop(Observer):
+    """Heeds ``dpm stop`` in a run without checkpoints."""
+
+    def enter(self, entry: Entry, loops: Loops) -> "_UnsavedStop":
+        self._rank = entry.rank
+        return self
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        pass
+
+    def update(self, step: int, flags: int) -> None:
+        if flags & SAVE_AND_STOP:
+            if self._rank == 0:
+                say(f"stopped at step {step}, as asked. Without checkpoint=, nothing was saved")
+            raise Stopping(STOPPED_STATUS)
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass
+
+
 class _Checkpoints(Observer):
     def __init__(self, saver: Saver) -> None:
         self._saver = saver
@@ -65,8 +127,10 @@ class _Policy(Observer):
 class _Recovery(Observer):
     """Keeps ``dpm run --recover`` informed, and repairs in place if MPI can outlive a death."""
 
-    def __init__(self, job: _core.Job, supervisor: lifeline.Lifeline, watchdog: Watchdog) -> None:
-        self._job, self._supervisor, self._watchdog = job, supervisor, watchdog
+    def __init__(
+        self, job: _core.Job, supervisor: lifeline.Lifeline, watchdog: Watchdog, giver: Giver | None
+    ) -> None:
+        self._job, self._supervisor, self._watchdog, self._giver = job, supervisor, watchdog, giver
         self._guard: Guard | None = None
         watchdog.before_abort = functools.partial(supervisor.tell, status=1, aborts=True)
 
@@ -93,19 +157,29 @@ class _Recovery(Observer):
             self._guard.park()
 
     def find_repair(self, error: BaseException) -> Repair | None:
-        return self._guard.repair if self._guard and self._guard.is_loss(error) else None
+        if not (self._guard and self._guard.is_loss(error)):
+            return None
+        if self._giver and self._giver.is_giving:  # the successor may have the job by now
+            self._supervisor.give_up("the job was being handed over")
+        return self._guard.repair
 
     def end(self) -> None:
         self._supervisor.end_run()
 
 
 def assemble(
-    job: _core.Job, program: Program, context: Any = None, server: ControlServer | None = None
+    job: _core.Job,
+    program: Program,
+    context: Any = None,
+    server: ControlServer | None = None,
+    handover: Handover | None = None,
 ) -> Driver:
     """Make the driver of ``dpm.run``. It calls its observers in this order."""
     save_and_stop = functools.partial(job.raise_flags, SAVE_AND_STOP)
     watchdog = Watchdog(job, save_and_stop if program.checkpoints else None)
     driver = Driver(job, FunctionRunner(job, program, context), watchdog, program.result_to_all)
+    if program.terms:
+        driver.observers.append(handover := handover or Handover(job, program.terms, None))
     if program.progress:
         driver.observers.append(Bar())
     if program.is_named:
@@ -114,7 +188,10 @@ def assemble(
         driver.observers.append(_Policy(Adviser(job, program.policy)))
     if program.checkpoints:
         driver.observers.append(_Checkpoints(Saver(job, program.checkpoints, driver.certify)))
+    elif program.is_named:
+        driver.observers.append(_UnsavedStop())
     if program.supervisor:
         supervisor = lifeline.connect(*program.supervisor, is_launched=False)
-        driver.observers.append(_Recovery(job, supervisor, watchdog))
+        giver = handover.giver if handover else None
+        driver.observers.append(_Recovery(job, supervisor, watchdog, giver))
     return driver

@@ -16,6 +16,7 @@ from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.errors import (
     Abandoned,
+    HandedOver,
     MemberLost,
     Stopping,
     Unwinding,
@@ -248,6 +249,21 @@ class Driver:
                 raise
             return error
         self._start_move(old)
+        return None
+
+    def hand_over(self, store: Store, strays: str | None) -> BaseException | None:
+        """Return what ends this launch's run, or None if the same world is to be entered again."""
+        job = self._job
+        try:
+            if any(observer.hand_over(store, strays) for observer in self.observers):
+                return HandedOver(0)
+        except (UsageError, TypeError, ValueError) as error:
+            if not is_refusal(error):
+                raise
+            return error
+        job.resume(False)
+        self._watchdog.repeat_warning()
+        store.record_change(job.size, job.size, job.now(), 0)
         return None
 
     def end(self, outcome: Outcome, known_to: int = 0) -> None:

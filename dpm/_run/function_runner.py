@@ -26,7 +26,13 @@ class FunctionRunner:
         self._cache: dict[str, Any] = {}
 
     def enter(self, driver: Driver, store: Store) -> None:
-        program, entry = self._program, Entry(self._job, store)
+        entry = Entry(self._job, store)
+        while self._enter_once(driver, entry):
+            entry = Entry(self._job, store, mpi_library.wrap(self._job.inner).Dup())
+
+    def _enter_once(self, driver: Driver, entry: Entry) -> bool:
+        """Return whether the same world must be entered again, after a handover that failed."""
+        program, store = self._program, entry.store
         loops = Loops(entry, program.checkpoints and program.checkpoints.every)
 
         def call() -> Any:
@@ -52,8 +58,13 @@ class FunctionRunner:
             driver.end_with(stop)
         elif not attempt.resizing:
             self._end(driver, store, strays, attempt.value)
-        elif refused := driver.change(store, strays):
-            driver.end_with(refused)
+        elif ending := (driver.hand_over if entry.is_handing_over else driver.change)(
+            store, strays
+        ):
+            driver.end_with(ending)
+        else:
+            return entry.is_handing_over
+        return False
 
     def _follow_cleanups(
         self, driver: Driver, entry: Entry, stop: BaseException | None

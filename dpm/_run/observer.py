@@ -28,6 +28,10 @@ class Observer:
     def save_again(self) -> None:
         """The function was left to stop after a save, and has changed data since. Collective."""
 
+    def hand_over(self, store: Store, strays: str | None) -> bool:
+        """The function was left for another launch. Return whether that has the job. Collective."""
+        return False
+
     def park(self) -> None:
         """A change has left this process outside the world."""
 

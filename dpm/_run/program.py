@@ -11,6 +11,7 @@ from dpm._base import entry_points, payloads
 from dpm._base.connections import Address
 from dpm._base.warning import warn
 from dpm._checkpoint.saver import Settings
+from dpm._handover.messages import Terms
 from dpm._run import newcomer, scan, script_state
 from dpm._run.arguments import Arguments
 from dpm._run.driver import Driver
@@ -25,6 +26,7 @@ class Program(NamedTuple):
     is_named: bool
     checkpoints: Settings | None = None
     supervisor: tuple[Address, int] | None = None  # and the number of the launch
+    terms: Terms | None = None  # if it can be handed over
     policy: Callable[[Any], Any] | None = None
 
 

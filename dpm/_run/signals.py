@@ -81,7 +81,10 @@ class Signals:
         self._take(signal.SIGURG, signal.SIG_DFL)  # from a member that has crashed
         if self._on_warning:
             self._take(signal.SIGUSR1, signal.SIG_DFL, signal.SIG_IGN, early_warning.note)
-        for number in list(early_warning.pending) if self._on_warning else ():  # from before
+        self.act_on_pending()  # from before the run
+
+    def act_on_pending(self) -> None:
+        for number in list(early_warning.pending) if self._on_warning else ():
             self._act(number)
 
     def close(self) -> None:

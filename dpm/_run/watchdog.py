@@ -77,6 +77,10 @@ class Watchdog:
                 if id_ and rank >= 0 and host == here
             ]
 
+    def repeat_warning(self) -> None:
+        """The job has forgotten its flags."""
+        self._signals.act_on_pending()
+
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]
 

@@ -41,6 +41,7 @@ class Entry(Scope):
         self.comm = comm or mpi_library.wrap(job.take_comm())
         self.comm.Set_errhandler(mpi_library.load().ERRORS_RETURN)
         self.unwinding: Unwinding | None = None
+        self.is_handing_over = False  # why the function is being left
         self.owned: list[Any] = [self.comm]
         self._closed = False
         self.is_setting_up = False  # in a cluster's set-up code, which must not resize
@@ -126,9 +127,10 @@ class Entry(Scope):
             kind.detach()
         self.left_with = self.store.checksums() if self.saves and cleanups.may_run() else {}
 
-    def unwind(self) -> NoReturn:
+    def unwind(self, is_handing_over: bool) -> NoReturn:
         paused_at = self.job.now() - self.job.stall_seconds
-        self.collect(is_for_move=True)
+        self.is_handing_over = is_handing_over
+        self.collect(is_for_move=not is_handing_over)
         self.detach()
         self.store.paused_at, self.store.left_loop = paused_at, self.position
         self.ok = False

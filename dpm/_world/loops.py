@@ -20,6 +20,7 @@ from dpm._world.levels import Level, Levels
 
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 LEAVING = 16  # added to those flags for observers, if a change comes before the step
+HAND_OVER = 32  # a flag too: leave the function, for another launch
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
@@ -58,6 +59,7 @@ class Loops:
         self.around_phase: Callable[[], contextlib.AbstractContextManager[None]]
         self.around_phase = contextlib.nullcontext
         self.planned_flags: dict[tuple[str, int], int] = {}  # raised once, at that loop and step
+        self._next_flags = 0
         self._levels = Levels(entry, self._stop)
         self._stepping: Level | None = None  # the loop that may take its next step at once
         self._observed: Level | None = None  # the outermost running loop
@@ -88,6 +90,10 @@ class Loops:
         if level is None:
             return None
         return (time.perf_counter() - opened_at) / max(level.loop.next_step - first, 1)
+
+    def flag_next_step(self, flags: int) -> None:
+        """Have the very next step see these flags. All members must call it in the same step."""
+        self._next_flags, self._stepping = self._next_flags | flags, None
 
     def require_resumed(self) -> None:
         if (path := self._entry.store.left_loop) is not None:
@@ -226,6 +232,8 @@ class Loops:
 
     def _next_marked(self, level: Level, step: int, first: int) -> int:
         """The first step from this one on with a scheduled resize or a checkpoint, or -1."""
+        if self._next_flags:
+            return step
         if not (self._entry.store.schedule or self.planned_flags or level.save_every):
             return -1
         marks = (*self._entry.store.schedule, *self.planned_flags) if level.is_named else ()
@@ -239,7 +247,8 @@ class Loops:
         if size := self._entry.store.schedule.pop(key, None):
             self._entry.steering.resize(size, True)
         saves = level.save_every and step > first and step % level.save_every == 0
-        flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0)
+        flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0) | self._next_flags
+        self._next_flags = 0
         return job.step() | flags << STEP_FLAGS_SHIFT
 
     def _iterate(self, level: Level, stop: int) -> Iterator[int]:
@@ -256,9 +265,10 @@ class Loops:
             for step in range(loop.next_step, stop):
                 if not entry.ok or self._stepping is not level:
                     self._return_to(level, step == first + 1)
+                    marked = step if self._next_flags else marked
                 if step == marked:
-                    marked = self._next_marked(level, step + 1, first)
                     signal = self._begin_marked(level, step, first)
+                    marked = self._next_marked(level, step + 1, first)
                 else:
                     signal = begin_step()
                 if signal:
@@ -296,6 +306,10 @@ class Loops:
     def _pause(self, level: Level, after_first: bool, signal: int) -> None:
         """Do what is too costly for every step."""
         entry, flags, leaving = self._entry, signal >> STEP_FLAGS_SHIFT, signal & STEP_DUE
+        if flags & HAND_OVER and leaving:  # the change that is due comes first
+            entry.job.raise_flags(HAND_OVER)
+        is_handing_over = bool(flags & HAND_OVER and not leaving)
+        leaving |= is_handing_over
         issue_warnings(entry.job)
         entry.position, entry.has_collected = level.path, False
         for each in self._levels.loops() if leaving or flags else [level] * after_first:
@@ -305,6 +319,6 @@ class Loops:
         for observer in self.observers:
             observer.update(step, flags | (LEAVING if leaving else 0))
         if leaving:
-            entry.unwind()
+            entry.unwind(is_handing_over)
         if entry.has_collected:  # the hooks may have changed data
             self._levels.watch(level)

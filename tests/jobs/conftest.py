@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from network import Network, can_make_hosts
 from support import DPM, IS_MPICH, ROOT, all_gone, processes_with
 
 MPICC = os.environ.get("MPICC", "mpicc")
@@ -140,6 +141,13 @@ def here(launcher, monkeypatch):
     monkeypatch.chdir(launcher.folder)
     yield launcher
     assert all_gone(launcher.processes())
+
+
+@pytest.fixture
+def network(launcher):
+    if not can_make_hosts():
+        pytest.skip("test hosts need the right to make network, mount and time namespaces")
+    return Network(launcher)
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm._base import time_limits
-from dpm._base.connections import Request, Server
+from dpm._base.connections import Request, Server, chosen_address
 from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
 from dpm._cluster import messages
 from dpm._cluster.caller.output import Event, Remark, Text
@@ -60,7 +60,8 @@ class Dispatcher:
         with contextlib.ExitStack() as stack:
             self._wakeup = os.eventfd(0)
             stack.callback(os.close, self._wakeup)
-            self._server = stack.enter_context(contextlib.closing(Server(self._serve)))
+            self._server = Server(self._serve, chosen_address())
+            stack.callback(self._server.close)
             self.status.name = "cluster"
             with contextlib.suppress(UsageError, OSError):  # it works without a name too
                 registration = Registration("cluster", self._server.address, must_match=False)

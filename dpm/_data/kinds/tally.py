@@ -88,7 +88,7 @@ class Tallies(Kind[Any]):
     def load(self, source: parts.Source) -> None:
         for old_rank in range(source.rank, source.manifest["size"], source.size):
             if (file := parts.member_file(old_rank)) in source.manifest["files"]:
-                self._merge(source.unpickle(file)["tallies"])
+                self._merge(source.files.unpickle(file)["tallies"])
 
 
 KIND = Tallies

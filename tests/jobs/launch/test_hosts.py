@@ -1,19 +1,16 @@
 """Several hosts, which are network namespaces with different clocks."""
 
 import contextlib
-import functools
-import json
 import os
 import re
-import shlex
 import shutil
 import signal
-import subprocess
 import sys
 
 import dpm
 import pytest
 from dpm import _core
+from network import PLATE
 from support import (
     DPM,
     EXITS_EARLY,
@@ -27,68 +24,12 @@ from support import (
     wait_for,
 )
 
-HOSTS = ROOT / "tests/hosts.sh"
-PLATE = ROOT / "tests/plate.py"
 MPIEXEC_ON = [shutil.which(os.environ.get("MPIEXEC", "mpiexec"))]
 MPIEXEC_ON += ["-hosts"] if IS_MPICH else ["--allow-run-as-root", "--host"]
 THREE = "host0:2,host1:2,host2:2"
 LAUNCHED_CAN_EXIT = _core.library()[2] >= 5
 
 needs_to_spawn_afar_from_one = needs(not IS_MPICH, "spawns on other hosts from a launch of one")
-
-
-@functools.cache
-def can_make_hosts():
-    return subprocess.run([HOSTS, HOSTS, "--ssh", "host1", "true"]).returncode == 0
-
-
-class Network:
-    """Three hosts, which last as long as the command that runs on host0."""
-
-    def __init__(self, launcher):
-        self.launcher = launcher
-
-    def start(self, *words, **env):
-        self.job = self.launcher.start([HOSTS, *words], env=env)
-
-    def run(self, *words, status=0, **env):
-        self.start(*words, **env)
-        return self.launcher.finish(self.job, status)
-
-    def next_world(self):
-        """The launcher's complaints come on the same stream."""
-        line = next((line for line in self.job.stdout if line.startswith("host")), None)
-        assert line, self.job.stderr.read()
-        return line.split()
-
-    def inside(self, *words):
-        command = ["nsenter", f"--target={self.job.pid}", "--net", "--mount", "--uts", *words]
-        return subprocess.run(command, capture_output=True, text=True, timeout=100)
-
-    def dpm(self, host, *words, status=0):
-        names = self.launcher.environment()["DPM_DIR"]
-        command = shlex.join(map(str, ["env", f"DPM_DIR={names}", *DPM, *words]))
-        done = self.inside(*(["sh", "-c"] if host == "host0" else [HOSTS, "--ssh", host]), command)
-        assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout + done.stderr
-
-    def pids(self, host=None):
-        members = json.loads(self.dpm("host0", "status", "plate", "--json"))["members"]
-        return [member["pid"] for member in members if host in (None, member["host"])]
-
-    def finish(self):
-        (self.launcher.folder / "stop").touch()
-        rest = self.job.stdout.read()
-        done = self.launcher.finish(self.job)
-        assert rest.split()[-1:] == ["right"], rest + done.stderr
-        return done.stderr
-
-
-@pytest.fixture
-def network(launcher):
-    if not can_make_hosts():
-        pytest.skip("test hosts need the right to make network, mount and time namespaces")
-    return Network(launcher)
 
 
 def test_the_solver_grows_onto_hosts_and_drains_others(network):
@@ -138,11 +79,9 @@ def test_the_shell_moves_a_job_from_another_host(network):
     assert network.next_world() == ["host2", "host2"]
     said = network.dpm("host0", "resize", "plate", "--drain", "host2", status=1)
     assert "would drain every member" in said
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host2,host3", status=1)
-    assert "cannot use host3, so the job goes on" in said
-    if LAUNCHED_CAN_EXIT:
-        said = network.dpm("host0", "resize", "plate", "--hosts", "host1", status=1)
-        assert "cannot use host1" in said
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host1")
+    assert ("handed over to host1" in said) == LAUNCHED_CAN_EXIT
+    assert network.next_world() == ["host1"]
     network.finish()
 
 
@@ -180,52 +119,8 @@ def test_a_job_that_was_launched_on_one_host_spawns_there(network):
     assert done.stdout.splitlines() == ["host0", "host0 host0", "right"]
 
 
-def test_a_new_host_is_reached_by_a_relaunch(network):
-    network.start(*DPM, "run", "-n", 2, PLATE, "size=2, checkpoint='saved'", DPM_GRACE="5")
-    assert network.next_world() == ["host0", "host0"]
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host2:2")
-    assert "launched again from its checkpoint, with 3 members on host0, host2" in said
-    assert network.next_world() == ["host0", "host2", "host2"]
-    network.dpm("host0", "resize", "plate", "--drain", "host2")
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host3", status=1)
-    assert "could not use those hosts, and goes on with 1 member on host0\n" in said
-    said = network.finish()
-    assert "launching again with 3 on host0:1,host2:2" in said
-    assert "cannot start a process on host3" in said
-
-
-def test_no_relaunch_comes_at_a_size_that_cannot_be_or_after_a_signal(network):
-    script = """
-        import os, signal, time, dpm
-
-        def main(world):
-            world.array("u", 4, halo=2)
-            for step in world.steps():
-                step or print("host0", flush=True)
-                time.sleep(0.01)
-
-        try:
-            dpm.run(main, checkpoint="saved")
-        finally:
-            signal.signal(signal.SIGTERM, lambda *_: open("heard", "w").close())
-            os.kill(int(open("runner").read()), signal.SIGTERM)
-            while not os.path.exists("heard"):
-                time.sleep(0.01)
-    """
-    network.start(*DPM, "run", network.launcher.write(script, "plate.py"))
-    network.launcher.write(str(network.job.pid), "runner")
-    assert network.next_world() == ["host0"]
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:3", status=1)
-    assert "arrays allow 2 members, not 3" in said
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:2", status=1)
-    assert "ended before it was launched again" in said
-    assert "launching again" not in network.launcher.finish(network.job, 75).stderr
-
-
-@pytest.mark.parametrize(
-    ("number", "cause"), [("SIGUSR1", "death"), ("SIGTERM", "new host"), ("SIGKILL", "new host")]
-)
-def test_a_signal_between_two_launches(network, number, cause):
+@pytest.mark.parametrize("number", ["SIGUSR1", "SIGTERM"])
+def test_a_signal_between_two_launches(network, number):
     launcher = network.launcher
     signal_from_the_probe = f"""
         import os, signal, sys
@@ -238,17 +133,8 @@ def test_a_signal_between_two_launches(network, number, cause):
     network.start(*DPM, *words, PLATE, "checkpoint='saved'", PYTHONPATH=str(site))
     launcher.write(str(network.job.pid), "runner")
     assert network.next_world() == ["host0", "host1"]
-    if cause == "death":
-        os.kill(*network.pids("host0"), signal.SIGKILL)
-    else:
-        said = network.dpm("host0", "resize", "plate", "--hosts", "host0,host2", status=1)
-        assert "ended before it was launched again" in said
-    if number == "SIGKILL":
-        launcher.finish(network.job, -signal.SIGKILL)
-        network.run(*DPM, "run", launcher.write(""))  # which clears up
-    else:
-        assert "stopped between two launches" in launcher.finish(network.job, 75).stderr
-    assert not list(launcher.folder.glob("names/*.next"))
+    os.kill(*network.pids("host0"), signal.SIGKILL)
+    assert "stopped between two launches" in launcher.finish(network.job, 75).stderr
 
 
 def test_a_hosts_only_process_is_replaced_there_and_not_on_a_drained_host(network):
@@ -363,9 +249,9 @@ def test_plans_with_hosts_add_up_or_are_refused_whole(network):
     assert worlds == ["0", "0 1 2", "0 2", "0 2 0", "0 0", "right"]
 
 
-def commands_of_manual(start):
+def commands_of_manual(start, section):
     """The page's hosts a, b and c become these, with a quarter of the processes."""
-    page = (ROOT / "docs/clusters.md").read_text()
+    page = (ROOT / "docs/clusters.md").read_text().partition(section)[2].partition("\n## ")[0]
     for line in re.findall(rf"(?m)^{start}[^#\n]*", page):
         line = re.sub(r"\b[abc]\b", lambda name: f"host{'abc'.index(name[0])}", line)
         line = re.sub(r"(?<=[ :])\d+", lambda number: str(-(-int(number[0]) // 4)), line)
@@ -373,20 +259,23 @@ def commands_of_manual(start):
 
 
 @needs_to_spawn_afar_from_one
-def test_the_manuals_session(network):
-    launch, *resizes = commands_of_manual(r"\$ dpm ")
+@pytest.mark.parametrize(
+    ("section", "expected"), [("# Clusters", "0 012 02 02"), ("## New hosts", "0 12 2")]
+)
+def test_the_manuals_sessions(network, section, expected):
+    launch, *resizes = commands_of_manual(r"\$ dpm ", section)
     network.start(*DPM, *launch[2:], "")
     worlds = [network.next_world()]
     for words in resizes:
         network.dpm("host0", *words[2:])
         worlds.append(network.next_world())
-    assert ["".join(host[-1] for host in world) for world in worlds] == ["0", "012", "02", "02"]
+    assert ["".join(host[-1] for host in world) for world in worlds] == expected.split()
     network.finish()
 
 
 @needs_open_mpis_settings
 def test_the_manuals_way_to_more_hosts_under_mpiexec(network):
-    ((_, *flags, _, script),) = commands_of_manual("mpiexec ")
+    ((_, *flags, _, script),) = commands_of_manual("mpiexec ", "## Naming hosts")
     options = "schedule={1: 2}, script={'last': 2}"
     done = network.run(*MPIEXEC_ON[:-1], *flags, sys.executable, script, options)
     assert done.stdout.splitlines() == ["host0", "host0 host1", "right"]

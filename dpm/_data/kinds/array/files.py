@@ -91,7 +91,7 @@ def find_shapes(name: str, saved: dict[str, Any], size: int) -> parts.Shapes:
 def load(name: str, saved: dict[str, Any], source: parts.Source) -> Block:
     """Read this member's even block. Ghosts across a periodic end are left at zero."""
     if (dtype := source.dtypes.get("arrays", {}).get(name)) is None:
-        dtype = source.map_array(saved["parts"][0]["file"]).dtype
+        dtype = source.files.dtype(saved["parts"][0]["file"])
     spec = _spec_of(name, saved, dtype)
     spec.check_halo(name, source.size)
     block = Block(spec, spec.even(source.size, source.rank))
@@ -106,5 +106,5 @@ def load(name: str, saved: dict[str, Any], source: parts.Source) -> Block:
     for row in found[:count]:
         ranges = row[1:].reshape(-1, 2)
         in_file = tuple(slice(*ends) for ends in ranges - boxes[row[0], :, :1])
-        source.copy(block.view(ranges), spans[row[0]]["file"], in_file)
+        source.files.copy(block.view(ranges), spans[row[0]]["file"], in_file)
     return block

@@ -152,10 +152,13 @@ class Shares(Kind[Share]):
             if saved["kind"] == "list":
                 items = self[name] = []
                 for file, at, low, high in _overlaps(spans, start, stop):
-                    items += source.unpickle(file)["rows"][name][low - at : high - at]
+                    items += source.files.unpickle(file)["rows"][name][low - at : high - at]
                 continue
-            first = source.map_array(spans[0]["file"])
-            dtype = source.dtypes.get("rows", {}).get(name, first.dtype)
-            rows = self[name] = RowType(first.shape[1:], dtype).allocate(stop - start)
+            first = spans[0]["file"]
+            if (dtype := source.dtypes.get("rows", {}).get(name)) is None:
+                dtype = source.files.dtype(first)
+            rows = self[name] = RowType(source.files.shape(first)[1:], dtype).allocate(stop - start)
             for file, at, low, high in _overlaps(spans, start, stop):
-                source.copy(rows[low - start : high - start], file, slice(low - at, high - at))
+                source.files.copy(
+                    rows[low - start : high - start], file, slice(low - at, high - at)
+                )

@@ -1,0 +1,1 @@
+"""Passing a running job from one launch to the next."""

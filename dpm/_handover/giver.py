@@ -1,0 +1,178 @@
+"""The old launch's part: asking for a handover, and passing the data once the function is left."""
+
+import collections
+import contextlib
+import math
+import pickle
+import sys
+import time
+from typing import Any
+
+from dpm import _core
+from dpm._base import checks, host_lists, mpi_library
+from dpm._base.errors import Error, SpawnError, refusal
+from dpm._base.host_lists import Hosts
+from dpm._base.stderr import say
+from dpm._checkpoint import saving
+from dpm._data import move
+from dpm._data.store import Store
+from dpm._handover import post, supplies
+from dpm._handover.messages import (
+    SUPERVISOR,
+    Answer,
+    Parcel,
+    Request,
+    Stopped,
+    Terms,
+    Verdict,
+    Waiting,
+    Withdrawal,
+)
+from dpm._world.job import members_of
+from dpm._world.loops import HAND_OVER, Loops
+from dpm._world.steering import Steering
+
+_REPEAT_SECONDS = 10.0  # for which the same wish is not sent again
+
+
+class Giver(Steering):
+    """Takes the function's wishes that this launch has no room for."""
+
+    def __init__(self, job: _core.Job, terms: Terms) -> None:
+        super().__init__(job)
+        self._terms, self._post = terms, post.reach(terms.post)
+        self._sent: tuple[Any, float] = None, 0.0  # the last wish, and when
+        self._refusal: str | None = None  # of a handover for which the members had waited
+        self._was_awaited = False
+        self.has_the_job = True  # or it is still a successor
+        self.deferred_size = 0  # to be asked for once it has
+        self.is_giving = False
+
+    def enter(self, loops: Loops) -> None:
+        self._loops = loops
+
+    # ---- Wishes ----
+
+    def _exceeds_room(self, size: int) -> bool:
+        """The core has the better words for a size that the arrays do not allow."""
+        return (self._terms.room or math.inf) < size <= self._job.size_limit
+
+    def _tell(self, wish: Request | Withdrawal) -> None:
+        last, sent_at = self._sent
+        if wish != last or time.monotonic() > sent_at + _REPEAT_SECONDS:
+            self._sent = wish, time.monotonic()
+            try:
+                self._post.send(SUPERVISOR, wish)
+            except Error as error:
+                say(f"the job cannot grow beyond this launch: {error}")
+
+    def _withdraw(self) -> None:
+        if self._terms.may_queue and self.has_the_job:
+            self._tell(Withdrawal(self._terms.number))
+
+    def request(self, size: int) -> None:
+        if not self._exceeds_room(size):
+            super().request(size)
+            self._withdraw()
+        elif self.has_the_job:
+            self._tell(Request(self._terms.number, size))
+        else:
+            self.deferred_size = size
+
+    def resize(self, size: int, wait: bool) -> None:
+        if self._exceeds_room(size):
+            self._ask_together(f"resize({size})", Request(self._terms.number, size), wait)
+            return
+        super().resize(size, wait)
+        if self._job.rank == 0:
+            self._withdraw()
+
+    def grow(self, by: int, hosts: str, wait: bool) -> None:
+        job, named = self._job, host_lists.parse(hosts or ())
+        size, known = job.size + by, [name for name, _ in job.hosts()]
+        is_elsewhere = named and host_lists.not_among(named, known + self._process_hosts())
+        if by < 1 or size > job.size_limit or not (is_elsewhere or self._exceeds_room(size)):
+            super().grow(by, hosts, wait)
+            return
+        request = Request(self._terms.number, size, *(self._add(by, named) if named else ()))
+        self._ask_together(f"grow({by}, hosts={hosts!r})", request, wait)
+
+    def _process_hosts(self) -> list[str]:
+        return [host for _, _, _, host, _ in self._job.processes()]
+
+    def _add(self, count: int, named: Hosts) -> tuple[Hosts, Hosts]:
+        """Return the hosts and the layout with that many more members, shared among those named."""
+        places = [name for name, slots in named.items() for _ in range(min(slots, count))]
+        added = collections.Counter(places[index % len(places)] for index in range(count))
+        present = collections.Counter(member.host for member in members_of(self._job))
+        layout = host_lists.parse(
+            f"{name}:{n}" for it in (present, added) for name, n in it.items()
+        )
+        hosts = {name: slots for name, slots in self._job.hosts() if slots}
+        return hosts | {name: named[name] for name in host_lists.not_among(named, hosts)}, layout
+
+    def _ask_together(self, call: str, request: Request, wait: bool) -> None:
+        """With ``wait`` the job is handed over when this step ends, unless hosts may take long."""
+        job = self._job
+        checks.agree(job, call)
+        if not self.has_the_job:
+            self.deferred_size = 0 if request.hosts else request.size
+        elif wait and not self._terms.may_queue:
+            self._await_successor(call, request)
+        elif job.rank == 0:
+            self._tell(request)
+
+    def _await_successor(self, call: str, request: Request) -> None:
+        job, reply = self._job, None
+        if self._refusal:  # a call before the loop would otherwise be tried for ever
+            reply, self._refusal = Answer(self._refusal), None
+        elif job.rank == 0:
+            try:
+                inbox = post.new_inbox()
+                self._post.send(SUPERVISOR, request._replace(inbox=inbox, is_awaited=True))
+                while isinstance(reply := post.wait_for(self._post, inbox), Waiting):
+                    pass
+            except Error as error:
+                reply = Answer(str(error))
+        checks.agree(job, call)
+        if not isinstance(reply := mpi_library.wrap(job.inner).bcast(reply), Answer):
+            self._was_awaited = True
+            self._loops.flag_next_step(HAND_OVER)
+        elif reply.is_fault:
+            raise refusal(SpawnError(reply.refusal))
+
+    # ---- The stop ----
+
+    def give(self, store: Store, strays: str | None) -> bool:
+        """Return whether the successor has taken the job. Collective, outside the function."""
+        job, comm = self._job, mpi_library.wrap(self._job.inner)
+        self.is_giving = True
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()  # before the successor's first lines
+        contents, saved = saving.pack(job, store, move.prepare(job, store, strays), "resize")
+        with supplies.offer(contents, self._post, self._terms.number, job.rank == 0) as supply:
+            checks.agree(job, "resize(offered)")  # unlike MPI's calls, this sleeps while it waits
+            offers = comm.gather((supply, saved))
+            verdict = self._await_verdict(store, offers) if offers else None
+            checks.agree(job, "resize(answered)")
+            reason = comm.bcast(verdict).refusal
+        self._refusal, self._was_awaited = reason if self._was_awaited else None, False
+        self.is_giving = reason is None
+        return reason is None
+
+    def _await_verdict(self, store: Store, offers: list[tuple[Any, Any]]) -> Verdict:
+        job, inbox, offered = self._job, post.new_inbox(), [supply for supply, _ in offers]
+        parcel: Parcel | str | None = next((it for it in offered if isinstance(it, str)), None)
+        if parcel is None:
+            manifest = saving.describe_data(store, [saved for _, saved in offers])
+            manifest["files"] = {file for supply in offered for file in supply.shapes}
+            rest = store.replicated() | {"history": store.history, "spells": store.spells}
+            size = job.awaited_size or job.size
+            parcel = Parcel(pickle.dumps(rest), manifest, offered, size, job.now())
+        try:
+            self._post.send(SUPERVISOR, Stopped(self._terms.number, inbox, parcel))
+        except Error as error:
+            return Verdict(str(error))
+        # Without a verdict the successor may be computing, so an error here ends this launch.
+        verdict: Verdict = post.wait_for(self._post, inbox)
+        return verdict

@@ -1,0 +1,189 @@
+"""Named inboxes, through which a supervisor and its launches exchange messages.
+
+They are in the supervisor's memory if all can connect to it, and otherwise in a shared folder.
+Either is the user's alone, so messages are pickled.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import pickle
+import secrets
+import shutil
+import socket
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, Protocol
+
+from dpm._base import connections
+from dpm._base.errors import Error
+from dpm._base.procfs import birth_of
+
+_SUFFIX = ".post"
+_IDLE_SECONDS = 0.1  # between two looks into a folder
+_EAGER_SECONDS = 5e-4
+_EAGER_SHARE = 1 / 300  # of the time since the last message, if that is longer
+
+
+class Post(Protocol):
+    """Any thread may use it. Raises ``Error`` if the supervisor is out of reach."""
+
+    def send(self, inbox: str, message: Any) -> None: ...
+
+    def receive(self, inbox: str, seconds: float, is_urgent: bool = False) -> Any:
+        """Return the next message, or None after that long."""
+
+
+def new_inbox() -> str:
+    return secrets.token_hex(8)
+
+
+def wait_for(post: Post, inbox: str, is_urgent: bool = False) -> Any:
+    """The supervisor keeps the time limits, and a launch does not outlive it."""
+    while (message := post.receive(inbox, 1.0, is_urgent)) is None:
+        pass
+    return message
+
+
+class MemoryPost:
+    """The supervisor's own, which it serves to the others."""
+
+    def __init__(self, on_message: Callable[[], object] = lambda: None) -> None:
+        self._inboxes: dict[str, collections.deque[bytes]] = {}
+        self._news = threading.Condition()
+        self._on_message = on_message
+
+    def _put(self, inbox: str, pickled: bytes) -> None:
+        with self._news:
+            self._inboxes.setdefault(inbox, collections.deque()).append(pickled)
+            self._news.notify_all()
+        self._on_message()
+
+    def _take(self, inbox: str, seconds: float) -> bytes:
+        with self._news:
+            if not self._news.wait_for(lambda: inbox in self._inboxes, seconds):
+                return pickle.dumps(None)
+            pickled = self._inboxes[inbox].popleft()
+            if not self._inboxes[inbox]:
+                del self._inboxes[inbox]
+            return pickled
+
+    def send(self, inbox: str, message: Any) -> None:
+        self._put(inbox, pickle.dumps(message))
+
+    def receive(self, inbox: str, seconds: float, is_urgent: bool = False) -> Any:
+        return pickle.loads(self._take(inbox, seconds))
+
+    def serve(self, connection: Connection[Any, Any]) -> None:
+        with connection, contextlib.suppress(EOFError, OSError):
+            while True:
+                inbox, pickled_or_seconds = connection.recv()
+                if isinstance(pickled_or_seconds, bytes):
+                    self._put(inbox, pickled_or_seconds)
+                else:
+                    connection.send_bytes(self._take(inbox, pickled_or_seconds))
+
+
+class RemotePost:
+    def __init__(self, address: connections.Address) -> None:
+        self.address = address
+        self._threads = threading.local()
+
+    def _call(self, inbox: str, pickled_or_seconds: bytes | float) -> Any:
+        # A call that is interrupted leaves its connection out of step, so it is not put back.
+        connection = vars(self._threads).pop("connection", None)
+        connection = connection or connections.connect(self.address, {"ask": "post"})
+        try:
+            connection.send((inbox, pickled_or_seconds))
+            reply = None if isinstance(pickled_or_seconds, bytes) else connection.recv()
+        except (EOFError, OSError):
+            raise Error("the job's supervisor has ended") from None
+        self._threads.connection = connection
+        return reply
+
+    def send(self, inbox: str, message: Any) -> None:
+        self._call(inbox, pickle.dumps(message))
+
+    def receive(self, inbox: str, seconds: float, is_urgent: bool = False) -> Any:
+        return self._call(inbox, seconds)
+
+
+def _is_abandoned(folder: Path) -> bool:
+    """Only a supervisor's own host can tell that it was killed."""
+    with contextlib.suppress(ValueError):
+        pid, birth, host = folder.stem.split("-", 2)
+        return host == socket.gethostname() and str(birth_of(int(pid))) != birth
+    return False
+
+
+class FolderPost:
+    """A file for each message. Listing the folder has NFS look past its cache."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self._active_at = self._looked_at = 0.0
+
+    @classmethod
+    def make(cls, parent: Path) -> FolderPost:
+        """Make one named after this process, and remove those that killed ones have left."""
+        for other in filter(_is_abandoned, parent.glob(f"*{_SUFFIX}")):
+            cls(other).close()
+        name = f"{os.getpid()}-{birth_of(os.getpid())}-{socket.gethostname()}{_SUFFIX}"
+        (parent / name).mkdir(0o700)
+        return cls(parent.absolute() / name)
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _out_of_reach(self, error: OSError) -> Error:
+        return Error(
+            f"{socket.gethostname()} cannot use {self.folder} ({error.strerror}). Unless `dpm run` "
+            "has ended, give it --listen, or set DPM_DIR to a folder that all hosts share"
+        )
+
+    def send(self, inbox: str, message: Any) -> None:
+        name = f"{inbox}.{time.monotonic_ns():020}.{new_inbox()}"  # in each sender's order
+        try:
+            (draft := self.folder / f".{name}").write_bytes(pickle.dumps(message))
+            draft.rename(self.folder / name)
+        except OSError as error:
+            raise self._out_of_reach(error) from None
+        self._active_at = time.monotonic()
+
+    def _look(self, inbox: str) -> Any:
+        try:
+            names = [name for name in os.listdir(self.folder) if name.startswith(f"{inbox}.")]
+            if not names:
+                return None
+            pickled = (path := self.folder / min(names)).read_bytes()
+            path.unlink()
+        except OSError as error:
+            raise self._out_of_reach(error) from None
+        self._active_at = time.monotonic()
+        return pickle.loads(pickled)
+
+    def receive(self, inbox: str, seconds: float, is_urgent: bool = False) -> Any:
+        deadline = time.monotonic() + seconds
+        while True:
+            now = time.monotonic()
+            eager = max(_EAGER_SECONDS, (now - self._active_at) * _EAGER_SHARE)
+            look_at = self._looked_at + min(eager if is_urgent else _IDLE_SECONDS, _IDLE_SECONDS)
+            time.sleep(max(min(look_at, deadline) - now, 0))
+            if look_at > deadline:
+                break
+            if (message := self._look(inbox)) is not None:
+                return message
+            self._looked_at = time.monotonic()
+        if _is_abandoned(self.folder):
+            raise Error("the job's supervisor has ended")
+        return None
+
+
+def reach(where: Any) -> FolderPost | RemotePost:
+    """``where`` is a folder's path, or the address of the supervisor's server."""
+    return FolderPost(where) if isinstance(where, str) else RemotePost(connections.Address(*where))

@@ -1,0 +1,98 @@
+"""The new launch's part: fetching the job, and waiting for the word that it may compute."""
+
+import os
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from dpm import _core
+from dpm._base import checks, mpi_library, time_limits
+from dpm._base.errors import Error
+from dpm._base.stderr import say
+from dpm._checkpoint import identity, loading
+from dpm._checkpoint.code import find_changes
+from dpm._data.history import Change
+from dpm._data.store import Store
+from dpm._handover import post, supplies
+from dpm._handover.messages import (
+    SUPERVISOR,
+    Brief,
+    Failed,
+    Holding,
+    Parcel,
+    Ready,
+    Started,
+    Terms,
+)
+
+
+def find_difference(old: identity.Call | None, new: identity.Call | None) -> str | None:
+    if old is None or new is None:
+        return "the function's arguments cannot be compared"
+    if difference := identity.difference(old.identity, new.identity):
+        return f"its call of dpm.run differs: {difference}"
+    changed = find_changes(old.code, new.code)
+    return f"the code of {changed} has changed since the job began" if changed else None
+
+
+class Successor:
+    """Each of the launch's processes has one. Only rank 0's talks to the supervisor."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self._post, self._inbox = terms, post.reach(terms.post), post.new_inbox()
+        self.has_the_job = False
+        self.on_verdict: Callable[[], None] = lambda: None
+
+    def _ask(self, message: Any) -> Any:
+        try:
+            self._post.send(SUPERVISOR, message)
+            return post.wait_for(self._post, self._inbox, is_urgent=True)
+        except Error as error:
+            say(f"the new launch cannot reach its supervisor: {error}")
+            mpi_library.abort(1)
+            raise
+
+    def fail(self, reason: str | None) -> NoReturn:
+        """Wait to be ended, since the script must not go on. One process gives the reason."""
+        if reason:
+            self._post.send(SUPERVISOR, Failed(self._terms.number, reason))
+        time.sleep(time_limits.spawn_seconds())
+        os._exit(1)
+
+    def get_brief(self) -> tuple[Brief, float]:
+        """On rank 0, return the brief and how far the job's clock is ahead of this process's."""
+        asked_at = time.monotonic()
+        brief: Brief = self._ask(Started(self._terms.number, self._inbox))
+        now = time.monotonic()
+        # The hosts' wall clocks are believed only as far as the message's own journey allows.
+        age = min(max(time.time() - brief.wall_clock, 0), now - asked_at)
+        return brief, brief.clock + age - now
+
+    def fetch(self, job: _core.Job, store: Store) -> None:
+        """Fill an empty store from the old launch, which stops for this. Collective."""
+        checks.agree(job, "resume()")
+        ready = self._ask(Ready(self._terms.number)) if job.rank == 0 else None
+        checks.agree(job, "resume()")  # unlike the broadcast, this sleeps while it waits
+        parcel: Parcel = mpi_library.wrap(job.inner).bcast(ready)
+        vars(store).update(pickle.loads(parcel.store), data=store.data)
+        with supplies.fetching(parcel.supplies) as files:
+            checks.checked(job, "resume", lambda: loading.read(job, store, parcel.manifest, files))
+        moved = mpi_library.wrap(job.inner).allreduce
+        checks.agree(job, "resume()")
+        for kind in store.kinds:
+            kind.finish_load(job)
+        time.sleep(max(parcel.sent_at - job.now(), 0))  # so that the clock never goes back
+        store.record_change(parcel.manifest["size"], job.size, job.now(), moved(files.bytes_read))
+
+    def take_over(self, job: _core.Job, store: Store) -> int:
+        """Return once the job is this launch's, with any size to ask for. Collective."""
+        size = 0
+        if job.rank == 0:
+            size = self._ask(Holding(self._terms.number, Change(*store.history[-1]))).size
+        now = job.agree("resume(verdict)", 0, job.now())
+        step, old_size, new_size, _, bytes_moved, since = store.history[-1]
+        store.history[-1] = step, old_size, new_size, now - since, bytes_moved, since
+        self.has_the_job = True
+        self.on_verdict()
+        return size

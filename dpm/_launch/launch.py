@@ -1,0 +1,94 @@
+"""One launch of ``dpm run``: a launcher on this process's streams, under a reaper of its own."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from dpm._base import host_lists, time_limits
+from dpm._launch import launcher, reaper
+from dpm._launch.monitor import Monitor
+from dpm._launch.sizing import Target
+
+_REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
+
+
+class Launch:
+    def __init__(
+        self,
+        number: int,
+        target: Target,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        reads_input: bool,
+        monitor: Monitor | None,
+    ) -> None:
+        self.number, self.target, self.monitor = number, target, monitor
+        patience = time_limits.grace_seconds() + _REPORT_SECONDS
+        first = next(iter(target.layout or target.hosts), None)
+        has_near_ranks = first not in host_lists.far(target.layout or target.hosts)
+        orders, self._orders = os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, reaper.SIGNALS)  # until it can hear them
+        try:
+            self._reaper = subprocess.Popen(
+                launcher.kept(list(command), (orders, patience, has_near_ranks)),
+                env=environment,
+                stdin=None if reads_input else subprocess.DEVNULL,
+                pass_fds=[orders],
+            )
+        except BaseException:
+            os.close(self._orders)
+            raise
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(orders)
+
+    def signal(self, number: int) -> None:
+        if self._orders >= 0:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._orders, bytes([number]))
+
+    def end(self) -> None:
+        if self.monitor:
+            self.monitor.is_ending.set()
+        self._close_orders()
+
+    def _close_orders(self) -> None:
+        if self._orders >= 0:
+            os.close(self._orders)
+            self._orders = -1
+
+    def has_ended(self) -> bool:
+        if self._reaper.poll() is not None:
+            self.end()
+        elif self.monitor and self.monitor.is_over(self._reaper.pid):
+            self._close_orders()
+        return self._reaper.returncode is not None
+
+    def wait(self) -> int:
+        """Return the exit status, as a shell gives it."""
+        status = self._reaper.wait()
+        return status if status >= 0 else 128 - status
+
+    def describe_end(self) -> str:
+        if self.monitor and self.monitor.setback:
+            return f"ended, because {self.monitor.setback}"
+        status = (self.monitor and self.monitor.failure) or self.wait()
+        return f"ended with status {status}, before it had the job"
+
+
+def answers(name: str, route: launcher.Route) -> bool:
+    """Whether the launcher can run this interpreter there."""
+    environment = launcher.launch_environment({name: 1}, route)
+    command = launcher.launch_command(1, [sys.executable, "-c", ""], environment, route=route)
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        launcher.kept(command), env=environment, stdin=quiet, stdout=quiet, stderr=quiet
+    ) as probe:
+        try:
+            return probe.wait(time_limits.grace_seconds() * 2) == 0
+        except subprocess.TimeoutExpired:
+            probe.terminate()
+            return False

@@ -1,0 +1,177 @@
+"""``dpm run --recover``: telling when a death cannot be repaired in place.
+
+With fault tolerance on, the launcher ends nothing and exits with 0 whatever happens. So every
+process reports to the supervisor, which alone knows whether the job has finished.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import threading
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from dpm import _core
+from dpm._base import time_limits
+from dpm._base.connections import Request, expect_answers
+from dpm._base.stderr import say
+from dpm._launch.launcher import Route
+from dpm._recovery.lifeline import FRAGILE, HARMLESS
+
+FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
+SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "OMPI_MCA_mpi_ft_enable": "1"}
+_LINGER_SECONDS = 2.0  # after a failure, for the other processes to print their errors
+
+
+@dataclass
+class _Process:
+    host: str
+    pid: int
+    is_launched: bool
+    connection: Connection[Any, Any]
+    role: str = FRAGILE
+    rank: int | None = None
+
+    def __str__(self) -> str:
+        who = "a process" if self.rank is None else f"rank {self.rank}"
+        return f"{who} (pid {self.pid} on {self.host})"
+
+
+class Monitor:
+    """Follows the processes of one launch, and decides when and how it is over."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._lock = threading.Lock()
+        self._grace_seconds = self._patience_seconds = time_limits.grace_seconds()
+        self._start_by = time.monotonic() + time_limits.spawn_seconds()
+        self._launched: list[_Process] = []
+        self._accounted: set[tuple[str, int]] = set()  # have finished, or were replaced
+        self._dead: dict[tuple[str, int], tuple[_Process, float]] = {}  # and not yet replaced
+        self._starting: set[int] = set()  # the pids on this host
+        self._end_at = self._repairing_since = math.inf
+        self._has_aborted = False
+        self.failure: int | None = None  # the exit status, if the program itself has failed
+        self.setback: str | None = None  # why another launch is needed
+        self.is_finished = False
+        self.is_ending = threading.Event()
+
+    def attend(self, connection: Connection[Any, Any], hello: Request) -> None:
+        if "is_holder" in hello:  # an output holder, which lives until this connection closes
+            with connection:
+                self.is_ending.wait()
+            return
+        process = _Process(hello["host"], hello["pid"], hello["is_launched"], connection)
+        with self._lock:
+            self._launched += [process] * process.is_launched
+        with contextlib.suppress(EOFError, OSError), connection:
+            expect_answers(connection, self._grace_seconds)
+            while True:
+                news = json.loads(connection.recv_bytes())
+                with self._lock:
+                    self._hear(process, news)
+        with self._lock:
+            self._hear_of_death(process)
+
+    def _give_up(self, reason: str) -> None:
+        self.setback, self._end_at = self.setback or reason, 0
+
+    def _hear(self, process: _Process, news: dict[str, Any]) -> None:
+        process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
+        if "pace" in news:
+            self._patience_seconds = (
+                self._grace_seconds + time_limits.SLOW_STEP_FACTOR * news["pace"]
+            )
+        self._has_aborted |= news.get("aborts", False)
+        if "give_up" in news and not self._has_aborted:  # to the rest, an abort is a death
+            deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
+            self._give_up(deaths + news["give_up"])
+        if "is_repairing" in news:
+            since = min(self._repairing_since, time.monotonic())
+            self._repairing_since = since if news["is_repairing"] else math.inf
+        if "restored" in news:
+            say(f"recovered in place, at step {news['restored']}")
+        for host, pid in news.get("buried", ()):
+            self._accounted.add((host, pid))
+            if dead := self._dead.pop((host, pid), None):
+                say(f"{dead[0]} died")
+        if "status" in news:
+            process.role = HARMLESS
+            self._accounted.add((process.host, process.pid))
+            if news["status"] and self.failure is None:
+                self.failure = news["status"]
+                self._end_at = min(self._end_at, time.monotonic() + _LINGER_SECONDS)
+        self._check_finished()
+
+    def _hear_of_death(self, process: _Process) -> None:
+        key = process.host, process.pid
+        if process.role == HARMLESS or self.failure is not None or self._end_at < math.inf:
+            return
+        if key in self._accounted:
+            say(f"{process} died")
+        elif process.role == FRAGILE:
+            self._give_up(f"{process} died")
+        else:
+            self._dead[key] = process, time.monotonic()
+
+    def _check_finished(self) -> None:
+        keys = {(process.host, process.pid) for process in self._launched}
+        if self._end_at == math.inf and len(keys) == self._count and keys <= self._accounted:
+            self.is_finished, self._end_at = True, time.monotonic() + self._grace_seconds
+            for process in self._launched:
+                with contextlib.suppress(OSError):
+                    process.connection.send_bytes(b"")
+
+    def _watch_start(self, now: float, reaper: int) -> None:
+        """A process that dies before it has reported would leave the rest in MPI_Init."""
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            launchers = psutil.Process(reaper).children()
+            seen = {child.pid for launcher in launchers for child in launcher.children()}
+            if self._starting - seen - {process.pid for process in self._launched}:
+                self._give_up("a process died as it started")
+            self._starting = seen
+        if now > self._start_by:
+            self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
+
+    def is_over(self, reaper: int) -> bool:
+        """Whether to end the launcher, which is the child of that process."""
+        now = time.monotonic()
+        with self._lock:
+            if self._end_at == math.inf:
+                for process, since in self._dead.values():
+                    if now > since + self._patience_seconds:
+                        self._give_up(f"{process} died, and the rest did not recover in time")
+                if self._repairing_since < now - self._patience_seconds:
+                    self._give_up("the processes did not recover in time")
+                if len(self._launched) < self._count:
+                    self._watch_start(now, reaper)
+            if self._end_at < math.inf:
+                self.is_ending.set()
+            return now >= self._end_at
+
+
+def choose_fault_tolerance(route: Route, spans_hosts: bool) -> bool:
+    """Only ob1 among Open MPI's pmls outlives a death, and fault tolerance selects it unasked."""
+    if not _core.has_fault_tolerance() or route.launcher == "srun":
+        return False
+    pml = _core.site_setting("pml")
+    if pml.startswith("^") and "ob1" not in pml:
+        pml = ""
+    if pml not in ("", "ob1"):
+        say(
+            f"keeping pml={pml}, which cannot outlive a death, so --recover will launch the job "
+            "again after one. To recover in place, set OMPI_MCA_pml=ob1"
+        )
+        return False
+    if not pml and spans_hosts:
+        say(
+            "using pml=ob1, so that --recover can work in place. To keep a faster one such as UCX, "
+            "and launch again after a death, set OMPI_MCA_pml"
+        )
+    return True

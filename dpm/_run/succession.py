@@ -1,0 +1,181 @@
+"""A launch process's place among the launches of one ``dpm run``, from one ``dpm.run`` to the next.
+
+A successor runs the script from its top. It gets the outcomes of the runs that the job has behind
+it, and takes over the one that is under way.
+"""
+
+import contextlib
+import io
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dpm import _core
+from dpm._base import mpi_library, payloads
+from dpm._base.errors import HandedOver, UsageError
+from dpm._base.run_options import RUN_OPTIONS
+from dpm._checkpoint import folder
+from dpm._checkpoint.identity import Call
+from dpm._control.reporter import ControlServer
+from dpm._handover.messages import Brief, Terms
+from dpm._handover.successor import Successor, find_difference
+from dpm._run.outcome import Outcome
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_MOST_KEPT_BYTES = 1 << 28
+_LOCK_SECONDS = 0.05  # between two tries for the old launch's lock
+_PARTIAL_RUN = "the script has called dpm.run on a part of MPI.COMM_WORLD"
+
+
+class _LimitedFile(io.BytesIO):
+    def __init__(self, room: int) -> None:
+        super().__init__()
+        self._room = room
+
+    def write(self, data: Any) -> int:
+        self._room -= memoryview(data).nbytes
+        if self._room < 0:
+            raise ValueError(f"the results so far exceed {_MOST_KEPT_BYTES >> 20} MiB")
+        return super().write(data)
+
+
+@contextlib.contextmanager
+def _claiming_once_free(root: Path) -> Iterator[None]:
+    """The old launch writes no more checkpoints, but holds their directory until it has ended."""
+    closing = threading.Event()
+
+    def hold() -> None:
+        while not closing.is_set():
+            with contextlib.suppress(UsageError), folder.claim(root):
+                closing.wait()
+            closing.wait(_LOCK_SECONDS)
+
+    (thread := threading.Thread(target=hold, name="dpm checkpoint lock", daemon=True)).start()
+    try:
+        yield
+    finally:
+        closing.set()
+        thread.join()
+
+
+class Succession:
+    def __init__(self, terms: Terms | None) -> None:
+        self.terms = terms
+        self._successor = Successor(terms) if terms and terms.is_successor else None
+        self._brief: Brief | None = None
+        self._clock_shift = 0.0
+        self._runs: list[tuple[str, bytes]] = []  # on rank 0, or as a successor has replayed them
+        self._kept_bytes = 0
+        self._obstacle: str | None = None
+        self._has_handed_over = False
+
+    @property
+    def successor(self) -> Successor | None:
+        """None unless this launch has yet to get the job."""
+        return None if self._successor is None or self._successor.has_the_job else self._successor
+
+    def begin_run(self, comm: "Intracomm") -> Terms | None:
+        """Return the terms, if a run on that communicator can be handed over."""
+        if self._has_handed_over:  # and the script has caught that
+            raise HandedOver(0)
+        mpi = mpi_library.load()
+        if mpi.Comm.Compare(comm, mpi.COMM_WORLD) in (mpi.IDENT, mpi.CONGRUENT):
+            return self.terms
+        if self.successor:
+            self.successor.fail(_PARTIAL_RUN)
+        self._obstacle = _PARTIAL_RUN
+        return None
+
+    def replay(self, comm: "Intracomm", function: str) -> Outcome | None:
+        """In a successor, return the outcome of this run if the job has it behind it."""
+        if not (successor := self.successor):
+            return None
+        if self._brief is None:
+            briefing = successor.get_brief() if comm.rank == 0 else None
+            self._brief, self._clock_shift = mpi_library.large(comm.py2f()).bcast(briefing)
+        assert self._brief
+        if len(self._runs) == len(self._brief.earlier_runs):
+            return None
+        name, pickled = self._brief.earlier_runs[len(self._runs)]
+        if name != function:
+            successor.fail(f"its script runs {function} where the job ran {name}")
+        self._runs.append((name, pickled))
+        self._kept_bytes += len(pickled)
+        try:
+            return Outcome(*pickle.loads(pickled))
+        except Exception as error:
+            successor.fail(f"it cannot unpickle the result of {name}: {error!r}")
+
+    def require_same(self, comm: "Intracomm", call: Call | None) -> None:
+        """In a successor, compare the call with the old launch's."""
+        if self.successor and self._brief:
+            difference = find_difference(self._brief.call, call) if comm.rank == 0 else None
+            if comm.bcast(difference):
+                self.successor.fail(difference)
+
+    def set_clock(self, job: _core.Job) -> None:
+        job.shift_clock(self._clock_shift)
+
+    def attend(
+        self, job: _core.Job, server: ControlServer, call: Call | None, checkpoint: str | None
+    ) -> contextlib.ExitStack:
+        """On the owner, answer to the supervisor for as long as the result is open."""
+        assert self.terms
+        held, ahead = contextlib.ExitStack(), job.now() - time.monotonic()
+
+        def brief() -> Brief:
+            clock = time.monotonic() + ahead
+            return Brief(server.name, server.seconds, clock, time.time(), call, self._runs[:])
+
+        def start() -> None:
+            assert self.terms
+            server.link_to_supervisor(self.terms, brief, self._obstacle)
+
+        def take_over() -> None:
+            assert self._brief
+            server.inherit(self._brief.name, self._brief.seconds + job.now() - self._brief.clock)
+            if checkpoint:
+                held.enter_context(_claiming_once_free(Path(checkpoint)))
+            start()
+
+        if self.successor:
+            self.successor.on_verdict = take_over
+        else:
+            start()
+        return held
+
+    def guard(self, run: Callable[[], Outcome], is_first: bool) -> Outcome:
+        """Keep a successor's script from going on after a run that it never got."""
+        try:
+            outcome = run()
+        except BaseException as error:
+            if self.successor:
+                self.successor.fail(repr(error))
+            raise
+        if self.successor:
+            lines = str(outcome.error or "its function returned before its loop").splitlines()
+            self.successor.fail(" ".join(dict.fromkeys([lines[0], lines[-1]])) * is_first)
+        self._has_handed_over = isinstance(outcome.error, HandedOver)
+        return outcome
+
+    def keep(self, function: str, outcome: Outcome) -> None:
+        """On rank 0, keep a copy of a run's outcome for any successor."""
+        if self.terms is None or self._obstacle:
+            return
+        file = _LimitedFile(_MOST_KEPT_BYTES - self._kept_bytes)
+        try:
+            payloads.ByNameIfPossible(file, 5).dump((outcome.value, outcome.error))
+        except Exception as error:
+            self._obstacle = f"the result of its earlier run of {function} was not kept ({error})"
+            self._runs = []
+            return
+        self._runs.append((function, file.getvalue()))
+        self._kept_bytes += file.tell()
+
+
+current = Succession(Terms(*RUN_OPTIONS.terms) if RUN_OPTIONS.terms else None)

@@ -1,0 +1,211 @@
+"""Whatever fails in a handover, at whichever moment, nothing is lost and nothing is done twice."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import DPM, all_gone, wait_for
+
+# In a successor, the file `fault` says what to do at which moment.
+SCRIPT = """
+import os, signal, sys, time
+from pathlib import Path
+
+LAUNCH = int(os.environ["DPM_LAUNCH"])
+
+def reach(moment):
+    if LAUNCH and os.path.exists("fault"):
+        at, _, action = Path("fault").read_text().partition(": ")
+        if at == moment:
+            exec(action, globals())
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def pause():
+    Path("paused").touch()
+    while os.path.exists("fault"):
+        time.sleep(0.01)
+
+class Arriving:
+    def __reduce__(self):
+        return arrive, ()
+
+def arrive():
+    reach("fetch")
+    return Arriving()
+
+def main(world, factor):
+    u = world.array("u", 12, init=range)
+    world.state(arriving=Arriving())
+    reach("set-up")
+    world.rank or print(*(member.host for member in world.members), flush=True)
+    for step in world.steps():
+        if world.rank == 0:
+            with open("steps", "a") as log:
+                print(step, file=log)
+        while os.path.exists("long step") and not LAUNCH:
+            Path("held").touch()
+            time.sleep(0.01)
+        u.local += step * factor
+        time.sleep(0.005)
+        if world.comm.bcast(os.path.exists("stop")):
+            return (u.gather() == [n + step * (step + 1) // 2 for n in range(12)])
+
+factor = 1
+reach("top")
+import dpm
+
+try:
+    result = dpm.run(main, factor, checkpoint="saved", checkpoint_every=30)
+except Exception:
+    result = None
+    print("the script went on")
+if result is not None:
+    print("right" if result.all() else "WRONG")
+"""
+MOVE = "host0", "resize", "plate", "--hosts", "host1:2"
+
+
+@pytest.fixture
+def job(network):
+    def start(*flags, **env):
+        script = network.launcher.write(SCRIPT, "plate.py")
+        network.start(*DPM, "run", "-n", 2, *flags, script, **env)
+        assert network.next_world() == ["host0", "host0"]
+        return network
+
+    return start
+
+
+def logged_steps(network):
+    return [*map(int, (network.launcher.folder / "steps").read_text().split())]
+
+
+def finish(network):
+    (network.launcher.folder / "stop").touch()
+    rest = network.job.stdout.read()
+    said = network.launcher.finish(network.job).stderr
+    assert rest.split()[-1:] == ["right"] and "went on" not in rest, rest + said
+    return said
+
+
+def require_each_step_once(network):
+    steps = logged_steps(network)
+    assert steps == [*range(len(steps))]
+
+
+def begin_move(network, fault, status):
+    """Return the future of what the shell says, once the successor has paused."""
+    network.launcher.write(f"{fault}: pause()", "fault")
+    future = ThreadPoolExecutor().submit(network.dpm, *MOVE, status=status)
+    wait_for((network.launcher.folder / "paused").exists)
+    return future
+
+
+@pytest.mark.parametrize("listen", [["--listen", "host0"], []], ids=["tcp", "folder"])
+def test_the_old_launch_outlives_each_failure_of_the_new(job, listen):
+    network = job(*listen)
+    faults = {"fetch: die()": "ended with status", "set-up: 1 / 0": "ZeroDivisionError"}
+    if listen:
+        faults["top: die()"] = faults["set-up: die()"] = "ended with status"
+    else:
+        faults["top: factor = 2"] = "argument 1 was 1, but is now 2"
+        faults["top: main.__code__ = (lambda world, factor: 0).__code__"] = (
+            "code of main has changed"
+        )
+    for fault, cause in faults.items():
+        network.launcher.write(fault, "fault")
+        assert cause in network.dpm(*MOVE, status=1), fault
+        assert not network.processes_on("host1")
+    (network.launcher.folder / "fault").unlink()
+    assert "2 -> 3 members" in network.dpm("host0", "resize", "plate", 3)
+    assert "3 -> 2 members" in network.dpm(*MOVE)
+    assert finish(network).count("no handover, so the job goes on as it is") == len(faults)
+    require_each_step_once(network)
+
+
+def test_and_an_unknown_host_or_a_hang(job):
+    network = job(DPM_SPAWN_TIMEOUT="5")
+    assert "not handed over" in network.dpm(
+        "host0", "resize", "plate", "--hosts", "host3", status=1
+    )
+    assert "did not take the data within 5 s" in begin_move(network, "set-up", 1).result()
+    assert "did not reach its dpm.run within 5 s" in begin_move(network, "top", 1).result()
+    finish(network)
+    require_each_step_once(network)
+
+
+def test_and_the_death_of_one_that_waits_for_a_long_step(job):
+    network = job()
+    network.launcher.write("", "long step")
+    wait_for((network.launcher.folder / "held").exists)
+    future = ThreadPoolExecutor().submit(network.dpm, *MOVE, status=1)
+    wait_for(lambda: "ready" in network.dpm("host0", "status", "plate"))
+    subprocess.run(["kill", "-KILL", *network.processes_on("host1")], capture_output=True)
+    assert "ended with status" in future.result()
+    (network.launcher.folder / "long step").unlink()
+    finish(network)
+    require_each_step_once(network)
+
+
+def test_a_later_resize_replaces_a_handover(job):
+    network = job()
+    future = begin_move(network, "top", 1)
+    assert "starting 2 on host1" in network.dpm("host0", "status", "plate")
+    assert "2 -> 1 members" in network.dpm("host0", "resize", "plate", 1)
+    assert "a later resize has replaced this one" in future.result()
+    finish(network)
+    require_each_step_once(network)
+
+
+@pytest.mark.parametrize("recover", [[], ["--recover"]], ids=["plain", "recover"])
+def test_a_successor_with_the_data_outlives_the_old_launch(job, recover):
+    network = job("--listen", "host0", *recover)
+    old = network.pids()
+    future = begin_move(network, "set-up", 0)
+    os.kill(old[1], signal.SIGKILL)
+    assert all_gone(old, within=30)
+    (network.launcher.folder / "fault").unlink()
+    assert "handed over to host1" in future.result()
+    finish(network)
+    require_each_step_once(network)
+
+
+@pytest.mark.parametrize("moment", ["top", "fetch"])
+def test_an_earlier_death_of_the_old_launch_is_one_like_any_other(job, moment):
+    network = job("--listen", "host0", "--recover")
+    owner = network.pids()[0]
+    wait_for(lambda: list(network.launcher.folder.glob("saved/dpm-??????")))
+    future = begin_move(network, moment, 1 if moment == "top" else 0)
+    os.kill(owner, signal.SIGKILL)
+    assert all_gone([owner])
+    if moment == "top":
+        assert "the job has ended" in future.result()
+    (network.launcher.folder / "fault").unlink()
+    future.result()
+    assert ("launching again" in finish(network)) == (moment == "top")
+
+
+@pytest.mark.parametrize("moment", ["top", "set-up"])
+def test_a_warning_saves_the_job_wherever_it_is(job, moment):
+    network = job()
+    future = begin_move(network, moment, 1)
+    network.job.terminate()
+    said = network.launcher.finish(network.job, 75).stderr
+    assert f"saved step {len(logged_steps(network))} in" in said
+    assert "SIGTERM" in future.result() or "ended before it answered" in future.result()
+
+
+@pytest.mark.parametrize("moment", ["top", "set-up"])
+def test_no_launch_outlives_its_supervisor(job, moment):
+    network = job()
+    wait_for(lambda: list(network.launcher.folder.glob("saved/dpm-??????")))
+    future = begin_move(network, moment, 1)
+    network.job.kill()
+    network.launcher.finish(network.job, -signal.SIGKILL)
+    assert "ended before it answered" in future.result()
+    assert "resuming from" in finish(job())
+    assert not list(network.launcher.folder.glob("names/*"))
