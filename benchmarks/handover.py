@@ -66,7 +66,9 @@ def compute(length: int) -> None:
 
 
 def stop_in(output: str) -> float:
-    moments = dict(sorted((moment, float(at)) for moment, at in map(str.split, output.splitlines())))
+    moments = dict(
+        sorted((moment, float(at)) for moment, at in map(str.split, output.splitlines()))
+    )
     return moments["resumed"] - moments["stopped"]  # the latest of each
 
 

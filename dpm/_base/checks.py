@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+import shlex
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,6 +30,14 @@ def text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise refusal(TypeError(f"{what} must be a string, not {value!r}"))
     return value
+
+
+def words(value: str | None, what: str) -> list[str]:
+    """Split a user's flags as a shell would."""
+    try:
+        return shlex.split(value or "")
+    except ValueError as error:
+        raise ValueError(f"cannot read {what} {value!r}: {str(error).lower()}") from None
 
 
 def function(value: Any, what: str) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dpm import _core
-from dpm._base import connections, entry_points, host_lists, run_options, size_limit
+from dpm._base import checks, connections, entry_points, host_lists, run_options, size_limit
 from dpm._base.errors import PACKAGE_FOLDER, Error
 from dpm._base.request_forms import RELEASE_HOSTS
 from dpm._control import formatting, registry
@@ -69,20 +69,13 @@ def _hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
     return host_lists.parse(() if options.hosts is None else options.hosts)
 
 
-def _split(text: str | None, flag: str) -> list[str]:
-    try:
-        return shlex.split(text or "")
-    except ValueError as error:
-        raise ValueError(f"cannot read {flag} {text!r}: {str(error).lower()}") from None
-
-
 def _open_source(options: argparse.Namespace) -> HostSource | None:
     if options.sbatch_args is not None and not options.slurm:
         raise ValueError("--sbatch-args needs --slurm")
     if options.slurm:
         from dpm._launch.slurm.nodes import SlurmNodes
 
-        return SlurmNodes(_split(options.sbatch_args, "--sbatch-args"))
+        return SlurmNodes(checks.words(options.sbatch_args, "--sbatch-args"))
     if options.discover is not None:
         from dpm._launch.discovery import Discovery
 
@@ -104,7 +97,7 @@ def _run(options: argparse.Namespace) -> int:
     script_name = registry.name_from(Path(argv[0]).stem)
     for_script = run_options.RunOptions(options.name, script_name, options.reserve)
     for_script = for_script._replace(policy=flags.read(options))
-    route = launcher.Route(options.launcher, _split(options.launcher_args, "--launcher-args"))
+    route = launcher.Route(options.launcher, checks.words(options.launcher_args, "--launcher-args"))
     source = _open_source(options)
     hosts = source.hosts() if source else hosts or schedulers.allocated()
     target = Target(options.n or sum(hosts.values()) or 1, hosts)

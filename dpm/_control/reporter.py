@@ -159,6 +159,7 @@ class Reporter:
             hosts=tuple(job.hosts()),
             ticket=job.ticket,
             size_limit=job.size_limit,
+            clock=job.now(),
             starts=(first_change, first_spell),
         )
         self._link.report(view)

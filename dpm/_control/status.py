@@ -44,6 +44,7 @@ class View(NamedTuple):
     hosts: tuple[tuple[str, int], ...] = ()  # as job.hosts()
     ticket: int = 0  # of the last request with hosts that was reached
     size_limit: int = 0  # that the arrays allow
+    clock: float = 0.0  # the job's, as this was sent
     starts: tuple[int, int] = (0, 0)  # in a report, history and spells are tails from these
 
     def updated(self, report: View) -> View:
@@ -125,6 +126,7 @@ class JobStatus:
         self.divert: Callable[[int, int, host_lists.Hosts], tuple[Any, str] | None] | None = None
         self.waiting: str | None = None  # what the supervisor waits for
         self.may_queue = False  # whether it can get more hosts from Slurm
+        self.clock_ahead = 0.0  # the job's clock, less this process's
         self._on_request = on_request
         self._tickets = itertools.count(1)
         self.started = time.monotonic()
@@ -143,6 +145,7 @@ class JobStatus:
             if isinstance(report, View):
                 if report.generation < self.view.generation:  # a late one, from an earlier reporter
                     return
+                self.clock_ahead = report.clock - time.monotonic()
                 report = self.view = self.view.updated(report)
             pending = self.first_pending()
             if pending is None or pending.passed_on is None:
@@ -164,6 +167,15 @@ class JobStatus:
                 self.end(self._ended, self._has_moved)
         self._on_request()
         return pending
+
+    def follow_successor(self) -> None:
+        """A cluster's status outlives a handover. The next reports come from the new launch."""
+        with self._lock:
+            self.view = self.view._replace(generation=-1)
+            for pending in list(self._pending):
+                pending.passed_on = None
+                if pending.request.refit == HAND_OVER:
+                    self.answer(pending, None)
 
     def first_pending(self) -> PendingRequest | None:
         with self._lock:

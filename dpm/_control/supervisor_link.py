@@ -113,9 +113,9 @@ class SupervisorLink:
             size, hosts = _without(view, hosts, size)
         size = size or sum(hosts.values())
         if size > view.size_limit > 0:
-            raise Error(f"the job's arrays allow {view.size_limit} members, not {size}")
+            raise ValueError(f"the job's arrays allow {view.size_limit} members, not {size}")
         if hosts and size > (most := _MOST_PER_CORE * size_limit.count_cores() * len(hosts)):
-            raise Error(f"a launch on those hosts starts at most {most} members, not {size}")
+            raise ValueError(f"a launch on those hosts starts at most {most} members, not {size}")
         inbox, self._has_asked = post.new_inbox(), True
         self._post.send(SUPERVISOR, Request(terms.number, size, hosts or None, inbox=inbox))
         return terms.post, inbox

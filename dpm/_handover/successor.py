@@ -41,6 +41,7 @@ class Successor:
 
     def __init__(self, terms: Terms) -> None:
         self._terms, self._post, self._inbox = terms, post.reach(terms.post), post.new_inbox()
+        self._parcel: Parcel | None = None  # until its data has been fetched
         self.has_the_job = False
         self.on_verdict: Callable[[], None] = lambda: None
 
@@ -69,21 +70,28 @@ class Successor:
         age = min(max(time.time() - brief.wall_clock, 0), now - asked_at)
         return brief, brief.clock + age - now
 
-    def fetch(self, job: _core.Job, store: Store) -> None:
-        """Fill an empty store from the old launch, which stops for this. Collective."""
+    def receive(self, job: _core.Job, store: Store) -> None:
+        """Have the old launch stop, and fill an empty store but for its data. Collective."""
         checks.agree(job, "resume()")
         ready = self._ask(Ready(self._terms.number)) if job.rank == 0 else None
         checks.agree(job, "resume()")  # unlike the broadcast, this sleeps while it waits
-        parcel: Parcel = mpi_library.wrap(job.inner).bcast(ready)
-        vars(store).update(pickle.loads(parcel.store), data=store.data)
+        self._parcel = parcel = mpi_library.large(job.inner).bcast(ready)
+        vars(store).update(pickle.loads(parcel.store), data=store.data, restores=store.restores)
+
+    def fetch(self, job: _core.Job, store: Store) -> None:
+        """Fill in the declared data. Collective."""
+        if self._parcel is None:
+            self.receive(job, store)
+        assert self._parcel
+        parcel, self._parcel = self._parcel, None
         with supplies.fetching(parcel.supplies) as files:
             checks.checked(job, "resume", lambda: loading.read(job, store, parcel.manifest, files))
-        moved = mpi_library.wrap(job.inner).allreduce
         checks.agree(job, "resume()")
         for kind in store.kinds:
             kind.finish_load(job)
         time.sleep(max(parcel.sent_at - job.now(), 0))  # so that the clock never goes back
-        store.record_change(parcel.manifest["size"], job.size, job.now(), moved(files.bytes_read))
+        moved = mpi_library.wrap(job.inner).allreduce(files.bytes_read)
+        store.record_change(parcel.manifest["size"], job.size, job.now(), moved)
 
     def take_over(self, job: _core.Job, store: Store) -> int:
         """Return once the job is this launch's, with any size to ask for. Collective."""

@@ -87,6 +87,11 @@ class Handovers(Generic[_L]):
         """Whether there is a second launch."""
         return self._attempt is not None or self._leaver is not None
 
+    @property
+    def is_deciding(self) -> bool:
+        """Whether the job has stopped for a successor, which could now outlive it."""
+        return bool(self._attempt and self._attempt.stopped)
+
     def launches(self) -> list[_L]:
         successors = [self._attempt.successor] if self._attempt else []
         return [self.current, *successors, *([self._leaver.launch] if self._leaver else [])]

@@ -63,9 +63,11 @@ def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -
     return {**environment, **settings, mpi_library.SETTINGS_LIST: names}
 
 
-def launch_environment(hosts: host_lists.Hosts, route: Route = DIRECT) -> dict[str, str]:
-    """Return the environment for a new job's launcher."""
-    environment = for_new_job()
+def launch_environment(
+    hosts: host_lists.Hosts, route: Route = DIRECT, base: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    """Return the environment for a new job's launcher, from ``base`` or else this process's."""
+    environment = dict(base or for_new_job())
     # Without a list, a launcher spreads the job over all the nodes of an allocation.
     lists_hosts = bool(host_lists.far(hosts)) or _core.allocation_spans_hosts()
     settings = _core.launcher_settings(not lists_hosts)

@@ -7,14 +7,12 @@ import contextlib
 import itertools
 import signal
 import sys
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from dpm._base import connections, early_warning, entry_points, host_lists
-from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts
 from dpm._base.run_options import RunOptions
 from dpm._base.stderr import say
@@ -151,21 +149,14 @@ class _Supervisor:
         )
         return Launch(number, target, command, environment, not is_successor, watcher)
 
+    def _heed_signals(self) -> None:
+        if self._heard:
+            raise _Stopped
+
     def _await_hosts(self, target: Target) -> Target:
-        """Under Slurm, start as soon as there is one node."""
-        source, told = self._plan.source, None
-        if source is None or not self._queues:
-            return target
-        source.want(target.size)
-        while not (hosts := source.hosts()):
-            if refusal := source.take_refusal():
-                raise Error(refusal)
-            if self._heard:
-                raise _Stopped
-            if (text := source.describe_wait()) and text != told:
-                say(told := text)
-            time.sleep(_TURN_SECONDS)
-        return sizing.fewest_hosts(hosts, target.size)
+        if self._plan.source and self._queues:
+            return sizing.await_hosts(self._plan.source, target.size, self._heed_signals)
+        return target
 
     def run(self) -> int:
         plan = self._plan
@@ -225,8 +216,7 @@ class _Supervisor:
         names = host_lists.far(hosts)
         with ThreadPoolExecutor(_PROBES) as threads:
             answered = list(threads.map(lambda name: answers(name, route), names))
-        if self._heard:
-            raise _Stopped
+        self._heed_signals()
         silent = [name for name, ok in zip(names, answered, strict=True) if not ok]
         left = {name: slots for name, slots in hosts.items() if name not in silent}
         if self._plan.source and self._queues:

@@ -91,6 +91,10 @@ class Loops:
             return None
         return (time.perf_counter() - opened_at) / max(level.loop.next_step - first, 1)
 
+    @property
+    def has_flagged_step(self) -> bool:
+        return bool(self._next_flags)
+
     def flag_next_step(self, flags: int) -> None:
         """Have the very next step see these flags. All members must call it in the same step."""
         self._next_flags, self._stepping = self._next_flags | flags, None

@@ -27,7 +27,9 @@ from dpm._cluster.messages import Call, Cell, Get, Put, Work
 from dpm._control import formatting
 from dpm._control.status import ResizeRequest
 from dpm._data.history import History
-from dpm._launch import schedulers
+from dpm._launch import schedulers, sizing
+from dpm._launch.host_source import HostSource
+from dpm._launch.sizing import Target
 from dpm._run.arguments import Arguments
 
 _LOOK_SECONDS = 0.1
@@ -56,6 +58,30 @@ def _check_variable(name: Any, may_have_dots: bool) -> str:
     if not all(part.isidentifier() for part in parts) or (len(parts) > 1 and not may_have_dots):
         raise ValueError(f"{name!r} is not a variable's name")
     return str(name)
+
+
+def _find_hosts(
+    size: int, reserve: int, listed: host_lists.Hosts, slurm: Any
+) -> tuple[Target, HostSource | None]:
+    """Return where to start, which under Slurm may be with fewer members."""
+    if slurm is None or slurm is False:
+        listed = listed or schedulers.allocated()
+        connections.require_reach(host_lists.far(listed))
+        size_limit.check_size(size + reserve, listed)
+        return Target(size, listed), None
+    from dpm._launch.slurm.nodes import SlurmNodes
+
+    if not isinstance(slurm, (bool, str)):
+        raise TypeError(f"slurm must be True, or the flags for sbatch as a string, not {slurm!r}")
+    if listed:
+        raise ValueError("with slurm=, Slurm chooses the hosts; leave out hosts=")
+    connections.require_reach(["other nodes"])
+    source = SlurmNodes([] if slurm is True else checks.words(slurm, "slurm="))
+    try:
+        return sizing.await_hosts(source, size), source
+    except BaseException:
+        source.close()
+        raise
 
 
 class _Follower:
@@ -121,6 +147,7 @@ class Cluster:
         reserve: The number of spare processes to keep parked.
         hosts: Those that it may use, as in "a:4,b:4"; by default the allocation's, or this one.
         initializer: Called once in every process, before it runs any other code of the caller's.
+        slurm: Whether to get nodes from Slurm and give them back; or the flags for ``sbatch``.
     """
 
     __module__ = "dpm"
@@ -132,15 +159,14 @@ class Cluster:
         hosts: Iterable[str] | str | None = None,
         *,
         initializer: Callable[[], object] | None = None,
+        slurm: bool | str | None = None,
     ) -> None:
         if initializer is not None:
             checks.function(initializer, "initializer")
         self._updater = shipping.Updater(initializer)
         size, reserve = checks.integer(size, "size", 1), checks.integer(reserve, "reserve", 0)
-        listed = host_lists.parse(hosts or ()) or schedulers.allocated()
-        connections.require_reach(host_lists.far(listed))
-        size_limit.check_size(size + reserve, listed)
-        self._dispatcher = Dispatcher(LaunchSettings.here(size, reserve, listed))
+        first, source = _find_hosts(size, reserve, host_lists.parse(hosts or ()), slurm)
+        self._dispatcher = Dispatcher(LaunchSettings.here(reserve), first, source)
         self._status = self._dispatcher.status
         self._close = weakref.finalize(self, self._dispatcher.close)
         self._cell_numbers = itertools.count(1)
@@ -150,6 +176,8 @@ class Cluster:
                 raise self._dispatcher.start.error
             if initializer is not None:
                 self.execute("")  # so that a failure shows now
+            if first.size < size:
+                self.resize(size)
         except BaseException:
             self._close()
             raise
@@ -309,14 +337,19 @@ class Cluster:
         __tracebackhide__ = True
         status, size = self._status, checks.integer(n, "the size", 1)
         task, listed = self._dispatcher.make_task(None), host_lists.parse(hosts or ())
-        size_limit.check_size(size, listed or dict(status.view.hosts), len(status.view.processes))
-        refit = _core.FIT_HOSTS if listed else _core.KEEP_HOSTS
-        request = ResizeRequest(size, refit, hosts=host_lists.spell(listed))
-        pending = status.ask(request, task.events)
-        pending.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
+        view, refit = status.view, _core.FIT_HOSTS if listed else _core.KEEP_HOSTS
+        if not status.may_queue:  # Slurm has limits of its own
+            size_limit.check_size(size, listed or dict(view.hosts), len(view.processes))
+        pending = None
+        if status.divert and (answer_at := status.divert(size, refit, listed)):
+            self._dispatcher.await_handover(answer_at[1], task)
+        else:
+            request = ResizeRequest(size, refit, hosts=host_lists.spell(listed))
+            pending = status.ask(request, task.events)
+            pending.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
 
         def interrupt() -> None:
-            if not self._dispatcher.interrupt_resize(pending):
+            if not (pending and self._dispatcher.interrupt_resize(pending)):
                 raise KeyboardInterrupt("dpm: no longer waiting, but the resize stands")
 
         self._wait(task, interrupt)

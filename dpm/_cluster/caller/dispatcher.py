@@ -20,9 +20,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm._base import time_limits
-from dpm._base.connections import Request, Server, chosen_address
+from dpm._base.connections import Request, Server, chosen_address, send_json
 from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
 from dpm._cluster import messages
+from dpm._cluster.caller.launches import Launches
 from dpm._cluster.caller.output import Event, Remark, Text
 from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes
 from dpm._cluster.caller.task import Task
@@ -30,6 +31,10 @@ from dpm._cluster.messages import Call, Close, Forwarded, Resize, Shown, Stop, W
 from dpm._control.registry import Registration
 from dpm._control.status import JobStatus, PendingRequest, Position, Refusal, View
 from dpm._data.history import Change
+from dpm._handover.messages import Answer, Waiting
+from dpm._handover.post import MemoryPost
+from dpm._launch.host_source import HostSource
+from dpm._launch.sizing import Target
 
 _NUDGE_SECONDS = 0.5  # that members get to reach a step, before they are stopped where they are
 _EXPLAIN_SECONDS = 2.0
@@ -40,8 +45,8 @@ _LOSS = "The members were restarted. Their namespace, set-up code and declared d
 
 
 class Dispatcher:
-    def __init__(self, settings: LaunchSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: LaunchSettings, first: Target, source: HostSource | None) -> None:
+        self._size = first.size  # to restart at
         self._grace_seconds = time_limits.grace_seconds()
         self._start_seconds = time_limits.spawn_seconds()
         self._pid = os.getpid()
@@ -54,10 +59,15 @@ class Dispatcher:
         self._unreported: BaseException | None = None  # a loss that nobody was waiting to hear of
         self._closing_at = math.inf
         self._generation = 0  # as the running command began
+        self._moves: dict[str, Task] = {}  # each resize that waits for a handover, by its inbox
+        self._waiting: str | None = None  # as the user was last told
         self.closed: str | None = None  # the reason, once it is
 
-        self.status = JobStatus(on_request=lambda: self._post(lambda: None))
+        self.status = JobStatus(on_request=self._wake)
+        self._mail = MemoryPost(on_message=self._wake)
         with contextlib.ExitStack() as stack:
+            if source:
+                stack.callback(source.close)
             self._wakeup = os.eventfd(0)
             stack.callback(os.close, self._wakeup)
             self._server = Server(self._serve, chosen_address())
@@ -66,7 +76,13 @@ class Dispatcher:
             with contextlib.suppress(UsageError, OSError):  # it works without a name too
                 registration = Registration("cluster", self._server.address, must_match=False)
                 self.status.name = stack.enter_context(contextlib.closing(registration)).name
-            self.start = self._launch(0)
+            self.start = self._expect_start(first.size)
+            address, say = self._server.address, lambda text: self._show(Remark(text))
+            self._launches = Launches(
+                settings, first, source, address, self._mail, self.status, self._hear, say
+            )
+            stack.callback(self._launches.close)
+            self._launches.readers.watch(self._wakeup, lambda: os.eventfd_read(self._wakeup))
             self._resources = stack.pop_all()
         self._thread = threading.Thread(target=self._run, name="dpm cluster", daemon=True)
         self._thread.start()
@@ -80,6 +96,16 @@ class Dispatcher:
             self._posted.append(act)
             os.eventfd_write(self._wakeup, 1)
         return True
+
+    def _wake(self) -> None:
+        with self._posting:
+            if not self.closed:
+                os.eventfd_write(self._wakeup, 1)
+
+    def await_handover(self, inbox: str, task: Task) -> None:
+        """Finish the task with the answer that comes there."""
+        if not self._post(lambda: self._moves.update({inbox: task})):
+            task.finish(UsageError(self.closed))
 
     def make_task(self, work: Work) -> Task:
         if os.getpid() != self._pid:
@@ -112,20 +138,28 @@ class Dispatcher:
 
     def _serve(self, connection: Connection[Any, Any], request: Request) -> None:
         def join() -> None:
-            if request["launch"] == self._processes.number:
-                self._processes.join(connection, request)
+            if launch := self._launches.find(request["launch"]):
+                launch.join(connection, request)
 
         if request["ask"] == "join":
             self._post(join)
+        elif request["ask"] == "post":
+            self._mail.serve(connection)
+        elif request["ask"] == "stop":
+            self.close()
+            with connection:
+                send_json(connection, {"answer": {}})
         else:
             self.status.serve(connection, request)
 
     # ---- The dispatcher's thread ----
 
-    def _launch(self, number: int) -> Task:
-        self.status.view, self.status.position = View(size=self._settings.size), Position()
-        self._processes = Processes(number, self._settings, self._server.address, self._hear)
-        self._processes.watch(self._wakeup, lambda: os.eventfd_read(self._wakeup))
+    @property
+    def _processes(self) -> Processes:
+        return self._launches.current
+
+    def _expect_start(self, size: int) -> Task:
+        self.status.view, self.status.position = View(size=size), Position()
         self._members, self._start_deadline = [], time.monotonic() + self._start_seconds
         self._update = b""  # the last that these members were sent
         start = Task(0, None)
@@ -144,10 +178,10 @@ class Dispatcher:
         finally:
             with self._posting:
                 self.closed = reason
-            self._processes.stop(0)
+            self._launches.stop(0, reason)
             while self._posted:
                 self._posted.popleft()()
-            for task in filter(None, (self._current, *self._queue)):
+            for task in filter(None, (self._current, *self._queue, *self._moves.values())):
                 if not task.is_over:
                     task.finish(CancelledError(reason))
             self.status.end(reason)
@@ -161,7 +195,9 @@ class Dispatcher:
             task.nudge_at if task else math.inf,
             self._start_deadline if is_starting else math.inf,
         )
-        processes.listen(None if wake_at == math.inf else max(wake_at - time.monotonic(), 0))
+        seconds = min(max(wake_at - time.monotonic(), 0), self._launches.seconds_to_next_turn())
+        self._launches.readers.listen(None if seconds == math.inf else seconds)
+        self._tend_handovers()
         if task and task.done and len(task.done) == next(iter(task.done.values())).size:
             self._complete(task)
         elif is_starting and time.monotonic() > self._start_deadline:
@@ -174,6 +210,7 @@ class Dispatcher:
         while self._posted:
             self._posted.popleft()()
         is_broken = processes is self._processes and processes.is_broken
+        is_broken &= not self._launches.handovers.is_deciding
         if self._closing_at < math.inf:
             if self._current is None:
                 self._broadcast("messages", Task(0, Close()).pickled)
@@ -183,6 +220,25 @@ class Dispatcher:
             self._handle_death()
         self._dispatch()
         return True
+
+    def _tend_handovers(self) -> None:
+        self._launches.turn()
+        if self.status.waiting != self._waiting:
+            self._waiting = self.status.waiting
+            if self._waiting and self.status.may_queue and (self._current or self._moves):
+                self._show(Remark(self._waiting))
+        for inbox, task in list(self._moves.items()):
+            while isinstance(news := self._mail.receive(inbox, 0), Waiting):
+                pass
+            if isinstance(news, Answer):
+                del self._moves[inbox]
+                task.finish(SpawnError(f"no handover: {news.refusal}") if news.refusal else None)
+
+    def _show(self, event: Event) -> None:
+        task = self._current
+        if task is None or (task.pending and not task.pending.events):
+            task = next(reversed(self._moves.values()), task)
+        (task.events.put if task else self._idle_events.append)(event)
 
     def _broadcast(self, role: str, pickled: bytes) -> None:
         for peer in self._members:
@@ -237,11 +293,13 @@ class Dispatcher:
         if task.kind is Call and (taken := self.status.take_request(task.number)):
             self._signal(Forwarded(task.number, *taken))
 
-    def _hear(self, peer: Peer, message: Any) -> None:
+    def _hear(self, launch: Processes, peer: Peer, message: Any) -> None:
         task = self._current
         if isinstance(message, (Text, Shown)):
-            put = task.events.put if task else self._idle_events.append
-            put((peer.rank, message))
+            self._show((peer.rank, message))
+        elif launch is not self._processes:
+            if isinstance(message, messages.Failed):
+                self._launches.fail_successor(launch, message.traceback)
         elif isinstance(message, (Position, View, Refusal)):
             self.status.hear(message)
         elif task is None:
@@ -263,7 +321,7 @@ class Dispatcher:
             self._restart(lambda: task.member_error(_LOSS) or Error(_LOSS))
             return
         self._members = list(task.done)
-        self._settings = self._settings._replace(size=len(task.done))
+        self._size = len(task.done)
         if log := self._processes.take_log():
             task.events.put(Remark(log))
         self._finish(task, task.verdict())
@@ -329,7 +387,7 @@ class Dispatcher:
 
     def _restart(self, explain: Callable[[], BaseException], patience_seconds: float = 0) -> None:
         task = self._current
-        self._processes.stop(patience_seconds)
+        self._launches.stop(patience_seconds, _LOSS)
         error = explain()
         waiting, self._queue = self._queue, collections.deque()
         self._unreported = None if task and (not task.pending or task.pending.events) else error
@@ -340,4 +398,5 @@ class Dispatcher:
             self._finish(task, error)
         for queued in waiting:
             queued.finish(MemberLost(f"the command did not run. {_LOSS}"))
-        self._launch(self._processes.number + 1)
+        self._expect_start(self._size)
+        self._launches.restart(self._size)

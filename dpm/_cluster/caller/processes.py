@@ -17,11 +17,14 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from dpm import _core
-from dpm._base import entry_points, host_lists
-from dpm._base.connections import Address, Request
+from dpm._base import entry_points
+from dpm._base.connections import Request
+from dpm._base.environment import for_new_job
 from dpm._cluster.caller.output import Text
 from dpm._cluster.messages import ROLES, VARIABLE, Bye, Entered
+from dpm._handover.messages import Terms
 from dpm._launch import launcher
+from dpm._launch.sizing import Target
 
 _STREAMS = ROLES[:2]
 _READ_BYTES = 1 << 20
@@ -29,16 +32,40 @@ _LOG_BYTES = 4000  # the end of what the launcher has said
 
 
 class LaunchSettings(NamedTuple):
-    size: int
+    """The caller's as the cluster began, so that every launch is like the first."""
+
     reserve: int
-    # The caller's as the cluster began, so that a restart is like the start.
     directory: str
     path: list[str]
     environment: dict[str, str]
 
     @classmethod
-    def here(cls, size: int, reserve: int, hosts: host_lists.Hosts) -> LaunchSettings:
-        return cls(size, reserve, os.getcwd(), list(sys.path), launcher.launch_environment(hosts))
+    def here(cls, reserve: int) -> LaunchSettings:
+        return cls(reserve, os.getcwd(), list(sys.path), for_new_job())
+
+
+class Readers:
+    """The descriptors that the dispatcher's thread waits for, each with its handler."""
+
+    def __init__(self) -> None:
+        self._readers: dict[int, Callable[[], object]] = {}
+        self._poller = select.poll()
+
+    def watch(self, descriptor: int, read: Callable[[], object]) -> None:
+        self._readers[descriptor] = read
+        self._poller.register(descriptor, select.POLLIN)
+
+    def unwatch(self, descriptor: int) -> None:
+        if self._readers.pop(descriptor, None):
+            self._poller.unregister(descriptor)
+
+    def listen(self, timeout_seconds: float | None) -> bool:
+        """Handle what has arrived, and return whether anything had."""
+        ready = self._poller.poll(None if timeout_seconds is None else timeout_seconds * 1e3)
+        for descriptor, _ in ready:
+            if read := self._readers.get(descriptor):
+                read()
+        return bool(ready)
 
 
 class Peer:
@@ -58,26 +85,31 @@ class Peer:
             self.connections[role].send_bytes(pickled)
 
 
-Listener = Callable[[Peer, Any], None]
-
-
 class Processes:
-    """For the dispatcher's thread alone. It calls ``hear(peer, message)`` for all that arrives."""
+    """For the dispatcher's thread alone. It calls ``hear`` for all that arrives from a peer."""
 
     def __init__(
-        self, number: int, settings: LaunchSettings, address: Address, hear: Listener
+        self,
+        terms: Terms,
+        generation: int,
+        target: Target,
+        route: launcher.Route,
+        settings: LaunchSettings,
+        readers: Readers,
+        hear: Callable[[Processes, Peer, Any], None],
     ) -> None:
-        self.number = number
+        self.terms, self.number, self.target = terms, terms.number, target
         self.dead: list[Peer] = []  # in the order of their going
         self._is_launcher_gone = False
         self._hear = hear
         self._peers: dict[tuple[str, int], Peer] = {}
-        self._readers: dict[int, Callable[[], object]] = {}
-        self._poller = select.poll()
+        self._readers = readers
         self._log = b""
 
-        environment = settings.environment | {
-            VARIABLE: json.dumps([address, number, settings.size, settings.reserve, settings.path]),
+        reserve = min(settings.reserve, (terms.room or sys.maxsize) - target.size)
+        environment = launcher.launch_environment(target.hosts, route, settings.environment) | {
+            VARIABLE: json.dumps([terms, target.size, reserve, settings.path]),
+            "DPM_LAUNCH": str(generation),
             "MPLBACKEND": "module://dpm._cluster.member.backend",
         }
         # The members wait for each other at the end of each command, and share cores with us.
@@ -85,7 +117,9 @@ class Processes:
             environment = launcher.with_settings(environment, {"OMPI_MCA_mpi_yield_when_idle": "1"})
         program = entry_points.python_command("dpm._cluster.member.main")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
-        command = launcher.launch_command(settings.size + settings.reserve, program, environment)
+        command = launcher.launch_command(
+            target.size + reserve, program, environment, (), route, target.layout
+        )
         self._reaper = subprocess.Popen(
             launcher.kept(command),
             cwd=settings.directory,
@@ -98,7 +132,7 @@ class Processes:
         )
         assert self._reaper.stdout is not None
         self._pipe = self._reaper.stdout
-        self.watch(self._pipe.fileno(), self._read_log)
+        self._readers.watch(self._pipe.fileno(), self._read_log)
 
     @property
     def is_broken(self) -> bool:
@@ -106,22 +140,6 @@ class Processes:
 
     def peers(self) -> list[Peer]:
         return list(self._peers.values())
-
-    def watch(self, descriptor: int, read: Callable[[], object]) -> None:
-        self._readers[descriptor] = read
-        self._poller.register(descriptor, select.POLLIN)
-
-    def _unwatch(self, descriptor: int) -> None:
-        if self._readers.pop(descriptor, None):
-            self._poller.unregister(descriptor)
-
-    def listen(self, timeout_seconds: float | None) -> bool:
-        """Handle what has arrived, and return whether anything had."""
-        ready = self._poller.poll(None if timeout_seconds is None else timeout_seconds * 1e3)
-        for descriptor, _ in ready:
-            if read := self._readers.get(descriptor):
-                read()
-        return bool(ready)
 
     def drain_messages(self) -> None:
         """Handle the messages that have arrived, however much output keeps coming."""
@@ -137,14 +155,14 @@ class Processes:
             for role in (*_STREAMS, "messages"):
                 descriptor = peer.connections[role].fileno()
                 peer.poller.register(descriptor, select.POLLIN)
-                self.watch(descriptor, functools.partial(self._read_peer, peer))
+                self._readers.watch(descriptor, functools.partial(self._read_peer, peer))
 
     def _read_log(self) -> None:
         if data := self._pipe.read(_READ_BYTES):
             self._log = (self._log + data)[-_LOG_BYTES:]
         else:
             self._is_launcher_gone = True
-            self._unwatch(self._pipe.fileno())
+            self._readers.unwatch(self._pipe.fileno())
 
     def take_log(self) -> str:
         lines, self._log = self._log.decode(errors="replace").splitlines(), b""
@@ -152,7 +170,7 @@ class Processes:
 
     def _drop(self, peer: Peer, role: str) -> None:
         connection = peer.connections.pop(role)
-        self._unwatch(connection.fileno())
+        self._readers.unwatch(connection.fileno())
         with contextlib.suppress(KeyError):
             peer.poller.unregister(connection.fileno())
         connection.close()
@@ -193,8 +211,19 @@ class Processes:
                 peer.rank = message.rank
             peer.has_said_bye |= isinstance(message, Bye)
         for item in (*texts, *messages):
-            self._hear(peer, item)
+            self._hear(self, peer, item)
         return has_message
+
+    def has_ended(self) -> bool:
+        if self._is_launcher_gone:
+            self.stop(0)
+        return self._pipe.closed
+
+    def end(self) -> None:
+        self._reaper.terminate()
+
+    def describe_end(self) -> str:
+        return f"ended before it had the job\n{self.take_log()}".rstrip()
 
     def stop(self, patience_seconds: float) -> None:
         """Give the job that long to end by itself, then end it, and read the rest of its output."""
@@ -202,15 +231,24 @@ class Processes:
             return
         deadline = time.monotonic() + patience_seconds
         while not self._is_launcher_gone and time.monotonic() < deadline:
-            self.listen(0.05)
-        self._reaper.terminate()
+            self._readers.listen(0.05)
+        self.end()
         while self._reaper.poll() is None and not self._is_launcher_gone:
-            self.listen(0.05)
+            self._readers.listen(0.05)
         self._reaper.wait()
-        while self.listen(0):
-            pass
+        self._drain()
+        self._readers.unwatch(self._pipe.fileno())
         self._pipe.close()
-        self._readers.clear()
         for peer in self._peers.values():
-            for connection in peer.connections.values():
-                connection.close()
+            for role in list(peer.connections):
+                self._drop(peer, role)
+
+    def _drain(self) -> None:
+        """Another launch's output may never let up, so read only this one's."""
+        log = select.poll()
+        log.register(self._pipe, select.POLLIN)
+        while not self._is_launcher_gone and log.poll(0):
+            self._read_log()
+        for peer in self.peers():
+            while peer.poller.poll(0):
+                self._read_peer(peer)

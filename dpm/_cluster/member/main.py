@@ -16,27 +16,30 @@ from typing import TYPE_CHECKING, Any
 from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.connections import Address
-from dpm._base.errors import UsageError, is_refusal, refusal, users_traceback
+from dpm._base.errors import HandedOver, UsageError, is_refusal, refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._cluster import messages
 from dpm._cluster.member import displays
 from dpm._cluster.member.connection import ClusterConnection, Interrupted
 from dpm._cluster.member.namespace import Namespace, Prelude
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
+from dpm._control import status
 from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
 from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
+from dpm._handover.messages import Terms
+from dpm._handover.successor import Successor
 from dpm._run import changed_arguments, user_modules
 from dpm._run.arguments import Arguments
-from dpm._run.assembly import Control
+from dpm._run.assembly import Control, Handover
 from dpm._run.driver import Attempt, Driver
 from dpm._run.outcome import Outcome
 from dpm._run.program import Program, pack_greeting, set_command
 from dpm._run.watchdog import Watchdog
 from dpm._world import frames
 from dpm._world.entry import Entry, issue_warnings
-from dpm._world.loops import Loops
+from dpm._world.loops import HAND_OVER, Loops
 from dpm._world.world import World
 
 if TYPE_CHECKING:
@@ -85,7 +88,8 @@ class CommandRunner:
 
     def enter(self, driver: Driver, store: Store) -> None:
         self._driver = driver
-        job, refused, comm = self._job, None, None
+        job, comm = self._job, None
+        refused: BaseException | None = None
         while True:
             entry = Entry(job, store, comm)
             entry.stale_advice = _STALE_ADVICE
@@ -102,13 +106,18 @@ class CommandRunner:
             self._owned_outside_call, self._bound_outside_call = None, []
             if not resizing:
                 return driver.end(Outcome())
-            if not (refused := driver.change(store, strays)):
+            if entry.is_handing_over:
+                refused = driver.hand_over(store, strays)
+            elif not (refused := driver.change(store, strays)):
                 return None
-            # The same world is entered again, and the command fails there.
-            job.resume(True)
+            if isinstance(refused, HandedOver):
+                return driver.end(Outcome())
+            # The same world is entered again. After a refusal, the command fails there.
+            if refused:
+                job.resume(True)
             comm = mpi_library.wrap(job.inner).Dup()
 
-    def _serve(self, entry: Entry, refused: Exception | None) -> bool:
+    def _serve(self, entry: Entry, refused: BaseException | None) -> bool:
         """Carry out commands until one resizes, or return False after the last."""
         agenda: Agenda = entry.store.agenda
         loops = Loops(entry)
@@ -139,7 +148,7 @@ class CommandRunner:
             if attempt.resizing:
                 return True
             refused = None
-            self._conclude(entry, command, attempt)
+            self._conclude(entry, loops, command, attempt)
 
     def _fill_store(self, entry: Entry) -> None:
         self._has_lost_data = True
@@ -267,8 +276,12 @@ class CommandRunner:
         if store.left_loop is None and request is None:
             job.complete_plan()
         elif store.left_loop is None and request is not None:
-            job.refit(*request) if request.hosts else job.resize(request.size, True)
-        observers, loops.observers = loops.observers, ()
+            if request.refit == status.HAND_OVER:
+                loops.flag_next_step(HAND_OVER)
+            else:
+                job.refit(*request) if request.hosts else job.resize(request.size, True)
+        observers = loops.observers
+        loops.observers = [it for it in observers if isinstance(it, Handover)]
         try:
             for _ in loops.open(1, "between commands"):
                 pass
@@ -291,7 +304,7 @@ class CommandRunner:
         agenda.lasting = self._owned_outside_call = None
         self._call_cache, self._warned = {}, set()
 
-    def _conclude(self, entry: Entry, command: Command, attempt: Attempt) -> None:
+    def _conclude(self, entry: Entry, loops: Loops, command: Command, attempt: Attempt) -> None:
         """Make ready for the next command, after any resize that this one has asked for."""
         store, work, stopped = entry.store, command.work, attempt.verdict is not None
         agenda: Agenda = store.agenda
@@ -311,7 +324,7 @@ class CommandRunner:
         if self._job.is_asker and (stopped or isinstance(work, Resize)):
             self._reporter.report_view()
         self._connection.allow_stop(None)
-        has_plans = self._job.resume(stopped)
+        has_plans = self._job.resume(stopped) or loops.has_flagged_step
         entry.note_data()
         agenda.command = Command(command.number, Resize(None)) if has_plans else None
         if has_plans:
@@ -321,25 +334,34 @@ class CommandRunner:
             self._connection.send(messages.Done(entry.size, verdict))
 
 
-def assemble(job: _core.Job, program: Program) -> Driver:
+def assemble(job: _core.Job, program: Program, successor: Successor | None = None) -> Driver:
     """Make the driver of a cluster's process, and connect it to the cluster."""
-    (address, launch_number), watchdog = program.arguments.args, Watchdog(job, None)
-    connection = ClusterConnection(address, launch_number, job, watchdog)
+    terms, watchdog = program.terms, Watchdog(job, None)
+    assert terms
+    connection = ClusterConnection(Address(*terms.post), terms.number, job, watchdog)
     reporter = Reporter(job, connection)
     driver = Driver(job, CommandRunner(job, connection, reporter), watchdog, to_all=False)
-    driver.observers += connection, Control(job, reporter, None)
+    driver.observers += Handover(job, terms, successor), connection, Control(job, reporter, None)
     return driver
 
 
 def main() -> None:
     """The program of a cluster's launch processes."""
-    address, launch_number, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
-    mpi = mpi_library.load()
+    fields, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
+    terms, world = Terms(*fields), mpi_library.load().COMM_WORLD
     sys.path[:] = path
     user_modules.stop_watching()
-    program = Program(main, Arguments((Address(*address), launch_number), {}), False, False, False)
-    job = _core.create(mpi.COMM_WORLD.py2f(), size, 0, False)
+    program = Program(main, Arguments((), {}), False, False, False, terms=terms)
+    store = Store(agenda=Agenda(Command(0, None)))
+    successor = Successor(terms) if terms.is_successor else None
+    job = _core.create(world.py2f(), size, 0, False)
+    if successor:
+        job.shift_clock(world.bcast(successor.get_brief()[1] if job.id == 0 else None))
     if job.id == 0:
         job.set_greeting(pack_greeting(assemble, program, {}))
         set_command(job, reserve)
-    assemble(job, program).run(Store(agenda=Agenda(Command(0, None))), size)
+    driver = assemble(job, program, successor)
+    if successor and job.rank >= 0:
+        store.restores = "handover"
+        successor.receive(job, store)  # now, since its agenda says what to do
+    driver.run(store, size)
