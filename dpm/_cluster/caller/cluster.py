@@ -76,7 +76,7 @@ def _find_hosts(
     if listed:
         raise ValueError("with slurm=, Slurm chooses the hosts; leave out hosts=")
     connections.require_reach(["other nodes"])
-    source = SlurmNodes([] if slurm is True else checks.words(slurm, "slurm="))
+    source = SlurmNodes(checks.words(slurm, "slurm=") if isinstance(slurm, str) else [])
     try:
         return sizing.await_hosts(source, size), source
     except BaseException:

@@ -15,29 +15,31 @@ BOTH_WAYS = pytest.mark.parametrize("listen", [["--listen", "host0"], []], ids=[
 
 @BOTH_WAYS
 def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen):
-    def status(host):
-        return json.loads(network.dpm(host, "status", "plate", "--json"))
+    def status():
+        return json.loads(network.dpm("owner", "status", "plate", "--json"))
+
+    def resize(*words, status=0):
+        return network.dpm("host0" if listen else "owner", "resize", "plate", *words, status=status)
 
     network.start(*DPM, "run", "-n", 2, *listen, PLATE, "checkpoint='saved', checkpoint_every=50")
     assert network.next_world() == ["host0", "host0"]
-    before = status("host0")
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:2,host2")
+    before = status()
+    said = resize("--hosts", "host1:2,host2")
     assert re.search(r"2 -> 3 members, .* handed over to host1, host2", said)
     assert network.next_world() == ["host1", "host1", "host2"]
     assert not any(os.path.exists(f"/proc/{member['pid']}") for member in before["members"])
 
-    assert "3 -> 1 members" in network.dpm("host1", "resize", "plate", "--release", "host1")
+    assert "3 -> 1 members" in resize("--release", "host1")
     assert not network.processes_on("host1")
     assert network.next_world() == ["host2"]
-    assert "release every member" in network.dpm(
-        "host2", "resize", "plate", "--release", "host2", status=1
+    assert "release every member" in resize("--release", "host2", status=1
     )
-    assert "not on host1" in network.dpm("host2", "resize", "plate", "--release", "host1", status=1)
-    network.dpm("host2", "resize", "plate", "--hosts", "host0,host1")
+    assert "not on host1" in resize("--release", "host1", status=1)
+    resize("--hosts", "host0,host1")
     assert not network.processes_on("host2")
     assert network.next_world() == ["host0", "host1"]
 
-    after = status("host0")
+    after = status()
     assert after["seconds"] > before["seconds"] + 1
     assert [change["new_size"] for change in after["history"]] == [3, 1, 2]
     # The hosts' own clocks are 1,000 s apart.
@@ -45,7 +47,7 @@ def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen
     assert times == sorted(times) and times[-1] - times[0] < after["seconds"]
     rival = network.inside(*DPM, "run", PLATE, f"checkpoint='{network.launcher.folder}/saved'")
     assert "another job is keeping its checkpoints" in rival.stderr
-    said = network.dpm("host0", "resize", "plate", 2, "--release", "host0")
+    said = resize(2, "--release", "host0")
     assert "`dpm run` itself is on host0" in said
     assert network.next_world() == ["host1", "host1"]
     assert network.finish().count("dpm: handed over to") == 4
