@@ -37,7 +37,14 @@ class Network:
         return line.split()
 
     def inside(self, *words, pid=None):
-        command = ["nsenter", f"--target={pid or self.job.pid}", "--net", "--mount", "--uts", *words]
+        command = [
+            "nsenter",
+            f"--target={pid or self.job.pid}",
+            "--net",
+            "--mount",
+            "--uts",
+            *words,
+        ]
         return subprocess.run(command, capture_output=True, text=True, timeout=100)
 
     def dpm(self, host, *words, status=0):

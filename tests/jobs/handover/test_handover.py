@@ -32,8 +32,7 @@ def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen
     assert "3 -> 1 members" in resize("--release", "host1")
     assert not network.processes_on("host1")
     assert network.next_world() == ["host2"]
-    assert "release every member" in resize("--release", "host2", status=1
-    )
+    assert "release every member" in resize("--release", "host2", status=1)
     assert "not on host1" in resize("--release", "host1", status=1)
     resize("--hosts", "host0,host1")
     assert not network.processes_on("host2")
@@ -140,7 +139,7 @@ def test_it_is_one_job_to_its_script(network):
 @pytest.mark.parametrize(
     ("earlier", "cause"),
     [
-        ("dpm.run(lambda world: open(__file__))", "its earlier run of <lambda> was not kept"),
+        ("dpm.run(lambda world: (x for x in ()))", "its earlier run of <lambda> was not kept"),
         ("dpm.run(id, comm=MPI.COMM_SELF)", "a part of"),
     ],
 )
@@ -162,10 +161,11 @@ def test_a_job_whose_past_cannot_be_repeated_stays(network, earlier, cause):
 
 
 def test_a_size_that_cannot_be_is_refused_at_once(network):
-    network.start(*DPM, "run", PLATE, "")
+    network.start(*DPM, "run", PLATE, "script={0: 'world.array(\"wide\", 4, halo=2)'}")
     assert network.next_world() == ["host0"]
-    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:25", status=1)
-    assert "arrays allow 24 members, not 25" in said
+    assert "1 -> 2 members" in network.dpm("host0", "resize", "plate", 2)
+    said = network.dpm("host0", "resize", "plate", "--hosts", "host1:3", status=1)
+    assert "arrays allow 2 members, not 3" in said
     assert "handover" not in network.finish()
 
 
