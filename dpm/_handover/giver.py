@@ -33,6 +33,7 @@ from dpm._world.loops import HAND_OVER, Loops
 from dpm._world.steering import Steering
 
 _REPEAT_SECONDS = 10.0  # for which the same wish is not sent again
+_LOOK_SECONDS = 0.25  # between two looks for the answer to a wish
 
 
 class Giver(Steering):
@@ -44,6 +45,8 @@ class Giver(Steering):
         self._sent: tuple[Any, float] = None, 0.0  # the last wish, and when
         self._refusal: str | None = None  # of a handover for which the members had waited
         self._was_awaited = False
+        self._sought: str | None = None  # the inbox of a wish that has not been refused
+        self._looked_at = 0.0
         self.has_the_job = True  # or it is still a successor
         self.deferred_size = 0  # to be asked for once it has
         self.is_giving = False
@@ -78,6 +81,22 @@ class Giver(Steering):
             self._tell(Request(self._terms.number, size))
         else:
             self.deferred_size = size
+
+    def seek(self, size: int) -> None:
+        self._sought = post.new_inbox() if self._exceeds_room(size) else None
+        if self._sought:
+            self._tell(Request(self._terms.number, size, inbox=self._sought))
+        else:
+            self.request(size)
+
+    def is_seeking(self) -> bool:
+        if self._sought and time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            with contextlib.suppress(Error):  # a launch does not outlive its supervisor
+                while self._sought and (reply := self._post.receive(self._sought, 0)):
+                    if isinstance(reply, Answer) and reply.refusal and reply.is_fault:
+                        self._sought = None
+        return self._sought is not None or super().is_seeking()
 
     def resize(self, size: int, wait: bool) -> None:
         if self._exceeds_room(size):
