@@ -161,6 +161,8 @@ class Handovers(Generic[_L]):
             self.standing = message
             if message.inbox is None:
                 self.call_off("the run has ended")
+            elif attempt and not attempt.request and self._has_outgrown(attempt, message):
+                self._fail(Answer("the job has grown again", is_fault=False))
         elif isinstance(message, Request):
             self.ask(message)
         elif isinstance(message, messages.Withdrawal) and self._request:
@@ -174,6 +176,11 @@ class Handovers(Generic[_L]):
                 self._fail(Answer(message.parcel))
             elif not attempt.failure:
                 self._send(attempt.inbox, message.parcel)
+
+    def _has_outgrown(self, attempt: _Attempt[_L], standing: Standing) -> bool:
+        """Whether the job has taken up again the hosts that the handover was to give back."""
+        room = sum(attempt.successor.target.hosts.values())
+        return bool(self._source and not self._source.is_followed) and standing.size > room
 
     def _hear_from_successor(self, attempt: _Attempt[_L], message: Any) -> None:
         owner = self.standing and self.standing.inbox
