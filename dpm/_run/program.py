@@ -39,15 +39,16 @@ def pack_greeting(
     """Pack what newcomers get: the owner's surroundings, the program, and its arrays uncopied."""
     buffers: list[pickle.PickleBuffer] = []
     problem, pickled, labelled = None, b"", program.arguments.labelled()
+    labelled |= {"the initializer": initializer, "the policy": program.policy}
     try:
-        with payloads.by_value_unless_importable(program.fn, initializer, *labelled.values()):
+        with payloads.by_value_unless_importable(program.fn, *labelled.values()):
             pickled = script_state.pack_with((assemble, program, main_names), buffers, initializer)
     except Exception as error:  # this matters only if a spawn is needed
         buffers.clear()
         problem = (
             "The function, with its arguments and the globals that it uses, cannot be pickled "
             f"for a new process: {type(error).__name__}: {error}"
-        ) + scan.name_unpicklable(program.fn, labelled | {"the initializer": initializer})
+        ) + scan.name_unpicklable(program.fn, labelled)
         warn(f"this run cannot spawn. {problem}")
     parts: list[Any] = [newcomer.describe_surroundings(problem), pickled]
     parts += [buffer.raw() for buffer in buffers]
