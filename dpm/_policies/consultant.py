@@ -1,6 +1,5 @@
 """Times the steps, calls the policy now and then, and checks its answer. It needs no MPI."""
 
-import statistics
 import time
 import traceback
 from collections.abc import Sequence
@@ -38,7 +37,7 @@ class Consultant:
     def resume(self, size: int, now: float, pauses: Sequence[float]) -> None:
         """The job goes on after a change. ``pauses`` are those of the latest changes."""
         self.notes.now = now
-        self.notes.pause = statistics.median_high(pauses or [0.0])
+        self.notes.pause = sorted(pauses)[len(pauses) // 2] if pauses else 0.0
         self.notes.note_change(size, pauses[-1] if pauses else 0.0)
 
     def open(self, name: str, step: int, count: int | None, now: float) -> None:

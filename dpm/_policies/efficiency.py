@@ -10,7 +10,7 @@ waits until the job has run many times as long as the resizes for it would take.
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dpm._policies.notes import Notes
 from dpm._policies.progress import Progress, explain, spell_seconds
@@ -22,6 +22,7 @@ _RESOLUTION = 1.1  # sizes that are closer than this are not told apart
 _SHIFT, _LARGE_SHIFT, _COLLAPSE = 1.25, 2.0, 3.0  # factors by which a step's time changes
 _IMPLAUSIBLE = 1.5  # an efficiency that suggests that the work fell between two measurements
 _PATIENCE = 20  # with a doubt, as a multiple of what it costs to remove
+_PAYBACK = 5  # the least that must be left of a loop for that, as a multiple of the last search
 _LEAST_REST, _MOST_REST = 2, 32  # between two searches, as multiples of the first one's length
 
 
@@ -31,8 +32,8 @@ class _Search:
     total_wait: float  # the job's, at that time
     loop_count: int
     rest: int = _LEAST_REST
-    is_recheck: bool = False
     readings: dict[int, Reading] = field(default_factory=dict)  # the first at each size
+    is_recheck: bool = False  # whether it is to remove a doubt
     latest: Reading | None = None
     settled_at: float | None = None
     length: float = 0.0  # in seconds, without the waits for growth
@@ -43,6 +44,16 @@ class _Search:
 
     def costs(self) -> dict[int, float]:
         return {size: size * reading.typical for size, reading in self.readings.items()}
+
+    def rested(self, notes: Notes) -> float:
+        return notes.now - (self.began_at if self.settled_at is None else self.settled_at)
+
+    def begin_again(self, notes: Notes, reading: Reading, why: str) -> "_Search":
+        """Return the next search, which rests longer if it follows this one closely."""
+        explain(notes, ("again", notes.now), f"measuring again: {why}")
+        is_soon = self.rested(notes) < 4 * self.rest * self.length
+        rest = min(2 * self.rest, _MOST_REST) if is_soon else _LEAST_REST
+        return _Search(notes.now, notes.total_wait, notes.loop_count, rest, {notes.size: reading})
 
     def take(self, reading: Reading, notes: Notes) -> None:
         if reading == self.latest:
@@ -193,45 +204,43 @@ class Efficiency(Sizing):
     ) -> _Search | None:
         """Return a new search if the measurements no longer hold, and it is time for one."""
         notes = progress._notes
-        settled_at = search.began_at if search.settled_at is None else search.settled_at
-        rested = notes.now - settled_at
         if search.loop_count != notes.loop_count:
             search.loop_count, search.doubt = notes.loop_count, "another loop has begun"
+        rested = search.rested(notes)
         if rested < search.rest * search.length:
             return None
-        readings, doubt = {notes.size: reading}, None
+        # The more a resize costs, and the longer the work was steady, the longer a shift must last.
         lasting = max(4 * notes.pause, notes.wait / 4, min(rested / 50, 60))
         if search.shifted_count > 1 and notes.now - search.shifted_at >= lasting:
-            before, after = search.readings[notes.size].typical, reading.typical
-            why = f"a step has gone from {spell_seconds(before)} to {spell_seconds(after)}"
-            costs, gain = self._foresee(search, notes.size, after, sizes)
-            is_affordable = self._can_afford_doubt(progress, reading, search.shifted_at)
-            if gain > _RESOLUTION and notes.size > sizes[0] and not is_affordable:
-                # Members that are given back to measure the smallest size may be slow to return.
-                smaller = (size for size in costs if size < notes.size)
-                readings |= {size: reading._replace(typical=costs[size] / size) for size in smaller}
-                doubt = f"the time at size {sizes[0]} was only inferred"
-            elif not (
-                max(gain, 1 / gain) > _RESOLUTION
-                or (before > _COLLAPSE * after and notes.size > sizes[0])
-                or (is_affordable and max(before / after, after / before) > _LARGE_SHIFT)
-            ):
-                return None
-        elif (
-            search.doubt
-            and search.settled_at is not None
-            and not search.shifted_count
-            and self._can_afford_doubt(progress, reading, settled_at)
-            and _seconds_left(progress, reading) > _PATIENCE * search.length / 4
-        ):
-            why = search.doubt
-        else:
+            return self._follow_shift(progress, reading, search, sizes)
+        if search.shifted_count or search.settled_at is None or not search.doubt:
             return None
-        explain(notes, ("again", notes.now), f"measuring again: {why}")
-        is_soon = rested < 4 * search.rest * search.length
-        rest = min(2 * search.rest, _MOST_REST) if is_soon else _LEAST_REST
-        began = notes.now, notes.total_wait, notes.loop_count
-        return _Search(*began, rest, why == search.doubt, readings, doubt=doubt)
+        is_long = _seconds_left(progress, reading) > _PAYBACK * search.length
+        if is_long and self._can_afford_doubt(progress, reading, search.settled_at):
+            return replace(search.begin_again(notes, reading, search.doubt), is_recheck=True)
+        return None
+
+    def _follow_shift(
+        self, progress: Progress, reading: Reading, search: _Search, sizes: list[int]
+    ) -> _Search | None:
+        notes, size = progress._notes, progress.size
+        before, after = search.readings[size].typical, reading.typical
+        costs, gain = self._foresee(search, size, after, sizes)
+        is_affordable = self._can_afford_doubt(progress, reading, search.shifted_at)
+        if not (
+            max(gain, 1 / gain) > _RESOLUTION
+            or (before > _COLLAPSE * after and size > sizes[0])
+            or (is_affordable and max(before / after, after / before) > _LARGE_SHIFT)
+        ):
+            return None
+        why = f"a step has gone from {spell_seconds(before)} to {spell_seconds(after)}"
+        renewed = search.begin_again(notes, reading, why)
+        if gain > _RESOLUTION and size > sizes[0] and not is_affordable:
+            # Members that are given back to measure the smallest size may be slow to return.
+            for smaller in (each for each in costs if each < size):
+                renewed.readings[smaller] = reading._replace(typical=costs[smaller] / smaller)
+            renewed.doubt = f"the time at size {sizes[0]} was only inferred"
+        return renewed
 
     def _foresee(
         self, search: _Search, size: int, step_seconds: float, sizes: list[int]

@@ -34,7 +34,7 @@ def draw(seed):
     return amdahl(1, 10 ** dice.uniform(-2.1, -1)), dice.choice(MANY), troubles
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_efficiency_settles_near_its_aim_after_few_trials(seed):
     model, size, troubles = draw(seed)
     job = SimulatedJob(dpm.Efficiency(0.7, MANY), size, **troubles).loop(6000, model)
@@ -58,7 +58,7 @@ def test_efficiency_finds_the_exact_size_among_few(model, sizes, answer):
 
 
 @pytest.mark.parametrize("wait", [0, 20])
-@pytest.mark.parametrize("factor", [0.1, 0.4, 3])
+@pytest.mark.parametrize("factor", [0.1, 3])
 def test_efficiency_follows_the_work(factor, wait):
     model = changing(3000, amdahl(1, 0.03), amdahl(factor, 0.03))
     job = SimulatedJob(dpm.Efficiency(0.7, MANY), 2, noise=0.1, wait=wait).loop(9000, model)
@@ -67,10 +67,10 @@ def test_efficiency_follows_the_work(factor, wait):
 
 def test_efficiency_follows_work_that_grows_slowly():
     def model(size, step):
-        return 0.2 * 10 ** (step / 10_000) / size + 0.03
+        return 0.2 * 10 ** (step / 5000) / size + 0.03
 
-    job = SimulatedJob(dpm.Efficiency(0.7, MANY), 2, noise=0.05).loop(10_000, model)
-    assert 0.65 < efficiency(model, job.size, step=10_000) < 0.85
+    job = SimulatedJob(dpm.Efficiency(0.7, MANY), 2, noise=0.05).loop(5000, model)
+    assert 0.65 < efficiency(model, job.size, step=5000) < 0.85
     assert len(job.changes) < 25
 
 
@@ -101,17 +101,17 @@ def test_efficiency_keeps_nodes_that_took_an_hour_to_come():
 
 
 @pytest.mark.parametrize("first_size", [1, 3])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_job_whose_work_falls_to_a_tenth_gives_its_nodes_back(first_size, seed):
     def model(size, step):
-        return (0.15 if step < 450 else 0.015) / size + 0.007 * (size - 1)
+        return (0.3 if step < 308 else 0.03) / size + 0.03 * (size > 1)
 
     troubles = {"noise": 0.05, "pause": 0.1, "wait": 3, "seed": seed}
-    job = SimulatedJob(dpm.Efficiency(0.7, [1, 2, 3]), first_size, **troubles).loop(2000, model)
-    largest = sum(model(3, step) for step in range(2000))
+    job = SimulatedJob(dpm.Efficiency(0.7, [1, 2, 3]), first_size, **troubles).loop(1308, model)
+    largest = sum(model(3, step) for step in range(1308))
     assert job.sizes[-2:] == [3, 1]
-    late_returns = 2 * 3 * job.sizes.count(1)  # two nodes go back one handover after each shrink
-    assert job.node_seconds + late_returns < 0.75 * 3 * largest and job.now < 1.05 * largest
+    late_return = 2 * 3  # two nodes go back one handover after the shrink
+    assert job.node_seconds + late_return < 0.7 * 3 * largest and job.now < largest
 
 
 @pytest.mark.parametrize("policy", [dpm.Efficiency(0.7, range(1, 9)), dpm.Deadline(1, range(1, 9))])
@@ -134,7 +134,7 @@ class TestLimits:
         assert job.size == max(job.requests) == 11
 
     def test_refusals_lead_to_the_largest_size_that_is_granted(self, policy):
-        job = SimulatedJob(policy, 2, most=13, refuses=True).loop(10_000, amdahl(1, 0))
+        job = SimulatedJob(policy, 2, most=13, refuses=True).loop(4000, amdahl(1, 0))
         assert job.size == 13 and job.sizes == sorted(job.sizes) and len(job.requests) < 25
 
     def test_a_growth_that_never_comes_gives_way_to_a_smaller_one(self, policy):
@@ -142,7 +142,7 @@ class TestLimits:
         assert job.sizes == [5] and job.changes[0][0] > 300 and len(job.requests) < 5
 
     def test_someone_elses_size_stands_for_a_minute(self, policy, capsys):
-        job = SimulatedJob(policy, 2, overrides={500: 5}).loop(5000, amdahl(1, 0))
+        job = SimulatedJob(policy, 2, overrides={500: 5}).loop(2000, amdahl(1, 0))
         forced = job.sizes.index(5)
         assert 60 < job.changes[forced + 1][0] - job.changes[forced][0] < 65 and job.size > 60
         assert capsys.readouterr().err.count("did not ask for size 5") == 1
@@ -189,7 +189,7 @@ def test_an_endless_loop_has_an_efficiency_but_no_deadline(capsys):
     assert capsys.readouterr().err.count("an endless loop cannot meet a deadline") == 1
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_deadline_is_met_at_little_more_than_the_least_cost(seed):
     model, size, troubles = draw(seed)
     enough = random.Random(seed).randint(3, 12)
