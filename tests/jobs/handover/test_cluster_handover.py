@@ -49,14 +49,14 @@ def test_it_moves_with_its_data_its_set_up_and_its_running_job(network):
         print(missed, (u - steps).tolist(), size)
         cluster.execute("world.grow(1, 'host1')")
         print(hosts(), [change.new_size for change in cluster.history])
-        subprocess.run([sys.executable, "-m", "dpm", "stop", "cluster"], check=True)
+        subprocess.run([sys.executable, "-m", "dpm", "stop", "cluster"], stdout=2, check=True)
         print(cluster.size)
         """,
     )
     assert [line for line in done.stdout.splitlines() if "step" not in line] == [
         "host1 host1 host1 [4, 4, 4] [[0.0, 1.0], [2.0, 3.0], [4.0, 5.0]]",
         *["[]", "[]", "0 [0.0, 1.0, 2.0, 3.0, 4.0, 5.0] 1", "host0 host1 [3, 2, 1, 2]"],
-        *["cluster: stopped", "0"],
+        "0",
     ]
 
 

@@ -40,6 +40,7 @@ def arrive():
 def main(world, factor):
     u = world.array("u", 12, init=range)
     world.state(arriving=Arriving())
+    world.tally("fetched after the state").add(1)
     reach("set-up")
     world.rank or print(*(member.host for member in world.members), flush=True)
     for step in world.steps():
@@ -179,14 +180,14 @@ def test_an_earlier_death_of_the_old_launch_is_one_like_any_other(job, moment):
     network = job("--listen", "host0", "--recover")
     owner = network.pids()[0]
     wait_for(lambda: list(network.launcher.folder.glob("saved/dpm-??????")))
-    future = begin_move(network, moment, 1 if moment == "top" else 0)
+    future = begin_move(network, moment, 1)
     os.kill(owner, signal.SIGKILL)
     assert all_gone([owner])
     if moment == "top":
         assert "the job has ended" in future.result()
     (network.launcher.folder / "fault").unlink()
-    future.result()
-    assert ("launching again" in finish(network)) == (moment == "top")
+    assert "was not handed over" in future.result()
+    assert "launching again" in finish(network)
 
 
 @pytest.mark.parametrize("moment", ["top", "set-up"])
