@@ -18,6 +18,7 @@ from dpm._base.entry_points import python_command
 from dpm._base.environment import for_new_job, to_export
 from dpm._base.errors import SpawnError
 from dpm._launch import reaper, starter
+from dpm._launch.slurm import spanning, srun
 
 
 class Route(NamedTuple):
@@ -70,14 +71,22 @@ def launch_environment(
     environment = dict(base or for_new_job())
     # Without a list, a launcher spreads the job over all the nodes of an allocation.
     lists_hosts = bool(host_lists.far(hosts)) or _core.allocation_spans_hosts()
-    settings = _core.launcher_settings(not lists_hosts)
+    by_srun = route.launcher == "srun"
+    # What dpm chooses for Open MPI's launcher need not suit Slurm's.
+    settings = {} if by_srun else _core.launcher_settings(not lists_hosts)
     if lists_hosts:
         settings["DPM_HOSTS"] = host_lists.spell(hosts)
+    if by_srun:
+        kept = {name: environment[name] for name in environment.keys() - srun.LAYOUT_VARIABLES}
+        return with_settings(kept, settings)
+    is_in_slurm = "SLURM_JOB_NUM_NODES" in environment or bool(route.slurm_jobs)
     # Launchers start job steps, which would wait for one another's CPUs.
-    if "SLURM_JOB_NUM_NODES" in environment and "SLURM_OVERLAP" not in environment:
+    if is_in_slurm and "SLURM_OVERLAP" not in environment:
         settings["SLURM_OVERLAP"] = "1"
-    if "SLURM_JOB_NUM_NODES" in environment and lists_hosts:
+    if is_in_slurm and lists_hosts:
         settings |= _shielded_daemons()
+    if route.slurm_jobs:
+        settings |= spanning.settings(route.slurm_jobs)
     return with_settings(environment, settings)
 
 
@@ -106,6 +115,9 @@ def launch_command(
 ) -> list[str]:
     """The processes fill the hosts in order: each to its slots, or to its number in ``layout``."""
     hosts = host_lists.spell(layout) if layout else environment.get("DPM_HOSTS")
+    if route.launcher == "srun":  # to which `more`, being for mpiexec, would mean nothing
+        places = host_lists.parse(hosts or ())
+        return srun.command(count, places, program, route.flags, route.slurm_jobs)
     more = [*more, *route.flags]
     if mpi_library.is_for_open_mpi():
         # An elastic job outgrows the slots that it starts with.

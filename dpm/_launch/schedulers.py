@@ -31,6 +31,11 @@ def _from_slurm(nodes: str, tasks: str) -> Hosts:
         ) from None
 
 
+def slurms_name(host: str) -> str:
+    """Undo the renaming of this node in ``allocated``."""
+    return os.environ.get("SLURMD_NODENAME", host) if host == socket.gethostname() else host
+
+
 def _lines(path: str) -> list[list[str]]:
     return [words for line in Path(path).read_text().splitlines() if (words := line.split())]
 

@@ -1,0 +1,1 @@
+"""Getting nodes from Slurm, giving them back, and starting processes on them."""
