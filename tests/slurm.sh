@@ -1,6 +1,7 @@
 #!/bin/bash
-# slurm.sh [--three] COMMAND...: run it beside a Slurm with four CPUs a node, which ends with it.
+# slurm.sh [--three | --login] COMMAND...: run it beside a Slurm with four CPUs a node, which ends with it.
 # The one node has a network of loopback alone; three are the hosts of hosts.sh.
+# With --login there are three, and the command runs on a fourth host, "login", which is no node.
 set -euo pipefail
 hosts_sh=$(dirname "$(realpath "$0")")/hosts.sh
 own_pids=(unshare --pid --mount-proc --kill-child)
@@ -8,6 +9,19 @@ own_pids=(unshare --pid --mount-proc --kill-child)
 case ${1-} in
 --three)
     exec "${own_pids[@]}" "$hosts_sh" "$0" --on-three "${@:2}"
+    ;;
+--login)
+    exec "$0" --three "$0" --on-login "${@:2}"
+    ;;
+--on-login)
+    echo '10.77.0.13 login' >>/run/hosts
+    ip netns add login
+    ip link add port3 type veth peer name eth0 netns login
+    ip link set port3 master switch up
+    ip -n login address add 10.77.0.13/24 dev eth0
+    ip -n login link set eth0 up
+    ip -n login link set lo up
+    exec ip netns exec login unshare --uts --mount "$hosts_sh" --become login "${@:2}"
     ;;
 --on-three)
     nodes='host[0-2]' others=(host1 host2)
@@ -51,7 +65,10 @@ SelectTypeParameters=CR_Core
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 MailProg=/bin/true
 NodeName=$nodes CPUs=4
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 PartitionName=all Nodes=$nodes Default=YES State=UP
+PartitionName=urgent Nodes=$nodes PriorityTier=2 State=UP
 END
 echo CgroupPlugin=cgroup/v1 >/run/slurm/cgroup.conf # it uses none, but would look for one
 slurmctld

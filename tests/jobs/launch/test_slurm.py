@@ -3,34 +3,18 @@
 import functools
 import shlex
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from slurm_site import PLATE, run_in_slurm
 from support import IS_MPICH, ROOT, only_on_mpich
 
-SLURM = ROOT / "tests/slurm.sh"
-PLATE = ROOT / "tests/plate.py"
 UNTIL_DONE = 'while [ "$(squeue -h)" ]; do sleep 0.1; done'
-
-
-@functools.cache
-def obstacle():
-    if not shutil.which("slurmctld", path="/usr/sbin"):
-        return "Slurm is not installed (apt install slurmctld slurmd slurm-client munge)"
-    namespaces = "--net", "--time", "--pid", "--mount-proc"
-    if subprocess.run(["unshare", *namespaces, "--fork", "true"]).returncode:
-        return "the test's Slurm needs the right to make network, mount, time and pid namespaces"
-    return None
 
 
 @pytest.fixture
 def in_slurm(launcher):
-    if reason := obstacle():
-        pytest.skip(reason)
-    env = {"PATH": f"{Path(sys.executable).parent}:{launcher.environment()['PATH']}"}
-    return lambda *words: launcher.run([SLURM, *words], n=None, env=env)
+    return functools.partial(run_in_slurm, launcher)
 
 
 def test_sbatch_gives_dpm_run_its_size(in_slurm, launcher):
