@@ -261,6 +261,8 @@ class Handovers(Generic[_L]):
         self.current, self.standing = attempt.successor, None
         if attempt.request is None:
             self._followed = self.current.target.hosts
+            if self.current.target.size < self._wish and not was_resized:  # a node had to be left
+                self._request = Request(self.current.number, self._wish)
         self._rest_seconds = _FIRST_REST_SECONDS
         self._say(f"handed over to {self.current.target.where} at {describe(change)}")
 

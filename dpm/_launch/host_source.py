@@ -6,7 +6,7 @@ from dpm._base.host_lists import Hosts
 
 
 class HostSource:
-    """No call but the constructor and ``close`` may block: a source asks in a thread of its own."""
+    """A source asks in a thread of its own. Only the constructor, find_lost and close may block."""
 
     is_followed = False  # whether the job takes every slot that comes, rather than those it wants
 
@@ -28,6 +28,10 @@ class HostSource:
     def take_refusal(self) -> str | None:
         """Return why the wish cannot be met, once. The source has then dropped the wish."""
         return None
+
+    def find_lost(self) -> list[str]:
+        """Ask now, and return the hosts that have been taken away from the job."""
+        return []
 
     def retire(self, names: Collection[str]) -> None:
         """Leave these out of ``hosts``, though the job may still have processes there."""

@@ -174,9 +174,13 @@ class _Supervisor:
                 return last.wait()
             if watcher.is_finished:
                 return 0
-            if self._signal or (watcher.failure is not None and watcher.setback is None):
+            # Slurm takes a node by SIGTERM, at which a job saves and stops as if it had been asked.
+            lost = plan.source.find_lost() if plan.source and not self._signal else []
+            has_failed = watcher.failure is not None and watcher.setback is None
+            if self._signal or (has_failed and not (lost and watcher.failure == STOPPED_STATUS)):
                 return watcher.failure or 128 + (self._signal or 0)
             reason = watcher.setback or f"the launcher ended with status {last.wait()}"
+            reason = f"Slurm has taken {', '.join(lost)}" if lost else reason
             if relaunches == most:
                 say(f"{reason}; giving up")
                 break

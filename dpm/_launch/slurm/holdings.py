@@ -19,6 +19,7 @@ class Node:
     start: float = 0  # by time.time()
     end: float = math.inf
     is_retired: bool = False
+    is_lost: bool = False  # and so retired
     is_returnable: bool = True
 
     def _is_within(self, seconds: float, part: float) -> bool:

@@ -22,6 +22,7 @@ from dpm._launch.slurm.records import JobRecord, NodeRecord
 
 _TURN_SECONDS = 0.2  # between looks at the lease's folder, which cost the controller nothing
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # between questions to the controller; each doubles
+_ANSWER_SECONDS = 10
 _STARTING = "PENDING", "CONFIGURING"
 _FAILED = "FAILED", "OUT_OF_MEMORY"
 
@@ -48,6 +49,7 @@ class SlurmNodes(HostSource):
         self._exclusion = ""  # that the queued jobs have
         self._signs: set[str] = set()
         self._pause, self._asked_at = _FIRST_PAUSE, -math.inf
+        self._askers: list[threading.Event] = []  # who wait for the next answer
         self._pid, self._is_closed = os.getpid(), False
         self._wake = threading.Event()
         self._lease = Lease()
@@ -82,6 +84,15 @@ class SlurmNodes(HostSource):
             refusal, self._refusal = self._refusal, None
         return refusal
 
+    def find_lost(self) -> list[str]:
+        answered = threading.Event()
+        with self._lock:
+            self._askers.append(answered)
+        self._wake.set()
+        answered.wait(_ANSWER_SECONDS)
+        with self._lock:
+            return [name for name, node in self._held.nodes.items() if node.is_lost]
+
     def retire(self, names: Collection[str]) -> None:
         with self._lock:
             for name, node in self._held.nodes.items():
@@ -108,8 +119,14 @@ class SlurmNodes(HostSource):
     def _serve(self) -> None:
         while not self._is_closed:
             self._lease.keep_renewed()
+            with self._lock:
+                askers, self._askers = self._askers, []
+            if askers:
+                self._asked_at = -math.inf
             if not self._silence or self._is_due():
                 self._take_turn()
+            for asker in askers:
+                asker.set()
             self._wake.wait(_TURN_SECONDS)
             self._wake.clear()
 
@@ -182,7 +199,7 @@ class SlurmNodes(HostSource):
         if record is None or record.state != "RUNNING" or record.is_preempted:
             if record and record.state in _FAILED and not node.is_retired:
                 self._refuse_after_failure(node.job, record)
-            node.is_retired = True
+            node.is_retired = node.is_lost = True
         else:
             outlasts_us = own is not None and record.end >= own.end
             node.start, node.end = record.start, math.inf if outlasts_us else record.end
