@@ -166,8 +166,9 @@ class Reporter:
 
     def _report_step(self, step: int) -> None:
         self._reported_at = time.monotonic()
+        outline = self._store.outline()
         spell = next(iter(self._loops.running_spell()), None)
-        self._link.report(self._position._replace(step=step, spell=spell))
+        self._link.report(self._position._replace(step=step, spell=spell, outline=outline))
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
         self._position = Position(name, step, count)

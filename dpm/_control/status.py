@@ -31,6 +31,7 @@ class Position(NamedTuple):
     step: int = 0
     steps: int | None = None
     spell: Spell | None = None  # of a loop that is running
+    outline: dict[str, Any] = {}  # noqa: RUF012 (of the store, and never changed)
 
 
 class View(NamedTuple):

@@ -81,8 +81,9 @@ class SupervisorLink:
         if isinstance(message, messages.Started) and self.obstacle:
             self._post.send(SUPERVISOR, messages.Failed(message.number, self.obstacle))
         elif isinstance(message, messages.Started):
-            self._post.send(message.inbox, self._brief())
+            self._post.send(message.inbox, self._brief()._replace(outline=status.position.outline))
         elif isinstance(message, messages.Go):
+            self._post.prepare()
             self._go = status.ask(ResizeRequest(0, HAND_OVER))
         elif isinstance(message, messages.CalledOff) and self._go:
             status.answer(self._go, None)

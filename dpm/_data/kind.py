@@ -125,6 +125,12 @@ class Kind(dict[str, _T]):
     def load(self, source: Source) -> None:
         """Read this member's data, in a world of any size."""
 
+    def outline(self) -> Any:
+        """Return what ``make_room`` needs. It is asked for often, and must stay small."""
+
+    def make_room(self, outline: Any, rank: int, size: int) -> None:
+        """In a successor, do what can be done of ``load`` while the job still computes."""
+
     def finish_load(self, job: _core.Job) -> None:
         """All members have read a checkpoint or a snapshot. Collective."""
 

@@ -44,7 +44,6 @@ class Files:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.unpickle = functools.cache(self._unpickle)
-        self.bytes_read = 0  # of arrays
 
     def _unpickle(self, file: str) -> Any:
         return pickle.loads((self._folder / file).read_bytes())
@@ -58,7 +57,6 @@ class Files:
     def copy(self, target: NDArray[Any], file: str, index: Any) -> None:
         if target.nbytes:
             self._copy(as_bytes(target), file, index)
-            self.bytes_read += target.nbytes
 
     def _copy(self, target: NDArray[Any], file: str, index: Any) -> None:
         target[...] = map_array(self._folder / file)[index].view(target.dtype)

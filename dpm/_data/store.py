@@ -108,6 +108,9 @@ class Store:
         """Return what has been declared."""
         return {(kind.noun, name) for kind in self.kinds for name in kind.names()}
 
+    def outline(self) -> dict[str, Any]:
+        return {kind.noun: outline for kind in self.kinds if (outline := kind.outline())}
+
     def checksums(self) -> Checksums:
         return {(kind.noun, n): kind.checksum(n) for kind in self.kinds for n in kind.names()}
 

@@ -169,7 +169,7 @@ class Giver(Steering):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()  # before the successor's first lines
         contents, saved = saving.pack(job, store, move.prepare(job, store, strays), "resize")
-        with supplies.offer(contents, self._post, self._terms.number, job.rank == 0) as supply:
+        with supplies.offer(contents, self._post, job.size) as supply:
             checks.agree(job, "resize(offered)")  # unlike MPI's calls, this sleeps while it waits
             offers = comm.gather((supply, saved))
             verdict = self._await_verdict(store, offers) if offers else None
@@ -181,15 +181,17 @@ class Giver(Steering):
 
     def _await_verdict(self, store: Store, offers: list[tuple[Any, Any]]) -> Verdict:
         job, inbox, offered = self._job, post.new_inbox(), [supply for supply, _ in offers]
-        parcel: Parcel | str | None = next((it for it in offered if isinstance(it, str)), None)
+        parcel: bytes | str | None = next((it for it in offered if isinstance(it, str)), None)
         if parcel is None:
             manifest = saving.describe_data(store, [saved for _, saved in offers])
             manifest["files"] = {file for supply in offered for file in supply.shapes}
             rest = store.replicated() | {"history": store.history, "spells": store.spells}
-            size = job.awaited_size or job.size
-            parcel = Parcel(pickle.dumps(rest), manifest, offered, size, job.now())
+            held = sum(supply.nbytes for supply in offered)
+            parcel = pickle.dumps(Parcel(rest, manifest, offered, held, job.now()))
         try:
-            self._post.send(SUPERVISOR, Stopped(self._terms.number, inbox, parcel))
+            self._post.send(
+                SUPERVISOR, Stopped(self._terms.number, inbox, parcel, job.awaited_size or job.size)
+            )
         except Error as error:
             return Verdict(str(error))
         # Without a verdict the successor may be computing, so an error here ends this launch.

@@ -81,17 +81,18 @@ class Ready(NamedTuple):
 class Parcel(NamedTuple):
     """All of a job but its declared data, and where to fetch that."""
 
-    store: bytes  # pickled, since it may hold what only the job's processes can unpickle
+    store: dict[str, Any]  # its fields
     manifest: dict[str, Any]
     supplies: list[Any]  # one for each old member
-    size: int  # that the job has, or is growing to
+    bytes_held: int
     sent_at: float  # by the job's clock
 
 
 class Stopped(NamedTuple):
     number: int
     inbox: str
-    parcel: Parcel | str  # or why there is none
+    parcel: bytes | str  # pickled, for only the job's processes can open it; or why there is none
+    size: int  # that the job has, or is growing to
 
 
 class Holding(NamedTuple):
@@ -153,3 +154,4 @@ class Brief(NamedTuple):
     wall_clock: float
     call: Call | None
     earlier_runs: list[tuple[str, bytes]]  # each function's name, and its pickled outcome
+    outline: dict[str, Any] = {}  # noqa: RUF012 (of the store, and never changed)

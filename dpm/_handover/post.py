@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from dpm._base import connections
 from dpm._base.errors import Error
@@ -30,13 +30,18 @@ _EAGER_SECONDS = 5e-4
 _EAGER_SHARE = 1 / 300  # of the time since the last message, if that is longer
 
 
-class Post(Protocol):
+class Post:
     """Any thread may use it. Raises ``Error`` if the supervisor is out of reach."""
 
-    def send(self, inbox: str, message: Any) -> None: ...
+    def send(self, inbox: str, message: Any) -> None:
+        raise NotImplementedError
 
     def receive(self, inbox: str, seconds: float, is_urgent: bool = False) -> Any:
         """Return the next message, or None after that long."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Another thread is about to use it, and will be in a hurry."""
 
 
 def new_inbox() -> str:
@@ -50,7 +55,7 @@ def wait_for(post: Post, inbox: str, is_urgent: bool = False) -> Any:
     return message
 
 
-class MemoryPost:
+class MemoryPost(Post):
     """The supervisor's own, which it serves to the others."""
 
     def __init__(self, on_message: Callable[[], object] = lambda: None) -> None:
@@ -89,21 +94,29 @@ class MemoryPost:
                     connection.send_bytes(self._take(inbox, pickled_or_seconds))
 
 
-class RemotePost:
+class RemotePost(Post):
     def __init__(self, address: connections.Address) -> None:
         self.address = address
-        self._threads = threading.local()
+        self._idle: list[Connection[Any, Any]] = []
+
+    def _connect(self) -> Connection[Any, Any]:
+        return connections.connect(self.address, {"ask": "post"})
+
+    def prepare(self) -> None:
+        while len(self._idle) < 2:  # one for the caller's own next wait
+            self._idle.append(self._connect())
 
     def _call(self, inbox: str, pickled_or_seconds: bytes | float) -> Any:
-        # A call that is interrupted leaves its connection out of step, so it is not put back.
-        connection = vars(self._threads).pop("connection", None)
-        connection = connection or connections.connect(self.address, {"ask": "post"})
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._connect()
         try:
             connection.send((inbox, pickled_or_seconds))
             reply = None if isinstance(pickled_or_seconds, bytes) else connection.recv()
         except (EOFError, OSError):
             raise Error("the job's supervisor has ended") from None
-        self._threads.connection = connection
+        self._idle.append(connection)  # not after an interrupt, which leaves it out of step
         return reply
 
     def send(self, inbox: str, message: Any) -> None:
@@ -121,7 +134,7 @@ def _is_abandoned(folder: Path) -> bool:
     return False
 
 
-class FolderPost:
+class FolderPost(Post):
     """A file for each message. Listing the folder has NFS look past its cache."""
 
     def __init__(self, folder: str | Path) -> None:
@@ -184,6 +197,12 @@ class FolderPost:
         return None
 
 
+_remote: dict[str, RemotePost] = {}  # by key, so that threads share their connections
+
+
 def reach(where: Any) -> FolderPost | RemotePost:
     """``where`` is a folder's path, or the address of the supervisor's server."""
-    return FolderPost(where) if isinstance(where, str) else RemotePost(connections.Address(*where))
+    if isinstance(where, str):
+        return FolderPost(where)
+    address = connections.Address(*where)
+    return _remote.setdefault(address.key, RemotePost(address))

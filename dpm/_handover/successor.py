@@ -1,10 +1,11 @@
 """The new launch's part: fetching the job, and waiting for the word that it may compute."""
 
+import contextlib
 import os
 import pickle
 import time
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from dpm import _core
 from dpm._base import checks, mpi_library, time_limits
@@ -26,6 +27,9 @@ from dpm._handover.messages import (
     Terms,
 )
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
 
 def find_difference(old: identity.Call | None, new: identity.Call | None) -> str | None:
     if old is None or new is None:
@@ -41,6 +45,7 @@ class Successor:
 
     def __init__(self, terms: Terms) -> None:
         self._terms, self._post, self._inbox = terms, post.reach(terms.post), post.new_inbox()
+        self._outline: dict[str, Any] = {}
         self._parcel: Parcel | None = None  # until its data has been fetched
         self.has_the_job = False
         self.on_verdict: Callable[[], None] = lambda: None
@@ -61,8 +66,14 @@ class Successor:
         time.sleep(time_limits.spawn_seconds())
         os._exit(1)
 
-    def get_brief(self) -> tuple[Brief, float]:
-        """On rank 0, return the brief and how far the job's clock is ahead of this process's."""
+    def get_brief(self, comm: "Intracomm") -> tuple[Brief, float]:
+        """Return it, and how far the job's clock is ahead of rank 0's own. Collective."""
+        briefing = self._ask_for_brief() if comm.rank == 0 else None
+        brief, ahead = mpi_library.large(comm.py2f()).bcast(briefing)
+        self._outline = brief.outline
+        return brief, ahead
+
+    def _ask_for_brief(self) -> tuple[Brief, float]:
         asked_at = time.monotonic()
         brief: Brief = self._ask(Started(self._terms.number, self._inbox))
         now = time.monotonic()
@@ -72,11 +83,15 @@ class Successor:
 
     def receive(self, job: _core.Job, store: Store) -> None:
         """Have the old launch stop, and fill an empty store but for its data. Collective."""
-        checks.agree(job, "resume()")
+        for kind in store.kinds:
+            if kind.noun in self._outline:
+                kind.make_room(self._outline[kind.noun], job.rank, job.size)
+        comm = mpi_library.large(job.inner)
+        comm.allreduce(comm.bcast(0))  # which makes MPI's connections
         ready = self._ask(Ready(self._terms.number)) if job.rank == 0 else None
         checks.agree(job, "resume()")  # unlike the broadcast, this sleeps while it waits
-        self._parcel = parcel = mpi_library.large(job.inner).bcast(ready)
-        vars(store).update(pickle.loads(parcel.store), data=store.data, restores=store.restores)
+        self._parcel = parcel = pickle.loads(comm.bcast(ready))
+        vars(store).update(parcel.store, data=store.data, restores=store.restores)
 
     def fetch(self, job: _core.Job, store: Store) -> None:
         """Fill in the declared data. Collective."""
@@ -84,14 +99,13 @@ class Successor:
             self.receive(job, store)
         assert self._parcel
         parcel, self._parcel = self._parcel, None
-        with supplies.fetching(parcel.supplies) as files:
+        with contextlib.closing(supplies.SuppliedFiles(parcel.supplies)) as files:
             checks.checked(job, "resume", lambda: loading.read(job, store, parcel.manifest, files))
         checks.agree(job, "resume()")
         for kind in store.kinds:
             kind.finish_load(job)
         time.sleep(max(parcel.sent_at - job.now(), 0))  # so that the clock never goes back
-        moved = mpi_library.wrap(job.inner).allreduce(files.bytes_read)
-        store.record_change(parcel.manifest["size"], job.size, job.now(), moved)
+        store.record_change(parcel.manifest["size"], job.size, job.now(), parcel.bytes_held)
 
     def take_over(self, job: _core.Job, store: Store) -> int:
         """Return once the job is this launch's, with any size to ask for. Collective."""

@@ -16,7 +16,7 @@ from dpm._base import host_lists, time_limits
 from dpm._base.errors import Error
 from dpm._data.history import Change, describe
 from dpm._handover import messages
-from dpm._handover.messages import SUPERVISOR, Answer, Parcel, Request, Standing, Verdict, Waiting
+from dpm._handover.messages import SUPERVISOR, Answer, Request, Standing, Verdict, Waiting
 from dpm._handover.post import Post
 from dpm._launch import sizing
 from dpm._launch.host_source import HostSource
@@ -247,8 +247,8 @@ class Handovers(Generic[_L]):
         self._rest_seconds = min(2 * self._rest_seconds, _LONGEST_REST_SECONDS)
 
     def _commit(self, attempt: _Attempt[_L], change: Change) -> None:
-        assert attempt.stopped and isinstance(attempt.stopped.parcel, Parcel)
-        size, request = attempt.stopped.parcel.size, attempt.request
+        assert attempt.stopped
+        size, request = attempt.stopped.size, attempt.request
         was_resized = request is None and size != attempt.old_size
         self._send(attempt.inbox, Verdict(None, size * was_resized))
         self._send(attempt.stopped.inbox, Verdict(None))

@@ -52,7 +52,11 @@ def _noting_signals() -> Iterator[collections.deque[int]]:
     heard = collections.deque[int]()
     with contextlib.ExitStack() as undo:
         for number in reaper.SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # nohup
+                signal.signal(
+                    number, signal.SIG_IGN
+                )  # UCX has caught it, so no child would inherit
+            else:
                 earlier = signal.signal(number, lambda number, _: heard.append(number))
                 undo.callback(signal.signal, number, earlier)
         heard.extend(early_warning.pending)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _MOST_KEPT_BYTES = 1 << 28
 _LOCK_SECONDS = 0.05  # between two tries for the old launch's lock
+_PAUSE_SECONDS = 0.02  # for the steps to begin, before the owner takes the name
 _PARTIAL_RUN = "the script has called dpm.run on a part of MPI.COMM_WORLD"
 
 
@@ -96,9 +97,7 @@ class Succession:
         if not (successor := self.successor):
             return None
         if self._brief is None:
-            briefing = successor.get_brief() if comm.rank == 0 else None
-            self._brief, self._clock_shift = mpi_library.large(comm.py2f()).bcast(briefing)
-        assert self._brief
+            self._brief, self._clock_shift = successor.get_brief(comm)
         if len(self._runs) == len(self._brief.earlier_runs):
             return None
         name, pickled = self._brief.earlier_runs[len(self._runs)]
@@ -127,6 +126,7 @@ class Succession:
         """On the owner, answer to the supervisor for as long as the result is open."""
         assert self.terms
         held, ahead = contextlib.ExitStack(), job.now() - time.monotonic()
+        lock = held.enter_context(contextlib.ExitStack())
 
         def brief() -> Brief:
             clock = time.monotonic() + ahead
@@ -138,13 +138,18 @@ class Succession:
 
         def take_over() -> None:
             assert self._brief
-            server.inherit(self._brief.name, self._brief.seconds + job.now() - self._brief.clock)
+            since = time.monotonic() + ahead - self._brief.clock
+            server.inherit(self._brief.name, self._brief.seconds + since)
             if checkpoint:
-                held.enter_context(_claiming_once_free(Path(checkpoint)))
+                lock.enter_context(_claiming_once_free(Path(checkpoint)))
             start()
 
+        def take_over_soon() -> None:
+            (timer := threading.Timer(_PAUSE_SECONDS, take_over)).start()
+            held.callback(timer.join)
+
         if self.successor:
-            self.successor.on_verdict = take_over
+            self.successor.on_verdict = take_over_soon
         else:
             start()
         return held

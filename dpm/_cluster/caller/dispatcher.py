@@ -328,7 +328,8 @@ class Dispatcher:
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         view, self._current = self.status.view, None
-        task.last_position, self.status.position = self.status.position, Position()
+        task.last_position = self.status.position
+        self.status.position = Position(outline=task.last_position.outline)
         if task.pending:
             change = Change(*view.history[-1]) if view.generation > self._generation else None
             self.status.answer(task.pending, error or change)

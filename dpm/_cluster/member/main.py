@@ -356,7 +356,7 @@ def main() -> None:
     successor = Successor(terms) if terms.is_successor else None
     job = _core.create(world.py2f(), size, 0, False)
     if successor:
-        job.shift_clock(world.bcast(successor.get_brief()[1] if job.id == 0 else None))
+        job.shift_clock(successor.get_brief(world)[1])
     if job.id == 0:
         job.set_greeting(pack_greeting(assemble, program, {}))
         set_command(job, reserve)

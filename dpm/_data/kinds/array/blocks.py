@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import mmap
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from dpm._data.kinds.array import files, spec, split
 from dpm._data.kinds.array.block import Block, in_buffer
 from dpm._data.kinds.array.spec import Spec
 from numpy.typing import NDArray
+
+_LARGE_BYTES = 1 << 18
 
 _Form = tuple[bytes, bytes | None]  # a pickled spec, and the boxes if the members have chosen them
 _Introduction = list[tuple[_Form, list[str]]]  # all names in order, in runs that have one form
@@ -34,6 +37,7 @@ class Blocks(Kind[Block]):
         self.set_aside: dict[str, tuple[Block, Exception]] = {}  # see declaration.py
         self._buffers: dict[str, Any] = {}  # the caller's arrays in which blocks now live
         self._arriving: _Introduction = []  # on a joiner, until the move
+        self._room: dict[str, NDArray[Any]] = {}  # in a successor, until the load
 
     def present(self, name: str) -> Block:
         """Return the block, after asking for its buffer if a function gives that."""
@@ -184,7 +188,19 @@ class Blocks(Kind[Block]):
 
     def load(self, source: parts.Source) -> None:
         for name, saved in source.manifest["arrays"].items():
-            self[name] = files.load(name, saved, source)
+            self[name] = files.load(name, saved, source, self._room.pop(name, None))
+        self._room.clear()
+
+    def outline(self) -> dict[str, bytes]:
+        large = (item for item in self.items() if item[1].padded.nbytes >= _LARGE_BYTES)
+        return {name: block.spec.pickled for name, block in large}
+
+    def make_room(self, outline: dict[str, bytes], rank: int, size: int) -> None:
+        """The kernel takes longer to find and clear new pages than the data takes to arrive."""
+        for name, pickled in outline.items():
+            array = spec.unpickle(pickled)
+            room = self._room[name] = Block(array, array.even(size, rank)).padded
+            room.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
 
     def finish_load(self, job: _core.Job) -> None:
         for key, block in enumerate(self.values()):

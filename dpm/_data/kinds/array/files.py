@@ -10,6 +10,7 @@ from dpm._data.kinds.array import spec as specs
 from dpm._data.kinds.array import split
 from dpm._data.kinds.array.block import Block
 from dpm._data.kinds.array.spec import Layout, Spec
+from numpy.typing import NDArray
 
 Ranges = list[list[int]]  # a start and a stop for each axis
 
@@ -88,13 +89,20 @@ def find_shapes(name: str, saved: dict[str, Any], size: int) -> parts.Shapes:
         ) from None
 
 
-def load(name: str, saved: dict[str, Any], source: parts.Source) -> Block:
-    """Read this member's even block. Ghosts across a periodic end are left at zero."""
+def load(
+    name: str, saved: dict[str, Any], source: parts.Source, room: NDArray[Any] | None
+) -> Block:
+    """Read this member's even block, into ``room`` if that fits.
+
+    Ghosts across a periodic end are left at zero.
+    """
     if (dtype := source.dtypes.get("arrays", {}).get(name)) is None:
         dtype = source.files.dtype(saved["parts"][0]["file"])
     spec = _spec_of(name, saved, dtype)
     spec.check_halo(name, source.size)
-    block = Block(spec, spec.even(source.size, source.rank))
+    even = spec.even(source.size, source.rank)
+    fits = room is not None and (room.shape, room.dtype) == (even.padded_shape, spec.dtype)
+    block = Block(spec, even, room.view(spec.dtype) if room is not None and fits else None)
     if block.split.is_empty:
         return block
     block.clear_ghosts()
