@@ -102,8 +102,6 @@ def compare(label: str, length: int, most: float) -> None:
 
 def on_hosts() -> None:
     os.environ.pop("OMPI_MCA_oob_tcp_if_include", None)
-    # The hosts share this machine's cores, which Open MPI cannot know.
-    os.environ["OMPI_MCA_mpi_yield_when_idle"] = "1"
     compare("32 KiB", 2**12, 1 / 50)
     compare("512 MiB", 2**26, 1 / 8)
 

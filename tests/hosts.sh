@@ -43,6 +43,7 @@ host[0-9]) # Hydra takes no options for its rsh
         ip -n host$n link set lo up
     done
     export OMPI_MCA_plm_rsh_agent="$self --ssh" PRTE_MCA_plm_ssh_agent="$self --ssh"
+    export OMPI_MCA_mpi_yield_when_idle=1 # the hosts share their cores, which MPI cannot know
     export HYDRA_LAUNCHER=rsh HYDRA_LAUNCHER_EXEC=$self
     exec "$self" --become host0 "$@"
     ;;

@@ -8,7 +8,6 @@ along with the messages instead, which is quicker than a connection or a file.
 from __future__ import annotations
 
 import contextlib
-import io
 import pickle
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -19,10 +18,10 @@ import numpy as np
 from dpm._base import connections
 from dpm._checkpoint import files
 from dpm._data.parts import Files, as_bytes
+from dpm._handover import streams
 from dpm._handover.post import FolderPost, RemotePost
 from numpy.typing import NDArray
 
-_PIECE_BYTES = 1 << 20  # of a strided array, which is packed piece by piece
 _ENCLOSED_BYTES = 1 << 18  # of all members together
 
 Contents = dict[str, bytes | NDArray[Any]]
@@ -35,44 +34,14 @@ class Supply(NamedTuple):
     where: Path | connections.Address | None  # the rest are
 
 
-def _pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Cut it, in C's order, into views that are contiguous or small."""
-    if array.flags.c_contiguous or array.nbytes <= _PIECE_BYTES or array.size == 1:
-        yield array
-    elif (rows := _PIECE_BYTES * len(array) // array.nbytes) == 0:
-        for index in range(len(array)):
-            yield from _pieces(array[index : index + 1] if array.ndim == 1 else array[index])
-    else:
-        yield from (array[start : start + rows] for start in range(0, len(array), rows))
-
-
-def _memory_of(array: NDArray[Any]) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
 def _serve(contents: Contents, connection: Connection[Any, Any]) -> None:
-    with connection, open(connection.fileno(), "wb", closefd=False) as stream:
+    with connection:
         while True:  # until the EOFError
             file, index = connection.recv()
             if isinstance(content := contents[file], bytes):
                 connection.send_bytes(content)
-                continue
-            for piece in _pieces(as_bytes(content)[index]):
-                stream.write(_memory_of(np.ascontiguousarray(piece)))
-            stream.flush()
-
-
-def _receive(connection: Connection[Any, Any], target: NDArray[Any]) -> None:
-    with io.FileIO(connection.fileno(), closefd=False) as stream:
-        for piece in _pieces(target):
-            packed = piece if piece.flags.c_contiguous else np.empty(piece.shape, piece.dtype)
-            rest = _memory_of(packed)
-            while rest:
-                if not (count := stream.readinto(rest)):
-                    raise EOFError("the old launch has ended before it had passed on all its data")
-                rest = rest[count:]
-            if packed is not piece:
-                piece[...] = packed
+            else:
+                streams.send(connection.fileno(), as_bytes(content)[index])
 
 
 def _size_of(content: bytes | NDArray[Any]) -> int:
@@ -154,6 +123,6 @@ class SuppliedFiles(Files):
         if isinstance(content := supply.enclosed.get(file), np.ndarray):
             target[...] = content[index]
         elif isinstance(supply.where, connections.Address):
-            _receive(self._ask(supply.where, file, index), target)
+            streams.receive(self._ask(supply.where, file, index).fileno(), target)
         else:
             super()._copy(target, file, index)

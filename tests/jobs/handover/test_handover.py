@@ -53,8 +53,7 @@ def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen
     assert not list(network.launcher.folder.glob("names/*"))
 
 
-@BOTH_WAYS
-def test_every_kind_of_data_and_loop_goes_along(network, listen):
+def test_every_kind_of_data_and_loop_goes_along(network):
     script = network.launcher.write("""
         import dpm, medley
 
@@ -71,23 +70,26 @@ def test_every_kind_of_data_and_loop_goes_along(network, listen):
         if result := dpm.run(medley.medley, steer, schedule={("main", 3): 2}):
             print(result)
     """)
-    done = network.run(*DPM, "run", "-n", 2, *listen, script)
+    done = network.run(*DPM, "run", "-n", 2, script)
     worlds = ["host0 host0 host1", "host0 host0 host2 host2"]
     assert done.stdout.splitlines() == [*worlds, medley.answer()]
     assert "never fired" not in done.stderr
 
 
-def test_large_strided_and_odd_data_goes_by_tcp(network):
+@BOTH_WAYS
+def test_data_that_is_too_large_to_go_with_the_messages(network, listen):
     script = network.launcher.write("""
         import dpm, numpy as np
 
         WHOLE = np.arange(3 * 400_000.0).reshape(3, -1)
+        ITEMS = [f"item {n}" for n in range(30_000)]
         RECORD = np.dtype([("a", ">i4"), ("b", "M8[s]")], align=True)
 
         def main(world):
             u = world.array("u", WHOLE.shape, axis=1, halo=1, init=lambda a, b: WHOLE[:, a:b])
             point = world.array("point", 1, ">f4", init=lambda a, b: [7] * (b - a))
-            rows = world.rows("rows", lambda: np.full((5, 2), world.rank + 1).astype(RECORD))
+            rows = world.rows("rows", lambda: np.full((50_000, 2), world.rank + 1).astype(RECORD))
+            items = world.rows("items", ITEMS.copy)
             count = world.tally("count")
             for step in world.steps(3):
                 count.add(1)
@@ -95,12 +97,13 @@ def test_large_strided_and_odd_data_goes_by_tcp(network):
                     world.grow(1, "host1")
             total = world.comm.allreduce(int(rows.local["a"].sum()))
             facts = np.array_equal(u.gather(), WHOLE), point.gather(), total, count.total()
+            facts += (world.comm.allreduce(items.local) == ITEMS * 2,)
             world.rank or print(*facts, rows.local.dtype == RECORD)
 
         dpm.run(main)
     """)
-    done = network.run(*DPM, "run", "-n", 2, "--listen", "host0", script)
-    assert done.stdout == "True [7.] 30 8 True\n"
+    done = network.run(*DPM, "run", "-n", 2, *listen, script)
+    assert done.stdout == "True [7.] 300000 8 True True\n"
 
 
 def test_it_is_one_job_to_its_script(network):
