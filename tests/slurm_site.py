@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,13 @@ from support import ROOT, wait_for
 
 PLATE = ROOT / "tests/plate.py"
 ONE_SLOT_EACH = "--exclusive --ntasks=1"
+SETTINGS = {
+    # Or each launch would spend a second looking for other networks.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "^ofi,openib,uct",
+    # With more transports, MPICH's address can be too long for Slurm's PMI.
+    "UCX_TLS": "tcp,self",
+}
 
 
 @functools.cache
@@ -25,13 +33,13 @@ def obstacle():
     return None
 
 
-def run_in_slurm(launcher, *words):
+def run_in_slurm(launcher, *words, env=()):
     import pytest
 
     if reason := obstacle():
         pytest.skip(reason)
-    env = {"PATH": f"{Path(sys.executable).parent}:{launcher.environment()['PATH']}"}
-    return launcher.run([ROOT / "tests/slurm.sh", *words], n=None, env=env)
+    path = f"{Path(sys.executable).parent}:{launcher.environment()['PATH']}"
+    return launcher.run([ROOT / "tests/slurm.sh", *words], n=None, env=dict(env, PATH=path))
 
 
 def on_site(mode):
@@ -42,7 +50,7 @@ def on_site(mode):
             file, name = inspect.getfile(steps), steps.__name__
             call = f"import runpy; runpy.run_path({file!r})[{name!r}].steps()"
             try:
-                run_in_slurm(launcher, mode, sys.executable, "-c", call)
+                run_in_slurm(launcher, mode, sys.executable, "-c", call, env=SETTINGS)
             finally:
                 for path in launcher.folder.glob("*.txt"):
                     print(f"{path.name}:\n{path.read_text()}")
@@ -100,13 +108,26 @@ def processes_running(text):
 
 
 def processes_on(host):
-    """Return the processes of plate.py and of MPI on host1 or host2."""
-    pids = set(map(int, say("ip", "netns", "pids", host).split()))
-    words = PLATE.name, "prted", "orted", "hydra_pmi_proxy"
-    return [it for word in words for it in processes_running(word) if it.pid in pids]
+    """Return the processes of plate.py and of MPI that Slurm has started there."""
+    found = []
+    for process in psutil.process_iter(["cmdline", "environ"]):
+        is_there = (process.info["environ"] or {}).get("SLURMD_NODENAME") == host
+        if is_there and re.search("plate.py|[op]rted|hydra", str(process.info["cmdline"])):
+            found.append(process)
+    return found
 
 
 def await_nothing_left():
     wait_for(lambda: not held("PENDING,RUNNING,COMPLETING") and not list(Path().glob(".dpm-*")))
     wait_for(lambda: not processes_running("lease_keeping.py") + processes_running(str(PLATE)))
     assert not list(Path().glob("slurm_job_*")) + list(Path().glob("slurm-*"))
+
+
+def shrink_for_a_waiting_job(size):
+    before = worlds()[-1]
+    waiting = submit("--exclusive")
+    wait_for(lambda: field(waiting, "r") in ("Resources", "Priority"))
+    say("dpm", "resize", "plate", size)
+    [freed] = set(before) - set(await_world(size))
+    wait_for(lambda: field(waiting, "N") == freed)
+    assert not processes_on(freed)
