@@ -22,9 +22,10 @@ class Network:
 
     def __init__(self, launcher):
         self.launcher = launcher
+        self.settings = {}
 
     def start(self, *words, **env):
-        self.job = self.launcher.start([HOSTS, *words], env=env)
+        self.job = self.launcher.start([HOSTS, *words], env=self.settings | env)
 
     def run(self, *words, status=0, **env):
         self.start(*words, **env)

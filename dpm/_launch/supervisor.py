@@ -53,9 +53,8 @@ def _noting_signals() -> Iterator[collections.deque[int]]:
     with contextlib.ExitStack() as undo:
         for number in reaper.SIGNALS:
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # nohup
-                signal.signal(
-                    number, signal.SIG_IGN
-                )  # UCX has caught it, so no child would inherit
+                # UCX may have caught it behind Python's back, and then no child would ignore it.
+                signal.signal(number, signal.SIG_IGN)
             else:
                 earlier = signal.signal(number, lambda number, _: heard.append(number))
                 undo.callback(signal.signal, number, earlier)

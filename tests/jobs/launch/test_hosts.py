@@ -56,12 +56,12 @@ def test_a_host_is_drained_while_a_spare_starts_there(network):
     assert done.stdout.splitlines() == ["host0 host1", "host0", "host0 host0", "right"]
 
 
-def test_a_spawn_is_refused_where_launch_processes_have_exited(network):
+def test_a_host_whose_launch_processes_have_exited_takes_a_handover(network):
     script = {1: "world.drain('host1')", 2: "world.grow(1, hosts='host1')", "last": 3}
     words = [*DPM, "run", "--hosts", "host0,host1", PLATE, f"script={script}"]
-    done = network.run(*words, status=1 if LAUNCHED_CAN_EXIT else 0)
-    expected = "host 'host1' was drained" if LAUNCHED_CAN_EXIT else "parks instead of exiting"
-    assert expected in done.stderr
+    done = network.run(*words)
+    assert done.stdout.splitlines() == ["host0 host1", "host0", "host0 host1", "right"]
+    assert ("handed over" if LAUNCHED_CAN_EXIT else "parks instead of exiting") in done.stderr
 
 
 def test_the_shell_moves_a_job_from_another_host(network):

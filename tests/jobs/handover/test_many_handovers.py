@@ -1,0 +1,34 @@
+"""Handovers in a row leak nothing."""
+
+import faulthandler
+import json
+
+import psutil
+import pytest
+from network import PLATE
+from support import DPM, wait_for
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("listen", [["--listen", "host0", "--recover"], []], ids=["tcp", "folder"])
+def test_fifty_handovers(network, listen):
+    def resources():
+        files = network.inside("find", "/dev/shm", network.launcher.folder / "names").stdout
+        supervisor = psutil.Process(network.job.pid)
+        counts = supervisor.num_fds(), supervisor.num_threads(), len(files.splitlines())
+        return (*counts, len(network.launcher.processes())), supervisor.memory_info().rss
+
+    faulthandler.dump_traceback_later(600, exit=True)
+    network.start(*DPM, "run", *listen, PLATE, "")
+    assert network.next_world() == ["host0"]
+    for number in range(1, 51):
+        new, old = f"host{number % 2 + 1}", f"host{(number + 1) % 2 + 1}"
+        network.dpm("owner", "resize", "plate", "--hosts", f"{new}:2")
+        assert network.next_world() == [new, new] and not network.processes_on(old)
+        if number == 10:
+            early, early_bytes = resources()
+    wait_for(lambda: all(now <= then for now, then in zip(resources()[0], early, strict=True)))
+    print(early, resources(), early_bytes)
+    assert resources()[1] < early_bytes + 2e6
+    assert len(json.loads(network.dpm("owner", "status", "plate", "--json"))["history"]) == 50
+    assert network.finish().count("dpm: handed over") == 50
