@@ -95,14 +95,13 @@ class SlurmNodes(HostSource):
 
     def retire(self, names: Collection[str]) -> None:
         with self._lock:
-            for name, node in self._held.nodes.items():
-                node.is_retired |= not host_lists.not_among({name: 1}, names)
+            for name in self._held_among(names):
+                self._held.nodes[name].is_retired = True
         self._wake.set()
 
     def keep_only(self, names: Collection[str]) -> None:
         with self._lock:
-            others = host_lists.not_among(dict.fromkeys(self._held.nodes, 1), names)
-            if self._held.keep_only(self._held.nodes.keys() - others):
+            if self._held.keep_only(self._held_among(names)):
                 self._may_submit = True  # a limit on the user's jobs may now leave room
                 self._wake.set()
 
@@ -115,6 +114,10 @@ class SlurmNodes(HostSource):
         with self._lock:
             self._held = Holdings("", {})
         self._lease.end()
+
+    def _held_among(self, names: Collection[str]) -> set[str]:
+        held = dict.fromkeys(self._held.nodes, 1)
+        return held.keys() - host_lists.not_among(held, names)
 
     def _serve(self) -> None:
         while not self._is_closed:
@@ -131,10 +134,10 @@ class SlurmNodes(HostSource):
             self._wake.clear()
 
     def _take_turn(self) -> None:
+        with self._lock:
+            has_question = self._silence or self._held.jobs() or self._held.missing_slots()
         try:
-            if self._is_due() and (
-                self._silence or self._held.jobs() or self._held.missing_slots()
-            ):
+            if self._is_due() and has_question:
                 self._ask()
             self._give_back()
             self._submit()
@@ -144,8 +147,9 @@ class SlurmNodes(HostSource):
 
     def _is_due(self) -> bool:
         if (signs := self._lease.signs()) != self._signs:
-            if (signs ^ self._signs) & self._held.jobs():
-                self._pause = _FIRST_PAUSE
+            with self._lock:
+                if (signs ^ self._signs) & self._held.jobs():
+                    self._pause = _FIRST_PAUSE
             self._signs = signs
         return time.monotonic() >= self._asked_at + self._pause
 
@@ -168,17 +172,17 @@ class SlurmNodes(HostSource):
                 if is_unknown and record.state in (*_STARTING, "RUNNING"):
                     self._held.queued[job] = ""
             for job in list(self._held.queued):
-                self._follow_queued(job, jobs.get(job))
-            for name, node in self._held.nodes.items():
+                if job in self._held.queued:  # a refusal cancels the rest
+                    self._follow_queued(job, jobs.get(job))
+            for node in self._held.nodes.values():
                 if node.job != self._held.own_job:
-                    self._follow_running(name, node, jobs.get(node.job), own)
+                    self._follow_running(node, jobs.get(node.job), own)
 
     def _follow_queued(self, job: str, record: JobRecord | None) -> None:
         if record and record.state in _STARTING:
             self._held.queued[job] = "" if record.reason == "None" else record.reason
             return
-        if self._held.queued.pop(job, None) is None:
-            return
+        del self._held.queued[job]
         if record is None or (record.state != "RUNNING" and not record.nodes):
             self._refuse(f"Slurm's job {job} was {record.state if record else 'gone'} while queued")
         elif record.state in _FAILED:
@@ -193,9 +197,7 @@ class SlurmNodes(HostSource):
             self._has_collided = True
             self._order.avoids_held = True  # a partition may share even whole nodes
 
-    def _follow_running(
-        self, name: str, node: Node, record: JobRecord | None, own: JobRecord | None
-    ) -> None:
+    def _follow_running(self, node: Node, record: JobRecord | None, own: JobRecord | None) -> None:
         if record is None or record.state != "RUNNING" or record.is_preempted:
             if record and record.state in _FAILED and not node.is_retired:
                 self._refuse_after_failure(node.job, record)
@@ -249,7 +251,7 @@ class SlurmNodes(HostSource):
             is_refused = True
         with self._lock:
             for name, node in leaving.items():
-                del self._held.to_return[name]
+                self._held.to_return.pop(name, None)  # close() may have come first
                 if is_refused:  # it is paid for, so the job may as well use it
                     node.is_returnable = False
                     self._held.nodes[name] = node
