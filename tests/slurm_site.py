@@ -14,13 +14,10 @@ from support import ROOT, wait_for
 
 PLATE = ROOT / "tests/plate.py"
 ONE_SLOT_EACH = "--exclusive --ntasks=1"
-SETTINGS = {
-    # Or each launch would spend a second looking for other networks.
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "^ofi,openib,uct",
-    # With more transports, MPICH's address can be too long for Slurm's PMI.
-    "UCX_TLS": "tcp,self",
-}
+# Or each launch would spend a second looking for other networks.
+SETTINGS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^ofi,openib,uct"}
+# MPICH's address for UCX can be too long for Slurm's PMI.
+FOR_SRUN = {"MPIR_CVAR_CH4_NETMOD": "ofi"}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from dpm._launch.slurm import sbatch_options
 from slurm_site import (
+    FOR_SRUN,
     ONE_SLOT_EACH,
     PLATE,
     await_nothing_left,
@@ -142,6 +143,7 @@ def test_recover_covers_a_node_that_is_preempted():
 
 @on_site("--three")
 def test_under_srun_a_handover_takes_the_place_of_spawning():
+    os.environ |= FOR_SRUN
     flags = "--launcher srun --launcher-args --job-name=mine -n 1"
     command = f"exec dpm run {flags} {PLATE} 'checkpoint=\"saved\"'"
     job = submit("--nodes=3", "--ntasks=3", command=command, output="out.txt")
