@@ -42,6 +42,7 @@ LAUNCHES = [
     ("cluster.py", 0),
     ("checkpoint.py", 2),
     ("recovery.py", 0),
+    ("node_hours.py", 0),
 ]
 PREFIXES = [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")]
 
