@@ -76,9 +76,9 @@ def _leads_to(value: Any) -> Iterator[Any]:
         yield from (type(value), getattr(value, "__dict__", {}).get("__wrapped__"))
 
 
-def checksums(values: list[Any]) -> Checksums:
-    """Cover the user's own functions and classes that those values lead to."""
-    found, seen = {_PYTHON: sys.hexversion >> 16}, dict[int, Any]()
+def _functions(roots: list[Any]) -> Iterator[FunctionType]:
+    """Give the user's own functions and methods that those values lead to."""
+    values, seen = list(roots), dict[int, Any]()
     while values:
         value = values.pop()
         is_foreign = isinstance(value, (type, FunctionType)) and not user_files.is_users(
@@ -87,10 +87,36 @@ def checksums(values: list[Any]) -> Checksums:
         if id(value) in seen or is_foreign:
             continue
         seen[id(value)] = value
-        if isinstance(value, FunctionType):  # lambdas share a name
-            found[value.__qualname__] = found.get(value.__qualname__, 0) + _checksum(value)
+        if isinstance(value, FunctionType):
+            yield value
         values += _leads_to(value)
+
+
+def checksums(roots: list[Any]) -> Checksums:
+    found = {_PYTHON: sys.hexversion >> 16}
+    for fn in _functions(roots):  # lambdas share a name
+        found[fn.__qualname__] = found.get(fn.__qualname__, 0) + _checksum(fn)
     return found
+
+
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_read(constant)
+
+
+def globals_of(roots: list[Any]) -> dict[str, Any]:
+    """Return the globals that those functions read, also as attributes of the user's modules."""
+    found = {}
+    for fn in _functions(roots):
+        home = "" if fn.__module__ == "__main__" else f"{fn.__module__}."
+        for name in set(_globals_read(fn.__code__)) & fn.__globals__.keys():
+            value = found[home + name] = fn.__globals__[name]
+            if isinstance(value, ModuleType) and user_files.is_users(value.__name__):
+                named = set(_names(fn.__code__)) & vars(value).keys()
+                found |= {f"{value.__name__}.{it}": vars(value)[it] for it in named}
+    return dict(sorted(found.items()))
 
 
 def find_changes(saved: Checksums, now: Checksums) -> str:

@@ -6,6 +6,7 @@ these are the same in every process, and say what has changed.
 
 import contextlib
 import functools
+import marshal
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ class Call(NamedTuple):
 
 
 _LONGEST_TEXT, _MOST_ITEMS, _DEEPEST = 60, 32, 100
+_MANY_ITEMS = 1000
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.dtype)
 _DIFFERENCES_SHOWN = 3
 
@@ -94,15 +96,20 @@ def _describe(value: Any) -> tuple[str, list[tuple[str, Any]]]:
     return kind.__qualname__, _parts_of_object(value)
 
 
-def _outline(path: str, value: Any, seen: dict[int, Any], depth: int = 0) -> Identity:
+def _outline(
+    path: str, value: Any, seen: dict[int, Any], depth: int = 0, is_quick: bool = False
+) -> Identity:
     if id(value) in seen or depth > _DEEPEST:
         return {path: "as above"}
+    if is_quick and type(value) in (list, tuple, dict) and len(value) > _MANY_ITEMS:
+        with contextlib.suppress(ValueError):  # this version does not vary with what is shared
+            return {path: f"{len(value)} items, checksum {zlib.crc32(marshal.dumps(value, 2))}"}
     text, parts = _describe(value)
     if parts and type(value) is not tuple:  # equal tuples may or may not be one object
         seen[id(value)] = value
     inner: Identity = {}
     for step, part in parts:
-        inner |= _outline(path + step, part, seen, depth + 1)
+        inner |= _outline(path + step, part, seen, depth + 1, is_quick)
     if len(parts) > _MOST_ITEMS and type(value) in (list, tuple, dict):
         checksum = zlib.crc32(repr(sorted(inner.items())).encode(errors="replace"))
         return {path: f"{text}, checksum {checksum}"}
@@ -124,6 +131,12 @@ def of(fn: Callable[..., Any], arguments: dict[str, Any]) -> Call:
     for label, value in arguments.items():
         identity |= _outline(label, value, {})
     return Call(identity, code.checksums([fn, *arguments.values()]))
+
+
+def outline_quickly(values: dict[str, Any]) -> Identity:
+    """Unlike that of ``of``, the result holds only within one version of Python."""
+    outlines = (_outline(label, value, {}, is_quick=True) for label, value in values.items())
+    return {path: text for outline in outlines for path, text in outline.items()}
 
 
 def difference(saved: Identity, now: Identity) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from dpm._handover import messages, post
 from dpm._handover.messages import SUPERVISOR, Brief, Request, Standing, Terms
 
 _LOOK_SECONDS = 0.2  # between two reports at most, and before the first
+_RETRY_SECONDS = 2.0
 _MOST_PER_CORE = 64  # a launch far beyond that could bring its hosts down
 
 
@@ -68,13 +70,14 @@ class SupervisorLink:
             self.report()
 
     def _listen(self) -> None:
-        with contextlib.suppress(Error):  # a request from the shell will say so
-            while True:
+        while not self._is_closed:
+            try:
                 message = self._post.receive(self._inbox, _LOOK_SECONDS)
-                if self._is_closed:
-                    return
-                self._hear(message)
-                self.report()
+                if not self._is_closed:
+                    self._hear(message)
+                    self.report()
+            except Error:  # a request from the shell will say so
+                time.sleep(_RETRY_SECONDS)
 
     def _hear(self, message: Any) -> None:
         status = self._status
@@ -82,7 +85,7 @@ class SupervisorLink:
             self._post.send(SUPERVISOR, messages.Failed(message.number, self.obstacle))
         elif isinstance(message, messages.Started):
             self._post.send(message.inbox, self._brief()._replace(outline=status.position.outline))
-        elif isinstance(message, messages.Go):
+        elif isinstance(message, messages.Go) and (not self._go or self._go.outcome.done()):
             self._post.prepare()
             self._go = status.ask(ResizeRequest(0, HAND_OVER))
         elif isinstance(message, messages.CalledOff) and self._go:
@@ -103,10 +106,10 @@ class SupervisorLink:
     def _divert(self, size: int, refit: int, hosts: Hosts) -> tuple[Any, str] | None:
         view, terms = self._status.view, self._terms
         if not self._needs_a_launch(size, refit, hosts):
-            if self._has_asked or terms.may_queue:
+            if self._has_asked or self._status.waiting or terms.may_queue:
                 self._has_asked = False
                 with contextlib.suppress(Error):
-                    self._post.send(SUPERVISOR, messages.Withdrawal(terms.number))
+                    self._post.send(SUPERVISOR, messages.Withdrawal(terms.number, True))
             return None
         if self.obstacle:
             raise Error(f"the job goes on as it is, because {self.obstacle}")

@@ -6,6 +6,7 @@ import math
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from dpm import _core
@@ -43,7 +44,8 @@ class Giver(Steering):
         super().__init__(job)
         self._terms, self._post = terms, post.reach(terms.post)
         self._sent: tuple[Any, float] = None, 0.0  # the last wish, and when
-        self._refusal: str | None = None  # of a handover for which the members had waited
+        # Of a handover for which the members had waited, with the count of steps by then.
+        self._refusal: tuple[str, int] | None = None
         self._was_awaited = False
         self._sought: str | None = None  # the inbox of a wish that has not been refused
         self._looked_at = 0.0
@@ -51,8 +53,8 @@ class Giver(Steering):
         self.deferred_size = 0  # to be asked for once it has
         self.is_giving = False
 
-    def enter(self, loops: Loops) -> None:
-        self._loops = loops
+    def enter(self, store: Store, loops: Loops) -> None:
+        self._store, self._loops = store, loops
 
     # ---- Wishes ----
 
@@ -69,14 +71,14 @@ class Giver(Steering):
             except Error as error:
                 say(f"the job cannot grow beyond this launch: {error}")
 
-    def _withdraw(self) -> None:
-        if self._terms.may_queue and self.has_the_job:
+    def withdraw(self) -> None:
+        if self.has_the_job and (self._terms.may_queue or isinstance(self._sent[0], Request)):
             self._tell(Withdrawal(self._terms.number))
 
     def request(self, size: int) -> None:
         if not self._exceeds_room(size):
             super().request(size)
-            self._withdraw()
+            self.withdraw()
         elif self.has_the_job:
             self._tell(Request(self._terms.number, size))
         else:
@@ -104,7 +106,7 @@ class Giver(Steering):
             return
         super().resize(size, wait)
         if self._job.rank == 0:
-            self._withdraw()
+            self.withdraw()
 
     def grow(self, by: int, hosts: str, wait: bool) -> None:
         job, named = self._job, host_lists.parse(hosts or ())
@@ -112,6 +114,8 @@ class Giver(Steering):
         is_elsewhere = named and host_lists.not_among(named, known + self._process_hosts())
         if by < 1 or size > job.size_limit or not (is_elsewhere or self._exceeds_room(size)):
             super().grow(by, hosts, wait)
+            if job.rank == 0:
+                self.withdraw()
             return
         request = Request(self._terms.number, size, *(self._add(by, named) if named else ()))
         self._ask_together(f"grow({by}, hosts={hosts!r})", request, wait)
@@ -143,8 +147,9 @@ class Giver(Steering):
 
     def _await_successor(self, call: str, request: Request) -> None:
         job, reply = self._job, None
-        if self._refusal:  # a call before the loop would otherwise be tried for ever
-            reply, self._refusal = Answer(self._refusal), None
+        last, self._refusal = self._refusal, None
+        if last and last[1] == self._store.count_steps():  # or a call before the loop never ends
+            reply = Answer(last[0])
         elif job.rank == 0:
             try:
                 inbox = post.new_inbox()
@@ -172,28 +177,43 @@ class Giver(Steering):
         with supplies.offer(contents, self._post, job.size) as supply:
             checks.agree(job, "resize(offered)")  # unlike MPI's calls, this sleeps while it waits
             offers = comm.gather((supply, saved))
-            verdict = self._await_verdict(store, offers) if offers else None
-            checks.agree(job, "resize(answered)")
-            reason = comm.bcast(verdict).refusal
-        self._refusal, self._was_awaited = reason if self._was_awaited else None, False
-        self.is_giving = reason is None
-        return reason is None
+            verdict = self._from_first(lambda: self._send_parcel(store, offers or []))
+        if isinstance(reason := verdict, str):  # the files are gone now, which may have made room
+            checks.agree(job, "resize(withdrawn)")
+            verdict = self._from_first(lambda: self._await_verdict(reason))
+        if isinstance(verdict, str):
+            verdict = Verdict(verdict)
+            if job.rank == 0:
+                say(f"no handover, so the job goes on as it is: {reason}")
+        if self._was_awaited and verdict.refusal:
+            self._refusal = verdict.refusal, store.count_steps()
+        self._was_awaited, self.is_giving = False, verdict.refusal is None
+        return self.is_giving
 
-    def _await_verdict(self, store: Store, offers: list[tuple[Any, Any]]) -> Verdict:
-        job, inbox, offered = self._job, post.new_inbox(), [supply for supply, _ in offers]
-        parcel: bytes | str | None = next((it for it in offered if isinstance(it, str)), None)
-        if parcel is None:
-            manifest = saving.describe_data(store, [saved for _, saved in offers])
-            manifest["files"] = {file for supply in offered for file in supply.shapes}
-            rest = store.replicated() | {"history": store.history, "spells": store.spells}
-            held = sum(supply.nbytes for supply in offered)
-            parcel = pickle.dumps(Parcel(rest, manifest, offered, held, job.now()))
+    def _from_first(self, ask: Callable[[], Verdict | str]) -> Verdict | str:
+        own = ask() if self._job.rank == 0 else None
+        checks.agree(self._job, "resize(answered)")
+        answer: Verdict | str = mpi_library.wrap(self._job.inner).bcast(own)
+        return answer
+
+    def _send_parcel(self, store: Store, offers: list[tuple[Any, Any]]) -> Verdict | str:
+        """Return the verdict, or why no parcel has gone out."""
+        offered = [supply for supply, _ in offers]
+        if reason := next((it for it in offered if isinstance(it, str)), None):
+            return reason
+        manifest = saving.describe_data(store, [saved for _, saved in offers])
+        manifest["files"] = {file for supply in offered for file in supply.shapes}
+        rest = store.replicated() | {"history": store.history, "spells": store.spells}
+        held = sum(supply.nbytes for supply in offered)
+        parcel = Parcel(rest, manifest, offered, held, self._job.now())
+        return self._await_verdict(pickle.dumps(parcel))
+
+    def _await_verdict(self, parcel: bytes | str) -> Verdict | str:
+        inbox, size = post.new_inbox(), self._job.awaited_size or self._job.size
         try:
-            self._post.send(
-                SUPERVISOR, Stopped(self._terms.number, inbox, parcel, job.awaited_size or job.size)
-            )
+            self._post.send(SUPERVISOR, Stopped(self._terms.number, inbox, parcel, size))
         except Error as error:
-            return Verdict(str(error))
+            return str(error)
         # Without a verdict the successor may be computing, so an error here ends this launch.
-        verdict: Verdict = post.wait_for(self._post, inbox)
+        verdict: Verdict = post.wait_for(self._post, inbox, is_patient=True)
         return verdict

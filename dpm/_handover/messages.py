@@ -64,9 +64,10 @@ class Request(NamedTuple):
 
 
 class Withdrawal(NamedTuple):
-    """A resize in place has replaced any request."""
+    """A resize in place has replaced any request, except another's that names hosts."""
 
     number: int
+    is_from_outside: bool = False  # and then it replaces those too
 
 
 class Started(NamedTuple):
@@ -153,5 +154,5 @@ class Brief(NamedTuple):
     clock: float  # the job's
     wall_clock: float
     call: Call | None
-    earlier_runs: list[tuple[str, bytes]]  # each function's name, and its pickled outcome
+    earlier_runs: list[tuple[Call | None, bytes]]  # each with its pickled outcome
     outline: dict[str, Any] = {}  # noqa: RUF012 (of the store, and never changed)

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from dpm._base import connections
+from dpm._base import connections, time_limits
 from dpm._base.errors import Error
 from dpm._base.procfs import birth_of
 
@@ -28,6 +28,10 @@ _SUFFIX = ".post"
 _IDLE_SECONDS = 0.1  # between two looks into a folder
 _EAGER_SECONDS = 5e-4
 _EAGER_SHARE = 1 / 300  # of the time since the last message, if that is longer
+
+
+class FolderError(Error):
+    """The shared folder is full, gone or out of reach, perhaps only for a moment."""
 
 
 class Post:
@@ -43,16 +47,30 @@ class Post:
     def prepare(self) -> None:
         """Another thread is about to use it, and will be in a hurry."""
 
+    def mend(self) -> None:
+        """For the supervisor, after a FolderError. It removes any data that is being passed."""
+
 
 def new_inbox() -> str:
     return secrets.token_hex(8)
 
 
-def wait_for(post: Post, inbox: str, is_urgent: bool = False) -> Any:
-    """The supervisor keeps the time limits, and a launch does not outlive it."""
-    while (message := post.receive(inbox, 1.0, is_urgent)) is None:
-        pass
-    return message
+def wait_for(post: Post, inbox: str, is_urgent: bool = False, is_patient: bool = False) -> Any:
+    """The supervisor keeps the time limits, and a launch does not outlive it.
+
+    A patient wait outlasts trouble with the folder, for as long as new processes may take.
+    """
+    failed_seconds = 0.0
+    while True:
+        try:
+            if (message := post.receive(inbox, 1.0, is_urgent)) is not None:
+                return message
+            failed_seconds = 0.0
+        except FolderError:
+            if not is_patient or failed_seconds > time_limits.spawn_seconds():
+                raise
+            time.sleep(_IDLE_SECONDS)
+            failed_seconds += _IDLE_SECONDS
 
 
 class MemoryPost(Post):
@@ -153,18 +171,28 @@ class FolderPost(Post):
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _out_of_reach(self, error: OSError) -> Error:
-        return Error(
-            f"{socket.gethostname()} cannot use {self.folder} ({error.strerror}). Unless `dpm run` "
-            "has ended, give it --listen, or set DPM_DIR to a folder that all hosts share"
+    def mend(self) -> None:
+        with contextlib.suppress(OSError):
+            for folder in (self.folder.parent, self.folder):
+                folder.mkdir(0o700, exist_ok=True)
+            for path in (*self.folder.glob("*.npy"), *self.folder.glob("*.pickle")):
+                path.unlink()
+
+    def _out_of_reach(self, error: OSError) -> FolderError:
+        return FolderError(
+            f"{socket.gethostname()} cannot use {self.folder} ({error.strerror}). Give `dpm run` "
+            "--listen, or set DPM_DIR to a folder that all hosts share and that has room"
         )
 
     def send(self, inbox: str, message: Any) -> None:
         name = f"{inbox}.{time.monotonic_ns():020}.{new_inbox()}"  # in each sender's order
+        draft = self.folder / f".{name}"
         try:
-            (draft := self.folder / f".{name}").write_bytes(pickle.dumps(message))
+            draft.write_bytes(pickle.dumps(message))
             draft.rename(self.folder / name)
         except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
             raise self._out_of_reach(error) from None
         self._active_at = time.monotonic()
 
@@ -189,9 +217,10 @@ class FolderPost(Post):
             time.sleep(max(min(look_at, deadline) - now, 0))
             if look_at > deadline:
                 break
+            looked_at, self._looked_at = self._looked_at, time.monotonic()
             if (message := self._look(inbox)) is not None:
+                self._looked_at = looked_at  # for there may be more
                 return message
-            self._looked_at = time.monotonic()
         if _is_abandoned(self.folder):
             raise Error("the job's supervisor has ended")
         return None

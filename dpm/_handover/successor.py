@@ -11,8 +11,7 @@ from dpm import _core
 from dpm._base import checks, mpi_library, time_limits
 from dpm._base.errors import Error
 from dpm._base.stderr import say
-from dpm._checkpoint import identity, loading
-from dpm._checkpoint.code import find_changes
+from dpm._checkpoint import loading
 from dpm._data.history import Change
 from dpm._data.store import Store
 from dpm._handover import post, supplies
@@ -31,15 +30,6 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
-def find_difference(old: identity.Call | None, new: identity.Call | None) -> str | None:
-    if old is None or new is None:
-        return "the function's arguments cannot be compared"
-    if difference := identity.difference(old.identity, new.identity):
-        return f"its call of dpm.run differs: {difference}"
-    changed = find_changes(old.code, new.code)
-    return f"the code of {changed} has changed since the job began" if changed else None
-
-
 class Successor:
     """Each of the launch's processes has one. Only rank 0's talks to the supervisor."""
 
@@ -53,7 +43,7 @@ class Successor:
     def _ask(self, message: Any) -> Any:
         try:
             self._post.send(SUPERVISOR, message)
-            return post.wait_for(self._post, self._inbox, is_urgent=True)
+            return post.wait_for(self._post, self._inbox, is_urgent=True, is_patient=True)
         except Error as error:
             say(f"the new launch cannot reach its supervisor: {error}")
             mpi_library.abort(1)

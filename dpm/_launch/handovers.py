@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import math
 import socket
 import time
@@ -17,12 +19,13 @@ from dpm._base.errors import Error
 from dpm._data.history import Change, describe
 from dpm._handover import messages
 from dpm._handover.messages import SUPERVISOR, Answer, Request, Standing, Verdict, Waiting
-from dpm._handover.post import Post
+from dpm._handover.post import FolderError, Post
 from dpm._launch import sizing
 from dpm._launch.host_source import HostSource
 from dpm._launch.sizing import Target
 
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 600.0  # before trying again unasked
+_REMINDER_SECONDS = 30.0  # in case the old launch could not say that it had stopped
 
 
 class Launch(Protocol):
@@ -74,6 +77,7 @@ class Handovers(Generic[_L]):
         self.standing: Standing | None = None  # its latest
         self._post, self._start_successor = post, start_successor
         self._source, self._say = source, say
+        self._unsent = collections.deque[tuple[str, Any]]()
         self._request: Request | None = None
         self._attempt: _Attempt[_L] | None = None
         self._leaver: _Leaver[_L] | None = None
@@ -103,10 +107,7 @@ class Handovers(Generic[_L]):
 
     def ask(self, request: Request) -> None:
         """Take a request, in place of any earlier one."""
-        if request.inbox is None and (
-            time.monotonic() < self._rest_until
-            or (self._request and request[1:4] == self._request[1:4])
-        ):
+        if request.inbox is None and self._request and request[1:4] == self._request[1:4]:
             return  # the function or a policy repeats itself
         self.call_off("a later resize has replaced this one")
         self._request = request
@@ -122,10 +123,16 @@ class Handovers(Generic[_L]):
 
     def turn(self, seconds: float) -> None:
         """Wait that long for messages, and do what has become due."""
-        message = self._post.receive(SUPERVISOR, seconds, is_urgent=self._attempt is not None)
-        while message is not None:
-            self._hear(message)
-            message = self._post.receive(SUPERVISOR, 0)
+        try:
+            self._flush()
+            message = self._post.receive(SUPERVISOR, seconds, is_urgent=self._attempt is not None)
+            while message is not None:
+                self._hear(message)
+                message = self._post.receive(SUPERVISOR, 0)
+        except FolderError as error:  # which is no reason to end a job
+            self._fail(Answer(str(error)))
+            self._post.mend()
+            time.sleep(seconds)
         if self._attempt:
             self._tend_attempt(self._attempt)
         if self._leaver:
@@ -137,7 +144,14 @@ class Handovers(Generic[_L]):
 
     def _send(self, inbox: str | None, message: Any) -> None:
         if inbox:
-            self._post.send(inbox, message)
+            self._unsent.append((inbox, message))
+            with contextlib.suppress(FolderError):  # the next turn tries again
+                self._flush()
+
+    def _flush(self) -> None:
+        while self._unsent:
+            self._post.send(*self._unsent[0])
+            self._unsent.popleft()
 
     def _answer(self, request: Request | None, answer: Answer) -> None:
         self._send(request and request.inbox, answer)
@@ -166,7 +180,8 @@ class Handovers(Generic[_L]):
         elif isinstance(message, Request):
             self.ask(message)
         elif isinstance(message, messages.Withdrawal) and self._request:
-            self.call_off("a later resize has replaced this one")
+            if message.is_from_outside or not (self._request.hosts and self._request.inbox):
+                self.call_off("a later resize has replaced this one")
         elif isinstance(message, messages.Stopped) and not (attempt and attempt.is_ready):
             self._send(message.inbox, Verdict("the handover was called off"))
         elif isinstance(message, messages.Stopped) and attempt:
@@ -188,7 +203,7 @@ class Handovers(Generic[_L]):
             attempt.inbox = message.inbox
             self._send(owner, message)
         elif isinstance(message, messages.Ready):
-            attempt.is_ready, attempt.deadline = True, math.inf  # a step may take any time
+            attempt.is_ready, attempt.deadline = True, time.monotonic() + _REMINDER_SECONDS
             request = attempt.request
             self._send(request.inbox if request and request.is_awaited else owner, messages.Go())
         elif isinstance(message, messages.Failed):
@@ -218,12 +233,17 @@ class Handovers(Generic[_L]):
         if successor.has_ended():
             self._fail(Answer(f"the new launch {successor.describe_end()}"))
             self._conclude_failure(attempt)
-        elif time.monotonic() > attempt.deadline:
+        elif not attempt.stopped and self.current.has_ended():
+            self.call_off("the job has ended")
+        elif time.monotonic() < attempt.deadline or attempt.failure:
+            return
+        elif attempt.is_ready and not attempt.stopped:  # a step may take any time
+            attempt.deadline = time.monotonic() + _REMINDER_SECONDS
+            self._send(self.standing and self.standing.inbox, messages.Go())
+        else:
             late = "take the data" if attempt.stopped else "reach its dpm.run"
             limit = f"{time_limits.spawn_seconds():g} s (DPM_SPAWN_TIMEOUT)"
             self._fail(Answer(f"the new launch did not {late} within {limit}"))
-        elif not attempt.stopped and self.current.has_ended():
-            self.call_off("the job has ended")
 
     def _conclude_failure(self, attempt: _Attempt[_L]) -> None:
         """Only now, with the successor gone, may the old launch go on."""
@@ -256,7 +276,7 @@ class Handovers(Generic[_L]):
             request = None  # it stands, until the rest of its hosts have come
         else:
             self._request = None
-        deadline = time.monotonic() + time_limits.grace_seconds()
+        deadline = time.monotonic() + time_limits.spawn_seconds()
         self._leaver, self._attempt = _Leaver(self.current, deadline, request, change), None
         self.current, self.standing = attempt.successor, None
         if attempt.request is None:
@@ -274,6 +294,8 @@ class Handovers(Generic[_L]):
             answer = Answer(None, leaver.change, self.current.target.hosts or {here: 1}, here)
             self._send(leaver.request and leaver.request.inbox, answer)
         elif time.monotonic() > leaver.deadline:
+            self._say("the old launch has not exited within DPM_SPAWN_TIMEOUT, and is ended")
+            leaver.deadline = math.inf
             leaver.launch.end()
 
     # ---- Where to go ----
@@ -295,8 +317,13 @@ class Handovers(Generic[_L]):
             self._send(owner, Waiting(text))
             self._send(asker if text else None, Waiting(text))
 
+    def _heeded_request(self) -> Request | None:
+        """After a failure, a request that nobody waits for must wait itself."""
+        is_resting = time.monotonic() < self._rest_until
+        return None if is_resting and self._request and not self._request.inbox else self._request
+
     def _find_target(self, standing: Standing) -> Target | None:
-        request, source = self._request, self._source
+        request, source = self._heeded_request(), self._source
         if source and not source.is_followed:
             return self._fit_to_wish(source, standing)
         if request:
@@ -316,7 +343,7 @@ class Handovers(Generic[_L]):
 
     def _fit_to_wish(self, source: HostSource, standing: Standing) -> Target | None:
         """Keep the job on the fewest hosts that have room for the size that it wants."""
-        request, running = self._request, self.current.target
+        request, running = self._heeded_request(), self.current.target
         if request and request.hosts:
             if foreign := host_lists.not_among(request.hosts, source.hosts()):
                 self._refuse(request, f"the job has no allocation on {', '.join(foreign)}")

@@ -54,7 +54,7 @@ class Handover(Observer):
 
     def enter(self, entry: Entry, loops: Loops) -> "Handover | None":
         self._store, entry.steering = entry.store, self.giver
-        self.giver.enter(loops)
+        self.giver.enter(entry.store, loops)
         return self if self._successor or self.giver.deferred_size else None
 
     def restore(self, source: str) -> None:

@@ -18,6 +18,7 @@ from dpm._checkpoint.saver import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
+from dpm._handover import sameness
 from dpm._policies import flags
 from dpm._recovery import lifeline
 from dpm._run import scan, succession, uncaught, user_modules
@@ -40,14 +41,6 @@ def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
     if name := chosen or shell.script_name:
         return ControlServer(None if succession.current.successor else name, chosen is not None)
     return None
-
-
-def _identify(fn: Callable[..., Any], arguments: Arguments) -> identity.Call | None:
-    """What cannot be outlined only stands in the way of a handover."""
-    try:
-        return identity.of(fn, arguments.labelled())
-    except Exception:
-        return None
 
 
 def _conclude(outcome: Outcome, rank: int) -> Any:
@@ -153,7 +146,8 @@ def run(
         choices = shown, server is not None, first_size
         shown, is_named, first_size = agree_on_call(comm, arguments.labelled(), options, choices)
         assert isinstance(options, Options)
-        if outcome := launch.replay(comm, options.function):
+        call = sameness.describe(fn, arguments.labelled()) if terms and comm.rank == 0 else None
+        if outcome := launch.replay(comm, call):
             if initializer is not None:
                 call_together(initializer, comm)
             outcome.value = outcome.value if result == "all" or comm.rank == 0 else None
@@ -163,14 +157,10 @@ def run(
         program = Program(fn, arguments, result == "all", shown, is_named)
         program = program._replace(terms=terms, policy=policy)
         store, size = Store(options.schedule), first_size or options.size
-        call = None
         if options.checkpoint:
-            call = identity.of(fn, arguments.labelled())
-            saving = Path(options.checkpoint), options.checkpoint_every, call
+            saved_call = identity.of(fn, arguments.labelled())
+            saving = Path(options.checkpoint), options.checkpoint_every, saved_call
             program, store.restores = program._replace(checkpoints=Settings(*saving)), "checkpoint"
-        elif terms and comm.rank == 0:
-            call = _identify(fn, arguments)
-        launch.require_same(comm, call)
         if successor:
             size, store.restores = comm.size, "handover"
         if lifeline.current:
@@ -207,5 +197,5 @@ def run(
 
     _core.await_departures()
     if comm.rank == 0:
-        launch.keep(options.function, outcome)
+        launch.keep(options.function, call, outcome)
     return _conclude(outcome, comm.rank)

@@ -62,6 +62,7 @@ class Driver:
         self.warnings: list[str] = []
         self._entry: Entry | None = None
         self._move: Move | None = None  # until the next entry finishes it
+        self._is_same_world = False  # that the next entry has, as after a failed handover
         self._outcome: Outcome | None = None  # on the one member that tells the rest
         self._interrupted_at: float | None = None  # while parked
 
@@ -223,7 +224,8 @@ class Driver:
             for observer in self.observers:
                 observer.restore(source)
             entry.note_data()
-        if (move or source) and entry.store.dropped:
+        is_same_world, self._is_same_world = self._is_same_world, False
+        if (move or source or is_same_world) and entry.store.dropped:
             entry.arrived = entry.store.names()
 
     def certify(self) -> None:
@@ -247,6 +249,7 @@ class Driver:
         except (UsageError, TypeError, ValueError) as error:
             if not is_refusal(error):
                 raise
+            self._is_same_world = True
             return error
         self._start_move(old)
         return None
@@ -262,6 +265,7 @@ class Driver:
                 raise
             return error
         job.resume(False)
+        self._is_same_world = True
         self._watchdog.repeat_warning()
         store.record_change(job.size, job.size, job.now(), 0)
         return None

@@ -21,7 +21,8 @@ from dpm._checkpoint import folder
 from dpm._checkpoint.identity import Call
 from dpm._control.reporter import ControlServer
 from dpm._handover.messages import Brief, Terms
-from dpm._handover.successor import Successor, find_difference
+from dpm._handover.sameness import find_difference
+from dpm._handover.successor import Successor
 from dpm._run.outcome import Outcome
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Succession:
         self._successor = Successor(terms) if terms and terms.is_successor else None
         self._brief: Brief | None = None
         self._clock_shift = 0.0
-        self._runs: list[tuple[str, bytes]] = []  # on rank 0, or as a successor has replayed them
+        self._runs: list[tuple[Call | None, bytes]] = []  # on rank 0, and any that were replayed
         self._kept_bytes = 0
         self._obstacle: str | None = None
         self._has_handed_over = False
@@ -92,30 +93,24 @@ class Succession:
         self._obstacle = _PARTIAL_RUN
         return None
 
-    def replay(self, comm: "Intracomm", function: str) -> Outcome | None:
-        """In a successor, return the outcome of this run if the job has it behind it."""
+    def replay(self, comm: "Intracomm", call: Call | None) -> Outcome | None:
+        """In a successor, check rank 0's call. Return its outcome, if the job has it behind it."""
         if not (successor := self.successor):
             return None
         if self._brief is None:
             self._brief, self._clock_shift = successor.get_brief(comm)
-        if len(self._runs) == len(self._brief.earlier_runs):
+        old, pickled = [*self._brief.earlier_runs, (self._brief.call, b"")][len(self._runs)]
+        difference = find_difference(old, call) if comm.rank == 0 else None
+        if comm.bcast(difference):
+            successor.fail(difference)
+        if not pickled:
             return None
-        name, pickled = self._brief.earlier_runs[len(self._runs)]
-        if name != function:
-            successor.fail(f"its script runs {function} where the job ran {name}")
-        self._runs.append((name, pickled))
+        self._runs.append((old, pickled))
         self._kept_bytes += len(pickled)
         try:
             return Outcome(*pickle.loads(pickled))
         except Exception as error:
-            successor.fail(f"it cannot unpickle the result of {name}: {error!r}")
-
-    def require_same(self, comm: "Intracomm", call: Call | None) -> None:
-        """In a successor, compare the call with the old launch's."""
-        if self.successor and self._brief:
-            difference = find_difference(self._brief.call, call) if comm.rank == 0 else None
-            if comm.bcast(difference):
-                self.successor.fail(difference)
+            successor.fail(f"it cannot unpickle the result of an earlier run: {error!r}")
 
     def set_clock(self, job: _core.Job) -> None:
         job.shift_clock(self._clock_shift)
@@ -168,7 +163,7 @@ class Succession:
         self._has_handed_over = isinstance(outcome.error, HandedOver)
         return outcome
 
-    def keep(self, function: str, outcome: Outcome) -> None:
+    def keep(self, function: str, call: Call | None, outcome: Outcome) -> None:
         """On rank 0, keep a copy of a run's outcome for any successor."""
         if self.terms is None or self._obstacle:
             return
@@ -179,7 +174,7 @@ class Succession:
             self._obstacle = f"the result of its earlier run of {function} was not kept ({error})"
             self._runs = []
             return
-        self._runs.append((function, file.getvalue()))
+        self._runs.append((call, file.getvalue()))
         self._kept_bytes += file.tell()
 
 

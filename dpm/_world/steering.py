@@ -17,6 +17,9 @@ class Steering:
         """Collective."""
         self._job.grow(by, hosts, wait)
 
+    def withdraw(self) -> None:
+        """On rank 0, drop any wish that still waits: the members have made a change in place."""
+
     def request(self, size: int) -> None:
         """Ask from this member alone."""
         self._job.request_resize(size)

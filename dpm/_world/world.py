@@ -87,6 +87,10 @@ class World:
             )
         return self._entry.job
 
+    def _withdraw_wishes(self) -> None:
+        if self._entry.rank == 0:
+            self._entry.steering.withdraw()
+
     def _steer(self) -> _core.Job | None:
         """Return None in a step or a phase that is run again: its calls have had their effect."""
         job = self._check_steerable()
@@ -171,6 +175,7 @@ class World:
         """Remove the ``by`` highest ranks when this step ends. Collective."""
         if job := self._steer():
             job.shrink(checks.checked(job, "shrink", lambda: checks.integer(by, "by")))
+            self._withdraw_wishes()
 
     def remove(self, ranks: Iterable[int] | int, wait: bool = True) -> None:
         """Remove those ranks when this step ends. Collective."""
@@ -187,12 +192,14 @@ class World:
         if job := self._steer():
             unique = checks.checked(job, "remove", parse)
             job.remove(np.array(unique, np.intc), len(unique))
+            self._withdraw_wishes()
 
     def drain(self, hosts: Iterable[str] | str) -> None:
         """Remove all members on those hosts when this step ends, and keep off them. Collective."""
         if job := self._steer():
             listed = checks.checked(job, "drain", lambda: host_lists.entries(hosts))
             job.refit(0, _core.DRAIN_HOSTS, 0, ",".join(listed))
+            self._withdraw_wishes()
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""

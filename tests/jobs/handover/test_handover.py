@@ -163,6 +163,30 @@ def test_a_job_whose_past_cannot_be_repeated_stays(network, earlier, cause):
     assert cause in network.run(*DPM, "run", "-n", 2, script).stdout
 
 
+def test_a_successor_never_gets_the_result_of_another_call(network):
+    script = network.launcher.write("""
+        import os, time, dpm
+
+        def solve(world, case):
+            for step in world.steps(2):
+                if case == 1 and step == 0:
+                    world.grow(1, "host1", wait=False)
+                    while not os.path.exists("refused"):
+                        time.sleep(0.01)
+            return case
+
+        for case in range(3):
+            if not os.path.exists(f"{case}.txt"):
+                result = dpm.run(solve, case)
+                print(result, file=open(f"{case}.txt", "w"), end="", flush=True)
+    """)
+    network.start(*DPM, "run", script)
+    assert any("argument 1 was 0, but is now 1" in line for line in network.job.stderr)
+    network.launcher.write("", "refused")
+    network.launcher.finish(network.job)
+    assert [(network.launcher.folder / f"{n}.txt").read_text() for n in range(3)] == [*"012"]
+
+
 def test_a_size_that_cannot_be_is_refused_at_once(network):
     network.start(*DPM, "run", PLATE, "script={0: 'world.array(\"wide\", 4, halo=2)'}")
     assert network.next_world() == ["host0"]

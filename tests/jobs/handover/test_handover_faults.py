@@ -1,6 +1,7 @@
 """Whatever fails in a handover, at whichever moment, nothing is lost and nothing is done twice."""
 
 import os
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +14,11 @@ SCRIPT = """
 import os, signal, sys, time
 from pathlib import Path
 
-LAUNCH = int(os.environ["DPM_LAUNCH"])
+def is_successor():
+    return os.environ["DPM_LAUNCH"] != "0"
 
 def reach(moment):
-    if LAUNCH and os.path.exists("fault"):
+    if is_successor() and os.path.exists("fault"):
         at, _, action = Path("fault").read_text().partition(": ")
         if at == moment:
             exec(action, globals())
@@ -38,7 +40,10 @@ def arrive():
     return Arriving()
 
 def main(world, factor):
+    world.array("u", 12)
+    world.drop("u")  # which no later entry must take for the array below
     u = world.array("u", 12, init=range)
+    world.array("ballast", 100_000)
     world.state(arriving=Arriving())
     world.tally("fetched after the state").add(1)
     reach("set-up")
@@ -47,15 +52,15 @@ def main(world, factor):
         if world.rank == 0:
             with open("steps", "a") as log:
                 print(step, file=log)
-        while os.path.exists("long step") and not LAUNCH:
+        while os.path.exists("long step") and not is_successor():
             Path("held").touch()
             time.sleep(0.01)
         u.local += step * factor
-        time.sleep(0.005)
+        time.sleep(PAUSE)
         if world.comm.bcast(os.path.exists("stop")):
             return (u.gather() == [n + step * (step + 1) // 2 for n in range(12)])
 
-factor = 1
+factor, PAUSE = 1, 0.005
 reach("top")
 import dpm
 
@@ -113,6 +118,7 @@ def test_the_old_launch_outlives_each_failure_of_the_new(job, listen):
     if listen:
         faults["top: die()"] = faults["set-up: die()"] = "ended with status"
     else:
+        faults["top: PAUSE = 0"] = "the global PAUSE was 0.005, but is now 0"
         faults["top: factor = 2"] = "argument 1 was 1, but is now 2"
         faults["top: main.__code__ = (lambda world, factor: 0).__code__"] = (
             "code of main has changed"
@@ -150,6 +156,43 @@ def test_and_the_death_of_one_that_waits_for_a_long_step(job):
     (network.launcher.folder / "long step").unlink()
     finish(network)
     require_each_step_once(network)
+
+
+def test_and_a_folder_that_is_full_or_gone(job):
+    network = job()
+    (post,) = network.launcher.folder.glob("names/*.post")
+    assert network.inside("mount", "-t", "tmpfs", "-o", "size=200k", "none", post).returncode == 0
+    assert "No space left" in network.dpm(*MOVE, status=1)
+    assert network.inside("umount", "--lazy", post).returncode == 0
+    shutil.rmtree(post)
+    wait_for(post.exists)
+    assert "handed over to host1" in network.dpm(*MOVE)
+    finish(network)
+    require_each_step_once(network)
+
+
+def test_the_functions_own_requests_do_not_haunt_it(network):
+    script = network.launcher.write("""
+        import os, time, dpm
+
+        def main(world):
+            assert os.uname().nodename != "host1"
+            for step in world.steps(6):
+                if step == 0:
+                    world.grow(1, "host1")  # which fails only in the stop
+                if step == 2:
+                    world.grow(2, "host2", wait=False)
+                    world.resize(2)
+                if step == 3:
+                    time.sleep(3)  # in which a successor would get ready
+                if step == 4:
+                    world.grow(1, "host2")
+            return [change.new_size for change in world.history]
+
+        if sizes := dpm.run(main):
+            print(sizes)
+    """)
+    assert network.run(*DPM, "run", script).stdout == "[1, 2, 3]\n"
 
 
 def test_a_later_resize_replaces_a_handover(job):
