@@ -10,12 +10,13 @@ demo:
 
 RANKS = 1 2 4
 JOBS = tests/jobs
+MARKS = not slow
 PYTEST = pytest -q --color=no
 test:
 	for n in $(RANKS); do \
 		$(MPIEXEC) -n $$n $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks || exit; \
 	done
-	$(RUN) $(PYTEST) $(JOBS)
+	$(RUN) $(PYTEST) -m "$(MARKS)" $(JOBS)
 
 # The extension under AddressSanitizer, and the core's threads under ThreadSanitizer.
 sanitize:
@@ -27,9 +28,9 @@ libraries:
 	DPM_MPI=libraries EXTRAS=test $(RUN) $(PYTEST) tests/libraries
 
 matrix:
-	DPM_MPI=conda $(MAKE) test
-	DPM_MPI=debian $(MAKE) test
-	DPM_MPI=mpich $(MAKE) test
+	DPM_MPI=conda $(MAKE) test MARKS= JOBS="tests/jobs tests/slow"
+	DPM_MPI=debian $(MAKE) test MARKS=
+	DPM_MPI=mpich $(MAKE) test MARKS=
 	DPM_MPI=conda $(MAKE) sanitize
 	$(MAKE) libraries
 	$(RUN) $(PYTEST) tests/installs

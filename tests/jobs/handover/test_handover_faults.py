@@ -13,6 +13,7 @@ from support import DPM, all_gone, wait_for
 SCRIPT = """
 import os, signal, sys, time
 from pathlib import Path
+import numpy as np
 
 def is_successor():
     return os.environ["DPM_LAUNCH"] != "0"
@@ -45,7 +46,7 @@ def main(world, factor):
     u = world.array("u", 12, init=range)
     world.array("ballast", 100_000)
     world.state(arriving=Arriving())
-    world.tally("fetched after the state").add(1)
+    world.tally("fetched after the state").add(np.ones(100_000))  # too large to be enclosed
     reach("set-up")
     world.rank or print(*(member.host for member in world.members), flush=True)
     for step in world.steps():
