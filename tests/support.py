@@ -12,6 +12,8 @@ from dpm import _core
 
 ROOT = Path(__file__).resolve().parent.parent
 DPM = [sys.executable, "-m", "dpm"]
+MPICC = os.environ.get("MPICC", "mpicc")
+MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
 MPI_LIBRARY = Path(_core.library()[0]).resolve()
 IS_MPICH = not _core.library()[2]
 EXITS_EARLY = not IS_MPICH  # otherwise every leaver parks until the job ends

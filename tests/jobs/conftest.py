@@ -13,10 +13,8 @@ from pathlib import Path
 
 import pytest
 from network import Network, can_make_hosts
-from support import DPM, IS_MPICH, ROOT, all_gone, processes_with
+from support import DPM, IS_MPICH, MPICC, MPIEXEC, ROOT, all_gone, processes_with
 
-MPICC = os.environ.get("MPICC", "mpicc")
-MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
 # A network of loopback alone is the laptop without one, and keeps the traffic in.
 ISOLATE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 

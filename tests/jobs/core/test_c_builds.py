@@ -7,8 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from conftest import MPICC
-from support import ROOT
+from support import MPICC, ROOT
 
 VERSION = importlib.metadata.version("dpm-mpi")
 

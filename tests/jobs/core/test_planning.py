@@ -3,8 +3,7 @@
 import subprocess
 
 import pytest
-from conftest import MPICC
-from support import ROOT
+from support import MPICC, ROOT
 
 CORE = ROOT / "csrc/core"
 PURE = ["hosts", "placement", "plan", "queue", "refit", "roles", "table"]

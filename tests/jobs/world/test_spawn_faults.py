@@ -4,8 +4,7 @@ import shutil
 import sys
 
 import pytest
-from conftest import MPIEXEC
-from support import IS_MPICH, needs_to_outlive_a_lost_spawn, only_on_mpich
+from support import IS_MPICH, MPIEXEC, needs_to_outlive_a_lost_spawn, only_on_mpich
 
 SPAWNER = """
     import sys, dpm
