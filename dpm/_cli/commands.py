@@ -17,7 +17,7 @@ from dpm._base.request_forms import RELEASE_HOSTS
 from dpm._control import formatting, registry
 from dpm._data.history import Change, describe
 from dpm._handover import post
-from dpm._handover.messages import Answer, Waiting
+from dpm._handover.messages import LOST, Answer, Waiting
 from dpm._launch import launcher, schedulers
 from dpm._launch.host_source import HostSource
 from dpm._launch.sizing import Target
@@ -151,7 +151,7 @@ def _status(options: argparse.Namespace) -> int:
 def _await_handover(name: str, where: Any, inbox: str) -> Answer:
     through = post.reach(where)
     try:
-        while isinstance(news := post.wait_for(through, inbox), Waiting):
+        while isinstance(news := post.wait_for(through, inbox, Answer(LOST)), Waiting):
             print(f"{name}: {news.text}", file=sys.stderr, flush=True)
     except Error:
         raise Error(f"{name} ended before it answered") from None

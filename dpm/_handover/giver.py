@@ -19,6 +19,7 @@ from dpm._data import move
 from dpm._data.store import Store
 from dpm._handover import post, supplies
 from dpm._handover.messages import (
+    LOST,
     SUPERVISOR,
     Answer,
     Parcel,
@@ -154,7 +155,7 @@ class Giver(Steering):
             try:
                 inbox = post.new_inbox()
                 self._post.send(SUPERVISOR, request._replace(inbox=inbox, is_awaited=True))
-                while isinstance(reply := post.wait_for(self._post, inbox), Waiting):
+                while isinstance(reply := post.wait_for(self._post, inbox, Answer(LOST)), Waiting):
                     pass
             except Error as error:
                 reply = Answer(str(error))
@@ -215,5 +216,5 @@ class Giver(Steering):
         except Error as error:
             return str(error)
         # Without a verdict the successor may be computing, so an error here ends this launch.
-        verdict: Verdict = post.wait_for(self._post, inbox, is_patient=True)
+        verdict: Verdict = post.wait_for(self._post, inbox, Verdict(LOST), is_patient=True)
         return verdict

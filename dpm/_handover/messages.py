@@ -108,6 +108,13 @@ class Failed(NamedTuple):
     reason: str
 
 
+class Reminder(NamedTuple):
+    """From anyone who has waited long: a shared folder can vanish, with the messages in it."""
+
+    inbox: str
+    if_unknown: Any  # to be sent there if the question itself was lost
+
+
 # ---- From the supervisor ----
 
 
@@ -143,6 +150,9 @@ class Answer(NamedTuple):
     hosts: Hosts = {}  # noqa: RUF012 (never changed)
     supervisor: str = ""  # its host
     is_fault: bool = True  # or the request was only overtaken, as by a signal
+
+
+LOST = "a message was lost from the shared folder"
 
 
 # ---- From the old owner to the successor ----

@@ -23,9 +23,11 @@ from typing import Any
 from dpm._base import connections, time_limits
 from dpm._base.errors import Error
 from dpm._base.procfs import birth_of
+from dpm._handover.messages import SUPERVISOR, Reminder
 
 _SUFFIX = ".post"
 _IDLE_SECONDS = 0.1  # between two looks into a folder
+_REMINDER_SECONDS = 2.0
 _EAGER_SECONDS = 5e-4
 _EAGER_SHARE = 1 / 300  # of the time since the last message, if that is longer
 
@@ -55,16 +57,21 @@ def new_inbox() -> str:
     return secrets.token_hex(8)
 
 
-def wait_for(post: Post, inbox: str, is_urgent: bool = False, is_patient: bool = False) -> Any:
+def wait_for(
+    post: Post, inbox: str, if_lost: Any, is_urgent: bool = False, is_patient: bool = False
+) -> Any:
     """The supervisor keeps the time limits, and a launch does not outlive it.
 
+    Returns ``if_lost``, unless that is None, if the supervisor has never heard of the inbox.
     A patient wait outlasts trouble with the folder, for as long as new processes may take.
     """
     failed_seconds = 0.0
     while True:
         try:
-            if (message := post.receive(inbox, 1.0, is_urgent)) is not None:
+            if (message := post.receive(inbox, _REMINDER_SECONDS, is_urgent)) is not None:
                 return message
+            if isinstance(post, FolderPost):
+                post.send(SUPERVISOR, Reminder(inbox, if_lost))
             failed_seconds = 0.0
         except FolderError:
             if not is_patient or failed_seconds > time_limits.spawn_seconds():

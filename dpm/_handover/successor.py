@@ -43,7 +43,7 @@ class Successor:
     def _ask(self, message: Any) -> Any:
         try:
             self._post.send(SUPERVISOR, message)
-            return post.wait_for(self._post, self._inbox, is_urgent=True, is_patient=True)
+            return post.wait_for(self._post, self._inbox, None, is_urgent=True, is_patient=True)
         except Error as error:
             say(f"the new launch cannot reach its supervisor: {error}")
             mpi_library.abort(1)

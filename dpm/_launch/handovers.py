@@ -26,6 +26,8 @@ from dpm._launch.sizing import Target
 
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 600.0  # before trying again unasked
 _REMINDER_SECONDS = 30.0  # in case the old launch could not say that it had stopped
+_RETRY_SECONDS = 1.0  # once that is known
+_LAST_WORDS_KEPT = 64
 
 
 class Launch(Protocol):
@@ -78,6 +80,7 @@ class Handovers(Generic[_L]):
         self._post, self._start_successor = post, start_successor
         self._source, self._say = source, say
         self._unsent = collections.deque[tuple[str, Any]]()
+        self._last_words = collections.deque[tuple[str, Any]](maxlen=_LAST_WORDS_KEPT)
         self._request: Request | None = None
         self._attempt: _Attempt[_L] | None = None
         self._leaver: _Leaver[_L] | None = None
@@ -145,6 +148,8 @@ class Handovers(Generic[_L]):
     def _send(self, inbox: str | None, message: Any) -> None:
         if inbox:
             self._unsent.append((inbox, message))
+            if isinstance(message, (Answer, Verdict)):
+                self._last_words.append((inbox, message))
             with contextlib.suppress(FolderError):  # the next turn tries again
                 self._flush()
 
@@ -162,12 +167,25 @@ class Handovers(Generic[_L]):
 
     def _hear(self, message: Any) -> None:
         attempt = self._attempt
-        if message.number == self.current.number:
+        if isinstance(message, messages.Reminder):
+            self._hear_reminder(message)
+        elif message.number == self.current.number:
             self._hear_from_job(message)
         elif attempt and not attempt.failure and message.number == attempt.successor.number:
             self._hear_from_successor(attempt, message)
         elif isinstance(message, Request) and message.inbox:  # sent just before a handover
             self._send(message.inbox, Answer("the job was handed over meanwhile; ask again"))
+
+    def _hear_reminder(self, reminder: messages.Reminder) -> None:
+        attempt, leaver = self._attempt, self._leaver
+        askers: list[Any] = [self._request, leaver and leaver.request]
+        askers += [attempt.request, attempt.stopped] if attempt else []
+        is_open = any(asker and asker.inbox == reminder.inbox for asker in askers)
+        reply = dict(self._last_words).get(reminder.inbox, None if is_open else reminder.if_unknown)
+        if reply is not None:
+            self._send(reminder.inbox, reply)
+        if reply == Verdict(messages.LOST) and attempt and attempt.is_ready:
+            attempt.deadline = time.monotonic() + _RETRY_SECONDS
 
     def _hear_from_job(self, message: Any) -> None:
         attempt = self._attempt

@@ -4,9 +4,12 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from dpm._handover import post
+from dpm._handover.messages import SUPERVISOR, Answer, Request
 from support import DPM, all_gone, wait_for
 
 # In a successor, the file `fault` says what to do at which moment.
@@ -135,6 +138,7 @@ def test_the_old_launch_outlives_each_failure_of_the_new(job, listen):
     require_each_step_once(network)
 
 
+@pytest.mark.slow
 def test_and_an_unknown_host_or_a_hang(job):
     network = job(DPM_SPAWN_TIMEOUT="5")
     assert "not handed over" in network.dpm(
@@ -161,17 +165,59 @@ def test_and_the_death_of_one_that_waits_for_a_long_step(job):
 
 def test_and_a_folder_that_is_full_or_gone(job):
     network = job()
-    (post,) = network.launcher.folder.glob("names/*.post")
-    assert network.inside("mount", "-t", "tmpfs", "-o", "size=200k", "none", post).returncode == 0
+    (folder,) = network.launcher.folder.glob("names/*.post")
+    assert network.inside("mount", "-t", "tmpfs", "-o", "size=200k", "none", folder).returncode == 0
     assert "No space left" in network.dpm(*MOVE, status=1)
-    assert network.inside("umount", "--lazy", post).returncode == 0
-    shutil.rmtree(post)
-    wait_for(post.exists)
+    assert network.inside("umount", "--lazy", folder).returncode == 0
+    shutil.rmtree(folder)
+    wait_for(folder.exists)
     assert "handed over to host1" in network.dpm(*MOVE)
     finish(network)
     require_each_step_once(network)
 
 
+@pytest.mark.parametrize("lost", ["Stopped", "Verdict", "Answer"])
+def test_and_a_message_that_vanishes_from_the_folder(launcher, lost):
+    launcher.write(
+        f"""
+        import os
+        from dpm._handover.post import FolderPost
+
+        def send(self, inbox, message, send=FolderPost.send):
+            if type(message).__name__ == {lost!r} and not os.path.exists("lost"):
+                open("lost", "w").close()
+            else:
+                send(self, inbox, message)
+
+        FolderPost.send = send
+        """,
+        "lossy.py",
+    )
+    script = """
+        import os, lossy, dpm
+
+        def wait(world):
+            for _ in world.steps():
+                open("running", "w").close()
+                if os.path.exists("stop"):
+                    return os.environ["DPM_LAUNCH"]
+
+        print(dpm.run(wait))
+    """
+    supervisor = [sys.executable, "-c", "import lossy, dpm._cli.commands as c; c.main()"]
+    job = launcher.start([*supervisor, "run", "--hosts=localhost", launcher.write(script)])
+    wait_for((launcher.folder / "running").exists)
+    (folder,) = launcher.folder.glob("names/*.post")
+    through = post.FolderPost(folder)
+    through.send(SUPERVISOR, Request(0, 1, inbox="test"))
+    while not isinstance(answer := post.wait_for(through, "test", None), Answer):
+        pass
+    (launcher.folder / "stop").touch()
+    assert (answer.refusal, launcher.finish(job).stdout) == (None, "1\n")
+    assert (launcher.folder / "lost").exists()
+
+
+@pytest.mark.slow
 def test_the_functions_own_requests_do_not_haunt_it(network):
     script = network.launcher.write("""
         import os, time, dpm
@@ -206,6 +252,7 @@ def test_a_later_resize_replaces_a_handover(job):
     require_each_step_once(network)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recover", [[], ["--recover"]], ids=["plain", "recover"])
 def test_a_successor_with_the_data_outlives_the_old_launch(job, recover):
     network = job("--listen", "host0", *recover)

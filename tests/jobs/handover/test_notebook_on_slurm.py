@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from jupyter_client import KernelManager
 from slurm_site import ONE_SLOT_EACH, await_nothing_left, field, held, on_site, say, submit
 from support import wait_for
@@ -25,6 +26,7 @@ job = cluster.submit(count)
 """
 
 
+@pytest.mark.slow
 @on_site("--login")
 def test_a_running_job_goes_from_one_node_to_three_and_back():
     def run(code):

@@ -32,6 +32,7 @@ LAUNCHED_CAN_EXIT = _core.library()[2] >= 5
 needs_to_spawn_afar_from_one = needs(not IS_MPICH, "spawns on other hosts from a launch of one")
 
 
+@pytest.mark.slow
 def test_the_solver_grows_onto_hosts_and_drains_others(network):
     script = {
         2: "world.grow(2, hosts='host1')",
@@ -64,6 +65,7 @@ def test_a_host_whose_launch_processes_have_exited_takes_a_handover(network):
     assert ("handed over" if LAUNCHED_CAN_EXIT else "parks instead of exiting") in done.stderr
 
 
+@pytest.mark.slow
 def test_the_shell_moves_a_job_from_another_host(network):
     hostfile = network.launcher.write("host0\nhost1 slots=2\nhost2:1\n", "hosts")
     network.start(*DPM, "run", "--hostfile", hostfile, "--listen", "host0", PLATE, "size=2")
@@ -119,6 +121,7 @@ def test_a_job_that_was_launched_on_one_host_spawns_there(network):
     assert done.stdout.splitlines() == ["host0", "host0 host0", "right"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", ["SIGUSR1", "SIGTERM"])
 def test_a_signal_between_two_launches(network, number):
     launcher = network.launcher
@@ -149,6 +152,7 @@ def test_a_hosts_only_process_is_replaced_there_and_not_on_a_drained_host(networ
     assert ("recovered in place" in network.finish()) == in_place
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["crash", "silence"])
 def test_a_job_outlives_a_whole_host(network, loss):
     options = "checkpoint='saved', checkpoint_every=20"
@@ -232,6 +236,7 @@ def test_one_process_is_refused_a_spawn_on_another_host(network):
     assert "Launch two or more" in done.stderr
 
 
+@pytest.mark.slow
 @needs_to_spawn_afar_from_one
 def test_plans_with_hosts_add_up_or_are_refused_whole(network):
     def refused(call):

@@ -50,6 +50,7 @@ def test_a_batch_job_gets_nodes_and_gives_each_to_a_waiting_job():
     await_nothing_left()
 
 
+@pytest.mark.slow
 @on_site("--login")
 def test_from_a_login_node_a_job_computes_while_it_waits_for_nodes():
     busy = [submit("--exclusive", f"--nodelist={host}") for host in ("host0", "host1")]
@@ -79,6 +80,7 @@ def test_from_a_login_node_a_job_computes_while_it_waits_for_nodes():
     await_nothing_left()
 
 
+@pytest.mark.slow
 @on_site("--three")
 def test_a_job_spawns_on_a_held_node_and_saves_there_when_warned():
     script = ROOT / "examples/job.sbatch", "--slurm", "-n", 3, PLATE
@@ -127,6 +129,7 @@ def test_no_allocation_outlives_its_supervisor_or_that_ones_host():
         os.kill(fork, signal.SIGKILL)
 
 
+@pytest.mark.slow
 @on_site("--login")
 def test_recover_covers_a_node_that_is_preempted():
     flags = "--slurm", "--sbatch-args", ONE_SLOT_EACH, "--recover", "--listen", "login"
@@ -141,6 +144,7 @@ def test_recover_covers_a_node_that_is_preempted():
     await_nothing_left()
 
 
+@pytest.mark.slow
 @on_site("--three")
 def test_under_srun_a_handover_takes_the_place_of_spawning():
     os.environ |= FOR_SRUN

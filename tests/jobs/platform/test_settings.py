@@ -226,6 +226,7 @@ def test_under_ucx_the_sites_pml_stays_and_leavers_sleep(launcher):
     assert done.stdout == "3 True 503500.0\n" and "parks instead of exiting" in done.stderr
 
 
+@pytest.mark.slow
 @needs_ucx
 def test_under_ucx_recovery_relaunches_and_says_so(launcher):
     death = "os.path.exists('died') or (open('died', 'w'), os.kill(os.getpid(), 9))"

@@ -1,9 +1,11 @@
 """Jobs that size themselves, across handovers."""
 
+import pytest
 from network import HOSTS, PLATE
 from support import DPM, wait_for
 
 
+@pytest.mark.slow
 def test_hosts_come_and_go_as_the_command_says(network):
     folder = network.launcher.folder
 

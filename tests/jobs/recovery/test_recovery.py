@@ -178,6 +178,7 @@ def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
     assert "__main__ ['a b']" in done.stdout and "launching again" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_chaos(launcher, seed):
     assert chaos.run_once(random.Random(seed), str(launcher.folder), latest=2.0)
