@@ -43,6 +43,7 @@ _HOMES = {
     "Cluster": "_cluster.caller.cluster",
     "Deadline": "_policies.deadline",
     "Efficiency": "_policies.efficiency",
+    "Executor": "_executor.caller.executor",
     "Exchanger": "_protocols.exchanger",
     "exchange": "_protocols.exchange",
     "handshake": "_protocols.handshake",
@@ -55,6 +56,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from dpm import testing
     from dpm._cluster.caller.cluster import Cluster
+    from dpm._executor.caller.executor import Executor
     from dpm._policies.deadline import Deadline
     from dpm._policies.efficiency import Efficiency
     from dpm._protocols.clock import Clock
@@ -84,7 +86,10 @@ else:
 
 
 def current_world() -> "World":
-    """Return the world of the ``dpm.run`` that this code was called from."""
+    """Return the world of the ``dpm.run`` that this code was called from.
+
+    In a task of an ``Executor``, it has only ``comm``, ``rank`` and ``size``.
+    """
     if current.world is None:
         raise UsageError("there is no current world: this code is not inside dpm.run")
     return cast("World", current.world)
@@ -104,6 +109,7 @@ __all__ = [
     "Efficiency",
     "Error",
     "Exchanger",
+    "Executor",
     "Job",
     "MemberError",
     "MemberLost",

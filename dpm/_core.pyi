@@ -27,6 +27,13 @@ FIT_HOSTS: Final[int]
 STEP_VOTED: Final[int]
 STEP_DUE: Final[int]
 STEP_FLAGS_SHIFT: Final[int]
+DEFINE: Final[int]
+FORGET: Final[int]
+TASK: Final[int]
+INQUIRE: Final[int]
+WITHDRAW: Final[int]
+RESULT: Final[int]
+LARGE_BYTES: Final[int]
 ERR_ARGUMENT: Final[int]
 ERR_TYPE: Final[int]
 ERR_USAGE: Final[int]
@@ -242,6 +249,27 @@ def rollup(
 
 def create_clock(comm: int, drift_seconds: float, /) -> Clock: ...
 def create_exchanger(comm: int, tag: int, continuous: bool, /) -> Exchanger: ...
+def create_dispatcher(tasks: int, results: int, wakeup: int, /) -> Dispatcher: ...
+def create_stream(socket: int, is_workers: bool, /) -> Stream: ...
+
+@final
+class Dispatcher:
+    def run(self, seconds: float, /) -> None: ...
+    def add(self, worker: int, socket: int, /) -> None: ...
+    def pause(self, worker: int, is_paused: bool, /) -> None: ...
+    def remove(self, worker: int, may_retry: bool, /) -> int: ...
+    def describe(self) -> tuple[bool, int, list[tuple[int, int, float, bool]]]:
+        """Whether the caller is there, the tasks that wait, and each dpm_worker_facts."""
+
+@final
+class Stream:
+    """Its calls raise EOFError once the dispatcher has hung up."""
+
+    def send(
+        self, kind: int, number: int, detail: int, needs: bytes, parts: list[Any], /
+    ) -> None: ...
+    def receive(self) -> tuple[int, int, bytes | _Array]: ...
+    def ask(self, kind: int, task: int, /) -> bool: ...
 
 @final
 class Clock:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CORE, EXTENSION = Path("csrc/core"), Path("csrc/python")
-LAYERS = ["base", "platform", "protocols", "data", "spawn", "pool", "world", "recovery"]
+LAYERS = ["base", "farm", "platform", "protocols", "data", "spawn", "pool", "world", "recovery"]
 Uses = dict[Path, set[Path]]
 
 

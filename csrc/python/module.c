@@ -155,6 +155,8 @@ static PyMethodDef functions[] = {
     {"rollup", rollup, METH_VARARGS, NULL},
     {"create_clock", create_clock, METH_VARARGS, NULL},
     {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
+    {"create_dispatcher", create_dispatcher, METH_VARARGS, NULL},
+    {"create_stream", create_stream, METH_VARARGS, NULL},
     {"initialize", initialize, METH_NOARGS, NULL},
     {"finalize", finalize, METH_NOARGS, NULL},
     {"finalize_at_exit", finalize_at_exit, METH_NOARGS, NULL},
@@ -211,15 +213,24 @@ static const struct {
     CONSTANT(METHOD_AUTO),
     CONSTANT(METHOD_DENSE),
     CONSTANT(METHOD_NBX),
+    CONSTANT(DEFINE),
+    CONSTANT(FORGET),
+    CONSTANT(TASK),
+    CONSTANT(INQUIRE),
+    CONSTANT(WITHDRAW),
+    CONSTANT(RESULT),
+    CONSTANT(LARGE_BYTES),
 };
 
 static int execute(PyObject *module)
 {
     module_state *state = PyModule_GetState(module);
     dpm_set_interrupt_check(signal_raised);
-    PyTypeObject **types[] = {&state->job_type, &state->clock_type, &state->exchanger_type};
-    PyType_Spec *specs[] = {&job_spec, &clock_spec, &exchanger_spec};
-    for (int i = 0; i < 3; i++) {
+    PyTypeObject **types[] = {&state->job_type, &state->clock_type, &state->exchanger_type,
+                              &state->dispatcher_type, &state->stream_type};
+    PyType_Spec *specs[] = {&job_spec, &clock_spec, &exchanger_spec, &dispatcher_spec,
+                            &stream_spec};
+    for (size_t i = 0; i < sizeof specs / sizeof(PyType_Spec *); i++) {
         *types[i] = (PyTypeObject *)PyType_FromModuleAndSpec(module, specs[i], NULL);
         if (!*types[i] || PyModule_AddType(module, *types[i]) < 0)
             return -1;
@@ -239,6 +250,8 @@ static int traverse(PyObject *module, visitproc visit, void *arg)
     Py_VISIT(state->job_type);
     Py_VISIT(state->clock_type);
     Py_VISIT(state->exchanger_type);
+    Py_VISIT(state->dispatcher_type);
+    Py_VISIT(state->stream_type);
     Py_VISIT(state->payloads);
     return 0;
 }
@@ -249,6 +262,8 @@ static int clear(PyObject *module)
     Py_CLEAR(state->job_type);
     Py_CLEAR(state->clock_type);
     Py_CLEAR(state->exchanger_type);
+    Py_CLEAR(state->dispatcher_type);
+    Py_CLEAR(state->stream_type);
     Py_CLEAR(state->payloads);
     return 0;
 }

@@ -19,7 +19,7 @@
 #include "bindings.h"
 
 typedef struct {
-    PyTypeObject *job_type, *clock_type, *exchanger_type;
+    PyTypeObject *job_type, *clock_type, *exchanger_type, *dispatcher_type, *stream_type;
     PyObject *payloads; /* the module dpm._base.payloads, once it is needed */
 } module_state;
 
@@ -91,13 +91,15 @@ PyObject *decode(const char *text);
 PyObject *wrap_clock(module_state *state, dpm_clock *clock);
 PyObject *create_clock(PyObject *module, PyObject *args);
 PyObject *create_exchanger(PyObject *module, PyObject *args);
+PyObject *create_dispatcher(PyObject *module, PyObject *args);
+PyObject *create_stream(PyObject *module, PyObject *args);
 PyObject *rollup(PyObject *module, PyObject *args);
 
 /* A split's capsule, and an array of any strides or None. Raises if it returns false. */
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);
 
 extern PyMethodDef settings_functions[], split_functions[];
-extern PyType_Spec job_spec, clock_spec, exchanger_spec;
+extern PyType_Spec job_spec, clock_spec, exchanger_spec, dispatcher_spec, stream_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);
 PyObject *arrive_job(PyObject *module, PyObject *unused);

@@ -65,6 +65,12 @@ def expect_answers(connection: Connection[Any, Any], seconds: float) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
 
 
+def hang_up(connection: Connection[Any, Any]) -> None:
+    """End a connection that another thread may be reading, and will close."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as sock:
+        sock.shutdown(socket.SHUT_RDWR)
+
+
 def send_json(connection: Connection[Any, Any], value: Any) -> None:
     connection.send_bytes(json.dumps(value).encode())
 

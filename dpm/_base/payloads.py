@@ -22,7 +22,7 @@ loads = pickle.loads
 CACHED = type(functools.cache(len))
 
 
-def _has_name(obj: Any) -> bool:
+def has_name(obj: Any) -> bool:
     """Whether another process finds it by importing its module."""
     home = getattr(obj, "__module__", "__main__")
     if home == "__main__" or home in cloudpickle.list_registry_pickle_by_value():
@@ -56,7 +56,7 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         kind = type(obj)
-        if kind is CACHED and not _has_name(obj):
+        if kind is CACHED and not has_name(obj):
             return reduce_cached(obj)
         if kind is functools.cached_property:
             return kind, (obj.func,), _state_without(obj, "lock")

@@ -172,10 +172,13 @@ def _resize(options: argparse.Namespace) -> int:
     used = hosts if refit == _core.FIT_HOSTS else status["hosts"]
     cores_each = status["cores"] // max(len(status["hosts"]), 1)
     if not status["may_queue"]:  # Slurm has limits of its own
-        size_limit.check_size(options.size, used, len(status["members"]), cores_each)
+        processes = options.size * status.get("ranks", 1)
+        size_limit.check_size(processes, used, len(status["members"]), cores_each)
     request = {"ask": "resize", "size": options.size, "refit": refit, "hosts": hosts}
     waiting = f"{name}: waiting for any new processes, and for the end of a step"
-    if status["loop"] is None:
+    if "queue" in status:
+        waiting = f"{name}: waiting for any new workers, and for the tasks of those that leave"
+    elif status["loop"] is None:
         waiting += ". It has not begun a loop over world.steps(), and can be resized only in one"
     try:
         reply = _ask(name, request, waiting)
@@ -183,6 +186,10 @@ def _resize(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print(f"\n{name}: no longer waiting, but the request stands", file=sys.stderr)
         return _INTERRUPTED
+    if "sizes" in reply:  # an executor
+        before, after = reply["sizes"]
+        print(f"{name}: {before} -> {formatting.plural(after, 'worker')}")
+        return 0
     change = answer.change if answer else reply["change"]
     had = f"has {formatting.plural(options.size, 'member')} already"
     where = f", handed over to {', '.join(answer.hosts)}" if answer and change else ""

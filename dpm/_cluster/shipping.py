@@ -30,9 +30,7 @@ class _Packer(script_state.Packer):
         if isinstance(obj, type) and _is_in_main(obj):
             self.classes[obj.__name__] = obj
         elif isinstance(obj, CodeType):
-            known: tuple[Any, ...] = linecache.cache.get(obj.co_filename, ())
-            if len(known) == 4 and known[1] is None:
-                self.sources[obj.co_filename] = known[2]
+            self.sources |= source_in_memory(obj)
         return super().reducer_override(obj)
 
 
@@ -106,6 +104,12 @@ def pack_definitions(code: CodeType, imports: set[str]) -> dict[str, bytes]:
             except (TypeError, UsageError) as error:  # the members may have their own of that name
                 parcels[name] = pack(name, imports, functools.partial(_refuse_call, str(error)))
     return parcels
+
+
+def source_in_memory(code: CodeType) -> dict[str, list[str]]:
+    """Return the lines under the file's name if, like a notebook's cell, they are in no file."""
+    known: tuple[Any, ...] = linecache.cache.get(code.co_filename, ())
+    return {code.co_filename: known[2]} if len(known) == 4 and known[1] is None else {}
 
 
 def remember_source(filename: str, lines: list[str]) -> None:

@@ -44,6 +44,8 @@ def spell_ranks(ranks: Iterable[int | None]) -> str:
 
 
 def position(status: Status) -> str:
+    if "queue" in status:  # an executor
+        return "tasks: " + ", ".join(f"{count:,} {kind}" for kind, count in status["queue"].items())
     if status["loop"] is None:
         return "-"
     total = "" if status["steps"] is None else f"/{status['steps']}"
@@ -55,6 +57,9 @@ def count_parked(status: Status) -> int:
 
 
 def _summary(status: Status) -> str:
+    if "queue" in status:
+        up = duration(status["seconds"])
+        return f"{plural(status['size'], 'worker')}, up {up}; {position(status)}"
     parts = [plural(status["size"], "member"), f"{count_parked(status)} parked"]
     parts += [f"at {position(status)}"] * (status["loop"] is not None)
     return ", ".join([*parts, f"up {duration(status['seconds'])}"])

@@ -101,20 +101,19 @@ class PendingRequest:
         self.passed_on: object = None  # the generation and occasion when it was last taken
 
 
-def _usage(pids: list[int]) -> dict[int, tuple[float, int]]:
-    """Each living process's CPU use in percent of a core, and its resident bytes."""
+def add_usage(members: list[dict[str, Any]]) -> None:
+    """Fill in the CPU use, in percent of a core, and the resident bytes of those on this host."""
     import psutil
 
-    watched, usage = [], {}
-    for pid in pids:
+    watched = []
+    for member in [it for it in members if it["host"] == socket.gethostname()]:
         with contextlib.suppress(psutil.Error):
-            watched.append(psutil.Process(pid))
-            watched[-1].cpu_percent()
+            watched.append((member, process := psutil.Process(member["pid"])))
+            process.cpu_percent()
     time.sleep(_SAMPLE_SECONDS)
-    for process in watched:
+    for member, process in watched:
         with contextlib.suppress(psutil.Error):
-            usage[process.pid] = process.cpu_percent(), process.memory_info().rss
-    return usage
+            member.update(cpu_percent=process.cpu_percent(), memory_bytes=process.memory_info().rss)
 
 
 class JobStatus:
@@ -223,16 +222,15 @@ class JobStatus:
     def describe(self, with_usage: bool = True) -> dict[str, Any]:
         """Describe the job as ``dpm status --json`` does."""
         view, position, here = self.view, self.position, socket.gethostname()
-        pids = [pid for _, _, _, host, pid in view.processes if host == here]
-        usage = _usage(pids) if with_usage else {}
         members = []
         for id_, name, rank, host, pid in sorted(view.processes, key=lambda p: (p[2] < 0, p[2])):
-            cpu, memory = usage.get(pid, (None, None)) if host == here else (None, None)
             members.append(
                 {"id": id_, "name": name, "rank": rank if rank >= 0 else None}
                 | {"state": "active" if rank >= 0 else "parked", "host": host, "pid": pid}
-                | {"cpu_percent": cpu, "memory_bytes": memory}
+                | {"cpu_percent": None, "memory_bytes": None}
             )
+        if with_usage:
+            add_usage(members)
         return {
             "name": self.name,
             "host": here,

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from dpm._base import checks, connections
 from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts, parse
 
@@ -84,6 +85,18 @@ def allocated() -> Hosts:
                     "name the hosts"
                 ) from None
     return {}
+
+
+def read_slurm_argument(slurm: object, listed: Hosts) -> list[str] | None:
+    """Return the flags for sbatch that ``slurm=`` gives, or None if it asks for no nodes."""
+    if slurm is None or slurm is False:
+        return None
+    if not isinstance(slurm, (bool, str)):
+        raise TypeError(f"slurm must be True, or the flags for sbatch as a string, not {slurm!r}")
+    if listed:
+        raise ValueError("with slurm=, Slurm chooses the hosts; leave out hosts=")
+    connections.require_reach(["other nodes"])
+    return checks.words(slurm, "slurm=") if isinstance(slurm, str) else []
 
 
 def forget_allocation() -> None:

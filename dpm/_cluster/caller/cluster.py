@@ -64,19 +64,15 @@ def _find_hosts(
     size: int, reserve: int, listed: host_lists.Hosts, slurm: Any
 ) -> tuple[Target, HostSource | None]:
     """Return where to start, which under Slurm may be with fewer members."""
-    if slurm is None or slurm is False:
+    sbatch_args = schedulers.read_slurm_argument(slurm, listed)
+    if sbatch_args is None:
         listed = listed or schedulers.allocated()
         connections.require_reach(host_lists.far(listed))
         size_limit.check_size(size + reserve, listed)
         return Target(size, listed), None
     from dpm._launch.slurm.nodes import SlurmNodes
 
-    if not isinstance(slurm, (bool, str)):
-        raise TypeError(f"slurm must be True, or the flags for sbatch as a string, not {slurm!r}")
-    if listed:
-        raise ValueError("with slurm=, Slurm chooses the hosts; leave out hosts=")
-    connections.require_reach(["other nodes"])
-    source = SlurmNodes(checks.words(slurm, "slurm=") if isinstance(slurm, str) else [])
+    source = SlurmNodes(sbatch_args)
     try:
         return sizing.await_hosts(source, size), source
     except BaseException:

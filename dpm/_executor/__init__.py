@@ -1,0 +1,1 @@
+"""``dpm.Executor``: a caller, a manager that keeps the queue, and workers."""

@@ -1,0 +1,1 @@
+"""The process that makes the executor, and submits the tasks."""

@@ -1,0 +1,298 @@
+"""The tasks that are not over yet, and the two threads that hear what becomes of them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import logging
+import os
+import select
+import threading
+import time
+from collections.abc import Iterable
+from concurrent.futures import BrokenExecutor, CancelledError, InvalidStateError
+from typing import Any, Protocol
+
+from dpm import _core
+from dpm._base.errors import MemberLost, SpawnError, UsageError
+from dpm._executor import parcels
+from dpm._executor.caller.futures import TaskFuture
+from dpm._executor.caller.manager_link import ManagerLink
+from dpm._executor.caller.packing import Definition, TaskPacker
+from dpm._executor.messages import (
+    Abandon,
+    Broken,
+    Close,
+    Limit,
+    Lost,
+    Opened,
+    Settings,
+    Started,
+    Stuck,
+    Tally,
+)
+
+_TALLY_SECONDS = 0.1
+_LARGE_PER_WORKER = 2  # tasks with large arguments of which the manager has a copy
+
+
+class Source(Protocol):
+    """What sends its tasks a few at a time."""
+
+    def count_held(self) -> int: ...
+    def cancel(self, error: BaseException) -> None: ...
+
+
+class Ledger:
+    """``lock`` guards the packer, the sending and the books. No callback runs under it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.lock = threading.RLock()
+        self.packer = TaskPacker(self._send_definition)
+        self.most = settings.most
+        self.sources: set[Source] = set()
+        self.done_count = 0
+        self.is_closing = False
+        self.pid = os.getpid()
+        self.opened, self.started = threading.Event(), threading.Event()
+        self.broken: Broken | None = None
+        self.link = ManagerLink(settings)
+        self._numbers = itertools.count(1)
+        self._pending: dict[int, TaskFuture] = {}
+        self._backlog: collections.OrderedDict[int, tuple[Any, ...]] = collections.OrderedDict()
+        self._large: set[int] = set()
+        self._is_cut_off = self._has_said_close = False
+        self._ended = threading.Event()
+        self._threads = [
+            threading.Thread(target=target, name="dpm executor", daemon=True)
+            for target in (self._read_results, self._read_control)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._pending or self.sources)
+
+    def require_open(self) -> None:
+        if self.pid != os.getpid():
+            raise UsageError("an executor cannot be used in a fork of the process that made it")
+        if self.broken:
+            raise BrokenExecutor(self.broken.reason)
+        if self.is_closing:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+    # Sending, under the lock.
+
+    def _send(self, kind: int, number: int, retries: int, needs: bytes, parts: list[Any]) -> None:
+        if not self._is_cut_off:
+            try:
+                self.link.tasks.send(kind, number, retries, needs, parts)
+            except EOFError:  # the control thread fails all that is pending
+                self._is_cut_off = True
+
+    def _send_definition(self, number: int, parts: list[Any]) -> None:
+        self._forget()
+        self._send(_core.DEFINE, number, 0, b"", parts)
+
+    def _forget(self) -> None:
+        while self.packer.forgotten:
+            self._send(_core.FORGET, self.packer.forgotten.popleft(), 0, b"", [])
+
+    def enter(
+        self, future: TaskFuture, task: tuple[Any, ...], needed: list[Definition], retries: int
+    ) -> None:
+        parts, needs = parcels.pack(task), b"".join([it.needs for it in needed])
+        number = future.number = next(self._numbers)
+        future.definitions = needed
+        try:
+            self._pending[number] = future
+            if self._backlog or len(parts) > 1:
+                self._backlog[number] = retries, needs, parts
+                self._send_backlog()
+            else:
+                self._send(_core.TASK, number, retries, needs, parts)
+        except BaseException:  # an interrupt, after which nobody has the future
+            self._strike(number)
+            raise
+
+    def _send_backlog(self) -> None:
+        while self._backlog and len(self._large) < _LARGE_PER_WORKER * self.most:
+            number, (retries, needs, parts) = self._backlog.popitem(last=False)
+            if len(parts) > 1:
+                self._large.add(number)
+            self._send(_core.TASK, number, retries, needs, parts)
+
+    def _strike(self, number: int) -> TaskFuture | None:
+        """Whoever gets the future must settle it."""
+        if future := self._pending.pop(number, None):
+            future.definitions = None
+        if self._large:
+            with self.lock:
+                self._backlog.pop(number, None)
+                self._large.discard(number)
+                self._send_backlog()
+        return future
+
+    # Questions about a task.
+
+    def _ask(self, kind: int, task: TaskFuture) -> bool:
+        if task.number not in self._pending or self._is_cut_off or self.pid != os.getpid():
+            return False
+        try:
+            return task.number in self._backlog or self.link.tasks.ask(kind, task.number)
+        except EOFError:
+            return False
+
+    def is_waiting(self, task: TaskFuture) -> bool:
+        with self.lock:
+            return self._ask(_core.INQUIRE, task)
+
+    def withdraw(self, task: TaskFuture) -> bool:
+        """Return whether this very call has taken it out of the queue."""
+        with self.lock:
+            if not (self._ask(_core.WITHDRAW, task) and self._strike(task.number)):
+                return False
+            task.is_withdrawn = True
+            return True
+
+    def abandon(self, tasks: Iterable[TaskFuture]) -> None:
+        """Cancel those that wait, and end the workers that run the others."""
+        running = [task.number for task in tasks if not task.cancel() and not task.done()]
+        self.link.tell(Abandon(running))
+        for number in running:
+            self._fail(number, CancelledError("the task was interrupted"))
+
+    # Closing.
+
+    def cancel_waiting(self) -> None:
+        for source in list(self.sources):
+            source.cancel(CancelledError())
+        for task in list(self._pending.values()):
+            task.cancel()
+
+    def close(self) -> None:
+        """Close once all is done. This takes no lock, because the garbage collector calls it."""
+        self.is_closing = True
+
+    def abort(self) -> None:
+        self.close()
+        self.link.tell(Close(is_urgent=True))
+
+    def wait(self) -> None:
+        self._close_if_idle()
+        if threading.current_thread() not in self._threads:
+            self._ended.wait()
+
+    def _close_if_idle(self) -> None:
+        if self.is_closing and not self._pending:
+            with self.lock:
+                if self.is_idle and not self._has_said_close:
+                    self._has_said_close = True
+                    self.link.tell(Close(is_urgent=False))
+
+    # The threads.
+
+    def _fail(self, number: int, error: BaseException) -> None:
+        if future := self._strike(number):
+            self.done_count += 1
+            with _settling():
+                future.set_exception(error)
+
+    def _deliver(self, number: int, result: tuple[Any, ...]) -> None:
+        if future := self._strike(number):
+            self.done_count += len(result[0]) + bool(result[1])
+            try:
+                future.deliver(*result)
+            except BaseException:
+                with _settling():
+                    raise
+
+    def _read_results(self) -> None:
+        results, output = self.link.results, self.link.output
+        with contextlib.suppress(EOFError):
+            while True:
+                _, number, payload = results.receive()
+                output.show()
+                self._deliver(number, parcels.unpack(payload))
+                del payload
+                if self.is_closing:
+                    self._close_if_idle()
+
+    def _hear(self, message: Any) -> None:
+        self.link.output.show()
+        match message:
+            case Opened(name, address):
+                self.link.name, self.link.address = name, address
+                self.opened.set()
+            case Started():
+                self.started.set()
+            case Limit(most):
+                with self.lock:
+                    self.most = most
+                    self._send_backlog()
+            case Lost(task, reason):
+                self._fail(task, MemberLost(reason))
+            case Stuck(task, failure):
+                self._deliver(task, ([], failure, 0.0))
+            case Broken():
+                self.broken = message
+
+    def _listen(self) -> None:
+        control, poller = self.link.control, select.poll()
+        for descriptor in control.fileno(), *self.link.output.descriptors:
+            poller.register(descriptor, select.POLLIN)
+        told, told_at = Tally(0, 0), 0.0
+        while True:
+            if control.fileno() in dict(poller.poll(_TALLY_SECONDS * 1e3)):
+                self._hear(control.recv())
+            self.link.output.show()
+            self._close_if_idle()
+            if time.monotonic() >= told_at + _TALLY_SECONDS:
+                with self.lock:
+                    self._forget()
+                    held = len(self._backlog) + sum(it.count_held() for it in self.sources)
+                if (tally := Tally(held, self.done_count)) != told:
+                    self.link.tell(told := tally)
+                told_at = time.monotonic()
+
+    def _read_control(self) -> None:
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                self._listen()
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        status = self.link.wait()
+        if status and not self.broken:
+            reason = f"the executor's manager ended with status {status}"
+            self.broken = Broken(reason, SpawnError(reason))
+        self.opened.set()
+        self.started.set()
+        self._threads[0].join()
+        with self.lock:
+            self._is_cut_off = self.is_closing = True
+            self.link.close()
+            self.packer = TaskPacker(self._send_definition)  # the old one holds the user's values
+
+        def error() -> Exception:
+            return BrokenExecutor(self.broken.reason) if self.broken else CancelledError()
+
+        for source in list(self.sources):
+            source.cancel(error())
+        for number in list(self._pending):
+            self._fail(number, error())
+        self._ended.set()
+
+
+@contextlib.contextmanager
+def _settling() -> Any:
+    """A future logs what its callbacks raise, but not a SystemExit, which would end the thread."""
+    try:
+        yield
+    except InvalidStateError:  # the user has given it a result
+        pass
+    except BaseException:
+        logging.getLogger("concurrent.futures").exception("exception calling a future's callback")

@@ -1,0 +1,1 @@
+"""The process that holds the queue, and starts and ends the workers."""
