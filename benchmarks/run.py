@@ -40,6 +40,7 @@ LAUNCHES = [
     ("counts.c", 32),
     ("clock.py", 2),
     ("cluster.py", 0),
+    ("executor.py", 0),
     ("checkpoint.py", 2),
     ("recovery.py", 0),
     ("node_hours.py", 0),

@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from kernels import Kernel
 from network import Network, can_make_hosts
 from support import DPM, IS_MPICH, MPICC, MPIEXEC, ROOT, all_gone, processes_with
 
@@ -139,6 +140,25 @@ def here(launcher, monkeypatch):
     monkeypatch.chdir(launcher.folder)
     yield launcher
     assert all_gone(launcher.processes())
+
+
+@pytest.fixture
+def manager(here, monkeypatch):
+    from jupyter_client import KernelManager
+
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(here.folder / "jupyter"))
+    return KernelManager(transport="ipc", ip=str(here.folder / "k"))
+
+
+@pytest.fixture
+def kernel(manager):
+    try:
+        made = Kernel(manager)
+        yield made
+        made.client.stop_channels()
+    finally:
+        manager.shutdown_kernel(now=True)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ SAMPLES = {
 
 @pytest.mark.parametrize("name", SAMPLES)
 def test_each_python_sample_runs(launcher, name):
-    ranks = None if "dpm.Cluster(" in SAMPLES[name] else 2
+    ranks = None if re.search(r"dpm\.(Cluster|Executor)\(", SAMPLES[name]) else 2
     env = None if "import dpm" in SAMPLES[name] else launcher.library_path()
     assert launcher.python(SAMPLES[name], n=ranks, env=env).stderr == ""
 

@@ -75,6 +75,12 @@ def test_each_recipe_quotes_its_example():
         assert set() < {*map(str.strip, quoted)} <= {*map(str.strip, source)}
 
 
+def test_sweep(launcher):
+    done = launcher.python(EXAMPLES / "sweep.py", "--rates=120", "--steps=20000", n=None)
+    assert "period 2: 44 rates, from 3.010\n" in done.stdout  # doublings are at 3 and 1 + √6
+    assert "120/120" in done.stderr
+
+
 def test_master_worker_in_python(launcher):
     done = launcher.python(EXAMPLES / "master_worker.py", n=None)
     assert (done.stdout.splitlines(), done.stderr) == (ROLL_CALL_LINES, "")

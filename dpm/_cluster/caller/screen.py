@@ -32,23 +32,27 @@ def name_cells(traceback: str) -> str:
     return re.sub(r'File "<(Cell In\[\d+\])>"', r"\1", re.sub(r'File "(.*?)"', rename, traceback))
 
 
-def _display(bundle: Bundle, **options: Any) -> Any:
-    from IPython import display
+def display(bundle: Bundle, **options: Any) -> Any:
+    import IPython.display
 
-    show: Any = display.display
+    show: Any = IPython.display.display
     return show(bundle, raw=True, **options)
 
 
-def _bar_bundle(position: Position, view: View, changes: list[Change]) -> Bundle:
+def bar_bundle(text: str, done: int, total: int | None) -> Bundle:
+    extent = f' value="{done}" max="{total}"' if total else ""
+    bar = f'<progress{extent} style="width:10em;vertical-align:middle"></progress>'
+    return {"text/plain": text, "text/html": f"<div>{bar} {html.escape(text)}</div>"}
+
+
+def _loop_bundle(position: Position, view: View, changes: list[Change]) -> Bundle:
     total = "" if position.steps is None else f" of {position.steps:,}"
     text = f"{position.loop}: step {position.step:,}{total} on {plural(view.size, 'member')}"
     for change in changes[-1:]:
         text += (
             f" (from {change.old_size} at step {change.step:,}, paused {change.pause * 1e3:.1f} ms)"
         )
-    extent = f' value="{position.step}" max="{position.steps}"' if position.steps else ""
-    bar = f'<progress{extent} style="width:10em;vertical-align:middle"></progress>'
-    return {"text/plain": text, "text/html": f"<div>{bar} {html.escape(text)}</div>"}
+    return bar_bundle(text, position.step, position.steps)
 
 
 class Screen:
@@ -63,7 +67,7 @@ class Screen:
     def reserve_bar(self) -> None:
         """Put the bar into the cell that is running now, however late it is drawn."""
         if self._is_notebook:
-            self._slot = _display({"text/plain": "", "text/html": ""}, display_id=True)
+            self._slot = display({"text/plain": "", "text/html": ""}, display_id=True)
 
     def write(self, stream: str, text: str) -> None:
         if self._pending and self._pending[-1][0] == stream:
@@ -84,19 +88,19 @@ class Screen:
             return
         self.flush()
         if bundle.keys() == {"text/plain"}:
-            _display({"text/plain": text})
+            display({"text/plain": text})
         else:
-            _display({"text/plain": label})
-            _display(bundle)
+            display({"text/plain": label})
+            display(bundle)
 
     def draw_progress(self, position: Position, view: View, is_final: bool = False) -> None:
         if position.loop is None or (is_final and self._drawn is None and self._slot is None):
             return
         changes = [Change(*change) for change in view.history[self._first_change :][-1:]]
         if self._is_notebook and self._drawn != (position, view):
-            bundle = _bar_bundle(position, view, changes)
+            bundle = _loop_bundle(position, view, changes)
             if self._slot is None:
-                self._slot = _display(bundle, display_id=True)
+                self._slot = display(bundle, display_id=True)
             else:
                 self._slot.update(bundle, raw=True)
         elif not self._is_notebook and (self._bar or progress.is_visible()):

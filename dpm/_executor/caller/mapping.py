@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import itertools
 import math
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from dpm._base.errors import MemberLost
 from dpm._executor import parcels
+from dpm._executor.caller import bar
 from dpm._executor.caller.futures import TaskFuture, error_from
 from dpm._executor.caller.ledger import Ledger
 from dpm._executor.caller.packing import Definition
@@ -23,7 +23,6 @@ _BATCH_SECONDS = 2e-3  # that a batch should take
 _BUDGET_SECONDS = 10e-3  # after which a worker hands the rest of a batch back
 _MOST_IN_BATCH = 8192
 _BATCHES_PER_WORKER = 4  # that are sent and not answered
-_BAR_SECONDS = 0.1
 
 
 class Options(NamedTuple):
@@ -203,7 +202,7 @@ class Mapping:
 
     # In the reader's thread.
 
-    def _await_outcome(self, place: int, bar: Any) -> _Outcome:
+    def _await_outcome(self, place: int, draw: bar.Draw) -> _Outcome:
         while True:
             with self._changed:
                 key = place if self._options.is_ordered else next(iter(self._outcomes), -1)
@@ -214,9 +213,8 @@ class Mapping:
                     left = self._options.deadline - time.monotonic()
                     if left <= 0:
                         raise ResultTimeout
-                    self._changed.wait(min(left, _BAR_SECONDS))
-            if bar is not None:
-                bar.update(self._done_count - bar.n)
+                    self._changed.wait(min(left, bar.SECONDS))
+            draw(self._done_count)
             if outcome:
                 return outcome
 
@@ -226,20 +224,13 @@ class Mapping:
                 self._ledger.require_open()
                 self._add(items)
 
-    def _open_bar(self) -> Any:
-        if not self._options.shows_progress:
-            return contextlib.nullcontext()
-        from tqdm import tqdm
-
-        return tqdm(total=None if self._options.buffersize else self._taken_count, unit="task")
-
     def results(self, owner: object) -> Iterator[Any]:
         """The generator keeps its ``owner`` alive."""
-        place = 0
+        place, total = 0, None if self._options.buffersize else self._taken_count
         try:
-            with self._open_bar() as bar:
+            with bar.open_bar(self._options.shows_progress, total) as draw:
                 while place < self._taken_count:
-                    values, error, count = self._await_outcome(place, bar)
+                    values, error, count = self._await_outcome(place, draw)
                     yield from values
                     if error:
                         raise error

@@ -5,21 +5,9 @@ import signal
 
 import nbformat
 import pytest
-from jupyter_client import KernelManager
+from kernels import texts_of
 from nbclient import NotebookClient
 from support import ROOT, all_gone
-
-
-@pytest.fixture
-def manager(here, monkeypatch):
-    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
-        monkeypatch.setenv(name, str(here.folder / "jupyter"))
-    return KernelManager(transport="ipc", ip=str(here.folder / "k"))
-
-
-def texts_of(outputs):
-    parts = (o.get("text") or o.get("data", {}).get("text/plain", "") + "\n" for o in outputs)
-    return "".join(parts)
 
 
 @pytest.mark.parametrize(
@@ -28,10 +16,20 @@ def texts_of(outputs):
         ("1-tour", 2, ["[0-1] hello from 2 members", "[3] array([ 90., 100., 110.])", "660.0"]),
         ("2-live-resize", 2, ["main: step 3,000 of 3,000 on "]),
         ("3-protocols", 0, ["[0,2] {'atmosphere': 2, 'coupler': 3}", "[2] {1: array([2]), 2: "]),
+        (
+            "4-task-farm",
+            1,
+            [
+                "400 of 400 tasks",
+                "400 results from 4 workers",
+                "4\nMemberLost(",
+                "[1.0, 0.5, 0.333, ",
+            ],
+        ),
     ],
 )
 def test_each_notebook_runs(manager, name, pictures, phrases):
-    assert len(list(ROOT.glob("notebooks/*.ipynb"))) == 3
+    assert len(list(ROOT.glob("notebooks/*.ipynb"))) == 4
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
     NotebookClient(notebook, timeout=100, km=manager).execute(cleanup_kc=True)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -40,54 +38,10 @@ def test_each_notebook_runs(manager, name, pictures, phrases):
     assert [phrase for phrase in phrases if phrase not in texts_of(outputs)] == []
 
 
-class Kernel:
-    def __init__(self, manager):
-        self.manager = manager
-        manager.start_kernel()
-        self.client = manager.blocking_client()
-        self.client.start_channels()
-        self.start_cluster()
-
-    def start_cluster(self):
-        self.client.wait_for_ready(60)
-        self.run("import dpm\n%load_ext dpm\ncluster = dpm.Cluster(2)")
-        self.pids = eval(self.run("cluster.run(lambda world: [m.pid for m in world.members])"))
-
-    def run(self, code, interrupt_at=(), cell_id=None):
-        """Return all that the cell shows. Interrupt as each of those phrases appears."""
-        request = self.client.session.msg(
-            "execute_request",
-            {"code": code, "silent": False, "stop_on_error": False},
-            metadata={"cellId": cell_id},
-        )
-        self.client.shell_channel.send(request)
-        self.outputs, shown, awaited = [], "", list(interrupt_at)
-        while True:
-            message = self.client.get_iopub_msg(timeout=60)
-            content = message["content"]
-            if message["parent_header"].get("msg_id") != request["header"]["msg_id"]:
-                continue
-            if content.get("execution_state") == "idle":
-                assert not awaited, shown
-                return shown
-            if "traceback" in content:
-                shown += "\n".join(content["traceback"])
-            elif "text" in content or "data" in content:
-                self.outputs.append(content)
-                shown += texts_of([content])
-            if awaited and awaited[0] in shown:
-                awaited.pop(0)
-                self.manager.interrupt_kernel()
-
-
 @pytest.fixture
-def kernel(manager):
-    try:
-        made = Kernel(manager)
-        yield made
-        made.client.stop_channels()
-    finally:
-        manager.shutdown_kernel(now=True)
+def kernel(kernel):
+    kernel.start_cluster()
+    return kernel
 
 
 def test_cells_show_values_figures_and_their_own_lines(kernel):

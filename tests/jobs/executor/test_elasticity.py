@@ -1,13 +1,11 @@
 """Resizes, deaths and interrupts."""
 
 import concurrent.futures as cf
-import contextlib
 import functools
 import json
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 
@@ -56,7 +54,9 @@ def test_a_worker_that_is_to_leave_finishes_its_task(here, gate):
         futures = [pool.submit(hold, gate, n) for n in range(2)]
         wait_for(lambda: len(holders(gate)) == 2)
         resize = thread.submit(pool.resize, 1)
-        wait_for(lambda: sorted(it["state"] for it in status(pool)["members"]) == ["busy", "leaving"])
+        wait_for(
+            lambda: sorted(it["state"] for it in status(pool)["members"]) == ["busy", "leaving"]
+        )
         assert not resize.done()
         gate.touch()
         resize.result()

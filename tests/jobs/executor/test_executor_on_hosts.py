@@ -104,7 +104,9 @@ def test_it_gets_nodes_from_slurm_while_tasks_wait_and_gives_them_back():
     with dpm.Executor(3, min_workers=1, slurm=ONE_SLOT_EACH) as pool:
         assert (pool.submit(host_of).result(), len(held("RUNNING"))) == ("host0", 1)
         results = pool.map(hold, ["gate"] * 9, range(9))
-        wait_for(lambda: pool.size == 2 and "1 node from Slurm (" in (status(pool)["waiting"] or ""))
+        wait_for(
+            lambda: pool.size == 2 and "1 node from Slurm (" in (status(pool)["waiting"] or "")
+        )
         say("scancel", busy)
         wait_for(lambda: len(holders("gate")) == 3)
         open("gate", "w").close()
