@@ -3,7 +3,12 @@ import signal
 
 from support import ROOT, all_gone
 
-START = f"import sys; sys.path.append({str(ROOT / 'tests')!r})\nimport os, time, dpm, farm\npool = dpm.Executor(2)"
+START = f"""
+import os, sys, time
+sys.path.append({str(ROOT / "tests")!r})
+import dpm, farm
+pool = dpm.Executor(2)
+"""
 
 
 def test_tasks_follow_the_cells_and_show_their_output_there(kernel):

@@ -148,7 +148,7 @@ def test_what_cannot_be_pickled_fails_alone(pool, make, error):
 
 
 def test_the_variable_that_cannot_be_pickled_is_named(pool):
-    with pytest.raises(TypeError, match="an executor cannot be pickled.*'pool'"):
+    with pytest.raises(TypeError, match=r"an executor cannot be pickled.*'pool'"):
         pool.submit(lambda: pool.size).result()
 
 
@@ -230,13 +230,13 @@ def test_a_script_waits_for_its_tasks_at_exit(launcher):
 
 
 def test_a_failed_initializer_breaks_it(here):
-    with dpm.Executor(2, initializer=divmod, initargs=(1, 0)) as pool:
-        with pytest.raises(cf.BrokenExecutor, match="(?s)initializer failed.*ZeroDivisionError"):
-            pool.submit(id, 1).result()
+    pool = dpm.Executor(2, initializer=divmod, initargs=(1, 0))
+    with pool, pytest.raises(cf.BrokenExecutor, match=r"(?s)initializer failed.*ZeroDivisionError"):
+        pool.submit(id, 1).result()
 
 
 def test_an_initializer_that_crashes_is_a_spawn_error(here):
-    with pytest.raises(dpm.SpawnError, match="a new worker on .* exited with status 7"):
+    with pytest.raises(dpm.SpawnError, match=r"a new worker on .* exited with status 7"):
         dpm.Executor(1, initializer=os._exit, initargs=(7,))
 
 
