@@ -1,6 +1,7 @@
 """Tasks for the tests of the executor. Workers import this, so it stays light."""
 
 import os
+import random
 import signal
 import socket
 import time
@@ -11,6 +12,11 @@ import psutil
 
 def square(x):
     return x * x
+
+
+def draw(seed):
+    time.sleep(random.Random(seed).expovariate(2000))
+    return random.Random(seed).random()
 
 
 def hold(gate, value=None):

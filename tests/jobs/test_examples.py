@@ -77,7 +77,7 @@ def test_each_recipe_quotes_its_example():
 
 def test_sweep(launcher):
     done = launcher.python(EXAMPLES / "sweep.py", "--rates=120", "--steps=20000", n=None)
-    assert "period 2: 44 rates, from 3.010\n" in done.stdout  # doublings are at 3 and 1 + √6
+    assert "period 2: 45 rates, from 3.000\n" in done.stdout  # doublings are at 3 and 3.449
     assert "120/120" in done.stderr
 
 

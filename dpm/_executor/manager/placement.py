@@ -33,6 +33,17 @@ def place(
     return {min(hosts, key=lambda name: used[name] / hosts[name]): ranks}
 
 
+def beyond_slots(workers: list[Worker], hosts: Hosts) -> list[Worker]:
+    """Return those for which no slots are left once the earlier ones have theirs."""
+    used, extra = collections.Counter[str](), []
+    for worker in workers:
+        if all(used[name] + count <= hosts.get(name, 0) for name, count in worker.layout.items()):
+            used.update(worker.layout)
+        else:
+            extra.append(worker)
+    return extra
+
+
 def in_order_of_leaving(workers: list[Worker], hosts: Hosts) -> list[Worker]:
     """Those beyond a host's slots go first, then those of the last hosts."""
     places = {name: index for index, name in enumerate(hosts)}

@@ -73,6 +73,10 @@ class Sizer:
             known = {name.lower(): name for name in [*self._listed, socket.gethostname()]}
             self._listed = {known.get(name.lower(), name): slots for name, slots in hosts.items()}
             size = size or max(sum(hosts.values()) // self._ranks, 1)
+            for worker in placement.beyond_slots(
+                self._staff.having(STARTING, ACTIVE), self._listed
+            ):
+                self._staff.let_go(worker)
         elif hosts:
             size = self._drain(hosts, size)
         self._barred.clear()
@@ -158,7 +162,8 @@ class Sizer:
     def _grow(self, hosts: Hosts) -> None:
         staff = self._staff
         for worker in staff.having(LEAVING):
-            if self._count_missing() > 0 and worker.layout.keys() <= hosts.keys():
+            staying = [*staff.having(STARTING, ACTIVE), worker]
+            if self._count_missing() > 0 and worker not in placement.beyond_slots(staying, hosts):
                 staff.keep(worker)
         missing = self._count_missing()
         if missing <= 0:

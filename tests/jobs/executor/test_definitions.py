@@ -153,6 +153,7 @@ def test_waiting_tasks_do_not_each_hold_a_copy_of_a_large_argument(here, gate):
         assert [it.result() - 1e6 for it in futures] == [0, *range(2, 99)]
 
 
+@pytest.mark.slow
 def test_an_array_above_two_gibibytes_goes_there_and_back(here):
     large = np.zeros(2**31 + 99, "u1")
     large[[0, 2**31, -1]] = 1, 2, 3

@@ -12,7 +12,7 @@ import time
 import dpm
 import psutil
 import pytest
-from farm import crash, hold, holders, logged, manager_of, pids, runs, square, status
+from farm import crash, draw, hold, holders, logged, manager_of, pids, runs, square, status
 from support import all_gone, wait_for
 
 
@@ -32,15 +32,11 @@ def test_resizes_lose_no_task_and_repeat_none(here, log):
 
 
 def test_a_sweep_is_exact_through_50_resizes_and_20_kills(here):
-    def work(n):
-        time.sleep(random.Random(n).expovariate(2000))
-        return random.Random(n).random()
-
     chance, futures, maps = random.Random(2), [], []
     with dpm.Executor(3, retries=20) as pool:
         for turn in range(50):
-            futures += [pool.submit(work, n) for n in range(50 * turn, 50 * turn + 50)]
-            maps.append(pool.map(work, range(100 * turn, 100 * turn + 100)))
+            futures += [pool.submit(draw, n) for n in range(50 * turn, 50 * turn + 50)]
+            maps.append(pool.map(draw, range(100 * turn, 100 * turn + 100)))
             if turn % 5 < 2:
                 os.kill(chance.choice(pids(pool)), signal.SIGKILL)
             pool.resize(chance.choice([n for n in range(1, 7) if n != pool.size]))

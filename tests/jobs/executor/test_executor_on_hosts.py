@@ -90,7 +90,7 @@ def test_in_an_allocation_it_uses_the_slots_or_the_tasks_of_srun():
     python = [sys.executable, "farm_script.py"]
     assert say("salloc", "-Q", "-N3", "-n3", *python) == "3 host0 host1 host2"
     srun = ["srun", "-N3", "-n3", f"--mpi={'pmi2' if IS_MPICH else 'pmix'}"]
-    assert say(*srun, *python) == "2 host1 host2"
+    assert say(*srun, *python).endswith("2 host1 host2")  # after any complaints by PMIx
     assert "each would do all the work" in say(*srun, "--mpi=none", *python, status=1)
 
 

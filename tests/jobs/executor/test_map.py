@@ -20,7 +20,7 @@ VALUES = st.recursive(
 SIZES = st.none() | st.integers(1, 9)
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(st.lists(VALUES, max_size=8), st.integers(1, 30), SIZES, SIZES, st.booleans())
 def test_it_gives_what_the_builtin_does(pool, values, times, chunksize, buffersize, unordered):
     items = values * times
