@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-REPEATS = 5
+REPEATS = 3
 LEAST_SECONDS = 0.5  # of a measurement of trivial tasks
 PEERS = ["mpi4py.futures", "ProcessPoolExecutor", "ipyparallel", "Dask", "executorlib"]
 
@@ -55,6 +55,14 @@ def open_pool(name: str, size: int) -> Iterator[Any]:
             yield pool
 
 
+def echo(value: Any) -> Any:
+    return value
+
+
+def sleep(seconds: float) -> None:
+    time.sleep(seconds)
+
+
 def timed(call: Callable[..., object], *args: Any) -> float:
     started = time.perf_counter()
     call(*args)
@@ -71,35 +79,37 @@ def seconds_each(run: Callable[[int], object]) -> list[float]:
 
 def measure(name: str) -> dict[str, list[float]]:
     def submit(count: int) -> None:
-        futures = [pool.submit(abs, -n) for n in range(count)]
+        futures = [pool.submit(echo, n) for n in range(count)]
         assert sum(future.result() for future in futures) == count * (count - 1) // 2
 
     def by_map(count: int) -> None:
-        assert sum(pool.map(abs, range(count))) == count * (count - 1) // 2
+        assert sum(pool.map(echo, range(count))) == count * (count - 1) // 2
 
     def one_by_one(count: int) -> None:
         for n in range(count):
-            assert pool.submit(abs, -n).result() == n
+            assert pool.submit(echo, n).result() == n
 
     def there_and_back() -> None:
-        assert pool.submit(np.asarray, array).result()[-1] == array[-1]
+        assert pool.submit(echo, array).result()[-1] == array[-1]
 
     def hand_out() -> None:
-        for future in [pool.submit(time.sleep, nap) for nap in naps]:
+        for future in [pool.submit(sleep, nap) for nap in naps]:
             future.result()
 
     array, chance = np.arange(12_500_000, dtype=float), random.Random(1)
     naps = [chance.lognormvariate(-4.5, 1.5) for _ in range(96)]
     with open_pool(name, 2) as pool:
-        list(pool.map(time.sleep, [0.2] * 4))  # until both workers have started
+        list(pool.map(sleep, [0.2] * 4))  # until both workers have started
         figures = {run.__name__: seconds_each(run) for run in (submit, by_map, one_by_one)}
         figures["array"] = [timed(there_and_back) for _ in range(REPEATS + 1)][1:]
         for run in (submit, by_map) if name == "dpm" else ():
             for count in 10**5, 10**6:
-                figures[f"{run.__name__} {count}"] = [timed(run, count) for _ in range(3)]
+                figures[f"{run.__name__} {count}"] = [
+                    timed(run, count) for _ in range(10**6 // count)[:3]
+                ]
     with open_pool(name, 3) as pool:
-        list(pool.map(time.sleep, [0.2] * 6))
-        figures["uneven"] = [timed(lambda: list(pool.map(time.sleep, naps))) for _ in range(3)]
+        list(pool.map(sleep, [0.2] * 6))
+        figures["uneven"] = [timed(lambda: list(pool.map(sleep, naps))) for _ in range(3)]
         if name == "dpm":
             figures["handed out"] = [timed(hand_out) for _ in range(3)]
     return figures
