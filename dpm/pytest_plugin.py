@@ -1,20 +1,24 @@
 """A pytest plugin for suites that run under ``mpiexec -n N pytest -p dpm.pytest_plugin``.
 
-Rank 0 alone shows progress. A failure or a hang on any rank ends the run, with one report that
-has each different traceback once, and says where the other ranks were.
+Rank 0 alone shows progress. A test that fails on any rank is a failed test, whose report has each
+different traceback once. If it hangs, or leaves other ranks stuck, the run ends with one report
+that says where each rank was.
 """
 
 import faulthandler
+import math
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
-from dpm._base import mpi_library
+from _pytest.runner import runtestprotocol
+from dpm._base import mpi_library, time_limits
 from dpm._control.formatting import spell_ranks
 
 __all__: list[str] = []
@@ -22,7 +26,7 @@ __all__: list[str] = []
 _LOOK_SECONDS = 0.1
 _SETTLE_SECONDS = 1.0  # for other ranks to fail alike, or to finish the test
 _ANSWER_SECONDS = 3.0  # for a rank to say where it is
-_NEWS, _QUESTION, _ANSWER = range(3)  # tags
+_NEWS, _QUESTION, _ANSWER, _FAILURE = range(4)  # tags
 _FRAMES_SHOWN = 6
 _OWN_FRAMES = (f"{os.sep}_pytest{os.sep}", f"{os.sep}pluggy{os.sep}", "<frozen ", __file__)
 
@@ -34,9 +38,21 @@ def _whereabouts() -> str:
 
 
 class _State(NamedTuple):
-    verdict: str  # in capitals if it ends the run
+    verdict: str  # in capitals if something is wrong there
     details: str = ""
     captured: str = ""
+
+
+def _describe(states: dict[int, _State]) -> str:
+    groups: dict[tuple[str, str], list[int]] = {}
+    for rank, state in states.items():
+        groups.setdefault(state[:2], []).append(rank)
+    report = ""
+    for (verdict, details), ranks in sorted(groups.items(), key=lambda g: g[0][0].islower()):
+        report += f"rank{'s' * (len(ranks) > 1)} {spell_ranks(ranks)} {verdict}"
+        report += f":\n{details}" if details else ""
+        report += f"{states[ranks[0]].captured}\n\n"
+    return report
 
 
 class _Monitor:
@@ -44,11 +60,20 @@ class _Monitor:
 
     def __init__(self, config: pytest.Config) -> None:
         self._mpi = mpi_library.load()
-        self._comm, self._together = self._mpi.COMM_WORLD.Dup(), self._mpi.COMM_WORLD.Dup()
+        self._comm, self._together, self._for_fixtures = (
+            self._mpi.COMM_WORLD.Dup() for _ in range(3)
+        )
         self._stderr = os.dup(2)  # while it is not captured
         self._timeout_seconds = float(config.getoption("mpi_timeout"))
         self._test, self._deadline = "collection", time.monotonic() + self._timeout_seconds
-        self._outcome: _State | None = None
+        self._grace_seconds = time_limits.grace_seconds()
+        self._outcome: _State | None = None  # which ends the run
+        self._failure: _State | None = None  # of the running test, on this rank
+        self._failed_tests: list[str] = []
+        self._told_of = self._failed_in = ""  # tests
+        self._requests: list[Any] = []
+        self._place: object = None
+        self._still_since = math.inf
         self._is_between_tests = False
         self._exit_reason = ""
         self._stopping = threading.Event()
@@ -57,9 +82,34 @@ class _Monitor:
             self._thread.start()
 
     def _state(self) -> _State:
-        if self._outcome:
-            return self._outcome
-        return _State(*["had finished"] if self._is_between_tests else ["was here", _whereabouts()])
+        if self._outcome or (self._failure and self._is_between_tests):
+            return self._outcome or self._failure  # type: ignore[return-value]
+        if self._is_between_tests:
+            return _State("had finished")
+        where = _whereabouts()
+        if self._failure:
+            return self._failure._replace(
+                details=f"{self._failure.details}\nand was here:\n{where}"
+            )
+        return _State("was here", where)
+
+    def _has_stood_still(self) -> bool:
+        """Whether the test has been in one call for DPM_GRACE, since a rank failed in it."""
+        frame = sys._current_frames()[threading.main_thread().ident or 0]
+        place = self._test, frame.f_code, frame.f_lasti
+        if place != self._place or self._is_between_tests or self._failed_in != self._test:
+            self._place, self._still_since = place, time.monotonic()
+        return time.monotonic() > self._still_since + self._grace_seconds
+
+    def _spread_failure(self) -> None:
+        comm = self._comm
+        if self._failure and self._told_of != self._test:
+            self._told_of = self._test
+            for rank in range(comm.size):
+                self._requests.append(comm.isend(self._test, rank, _FAILURE))
+        while comm.iprobe(tag=_FAILURE):
+            self._failed_in = comm.recv(tag=_FAILURE)
+        self._requests = [request for request in self._requests if not request.Test()]
 
     def _watch(self) -> None:
         comm, has_told = self._comm, False
@@ -68,6 +118,11 @@ class _Monitor:
             if is_testing and time.monotonic() > self._deadline:
                 limit = f"HUNG for {self._timeout_seconds:g} s (--mpi-timeout)"
                 self._outcome = _State(limit, _whereabouts())
+            self._spread_failure()
+            # A rank that holds Python's lock cannot tell that it is late, and would just exit.
+            is_overdue = self._failure and time.monotonic() > self._deadline + _SETTLE_SECONDS
+            if self._has_stood_still() or is_overdue:
+                self._outcome = self._outcome or self._state()
             if self._outcome and not has_told:
                 has_told, told_at = True, time.monotonic()
                 if comm.rank > 0:
@@ -94,26 +149,22 @@ class _Monitor:
         return states
 
     def _end_run(self, states: dict[int, _State]) -> None:
-        groups: dict[tuple[str, str], list[int]] = {}
-        for rank, state in states.items():
-            groups.setdefault(state[:2], []).append(rank)
-        report = f"\n{f' {self._test} ':=^80}\n"
-        for (verdict, details), ranks in sorted(groups.items(), key=lambda g: g[0][0].islower()):
-            report += f"rank{'s' * (len(ranks) > 1)} {spell_ranks(ranks)} {verdict}"
-            report += f":\n{details}" if details else ""
-            report += f"{states[ranks[0]].captured}\n\n"
+        report = f"\n{f' {self._test} ':=^80}\n{_describe(states)}"
+        report += "".join(f"Before that, {test} had failed.\n" for test in self._failed_tests)
         with open(self._stderr, "w", errors="backslashreplace", closefd=False) as stderr:
             stderr.write(report)
         time.sleep(_LOOK_SECONDS)  # for the launcher to pass it on
         mpi_library.abort(1)
 
-    def _wait_for_all(self, is_last: bool = False) -> None:
-        self._is_between_tests, goes_on = True, bytearray([not is_last])
-        request = self._together.Iallreduce(self._mpi.IN_PLACE, goes_on, self._mpi.BOR)
+    def _wait_for_all(self, is_last: bool = False) -> bool:
+        """Return whether any rank has failed."""
+        self._is_between_tests, news = True, bytearray([not is_last, bool(self._failure)])
+        request = self._together.Iallreduce(self._mpi.IN_PLACE, news, self._mpi.BOR)
         while not request.Test():
             time.sleep(1e-4)
-        if is_last and goes_on[0]:
+        if is_last and news[0]:
             self._end_with(_State("LEFT THE SESSION EARLY", self._exit_reason))
+        return bool(news[1])
 
     def _end_with(self, outcome: _State) -> None:
         self._outcome = outcome
@@ -124,38 +175,74 @@ class _Monitor:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self._exit_reason = excinfo.exconly()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        faulthandler.cancel_dump_traceback_later()
-        self._wait_for_all()
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """Hold the reports back until all ranks have finished the test."""
         self._test, self._deadline = item.nodeid, time.monotonic() + self._timeout_seconds
-        self._is_between_tests = False
+        self._failure, self._is_between_tests = None, False
         # The last resort, for a hang that keeps the thread from running.
         faulthandler.dump_traceback_later(
-            self._timeout_seconds + 3 * _ANSWER_SECONDS, exit=True, file=self._stderr
+            self._timeout_seconds + 4 * _ANSWER_SECONDS, exit=True, file=self._stderr
         )
-        return (yield)
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        faulthandler.cancel_dump_traceback_later()
+        if self._wait_for_all():
+            self._merge_failures(reports)
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport | pytest.CollectReport) -> None:
-        if report.failed and self._comm.size > 1:
+    def _merge_failures(self, reports: list[pytest.TestReport]) -> None:
+        """Make one report on each rank the failure of all."""
+        failures = self._together.allgather(self._failure)
+        self._failure = None
+        self._failed_tests.append(self._test)
+        mpi_library.drop_strays(self._mpi.COMM_WORLD)  # or the next test would receive them
+        if self._comm.size == 1:
+            return
+        merged = next((it for it in reports if it.failed), reports[-2])  # the last is the teardown
+        text = _describe({rank: it for rank, it in enumerate(failures) if it}).rstrip()
+        merged.outcome, merged.longrepr, merged.sections = "failed", text, []
+        vars(merged).pop("wasxfail", None)
+
+    def _note(self, report: pytest.TestReport | pytest.CollectReport) -> None:
+        if report.failed and not self._failure:
             captured = "".join(
                 f"\n--- {title}, rank {self._comm.rank}\n{text.rstrip()}"
                 for title, text in report.sections
             )
-            self._end_with(_State("FAILED", report.longreprtext, captured))
+            self._failure = _State("FAILED", report.longreprtext, captured)
 
-    pytest_collectreport = pytest_runtest_logreport
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        self._note(report := (yield))
+        return report
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._note(report)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         tests = [item.nodeid for item in session.items]
-        firsts = self._together.bcast(tests)
-        if tests != firsts:
-            own, other = next(p for p in zip([*tests, None], [*firsts, None]) if p[0] != p[1])  # noqa: B905
+        firsts, has_first_failed = self._together.bcast((tests, bool(self._failure)))
+        if self._failure and not has_first_failed:
+            self._end_with(self._failure)
+        if tests != firsts or (has_first_failed and not self._failure):
+            pairs = zip([*tests, None], [*firsts, "error"], strict=False)
+            own, other = next(pair for pair in pairs if pair[0] != pair[1])
             self._end_with(_State("COLLECTED OTHER TESTS", f"{own} in place of rank 0's {other}"))
+        self._failure = None
+        self._wait_for_all()
+
+    @pytest.fixture
+    def shared_tmp_path(self, request: pytest.FixtureRequest) -> Path:
+        """A new directory that is the same on all ranks: the ``tmp_path`` of rank 0."""
+        own = request.getfixturevalue("tmp_path") if self._comm.rank == 0 else None
+        return Path(self._for_fixtures.bcast(own))
 
     def pytest_sessionfinish(self) -> None:
         faulthandler.cancel_dump_traceback_later()
+        self._failure = None
         self._wait_for_all(is_last=True)
         self._stopping.set()
         if self._thread.is_alive():

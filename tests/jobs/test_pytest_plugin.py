@@ -20,6 +20,26 @@ SUITE = """
     def test_all_fail():
         raise OSError("everywhere")
 
+    def test_alone_in_failing():
+        if comm.rank == 0:
+            comm.send("stray", 2)
+        print("said by", comm.rank)
+        assert comm.rank != 2, "only here"
+
+    def test_shares(shared_tmp_path):
+        (shared_tmp_path / str(comm.rank)).touch()
+        comm.Barrier()
+        assert len(list(shared_tmp_path.iterdir())) == 3
+        assert not comm.iprobe()
+
+    @pytest.mark.skipif(comm.rank == 0, reason="not the root")
+    def test_skipped_on_root():
+        assert comm.rank == 1
+
+    @pytest.mark.xfail
+    def test_expected():
+        assert comm.rank == 1
+
     def test_hangs():
         if comm.rank == 1:
             comm.recv(source=0)
@@ -38,8 +58,9 @@ SUITE = """
 
 def run_suite(launcher, chosen, status=None, suite=SUITE):
     words = [sys.executable, "-m", "pytest", "-p", "dpm.pytest_plugin", "-q", "--color=no"]
-    words += ["--mpi-timeout", 2 if chosen == "hangs" else 60, "-k", chosen]
-    done = launcher.run([*words, launcher.write(suite, "test_it.py")], n=3, status=status)
+    words += ["--mpi-timeout", 2 if chosen in ("hangs", "holds_the_lock") else 60, "-k", chosen]
+    env = {"DPM_GRACE": "1"}
+    done = launcher.run([*words, launcher.write(suite, "test_it.py")], n=3, status=status, env=env)
     return done.stdout + done.stderr
 
 
@@ -47,16 +68,27 @@ def test_a_passing_suite_reports_once(launcher):
     assert run_suite(launcher, "fine", status=0).count("1 passed") == 1
 
 
+def test_failures_that_leave_the_others_able_to_go_on_are_ordinary(launcher):
+    said = run_suite(launcher, "fine or all_fail or alone or shares or root or expected", status=1)
+    phrases = ["ranks 0-2 FAILED", "OSError: everywhere", "AssertionError: only", "said by 2"]
+    phrases += [
+        "FAILED test_it.py::test_alone_in_failing",
+        "\n2 failed, 2 passed, 1 xfailed, 1 error",
+    ]
+    assert [said.count(phrase) for phrase in phrases] == [1] * len(phrases), said
+
+
 @pytest.mark.parametrize(
     ("chosen", "phrases"),
     [
         ("one_fails", ["rank 2 FAILED", "AssertionError: only", "said by 2", "rank 0 was here"]),
-        ("all_fail", ["ranks 0-2 FAILED", "OSError: everywhere"]),
         ("hangs", ["rank 1 HUNG for 2 s", "comm.recv(source=0)", "ranks 0,2 had finished"]),
         ("holds_the_lock", ["rank 1 FAILED", "AssertionError: unheard"]),
     ],
 )
-def test_a_failure_or_a_hang_on_any_rank_ends_the_run_with_one_report(launcher, chosen, phrases):
+def test_a_hang_or_a_failure_that_blocks_others_ends_the_run_with_one_report(
+    launcher, chosen, phrases
+):
     said = run_suite(launcher, chosen)
     assert [said.count(phrase) for phrase in [f"::test_{chosen} =", *phrases]] == [1] * (
         len(phrases) + 1
