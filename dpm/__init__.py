@@ -7,26 +7,18 @@ before ``mpi4py.MPI``.
 import importlib
 from typing import TYPE_CHECKING, cast
 
-from dpm._base import loading
+from dpm._base import load_failure, loading
 
 try:
     with loading.without_ucx_hooks():
         from dpm import _core  # noqa: F401 (loaded here, for the hooks and the messages)
 except ImportError as error:
-    if (error.path or "").endswith(".so"):  # the file is there, and the loader refused it
-        raise ImportError(
-            f"dpm's extension did not load: {error}. If the MPI that it was built for is gone, "
-            "install that again, or rebuild dpm with "
-            "`pip install --force-reinstall --no-deps --no-cache-dir`"
-        ) from error
-    raise ImportError(
-        f"dpm's extension did not load from {__path__[0]}. If that is a checkout, it hides the "
-        "installed package: start Python in another directory, or use `pip install -e .`"
-    ) from error
+    raise load_failure.error_for(error, __path__[0]) from error
 
 from dpm import _pickled_names
-from dpm._base import current, early_warning, mpi_library
+from dpm._base import current, early_warning, mpi_library, rank_labels
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
+from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
 from dpm._run import user_modules
 
 _pickled_names.install()
@@ -35,6 +27,8 @@ mpi_library.offer_library()
 loading.suit_hydra()
 early_warning.start_noting()
 user_modules.start_watching()
+if _RUN_OPTIONS.has_labels:
+    rank_labels.turn_on()
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.

@@ -1,5 +1,7 @@
 """Running cells in a real Jupyter kernel."""
 
+import collections
+
 
 def texts_of(outputs):
     parts = (o.get("text") or o.get("data", {}).get("text/plain", "") + "\n" for o in outputs)
@@ -9,6 +11,7 @@ def texts_of(outputs):
 class Kernel:
     def __init__(self, manager):
         self.manager = manager
+        self.late_output = collections.defaultdict(str)  # of earlier cells, by their request_id
         manager.start_kernel()
         self.client = manager.blocking_client()
         self.client.start_channels()
@@ -27,11 +30,13 @@ class Kernel:
             metadata={"cellId": cell_id},
         )
         self.client.shell_channel.send(request)
+        self.request_id = request["header"]["msg_id"]
         self.outputs, shown, awaited = [], "", list(interrupt_at)
         while True:
             message = self.client.get_iopub_msg(timeout=60)
             content = message["content"]
-            if message["parent_header"].get("msg_id") != request["header"]["msg_id"]:
+            if (parent := message["parent_header"].get("msg_id")) != self.request_id:
+                self.late_output[parent] += content.get("text", "")
                 continue
             if content.get("execution_state") == "idle":
                 assert not awaited, shown

@@ -14,6 +14,9 @@ class _World(Protocol):
     @property
     def comm(self) -> Intracomm: ...
 
+    @property
+    def rank(self) -> int: ...
+
 
 world: _World | None = None
 _last_class: type | None = None  # of the last communicator that passed `resolve`

@@ -84,11 +84,19 @@ def is_dpms(frame: FrameType) -> bool:
 
 
 def users_traceback(error: BaseException) -> str:
-    """Format an error without the frames by which dpm called the user's code."""
-    frames = error.__traceback__
-    while frames and is_dpms(frames.tb_frame):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames or error.__traceback__))
+    """Format an error without dpm's frames, unless it looks like a fault of dpm's own."""
+    summary = traceback.TracebackException.from_exception(error)
+    pending = [summary]
+    is_expected = is_refusal(error) or isinstance(error, (Error, TypeError, ValueError))
+    while pending:
+        each = pending.pop()
+        users = [it for it in each.stack if not it.filename.startswith(PACKAGE_FOLDER + os.sep)]
+        if users and (is_expected or users[-1] is each.stack[-1]):
+            each.stack[:] = users
+        elif users:
+            del each.stack[: each.stack.index(users[0])]
+        pending += filter(None, (each.__cause__, each.__context__))
+    return "".join(summary.format())
 
 
 _E = TypeVar("_E", bound=BaseException)

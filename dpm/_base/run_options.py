@@ -16,6 +16,7 @@ class RunOptions(NamedTuple):
     is_relaunch: bool = False  # after a death
     tolerates_faults: bool = False  # whether MPI was launched to outlive a death
     policy: Any = None  # as _policies/flags.py gives it
+    has_labels: bool = False
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}

@@ -12,10 +12,12 @@ from dpm._checkpoint import loading, saving
 from dpm._checkpoint.identity import Call
 from dpm._data.history import Change
 from dpm._data.kind import Names
+from dpm._data.store import Store
 from dpm._world.entry import Entry
-from dpm._world.loops import LEAVING, SAVE, SAVE_AND_STOP
+from dpm._world.loops import INTERRUPT, LEAVING, SAVE, SAVE_AND_STOP
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
+HAS_SAVED = "the job has been saved"  # the text of its KeyboardInterrupt
 _INTERVAL_SECONDS = 300.0
 _MOST_SHARE = 0.05  # of the run's time; slower saves lengthen the interval
 
@@ -33,6 +35,7 @@ class Saver:
         self._job = job
         self._settings = settings
         self._certify = certify
+        self.has_interrupted = False
         self._step = 0  # of the outermost loop, at the last pause
         self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
 
@@ -55,7 +58,7 @@ class Saver:
             return
         (path, saved), self._resumed, self._entry.explain_mismatch = self._resumed, None, None
         strict = {kind.noun for kind in store.kinds if kind.must_be_saved}
-        for noun, extra in sorted(store.names() - saved):
+        for noun, extra in sorted(store.names() - saved - self._entry.borrowed):
             if noun in strict:
                 raise loading.refuse(path, f"it has no {noun} {extra!r}")
         self._step = step
@@ -66,9 +69,16 @@ class Saver:
         job, store = self._job, self._entry.store
         self._step = step
         store.owes_save |= bool(flags & SAVE)
-        if flags & SAVE_AND_STOP or (store.owes_save and not flags & LEAVING):
-            store.owes_save = False
-            self._save(then_stop=bool(flags & SAVE_AND_STOP))
+        if flags & SAVE_AND_STOP:
+            self.save_to_stop()
+            self._entry.detach()  # a `finally` may call for a second save
+            raise Stopping(STOPPED_STATUS)
+        if flags & INTERRUPT:
+            self.save_to_stop()
+            self.has_interrupted = True
+            raise KeyboardInterrupt(HAS_SAVED)
+        if store.owes_save and not flags & LEAVING:
+            self._save()
         elif not self._settings.every and job.rank == 0 and job.now() > store.next_save:
             job.raise_flags(SAVE)
 
@@ -79,21 +89,23 @@ class Saver:
         entry, settings = self._entry, self._settings
         summaries = entry.prepare_to_save("checkpoint", is_left)
         self._certify()
-        store = entry.store.at(entry.position)
-        return saving.save(self._job, store, summaries, settings.root, settings.call)
+        return saving.save(self._job, self._part_to_save(), summaries, settings.root, settings.call)
 
-    def _save(self, then_stop: bool) -> None:
+    def _part_to_save(self) -> Store:
+        return self._entry.store.at(self._entry.position)
+
+    def _save(self) -> None:
         job, store = self._job, self._entry.store
+        store.owes_save = False
         started, outcome = job.now(), self._write()
         now = job.now()
         store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
-        if then_stop:
-            self._confirm_stop(outcome)
-            self._entry.detach()  # a `finally` may call for a second save
-            raise Stopping(STOPPED_STATUS)
         if isinstance(outcome, OSError) and job.rank == 0:
             warnings.warn(f"dpm: {self._describe(outcome)}", RuntimeWarning, stacklevel=4)
+
+    def save_to_stop(self) -> None:
+        self._confirm_stop(self._write())
 
     def save_again(self) -> None:
         """The function has been left at a signal, and has changed data on its way out."""

@@ -1,23 +1,21 @@
 """The subcommands of ``dpm``, and their arguments."""
 
 import argparse
-import json
+import contextlib
+import importlib.util
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from dpm import _core
 from dpm._base import checks, connections, entry_points, host_lists, run_options, size_limit
 from dpm._base.errors import PACKAGE_FOLDER, Error
-from dpm._base.request_forms import RELEASE_HOSTS
-from dpm._control import formatting, registry
-from dpm._data.history import Change, describe
-from dpm._handover import post
-from dpm._handover.messages import LOST, Answer, Waiting
+from dpm._cli import asking
+from dpm._control import registry
 from dpm._launch import launcher, schedulers
 from dpm._launch.host_source import HostSource
 from dpm._launch.sizing import Target
@@ -25,8 +23,7 @@ from dpm._launch.supervisor import Plan, supervise
 from dpm._policies import flags
 
 _PACKAGE = Path(PACKAGE_FOLDER)
-_PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
-_INTERRUPTED = 130
+_ELF = b"\x7fELF"
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -39,34 +36,19 @@ def _at_least(least: int) -> Callable[[str], int]:
     return parse
 
 
-def _ask_once(record: registry.Record, request: connections.Request, waiting: str | None) -> Any:
-    with connections.connect(record.address, request) as connection:
-        if waiting and not connection.poll(_PATIENCE_SECONDS):
-            print(waiting, file=sys.stderr, flush=True)
-        try:
-            return json.loads(connection.recv_bytes())
-        except (EOFError, OSError):
-            raise Error(f"{record.name} ended before it answered") from None
+def _size_or_change(text: str) -> str:
+    if not re.fullmatch(r"[+-]?0*[1-9]\d*", text):
+        wanted = "a positive whole number, or a change such as +2 or -2"
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+    return text
 
 
-def _ask(name: str, request: connections.Request, waiting: str | None = None) -> Any:
-    """Ask the job of that name, or its successor if it is handed over meanwhile."""
-    record = registry.find(name)
-    try:
-        reply = _ask_once(record, request, waiting)
-    except Error:
-        if not [it for it in registry.records() if it.name == name and it != record]:
-            raise
-        reply = {"moved": True}
-    if "error" in reply:
-        raise Error(reply["error"])
-    return _ask(name, request, waiting) if "moved" in reply else reply["answer"]
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> None:
+        from dpm._cli.doctor import version_of
 
-
-def _hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
-    if options.hostfile is not None:
-        return host_lists.read_file(options.hostfile)
-    return host_lists.parse(() if options.hosts is None else options.hosts)
+        print(f"dpm {version_of('dpm-mpi')}")
+        parser.exit()
 
 
 def _open_source(options: argparse.Namespace) -> HostSource | None:
@@ -83,20 +65,42 @@ def _open_source(options: argparse.Namespace) -> HostSource | None:
     return None
 
 
+def _check_script(path: str) -> str:
+    """Return the job's name."""
+    if not os.path.exists(path):
+        raise ValueError(f"there is no script {path!r}")
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(len(_ELF)) == _ELF:
+            raise ValueError(
+                f"{path} is a compiled program, and `dpm run` launches only Python. Start it with "
+                f"`mpiexec -n N {path}`. Through dpm.h it can then resize itself and move its "
+                "data, but `dpm resize`, checkpoints, handovers and --recover need Python. See "
+                "docs/c.md"
+            )
+    return registry.name_from(Path(path).stem)
+
+
+def _check_module(name: str) -> str:
+    """Return the job's name. Looking for a submodule would run its package's code here."""
+    top = name.partition(".")[0]
+    if not (top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top))):
+        raise ValueError(f"there is no module {name!r}")
+    return registry.name_from(name.rpartition(".")[2])
+
+
 def _run(options: argparse.Namespace) -> int:
     argv = options.script[options.script[:1] == ["--"] :]
     if not argv:
         raise ValueError("run needs a script: dpm run -n 2 script.py")
-    if not os.path.exists(argv[0]):
-        raise ValueError(f"there is no script {argv[0]!r}")
-    hosts = _hosts_of(options)
+    script_name = _check_module(argv[0]) if options.is_module else _check_script(argv[0])
+    argv[:0] = ["-m"] * options.is_module
+    hosts = asking.hosts_of(options)
     if options.name is not None:
         registry.require_free(registry.check_name(options.name))
     if options.listen:
         os.environ["DPM_LISTEN"] = options.listen
-    script_name = registry.name_from(Path(argv[0]).stem)
     for_script = run_options.RunOptions(options.name, script_name, options.reserve)
-    for_script = for_script._replace(policy=flags.read(options))
+    for_script = for_script._replace(policy=flags.read(options), has_labels=options.label)
     route = launcher.Route(options.launcher, checks.words(options.launcher_args, "--launcher-args"))
     source = _open_source(options)
     hosts = source.hosts() if source else hosts or schedulers.allocated()
@@ -126,86 +130,6 @@ def _doctor(options: argparse.Namespace) -> int:
     return examine()
 
 
-def _ps(options: argparse.Namespace) -> int:
-    def describe_job(record: registry.Record) -> list[object]:
-        where = [record.name, record.address.host, record.pid]
-        try:
-            status = _ask(record.name, {"ask": "status"})
-        except Error:
-            return [*where, "?", "?", "?", "out of reach"]
-        parked, up = formatting.count_parked(status), formatting.duration(status["seconds"])
-        return [*where, status["size"], parked, up, formatting.position(status)]
-
-    with ThreadPoolExecutor(16) as threads:
-        rows = list(threads.map(describe_job, registry.records()))
-    print(formatting.table(("name", "host", "pid", "size", "parked", "up", "step"), rows))
-    return 0
-
-
-def _status(options: argparse.Namespace) -> int:
-    status = _ask(options.name, {"ask": "status", "with_usage": True})
-    print(json.dumps(status, indent=2) if options.json else formatting.as_text(status))
-    return 0
-
-
-def _await_handover(name: str, where: Any, inbox: str) -> Answer:
-    through = post.reach(where)
-    try:
-        while isinstance(news := post.wait_for(through, inbox, Answer(LOST)), Waiting):
-            print(f"{name}: {news.text}", file=sys.stderr, flush=True)
-    except Error:
-        raise Error(f"{name} ended before it answered") from None
-    if news.refusal:
-        raise Error(f"{name} was not handed over: {news.refusal}")
-    answer: Answer = news
-    return answer
-
-
-def _resize(options: argparse.Namespace) -> int:
-    leaving = options.drain if options.release is None else options.release
-    hosts = _hosts_of(options) if leaving is None else host_lists.parse(leaving)
-    if not (options.size or hosts):
-        raise ValueError("resize needs a size, or --hosts, --hostfile, --drain or --release")
-    refit = _core.DRAIN_HOSTS if options.drain else _core.FIT_HOSTS if hosts else _core.KEEP_HOSTS
-    refit = RELEASE_HOSTS if options.release else refit
-    name, status = options.name, _ask(options.name, {"ask": "status"})
-    used = hosts if refit == _core.FIT_HOSTS else status["hosts"]
-    cores_each = status["cores"] // max(len(status["hosts"]), 1)
-    if not status["may_queue"]:  # Slurm has limits of its own
-        processes = options.size * status.get("ranks", 1)
-        size_limit.check_size(processes, used, len(status["members"]), cores_each)
-    request = {"ask": "resize", "size": options.size, "refit": refit, "hosts": hosts}
-    waiting = f"{name}: waiting for any new processes, and for the end of a step"
-    if "queue" in status:
-        waiting = f"{name}: waiting for any new workers, and for the tasks of those that leave"
-    elif status["loop"] is None:
-        waiting += ". It has not begun a loop over world.steps(), and can be resized only in one"
-    try:
-        reply = _ask(name, request, waiting)
-        answer = _await_handover(name, *reply["answer_at"]) if "answer_at" in reply else None
-    except KeyboardInterrupt:
-        print(f"\n{name}: no longer waiting, but the request stands", file=sys.stderr)
-        return _INTERRUPTED
-    if "sizes" in reply:  # an executor
-        before, after = reply["sizes"]
-        print(f"{name}: {before} -> {formatting.plural(after, 'worker')}")
-        return 0
-    change = answer.change if answer else reply["change"]
-    had = f"has {formatting.plural(options.size, 'member')} already"
-    where = f", handed over to {', '.join(answer.hosts)}" if answer and change else ""
-    print(f"{name}: {describe(Change(*change)) if change else had}{where}")
-    if answer and options.release and not host_lists.not_among({answer.supervisor: 1}, hosts):
-        print(f"{name}: `dpm run` itself is on {answer.supervisor}, so keep that host running")
-    return 0
-
-
-def _stop(options: argparse.Namespace) -> int:
-    waiting = f"{options.name}: waiting for the end of a step, and for any checkpoint"
-    _ask(options.name, {"ask": "stop"}, waiting)
-    print(f"{options.name}: stopped")
-    return 0
-
-
 def _config(options: argparse.Namespace) -> int:
     if options.prefix:
         print(_PACKAGE)
@@ -219,6 +143,7 @@ def _config(options: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dpm", description="Dynamic process management for MPI.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, act: Callable[..., int], purpose: str) -> argparse.ArgumentParser:
@@ -234,8 +159,13 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", _run, "launch a script as a job that can be resized")
     run.add_argument(
-        "-n", type=_at_least(1), help="processes to launch (default: one for each slot)"
+        "-n",
+        "-np",
+        type=_at_least(1),
+        help="processes to launch (default: 1; with hosts or an allocation, one for each slot)",
     )
+    run.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
+    run.add_argument("--label", action="store_true", help="put the rank before each printed line")
     either = add_hosts(run, "the hosts to start on (default: the allocation's, or this one)")
     either.add_argument("--slurm", action="store_true", help="get nodes, and give them back")
     either.add_argument("--discover", metavar="COMMAND", help="follow the hostfile that it prints")
@@ -257,17 +187,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     flags.add_to(run)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
-    command("ps", _ps, "list your running jobs")
-    status = command("status", _status, "show a job's members, progress and resizes")
+    ps = command("ps", asking.ps, "list your running jobs")
+    ps.add_argument("--json", action="store_true", help="print the status of each as JSON")
+    status = command("status", asking.status, "show a job's members, progress and resizes")
     status.add_argument("name")
     status.add_argument("--json", action="store_true", help="print it as JSON")
-    resize = command("resize", _resize, "resize a running job, and wait until it has")
+    status.add_argument("--watch", action="store_true", help="show it each second, until it ends")
+    resize = command("resize", asking.resize, "resize a running job, and wait until it has")
     resize.add_argument("name")
-    resize.add_argument("size", type=_at_least(1), nargs="?", default=0)
+    resize.add_argument("size", type=_size_or_change, nargs="?", help="N, or a change: +2, -2")
     either = add_hosts(resize, "the hosts to be on from now on")
     either.add_argument("--drain", metavar="A,B", help="the hosts to leave")
     either.add_argument("--release", metavar="A,B", help="the same, with nothing left there")
-    command("stop", _stop, "save a job if it has checkpoint=, and end it").add_argument("name")
+    stop = command("stop", asking.stop, "save a job if it has checkpoint=, and end it")
+    stop.add_argument("name")
     command("demo", _demo, "resize a small heat solver while it runs")
     command("doctor", _doctor, "try what dpm needs of this MPI, and say what to mend")
     config = command("config", _config, "print the flags that mpicc needs for dpm.h")
@@ -298,7 +231,7 @@ def main() -> None:
     except (Error, ValueError) as error:
         sys.exit(f"dpm: {error}")
     except KeyboardInterrupt:
-        status = _INTERRUPTED
+        status = asking.INTERRUPTED
     except BrokenPipeError:  # as into `head`
         os._exit(141)
     sys.exit(status)

@@ -137,23 +137,24 @@ def _try(check: _Check, folder: str) -> str | None:
     return "\n".join([*lines[-_LINES_SHOWN:], ending or f"It ended with status {job.returncode}."])
 
 
-def _versions() -> dict[str, str]:
-    def version(package: str) -> str:
-        try:
-            return importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            return "unknown"
+def version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
+
+def _versions() -> dict[str, str]:
     path, mpi, _ = _core.library()
     try:
         launcher = find_launcher()
     except Error as error:
         launcher = str(error)
     return {
-        "dpm": version("dpm-mpi"),
+        "dpm": version_of("dpm-mpi"),
         "Python": f"{platform.python_version()}, {sys.executable}",
-        "mpi4py": version("mpi4py"),
-        "NumPy": version("numpy"),
+        "mpi4py": version_of("mpi4py"),
+        "NumPy": version_of("numpy"),
         "MPI": f"{mpi_library.name_in(mpi)}, {os.path.normpath(path)}",
         "launcher": launcher,
     }

@@ -6,7 +6,9 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
+from dpm._checkpoint.saver import Settings
 from dpm._control.status import ResizeRequest
+from dpm._run.module_reloads import Version
 
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.
@@ -22,12 +24,16 @@ class Cell(NamedTuple):
     ranks: frozenset[int] | None
     is_setup: bool
     key: str  # it replaces set-up code with the same key
+    is_identified: bool  # the front end gave the key, so an edited cell has the same one
     is_rich: bool  # the caller can show pictures
 
 
 class Call(NamedTuple):
     parcel: bytes
     is_rich: bool
+    schedule: dict[tuple[str, int], int]
+    policy: bytes  # a parcel, or empty
+    checkpoints: Settings | None
 
 
 class Get(NamedTuple):
@@ -38,6 +44,17 @@ class Put(NamedTuple):
     name: str
     parcel: bytes
 
+    @property
+    def key(self) -> str:
+        return f"cluster[{self.name!r}]"
+
+
+class Restore(NamedTuple):
+    """After a restart, the fields of the old members' prelude."""
+
+    steps: list[Cell | Put]
+    definitions: dict[str, bytes]
+
 
 class Resize(NamedTuple):
     request: ResizeRequest | None  # None: as the members have planned
@@ -47,7 +64,7 @@ class Close(NamedTuple):
     """The last command."""
 
 
-Work = Cell | Call | Get | Put | Resize | Close | None
+Work = Cell | Call | Get | Put | Restore | Resize | Close | None
 
 
 class Update(NamedTuple):
@@ -55,6 +72,7 @@ class Update(NamedTuple):
 
     parcel: bytes
     initializer: bytes  # a parcel, or empty
+    versions: dict[str, Version]  # of the modules
 
 
 class Command(NamedTuple):
@@ -77,11 +95,39 @@ class Forwarded(NamedTuple):
     request: ResizeRequest
 
 
+class Peek(NamedTuple):
+    """A Get that waits behind that job, and can be answered between its steps."""
+
+    number: int
+    ticket: int  # the number of the Get
+    name: str
+
+
+class Complete(NamedTuple):
+    """For rank 0, at any time: which attributes has that object, or which variables are there?"""
+
+    ticket: int
+    path: list[str]
+
+
 # ---- From the members, beside the reports for the status ----
 
 
 class Entered(NamedTuple):
     rank: int
+
+
+WHOLE = -1  # in place of a rank, for declared data that was gathered
+
+
+class Peeked(NamedTuple):
+    ticket: int
+    pickled: bytes
+
+
+class Completions(NamedTuple):
+    ticket: int
+    names: list[str]
 
 
 class Value(NamedTuple):
@@ -101,11 +147,13 @@ class Failed(NamedTuple):
     refusal: BaseException | None  # to be raised as it is
     is_interrupt: bool
     is_fatal: bool  # declared data is gone
+    missing_name: str | None  # of a NameError
 
 
 class Dropped(NamedTuple):
-    """Set-up code failed after a resize, and the members go on without it."""
+    """Set-up code failed when it ran again, and the members go on without it."""
 
+    key: str
     rank: int
     report: str
 

@@ -55,12 +55,12 @@ class Updater:
         state = script_state.ScriptState(self.imports)
         for text in state.problems:
             if text not in self._warned:
-                self._warned.add(text)
                 warn(text)
+        self._warned = set(state.problems)
         latest = self._latest
         if state.sums != latest[0]:
-            update = pickle.dumps(Update(state.pack(), self._initializer), pickle.HIGHEST_PROTOCOL)
-            latest = self._latest = state.sums, update
+            update = Update(state.pack(), self._initializer, state.versions)
+            latest = self._latest = state.sums, pickle.dumps(update, pickle.HIGHEST_PROTOCOL)
         return latest[1]
 
 

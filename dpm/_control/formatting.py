@@ -57,6 +57,12 @@ def count_parked(status: Status) -> int:
 
 
 def _summary(status: Status) -> str:
+    if (state := status.get("state", "running")) != "running":
+        if "queue" in status:
+            return f"{state} after {duration(status['seconds'])}; {position(status)}"
+        where = f", at {position(status)}" * (status["loop"] is not None)
+        size = plural(status["size"], "member")
+        return f"{state} after {duration(status['seconds'])}{where}, on {size}"
     if "queue" in status:
         up = duration(status["seconds"])
         return f"{plural(status['size'], 'worker')}, up {up}; {position(status)}"
@@ -81,7 +87,8 @@ def as_text(status: Status) -> str:
     changes = [describe(Change(**change)) for change in status["history"][-_CHANGES_SHOWN:]]
     parts = [_printable(f"{status['name']}: {_summary(status)}")]
     parts += [_printable(status["waiting"])] if status["waiting"] else []
-    parts += [table(_MEMBER_COLUMNS, _member_rows(status)), "\n".join(changes)]
+    parts += [table(_MEMBER_COLUMNS, _member_rows(status))] * bool(status["members"])
+    parts += ["\n".join(changes)]
     return "\n\n".join(filter(None, parts))
 
 

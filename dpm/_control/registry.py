@@ -17,6 +17,7 @@ from dpm._base import forms
 from dpm._base.connections import Address, remove_socket
 from dpm._base.errors import UsageError, refusal
 from dpm._base.procfs import birth_of
+from dpm._control import ended
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 _SUFFIX = ".job"
@@ -95,6 +96,8 @@ def find(name: str) -> Record:
     known = {record.name: record for record in records()}
     if name not in known:
         others = f"Known jobs: {', '.join(known)}" if known else "No job is running"
+        if last := ended.read(folder(), name):
+            raise ValueError(f"{name} has {last['state']}, so there is no job named {name!r} now")
         raise ValueError(f"there is no job named {name!r}. {others}")
     return known[name]
 
@@ -132,6 +135,7 @@ class Registration:
             if must_match:
                 require_free(name)
                 raise ValueError(f"the name {name!r} was in use a moment ago; try again")
+        ended.forget(self._path.parent, self.name)
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._beat, name="dpm heartbeat", daemon=True)
         self._thread.start()
@@ -164,6 +168,9 @@ class Registration:
         with contextlib.suppress(OSError):
             while self._path.read_text() == self._text and time.monotonic() < deadline:
                 time.sleep(_HEIR_SECONDS)
+
+    def leave_status(self, status: dict[str, Any], state: str) -> None:
+        ended.keep(self._path.parent, status, state)
 
     def close(self) -> None:
         self._closing.set()

@@ -64,6 +64,7 @@ class ControlServer:
         self._registration: Registration | None = None
         self._link: SupervisorLink | None = None
         self.has_moved = False
+        self.ending = "failed"
         if name is None:
             return
         try:
@@ -92,10 +93,10 @@ class ControlServer:
             say(f"the job goes on, but the shell cannot find it: {error}")
 
     def link_to_supervisor(
-        self, terms: Terms, brief: Callable[[], Brief], obstacle: str | None
+        self, terms: Terms, brief: Callable[[], Brief], obstacle: str | None, saves: bool
     ) -> None:
         self._link = SupervisorLink(post.reach(terms.post), terms, self._status, brief)
-        self._link.obstacle = obstacle
+        self._link.obstacle, self._link.saves = obstacle, saves
         self._link.start()
 
     def report(self, report: Report) -> None:
@@ -118,6 +119,8 @@ class ControlServer:
         if self._registration:
             if self.has_moved:
                 self._registration.await_heir(time_limits.grace_seconds())
+            else:
+                self._registration.leave_status(self._status.describe(False), self.ending)
             self._registration.close()
         self._server.close()
         self._status.end("the job has ended", self.has_moved)

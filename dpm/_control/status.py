@@ -233,6 +233,7 @@ class JobStatus:
             add_usage(members)
         return {
             "name": self.name,
+            "state": "running",
             "host": here,
             "pid": os.getpid(),
             "seconds": time.monotonic() - self.started,

@@ -49,6 +49,7 @@ class SupervisorLink:
         self._has_asked = False
         self._is_closed = False
         self.obstacle: str | None = None  # why this run cannot be handed over
+        self.saves = False
         status.divert, status.may_queue = self._divert, terms.may_queue
 
     def start(self) -> None:
@@ -59,7 +60,8 @@ class SupervisorLink:
         with self._reporting, contextlib.suppress(Error):
             view, inbox = self._status.view, None if self._is_closed else self._inbox
             terms, hosts = self._terms, view.open_hosts()
-            now = Standing(terms.number, inbox, view.size, hosts, view.size_limit, terms.can_spawn)
+            limits = view.size_limit, terms.can_spawn
+            now = Standing(terms.number, inbox, view.size, hosts, *limits, self.saves)
             if now != self._reported and view.generation >= 0:
                 self._post.send(SUPERVISOR, now)
                 self._reported = now

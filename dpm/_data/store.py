@@ -96,6 +96,10 @@ class Store:
             for path, loop in walk(self.loops)
         )
 
+    def describe_unfired(self) -> str | None:
+        left = {key[1] if key[0] == "main" else key: size for key, size in self.schedule.items()}
+        return f"these schedule entries never fired: {left}" if left else None
+
     def count_steps(self) -> int:
         return self.past_steps + sum(loop.next_step for _, loop in walk(self.loops))
 

@@ -50,6 +50,14 @@ class Standing(NamedTuple):
     hosts: Hosts  # those that are not drained
     size_limit: int
     can_spawn: bool
+    saves: bool  # whether the run has checkpoints
+
+
+class Exiting(NamedTuple):
+    """The script has been stopped, and its processes exit with 0 in place of that status."""
+
+    number: int
+    status: int
 
 
 class Request(NamedTuple):

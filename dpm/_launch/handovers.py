@@ -77,6 +77,7 @@ class Handovers(Generic[_L]):
     ) -> None:
         self.current = first  # the launch that has the job
         self.standing: Standing | None = None  # its latest
+        self.exit_status: int | None = None  # that it has passed on
         self._post, self._start_successor = post, start_successor
         self._source, self._say = source, say
         self._unsent = collections.deque[tuple[str, Any]]()
@@ -106,6 +107,7 @@ class Handovers(Generic[_L]):
     def replace(self, launch: _L) -> None:
         """The job has been launched again, after its last launch had ended."""
         self.current, self.standing, self._followed = launch, None, launch.target.hosts
+        self.exit_status = None
         self._give_back()
 
     def ask(self, request: Request) -> None:
@@ -195,6 +197,8 @@ class Handovers(Generic[_L]):
                 self.call_off("the run has ended")
             elif attempt and not attempt.request and self._has_outgrown(attempt, message):
                 self._fail(Answer("the job has grown again", is_fault=False))
+        elif isinstance(message, messages.Exiting):
+            self.exit_status = message.status
         elif isinstance(message, Request):
             self.ask(message)
         elif isinstance(message, messages.Withdrawal) and self._request:

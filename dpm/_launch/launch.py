@@ -29,6 +29,9 @@ class Launch:
         patience = time_limits.grace_seconds() + _REPORT_SECONDS
         first = next(iter(target.layout or target.hosts), None)
         has_near_ranks = first not in host_lists.far(target.layout or target.hosts)
+        # What Ctrl-C becomes in a job that saves. Only SIGUSR1 can reach other hosts.
+        spans_hosts = host_lists.far(target.hosts)
+        self.save_order: int = signal.SIGUSR1 if spans_hosts else reaper.PATIENT_INTERRUPT
         orders, self._orders = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, reaper.SIGNALS)  # until it can hear them
         try:

@@ -22,6 +22,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LAUNCHER_SECONDS = 3.0  # for the launcher to end its job, before all is killed
 _FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
 SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
+PATIENT_INTERRUPT = 255  # an order: SIGINT, after which the ranks may take any time
 _LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
 
 
@@ -170,7 +171,8 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     A first SIGINT or SIGTERM among the orders goes on to the ranks, which have their grace to end.
     SIGUSR1 goes on once they can hear it.
     """
-    prctl, received, owes_warning = ctypes.CDLL(None).prctl, None, False
+    prctl, owes_warning = ctypes.CDLL(None).prctl, False
+    received: int | None = None
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     terminate_at = kill_at = math.inf
     spans_hosts, has_near_ranks = "DPM_HOSTS" in os.environ, not orders or orders.has_near_ranks
@@ -182,6 +184,9 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
                 _reap_orphans(launcher.pid)
             elif number == signal.SIGUSR1:
                 owes_warning = True
+            elif number == PATIENT_INTERRUPT:
+                has_ranks = _signal_ranks(launcher.pid, signal.SIGINT, spans_hosts)
+                received, terminate_at = signal.SIGINT, math.inf if has_ranks else 0
             elif number in _FOR_THE_RANKS and received is None and orders:
                 has_ranks = _signal_ranks(launcher.pid, number, spans_hosts)
                 received, terminate_at = number, time.monotonic() + orders.grace_seconds * has_ranks

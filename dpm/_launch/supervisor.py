@@ -174,7 +174,8 @@ class _Supervisor:
                 handovers.ask(Request(handovers.current.number, wanted))
             last = self._follow(handovers)
             if (watcher := last.monitor) is None:
-                return last.wait()
+                status = last.wait() or handovers.exit_status or 0
+                return 128 + signal.SIGINT if status and self._signal == signal.SIGINT else status
             if watcher.is_finished:
                 return 0
             # Slurm takes a node by SIGTERM, at which a job saves and stops as if it had been asked.
@@ -199,13 +200,16 @@ class _Supervisor:
             current = handovers.current
             while self._heard:
                 number = self._heard.popleft()
-                self._signal = self._signal or number
+                is_first, self._signal = self._signal is None, self._signal or number
                 handovers.call_off(f"the job has had {signal.Signals(number).name}")
-                current.signal(number)
+                standing = handovers.standing
+                saves = is_first and standing and standing.inbox and standing.saves
+                current.signal(current.save_order if saves and number == signal.SIGINT else number)
             handovers.turn(_TURN_SECONDS)
             self._generation += handovers.current is not current
             living = {launch.number for launch in handovers.launches()}
             self._monitors = {n: it for n, it in self._monitors.items() if n in living}
+        handovers.turn(0)  # its last words
         handovers.call_off("the job has ended")
         return handovers.current
 

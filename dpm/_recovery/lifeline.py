@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import runpy
 import socket
 import sys
 import threading
@@ -87,9 +88,14 @@ def _follows_from_a_death(error: BaseException) -> bool:
     return mpi_library.tells_of_a_death(error)
 
 
-def _run_script(path: str) -> None:
-    main = sys.modules["__main__"]
+def _run_script() -> None:
+    main, path = sys.modules["__main__"], sys.argv[0]
     del vars(main)["main"], vars(main)["sys"], vars(main)["dpm"]
+    if path == "-m":
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(sys.argv.pop(1))  # type: ignore[attr-defined]
+        return
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     main.__file__ = os.path.abspath(path)
     with open(path, "rb") as script:
         code = compile(script.read(), main.__file__, "exec", dont_inherit=True)
@@ -105,9 +111,8 @@ def main() -> None:
     if run_options.RUN_OPTIONS.tolerates_faults:
         mpi4py.rc.finalize = False  # MPI_Finalize would wait for the dead
     del sys.argv[0]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
     try:
-        _run_script(sys.argv[0])
+        _run_script()
         status = 0
     except SystemExit as exit_:
         status = exit_.code % 256 if isinstance(exit_.code, int) else int(exit_.code is not None)
@@ -118,6 +123,6 @@ def main() -> None:
         frames = error.__traceback__
         while frames and is_dpms(frames.tb_frame):
             frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(status)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from dpm import _core
+from dpm._base import rank_labels
 from dpm._base.errors import Stopping
 from dpm._base.stderr import say
 from dpm._checkpoint.saver import STOPPED_STATUS, Saver
@@ -100,8 +101,8 @@ class _UnsavedStop(Observer):
 
 
 class _Checkpoints(Observer):
-    def __init__(self, saver: Saver) -> None:
-        self._saver = saver
+    def __init__(self, saver: Saver, watchdog: Watchdog) -> None:
+        self._saver, self._watchdog = saver, watchdog
 
     def enter(self, entry: Entry, loops: Loops) -> Saver:
         self._saver.enter(entry)
@@ -113,6 +114,9 @@ class _Checkpoints(Observer):
 
     def save_again(self) -> None:
         self._saver.save_again()
+
+    def end(self) -> None:
+        self._watchdog.owes_interrupt &= not self._saver.has_interrupted
 
 
 class _Policy(Observer):
@@ -175,8 +179,9 @@ def assemble(
     handover: Handover | None = None,
 ) -> Driver:
     """Make the driver of ``dpm.run``. It calls its observers in this order."""
-    save_and_stop = functools.partial(job.raise_flags, SAVE_AND_STOP)
-    watchdog = Watchdog(job, save_and_stop if program.checkpoints else None)
+    if program.has_labels:
+        rank_labels.turn_on()
+    watchdog = Watchdog(job, saves=program.checkpoints is not None)
     driver = Driver(job, FunctionRunner(job, program, context), watchdog, program.result_to_all)
     if program.terms:
         driver.observers.append(handover := handover or Handover(job, program.terms, None))
@@ -187,7 +192,8 @@ def assemble(
     if program.policy:
         driver.observers.append(_Policy(Adviser(job, program.policy)))
     if program.checkpoints:
-        driver.observers.append(_Checkpoints(Saver(job, program.checkpoints, driver.certify)))
+        saver = Saver(job, program.checkpoints, driver.certify)
+        driver.observers.append(_Checkpoints(saver, watchdog))
     elif program.is_named:
         driver.observers.append(_UnsavedStop())
     if program.supervisor:

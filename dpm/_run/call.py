@@ -19,6 +19,7 @@ from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._handover import sameness
+from dpm._handover.messages import Terms
 from dpm._policies import flags
 from dpm._recovery import lifeline
 from dpm._run import scan, succession, uncaught, user_modules
@@ -43,12 +44,17 @@ def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
     return None
 
 
-def _conclude(outcome: Outcome, rank: int) -> Any:
+def _describe_ending(error: BaseException | None) -> str:
+    if isinstance(error, (SystemExit, KeyboardInterrupt)):
+        return "stopped"
+    return "failed" if error else "finished"
+
+
+def _conclude(outcome: Outcome, rank: int, terms: Terms | None) -> Any:
     if isinstance(outcome.error, SystemExit):  # a scheduler's warning has been heeded
         early_warning.pending.clear()
     if outcome.error is not None:
-        uncaught.report_once(outcome.error, rank)
-        raise outcome.error
+        raise uncaught.prepare(outcome.error, rank, terms)
     for text in outcome.warnings:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=3)
     if outcome.exited:
@@ -151,11 +157,11 @@ def run(
             if initializer is not None:
                 call_together(initializer, comm)
             outcome.value = outcome.value if result == "all" or comm.rank == 0 else None
-            return _conclude(outcome, comm.rank)
+            return _conclude(outcome, comm.rank, terms)
 
         policy = flags.make_policy(RUN_OPTIONS.policy) if RUN_OPTIONS.policy else policy
         program = Program(fn, arguments, result == "all", shown, is_named)
-        program = program._replace(terms=terms, policy=policy)
+        program = program._replace(terms=terms, policy=policy, has_labels=RUN_OPTIONS.has_labels)
         store, size = Store(options.schedule), first_size or options.size
         if options.checkpoint:
             saved_call = identity.of(fn, arguments.labelled())
@@ -193,9 +199,10 @@ def run(
         outcome = launch.guard(lambda: driver.run(store, size), comm.rank == 0)
         if server:
             server.has_moved = isinstance(outcome.error, HandedOver)
+            server.ending = _describe_ending(outcome.error)
         user_modules.note_changes(user_modules.RUN)
 
     _core.await_departures()
     if comm.rank == 0:
         launch.keep(options.function, call, outcome)
-    return _conclude(outcome, comm.rank)
+    return _conclude(outcome, comm.rank, terms)

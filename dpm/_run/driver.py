@@ -91,7 +91,8 @@ class Driver:
             # The others are still waiting for this process.
             mpi_library.abort_at_exit(130 if isinstance(error, KeyboardInterrupt) else 1)
             raise
-        if self._interrupted_at is not None:
+        is_put_off = self._watchdog.owes_interrupt and outcome.error is None
+        if self._interrupted_at is not None or is_put_off:
             outcome.error = KeyboardInterrupt()
         outcome.warnings += self.warnings
         return outcome

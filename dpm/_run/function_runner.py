@@ -94,8 +94,8 @@ class FunctionRunner:
         outcome = Outcome(value)
         if strays:
             driver.warnings.append(strays)
-        if unfired := {key[1] if key[0] == "main" else key: n for key, n in store.schedule.items()}:
-            outcome.warnings.append(f"these schedule entries never fired: {unfired}")
+        if unfired := store.describe_unfired():
+            outcome.warnings.append(unfired)
         driver.end(outcome)
 
     def _end_after_failure(self, driver: Driver, verdict: BaseException) -> None:

@@ -28,6 +28,7 @@ class Program(NamedTuple):
     supervisor: tuple[Address, int] | None = None  # and the number of the launch
     terms: Terms | None = None  # if it can be handed over
     policy: Callable[[Any], Any] | None = None
+    has_labels: bool = False
 
 
 def pack_greeting(

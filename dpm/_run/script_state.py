@@ -15,7 +15,7 @@ import numpy as np
 from dpm._base import payloads, user_files
 from dpm._base.stderr import say
 from dpm._base.warning import warn
-from dpm._run import interpreter_settings, module_changes, scan, user_modules
+from dpm._run import interpreter_settings, module_changes, module_reloads, scan, user_modules
 from dpm._run.initializer import call_early, globals_of
 from dpm._run.module_changes import Change
 
@@ -64,6 +64,11 @@ def _take(key: Any, checksum: int, what: str, fn: Callable[..., Any], *args: Any
             fn(*args)
         except Exception as error:
             say(f"{what} could not be set in a new process: {error!r}")
+
+
+def _reload(name: str, version: module_reloads.Version) -> None:
+    if module_reloads.bring_up_to(name, version):  # which undoes what was set there
+        _keep_only({key for key in _taken if key[0] != name})
 
 
 def _keep_only(keys: set[Any]) -> None:
@@ -153,7 +158,20 @@ class ScriptState:
             self.sums |= dict.fromkeys(modules, 0)
             self._changes += [(i + 0.5, _Call(_import, name)) for name, (i, _) in modules.items()]
         self._changes.sort(key=lambda pair: pair[0])
+        self.versions: dict[str, module_reloads.Version] = {}
+        for name, (_, watched) in sorted(modules.items(), key=lambda item: item[1][0]):
+            self._note_version(name, watched)
         del self.problems[_MOST_WARNINGS:]
+
+    def _note_version(self, name: str, watched: user_modules.Watched) -> None:
+        self.versions[name], is_edited = watched.version()
+        self.sums[name, None] = self.versions[name].number
+        if is_edited:
+            self.problems.append(
+                f"{user_files.file_of(watched.module)} has been edited since it was imported, so "
+                "running processes have its old code, and new ones will get the new. "
+                f"importlib.reload({name}) gives the new code to a cluster or an executor"
+            )
 
     def _pack_call(self, key: Any, what: str, fn: Callable[..., Any], *args: Any) -> _Call:
         """Return a call that sets the value ``args[-1]``, or raise if that cannot be pickled."""
@@ -222,7 +240,8 @@ class ScriptState:
         packer = Packer(
             file, self._imports, self._replacements, None if buffers is None else buffers.append
         )
-        before = [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
+        before = [_Call(_reload, *item) for item in self.versions.items()]
+        before += [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
         packer.dump((first, before, payload, self._settings, payload and Links(packer)))
         return file.getvalue()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import math
 import os
 import select
 import signal
@@ -48,12 +49,17 @@ class Signals:
     """Takes over only the signals that the program has left at their defaults."""
 
     def __init__(
-        self, on_warning: Callable[[], None] | None, on_terminate: Callable[[], None]
+        self,
+        on_warning: Callable[[], None] | None,
+        on_terminate: Callable[[], None],
+        put_off_interrupt: Callable[[], bool],
     ) -> None:
+        self._put_off_interrupt = put_off_interrupt  # returns whether it has
+        self._is_interrupt_put_off = False  # the latest
         self._on_warning = on_warning  # of a scheduler
         self._on_terminate = on_terminate  # before the process dies
         self._hearing = threading.RLock()
-        self.unhandled: dict[int, float] = {}  # since when, by time.monotonic()
+        self._unhandled: dict[int, float] = {}  # since when, by time.monotonic()
         self._taken: set[int] = set()
         self._undo = contextlib.ExitStack()
 
@@ -110,7 +116,9 @@ class Signals:
     def _act(self, number: int) -> None:
         if number == signal.SIGURG:
             self._on_terminate()
-        elif self._on_warning and number != signal.SIGINT:
+        elif number == signal.SIGINT:
+            self._is_interrupt_put_off = self._put_off_interrupt()
+        elif self._on_warning:
             early_warning.pending.add(number)
             self._on_warning()
         elif number == signal.SIGTERM:
@@ -122,16 +130,22 @@ class Signals:
         with self._hearing, contextlib.suppress(BlockingIOError):
             for number in set(os.read(self._heard, 4096)) & self._taken:
                 if signal.getsignal(number) == self._handle:
-                    self.unhandled.setdefault(number, time.monotonic())
+                    self._unhandled.setdefault(number, time.monotonic())
                     self._act(number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         with self._hearing:
             self._hear()
-            if self.unhandled.pop(number, None) is None:
+            if self._unhandled.pop(number, None) is None:
                 self._act(number)
-        if number == signal.SIGINT:
+        if number == signal.SIGINT and not self._is_interrupt_put_off:
             raise KeyboardInterrupt
+
+    def is_overdue(self, number: int, seconds: float) -> bool:
+        """Whether that signal came that long ago, and Python has yet to act on it."""
+        since = self._unhandled.get(number, math.inf)
+        is_put_off = number == signal.SIGINT and self._is_interrupt_put_off
+        return time.monotonic() - since > seconds and not is_put_off
 
     def wake(self) -> None:
         os.write(self._wakeup, b"\0")

@@ -129,7 +129,7 @@ class Succession:
 
         def start() -> None:
             assert self.terms
-            server.link_to_supervisor(self.terms, brief, self._obstacle)
+            server.link_to_supervisor(self.terms, brief, self._obstacle, bool(checkpoint))
 
         def take_over() -> None:
             assert self._brief

@@ -8,17 +8,20 @@ import ast
 import collections
 import contextlib
 import dis
+import itertools
+import os
 import sys
 import threading
 import warnings
 from collections.abc import Hashable, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from dpm._base.user_files import file_of, is_users, is_users_file
 from dpm._run import module_changes
 from dpm._run.module_changes import MISSING, Change, Path
+from dpm._run.module_reloads import Version
 
 SCRIPT, RUN, INITIALIZER = "the script", "an earlier run", "an initializer"
 
@@ -67,6 +70,23 @@ def _literals(source: ast.Module) -> Iterator[tuple[str, Any]]:
                         yield name, value
 
 
+def _modified_ns(module: ModuleType) -> int:
+    try:
+        return os.stat(file_of(module)).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _functions(module: ModuleType) -> list[CodeType]:
+    values = list(vars(module).values())
+    values += [part for it in values if issubclass(type(it), type) for part in vars(it).values()]
+    codes = (it.__code__ for it in values if type(it) is FunctionType)
+    return [code for code in codes if code.co_filename in (file_of(module), "<string>")]
+
+
+_version_numbers = itertools.count()
+
+
 class Found(NamedTuple):
     change: Change
     after: int  # it was made when that many of the user's modules had been imported
@@ -79,6 +99,18 @@ class Watched:
         self.baseline = module_changes.Baseline(module, is_users)
         self._noted: dict[Path, tuple[int, Found]] = {}  # the value's id, so as not to keep it
         self._imports: set[str] | None = None
+        self._version = Version(next(_version_numbers), _modified_ns(module))
+        self._functions = _functions(module)
+
+    def version(self) -> tuple[Version, bool]:
+        """Return the version, and whether the file has been edited since."""
+        modified_ns = _modified_ns(self.module)
+        is_edited = modified_ns not in (0, self._version.modified_ns)
+        # IPython's %autoreload may replace the functions' code without running the module.
+        if is_edited and (functions := _functions(self.module)) != self._functions:
+            self._version, self._functions = Version(next(_version_numbers), modified_ns), functions
+            is_edited = False
+        return self._version, is_edited
 
     def imports(self) -> set[str]:
         """What the module imports. Its source is read only once a function can reach it."""

@@ -1,7 +1,9 @@
 """The thread that reports, and ends the job, where the main thread is stuck and cannot."""
 
 import contextlib
+import functools
 import linecache
+import math
 import os
 import re
 import signal
@@ -19,10 +21,11 @@ from dpm._base.procfs import birth_of
 from dpm._base.stderr import say
 from dpm._run.handled import HandledErrors
 from dpm._run.signals import Signals
-from dpm._world.loops import Loops
+from dpm._world.loops import INTERRUPT, SAVE_AND_STOP, Loops
 
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
+_NOTICE_SECONDS = 2.0  # after Ctrl-C, before saying what the job waits for
 _IS_SINGLETON = loading.is_singleton()
 _ENDING_SIGNALS: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 _REPORTING_RANKS = 8
@@ -34,13 +37,17 @@ _WAITING_CALL = re.compile(
 
 
 class Watchdog:
-    def __init__(self, job: _core.Job, on_warning: Callable[[], None] | None) -> None:
+    def __init__(self, job: _core.Job, saves: bool) -> None:
         self._job = job
+        self._may_put_off_interrupt = saves
+        self._notice_at = math.inf
+        self.owes_interrupt = False  # whether a Ctrl-C was put off, for the job to save first
         self._grace_seconds = time_limits.grace_seconds()
         self._can_listen = mpi_library.has_threads()
         self._main = threading.get_ident()
         self._stopping = False
-        self._signals = Signals(on_warning, self._report_termination)
+        on_warning = functools.partial(job.raise_flags, SAVE_AND_STOP) if saves else None
+        self._signals = Signals(on_warning, self._report_termination, self._put_off_interrupt)
         self._has_reported = False
         self._spawned: list[tuple[int, int]] = []  # ranks and pids
         self.before_abort: Callable[[], None] = lambda: None
@@ -80,6 +87,19 @@ class Watchdog:
     def repeat_warning(self) -> None:
         """The job has forgotten its flags."""
         self._signals.act_on_pending()
+        if self.owes_interrupt:
+            self._job.raise_flags(INTERRUPT)
+
+    def _put_off_interrupt(self) -> bool:
+        """Have the first Ctrl-C wait for a step, if one will come. Return whether it does."""
+        loops, is_alone_to_hear = self.loops, _IS_SINGLETON and self.rank < 0
+        will_step = loops.will_step if loops else not is_alone_to_hear
+        self.owes_interrupt = self._may_put_off_interrupt and will_step
+        self._may_put_off_interrupt = False
+        if self.owes_interrupt:
+            self._job.raise_flags(INTERRUPT)
+            self._notice_at = time.monotonic() + _NOTICE_SECONDS
+        return self.owes_interrupt
 
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]
@@ -107,12 +127,15 @@ class Watchdog:
                 )
 
     def _check_signals(self) -> None:
-        for number, since in list(self._signals.unhandled.items()):
-            waited = time.monotonic() - since
-            if number == signal.SIGTERM and waited > _LOOK_SECONDS:
-                self._report_termination()
-            if number in _ENDING_SIGNALS and waited > self._grace_seconds:
-                cause = f"{_ENDING_SIGNALS[number]} had no effect for {self._grace_seconds:g} s"
+        loops = self.loops
+        if self.rank == 0 and loops and loops.is_running and time.monotonic() > self._notice_at:
+            self._notice_at = math.inf
+            say("saving at the end of a step. Press Ctrl-C again to stop without that")
+        if self._signals.is_overdue(signal.SIGTERM, _LOOK_SECONDS):
+            self._report_termination()
+        for number, name in _ENDING_SIGNALS.items():
+            if self._signals.is_overdue(number, self._grace_seconds):
+                cause = f"{name} had no effect for {self._grace_seconds:g} s"
                 self._end_job(f"{cause} (DPM_GRACE)", 128 + number)
 
     def _check_deaths(self, loops: Loops) -> None:

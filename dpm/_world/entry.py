@@ -6,7 +6,7 @@ import collections
 import sys
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from dpm import _core
 from dpm._base import checks, mpi_library
@@ -29,6 +29,16 @@ SWALLOWED = (
 )
 
 
+CACHED = "cached"  # in place of a kind's noun
+
+
+class Declaration(NamedTuple):
+    noun: str
+    name: str
+    has_values: bool  # an init, or a first value
+    is_reshaped: bool = False  # an array, in another form than it has
+
+
 def issue_warnings(job: _core.Job) -> None:
     while (text := job.warning()) is not None:
         warnings.warn(f"dpm: {text}", RuntimeWarning, stacklevel=3)
@@ -45,6 +55,7 @@ class Entry(Scope):
         self.owned: list[Any] = [self.comm]
         self._closed = False
         self.is_setting_up = False  # in a cluster's set-up code, which must not resize
+        self.on_declaration: Callable[[Declaration], None] | None = None  # for a cluster
         self.stale_advice = "the function is entered again, and must ask the new world for it"
         self.position: Path = ()  # of the loop that is between two steps
         self.hooks: list[Callable[[], object]] = []  # of world.before_save
@@ -63,6 +74,11 @@ class Entry(Scope):
         self.job.lift_limit()
         for kind in self.store.kinds:
             kind.enter(self.job)
+
+    def announce(self, noun: str, name: Any, has_values: bool, is_reshaped: bool = False) -> None:
+        """Some data is about to be declared."""
+        if self.on_declaration and isinstance(name, str):
+            self.on_declaration(Declaration(noun, name, has_values, is_reshaped))
 
     def note_move(self, bytes_moved: int) -> None:
         if bytes_moved and self.store.left_loop is not None:  # it is the last part of a resize

@@ -21,6 +21,8 @@ from dpm._world.levels import Level, Levels
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
 LEAVING = 16  # added to those flags for observers, if a change comes before the step
 HAND_OVER = 32  # a flag too: leave the function, for another launch
+PEEK = 64  # another: a cluster's caller wants to see some data
+INTERRUPT = 128  # and another: save, and raise KeyboardInterrupt
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
@@ -53,7 +55,7 @@ class Loops:
 
     def __init__(self, entry: Entry, save_every: int | None = None) -> None:
         self._entry = entry
-        self._save_every = save_every
+        self.save_every = save_every
         self.observers: Sequence[Observer] = ()
         # What follows the phases that are outside any loop.
         self.around_phase: Callable[[], contextlib.AbstractContextManager[None]]
@@ -68,6 +70,11 @@ class Loops:
     @property
     def is_running(self) -> bool:
         return self._observed is not None
+
+    @property
+    def will_step(self) -> bool:
+        """Whether a loop is running, or the function is on its way back to one."""
+        return self.is_running or self._entry.store.left_loop is not None
 
     @property
     def is_within_any(self) -> bool:
@@ -219,7 +226,7 @@ class Loops:
 
     def _plan_saves(self, level: Level) -> None:
         """The interval counts the steps of the outermost loop that is longer than it."""
-        store, every = self._entry.store, self._save_every
+        store, every = self._entry.store, self.save_every
         outer = (it.loop.steps for it in self._levels.loops()[:-1])
         if every and all(steps is not None and steps <= every for steps in outer):
             level.save_every = every

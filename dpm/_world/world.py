@@ -20,11 +20,12 @@ from dpm._data.kinds.rows import handle as rows
 from dpm._data.kinds.rows.dealing import Rule
 from dpm._data.kinds.rows.handle import Rows
 from dpm._data.kinds.rows.share import Share
+from dpm._data.kinds.rows.shares import Shares
 from dpm._data.kinds.state import State
 from dpm._data.kinds.tally import Tally
 from dpm._protocols.clock import Clock, job_clock
 from dpm._world import owned
-from dpm._world.entry import Entry
+from dpm._world.entry import CACHED, Entry
 from dpm._world.job import Member, members_of
 from dpm._world.loops import Loops
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -240,6 +241,9 @@ class World:
             buffer: The caller's array for the block and its ghosts, or a function that returns it.
         """
         entry = self._entry if self._entry.ok else self._live
+        if entry.on_declaration:
+            asked = Layout(shape, dtype, axis, halo, periodic, box is not None)
+            entry.announce(Blocks.noun, name, bool(init), array.is_reshaped(entry, name, asked))
         known = entry.data[Blocks].get(name) if type(name) is str else None
         is_plain = box is None and buffer is None
         if known and is_plain and known.spec.is_spelled_by(shape, dtype, axis, halo, periodic):
@@ -263,10 +267,12 @@ class World:
         ``weight(rows)`` gives each row's cost, by which the rows are dealt out in order.
         ``owner(rows)`` gives each row's rank.
         """
+        self._live.announce(Shares.noun, name, True)
         return rows.declare(self._live, name, init, Rule(weight, owner))
 
     def keep(self, name: str, obj: Any, *attributes: str) -> None:
         """Keep those attributes of ``obj`` as state, and on later entries set them again."""
+        self._live.announce(keep.KIND.noun, name, True)
         keep.declare(self._live, name, obj, attributes)
 
     def before_save(self, fn: Callable[[], object]) -> None:
@@ -283,20 +289,24 @@ class World:
 
     def state(self, /, **initial: Any) -> State:
         """Return the namespace of replicated values, adding the fields that it lacks."""
+        for name in initial if self._live.on_declaration else ():
+            self._entry.announce(state.KIND.noun, name, True)
         return state.declare(self._live, initial)
 
     def tally(self, name: str, zero: Any = 0) -> Tally:
         """Declare a sum that each member adds to by itself."""
+        self._live.announce(tally.KIND.noun, name, False)
         return tally.declare(self._live, name, zero)
 
     def once(self, name: str, fn: Callable[[], _T]) -> _T:
         """Call ``fn`` on all members the first time, and ever return rank 0's value."""
+        self._live.announce(once.KIND.noun, name, True)
         value: _T = once.declare(self._live, name, fn)
         return value
 
     def cached(self, name: str, fn: Callable[[], _T]) -> _T:
         """Call ``fn`` once in this process, and ever return that value."""
-        self._entry.check("this world")
+        self._live.announce(CACHED, name, True)
         if name not in self._cache:
             self._cache[name] = fn()
         value: _T = self._cache[name]

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
+import concurrent.futures
+import contextvars
 import itertools
+import os
 import pickle
-import queue
 import textwrap
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future
+from pathlib import Path
 from typing import Any
 
 from dpm import _core
 from dpm._base import checks, connections, host_lists, size_limit
-from dpm._base.errors import MemberError, UsageError
+from dpm._base.errors import UsageError
+from dpm._checkpoint import identity
+from dpm._checkpoint.saver import Settings
 from dpm._cluster import shipping
 from dpm._cluster.caller.dispatcher import Dispatcher
-from dpm._cluster.caller.output import OutputMerger, Remark
+from dpm._cluster.caller.follower import Follower, JobFuture, error_of
+from dpm._cluster.caller.ipython import hold_weakly, is_notebook, shorten_traceback
 from dpm._cluster.caller.processes import LaunchSettings
-from dpm._cluster.caller.screen import Screen, is_notebook, name_cells
 from dpm._cluster.caller.task import Task
-from dpm._cluster.messages import Call, Cell, Get, Put, Work
+from dpm._cluster.messages import WHOLE, Call, Cell, Get, Put, Work
 from dpm._control import formatting
 from dpm._control.status import ResizeRequest
 from dpm._data.history import History
@@ -31,9 +34,9 @@ from dpm._launch import schedulers, sizing
 from dpm._launch.host_source import HostSource
 from dpm._launch.sizing import Target
 from dpm._run.arguments import Arguments
+from dpm._run.options import parse_checkpoint, parse_schedule
 
-_LOOK_SECONDS = 0.1
-_BAR_SECONDS = 0.5  # that a command runs before it gets a progress bar, or is said to wait
+_COMPLETION_SECONDS = 1.0
 
 _made: list[weakref.ref[Cluster]] = []
 _kept: list[Cluster] = []  # the last one made, which %%dpm may use without a variable
@@ -80,63 +83,11 @@ def _find_hosts(
         raise
 
 
-class _Follower:
-    """Shows a task's output and progress, in the thread that waits for it."""
-
-    def __init__(self, dispatcher: Dispatcher, task: Task) -> None:
-        self._status, self._task = dispatcher.status, task
-        self.screen = Screen(len(dispatcher.status.view.history))
-        self._merger = OutputMerger(self.screen)
-        self._started = self._drawn = time.monotonic()
-        self._later: Remark | None = None
-
-    def follow(self) -> None:
-        task = self._task
-        while not (task.is_over and task.events.empty()):
-            with contextlib.suppress(queue.Empty):
-                event = task.events.get(timeout=_LOOK_SECONDS)
-                if isinstance(event, Remark) and not event.is_urgent:
-                    self._later = event
-                elif isinstance(event, Remark):
-                    self._tell(event)
-                elif event:
-                    self._merger.add(*event)
-            if task.events.empty() or time.monotonic() - self._drawn > _LOOK_SECONDS:
-                self._draw()
-        self._merger.flush(0, is_final=True)
-        self.screen.flush()
-        if task.last_position:
-            self.screen.draw_progress(task.last_position, self._status.view, is_final=True)
-
-    def _tell(self, remark: Remark) -> None:
-        self._merger.end_line()
-        self.screen.write("stderr", f"dpm: {remark.text}\n")
-
-    def _draw(self) -> None:
-        task, now = self._task, time.monotonic()
-        self._merger.flush(self._status.view.size)
-        is_long = now - self._started > _BAR_SECONDS
-        if self._later and is_long and not task.has_started:
-            self._tell(self._later)
-            self._later = None
-        self.screen.flush()
-        if now - self._drawn >= _LOOK_SECONDS:
-            self._drawn, position = now, self._status.position
-            if is_long and task.has_started and not task.is_over:
-                self.screen.draw_progress(position, self._status.view)
-
-
-def _error_of(task: Task) -> BaseException | None:
-    if isinstance(task.error, MemberError):
-        return MemberError(name_cells(str(task.error)), task.error.rank)
-    return task.error
-
-
 class Cluster:
     """An MPI job that this process starts and drives, without initialising MPI itself.
 
     Commands run one at a time, in order. The members end with ``close``, or with this process.
-    If one dies, the command raises ``MemberLost``, and all restart without their data.
+    If one dies, the command raises ``MemberLost``, and all restart from their set-up code.
 
     Args:
         size: The number of members. ``SpawnError`` says why, if they cannot start.
@@ -167,7 +118,7 @@ class Cluster:
         self._close = weakref.finalize(self, self._dispatcher.close)
         self._cell_numbers = itertools.count(1)
         try:
-            _Follower(self._dispatcher, self._dispatcher.start).follow()
+            Follower(self._dispatcher, self._dispatcher.start).follow()
             if self._dispatcher.start.error:
                 raise self._dispatcher.start.error
             if initializer is not None:
@@ -179,6 +130,7 @@ class Cluster:
             raise
         _made[:] = [*(ref for ref in _made if ref()), weakref.ref(self)]
         _kept[:] = [self]
+        hold_weakly(type(self))
 
     def __enter__(self) -> Cluster:
         return self
@@ -209,7 +161,7 @@ class Cluster:
     def _wait(self, task: Task, interrupt: Callable[[], None]) -> None:
         """Follow a task to its end, turning each Ctrl-C into an interrupt of the members."""
         __tracebackhide__ = True
-        follower, interrupts = _Follower(self._dispatcher, task), 0
+        follower, interrupts = Follower(self._dispatcher, task), 0
         while True:
             try:
                 follower.follow()
@@ -219,11 +171,11 @@ class Cluster:
                 if interrupts > 2:
                     raise
                 interrupt()
-        error = _error_of(task)
+        error = error_of(task)
         if interrupts and (error is None or isinstance(error, CancelledError)):
-            raise KeyboardInterrupt(f"dpm: {error or 'the command had finished'}")
+            error = KeyboardInterrupt(f"dpm: {error or 'the command had finished'}")
         if error:
-            raise error
+            raise shorten_traceback(error)
 
     def _make_task(self, work: Work) -> Task:
         task = self._dispatcher.make_task(work)
@@ -238,13 +190,38 @@ class Cluster:
         self._wait(task, lambda: self._dispatcher.interrupt(task))
         return task.values
 
-    def _pack_call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Call:
+    def _pack_call(
+        self,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        schedule: Any,
+        policy: Any,
+        checkpoint: Any,
+        every: Any,
+    ) -> Call:
         checks.function(fn, "fn")
-        what, imports = "the function, or an argument,", self._updater.imports
-        return Call(shipping.pack(what, imports, fn, Arguments.parse(args, kwargs)), is_notebook())
+        sizes, (root, every) = parse_schedule(schedule), parse_checkpoint(checkpoint, every)
+        if sizes and not self._status.may_queue:
+            view = self._status.view
+            size_limit.check_size(max(sizes.values()), dict(view.hosts), len(view.processes))
+        imports, packed_policy, saving = self._updater.imports, b"", None
+        parcel = shipping.pack("the function, or an argument,", imports, fn, arguments)
+        if policy is not None:
+            checks.function(policy, "policy")
+            packed_policy = shipping.pack("the policy", imports, policy)
+        if root:
+            saving = Settings(Path(root), every, identity.of(fn, arguments.labelled()))
+        return Call(parcel, is_notebook(), sizes, packed_policy, saving)
 
     def run(
-        self, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        schedule: Mapping[Any, int] | None = None,
+        policy: Callable[[Any], int | None] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
     ) -> Any:
         """Call ``fn(world, *args, **kwargs)`` as ``dpm.run`` does, and return rank 0's value.
 
@@ -252,30 +229,33 @@ class Cluster:
         dropped at its end. Raises ``MemberError`` if a member raises; Ctrl-C is an ``interrupt``.
         """
         __tracebackhide__ = True
-        return pickle.loads(self._command(self._pack_call(fn, args, kwargs))[0] or b"")
+        options = schedule, policy, checkpoint, checkpoint_every
+        call = self._pack_call(fn, Arguments.parse(args, kwargs), *options)
+        return pickle.loads(self._command(call)[0] or b"")
 
     def submit(
-        self, fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        schedule: Mapping[Any, int] | None = None,
+        policy: Callable[[Any], int | None] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: int | None = None,
     ) -> Future[Any]:
-        """Start ``run`` after any earlier commands, and return a future of its value or error."""
-        task, future = self._make_task(self._pack_call(fn, args, kwargs)), Future[Any]()
-        task.may_start = future.set_running_or_notify_cancel
-        follower = _Follower(self._dispatcher, task)
-        follower.screen.reserve_bar()
+        """Start ``run`` after any earlier commands, and return a future of its value or error.
 
-        def follow(cluster: Cluster) -> None:
-            # Holding the cluster keeps it alive until this job has ended.
-            try:
-                follower.follow()
-                if error := _error_of(task):
-                    raise error
-                future.set_result(pickle.loads(task.values[0] or b""))
-            except BaseException as error:
-                if not future.done():
-                    future.set_exception(error)
-
+        The future's ``cancel()`` also stops a job that is running.
+        """
+        options = schedule, policy, checkpoint, checkpoint_every
+        task = self._make_task(self._pack_call(fn, Arguments.parse(args, kwargs), *options))
+        future = JobFuture(self._dispatcher, task)
         self._dispatcher.submit(task)
-        threading.Thread(target=follow, args=(self,), name="dpm job", daemon=True).start()
+        # A kernel knows by the context which cell some output belongs to.
+        follow = contextvars.copy_context().run
+        threading.Thread(
+            target=follow, args=(future._follow, self), name="dpm job", daemon=True
+        ).start()
         return future
 
     def execute(
@@ -288,29 +268,46 @@ class Cluster:
         """
         __tracebackhide__ = True
         source = textwrap.dedent(checks.text(code, "code"))
-        filename = f"<cell {next(self._cell_numbers)}>"
-        self._execute(source, filename, bool(setup), filename, ranks)
+        self._execute(source, None, bool(setup), None, ranks)
 
-    def _execute(self, source: str, filename: str, setup: bool, key: str, ranks: Any) -> None:
+    def _execute(
+        self, source: str, filename: str | None, setup: bool, cell_id: str | None, ranks: Any
+    ) -> None:
         __tracebackhide__ = True
+        own_name = f"<cell {next(self._cell_numbers)}>"
+        filename, key = filename or own_name, cell_id or own_name
         chosen = _parse_ranks(ranks)
         if setup and chosen is not None:
             raise ValueError("set-up code runs on all members, so it takes no ranks")
         definitions = shipping.pack_definitions(
             compile(source, filename, "exec", dont_inherit=True), self._updater.imports
         )
-        self._command(Cell(source, filename, definitions, chosen, setup, key, is_notebook()))
+        is_rich = is_notebook()
+        self._command(
+            Cell(source, filename, definitions, chosen, setup, key, bool(cell_id), is_rich)
+        )
 
-    def __getitem__(self, name: str) -> list[Any]:
+    def _list_names(self, path: list[str]) -> list[str]:
+        try:
+            return self._dispatcher.list_names(path).result(_COMPLETION_SECONDS)
+        except concurrent.futures.TimeoutError:
+            return []
+
+    def __getitem__(self, name: str) -> Any:
         """Return a variable's values, or an attribute's as in "u.local", in rank order.
 
-        Raises ``KeyError`` if any member lacks the variable.
+        For a declared array or rows, return the whole; that also works between the steps of a
+        running job. Raises ``KeyError`` if any member lacks the variable.
         """
         __tracebackhide__ = True
         values = self._command(Get(_check_variable(name, may_have_dots=True)))
+        if WHOLE in values:
+            if isinstance(whole := pickle.loads(values[WHOLE] or b""), BaseException):
+                raise whole
+            return whole
         if missing := [rank for rank, pickled in values.items() if pickled is None]:
             variable, ranks = name.partition(".")[0], formatting.spell_ranks(missing)
-            raise KeyError(f"there is no variable {variable!r} on rank {ranks}")
+            raise shorten_traceback(KeyError(f"there is no variable {variable!r} on rank {ranks}"))
         return [pickle.loads(values[rank] or b"") for rank in sorted(values)]
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -354,9 +351,20 @@ class Cluster:
         """Stop the running command at a step's end, without waiting for that.
 
         Its future gets ``CancelledError``. A second call, while it still runs, restarts the
-        members, which loses their variables and data.
+        members as ``restart`` does.
         """
         self._dispatcher.interrupt()
+
+    def restart(self) -> None:
+        """Replace all members with new processes, which run the set-up code again.
+
+        Any running command is cancelled. Declared data starts again from its first values, values
+        set by ``cluster[name] =`` are sent again, and all other variables are lost.
+        """
+        __tracebackhide__ = True
+        task = self._make_task(None)
+        self._dispatcher.restart(task)
+        self._wait(task, lambda: self._dispatcher.interrupt(task))
 
     def close(self) -> None:
         """Stop any running command, and end the members. Later commands raise ``UsageError``."""

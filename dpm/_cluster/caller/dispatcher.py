@@ -15,7 +15,7 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,7 +27,8 @@ from dpm._cluster.caller.launches import Launches
 from dpm._cluster.caller.output import Event, Remark, Text
 from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes
 from dpm._cluster.caller.task import Task
-from dpm._cluster.messages import Call, Close, Forwarded, Resize, Shown, Stop, Work
+from dpm._cluster.messages import Call, Cell, Close, Forwarded, Get, Put, Resize, Shown, Stop, Work
+from dpm._cluster.prelude import Prelude
 from dpm._control.registry import Registration
 from dpm._control.status import JobStatus, PendingRequest, Position, Refusal, View
 from dpm._data.history import Change
@@ -41,7 +42,10 @@ _EXPLAIN_SECONDS = 2.0
 _LAUNCHER_SECONDS = 3.0  # for the launcher to say why a process died
 _CLOSE_SECONDS = 5.0
 _IDLE_EVENTS = 1000  # output between commands, kept for the next
-_LOSS = "The members were restarted. Their namespace, set-up code and declared data were lost."
+_LOSS = (
+    "The members were restarted, and run the set-up code again. Their other variables and the "
+    "values of declared data were lost."
+)
 
 
 class Dispatcher:
@@ -57,6 +61,9 @@ class Dispatcher:
         self._idle_events: collections.deque[Event] = collections.deque(maxlen=_IDLE_EVENTS)
         self._members: list[Peer] = []
         self._unreported: BaseException | None = None  # a loss that nobody was waiting to hear of
+        self._prelude = Prelude()
+        self._latest_update = b""
+        self._completions: tuple[int, Future[list[str]]] | None = None  # the last asked for
         self._closing_at = math.inf
         self._generation = 0  # as the running command began
         self._moves: dict[str, Task] = {}  # each resize that waits for a handover, by its inbox
@@ -76,6 +83,9 @@ class Dispatcher:
             with contextlib.suppress(UsageError, OSError):  # it works without a name too
                 registration = Registration("cluster", self._server.address, must_match=False)
                 self.status.name = stack.enter_context(contextlib.closing(registration)).name
+                stack.callback(
+                    lambda: registration.leave_status(self.status.describe(False), "finished")
+                )
             self.start = self._expect_start(first.size)
             address, say = self._server.address, lambda text: self._show(Remark(text))
             self._launches = Launches(
@@ -121,6 +131,36 @@ class Dispatcher:
     def interrupt(self, task: Task | None = None) -> None:
         """Stop that task, or else whichever is running."""
         self._post(lambda: self._interrupt(task or self._current))
+
+    def cancel(self, task: Task) -> None:
+        """Stop it, but never with the restart that a second interrupt brings."""
+        self._post(lambda: None if task.interrupts else self._interrupt(task))
+
+    def restart(self, task: Task) -> None:
+        """The task is over once the new members have run the set-up code."""
+
+        def act() -> None:
+            if self.closed:
+                task.finish(UsageError(self.closed))
+                return
+            self._restart(lambda: CancelledError("the cluster was restarted"), restoring=task)
+            self._unreported = None
+
+        if not self._post(act):
+            task.finish(UsageError(self.closed))
+
+    def list_names(self, path: list[str]) -> Future[list[str]]:
+        """Ask rank 0, whatever it is doing. The answer may never come."""
+        answer, ticket = Future[list[str]](), next(self._numbers)
+
+        def ask() -> None:
+            self._completions = ticket, answer
+            for peer in self._processes.peers():
+                if peer.rank == 0:
+                    peer.send("signals", pickle.dumps(messages.Complete(ticket, path)))
+
+        self._post(ask)
+        return answer
 
     def interrupt_resize(self, pending: PendingRequest) -> bool:
         """Stop the resize if it is a command of its own, and return whether it is."""
@@ -213,7 +253,7 @@ class Dispatcher:
         is_broken &= not self._launches.handovers.is_deciding
         if self._closing_at < math.inf:
             if self._current is None:
-                self._broadcast("messages", Task(0, Close()).pickled)
+                self._broadcast("messages", Task(0, Close()).start())
                 self._processes.stop(_CLOSE_SECONDS)
             return not (self._current is None or is_broken or time.monotonic() > self._closing_at)
         if is_broken:
@@ -244,7 +284,7 @@ class Dispatcher:
         for peer in self._members:
             peer.send(role, pickled)
 
-    def _signal(self, message: Stop | Forwarded) -> None:
+    def _signal(self, message: Stop | Forwarded | messages.Peek) -> None:
         pickled = pickle.dumps(message)
         for peer in self._processes.peers():
             peer.send("signals", pickled)
@@ -254,8 +294,9 @@ class Dispatcher:
             task.finish(self._unreported)
             self._unreported = None
             return
-        if self._current and self._current.kind is Call:
-            task.events.put(Remark("waiting for the submitted job to end", is_urgent=False))
+        if self._current and isinstance(self._current.work, Call):
+            until = "" if isinstance(task.work, Get) else " to end"
+            task.events.put(Remark(f"waiting for the submitted job{until}", is_urgent=False))
         task.was_next = not self._queue and not (self._current and self._current.number)
         self._queue.append(task)
 
@@ -276,22 +317,35 @@ class Dispatcher:
                 task = self._queue.popleft()
             else:
                 return
-            if not task.may_start():
-                task.finish(CancelledError())
-                continue
-            self._current, task.has_started = task, True
-            self._generation = self.status.view.generation
-            if task.update and task.update != self._update:
-                self._update = task.update
-                self._broadcast("messages", task.update)
-            self._broadcast("messages", task.pickled)
-            task.pickled = task.update = b""
-            while self._idle_events:
-                task.events.put(self._idle_events.popleft())
+            self._begin(task)
         # A cell was not written to be entered again, so a resize waits for its end.
-        task = self._current
-        if task.kind is Call and (taken := self.status.take_request(task.number)):
-            self._signal(Forwarded(task.number, *taken))
+        if isinstance(self._current.work, Call):
+            self._reach_into(self._current)
+
+    def _begin(self, task: Task) -> None:
+        try:
+            pickled = task.start()
+        except (Error, ValueError, OSError, Warning) as error:
+            task.finish(error)
+            return
+        self._current, self._generation = task, self.status.view.generation
+        if task.update and task.update != self._update:
+            self._update = self._latest_update = task.update
+            self._broadcast("messages", task.update)
+        self._broadcast("messages", pickled)
+        task.update = b""
+        while self._idle_events and task.has_follower:
+            task.events.put(self._idle_events.popleft())
+
+    def _reach_into(self, job: Task) -> None:
+        """Pass on what a running job can do between two steps."""
+        if taken := self.status.take_request(job.number):
+            self._signal(Forwarded(job.number, *taken))
+        occasion = job.number, self.status.view.generation
+        for task in self._queue:
+            if isinstance(task.work, Get) and task.peeked_in != occasion:
+                task.peeked_in = occasion
+                self._signal(messages.Peek(job.number, task.number, task.work.name))
 
     def _hear(self, launch: Processes, peer: Peer, message: Any) -> None:
         task = self._current
@@ -302,6 +356,15 @@ class Dispatcher:
                 self._launches.fail_successor(launch, message.traceback)
         elif isinstance(message, (Position, View, Refusal)):
             self.status.hear(message)
+        elif isinstance(message, messages.Completions):
+            if self._completions and self._completions[0] == message.ticket:
+                self._completions[1].set_result(message.names)
+                self._completions = None
+        elif isinstance(message, messages.Peeked):
+            for asker in [it for it in self._queue if it.number == message.ticket]:
+                self._queue.remove(asker)
+                asker.values[messages.WHOLE] = message.pickled
+                asker.finish(None)
         elif task is None:
             return
         elif isinstance(message, messages.Done):
@@ -309,6 +372,7 @@ class Dispatcher:
         elif isinstance(message, messages.Value):
             task.values[message.rank] = message.pickled
         elif isinstance(message, messages.Dropped):
+            self._prelude.drop(message.key)
             task.go_on_without(message, peer.rank)
         elif isinstance(message, messages.Failed):
             task.failures.append(message)
@@ -324,7 +388,13 @@ class Dispatcher:
         self._size = len(task.done)
         if log := self._processes.take_log():
             task.events.put(Remark(log))
-        self._finish(task, task.verdict())
+        verdict = task.verdict()
+        if verdict is None and isinstance(task.work, (Cell, Put)):
+            self._prelude.add(task.work)
+        self._finish(task, verdict)
+        while not (task.has_follower or task.events.empty()):
+            if isinstance(event := task.events.get(), Remark):
+                self._idle_events.append(event)
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         view, self._current = self.status.view, None
@@ -386,12 +456,21 @@ class Dispatcher:
 
         self._restart(explain, _LAUNCHER_SECONDS)
 
-    def _restart(self, explain: Callable[[], BaseException], patience_seconds: float = 0) -> None:
+    def _restart(
+        self,
+        explain: Callable[[], BaseException],
+        patience_seconds: float = 0,
+        restoring: Task | None = None,
+    ) -> None:
         task = self._current
         self._launches.stop(patience_seconds, _LOSS)
         error = explain()
+        if task and isinstance(task.work, messages.Restore) and not restoring:  # or it would recur
+            self._prelude = Prelude()
+            error = MemberLost(f"the set-up code did not get through, and is dropped: {error}")
         waiting, self._queue = self._queue, collections.deque()
-        self._unreported = None if task and (not task.pending or task.pending.events) else error
+        is_followed = task and task.has_follower and (not task.pending or task.pending.events)
+        self._unreported = None if is_followed else error
         while pending := self.status.first_pending():
             is_running = task and pending is task.pending
             self.status.answer(pending, error if is_running else MemberLost(_LOSS))
@@ -400,4 +479,10 @@ class Dispatcher:
         for queued in waiting:
             queued.finish(MemberLost(f"the command did not run. {_LOSS}"))
         self._expect_start(self._size)
+        if restoring is None:
+            restoring = Task(next(self._numbers), None)
+            restoring.update, restoring.has_follower = self._latest_update, False
+        restoring.work = messages.Restore(self._prelude.steps[:], dict(self._prelude.definitions))
+        restoring.was_next = True
+        self._queue.append(restoring)
         self._launches.restart(self._size)

@@ -1,11 +1,13 @@
 """``%%dpm``: a cell that runs on a cluster's members."""
 
-import itertools
+import contextlib
 import re
 from typing import Any
 
 from dpm._base.errors import Error
 from dpm._cluster.caller import cluster as clusters
+from dpm._cluster.caller.completion import make_matcher
+from dpm._cluster.caller.ipython import shorten_traceback
 from IPython.core import magic_arguments
 from IPython.core.error import UsageError as MagicError
 
@@ -37,7 +39,6 @@ def register(shell: Any) -> None:
     def note_cell(info: Any) -> None:
         running["cell_id"] = getattr(info, "cell_id", None)
 
-    numbers = itertools.count()
     arguments: Any = magic_arguments
 
     def dpm(line: str, cell: str) -> None:
@@ -48,13 +49,17 @@ def register(shell: Any) -> None:
         ranks = None if options.ranks is None else _parse_ranks(options.ranks)
         filename = f"<Cell In[{len(shell.history_manager.input_hist_raw) - 1}]>"
         # Where the front end tells cells apart, an edited set-up cell replaces its old self.
-        key = running["cell_id"] or f"{filename} {next(numbers)}"
+        cell_id, source = running["cell_id"], "\n" + cell  # %%dpm is line 1
         try:
-            cluster._execute("\n" + cell, filename, options.setup, key, ranks)  # %%dpm is line 1
+            cluster._execute(source, filename, options.setup, cell_id, ranks)
         except (Error, ValueError, TypeError, KeyboardInterrupt) as error:
-            lines = f"{type(error).__name__}: {error}".splitlines()
-            error._render_traceback_ = lambda: lines  # type: ignore[union-attr]
+            shorten_traceback(error)
             raise
+
+    def cluster_of(line: str) -> clusters.Cluster | None:
+        with contextlib.suppress(MagicError, ValueError):
+            return _find_cluster(shell, arguments.parse_argstring(dpm, line).cluster)
+        return None
 
     for decorate in (
         arguments.argument("--cluster", metavar="NAME", help="its variable (default: the newest)"),
@@ -64,4 +69,5 @@ def register(shell: Any) -> None:
     ):
         decorate(dpm)
     shell.events.register("pre_run_cell", note_cell)
+    shell.Completer.custom_matchers.append(make_matcher(cluster_of))
     shell.register_magic_function(dpm, "cell")

@@ -1,35 +1,15 @@
 """Where a command's output and progress go: a notebook's cell, or the standard streams."""
 
 import html
-import re
 import sys
 from typing import Any
 
+from dpm._cluster.caller.ipython import is_notebook
 from dpm._cluster.messages import Bundle
 from dpm._control.formatting import plural
 from dpm._control.status import Position, View
 from dpm._data.history import Change
 from dpm._run import progress
-
-
-def ipython_shell() -> Any:
-    module = sys.modules.get("IPython")
-    return module.get_ipython() if module else None
-
-
-def is_notebook() -> bool:
-    return hasattr(ipython_shell(), "kernel")
-
-
-def name_cells(traceback: str) -> str:
-    """Call the files in which IPython keeps its cells what its own tracebacks call them."""
-    describe = getattr(getattr(ipython_shell(), "compile", None), "format_code_name", None)
-
-    def rename(match: re.Match[str]) -> str:
-        names = describe(match[1]) if describe else None
-        return " ".join(names) if names else match[0]
-
-    return re.sub(r'File "<(Cell In\[\d+\])>"', r"\1", re.sub(r'File "(.*?)"', rename, traceback))
 
 
 def display(bundle: Bundle, **options: Any) -> Any:

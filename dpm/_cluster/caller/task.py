@@ -1,30 +1,47 @@
 """One command as the cluster sees it: what the members have answered, and what that comes to."""
 
+import contextlib
 import math
 import pickle
 import queue
+import sys
 import time
-from collections.abc import Callable
+import types
 from concurrent.futures import CancelledError
 
 from dpm._base.errors import MemberError
+from dpm._checkpoint import folder
 from dpm._cluster.caller.output import Event, Remark
 from dpm._cluster.caller.processes import Peer
-from dpm._cluster.messages import Command, Done, Dropped, Failed, Resize, Work
+from dpm._cluster.messages import Call, Command, Done, Dropped, Failed, Resize, Work
 from dpm._control.formatting import spell_ranks
 from dpm._control.status import PendingRequest, Position
 
 _MOST_TRACEBACKS = 3
 
 
+def _advise(name: str) -> str:
+    """Say how the members can get a variable that they lack."""
+    variables = vars(sys.modules["__main__"])
+    if name not in variables:
+        return (
+            f'To send a value to the members, use cluster["{name}"] = value. After a resize or a '
+            "restart, new members have only such values and what set-up cells make."
+        )
+    if isinstance(variables[name], types.ModuleType):
+        return f"{name} is imported here, but not on the members. Import it in a set-up cell."
+    return f'{name} is a variable here, but not on the members. Send it: cluster["{name}"] = {name}'
+
+
 class Task:
     def __init__(self, number: int, work: Work) -> None:
         self.number = number
-        self.kind = type(work)
-        self.pickled = pickle.dumps(Command(number, work), pickle.HIGHEST_PROTOCOL)
+        self.work = work
         self.update = b""  # the pickled Update that the members must have by then, if any
         self.pending: PendingRequest | None = None  # the request that this task carries out
-        self.may_start: Callable[[], bool] = lambda: True
+        self.peeked_in: object = None  # for a Get, the job and generation that were last asked
+        self.has_follower = True
+        self._held = contextlib.ExitStack()
         # For the thread that follows it. None only wakes that thread.
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.was_next = False  # as it was queued; if so, no later resize goes before it
@@ -40,13 +57,21 @@ class Task:
         self.stopping_since = self.nudge_at = math.inf
         self.has_explained_wait = False
 
+    def start(self) -> bytes:
+        """Return the pickled command. Raises if a job cannot have its checkpoints' directory."""
+        if isinstance(self.work, Call) and self.work.checkpoints:
+            self._held.enter_context(folder.claim(self.work.checkpoints.root))
+        self.has_started = True
+        return pickle.dumps(Command(self.number, self.work), pickle.HIGHEST_PROTOCOL)
+
     def begin_stopping(self, nudge_in_seconds: float) -> None:
         now = time.monotonic()
         self.stopping_since = min(self.stopping_since, now)
         self.nudge_at = min(self.nudge_at, now + nudge_in_seconds)
 
     def finish(self, error: BaseException | None) -> None:
-        self.error, self.is_over = error, True
+        self._held.close()
+        self.work, self.error, self.is_over = None, error, True
         self.events.put(None)
 
     def member_error(self, postscript: str = "") -> MemberError | None:
@@ -63,7 +88,8 @@ class Task:
             for text, group in list(groups.items())[:_MOST_TRACEBACKS]
         ]
         first = next(iter(groups.values()))[0]
-        return MemberError("\n\n".join(filter(None, [*reports, postscript])), first.rank)
+        advice = _advise(first.missing_name) if first.missing_name else ""
+        return MemberError("\n\n".join(filter(None, [*reports, advice, postscript])), first.rank)
 
     def verdict(self) -> BaseException | None:
         """The error, once every member is done."""
@@ -74,7 +100,7 @@ class Task:
             return self.member_error()
         if self.failures:
             return CancelledError(f"the members were interrupted {self.failures[0].traceback}")
-        if self.dropped and self.kind is Resize:
+        if self.dropped and isinstance(self.work, Resize):
             reports = (dropped.report for dropped in self.dropped)
             return MemberError("\n\n".join(reports), next(iter(self.dropped)).rank)
         return next(iter(self.done.values())).verdict
@@ -84,6 +110,6 @@ class Task:
         self.failures = [failure for failure in self.failures if failure.rank != rank]
         if not self.interrupts:
             self.stopping_since = self.nudge_at = math.inf
-        if dropped not in self.dropped and self.kind is not Resize:
+        if dropped not in self.dropped and not isinstance(self.work, Resize):
             self.events.put(Remark(dropped.report))
         self.dropped[dropped] = None

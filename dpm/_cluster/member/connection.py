@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
@@ -68,7 +69,8 @@ class ClusterConnection(Observer):
         self._job, self._watchdog = job, watchdog
         self._lock = threading.Lock()
         self._sending = threading.Lock()  # the user's threads may show figures
-        self._number: int | None = None  # of the command that can be stopped now
+        self.number: int | None = None  # of the command that can be stopped now
+        self.handlers: dict[type, Callable[[Any], None]] = {Stop: self._begin_stop}  # of signals
         self._stop: Stop | None = None
         self._forwarded: Forwarded | None = None
         self._has_raised = False
@@ -120,21 +122,21 @@ class ClusterConnection(Observer):
 
     def allow_stop(self, number: int | None) -> None:
         with self._lock:
-            if number != self._number:
-                self._number, self._has_raised, self._watchdog.is_patient = number, False, False
+            if number != self.number:
+                self.number, self._has_raised, self._watchdog.is_patient = number, False, False
 
     def _listen(self) -> None:
         while True:
             received = _read(self._signals)
             if isinstance(received, Forwarded):
                 self._forwarded = received
-            else:
-                self._begin_stop(received)
+            elif handle := self.handlers.get(type(received)):
+                handle(received)
 
     def _begin_stop(self, stop: Stop) -> None:
         """The cluster repeats it until the command is over."""
         with self._lock:
-            if stop.number != self._number or self._has_raised:
+            if stop.number != self.number or self._has_raised:
                 return
             self._stop = stop
             if stop.by_person:
@@ -145,7 +147,7 @@ class ClusterConnection(Observer):
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         stop = self._stop
-        if stop and stop.number == self._number and not self._has_raised and _is_users_code(frame):
+        if stop and stop.number == self.number and not self._has_raised and _is_users_code(frame):
             self._has_raised = True
             raise Interrupted("outside a loop") if stop.by_person else Abandoned()
 
@@ -156,7 +158,7 @@ class ClusterConnection(Observer):
 
     def take_request(self) -> tuple[int, ResizeRequest] | None:
         forwarded = self._forwarded
-        if forwarded is None or forwarded.number != self._number:
+        if forwarded is None or forwarded.number != self.number:
             return None
         self._forwarded = None
         return forwarded.generation, forwarded.request

@@ -19,10 +19,13 @@ from dpm._base.connections import Address
 from dpm._base.errors import HandedOver, UsageError, is_refusal, refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._cluster import messages
-from dpm._cluster.member import displays
+from dpm._cluster.member import displays, job_options
 from dpm._cluster.member.connection import ClusterConnection, Interrupted
-from dpm._cluster.member.namespace import Namespace, Prelude
+from dpm._cluster.member.declarations import Declarations, Makers
+from dpm._cluster.member.namespace import Namespace
+from dpm._cluster.member.views import Views
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
+from dpm._cluster.prelude import Prelude
 from dpm._control import status
 from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
@@ -30,7 +33,7 @@ from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
-from dpm._run import changed_arguments, user_modules
+from dpm._run import changed_arguments, module_reloads, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control, Handover
 from dpm._run.driver import Attempt, Driver
@@ -38,7 +41,7 @@ from dpm._run.outcome import Outcome
 from dpm._run.program import Program, pack_greeting, set_command
 from dpm._run.watchdog import Watchdog
 from dpm._world import frames
-from dpm._world.entry import Entry, issue_warnings
+from dpm._world.entry import Declaration, Entry, issue_warnings
 from dpm._world.loops import HAND_OVER, Loops
 from dpm._world.world import World
 
@@ -54,6 +57,7 @@ class Agenda:
 
     command: Command | None
     prelude: Prelude = field(default_factory=Prelude)
+    makers: Makers = field(default_factory=Makers)
     lasting: Names | None = None  # during a Call, what was declared outside it
     origin: tuple[int, int] = (0, 0)  # where that Call's changes and spells begin
 
@@ -70,6 +74,8 @@ class CommandRunner:
     def __init__(self, job: _core.Job, connection: ClusterConnection, reporter: Reporter) -> None:
         self._job, self._connection, self._reporter = job, connection, reporter
         self._namespace = Namespace()
+        self.views = Views(job, connection, self._namespace)
+        self._options: job_options.JobOptions | None = None  # of the running Call
         self._cache: dict[str, Any] = {}
         self._retired: list[Intracomm] = []  # replaced after a stop
         self._call_cache: dict[str, Any] = {}
@@ -82,8 +88,9 @@ class CommandRunner:
         rank, size, is_interrupt = self._job.rank, self._job.size, isinstance(error, Interrupted)
         text = str(error) if is_interrupt else users_traceback(error).rstrip()
         as_it_is = error if is_refusal(error) else None
+        missing = error.name if type(error) is NameError else None
         self._connection.send(
-            messages.Failed(rank, size, text, as_it_is, is_interrupt, self._has_lost_data)
+            messages.Failed(rank, size, text, as_it_is, is_interrupt, self._has_lost_data, missing)
         )
 
     def enter(self, driver: Driver, store: Store) -> None:
@@ -123,6 +130,7 @@ class CommandRunner:
         loops = Loops(entry)
         self._driver.observe(entry, loops)
         world = self._namespace.variables["world"] = World(entry, loops, self._cache, None)
+        self._declarations = Declarations(entry, agenda.makers, self._cache)
         is_set_up = False
 
         def work() -> None:
@@ -136,9 +144,13 @@ class CommandRunner:
         while True:
             received = agenda.command or self._connection.receive()
             if isinstance(received, Update):
+                is_set_up &= not self._will_reload(agenda.prelude.update, received)
                 agenda.prelude.update = received
                 continue
             command = agenda.command = received
+            if isinstance(command.work, messages.Restore):
+                agenda.prelude.steps, agenda.prelude.definitions = command.work
+                is_set_up = False
             if isinstance(command.work, Close):
                 return False
             self._connection.allow_stop(command.number)
@@ -150,6 +162,13 @@ class CommandRunner:
             refused = None
             self._conclude(entry, loops, command, attempt)
 
+    def _will_reload(self, old: Update | None, new: Update) -> bool:
+        """Whether any member will, so that all must run the set-up code again. Collective."""
+        if new.versions == (old.versions if old else {}):
+            return False
+        own = any(module_reloads.is_outdated(*item) for item in new.versions.items())
+        return bool(mpi_library.wrap(self._job.inner).allreduce(own))
+
     def _fill_store(self, entry: Entry) -> None:
         self._has_lost_data = True
         self._driver.fill_store(entry)
@@ -160,11 +179,20 @@ class CommandRunner:
         job, namespace, store = self._job, self._namespace, entry.store
         agenda: Agenda = store.agenda
 
+        def note(declared: Declaration) -> None:
+            index = namespace.replaying
+            if index is not None and isinstance(cell := agenda.prelude.steps[index], Cell):
+                self._declarations.note_replayed(cell, declared)
+
         def replay() -> None:
             current.world, displays.publish, namespace.replaying = world, None, None
             self._fill_store(entry)
             before = store.names()
-            namespace.replay(agenda.prelude)
+            entry.on_declaration = note
+            try:
+                namespace.replay(agenda.prelude)
+            finally:
+                entry.on_declaration = None
             displays.drop_figures()
             if agenda.lasting is not None:
                 agenda.lasting |= store.names() - before
@@ -176,7 +204,9 @@ class CommandRunner:
             entry.is_setting_up = True
             attempt = self._driver.attempt(entry, loops, replay)
             entry.is_setting_up = False
-            if attempt.verdict and not self._drop_culprit(agenda.prelude):
+            if attempt.verdict and not self._drop_culprit(
+                agenda.prelude, store.left_loop is not None
+            ):
                 return attempt
             if attempt.verdict:
                 self._revive(entry)
@@ -188,7 +218,7 @@ class CommandRunner:
                 break
         return None
 
-    def _drop_culprit(self, prelude: Prelude) -> bool:
+    def _drop_culprit(self, prelude: Prelude, has_resized: bool) -> bool:
         """Remove the first step that raised on any member, and return whether one had."""
         job, error, index, own = self._job, self._driver.raised, self._namespace.replaying, []
         if error is not None and index is not None and not isinstance(error, Interrupted):
@@ -196,13 +226,14 @@ class CommandRunner:
         culprits = mpi_library.wrap(job.inner).allreduce(own)
         if culprits:
             index, rank, text = min(culprits)
-            del prelude.steps[index]
+            occasion = "set-up code was run again, but"
+            if has_resized:
+                occasion = f"the resize to {job.size} was made, but set-up code then"
             report = (
-                f"the resize to {job.size} was made, but set-up code then failed on rank {rank}, "
-                f"and is dropped. Mend it and run it again. It can use only what other set-up "
-                f"code and cluster[...] = have made:\n{text}"
+                f"{occasion} failed on rank {rank}, and is dropped. Mend it and run it again. It "
+                f"can use only what other set-up code and cluster[...] = have made:\n{text}"
             )
-            self._connection.send(messages.Dropped(rank, report))
+            self._connection.send(messages.Dropped(prelude.steps.pop(index).key, rank, report))
         return bool(culprits)
 
     def _revive(self, entry: Entry) -> None:
@@ -218,14 +249,18 @@ class CommandRunner:
         elif isinstance(work, Put):
             namespace.put(work)
         elif isinstance(work, Get):
-            self._connection.hold(Value(entry.rank, namespace.get(work.name)))
+            if (whole := None if "." in work.name else self.views.gather(work.name)) is None:
+                self._connection.hold(Value(entry.rank, namespace.get(work.name)))
+            elif entry.rank == 0:
+                self._connection.hold(Value(messages.WHOLE, whole))
         elif isinstance(work, (Cell, Call)):
             displays.publish = self._show if work.is_rich else None
             try:
-                if isinstance(work, Cell):
-                    self._execute(entry, work)
-                else:
-                    self._call(entry, loops, work)
+                with self._declarations.following(work if isinstance(work, Cell) else None):
+                    if isinstance(work, Cell):
+                        self._execute(entry, work)
+                    else:
+                        self._call(entry, loops, work)
                 for figure in displays.take_figures() if work.is_rich else ():
                     self._connection.send(Shown(figure, True))
             finally:
@@ -254,19 +289,23 @@ class CommandRunner:
     def _call(self, entry: Entry, loops: Loops, call: Call) -> None:
         store, receiver = entry.store, self._namespace.receiver
         agenda: Agenda = store.agenda
+        is_first = agenda.lasting is None
         if agenda.lasting is None:
             agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
         self._owned_outside_call, entry.borrowed = len(entry.owned), agenda.lasting
         fn, arguments = receiver.unpack(call.parcel)
         args, kwargs = arguments = arguments.read_only()
-        current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
-        hooks = list(entry.hooks)
+        hooks, observers = list(entry.hooks), loops.observers
         self._bound_outside_call = [(kind, dict(kind.bound)) for kind in store.kinds]
+        if self._options is None:
+            self._options = job_options.JobOptions(self._job, call, receiver, agenda.origin[0])
         try:
+            loops.observers = [*self._options.enter(entry, loops, is_first), *observers]
+            current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
             with changed_arguments.watching(world, fn, arguments, self._warned):
                 value = frames.call_function(fn, world, *args, **kwargs)
         finally:
-            entry.hooks, entry.borrowed = hooks, set()
+            entry.hooks, entry.borrowed, loops.observers = hooks, set(), observers
         if entry.rank == 0:
             self._connection.hold(Value(0, receiver.pack("the result", value)))
 
@@ -301,7 +340,7 @@ class CommandRunner:
         while self._bound_outside_call:
             kind, bound = self._bound_outside_call.pop()
             kind.rebind(bound)
-        agenda.lasting = self._owned_outside_call = None
+        agenda.lasting = self._owned_outside_call = self._options = None
         self._call_cache, self._warned = {}, set()
 
     def _conclude(self, entry: Entry, loops: Loops, command: Command, attempt: Attempt) -> None:
@@ -314,6 +353,8 @@ class CommandRunner:
             agenda.prelude.add(work)
         if isinstance(work, Call):
             self._end_call(entry, in_step=not stopped)
+            job_options.end(entry, loops, has_finished=not stopped)
+        agenda.makers.declared.clear()
         while self._driver.warnings:
             say(self._driver.warnings.pop(0))
         store.loops.clear()
@@ -336,12 +377,14 @@ class CommandRunner:
 
 def assemble(job: _core.Job, program: Program, successor: Successor | None = None) -> Driver:
     """Make the driver of a cluster's process, and connect it to the cluster."""
-    terms, watchdog = program.terms, Watchdog(job, None)
+    terms, watchdog = program.terms, Watchdog(job, saves=False)
     assert terms
     connection = ClusterConnection(Address(*terms.post), terms.number, job, watchdog)
     reporter = Reporter(job, connection)
-    driver = Driver(job, CommandRunner(job, connection, reporter), watchdog, to_all=False)
-    driver.observers += Handover(job, terms, successor), connection, Control(job, reporter, None)
+    runner = CommandRunner(job, connection, reporter)
+    driver = Driver(job, runner, watchdog, to_all=False)
+    driver.observers += Handover(job, terms, successor), runner.views, connection
+    driver.observers.append(Control(job, reporter, None))
     return driver
 
 

@@ -4,38 +4,16 @@ import ast
 import contextlib
 import functools
 import pickle
+import sys
 import types
-from dataclasses import dataclass, field
 from typing import Any
 
 from dpm._base.stderr import say
-from dpm._cluster.messages import Cell, Put, Update
+from dpm._cluster.messages import Cell, Put
+from dpm._cluster.prelude import Prelude
 from dpm._cluster.shipping import Receiver, remember_source
+from dpm._run import module_reloads
 from dpm._world.frames import call_function
-
-
-@dataclass
-class Prelude:
-    """What brings a newcomer up to date."""
-
-    steps: list[Cell | Put] = field(default_factory=list)  # set-up code and values, in order
-    definitions: dict[str, bytes] = field(default_factory=dict)  # the caller's latest
-    update: Update | None = None  # the latest
-
-    def add(self, done: Cell | Put) -> None:
-        """Take account of a command that has succeeded."""
-        if isinstance(done, Put):
-            self.steps = [s for s in self.steps if not isinstance(s, Put) or s.name != done.name]
-            self.steps.append(done)
-            return
-        cell = done._replace(definitions={})
-        for i, old in enumerate(self.steps):
-            if isinstance(old, Cell) and (
-                old.key == cell.key or (cell.is_setup and old.source == cell.source)
-            ):
-                self.steps[i : i + 1] = [cell] * cell.is_setup
-                return
-        self.steps += [cell] * cell.is_setup
 
 
 def _split(cell: Cell) -> tuple[types.CodeType, types.CodeType | None]:
@@ -62,16 +40,29 @@ class Namespace:
 
     def catch_up(self, prelude: Prelude) -> None:
         """Apply the latest Update. A failed setting is only printed, or all commands would fail."""
-        parcel, initializer = prelude.update or (b"", b"")
+        parcel, initializer, versions = prelude.update or (b"", b"", {})
         if initializer and not self._is_initialised:
             self.receiver.initialise(initializer)
             self._is_initialised = True
         if parcel != self._update:
             self._update = parcel
+            outdated = {
+                name for name, it in versions.items() if module_reloads.is_outdated(name, it)
+            }
             try:
                 pickle.loads(parcel)
             except Exception as error:
                 say(f"what the caller has set in its modules did not all arrive: {error!r}")
+            if outdated:
+                self._follow_reload(outdated)
+
+    def _follow_reload(self, modules: set[str]) -> None:
+        """Replace what `from module import name` has bound, here and in the caller's functions."""
+        self._defined.clear()
+        for name, value in list(self.variables.items()):
+            if isinstance(value, (type, types.FunctionType)) and value.__module__ in modules:
+                home = sys.modules.get(value.__module__)
+                self.variables[name] = getattr(home, value.__qualname__, value)
 
     def define(self, definitions: dict[str, bytes]) -> None:
         for name, parcel in definitions.items():

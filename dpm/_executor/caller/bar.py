@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from dpm._cluster.caller import screen
+from dpm._cluster.caller import ipython, screen
 
 SECONDS = 0.1  # between two drawings
 Draw = Callable[[int], object]  # takes the number of tasks that are done
@@ -43,4 +43,4 @@ def _on_terminal(total: int | None) -> Iterator[Draw]:
 def open_bar(is_shown: bool, total: int | None) -> contextlib.AbstractContextManager[Draw]:
     if not is_shown:
         return contextlib.nullcontext(lambda count: None)
-    return _in_notebook(total) if screen.is_notebook() else _on_terminal(total)
+    return _in_notebook(total) if ipython.is_notebook() else _on_terminal(total)

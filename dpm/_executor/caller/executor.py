@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar
 from dpm._base import checks, connections, host_lists, loading, size_limit
 from dpm._base.errors import Error
 from dpm._base.run_options import RUN_OPTIONS
+from dpm._cluster.caller.ipython import hold_weakly
 from dpm._control import registry
 from dpm._executor import launched, parcels
 from dpm._executor.caller import mapping, packing
@@ -124,6 +125,7 @@ class Executor(concurrent.futures.Executor):
             Settings(name, is_chosen, least, most, ranks, listed, sbatch_args, groups, cpus, setup)
         )
         _ledgers.add(ledger)
+        hold_weakly(type(self))
         weakref.finalize(self, ledger.close).atexit = False
         try:
             ledger.opened.wait()

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dpm._base.errors import MemberError
-from dpm._cluster.caller.screen import name_cells
+from dpm._cluster.caller.ipython import name_cells
 from dpm._executor import parcels
 
 if TYPE_CHECKING:

@@ -190,6 +190,7 @@ class Ledger:
             with self.lock:
                 if self.is_idle and not self._has_said_close:
                     self._has_said_close = True
+                    self.link.tell(Tally(0, self.done_count))
                     self.link.tell(Close(is_urgent=False))
 
     # The threads.

@@ -87,6 +87,7 @@ class Manager:
             try:
                 entry = registry.Registration(settings.name, address, settings.is_name_chosen)
                 owned.callback(entry.close)
+                owned.callback(self._leave_status, entry)
                 self._name = entry.name
             except (UsageError, OSError) as error:
                 say(f"the shell will not find this executor: {error}")
@@ -94,6 +95,9 @@ class Manager:
             threading.Thread(target=self._hear_caller, daemon=True).start()
             self._start = self._sizer.watch()
             self._loop()
+
+    def _leave_status(self, entry: registry.Registration) -> None:
+        entry.leave_status(self._describe(), "stopped" if self._is_urgent else "finished")
 
     def _loop(self) -> None:
         staff, sizer = self._staff, self._sizer
@@ -179,6 +183,7 @@ class Manager:
         ]
         return {
             "name": self._name,
+            "state": "running",
             "host": self._server.address.host,
             "pid": self._caller,
             "seconds": time.monotonic() - self._began,

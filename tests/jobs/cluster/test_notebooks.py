@@ -95,3 +95,58 @@ def test_restarting_or_killing_the_kernel_leaves_no_process(kernel):
     kernel.start_cluster()
     os.kill(kernel.manager.provisioner.pid, signal.SIGKILL)
     assert all_gone(kernel.pids)
+
+
+def test_errors_show_the_users_lines_alone_and_say_how_to_send_a_variable(kernel):
+    kernel.run("import numpy as np\nsize = 3")
+    assert 'Send it: cluster["size"] = size' in kernel.run("%%dpm\nsize")
+    assert "np is imported here, but not on the members" in kernel.run("%%dpm\nnp")
+    kernel.run("def job(world):\n    world.array('u', 2, init=lambda a, b: 1 / 0)")
+    for cell in "cluster.run(job)", "cluster.submit(job).result()", "%%dpm\njob(world)":
+        said = kernel.run(cell)
+        assert "in <lambda>" in said and cell.split("\n")[-1] in said
+        assert "site-packages" not in said and "concurrent" not in said
+
+
+def test_a_submitted_job_prints_and_fails_in_its_own_cell(kernel):
+    kernel.run(
+        "import os, time\n"
+        "def job(world):\n"
+        "    while not os.path.exists('go'): time.sleep(0.01)\n"
+        "    print('late', 1 / world.rank)"
+    )
+    kernel.run("future = cluster.submit(job)")
+    own = kernel.request_id
+    assert kernel.run("open('go', 'w').close(); future.exception();") == ""
+    said = kernel.late_output[own]
+    assert "[1] late 1.0" in said and "the submitted job failed: rank 0 of 2 failed" in said
+
+
+def test_tab_completes_the_members_variables(kernel):
+    def complete(code):
+        reply = kernel.client.complete(code, reply=True, timeout=30)["content"]
+        return [code[: reply["cursor_start"]].split("\n")[-1] + it for it in reply["matches"]]
+
+    kernel.run("%%dpm\nfield = world.array('u', 4)")
+    kernel.run("future = cluster.submit(lambda world: [*world.steps()])")
+    assert complete("%%dpm\nx = fie") == ["x = field"]
+    assert complete("%%dpm --setup\nfield.up") == ["field.update_halo"]
+    assert complete("%%dpm\nprint(world.comm.Allredu")[0] == "print(world.comm.Allreduce"
+    assert complete("x = fie") == []
+
+
+def test_a_cluster_that_was_shown_or_has_failed_ends_when_it_is_replaced(kernel):
+    kernel.run("cluster")
+    assert kernel.run("_.size") == "2\n"
+    kernel.run("cluster.run(lambda world: 1 / 0)")
+    kernel.run("%%dpm\n1 / 0")
+    kernel.run("cluster = dpm.Cluster(1)")
+    assert all_gone(kernel.pids, within=0)
+
+
+def test_autoreload_reaches_the_members(kernel, here):
+    here.write("def f(world):\n    return 1", "model.py")
+    kernel.run("%load_ext autoreload\n%autoreload 2\nimport model")
+    assert kernel.run("cluster.run(model.f)") == "1\n"
+    here.write("def f(world):\n    return 22", "model.py")
+    assert kernel.run("cluster.run(model.f)") == "22\n"

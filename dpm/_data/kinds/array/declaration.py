@@ -31,20 +31,28 @@ def _find_split(scope: Scope, name: str, array: Spec, box: split.Boxes | None) -
         raise refusal(ValueError(f"array {name!r} cannot be split so: {error}")) from None
 
 
-def _fits(block: Block, array: Spec) -> bool:
+def fits(block: Block, array: Spec) -> bool:
     return (block.spec.shape, block.spec.dtype) == (array.shape, array.dtype)
+
+
+def is_reshaped(scope: Scope, name: Any, layout: Layout) -> bool:
+    """Whether there is an array of that name, and it was declared otherwise."""
+    try:
+        return bool(scope.data[Blocks][name].spec.fields != spec.parse(name, layout).fields)
+    except (KeyError, TypeError, ValueError):
+        return False
 
 
 def _find_known(scope: Scope, name: str, array: Spec) -> Block | None:
     """Return the block whose items the declaration is to have, if there is one."""
     blocks: Blocks = scope.data[Blocks]
-    if name in blocks.set_aside and _fits(blocks.set_aside[name][0], array):
+    if name in blocks.set_aside and fits(blocks.set_aside[name][0], array):
         blocks.drop(name, is_replayed=True)  # the drop itself was in code that is not run again
         scope.forget({(Blocks.noun, name)})
     if name not in blocks:
         return None
     known, is_declared = blocks.present(name), scope.has_handle(Blocks.noun, name)
-    if known.spec.fields == array.fields or (_fits(known, array) and not is_declared):
+    if known.spec.fields == array.fields or (fits(known, array) and not is_declared):
         return known
     problem = f"array {name!r} was declared as ({known.spec}), but now as ({array})"
     error = refusal((scope.explain_mismatch or ValueError)(problem))
@@ -54,7 +62,7 @@ def _find_known(scope: Scope, name: str, array: Spec) -> Block | None:
     return None
 
 
-def _move_into(scope: Scope, known: Block, block: Block) -> None:
+def move_into(scope: Scope, known: Block, block: Block) -> None:
     if known.split.fields == block.split.fields:
         np.copyto(block.padded, known.padded)
         return
@@ -120,7 +128,7 @@ def declare(
             blocks[name] = block
         else:
             if old is not None:
-                _move_into(scope, old, block)
+                move_into(scope, old, block)
             blocks.put(name, block, source, buffer)
     if old is not None and old.spec.most_members != array.most_members:
         scope.note_data()

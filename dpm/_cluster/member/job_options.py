@@ -1,0 +1,112 @@
+"""The ``schedule=``, ``policy=`` and ``checkpoint=`` of a job that a cluster runs."""
+
+from dataclasses import replace
+
+from dpm import _core
+from dpm._base import mpi_library
+from dpm._base.stderr import say
+from dpm._checkpoint import loading
+from dpm._checkpoint.saver import Saver, Settings
+from dpm._cluster.messages import Call
+from dpm._cluster.shipping import Receiver
+from dpm._data.kind import Kind, Names
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.array.declaration import fits, move_into
+from dpm._data.kinds.state import Values
+from dpm._data.store import Store
+from dpm._policies.adviser import Adviser
+from dpm._world.entry import Entry
+from dpm._world.loops import STOP, Loops, Observer
+
+
+class _JobSaver(Saver):
+    """Saves and restores only the job's part of a store, which also holds the cells' data."""
+
+    def __init__(self, job: _core.Job, settings: Settings, first_change: int) -> None:
+        super().__init__(job, settings, certify=lambda: None)
+        self._first_change = first_change
+
+    def _part_to_save(self) -> Store:
+        entry, store = self._entry, super()._part_to_save()
+        # A job reaches all of the state without declaring it.
+        unused = {
+            it for it in entry.borrowed - store.agenda.makers.declared if it[0] != Values.noun
+        }
+        data = {form: form() for form in store.data}
+        for form, kind in store.data.items():
+            data[form].update(
+                {name: kind[name] for name in kind if (kind.noun, name) not in unused}
+            )
+        return replace(store, data=data, history=store.history[self._first_change :])
+
+    def resume(self) -> None:
+        entry, store = self._entry, self._entry.store
+        kinds, history, dropped = dict(store.data), store.history[:], store.dropped
+        store.data.update({form: form() for form in kinds})
+        store.history.clear()
+        try:
+            super().resume()
+        finally:
+            loaded = dict(store.data)
+            store.data.update(kinds)
+            store.history[:0], store.dropped = history, dropped | store.dropped
+        if self._resumed:
+            self._merge(loaded)
+            entry.note_data()
+
+    def _merge(self, loaded: dict[type, Kind[object]]) -> None:
+        entry, blocks = self._entry, self._entry.data[Blocks]
+        arrays = loaded.pop(Blocks)
+        assert isinstance(arrays, Blocks) and self._resumed
+        for name in arrays.keys() & blocks.keys():
+            if not fits(blocks[name], arrays[name].spec):
+                forms = f"was ({arrays[name].spec}), but a cell's is ({blocks[name].spec})"
+                raise loading.refuse(self._resumed[0], f"its array {name!r} {forms}")
+        for name, block in arrays.items():
+            if name in blocks:
+                move_into(entry, block, blocks.present(name))
+            else:
+                blocks[name] = block
+        own: Names = {(kind.noun, name) for kind in loaded.values() for name in kind}
+        saved = mpi_library.wrap(self._job.inner).allreduce(own, set.union)
+        for form, kind in loaded.items():
+            for name in (name for noun, name in saved if noun == kind.noun):
+                entry.data[form].bound.pop(name, None)
+                entry.data[form].pop(name, None)
+            entry.data[form].update(kind)
+
+    def update(self, step: int, flags: int) -> None:
+        """At an interrupt, save before the job is left."""
+        super().update(step, flags)
+        if flags & STOP:
+            self.save_to_stop()
+
+
+class JobOptions:
+    """One member's, for as long as the job runs."""
+
+    def __init__(self, job: _core.Job, call: Call, receiver: Receiver, first_change: int) -> None:
+        self._call = call
+        self._adviser = Adviser(job, receiver.unpack(call.policy)[0]) if call.policy else None
+        self._saver = call.checkpoints and _JobSaver(job, call.checkpoints, first_change)
+
+    def enter(self, entry: Entry, loops: Loops, is_first: bool) -> list[Observer]:
+        """Return what must follow the steps, ahead of the cluster's own observers."""
+        store, checkpoints = entry.store, self._call.checkpoints
+        loops.save_every = checkpoints.every if checkpoints else None
+        if is_first:
+            store.schedule, store.policy_notes = dict(self._call.schedule), None
+            store.past_steps, store.steps_saved, store.owes_save = 0, 0, False
+        if self._adviser:
+            self._adviser.enter(entry, loops)
+        if self._saver:
+            self._saver.enter(entry)
+            if is_first:
+                self._saver.resume()
+        return [it for it in (self._adviser, self._saver) if it]
+
+
+def end(entry: Entry, loops: Loops, has_finished: bool) -> None:
+    if has_finished and entry.rank == 0 and (text := entry.store.describe_unfired()):
+        say(text)
+    entry.store.schedule, entry.explain_mismatch, loops.save_every = {}, None, None
