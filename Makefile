@@ -3,7 +3,7 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test sanitize libraries matrix lint bench soak chaos clean
+.PHONY: demo test sanitize libraries browser notebooks matrix lint bench soak chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -27,12 +27,19 @@ sanitize:
 libraries:
 	DPM_MPI=libraries EXTRAS=test $(RUN) $(PYTEST) tests/libraries
 
+# The notebooks in JupyterLab, in Debian's chromium.
+browser:
+	EXTRAS=notebook,test,browser $(RUN) $(PYTEST) tests/browser
+
+notebooks:
+	$(RUN) python scripts/run_notebooks.py notebooks/*.ipynb
+
 matrix:
 	DPM_MPI=conda $(MAKE) test MARKS= JOBS="tests/jobs tests/slow"
 	DPM_MPI=debian $(MAKE) test MARKS=
 	DPM_MPI=mpich $(MAKE) test MARKS=
 	DPM_MPI=conda $(MAKE) sanitize
-	$(MAKE) libraries
+	$(MAKE) libraries browser
 	$(RUN) $(PYTEST) tests/installs
 
 lint:

@@ -4,9 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 from support import ROOT
 
-PROJECT = (ROOT / "pyproject.toml").read_text()
+PROJECT = (ROOT / "pyproject.toml").read_text() + (ROOT / "setup.py").read_text()
 GROWS = """
 import dpm
 
@@ -19,7 +20,7 @@ print("members:", dpm.run(grow, schedule={1: 3}))
 
 
 def lower_bounds(key):
-    """Pin a list of pyproject.toml to the oldest versions that it allows."""
+    """Pin a list of requirements to the oldest versions that it allows."""
     listed = re.search(rf"^{key} = \[(.*?)\]", PROJECT, re.MULTILINE | re.DOTALL)[1]
     return [each.replace(">=", "==") for each in re.findall(r'"(.+?)"', listed)]
 
@@ -63,7 +64,7 @@ def test_oldest_of_everything_beside_conda_forges_mpi(shell, sdist, debian_mpi):
     prefix = shell.conda("create", "conda", f"python={python}", "pip>=25.3", "openmpi")
     # That mpi4py has no wheel, and optimising it takes minutes.
     from_source = {"MPICC": str(prefix / "bin/mpicc"), "OMPI_CC": "cc", "CFLAGS": "-O0"}
-    shell.pip(prefix, *lower_bounds("dependencies"), **from_source)
+    shell.pip(prefix, *lower_bounds("DEPENDENCIES"), **from_source)
     (shell.folder / "oldest.txt").write_text("\n".join(lower_bounds("requires")))
     output = shell.pip(prefix, "--build-constraint", "oldest.txt", sdist)
     assert "Uninstalling" not in output
@@ -128,7 +129,49 @@ def test_petsc_ends_before_mpi_does(shell, sdist):
     assert shell.job(prefix / "bin/python", "driver.py") == "sum: 6.0\n" * 3
 
 
-def test_without_an_mpi_compiler_pip_says_what_to_install(shell, sdist):
+@pytest.fixture
+def bare(shell):
+    """The PATH of a machine with a compiler and no MPI."""
+    (folder := shell.folder / "bare").mkdir()
+    for program in Path("/usr/bin").iterdir():
+        if not re.match(r"mpi|ompi|orte|opal|prte|osh", program.name):
+            (folder / program.name).symlink_to(program)
+    return str(folder)
+
+
+@pytest.mark.parametrize("words", ["pip install openmpi .", "pip install .", "uv openmpi ."])
+def test_one_command_works_on_a_machine_without_mpi(shell, repository, bare, words):
+    prefix = shell.venv("venv")
+    packages = [*["openmpi"] * ("openmpi" in words), repository]
+    if words.startswith("uv"):
+        shell.pip(tools := shell.venv("tools"), "uv")
+        uv = [tools / "bin/uv", "pip", "install", "--no-cache", "--python", prefix / "bin/python"]
+        shell.run(*uv, *packages, PATH=bare)
+    else:
+        shell.pip(prefix, *packages, PATH=bare)
+    examine(shell, prefix, prefix)
+
+
+def test_a_wheel_outlives_its_build_and_the_doctor_explains_what_is_missing(shell, sdist, bare):
+    builder, prefix = shell.venv("builder"), shell.venv("venv")
+    shell.run(builder / "bin/python", "-m", "pip", "wheel", "--no-deps", sdist, PATH=bare)
+    shutil.rmtree(builder)
+    shell.pip(prefix, *shell.folder.glob("*.whl"))
+    examine(shell, prefix, prefix)
+
+    def complaint():
+        commands = [prefix / "bin/dpm"], [prefix / "bin/python", "-m", "dpm"]
+        (said,) = {shell.run(*command, "doctor", fails=True) for command in commands}
+        assert said.startswith("dpm: ") and "Traceback" not in said
+        return said
+
+    shell.run(prefix / "bin/python", "-m", "pip", "uninstall", "-y", "cloudpickle")
+    assert "No module named 'cloudpickle'" in complaint()
+    (prefix / "lib/libmpi.so.40").write_bytes(b"")  # or the loader would go on to the system's
+    assert "libmpi.so.40" in complaint()
+
+
+def test_with_a_broken_mpi_compiler_pip_says_what_to_install(shell, sdist):
     prefix = shell.venv("venv")
 
     def complaint(**variables):
@@ -138,8 +181,6 @@ def test_without_an_mpi_compiler_pip_says_what_to_install(shell, sdist):
         [sentence] = [line for line in output.splitlines() if "needs an MPI compiler" in line]
         assert "pip install openmpi" in sentence and "apt install libopenmpi-dev" in sentence
         return sentence
-
-    assert "`mpicc` does not run" in complaint()
 
     wrapper = prefix / "bin/mpicc"
     wrapper.write_text(f"#!/bin/sh\necho cc -I{prefix}/include -lmpi\n")
