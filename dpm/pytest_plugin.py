@@ -41,6 +41,7 @@ class _State(NamedTuple):
     verdict: str  # in capitals if something is wrong there
     details: str = ""
     captured: str = ""
+    cause: str = ""  # in one line
 
 
 def _describe(states: dict[int, _State]) -> str:
@@ -202,7 +203,9 @@ class _Monitor:
         if self._comm.size == 1:
             return
         merged = next((it for it in reports if it.failed), reports[-2])  # the last is the teardown
-        text = _describe({rank: it for rank, it in enumerate(failures) if it}).rstrip()
+        failed = {rank: it for rank, it in enumerate(failures) if it}
+        # pytest's short summary shows the first line.
+        text = f"rank {min(failed)}: {failed[min(failed)].cause}\n\n{_describe(failed).rstrip()}"
         merged.outcome, merged.longrepr, merged.sections = "failed", text, []
         vars(merged).pop("wasxfail", None)
 
@@ -212,7 +215,9 @@ class _Monitor:
                 f"\n--- {title}, rank {self._comm.rank}\n{text.rstrip()}"
                 for title, text in report.sections
             )
-            self._failure = _State("FAILED", report.longreprtext, captured)
+            crash = getattr(report.longrepr, "reprcrash", None)
+            cause = (crash.message if crash else report.longreprtext).partition("\n")[0]
+            self._failure = _State("FAILED", report.longreprtext, captured, cause)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:

@@ -240,7 +240,7 @@ def test_run_outlives_a_suspension_and_under_nohup_its_terminal(launcher):
     ("words", "status", "said"),
     [
         (["resize", "x", "0"], 2, "positive whole number"),
-        (["resize", "x", "-3"], 2, "positive whole number"),
+        (["resize", "x", "2.5"], 2, "positive whole number"),
         (["resize", "x", "two"], 2, "positive whole number"),
         (["run", "-n", "4000", "."], 1, "DPM_MAX_SIZE=4000"),
         (["run", "absent.py"], 1, "no script 'absent.py'"),
