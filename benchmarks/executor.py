@@ -60,6 +60,8 @@ def echo(value: Any) -> Any:
 
 
 def sleep(seconds: float) -> None:
+    import time  # ipyparallel sends a function without its globals
+
     time.sleep(seconds)
 
 
