@@ -70,7 +70,12 @@ def test_a_passing_suite_reports_once(launcher):
 
 def test_failures_that_leave_the_others_able_to_go_on_are_ordinary(launcher):
     said = run_suite(launcher, "fine or all_fail or alone or shares or root or expected", status=1)
-    phrases = ["ranks 0-2 FAILED", "E       OSError: everywhere", "rank 2 FAILED:\ndef", "said by 2"]
+    phrases = [
+        "ranks 0-2 FAILED",
+        "E       OSError: everywhere",
+        "rank 2 FAILED:\ndef",
+        "said by 2",
+    ]
     phrases += [
         "FAILED test_it.py::test_alone_in_failing - rank 2: AssertionError: only",
         "\n2 failed, 2 passed, 5 deselected, 1 xfailed, 1 error",
