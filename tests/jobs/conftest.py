@@ -119,6 +119,10 @@ class Launcher:
         """Let mpi4py find dpm's MPI by itself, as it does in an activated environment."""
         return {"LD_LIBRARY_PATH": str(Path(shutil.which(MPIEXEC)).parent.parent / "lib")}
 
+    def traces(self):
+        """What jobs have left among the names, but for their last status."""
+        return [path for path in self.folder.glob("names/*") if path.suffix != ".ended"]
+
     def processes(self):
         return processes_with("environ", self.mark)
 

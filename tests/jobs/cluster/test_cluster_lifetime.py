@@ -24,8 +24,7 @@ def cluster(here, monkeypatch):
 def assert_restarted(cluster, old_pids):
     assert all_gone(old_pids, within=0)
     assert cluster.run(lambda world: world.comm.allreduce(1)) == cluster.size == len(old_pids)
-    with pytest.raises(KeyError):
-        cluster["pid"]
+    assert not set(cluster["pid"]) & set(old_pids)  # the set-up code has run again
 
 
 def test_spawned_members_catch_up_and_exit_and_the_shell_resizes_too(cluster, here):
@@ -47,7 +46,7 @@ def test_a_spawn_that_fails_before_mpi_init_restarts_the_members(here, monkeypat
     hook = "import os\nif os.path.exists('flag'):\n    os.remove('flag')\n    os._exit(3)"
     monkeypatch.setenv("PYTHONPATH", str(here.write(hook, "site/sitecustomize.py").parent))
     with dpm.Cluster(1) as cluster:
-        cluster.execute("import os; pid = os.getpid()")
+        cluster.execute("import os; pid = os.getpid()", setup=True)
         pids = cluster["pid"]
         here.write("", "flag")
         with pytest.raises(dpm.MemberLost):
@@ -81,7 +80,7 @@ def test_a_deadlock_after_an_error_restarts_the_members(cluster, capsys):
     with pytest.raises(dpm.MemberError) as caught:
         cluster.execute("assert world.rank == 0\nworld.comm.Barrier()")
     assert caught.value.rank == 1
-    assert "AssertionError" in str(caught.value) and "namespace" in str(caught.value)
+    assert "AssertionError" in str(caught.value) and "restarted" in str(caught.value)
     assert "world.comm.Barrier()" in capsys.readouterr().err
     assert_restarted(cluster, pids)
 
@@ -102,7 +101,7 @@ def test_an_error_stops_members_that_are_only_busy_and_a_second_interrupt_restar
     cluster.interrupt()
     assert not concurrent.futures.wait([future], timeout=2.5).done  # well past DPM_GRACE
     cluster.interrupt()
-    assert "namespace" in str(future.exception()) and "did not run" in str(queued.exception())
+    assert "restarted" in str(future.exception()) and "did not run" in str(queued.exception())
     assert_restarted(cluster, pids)
 
 
@@ -114,12 +113,11 @@ def test_a_crash_is_reported_even_if_it_comes_between_commands(cluster, capsys):
             ctypes.string_at(0)
         world.comm.Barrier()
 
-    with pytest.raises(dpm.MemberLost, match=rf"rank 1 \(pid {pids[1]} .* died.*namespace"):
+    with pytest.raises(dpm.MemberLost, match=rf"rank 1 \(pid {pids[1]} .* died.*restarted"):
         cluster.run(crash)
     assert "in crash" in capsys.readouterr().err
     assert_restarted(cluster, pids)
 
-    cluster.execute("import os; pid = os.getpid()")
     pids = cluster["pid"]
     os.kill(pids[0], signal.SIGKILL)
     assert all_gone(pids)
@@ -141,7 +139,7 @@ def test_a_launch_that_fails_gives_the_launchers_words(here, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(here.write("1 / 0", "broken/numpy.py").parent))
     with pytest.raises(dpm.SpawnError, match="ZeroDivisionError"):
         dpm.Cluster(1)
-    assert not list((here.folder / "names").iterdir())
+    assert not here.traces()
 
 
 SCRIPT = """

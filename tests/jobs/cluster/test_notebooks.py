@@ -83,7 +83,7 @@ def test_the_first_interrupt_keeps_the_members_and_the_second_restarts_them(kern
 
     cell = "%%dpm\nprint('stuck'); world.comm.recv()"
     said = kernel.run(cell, interrupt_at=["stuck", "A second interrupt"])
-    assert "namespace, set-up code and declared data were lost" in said
+    assert "The members were restarted, and run the set-up code again" in said
     assert all_gone(kernel.pids, within=0)
     assert kernel.run("%%dpm\n'step' in globals()") == "[0-1] False\n"
 

@@ -204,4 +204,4 @@ def test_no_worker_outlives_its_caller(launcher, number, form):
     job = start_sweep(launcher, SWEEP if form == "with" else bare)
     os.killpg(job.pid, number)
     assert launcher.finish(job, -number).stderr.count("Traceback") == (number == signal.SIGINT)
-    assert not list((launcher.folder / "names").iterdir())
+    assert not launcher.traces()

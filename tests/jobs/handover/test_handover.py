@@ -50,7 +50,7 @@ def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen
     assert "`dpm run` itself is on host0" in said
     assert network.next_world() == ["host1", "host1"]
     assert network.finish().count("dpm: handed over to") == 4
-    assert not list(network.launcher.folder.glob("names/*"))
+    assert not network.launcher.traces()
 
 
 def test_every_kind_of_data_and_loop_goes_along(network):

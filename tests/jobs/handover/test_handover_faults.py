@@ -300,4 +300,4 @@ def test_no_launch_outlives_its_supervisor(job, moment):
     network.launcher.finish(network.job, -signal.SIGKILL)
     assert "ended before it answered" in future.result()
     assert "resuming from" in finish(job())
-    assert not list(network.launcher.folder.glob("names/*"))
+    assert not network.launcher.traces()

@@ -179,7 +179,7 @@ def test_a_cluster_follows_changes_between_commands(launcher):
                 print(cluster.run(fn))
     """
     done = launcher.python(script, n=None)
-    assert done.stdout == f"{[(5, 1, {}, 'raise')] * 2}\n"
+    assert done.stdout == f"{[(5, 3, {}, 'raise')] * 2}\n"
     assert done.stderr.count("params.LOG cannot be sent") == 1
 
 
