@@ -59,8 +59,12 @@ class Kind(dict[str, _T]):
         return checksums.of_value(self.get(name))
 
     def whole(self, job: _core.Job, name: str) -> Any:
-        """Return on rank 0 the data in a form that is the same at every size. Collective."""
+        """Return on rank 0 the data of all members. Collective."""
         return self[name]
+
+    def comparable(self, job: _core.Job, name: str) -> Any:
+        """Return on rank 0 the whole in a form that is the same at every size. Collective."""
+        return self.whole(job, name)
 
     # What is bound, from a pause between two steps to the end of the entry.
 

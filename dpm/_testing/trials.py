@@ -70,7 +70,7 @@ class _Prober:
                 kind.bound.keys() if is_end and type(kind) is Blocks else set()
             )
             for name in sorted(set.intersection(*comm.allgather(own))):
-                data[f"{kind.noun} {name!r}"] = unshared(kind.whole(entry.job, name))
+                data[f"{kind.noun} {name!r}"] = unshared(kind.comparable(entry.job, name))
         if entry.rank == 0:
             path = entry.position
             place = None if is_end else (path[-1], store.find_loop(path).next_step)

@@ -42,6 +42,8 @@ def test_a_cell_that_is_run_again_declares_its_data_afresh(cluster, capsys):
         cluster.execute("u.local += 1")
     cluster.resize(3)
     assert (cluster["u"].tolist(), cluster["v"].tolist()) == ([7] * 6, [3, 4])
+    cluster.execute("import numpy; world.rows('p', lambda: numpy.array([[-world.rank, 1]]));")
+    assert cluster["p"].tolist() == [[0, 1], [-1, 1], [-2, 1]]
     assert capsys.readouterr().err == ""
 
 

@@ -59,13 +59,19 @@ class Shares(Kind[Share]):
             self._owned = {name for name, rule in self.bound.items() if rule.owner}
 
     def whole(self, job: _core.Job, name: str) -> Any:
+        gathered = mpi_library.large(job.inner).gather(self[name]) or ()
+        shares = [share for share in gathered if len(share)] or [self[name]]
+        if any(isinstance(share, list) for share in shares):
+            return [row for share in shares for row in share]
+        return np.concatenate(shares)
+
+    def comparable(self, job: _core.Job, name: str) -> Any:
         """The rows' order may depend on the size. So give their number, or their sorted values."""
-        shares = [it for it in mpi_library.large(job.inner).gather(self[name]) or () if len(it)]
-        if shares and all(not isinstance(it, list) for it in shares):
-            rows = np.concatenate(shares)
-            fields = [rows[field] for field in rows.dtype.names] if rows.dtype.names else [rows]
-            return list(map(functools.partial(np.sort, axis=0), fields))
-        return sum(map(len, shares))
+        rows = self.whole(job, name)
+        if isinstance(rows, list) or not len(rows):
+            return len(rows)
+        fields = [rows[field] for field in rows.dtype.names] if rows.dtype.names else [rows]
+        return list(map(functools.partial(np.sort, axis=0), fields))
 
     def _lists(self) -> dict[str, Share]:
         return {name: share for name, share in self.items() if isinstance(share, list)}
