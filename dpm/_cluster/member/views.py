@@ -35,12 +35,13 @@ class Views(Observer):
     def __init__(self, job: _core.Job, connection: ClusterConnection, namespace: Namespace) -> None:
         self._job, self._connection, self._namespace = job, connection, namespace
         self._peeks: list[Peek] = []  # that have come for the running job
+        self._is_first = False  # other threads cannot ask the job for its rank
         connection.handlers |= {Peek: self._note_peek, Complete: self._complete_apart}
 
     # ---- In other threads ----
 
     def _note_peek(self, peek: Peek) -> None:
-        if self._job.rank == 0:
+        if self._is_first:
             self._peeks.append(peek)
             self._job.raise_flags(PEEK)
 
@@ -84,8 +85,11 @@ class Views(Observer):
             return pickle.dumps(error)
 
     def enter(self, entry: Entry, loops: Loops) -> "Views":
-        self._entry = entry
+        self._entry, self._is_first = entry, entry.rank == 0
         return self
+
+    def park(self) -> None:
+        self._is_first = False
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
         pass
