@@ -170,7 +170,8 @@ static bool may_send_ahead(const dpm_dispatcher *d, const worker *w, const task 
 
 static int supply(dpm_dispatcher *d, worker *w)
 {
-    for (task *t; !w->is_paused && (t = TAILQ_FIRST(&d->queue));) {
+    while (!w->is_paused && !TAILQ_EMPTY(&d->queue)) {
+        task *t = TAILQ_FIRST(&d->queue);
         if (w->task_count && !may_send_ahead(d, w, t))
             break;
         DPM_TRY(assign(d, w, t));
@@ -314,7 +315,8 @@ int dpm_dispatcher_run(dpm_dispatcher *d, double seconds)
 {
     double deadline = dpm_seconds() + seconds;
     DPM_TRY(settle(d));
-    for (d->has_news = false; !d->has_news && seconds > 0; seconds = deadline - dpm_seconds()) {
+    d->has_news = false;
+    while (!d->has_news && seconds > 0) {
         struct epoll_event events[EVENTS_AT_ONCE];
         int count = epoll_wait(d->poller, events, EVENTS_AT_ONCE, (int)ceil(seconds * 1e3));
         for (int i = 0; i < count; i++) {
@@ -324,6 +326,7 @@ int dpm_dispatcher_run(dpm_dispatcher *d, double seconds)
                 d->has_news = true;
         }
         DPM_TRY(settle(d));
+        seconds = deadline - dpm_seconds();
     }
     return DPM_OK;
 }

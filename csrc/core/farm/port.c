@@ -169,7 +169,7 @@ int dpm_port_queue_header(dpm_port *port, dpm_frame_kind kind, uint64_t number, 
     dpm_frame *frame = make_frame((dpm_header){.kind = kind, .detail = detail, .number = number});
     int status = frame ? dpm_port_queue(port, frame) : dpm_no_memory();
     dpm_frame_release(frame);
-    return status;
+    return status; /* NOLINT(clang-analyzer-unix.Malloc): the ring now holds the frame */
 }
 
 /* Return whether the socket took anything. A peer that has gone is noticed on reading. */
