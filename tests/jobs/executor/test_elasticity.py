@@ -184,7 +184,7 @@ def test_the_shell_shows_its_queue_and_resizes_it(launcher):
     assert facts()["pid"] == job.pid
     (launcher.folder / "gate").touch()
     assert launcher.finish(job).stdout == "1225\n"
-    assert "No job is running" in launcher.dpm("status", "sweep", status=1)
+    assert launcher.dpm("status", "sweep").startswith("sweep: finished")
 
 
 def test_dpm_stop_ends_it(launcher):
