@@ -57,7 +57,8 @@ SUITE = """
 
 
 def run_suite(launcher, chosen, status=None, suite=SUITE):
-    words = [sys.executable, "-m", "pytest", "-p", "dpm.pytest_plugin", "-q", "--color=no"]
+    words = ["env", "-u", "CI"]  # where pytest's summary repeats whole reports
+    words += [sys.executable, "-m", "pytest", "-p", "dpm.pytest_plugin", "-q", "--color=no"]
     words += ["--mpi-timeout", 2 if chosen in ("hangs", "holds_the_lock") else 60, "-k", chosen]
     env = {"DPM_GRACE": "1"}
     done = launcher.run([*words, launcher.write(suite, "test_it.py")], n=3, status=status, env=env)

@@ -13,8 +13,7 @@ def test_a_late_resize_copies_no_more_than_an_early_one(launcher):
     """Members come and go in turn, and so does the owner, to which a member then reports."""
     source = """
         import json, tracemalloc, dpm
-        from dpm._cli.commands import _status_of
-        from dpm._control import registry
+        from dpm._cli.asking import _find_status
 
         def fn(world):
             for step in world.steps(1500):
@@ -31,7 +30,7 @@ def test_a_late_resize_copies_no_more_than_an_early_one(launcher):
                     world.remove(map(ids.index, leavers))
             histories = world.comm.allgather(list(world.history))
             if world.id == 0:
-                shown = _status_of(registry.find("long"))["history"]
+                shown = _find_status("long")["history"]
                 assert histories == [[tuple(change.values()) for change in shown]] * 3
                 assert [change.step for change in histories[0]] == list(range(1, 1499))
                 assert len(world.history._spells) == 1499
