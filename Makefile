@@ -3,7 +3,7 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test sanitize libraries browser notebooks matrix lint bench soak chaos clean
+.PHONY: demo test sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -51,12 +51,20 @@ bench:
 
 SEED = 1
 soak:
-	$(MPIEXEC) -n 2 python tests/soak.py 300 $(SEED)
+	$(MPIEXEC) -n 2 python tests/soak.py park 10000 $(SEED)
+	$(MPIEXEC) -n 2 python tests/soak.py auto 300 $(SEED)
+	$(MPIEXEC) -n 2 python tests/exchange_soak.py 20000000
 
-# Kills a random process in each of RUNS runs.
-RUNS = 100
+FUZZ_SECONDS = 180
+fuzz:
+	for reader in hostfile manifest request; do \
+		EXTRAS=fuzz $(RUN) python tests/fuzz.py $$reader $(FUZZ_SECONDS) || exit; \
+	done
+
+# The long form is `make chaos KILLS=1000`.
+KILLS = 100
 chaos:
-	$(RUN) python tests/chaos.py $(RUNS) $(SEED)
+	$(RUN) python tests/chaos.py $(KILLS) $(SEED)
 
 clean:
 	rm -rf .env build dist *.egg-info heat.png

@@ -1,5 +1,6 @@
 """Saving 1 GiB, against one process that calls numpy.save and syncs as dpm does."""
 
+import glob
 import os
 import shutil
 import tempfile
@@ -26,31 +27,38 @@ def save_plainly(whole: np.ndarray, folder: str) -> float:
     return time.perf_counter() - started
 
 
-def save_by_turns(world: dpm.World, folder: str) -> tuple[list[float], list[float]]:
-    """The time between two steps is a checkpoint's. Both sides delete an older copy."""
+def save_by_turns(world: dpm.World, folder: str) -> list[list[float]]:
+    """The time between two steps is a checkpoint's stop. Both sides delete an older copy."""
     world.array("u", LENGTH, init=lambda start, stop: world.rng(1).random(stop - start))
     whole = world.rng(2).random(LENGTH * (world.rank == 0))
-    ours, plain, ended = [], [], 0.0
+    stops, wholes, plain, ended = [], [], [], 0.0
     for step in world.steps(REPEATS + 3):
-        ours += [time.perf_counter() - ended] * (step > 2)
+        stops.append(world.comm.allreduce(time.perf_counter() - ended, MPI.MAX))
+        while step and not os.path.isdir(os.path.join(folder, f"dpm-{step:06}")):
+            time.sleep(1e-3)
+        while glob.glob(f"dpm-{step - 2:06}*", root_dir=folder):
+            time.sleep(1e-3)
+        wholes.append(time.perf_counter() - ended)
         if world.rank == 0:
-            plain += [save_plainly(whole, folder)] * (step > 2)
+            plain.append(save_plainly(whole, folder))
         waiting = world.comm.Ibarrier()
         while not waiting.Test():
             time.sleep(1e-3)
         ended = time.perf_counter()
-    return ours, plain
+    return [stops[3:], wholes[3:], plain[3:]]
 
 
 def main() -> None:
     comm = MPI.COMM_WORLD
     folder = comm.bcast(tempfile.mkdtemp(dir="/var/tmp") if comm.rank == 0 else None)
-    ours, plain = dpm.run(
+    stops, wholes, plain = dpm.run(
         save_by_turns, folder, checkpoint=folder, checkpoint_every=1, result="all"
     )
     if comm.rank == 0:
         shutil.rmtree(folder)
-    report("a checkpoint of 1 GiB", ours, "`numpy.save` and `fsync`", plain, 1.5)
+    baseline = "`numpy.save` and `fsync`", plain
+    report("the stop for a checkpoint of 1 GiB", stops, *baseline, 0.15)
+    report("the time until that checkpoint is whole", wholes, *baseline, 1.5)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""dpm.exchange of two arrays from each rank against mpi4py. Among 2 ranks, one is to itself."""
+"""dpm.exchange of an array with each of a rank's neighbours on a ring, against mpi4py."""
 
 from collections.abc import Callable
 from itertools import count
@@ -27,7 +27,7 @@ def nbx(payloads: Arrays) -> Arrays:
 
 
 def contenders(size: int) -> list[Callable[[], object]]:
-    peers = (COMM.rank + 1) % COMM.size, (COMM.rank - 1) % COMM.size if COMM.size > 2 else COMM.rank
+    peers = (COMM.rank + 1) % COMM.size, (COMM.rank - 1) % COMM.size
     payloads = {peer: np.ones(size // 8) for peer in peers}
     listed = [payloads.get(rank) for rank in range(COMM.size)]
     return [
@@ -40,11 +40,13 @@ def contenders(size: int) -> list[Callable[[], object]]:
 def main() -> None:
     sizes = {"8 B": 8, "1 KiB": 2**10, "64 KiB": 2**16, "8 MiB": 2**23}
     for label, size in sizes.items() if COMM.size == 2 else [("1 KiB", 2**10)]:
-        repeats = 3 if size > 2**20 else 2000 if COMM.size == 2 else 100
-        ours, by_nbx, by_alltoall = race(contenders(size), repeats)
+        repeats = 5 if size > 2**20 else 2000 if COMM.size == 2 else 100
+        # In two races, since whoever follows alltoall finds the heap trimmed.
+        by_dpm, *baselines = contenders(size)
+        (ours, by_nbx), (again, by_alltoall) = (race([by_dpm, it], repeats) for it in baselines)
         name, judged = f"exchange, {label}, {COMM.size} ranks", (size, COMM.size) == (1024, 2)
-        report(name, ours, "NBX in mpi4py", by_nbx, 1 / 4 if judged else None)
-        report(name, ours, "`comm.alltoall`", by_alltoall, 1 / 5 if judged else None)
+        report(name, ours, "NBX in mpi4py", by_nbx, 1 / 4 if judged else 1)
+        report(name, again, "`comm.alltoall`", by_alltoall, 1 / 5 if judged else None)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import numpy as np
 from harness import report
 from mpi4py import MPI
 
-SIDE, REPEATS = 256, 3
+SIDE, REPEATS, VALUE_BYTES = 256, 3, 10**8
 
 
 def memory(field: str) -> int:
@@ -61,6 +61,22 @@ def measure(fn: Callable[[dpm.World, int], None], layers: int) -> list[tuple[int
     return comm.allgather((memory("VmHWM") - before, quarter * (3 if comm.rank < 2 else 1)))
 
 
+def in_state(world: dpm.World) -> None:
+    world.state(table=np.ones(VALUE_BYTES // 8))
+    list(world.steps(2))
+
+
+def in_once(world: dpm.World) -> None:
+    table = world.once("table", lambda: np.ones(VALUE_BYTES // 8))
+    assert [table[step] for step in world.steps(2)]
+
+
+def measure_value(fn: Callable[[dpm.World], None]) -> int:
+    before = reset_peak_memory()
+    dpm.run(fn, size=2, schedule={1: 4})
+    return MPI.COMM_WORLD.allreduce(memory("VmHWM") - before, MPI.MAX)
+
+
 def main() -> None:
     dpm.run(in_dpms_blocks, 2, size=2, schedule={1: 4})  # loads what any run needs
     for what, fn, layers in [
@@ -72,6 +88,9 @@ def main() -> None:
         pairs = (pair for _ in range(REPEATS) for pair in measure(fn, layers))
         rise, blocks = max(pairs, key=lambda pair: pair[0] / pair[1])
         report(f"memory in a grow, {what}", [rise], "the old and new blocks", [blocks], 1.1, "B")
+    for kind, keeper in ("state", in_state), ("once", in_once):
+        rise = max(measure_value(keeper) for _ in range(REPEATS))
+        report(f"memory in a grow, 100 MB of `{kind}`", [rise], "its size", [VALUE_BYTES], 2.5, "B")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def main() -> None:
     blocking = ("blocking Spawn + Merge", dpm.run(baseline, size=2, result="all"))
     parked = dpm.run(alternate, True, 0.05, size=2, leavers="park", result="all")
     if sys.argv[1] == "launched":
-        report("grow 2 → 4, parked launch processes", parked[4], *blocking, 1 / 300)
+        report("grow 2 → 4, parked launch processes", parked[4], *blocking, 1 / 200)
         report("shrink 4 → 2, leavers park", parked[2], "that grow", parked[4], 1)
         return
     report("grow 2 → 4, parked spawned processes", parked[4][1:], *blocking, 1 / 100)

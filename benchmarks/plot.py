@@ -14,7 +14,7 @@ SHOWN = [  # each row's measure and baseline
     ("a handover of 32 KiB, by TCP", "save, stop and relaunch"),
     ("recovery with a parked spare", "a relaunch"),
     ("grow 2 → 4 with 1 GiB", "save, stop and relaunch"),
-    ("a checkpoint of 1 GiB", "`numpy.save` and `fsync`"),
+    ("the stop for a checkpoint of 1 GiB", "`numpy.save` and `fsync`"),
 ]
 
 

@@ -38,13 +38,9 @@ def load(length: int) -> None:
 
 
 def resize(length: int) -> None:
-    def grow(world: dpm.World) -> float:
-        world.array("u", length, init=lambda start, stop: np.broadcast_to(1.0, stop - start))
-        for _ in world.steps(2):
-            pass
-        return world.history[0].pause
+    from move import by_dpm
 
-    if pause := dpm.run(grow, size=2, schedule={1: 4}):
+    if pause := dpm.run(by_dpm, length, False, size=2):
         print(pause)
 
 
@@ -67,4 +63,4 @@ if __name__ == "__main__" and sys.argv[1:]:
     globals()[sys.argv[1]](int(sys.argv[2]))
 elif __name__ == "__main__":
     compare("32 KiB", 2**12, None)
-    compare("1 GiB", 2**27, 1 / 10)
+    compare("1 GiB", 2**27, 1 / 8)

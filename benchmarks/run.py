@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import mpiexec
+from harness import mpiexec, optional
 
 HERE = Path(__file__).resolve().parent
 # Each script, with the ranks that it is launched on (0: it launches its own) and its arguments.
@@ -34,6 +34,8 @@ LAUNCHES = [
     ("exchange.py", 4),
     ("exchange.py", 8),
     ("exchange.c", 2),
+    *[("two_sided.c", ranks) for ranks in (2, 4, 8, 16)],
+    ("instructions.py", 0),
     ("rollup.py", 2),
     ("rollup.py", 8),
     ("counts.c", 8),
@@ -63,10 +65,16 @@ def spell_ratio(ratio: float) -> str:
     return f"1/{float(f'{1 / ratio:.3g}'):g}" if 0 < ratio < 0.5 else f"{ratio:.2f}"
 
 
-def program(script: str, folder: str) -> list[str]:
+def program(script: str, folder: str) -> list[str] | None:
+    """Return None if it needs PETSc, and that is missing."""
     if script.endswith(".py"):
         return [sys.executable, script]
     flags = subprocess.check_output([sys.executable, "-m", "dpm", "config"], cwd=HERE, text=True)
+    if "<petsc" in (HERE / script).read_text():
+        if not (petsc4py := optional("petsc4py")):
+            return None
+        home = shlex.quote(petsc4py.get_config()["PETSC_DIR"])
+        flags += f" -I{home}/include -L{home}/lib -Wl,-rpath,{home}/lib -lpetsc"
     mpicc, built = os.environ.get("MPICC", "mpicc"), os.path.join(folder, "benchmark")
     subprocess.run([mpicc, "-O2", HERE / script, *shlex.split(flags), "-o", built], check=True)
     return [built]
@@ -74,7 +82,9 @@ def program(script: str, folder: str) -> list[str]:
 
 def launch(script: str, ranks: int, *args: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*mpiexec(ranks) * (ranks > 0), *program(script, folder), *args]
+        if not (words := program(script, folder)):
+            return []
+        command = [*mpiexec(ranks) * (ranks > 0), *words, *args]
         output = subprocess.check_output(command, cwd=HERE, text=True, env=os.environ, timeout=600)
     return [line[8:] for line in output.splitlines() if line.startswith("MEASURE ")]
 

@@ -60,4 +60,4 @@ def compare(n: int, steps: int, most: float | None) -> None:
 if __name__ == "__main__":
     random.seed(1)
     compare(512, 1000, 1.01)
-    compare(64, 5000, None)
+    compare(64, 5000, 1.02)

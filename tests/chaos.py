@@ -1,10 +1,12 @@
-"""chaos.py RUNS SEED: kill a random process at a random moment, in jobs that are also resizing.
+"""chaos.py KILLS SEED: kill random processes at random moments, in jobs that resize and save.
 
 Any process under `dpm run --recover` may be the victim: a member, the owner, a parked or starting
-process, or the launcher. Each run must give the exact answer and leave nothing running.
+process, or the launcher. Each job must give the exact answer, and leave no process or file.
 """
 
 import collections
+import contextlib
+import json
 import os
 import random
 import signal
@@ -15,89 +17,168 @@ import time
 import uuid
 from pathlib import Path
 
+import medley
+import mixture
 import psutil
+from dpm import _core
 from dpm._recovery import output_holder
-from mixture import answer
 from support import DPM, all_gone, processes_with, without_banner
 
-STEPS, DEADLINE_SECONDS = 400, 90
+STEPS, STALL_SECONDS = 3000, 60
+LEAST_IN_PLACE = 0.95  # of the deaths of members other than the owner
 SCRIPT = """
-import ast, sys, time, dpm
-from mixture import mixture
+import ast, json, os, pathlib, sys, time, dpm, medley, mixture
 
-options = ast.literal_eval(sys.argv[1])
-if result := dpm.run(mixture, {steps}, lambda world, step: time.sleep(0.005), **options):
+def each_step(world, step):
+    if world.rank == 0:
+        pathlib.Path("draft").write_text(json.dumps([it.pid for it in world.members]))
+        os.replace("draft", "members")
+    time.sleep(0.004)
+
+is_nested, steps, options = ast.literal_eval(sys.argv[1])
+call = (medley.medley, each_step, steps) if is_nested else (mixture.mixture, steps, each_step)
+if result := dpm.run(*call, **options):
     print(result)
 """
 
 
-def kill_one(job, rng):
-    """Return whether a process was still there to be killed."""
-    while job.poll() is None:
-        try:
-            children = psutil.Process(job.pid).children()
-            for launcher in (
-                child for child in children if output_holder.NAME not in child.cmdline()
-            ):
-                rng.choice([launcher, *launcher.children(recursive=True)]).kill()
-                return True
-        except psutil.NoSuchProcess:
-            continue
-    return False
+class Job:
+    def __init__(self, rng, folder, steps):
+        self.folder, self.mark, is_nested = folder, str(uuid.uuid4()), rng.random() < 0.5
+        steps //= medley.INNER if is_nested else 1
+        self.answer = (medley if is_nested else mixture).answer(steps)
+        resizes = steps * (medley.INNER if is_nested else 1) // 150
+        options = {
+            "size": rng.randint(2, 4),
+            "schedule": {step: rng.randint(2, 5) for step in rng.sample(range(1, steps), resizes)},
+            "leavers": rng.choice(["auto", "park"]),
+            "reserve": rng.choice([0, 0, 1]),
+            "checkpoint": "saved",
+            "checkpoint_every": rng.randint(5, 20),
+        }
+        self.words = repr((is_nested, steps, options))
+        (folder / "script.py").write_text(SCRIPT)
+        (folder / "tmp").mkdir()
+        settings = {
+            "PYTHONPATH": str(Path(__file__).parent),
+            "DPM_DIR": str(folder / "names"),
+            "TMPDIR": str(folder / "tmp"),
+            "DPM_TEST_MARK": self.mark,
+        }
+        self.shared_before = set(Path("/dev/shm").iterdir())
+        with (folder / "out").open("w") as out, (folder / "err").open("w") as err:
+            self.process = subprocess.Popen(
+                [*DPM, "run", "--recover", "--relaunches", "6", "-n", "4", "script.py", self.words],
+                cwd=folder,
+                env=os.environ | settings,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+            )
+
+    def report(self, problem):
+        return f"{problem}, with {self.words}:\n{(self.folder / 'err').read_text()}"
+
+    def members(self):
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads((self.folder / "members").read_text())
+        return []
+
+    def await_steps(self, victims):
+        """Return False if the job ends first."""
+        deadline, sign, seen = time.monotonic() + STALL_SECONDS, self.folder / "members", 0
+        while seen < 3:
+            if self.process.poll() is not None:
+                return False
+            assert time.monotonic() < deadline, self.report("a hang")
+            if (pids := self.members()) and not set(pids) & set(victims):
+                seen += 1
+                sign.unlink()
+            time.sleep(0.005)
+        return True
+
+    def kill_one(self, rng):
+        """Return the victim's pid and what it was, or None between two launches."""
+        with contextlib.suppress(psutil.Error, IndexError):
+            reapers = psutil.Process(self.process.pid).children()
+            launcher = rng.choice(
+                [
+                    child
+                    for reaper in reapers
+                    for child in reaper.children()
+                    if child.name() != "sh" and output_holder.NAME not in child.cmdline()
+                ]
+            )
+            victim = rng.choice([launcher, *launcher.children(recursive=True)])
+            pids = self.members()
+            role = "the launcher" if victim == launcher else "another process"
+            if victim.pid in pids:
+                role = "the owner" if victim.pid == pids[0] else "a member"
+            victim.kill()
+            return victim.pid, role
+        return None
+
+    def check_end(self):
+        assert self.process.returncode == 0, self.report(f"status {self.process.returncode}")
+        printed = set(without_banner((self.folder / "out").read_text()).splitlines())
+        assert printed == {self.answer}, self.report(f"the wrong answer {printed}")
+        assert all_gone(processes_with("environ", self.mark), 0), self.report("processes are left")
+        left = [*(self.folder / "tmp").iterdir(), *self.folder.glob("names/*")]
+        left += set(Path("/dev/shm").iterdir()) - self.shared_before
+        left += self.folder.glob("saved/*.partial")
+        left = [path for path in left if path.suffix != ".ended"]
+        assert not left, self.report(f"{left} are left")
 
 
-def run_once(rng, folder, latest=4.5):
-    """Return how the job got over the death, or None if it had finished by then."""
-    steps = rng.sample(range(10, STEPS), 4)
-    options = {
-        "size": rng.randint(2, 4),
-        "schedule": {step: rng.randint(2, 5) for step in steps},
-        "leavers": rng.choice(["auto", "park"]),
-        "reserve": rng.choice([0, 0, 1]),
-    }
-    if rng.random() < 0.7:
-        options |= {"checkpoint": "saved", "checkpoint_every": rng.randint(20, 80)}
-    delay, mark = rng.uniform(0.1, latest), str(uuid.uuid4())
-    Path(folder, "script.py").write_text(SCRIPT.format(steps=STEPS))
-    settings = {"PYTHONPATH": str(Path(__file__).parent), "DPM_DIR": folder, "DPM_TEST_MARK": mark}
-    job = subprocess.Popen(
-        [*DPM, "run", "--recover", "-n", "4", "script.py", repr(options)],
-        cwd=folder,
-        env=os.environ | settings | {"DPM_GRACE": "4", "DPM_SPAWN_TIMEOUT": "10"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
-    time.sleep(delay)
-    has_killed = kill_one(job, rng)
+def judge(said, pid):
+    """Say how the job got over a death, from what it has printed since."""
+    for line in said.splitlines():
+        if "launching again" in line:
+            return "relaunched", line
+        if f"(pid {pid} " in line and "recovered in place" in line:
+            return "repaired in place", ""
+    return "needed no repair", ""
+
+
+def run_job(rng, folder, steps):
+    """Return each victim's role, how the job got over its death, and why it was relaunched."""
+    job, outcomes, victims = Job(rng, folder, steps), [], []
     try:
-        out, err = job.communicate(timeout=DEADLINE_SECONDS)
-    except subprocess.TimeoutExpired:
-        job.send_signal(signal.SIGHUP)
-        raise AssertionError(f"a hang, with {options}:\n{job.communicate()[1]}") from None
-    report = f"{options}, killed after {delay:.2f} s, status {job.returncode}:\n{err}"
-    assert job.returncode == 0, report
-    assert set(without_banner(out).splitlines()) == {answer(STEPS)}, (
-        f"a wrong answer, with {report}\n{out}"
-    )
-    assert all_gone(processes_with("environ", mark), within=0), f"processes are left: {report}"
-    if relaunches := [line for line in err.splitlines() if "launching again" in line]:
-        return "relaunched", relaunches[0]
-    how = "recovered in place" if "recovered in place" in err else "needed no recovery"
-    return (how, "") if has_killed else None
+        is_running = job.await_steps([])
+        while is_running:
+            start, victims = len((folder / "err").read_text()), []
+            for longest_wait in [1.0, 0.4][: 1 + (rng.random() < 0.1)]:  # some come in a recovery
+                time.sleep(rng.uniform(0.02, longest_wait))
+                victims += filter(None, [job.kill_one(rng)])
+            time.sleep(0.15)  # a parked process's death shows only at a vote
+            is_running = job.await_steps([pid for pid, _ in victims])
+            time.sleep(0.02)
+            said = (folder / "err").read_text()[start:]
+            outcomes += [(role, *judge(said, pid)) for pid, role in victims]
+        job.check_end()
+    finally:
+        job.process.send_signal(signal.SIGHUP)
+        job.process.wait()
+    return outcomes
 
 
-def main(runs, seed):
-    rng, outcomes = random.Random(seed), collections.Counter()
-    while outcomes.total() < runs:
-        started = time.monotonic()
+def main(kills, seed):
+    rng, counts, jobs = random.Random(seed), collections.Counter(), 0
+    while counts.total() < kills:
         with tempfile.TemporaryDirectory() as folder:
-            if outcome := run_once(random.Random(rng.random()), folder):
-                outcomes[outcome[0]] += 1
-                seconds = time.monotonic() - started
-                print(f"{outcomes.total():3} {seconds:4.1f} s", *outcome, flush=True)
-    print(f"{runs} exact answers:", ", ".join(f"{n} {how}" for how, n in outcomes.most_common()))
+            outcomes = run_job(random.Random(rng.random()), Path(folder), STEPS)
+        jobs += 1
+        counts.update((role, how) for role, how, _ in outcomes)
+        print(f"{counts.total()} kills in {jobs} jobs, all with the exact answer", flush=True)
+        for role, _, why in outcomes:
+            if why and role == "a member":
+                print(f"  after a member's death: {why}", flush=True)
+    for (role, how), count in sorted(counts.items()):
+        print(f"{count:5} {role}: {how}")
+    repaired, relaunched = counts["a member", "repaired in place"], counts["a member", "relaunched"]
+    if _core.has_fault_tolerance():
+        print(f"{repaired / (repaired + relaunched):.1%} of members' deaths were repaired in place")
+        assert repaired >= LEAST_IN_PLACE * (repaired + relaunched)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ class Clock:
         self.ticks, self.log = 0, []
 
 
-def medley(world, each_step=None):
+def medley(world, each_step=None, outer=OUTER):
     """`each_step(world, number)` is for whatever a test does to the job, in the inner steps."""
     grid = {"axis": (0, 1), "halo": 1, "periodic": (True, False)}
     u = world.array("u", SHAPE, **grid, init=lambda a, b: FIRST[a[0] : b[0], a[1] : b[1]])
@@ -55,7 +55,7 @@ def medley(world, each_step=None):
         clock.log.append(t)
 
     level = world.phase("boundary", set_boundary)
-    for t in world.steps(OUTER):
+    for t in world.steps(outer):
         world.phase("begin", begin_step, t)
         for i in world.steps(INNER, name="inner"):
             if each_step:
@@ -78,14 +78,14 @@ def medley(world, each_step=None):
         return repr([[field.tolist() for field in fields], *rest])
 
 
-def answer():
-    u, v, steps = FIRST, FIRST.copy(), OUTER * INNER
-    for t in range(OUTER):
+def answer(outer=OUTER):
+    u, v, steps = FIRST, FIRST.copy(), outer * INNER
+    for t in range(outer):
         u = u + t
         for i in range(INNER):
             padded = np.pad(u, ((1, 1), (0, 0)), "wrap")
             u = smooth(np.pad(padded, ((0, 0), (1, 1)), constant_values=((0, 0), (6, 0))))
             v += i
             v[0] += 1  # the riders only change places
-    rest = [n + OUTER for n in range(12)], np.float64(6), steps, [*range(OUTER)], 2 * steps
+    rest = [n + outer for n in range(12)], np.float64(6), steps, [*range(outer)], 2 * steps
     return repr([[u.tolist(), v.tolist()], *rest])

@@ -1,4 +1,4 @@
-"""Random resizes, with the data checked at every step and resources checked at the end."""
+"""soak.py LEAVERS CHANGES SEED: random resizes, with checks of the data and of the resources."""
 
 import os
 import random
@@ -12,6 +12,8 @@ from support import all_gone, count_communicators
 ROWS, MOST_MEMBERS = 997, 6
 # Open MPI keeps memory for each process ever spawned, as it does for a plain Spawn and Merge.
 OPEN_MPI_BYTES = 128 * 1024
+CHANGE_BYTES = 600  # in world.history, and in the record of the steps between two changes
+SAMPLES = 300
 
 
 def resources():
@@ -48,8 +50,10 @@ def soak(world, changes, seed):
             continue
         s.asked = world.generation
         s.pids |= {member.pid for member in world.members if member.id >= 2}
-        if world.id < 2:  # the two that live through it all
-            samples.add([(world.id, world.generation, *resources(), len(s.pids))])
+        is_due = world.generation % max(changes // SAMPLES, 1) == 0
+        if is_due and world.id < 2:  # the two that live through it all
+            pause = round(1e6 * world.history[-1].pause) if world.generation else 0
+            samples.add([(world.id, world.generation, *resources(), pause, len(s.pids))])
         if world.generation == changes:
             break
         change_at_random(world, random.Random(f"{seed} {world.generation}"))
@@ -69,7 +73,10 @@ def judge(samples, pids, steps, changes):
         slacks = {
             "descriptors": MOST_MEMBERS - 1,  # a socket for each spawned peer comes and goes
             "communicators": 1,
-            "bytes of memory": 2**20 + OPEN_MPI_BYTES * (after[-1] - before[-1]),
+            "bytes of memory": 2**20
+            + OPEN_MPI_BYTES * (after[-1] - before[-1])
+            + CHANGE_BYTES * (after[0] - before[0]),
+            "µs of pause": float("inf"),  # shown, but too noisy to judge
         }
         for column, (kind, slack) in enumerate(slacks.items(), 1):
             print(f"  member {id}: {before[column]:,.0f} -> {after[column]:,.0f} {kind}")
@@ -77,11 +84,10 @@ def judge(samples, pids, steps, changes):
 
 
 def main():
-    changes, seed = (int(word) for word in sys.argv[1:3])
-    for leavers in ("park", "auto"):
-        if outcome := dpm.run(soak, changes, seed, leavers=leavers, progress=False):
-            print(f"leavers={leavers}:", end=" ")
-            judge(*outcome, changes)
+    leavers, changes, seed = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    if outcome := dpm.run(soak, changes, seed, leavers=leavers, progress=False):
+        print(f"leavers={leavers}:", end=" ")
+        judge(*outcome, changes)
 
 
 if __name__ == "__main__":

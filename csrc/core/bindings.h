@@ -107,6 +107,9 @@ const char *dpm_job_take_note(dpm_job *job, size_t *size);
 /* Why an outside request was not applied, as a code and this thread's message; or -1. */
 int dpm_job_take_reply(dpm_job *job);
 
+/* What dpm_forecast has brought, until the next call into the job, or NULL. */
+const char *dpm_job_take_forecast(dpm_job *job, size_t *size);
+
 /* dpm_job_broadcast without its check, for a size that all know. Collective in the same way. */
 int dpm_job_broadcast_known(dpm_job *job, void *data, size_t size);
 
@@ -114,6 +117,9 @@ int dpm_job_broadcast_known(dpm_job *job, void *data, size_t size);
  * made so far revoked if one does. */
 bool dpm_job_has_lost(const dpm_job *job);
 void dpm_job_note_comms(dpm_job *job);
+
+/* A death can leave Open MPI waiting for ever in such a call. Any thread may ask. */
+bool dpm_job_is_making_comm(const dpm_job *job);
 
 /* ---- job_crashes.c ---- */
 

@@ -96,7 +96,7 @@ int dpm_job_join(dpm_job **job)
 
 static bool is_awake(void *job)
 {
-    return dpm_job_state(job) != DPM_PARKED;
+    return dpm_job_state(job) != DPM_PARKED || ((dpm_job *)job)->pool.forecasts.first;
 }
 
 int dpm_job_wait(dpm_job *job, double timeout_seconds)

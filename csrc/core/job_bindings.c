@@ -93,11 +93,21 @@ int dpm_job_send_note(dpm_job *job, const void *data, size_t size)
     return dpm_send_note(&job->pool, data, size);
 }
 
+static const char *take_from(dpm_queue *queue, size_t *size)
+{
+    const dpm_item *item = dpm_queue_take(queue);
+    *size = item ? item->size : 0;
+    return item ? item->data : NULL;
+}
+
 const char *dpm_job_take_note(dpm_job *job, size_t *size)
 {
-    const dpm_item *note = dpm_queue_take(&job->pool.notes);
-    *size = note ? note->size : 0;
-    return note ? note->data : NULL;
+    return take_from(&job->pool.notes, size);
+}
+
+const char *dpm_job_take_forecast(dpm_job *job, size_t *size)
+{
+    return take_from(&job->pool.forecasts, size);
 }
 
 int dpm_job_take_reply(dpm_job *job)
@@ -123,4 +133,9 @@ bool dpm_job_has_lost(const dpm_job *job)
 void dpm_job_note_comms(dpm_job *job)
 {
     dpm_note_comms(&job->pool);
+}
+
+bool dpm_job_is_making_comm(const dpm_job *job)
+{
+    return job->pool.comms_in_making > 0;
 }

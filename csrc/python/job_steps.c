@@ -161,14 +161,37 @@ static PyObject *send_note(job_object *self, PyObject *args)
     RETURN_BLOCKING(dpm_job_send_note(self->job, data, (size_t)size));
 }
 
-static PyObject *take_note(job_object *self, PyObject *Py_UNUSED(unused))
+static PyObject *take_bytes(job_object *self, const char *(*take)(dpm_job *, size_t *))
 {
     if (!is_usable(self))
         return NULL;
     size_t size;
-    const char *note = dpm_job_take_note(self->job, &size);
-    return note ? PyBytes_FromStringAndSize(note, (Py_ssize_t)size) : Py_NewRef(Py_None);
+    const char *data = take(self->job, &size);
+    return data ? PyBytes_FromStringAndSize(data, (Py_ssize_t)size) : Py_NewRef(Py_None);
 }
+
+static PyObject *take_note(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return take_bytes(self, dpm_job_take_note);
+}
+
+static PyObject *take_forecast(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return take_bytes(self, dpm_job_take_forecast);
+}
+
+static PyObject *forecast(job_object *self, PyObject *args)
+{
+    const char *data;
+    Py_ssize_t bytes;
+    int size;
+    if (!PyArg_ParseTuple(args, "iy#", &size, &data, &bytes))
+        return NULL;
+    RETURN_BLOCKING(dpm_forecast(WORLD, size, data, (size_t)bytes));
+}
+
+BLOCKING_METHOD(hold_changes, (dpm_hold_changes(WORLD), DPM_OK))
+BLOCKING_METHOD(release_change, dpm_release_change(WORLD))
 
 static PyObject *raise_flags(job_object *self, PyObject *args)
 {
@@ -248,6 +271,11 @@ static PyObject *has_lost(job_object *self, PyObject *Py_UNUSED(unused))
     return PyBool_FromLong(lost);
 }
 
+static PyObject *is_making_comm(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    return PyBool_FromLong(self->job && dpm_job_is_making_comm(self->job));
+}
+
 BLOCKING_METHOD(regroup, dpm_regroup(dpm_job_recovery(self->job)))
 
 static PyObject *reopen(job_object *self, PyObject *array)
@@ -277,6 +305,10 @@ PyMethodDef job_step_methods[] = {
     {"take_reply", FUNCTION(take_reply), METH_NOARGS, NULL},
     {"send_note", FUNCTION(send_note), METH_VARARGS, NULL},
     {"take_note", FUNCTION(take_note), METH_NOARGS, NULL},
+    {"take_forecast", FUNCTION(take_forecast), METH_NOARGS, NULL},
+    {"forecast", FUNCTION(forecast), METH_VARARGS, NULL},
+    {"hold_changes", FUNCTION(hold_changes), METH_NOARGS, NULL},
+    {"release_change", FUNCTION(release_change), METH_NOARGS, NULL},
     {"raise_flags", FUNCTION(raise_flags), METH_VARARGS, NULL},
     {"resume", FUNCTION(resume), METH_VARARGS, NULL},
     {"settle", FUNCTION(settle), METH_VARARGS, NULL},
@@ -288,6 +320,7 @@ PyMethodDef job_step_methods[] = {
     {"protect", FUNCTION(protect), METH_NOARGS, NULL},
     {"note_comms", FUNCTION(note_comms), METH_NOARGS, NULL},
     {"has_lost", FUNCTION(has_lost), METH_NOARGS, NULL},
+    {"is_making_comm", FUNCTION(is_making_comm), METH_NOARGS, NULL},
     {"regroup", FUNCTION(regroup), METH_NOARGS, NULL},
     {"reopen", FUNCTION(reopen), METH_O, NULL},
     {NULL, NULL, 0, NULL},

@@ -56,6 +56,7 @@ GETTER(id, PyLong_FromLong(dpm_job_id(self->job)))
 GETTER(generation, PyLong_FromLong(dpm_job_generation(self->job)))
 GETTER(stall_seconds, PyFloat_FromDouble(FACTS.stall_seconds))
 GETTER(awaited_size, PyLong_FromLong(FACTS.awaited_size))
+GETTER(held_size, PyLong_FromLong(dpm_held_size(WORLD)))
 GETTER(old_size, PyLong_FromLong(FACTS.old_size))
 GETTER(size_limit, PyLong_FromLong(FACTS.size_limit))
 GETTER(is_drained, PyBool_FromLong(FACTS.is_drained))
@@ -76,25 +77,16 @@ static PyObject *get_transit(job_object *self, void *Py_UNUSED(closure))
 }
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),
-    ATTRIBUTE(rank),
-    ATTRIBUTE(size),
-    ATTRIBUTE(id),
-    ATTRIBUTE(generation),
-    ATTRIBUTE(stall_seconds),
-    ATTRIBUTE(inner),
-    ATTRIBUTE(transit),
-    ATTRIBUTE(pool),
-    ATTRIBUTE(has_joiners),
-    ATTRIBUTE(has_leavers),
-    ATTRIBUTE(is_asker),
-    ATTRIBUTE(awaited_size),
-    ATTRIBUTE(process_count),
-    ATTRIBUTE(ticket),
-    ATTRIBUTE(size_limit),
-    ATTRIBUTE(is_drained),
-    ATTRIBUTE(old_size),
-    {0},
+    ATTRIBUTE(state),         ATTRIBUTE(rank),
+    ATTRIBUTE(size),          ATTRIBUTE(id),
+    ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
+    ATTRIBUTE(inner),         ATTRIBUTE(transit),
+    ATTRIBUTE(pool),          ATTRIBUTE(has_joiners),
+    ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
+    ATTRIBUTE(awaited_size),  ATTRIBUTE(held_size),
+    ATTRIBUTE(process_count), ATTRIBUTE(ticket),
+    ATTRIBUTE(size_limit),    ATTRIBUTE(is_drained),
+    ATTRIBUTE(old_size),      {0},
 };
 
 static PyType_Slot slots[] = {

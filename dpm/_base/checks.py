@@ -45,8 +45,11 @@ def function(value: Any, what: str) -> None:
         raise refusal(TypeError(f"{what} must be a function, not {type(value).__name__}"))
 
 
-def digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+def digest(*pieces: bytes) -> int:
+    total = hashlib.blake2b(digest_size=8)
+    for piece in pieces:
+        total.update(piece)
+    return int.from_bytes(total.digest(), "little")
 
 
 def agree(job: _core.Job, call: str) -> None:

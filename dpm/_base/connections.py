@@ -9,12 +9,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import random
+import resource
 import secrets
 import select
 import socket
 import struct
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -25,7 +28,8 @@ from dpm._base.errors import Error, Timeout, UsageError
 
 Request = dict[str, Any]
 
-_HANDSHAKE_SECONDS = 10.0
+_HANDSHAKE_SECONDS, _RETRY_SECONDS = 10.0, 0.5
+_BACKLOG = 4096
 _MOST_STRANGERS = 32  # connections that have yet to authenticate; the oldest gives way
 _REQUEST_BYTES = 1 << 22
 _LONGEST_FOLDER = 80  # a socket's path holds 108 bytes
@@ -103,16 +107,29 @@ def _dial(address: Address) -> socket.socket:
     return socket.create_connection((address.tcp[0], address.tcp[1]), _HANDSHAKE_SECONDS)
 
 
+def _open(address: Address, request: Request) -> Connection[Any, Any]:
+    """A server that many reach at once hangs up on some, who then come again."""
+    key, deadline = bytes.fromhex(address.key), time.monotonic() + _HANDSHAKE_SECONDS
+    while True:
+        with _dial(address) as sock, contextlib.ExitStack() as undo:
+            try:
+                connection = undo.enter_context(_as_connection(sock))
+                answer_challenge(connection, key)
+                deliver_challenge(connection, key)
+                send_json(connection, request)
+                _set_deadline(sock, 0)
+                undo.pop_all()
+                return connection
+            except (EOFError, ConnectionError):
+                if time.monotonic() > deadline:
+                    raise
+        time.sleep(random.SystemRandom().uniform(0, _RETRY_SECONDS))
+
+
 def connect(address: Address, request: Request) -> Connection[Any, Any]:
     """Authenticate both ways, and send the request."""
-    key = bytes.fromhex(address.key)
     try:
-        with _dial(address) as sock:
-            connection = _as_connection(sock)
-            answer_challenge(connection, key)
-            deliver_challenge(connection, key)
-            send_json(connection, request)
-            _set_deadline(sock, 0)
+        return _open(address, request)
     except (BlockingIOError, TimeoutError):
         raise Timeout(
             f"the job did not answer within {_HANDSHAKE_SECONDS:g} s. It may be suspended, or in "
@@ -122,7 +139,12 @@ def connect(address: Address, request: Request) -> Connection[Any, Any]:
         raise Error("the job refused the key: its entry belongs to another job") from None
     except (OSError, EOFError) as error:
         raise Error(f"cannot reach the job on {address.host}: {error or 'it hung up'}") from None
-    return connection
+
+
+def allow_most_open_files() -> None:
+    """For a process of dpm's own that holds a connection to each of many others."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def require_reach(far_hosts: list[str]) -> None:
@@ -159,7 +181,7 @@ def _listen_on_tcp(where: str) -> socket.socket:
     host, _, port = _split_port(where)
     try:
         family = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, int(port)), family=family, backlog=128)
+        return socket.create_server((host, int(port)), family=family, backlog=_BACKLOG)
     except (OSError, ValueError, OverflowError) as error:
         raise ValueError(
             f"cannot listen on {where!r} ({error}). DPM_LISTEN must be a name or an address of "
@@ -187,7 +209,7 @@ class Server:
             prefix=_FOLDER_PREFIX, dir=temporary if len(temporary) < _LONGEST_FOLDER else "/tmp"
         )
         path = os.path.join(folder, _SOCKET_NAME)
-        self._listeners.append(socket.create_server(path, family=socket.AF_UNIX, backlog=128))
+        self._listeners.append(socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG))
         self.address = Address(socket.gethostname(), path, tcp, secrets.token_hex(32))
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._accept, name="dpm control", daemon=True)

@@ -12,7 +12,7 @@ _EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
 
 def python_command(module: str) -> list[str]:
     """Run ``main()`` of one of dpm's modules in an interpreter like this one."""
-    early = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_EARLY_VARIABLES)]
+    early = [f"{k}={os.environ[k]}" for k in os.environ if k.startswith(_EARLY_VARIABLES)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # This very dpm, but all else in the usual order, and nothing from the working directory.
     start = (

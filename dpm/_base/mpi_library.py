@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import pickle
 import signal
 import sys
 from collections.abc import Iterator
@@ -193,3 +194,10 @@ def large(handle: int) -> Intracomm:
     from mpi4py.util import pkl5
 
     return pkl5.Intracomm(wrap(handle))
+
+
+def share_bytes(handle: int, data: bytes) -> bytes:
+    """Return rank 0's data, of which it makes no copy. Collective."""
+    comm = large(handle)
+    received = comm.bcast(pickle.PickleBuffer(data))
+    return data if comm.rank == 0 else bytes(received)

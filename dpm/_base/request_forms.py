@@ -15,6 +15,7 @@ _FORMS: dict[str, dict[str, Any]] = {
     "status": {"with_usage": bool},
     "resize": {"size": _COUNT, "refit": range(4), "hosts": {host_lists.NAME: range(1, 10**6)}},
     "join": _PROCESS | {"role": re.compile("stdout|stderr|signals|messages")},  # a cluster
+    "relay": {"launch": _COUNT, "host": str, "path": str, "key": str},  # of a cluster
     "work": {"role": re.compile("foreman|worker|stuck"), "number": _COUNT},  # an executor
     "stop": {},
     "post": {},  # a supervisor

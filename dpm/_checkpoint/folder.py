@@ -14,6 +14,7 @@ from dpm._base.errors import UsageError
 from dpm._checkpoint.manifests import OWN_FILE
 
 _CHECKPOINT = re.compile(r"dpm-(\d{6,})(\.partial)?")
+_RECEIPT = re.compile(r"written-\d+\.json")
 _LOCK = "dpm.lock"
 
 
@@ -95,7 +96,7 @@ def discard(folder: Path) -> None:
         if not folder.suffix:
             folder = folder.rename(folder.with_suffix(".partial"))
         for path in folder.iterdir():
-            if OWN_FILE.fullmatch(path.name):
+            if OWN_FILE.fullmatch(path.name) or _RECEIPT.fullmatch(path.name):
                 path.unlink()
         folder.rmdir()
 
@@ -110,8 +111,16 @@ def begin(root: Path) -> Path:
     return draft
 
 
+def receipt(draft: Path, rank: int) -> Path:
+    """Where a member says that it has written its files."""
+    return draft / f"written-{rank}.json"
+
+
 def commit(draft: Path, damaged: list[str]) -> Path:
     """Make the draft the newest checkpoint, and keep beside it only the last good one."""
+    for path in draft.iterdir():
+        if _RECEIPT.fullmatch(path.name):
+            path.unlink()
     _sync(draft)
     folder = draft.rename(draft.with_suffix(""))
     _sync(folder.parent)

@@ -1,5 +1,6 @@
 """When a run saves, and how it resumes."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import NamedTuple
 from dpm import _core
 from dpm._base.errors import Error, Stopping, refusal
 from dpm._base.stderr import say
-from dpm._checkpoint import loading, saving
+from dpm._checkpoint import behind, loading, saving
 from dpm._checkpoint.identity import Call
 from dpm._data.history import Change
 from dpm._data.kind import Names
 from dpm._data.store import Store
 from dpm._world.entry import Entry
-from dpm._world.loops import INTERRUPT, LEAVING, SAVE, SAVE_AND_STOP
+from dpm._world.loops import INTERRUPT, LEAVING, SAVE, SAVE_AND_STOP, SAVE_FAILED
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 HAS_SAVED = "the job has been saved"  # the text of its KeyboardInterrupt
@@ -28,6 +29,14 @@ class Settings(NamedTuple):
     call: Call
 
 
+def _describe(error: OSError, step: str) -> str:
+    return f"the checkpoint of {step} was not written ({error}); earlier ones stand"
+
+
+def _warn(error: OSError, step: str) -> None:
+    warnings.warn(f"dpm: {_describe(error, step)}", RuntimeWarning, stacklevel=5)
+
+
 class Saver:
     """An observer of the loops. ``certify`` raises unless the members' data can be trusted."""
 
@@ -38,8 +47,11 @@ class Saver:
         self.has_interrupted = False
         self._step = 0  # of the outermost loop, at the last pause
         self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
+        self._writing: tuple[behind.Writing, str] | None = None  # with the step that it is of
+        self.on_saved: Callable[[int], None] = lambda steps: None  # on rank 0, in any thread
 
     def enter(self, entry: Entry) -> None:
+        self.abandon_writing()
         self._entry = entry
 
     def resume(self) -> None:
@@ -69,6 +81,8 @@ class Saver:
         job, store = self._job, self._entry.store
         self._step = step
         store.owes_save |= bool(flags & SAVE)
+        if flags & SAVE_FAILED:
+            self.finish_writing()
         if flags & SAVE_AND_STOP:
             self.save_to_stop()
             self._entry.detach()  # a `finally` may call for a second save
@@ -85,11 +99,38 @@ class Saver:
     def close(self, step: int, resumes: bool) -> None:
         pass
 
-    def _write(self, is_left: bool = False) -> Path | OSError:
-        entry, settings = self._entry, self._settings
+    def _write(self, is_left: bool = False, may_go_on: bool = False) -> Path | OSError | None:
+        """With ``may_go_on``, return None if the rest will be done behind the steps."""
+        job, entry, settings = self._job, self._entry, self._settings
         summaries = entry.prepare_to_save("checkpoint", is_left)
+        self.finish_writing()
         self._certify()
-        return saving.save(self._job, self._part_to_save(), summaries, settings.root, settings.call)
+        draft = saving.begin(job, self._part_to_save(), summaries, settings.root, settings.call)
+        if isinstance(draft, OSError):
+            return draft
+        on_commit = functools.partial(self.on_saved, entry.store.count_steps())
+        if may_go_on and draft.most_bytes >= behind.LEAST_BYTES:
+            on_failure = functools.partial(job.raise_flags, SAVE_FAILED)
+            self._writing = behind.Writing(job, draft, on_commit, on_failure), self._describe_step()
+            return None
+        outcome = saving.write_at_once(job, draft)
+        if job.rank == 0 and not isinstance(outcome, OSError):
+            on_commit()
+        return outcome
+
+    def finish_writing(self) -> None:
+        """Wait for any checkpoint that is being written behind the steps. Collective."""
+        if self._writing:
+            writing, step = self._writing
+            outcome, self._writing = writing.finish(), None
+            if isinstance(outcome, OSError):
+                _warn(outcome, step)
+
+    def abandon_writing(self) -> None:
+        """Only after a member's death is any left."""
+        if self._writing:
+            self._writing[0].abandon()
+            self._writing = None
 
     def _part_to_save(self) -> Store:
         return self._entry.store.at(self._entry.position)
@@ -97,12 +138,12 @@ class Saver:
     def _save(self) -> None:
         job, store = self._job, self._entry.store
         store.owes_save = False
-        started, outcome = job.now(), self._write()
+        started, outcome = job.now(), self._write(may_go_on=True)
         now = job.now()
         store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
         if isinstance(outcome, OSError) and job.rank == 0:
-            warnings.warn(f"dpm: {self._describe(outcome)}", RuntimeWarning, stacklevel=4)
+            _warn(outcome, self._describe_step())
 
     def save_to_stop(self) -> None:
         self._confirm_stop(self._write())
@@ -111,15 +152,12 @@ class Saver:
         """The function has been left at a signal, and has changed data on its way out."""
         self._confirm_stop(self._write(is_left=True))
 
-    def _confirm_stop(self, outcome: Path | OSError) -> None:
+    def _confirm_stop(self, outcome: Path | OSError | None) -> None:
         if isinstance(outcome, OSError):
-            raise refusal(Error(f"a signal stopped the job, but {self._describe(outcome)}"))
+            problem = _describe(outcome, self._describe_step())
+            raise refusal(Error(f"a signal stopped the job, but {problem}"))
         if self._job.rank == 0:
             say(f"saved {self._describe_step()} in {outcome} and stopped, as asked")
-
-    def _describe(self, error: OSError) -> str:
-        step = self._describe_step()
-        return f"the checkpoint of {step} was not written ({error}); earlier ones stand"
 
     def _describe_step(self) -> str:
         path = self._entry.position

@@ -3,7 +3,7 @@
 import datetime
 import pickle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
@@ -14,8 +14,17 @@ from dpm._data.move import Summaries
 from dpm._data.parts import Part, member_file
 from dpm._data.store import Loop, Store, walk
 
-# What one member has written: each file's sums, and by noun what each kind's save() returned.
-_Written = tuple[dict[str, files.Sums], dict[str, Any]]
+Written = dict[str, files.Sums] | OSError  # by one member
+
+
+class Draft(NamedTuple):
+    """A checkpoint that has a folder, and needs no more of MPI."""
+
+    path: Path
+    contents: dict[str, Any]  # this member's files
+    most_bytes: int  # in any member's
+    manifest: files.Manifest  # on rank 0, all but the files' sums
+    damaged: list[str]
 
 
 def _describe_loops(loops: dict[str, Loop]) -> dict[str, Any]:
@@ -34,7 +43,7 @@ def describe_data(store: Store, saved: list[dict[str, Any]]) -> files.Manifest:
     return described
 
 
-def _describe(store: Store, written: list[_Written], call: Call, now: float) -> files.Manifest:
+def _describe(store: Store, saved: list[dict[str, Any]], call: Call, now: float) -> files.Manifest:
     assert store.left_loop
     return {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
@@ -43,12 +52,11 @@ def _describe(store: Store, written: list[_Written], call: Call, now: float) -> 
         "loop": store.left_loop[0],
         "inner": store.left_loop[1:],
         "loops": _describe_loops(store.loops),
-        "reached": store.reached,
-        "dropped": store.dropped,
+        "reached": dict(store.reached),
+        "dropped": dict(store.dropped),
         "clock": now,
         "history": [Change(*change)._asdict() for change in store.history],
-        **describe_data(store, [saved for _, saved in written]),
-        "files": {name: sums for own, _ in written for name, sums in own.items()},
+        **describe_data(store, saved),
     }
 
 
@@ -72,38 +80,53 @@ def pack(
     return contents, saved
 
 
-def save(
+def begin(
     job: _core.Job, store: Store, summaries: Summaries, root: Path, call: Call
-) -> Path | OSError:
-    """Return the new checkpoint, or on every member the error that prevented it. Collective."""
-    comm, is_first = mpi_library.wrap(job.inner), job.rank == 0
+) -> Draft | OSError:
+    """Return on every member the draft, or the error that prevented it. Collective."""
+    comm = mpi_library.wrap(job.inner)
     contents, saved = pack(job, store, summaries, "checkpoint")
-
-    def attempt(act: Any) -> Any:
+    own_bytes = sum(len(it) if isinstance(it, bytes) else it.nbytes for it in contents.values())
+    most_bytes = int(job.agree("checkpoint(packed)", 0, own_bytes))
+    path: Path | OSError = root
+    if job.rank == 0:
         try:
-            return act()
+            path = folder.begin(root)
         except OSError as error:
-            return error
+            path = error
+    if isinstance(path := comm.bcast(path), OSError):
+        return path
+    everyones = comm.gather(saved)
+    manifest = _describe(store, everyones, call, job.now()) if everyones else {}
+    return Draft(path, contents, most_bytes, manifest, store.damaged_checkpoints)
 
-    def write() -> _Written:
-        return {name: files.write(draft / name, it) for name, it in contents.items()}, saved
 
-    def finish(written: list[Any]) -> Path:
-        try:
-            for result in written:
-                if isinstance(result, OSError):
-                    raise result
-            files.write_manifest(draft, _describe(store, written, call, job.now()))
-            return folder.commit(draft, store.damaged_checkpoints)
-        except OSError:
-            folder.discard(draft)
-            raise
+def write_own(draft: Draft) -> Written:
+    try:
+        return {name: files.write(draft.path / name, it) for name, it in draft.contents.items()}
+    except OSError as error:
+        return error
 
-    draft = comm.bcast(attempt(lambda: folder.begin(root)) if is_first else None)
-    if isinstance(draft, OSError):
-        return draft
-    own = attempt(write)
+
+def commit(draft: Draft, written: list[Written]) -> Path | OSError:
+    """On rank 0, return the new checkpoint or the error that prevented it."""
+    sums: dict[str, files.Sums] = {}
+    try:
+        for own in written:
+            if isinstance(own, OSError):
+                raise own
+            sums |= own
+        files.write_manifest(draft.path, draft.manifest | {"files": sums})
+        return folder.commit(draft.path, draft.damaged)
+    except OSError as error:
+        folder.discard(draft.path)
+        return error
+
+
+def write_at_once(job: _core.Job, draft: Draft) -> Path | OSError:
+    """Return on every member what ``commit`` does. Collective."""
+    comm, own = mpi_library.wrap(job.inner), write_own(draft)
     checks.agree(job, "checkpoint(written)")  # unlike the gather, this sleeps while it waits
     written = comm.gather(own)
-    outcome: Path | OSError = comm.bcast(attempt(lambda: finish(written)) if written else None)
+    outcome: Path | OSError = comm.bcast(commit(draft, written) if written else None)
     return outcome

@@ -183,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
         type=_at_least(0),
         default=3,
         metavar="K",
-        help="at most, with --recover (default 3)",
+        help="with --recover, at most this many in a row without a new checkpoint (default 3)",
     )
     flags.add_to(run)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")

@@ -13,6 +13,8 @@ from dpm._run.module_reloads import Version
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.
 ROLES = ("stdout", "stderr", "signals", "messages")
+# The answers to a process's connection for messages, unless that is the address of a relay.
+STAY, START_RELAY, AWAIT_RELAY = "stay", "start a relay", "await the relay"
 
 Bundle = dict[str, Any]  # by MIME type
 

@@ -90,6 +90,13 @@ class Kind(dict[str, _T]):
     def reconcile(self, job: _core.Job, summary: Any, occasion: str) -> str | None:
         """Some kind's summaries differ. Mend this kind's difference, or describe it. Collective."""
 
+    def foresee(self, size: int) -> dict[str, int]:
+        """Return the bytes that any member may need at that size, where that is much."""
+        return {}
+
+    def use_room(self, pieces: dict[str, Any]) -> None:
+        """Take memory that has been made ready for the move, as ``foresee`` asked."""
+
     # A move. These calls come in this order, and all lengthen the pause.
 
     def introduce(self, summary: Any) -> Any:

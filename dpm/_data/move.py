@@ -1,6 +1,8 @@
 """Carrying the store from the old world to the new one."""
 
+import io
 import pickle
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,36 @@ from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import UsageError, is_refusal
 from dpm._data import history
 from dpm._data.kind import Outbox
+from dpm._data.room import Pieces
 from dpm._data.store import Store
 
 Summaries = dict[str, Any]  # by each kind's noun
 
+_CHUNK_BYTES = 1 << 22  # of a broadcast
+
 # The changes and spells that this process knew as it last left a world.
 _remembered: tuple[list[history.RawChange], list[history.Spell]] = [], []
+
+
+def _pickle_in_pieces(value: Any) -> list[bytes]:
+    """A long string of bytes within the value becomes a piece of its own, without a copy."""
+    pieces: list[bytes] = []
+    pickle.dump(value, SimpleNamespace(write=pieces.append), 5)
+    return pieces
+
+
+def _broadcast(job: _core.Job, pieces: list[bytes], keeps: bool) -> bytes:
+    """Send the old rank 0's pieces in chunks, each after a byte that says whether more follow."""
+    views = [memoryview(piece) for piece in pieces]
+    chunks = [it[at : at + _CHUNK_BYTES] for it in views for at in range(0, len(it), _CHUNK_BYTES)]
+    chunks.reverse()
+    whole, has_more = io.BytesIO(), True
+    while has_more:
+        message = job.broadcast(bytes([len(chunks) > 1]) + chunks.pop() if chunks else b"")
+        has_more = bool(message[0])
+        if keeps:
+            whole.write(memoryview(message)[1:])
+    return whole.getvalue()
 
 
 def prepare(
@@ -28,7 +54,7 @@ def prepare(
         return {kind.noun: kind.summarize() for kind in store.kinds}
 
     summaries = checks.checked(job, occasion, summarize)
-    digest = checks.digest(pickle.dumps(list(summaries.values())))
+    digest = checks.digest(*_pickle_in_pieces(list(summaries.values())))
     # All record the same start of the pause: the time at which the last member stopped.
     try:
         store.paused_at = job.agree(f"{occasion}()", digest, store.paused_at)
@@ -56,12 +82,12 @@ def _gather_marks(job: _core.Job, changes: list[Any], spells: list[Any]) -> list
 
 def _introduce(job: _core.Job, store: Store, summaries: Summaries, old_rank: int) -> None:
     """On the old members, send the joiners what they need to make a store."""
-    marks, message = _gather_marks(job, store.history, store.spells), b""
+    marks, pieces = _gather_marks(job, store.history, store.spells), []
     if old_rank == 0:
         tails = history.tail(store.history, marks[0]), history.tail(store.spells, marks[1])
         introductions = [kind.introduce(summaries[kind.noun]) for kind in store.kinds]
-        message = pickle.dumps((store.replicated(), tails, introductions))
-    job.broadcast(message)
+        pieces = _pickle_in_pieces((store.replicated(), tails, introductions))
+    _broadcast(job, pieces, keeps=False)
 
 
 def _join(job: _core.Job) -> Store:
@@ -69,7 +95,7 @@ def _join(job: _core.Job) -> Store:
     global _remembered
     (changes, spells), _remembered = _remembered, ([], [])
     _gather_marks(job, changes, spells)
-    replicated, tails, introductions = pickle.loads(job.broadcast(b""))
+    replicated, tails, introductions = pickle.loads(_broadcast(job, [], keeps=True))
     store = Store.from_replicated(replicated)
     store.history = history.extend(changes, tails[0])
     store.spells = history.extend(spells, tails[1])
@@ -81,7 +107,9 @@ def _join(job: _core.Job) -> Store:
 class Move:
     """One process's part in a change. A joiner has no ``old`` store, summaries and rank."""
 
-    def __init__(self, job: _core.Job, old: tuple[Store, Summaries, int] | None) -> None:
+    def __init__(
+        self, job: _core.Job, old: tuple[Store, Summaries, int] | None, room: Pieces
+    ) -> None:
         global _remembered
         if old and job.has_joiners:
             _introduce(job, *old)
@@ -92,6 +120,8 @@ class Move:
         object_bytes = 0
         try:
             for kind in store.kinds:
+                if kind.noun in room:
+                    kind.use_room(room.pop(kind.noun))
                 kind.move(job, outbox)
             if outbox:
                 object_bytes = self._exchange(job, outbox)

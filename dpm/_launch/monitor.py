@@ -17,7 +17,7 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import time_limits
-from dpm._base.connections import Request, expect_answers
+from dpm._base.connections import Request, allow_most_open_files, expect_answers
 from dpm._base.stderr import say
 from dpm._launch.launcher import Route
 from dpm._recovery.lifeline import FRAGILE, HARMLESS
@@ -25,6 +25,8 @@ from dpm._recovery.lifeline import FRAGILE, HARMLESS
 FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
 SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "OMPI_MCA_mpi_ft_enable": "1"}
 _LINGER_SECONDS = 2.0  # after a failure, for the other processes to print their errors
+_MANY_PROCESSES = 400  # of one launch, and a handover has two
+_STALL_SECONDS = 0.7  # after a death, for a process to come out of making a communicator
 
 
 @dataclass
@@ -35,6 +37,11 @@ class _Process:
     connection: Connection[Any, Any]
     role: str = FRAGILE
     rank: int | None = None
+    runs: int = 0  # that it has come to the end of
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.host, self.pid
 
     def __str__(self) -> str:
         who = "a process" if self.rank is None else f"rank {self.rank}"
@@ -52,6 +59,10 @@ class Monitor:
         self._launched: list[_Process] = []
         self._accounted: set[tuple[str, int]] = set()  # have finished, or were replaced
         self._dead: dict[tuple[str, int], tuple[_Process, float]] = {}  # and not yet replaced
+        self._living: dict[tuple[str, int], _Process] = {}
+        self._replaced: list[_Process] = []  # in a recovery that is yet to be reported
+        self._stalled: set[tuple[str, int]] = set()
+        self.saved: dict[int, int] = {}  # by the number of each run, the steps of its checkpoint
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
         self._has_aborted = False
@@ -68,6 +79,9 @@ class Monitor:
         process = _Process(hello["host"], hello["pid"], hello["is_launched"], connection)
         with self._lock:
             self._launched += [process] * process.is_launched
+            self._living[process.key] = process
+            if len(self._living) == _MANY_PROCESSES:
+                allow_most_open_files()
         with contextlib.suppress(EOFError, OSError), connection:
             expect_answers(connection, self._grace_seconds)
             while True:
@@ -82,44 +96,58 @@ class Monitor:
 
     def _hear(self, process: _Process, news: dict[str, Any]) -> None:
         process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
-        if "pace" in news:
+        if news.get("pace"):
             self._patience_seconds = (
                 self._grace_seconds + time_limits.SLOW_STEP_FACTOR * news["pace"]
             )
         self._has_aborted |= news.get("aborts", False)
         if "give_up" in news and not self._has_aborted:  # to the rest, an abort is a death
-            deaths = "".join(f"{who} died, and " for who, _ in self._dead.values())
-            self._give_up(deaths + news["give_up"])
+            self._give_up(self._describe_deaths() + news["give_up"])
         if "is_repairing" in news:
             since = min(self._repairing_since, time.monotonic())
             self._repairing_since = since if news["is_repairing"] else math.inf
-        if "restored" in news:
-            say(f"recovered in place, at step {news['restored']}")
+        if "is_stalled" in news:
+            (self._stalled.add if news["is_stalled"] else self._stalled.discard)(process.key)
+        process.runs += news.get("has_run", False)
+        if "saved" in news:
+            self.saved[max(it.runs for it in self._launched)] = news["saved"]
         for host, pid in news.get("buried", ()):
-            self._accounted.add((host, pid))
-            if dead := self._dead.pop((host, pid), None):
-                say(f"{dead[0]} died")
+            self._bury((host, pid))
+        if "restored" in news:
+            deaths = self._describe_deaths()
+            say(f"{deaths}the job has recovered in place, at step {news['restored']}")
+            self._replaced.clear()
         if "status" in news:
             process.role = HARMLESS
-            self._accounted.add((process.host, process.pid))
+            self._accounted.add(process.key)
             if news["status"] and self.failure is None:
                 self.failure = news["status"]
                 self._end_at = min(self._end_at, time.monotonic() + _LINGER_SECONDS)
         self._check_finished()
 
+    def _bury(self, key: tuple[str, int]) -> None:
+        """The survivors may know of a death before its connection has ended."""
+        self._accounted.add(key)
+        if process := self._dead.pop(key)[0] if key in self._dead else self._living.pop(key, None):
+            self._replaced.append(process)
+
+    def _describe_deaths(self) -> str:
+        dead = [*self._replaced, *(process for process, _ in self._dead.values())]
+        return "".join(f"{process} died, and " for process in dead)
+
     def _hear_of_death(self, process: _Process) -> None:
-        key = process.host, process.pid
+        self._stalled.discard(process.key)
+        if self._living.pop(process.key, None) is None:  # it has been buried
+            return
         if process.role == HARMLESS or self.failure is not None or self._end_at < math.inf:
             return
-        if key in self._accounted:
-            say(f"{process} died")
-        elif process.role == FRAGILE:
+        if process.role == FRAGILE:
             self._give_up(f"{process} died")
         else:
-            self._dead[key] = process, time.monotonic()
+            self._dead[process.key] = process, time.monotonic()
 
     def _check_finished(self) -> None:
-        keys = {(process.host, process.pid) for process in self._launched}
+        keys = {process.key for process in self._launched}
         if self._end_at == math.inf and len(keys) == self._count and keys <= self._accounted:
             self.is_finished, self._end_at = True, time.monotonic() + self._grace_seconds
             for process in self._launched:
@@ -145,7 +173,9 @@ class Monitor:
         with self._lock:
             if self._end_at == math.inf:
                 for process, since in self._dead.values():
-                    if now > since + self._patience_seconds:
+                    if self._stalled and now > since + _STALL_SECONDS:
+                        self._give_up(f"{process} died while the job was changing its size")
+                    elif now > since + self._patience_seconds:
                         self._give_up(f"{process} died, and the rest did not recover in time")
                 if self._repairing_since < now - self._patience_seconds:
                     self._give_up("the processes did not recover in time")

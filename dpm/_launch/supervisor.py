@@ -85,6 +85,8 @@ class _Supervisor:
         self._numbers = itertools.count()
         self._generation = 0  # DPM_LAUNCH of the launch that has the job
         self._monitors: dict[int, Monitor] = {}
+        self._saved: dict[int, int] = {}  # the furthest of what the monitors have seen
+        self._has_advanced = False
         self._signal: int | None = None  # the first that was passed on
         self._queues = plan.source is not None and not plan.source.is_followed
         self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
@@ -168,8 +170,8 @@ class _Supervisor:
             self._post, first, lambda target: self._start(target, True), plan.source, say
         )
         self._undo.callback(self._end_all, handovers)
-        wanted, most = plan.target.size, plan.relaunches or 0
-        for relaunches in itertools.count():
+        wanted, most, relaunches = plan.target.size, plan.relaunches or 0, 0
+        while True:
             if handovers.current.target.size < wanted:
                 handovers.ask(Request(handovers.current.number, wanted))
             last = self._follow(handovers)
@@ -185,14 +187,28 @@ class _Supervisor:
                 return watcher.failure or 128 + (self._signal or 0)
             reason = watcher.setback or f"the launcher ended with status {last.wait()}"
             reason = f"Slurm has taken {', '.join(lost)}" if lost else reason
-            if relaunches == most:
-                say(f"{reason}; giving up")
-                break
-            say(f"{reason}; launching again ({relaunches + 1} of {most})")
+            relaunches = 1 if self._take_progress() else relaunches + 1
+            if relaunches > most:
+                last_ones = f"{most} relaunches have" if most > 1 else "relaunch has"
+                why = f", since the last {last_ones} saved no progress" * (most > 0)
+                say(f"{reason}; giving up{why}")
+                return 1
+            say(f"{reason}; launching again ({relaunches} of {most})")
             target, wanted = self._without_lost_hosts(handovers), last.target.size
             self._generation += 1
             handovers.replace(self._start(self._await_hosts(target)))
-        return 1
+
+    def _note_saves(self) -> None:
+        for watcher in self._monitors.values():
+            for run, steps in watcher.saved.copy().items():
+                if steps > self._saved.get(run, 0):
+                    self._saved[run], self._has_advanced = steps, True
+
+    def _take_progress(self) -> bool:
+        """Whether some run's checkpoint has got further than ever, since the last call."""
+        self._note_saves()
+        has_advanced, self._has_advanced = self._has_advanced, False
+        return has_advanced
 
     def _follow(self, handovers: Handovers[Launch]) -> Launch:
         """Return the launch with which the job has ended, once no other is left."""
@@ -207,6 +223,7 @@ class _Supervisor:
                 current.signal(current.save_order if saves and number == signal.SIGINT else number)
             handovers.turn(_TURN_SECONDS)
             self._generation += handovers.current is not current
+            self._note_saves()
             living = {launch.number for launch in handovers.launches()}
             self._monitors = {n: it for n, it in self._monitors.items() if n in living}
         handovers.turn(0)  # its last words

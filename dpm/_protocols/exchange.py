@@ -11,7 +11,8 @@ from dpm._base import current
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_METHODS = {"auto": _core.METHOD_AUTO, "dense": _core.METHOD_DENSE, "nbx": _core.METHOD_NBX}
+_AUTO = _core.METHOD_AUTO
+_METHODS = {"auto": _AUTO, "dense": _core.METHOD_DENSE, "nbx": _core.METHOD_NBX}
 
 
 def exchange(
@@ -22,6 +23,8 @@ def exchange(
     Collective. Arrays arrive as arrays and bytes as bytes; other objects are pickled.
     ``method`` is "dense", "nbx" or "auto", and must be the same on all ranks.
     """
+    if method == "auto" and type(payloads) is dict:
+        return _core.exchange(payloads, current.handle_of(comm), _AUTO)
     if method not in _METHODS:
         raise ValueError(f"method must be 'auto', 'dense' or 'nbx', not {method!r}")
     if type(payloads) is not dict and isinstance(payloads, Mapping):

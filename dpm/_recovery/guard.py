@@ -1,6 +1,8 @@
 """One process's part in recovering in place: when to take snapshots, and the repair."""
 
+import math
 import time
+from typing import NamedTuple
 
 import numpy as np
 from dpm import _core
@@ -18,6 +20,44 @@ _LEAST_SECONDS = 1.0  # between snapshots
 _MOST_SHARE = 0.02  # of the run's time; slower snapshots lengthen the interval
 _MOST_SETBACKS = 3  # recoveries in a row that got no further
 _NEWS_SECONDS = 1.0  # for the news of a death to follow an error of MPI's
+_PARKED_SECONDS = 10.0  # for which a leaver keeps its snapshot, while the new world takes its first
+
+
+class _Setback(NamedTuple):
+    """A recovery, with its steps counted over all loops."""
+
+    in_a_row: int = 0  # of those that have got no further than the one before
+    restored_steps: int = -1
+    reached_steps: int = -1  # by the time of the death
+
+    def followed_by(self, restored_steps: int, reached_steps: int) -> "_Setback":
+        has_advanced = restored_steps > self.restored_steps and reached_steps != self.reached_steps
+        return _Setback(1 if has_advanced else self.in_a_row + 1, restored_steps, reached_steps)
+
+
+class _Timing:
+    """When the next snapshot is due.
+
+    Deaths that come faster than snapshots would leave nothing gained. So after ``hurry`` the
+    interval starts at nothing, and doubles until it is the usual one.
+    """
+
+    def __init__(self) -> None:
+        self.due_at = 0.0  # by time.monotonic()
+        self.is_hurried = False
+        self._computed_seconds = 0.0  # since the hurry began
+        self._taken_at: float | None = None
+
+    def hurry(self) -> None:
+        self.is_hurried, self._computed_seconds, self._taken_at = True, 0.0, None
+
+    def note_snapshot(self, started: float) -> None:
+        now = time.monotonic()
+        usual_seconds = max(_LEAST_SECONDS, (now - started) / _MOST_SHARE)
+        self._computed_seconds += started - (self._taken_at or started)
+        self.is_hurried &= self._computed_seconds < usual_seconds
+        self._taken_at = now
+        self.due_at = now + (self._computed_seconds if self.is_hurried else usual_seconds)
 
 
 class Guard:
@@ -27,8 +67,11 @@ class Guard:
         self._job = job
         self._lifeline = lifeline
         self._snapshots = snapshots.Snapshots(job)
-        self._due_at = 0.0  # by time.monotonic(); 0 for at once
-        self._setbacks = 0
+        self._timing = _Timing()
+        self._has_snapshot = False  # of this entry
+        self._setback = _Setback()  # the owner's counts, since it has seen them all
+        self._reached = 0, 0  # as a loop last stopped: the steps of all loops, and its own next
+        self._forget_at = math.inf
         lifeline.hold_output()
 
     def is_loss(self, error: BaseException) -> bool:
@@ -52,41 +95,57 @@ class Guard:
             raise MemberLost("a process of the job has died")
 
     def enter(self, entry: Entry, loops: Loops) -> None:
-        self._entry, self._loops, self._due_at = entry, loops, 0.0
+        self._entry, self._loops, self._has_snapshot = entry, loops, False
         self._hosts = [member.host for member in members_of(self._job)]
         self._lifeline.tell(rank=entry.rank)
 
     def park(self) -> None:
-        self._snapshots.keep_only(None)
+        self._forget_at = time.monotonic() + _PARKED_SECONDS
+        if self._job.state != _core.PARKED or self._job.is_drained:
+            self._snapshots.keep_only(None)
         self._lifeline.tell(rank=None)
 
+    def stay_parked(self) -> None:
+        if time.monotonic() > self._forget_at:
+            self._snapshots.keep_only(None)
+
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        pass
+        if not self._has_snapshot:
+            self._take_snapshot()
 
     def update(self, step: int, flags: int) -> None:
-        job, store = self._job, self._entry.store
         if flags & LEAVING:  # No snapshot now: one is taken right after the resize.
             return
-        if self._due_at and not flags & SNAPSHOT:
-            if job.rank == 0 and time.monotonic() > self._due_at:
-                job.raise_flags(SNAPSHOT)
-            return
-        started = time.monotonic()
+        if flags & SNAPSHOT:
+            self._take_snapshot()
+        elif self._job.rank == 0 and time.monotonic() > self._timing.due_at:
+            self._job.raise_flags(SNAPSHOT)
+
+    def close(self, step: int, resumes: bool) -> None:
+        self._reached = self._entry.store.count_steps(), step
+
+    def _take_snapshot(self) -> None:
+        job, store, started = self._job, self._entry.store, time.monotonic()
         self._entry.prepare_to_save("snapshot")
         self.certify()
         store.snapshot_number, store.awaited_size = store.snapshot_number + 1, job.awaited_size
         self._snapshots.take(store.at(self._entry.position), self._hosts)
         self.certify()
         self._snapshots.keep_only(store.snapshot_number)
-        if self._due_at:
-            self._setbacks = 0
-        now = time.monotonic()
-        self._due_at = now + max(_LEAST_SECONDS, (now - started) / _MOST_SHARE)
+        self._has_snapshot = True
+        self._timing.note_snapshot(started)
         if job.rank == 0:
             self._lifeline.tell(pace=self._loops.mean_step_seconds())
 
-    def close(self, step: int, resumes: bool) -> None:
-        pass
+    def _count_setback(self, last: _Setback, restored_steps: int, reached: tuple[int, int]) -> None:
+        self._setback, self._reached = last.followed_by(restored_steps, reached[0]), (0, 0)
+        if self._setback.in_a_row > _MOST_SETBACKS:
+            step = max(reached[1] - 1, 0)
+            raise MemberLost(
+                f"the last {_MOST_SETBACKS} recoveries got no further than step {step}"
+            )
+        if self._setback.in_a_row > 1 or self._timing.is_hurried:
+            self._timing.hurry()
 
     def repair(self) -> tuple[Store, int]:
         """Rebuild the pool and the world, or else wait to be relaunched. Collective.
@@ -98,24 +157,22 @@ class Guard:
         self._lifeline.tell(is_repairing=True)
         try:
             job.regroup()
-            own = self._snapshots.offers(), self._setbacks, noticed_at, job.is_drained
-            offers, setbacks, times, drained = zip(
+            own = self._snapshots.offers(), self._setback, self._reached, noticed_at, job.is_drained
+            offers, setbacks, reached, times, drained = zip(
                 *mpi_library.wrap(job.pool).allgather(own), strict=True
             )
-            self._setbacks = max(setbacks) + 1
-            if self._setbacks > _MOST_SETBACKS:
-                raise MemberLost(f"the last {_MOST_SETBACKS} recoveries got no further")
             if (number := snapshots.choose(list(offers))) is None:
                 raise MemberLost("no whole snapshot is left")
             parts = [own.get(number) for own in offers]
-            size = next(part.size for part in parts if part)
-            job.reopen(np.array(snapshots.assign_ranks(parts, size, drained), np.intc))
+            part = next(filter(None, parts))
+            self._count_setback(setbacks[0], part.steps, max(reached))
+            job.reopen(np.array(snapshots.assign_ranks(parts, part.size, drained), np.intc))
         except Exception as error:
             self._lifeline.give_up(str(error))
         self._snapshots.keep_only(number)
         lost = {row[3:] for row in before} - {row[3:] for row in job.processes()}
         self._lifeline.note_recovery(sorted(lost) if job.id == 0 else [])
-        return Store(snapshot_number=number, restores="snapshot", paused_at=min(times)), size
+        return Store(snapshot_number=number, restores="snapshot", paused_at=min(times)), part.size
 
     def restore(self) -> None:
         job, store = self._job, self._entry.store

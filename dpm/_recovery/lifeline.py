@@ -52,7 +52,7 @@ class Lifeline:
             output_holder.hold_until_end_of(connection.fileno())
 
     def end_run(self) -> None:
-        self.tell(role=FRAGILE if self._is_launched else HARMLESS, rank=None)
+        self.tell(role=FRAGILE if self._is_launched else HARMLESS, rank=None, has_run=True)
 
     def note_recovery(self, lost: list[tuple[str, int]]) -> None:
         self.has_lost_processes = True

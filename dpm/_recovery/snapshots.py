@@ -31,6 +31,7 @@ class Offer(NamedTuple):
 
     size: int
     rank: int
+    steps: int  # of all loops
     held: frozenset[int]
 
 
@@ -38,6 +39,7 @@ class Offer(NamedTuple):
 class _Snapshot:
     size: int
     rank: int
+    steps: int
     history: list[RawChange]  # the member's own list, which goes on growing
     change_count: int
     copies: dict[int, bytes] = field(default_factory=dict)  # by rank, this member's too
@@ -70,7 +72,8 @@ class Snapshots:
         self._kept: dict[int, _Snapshot] = {}
 
     def offers(self) -> dict[int, Offer]:
-        return {n: Offer(s.size, s.rank, frozenset(s.copies)) for n, s in self._kept.items()}
+        kept = self._kept.items()
+        return {n: Offer(s.size, s.rank, s.steps, frozenset(s.copies)) for n, s in kept}
 
     def keep_only(self, number: int | None) -> None:
         self._kept = {n: snapshot for n, snapshot in self._kept.items() if n == number}
@@ -83,7 +86,9 @@ class Snapshots:
             job, "snapshot", lambda: exact_pickles.dumps(content, "the declared data")
         )
         checks.agree(job, "snapshot()")
-        snapshot = _Snapshot(job.size, job.rank, store.history, len(store.history))
+        snapshot = _Snapshot(
+            job.size, job.rank, store.count_steps(), store.history, len(store.history)
+        )
         self._kept[store.snapshot_number] = snapshot
         snapshot.copies[job.rank] = copy
         if job.size > 1:

@@ -112,10 +112,14 @@ class _Checkpoints(Observer):
         if source == "checkpoint":
             self._saver.resume()
 
+    def leave(self) -> None:
+        self._saver.finish_writing()
+
     def save_again(self) -> None:
         self._saver.save_again()
 
     def end(self) -> None:
+        self._saver.abandon_writing()
         self._watchdog.owes_interrupt &= not self._saver.has_interrupted
 
 
@@ -137,6 +141,7 @@ class _Recovery(Observer):
         self._job, self._supervisor, self._watchdog, self._giver = job, supervisor, watchdog, giver
         self._guard: Guard | None = None
         watchdog.before_abort = functools.partial(supervisor.tell, status=1, aborts=True)
+        watchdog.on_stall = lambda is_stalled: supervisor.tell(is_stalled=is_stalled)
 
     def begin(self) -> None:
         if self._job.protect():
@@ -159,6 +164,11 @@ class _Recovery(Observer):
     def park(self) -> None:
         if self._guard:
             self._guard.park()
+
+    def wait_parked(self) -> bool:
+        if self._guard:
+            self._guard.stay_parked()
+        return False
 
     def find_repair(self, error: BaseException) -> Repair | None:
         if not (self._guard and self._guard.is_loss(error)):
@@ -191,13 +201,15 @@ def assemble(
         driver.observers.append(Control(job, Reporter(job, server or ParkedOwnerLink(job)), server))
     if program.policy:
         driver.observers.append(_Policy(Adviser(job, program.policy)))
+    supervisor = program.supervisor and lifeline.connect(*program.supervisor, is_launched=False)
     if program.checkpoints:
         saver = Saver(job, program.checkpoints, driver.certify)
+        if supervisor:
+            saver.on_saved = lambda steps: supervisor.tell(saved=steps)
         driver.observers.append(_Checkpoints(saver, watchdog))
     elif program.is_named:
         driver.observers.append(_UnsavedStop())
-    if program.supervisor:
-        supervisor = lifeline.connect(*program.supervisor, is_launched=False)
+    if supervisor:
         giver = handover.giver if handover else None
         driver.observers.append(_Recovery(job, supervisor, watchdog, giver))
     return driver

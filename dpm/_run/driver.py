@@ -26,6 +26,7 @@ from dpm._base.errors import (
 )
 from dpm._data.move import Move, Summaries, prepare
 from dpm._data.store import Store
+from dpm._run.foresight import Foresight
 from dpm._run.observer import Observer, Repair
 from dpm._run.outcome import Outcome, share
 from dpm._run.watchdog import Watchdog
@@ -60,6 +61,7 @@ class Driver:
         self.observers: list[Observer] = []
         self.raised: BaseException | None = None  # in this member
         self.warnings: list[str] = []
+        self._foresight = Foresight(job)
         self._entry: Entry | None = None
         self._move: Move | None = None  # until the next entry finishes it
         self._is_same_world = False  # that the next entry has, as after a failed handover
@@ -80,6 +82,7 @@ class Driver:
             with contextlib.closing(self._watchdog):
                 while restart := self._run_until_repair(first, size):
                     first, size = restart
+            self._foresight.take_room()
             for observer in self.observers:
                 observer.end()
             outcome = Outcome(exited=True)
@@ -142,6 +145,7 @@ class Driver:
         try:
             if not any(observer.wait_parked() for observer in self.observers):
                 self._job.wait(_SIGNAL_SECONDS)
+            self._foresight.heed_forecast()
         except KeyboardInterrupt:
             if self._interrupted_at is not None:
                 raise
@@ -150,7 +154,7 @@ class Driver:
             raise KeyboardInterrupt
 
     def _start_move(self, old: tuple[Store, Summaries, int] | None) -> None:
-        move = Move(self._job, old)
+        move = Move(self._job, old, self._foresight.take_room())
         self._move = move if self._job.state == _core.ACTIVE else None
         if self._move is None:
             self._watchdog.rank = -1
@@ -179,7 +183,9 @@ class Driver:
         """Tell the watchdog and the observers of a new entry."""
         self._entry = entry
         self._watchdog.note_world()
-        loops.observers = [it for each in self.observers if (it := each.enter(entry, loops))]
+        observers = [it for each in self.observers if (it := each.enter(entry, loops))]
+        self._foresight.enter(entry, loops)
+        loops.observers = [*observers, self._foresight]
 
     def attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Attempt:
         """Run the user's code, and wait until every member has left it."""

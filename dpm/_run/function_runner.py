@@ -45,6 +45,8 @@ class FunctionRunner:
         entry.saves = bool(program.checkpoints or program.supervisor)
         driver.observe(entry, loops)
         attempt = driver.attempt(entry, loops, call)
+        for observer in driver.observers:
+            observer.leave()
         if not attempt.resizing:
             driver.certify()
         stop = attempt.stop

@@ -22,6 +22,9 @@ class Observer:
     def restore(self, source: str) -> None:
         """Fill the entry's store, if ``source`` is this observer's. Collective."""
 
+    def leave(self) -> None:
+        """All members have left the function, for whatever reason. Collective."""
+
     def certify(self) -> None:
         """The function has ended. Raise if its result cannot be trusted. Collective."""
 

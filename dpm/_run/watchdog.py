@@ -51,6 +51,8 @@ class Watchdog:
         self._has_reported = False
         self._spawned: list[tuple[int, int]] = []  # ranks and pids
         self.before_abort: Callable[[], None] = lambda: None
+        self.on_stall: Callable[[bool], None] = lambda is_stalled: None  # in making a communicator
+        self._is_stalled = False
         self._thread = threading.Thread(target=self._watch, name="dpm watchdog", daemon=True)
         self._places: dict[str, tuple[object, float]] = {}  # for _is_stuck, each with its deadline
         self.handled = HandledErrors()
@@ -113,6 +115,7 @@ class Watchdog:
             if loops is not None:
                 self._check_deaths(loops)
             self._check_handled_error()
+            self._check_stall()
             if loops is not None and self._can_listen:
                 self._check_lone_break(loops)
                 reason = reason or self._job.watch()
@@ -161,6 +164,12 @@ class Watchdog:
             place = id(error), frame.f_code, frame.f_lasti
         if self._is_stuck("handling", place, self._grace_seconds):
             self.handled.show(error, self.rank)
+
+    def _check_stall(self) -> None:
+        is_stalled = self._is_stuck("stall", self._job.is_making_comm() or None, _LOOK_SECONDS / 2)
+        if is_stalled != self._is_stalled:
+            self._is_stalled = is_stalled
+            self.on_stall(is_stalled)
 
     def _check_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?

@@ -29,6 +29,13 @@ class Member(NamedTuple):
 Member.__module__ = "dpm._job"  # see _pickled_names.py
 
 
+def count_neighbours(job: _core.Job, has_parked: bool) -> int:
+    """Count the members on this process's host, and with ``has_parked`` the other processes too."""
+    rows = job.processes()
+    here = next(host for id_, _, _, host, _ in rows if id_ == job.id)
+    return sum(host == here and (has_parked or rank >= 0) for _, _, rank, host, _ in rows)
+
+
 def members_of(job: _core.Job) -> list[Member]:
     everyone = map(Member._make, job.processes())
     return sorted((member for member in everyone if member.rank >= 0), key=lambda m: m.rank)

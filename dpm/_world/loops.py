@@ -23,6 +23,8 @@ LEAVING = 16  # added to those flags for observers, if a change comes before the
 HAND_OVER = 32  # a flag too: leave the function, for another launch
 PEEK = 64  # another: a cluster's caller wants to see some data
 INTERRUPT = 128  # and another: save, and raise KeyboardInterrupt
+SAVE_FAILED = 256  # a checkpoint that was being written behind the steps
+FORESEE = 512  # a scheduled resize is near
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
@@ -171,7 +173,7 @@ class Loops:
         kept, what = value if job.rank == 0 else None, f"the value of phase {level.name!r}"
         pickled = checks.checked(job, "phase", lambda: exact_pickles.dumps((kept, None), what))
         checks.agree(job, call)
-        loop.value, loop.finished = mpi_library.large(job.inner).bcast(pickled), True
+        loop.value, loop.finished = mpi_library.share_bytes(job.inner, pickled), True
 
     def open(self, count: Any, name: Any) -> Iterator[int]:
         entry, job, store = self._entry, self._entry.job, self._entry.store

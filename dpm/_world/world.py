@@ -158,7 +158,7 @@ class World:
         return value
 
     def resize(self, n: int, wait: bool = True) -> None:
-        """Have ``n`` members when this step ends, or without ``wait`` once they are ready."""
+        """Have ``n`` members when this step ends, or without ``wait`` once all is ready."""
         if job := self._steer():
             size = checks.checked(job, "resize", lambda: checks.integer(n, "the size"))
             self._entry.steering.resize(size, wait)

@@ -69,9 +69,12 @@ static int accept_batch(dpm_admission *admission)
 }
 
 /* An error's message is its thread's own, so it is copied for dpm_finish_admission. */
-static void connect_and_report(dpm_admission *admission)
+static void connect_and_report(dpm_pool *pool)
 {
+    dpm_admission *admission = &pool->admission;
+    pool->comms_in_making++;
     admission->status = accept_batch(admission);
+    pool->comms_in_making--;
     if (admission->status != DPM_OK)
         snprintf(admission->message, sizeof admission->message, "%s", dpm_error_message());
     admission->connected = true;
@@ -80,7 +83,7 @@ static void connect_and_report(dpm_admission *admission)
 static void *connect_batch(void *subject)
 {
     dpm_pool *pool = subject;
-    connect_and_report(&pool->admission);
+    connect_and_report(pool);
     dpm_wakeup_send(&pool->wakeup, &pool->wakeup.address);
     return NULL;
 }
@@ -98,7 +101,7 @@ int dpm_start_admission(dpm_pool *pool, bool in_background)
                           pthread_create(&admission->thread, NULL, connect_batch, pool) == 0;
     if (admission->threaded)
         return DPM_OK;
-    connect_and_report(admission);
+    connect_and_report(pool);
     return admission->status;
 }
 

@@ -32,6 +32,7 @@ void dpm_free_pool(dpm_pool *pool)
     dpm_wakeup_close(&pool->wakeup);
     dpm_queue_clear(&pool->warnings);
     dpm_queue_clear(&pool->notes);
+    dpm_queue_clear(&pool->forecasts);
     dpm_queue_clear(&pool->backlog);
     free((void *)pool->command);
     dpm_free_table(&pool->table);

@@ -20,7 +20,9 @@ int dpm_create_among(dpm_pool *pool, const int *pool_ranks, int count, MPI_Comm 
     DPM_TRY(DPM_MPI(MPI_Comm_group(pool->comm, &all)));
     MPI_Group_incl(all, count, pool_ranks, &group);
     dpm_note_comms(pool); /* which forgets those just freed, whose handles come next */
+    pool->comms_in_making++;
     int status = DPM_MPI(MPI_Comm_create_group(pool->comm, group, DPM_TAG_CREATE, comm));
+    pool->comms_in_making--;
     MPI_Group_free(&group);
     MPI_Group_free(&all);
     if (status == DPM_OK)

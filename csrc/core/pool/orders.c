@@ -101,6 +101,16 @@ static void take_answer(dpm_pool *pool, const dpm_pool_message *order)
         dpm_set_message("%s", (const char *)order->list);
 }
 
+/* Without the memory to keep it, this process merely does not get ready. */
+static void keep_forecast(dpm_pool *pool, const dpm_pool_message *order)
+{
+    const char *list = order->list;
+    dpm_queue_clear(&pool->forecasts);
+    if (pool->rank < order->size && list[pool->rank])
+        dpm_queue_add(&pool->forecasts, list + order->size,
+                      order->list_bytes - (size_t)order->size);
+}
+
 int dpm_obey(dpm_pool *pool, const dpm_pool_message *order)
 {
     if (order->kind != DPM_ORDER_NEWS)
@@ -120,10 +130,15 @@ int dpm_obey(dpm_pool *pool, const dpm_pool_message *order)
         dpm_copy_host_plans(&pool->table, order->list);
         take_answer(pool, order);
         return DPM_OK;
+    case DPM_ORDER_FORECAST:
+        keep_forecast(pool, order);
+        take_answer(pool, order);
+        return DPM_OK;
     case DPM_ORDER_ANSWER:
         take_answer(pool, order);
         return DPM_OK;
     case DPM_ORDER_CHANGE:
+        dpm_queue_clear(&pool->forecasts);
         take_answer(pool, order);
         /* An unread wakeup would keep a leaver spinning beside those who stay. */
         dpm_wakeup_sleep(&pool->wakeup, 0);

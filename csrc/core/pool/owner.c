@@ -72,9 +72,9 @@ int dpm_serve(dpm_pool *pool, const dpm_pool_message *request)
 {
     if (request->kind == DPM_REQUEST_SPARES)
         return answer(pool, request->asker, dpm_provide_spares(pool, request));
-    if (request->kind == DPM_REQUEST_HOSTS) {
+    if (request->kind == DPM_REQUEST_HOSTS || request->kind == DPM_REQUEST_FORECAST) {
         dpm_pool_message order = *request;
-        order.kind = DPM_ORDER_HOSTS;
+        order.kind = request->kind == DPM_REQUEST_HOSTS ? DPM_ORDER_HOSTS : DPM_ORDER_FORECAST;
         return dpm_obey(pool, &order);
     }
     if (request->kind == DPM_REQUEST_CHANGE)

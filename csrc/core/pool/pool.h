@@ -17,9 +17,11 @@ typedef enum {
     DPM_REQUEST_CHANGE, /* to `size` members; lists the ids of leavers, then of joiners */
     DPM_REQUEST_EVICT,  /* the one listed */
     DPM_REQUEST_CLOSE,
-    DPM_NOTE,       /* in either direction; lists the program's bytes */
-    DPM_ORDER_NEWS, /* a spawn has succeeded or failed */
+    DPM_REQUEST_FORECAST, /* lists `size` bytes, which say whom it is for, and the program's */
+    DPM_NOTE,             /* in either direction; lists the program's bytes */
+    DPM_ORDER_NEWS,       /* a spawn has succeeded or failed */
     DPM_ORDER_HOSTS,
+    DPM_ORDER_FORECAST,
     DPM_ORDER_CONNECT,
     DPM_ORDER_ADMIT,
     DPM_ORDER_CHANGE, /* lists dpm_role_run */
@@ -58,10 +60,11 @@ typedef struct {
     MPI_Comm comm, parent;
     dpm_wakeup wakeup;
     dpm_greeting greeting; /* its data is borrowed on the owner, and owned on a newcomer */
-    dpm_queue warnings, notes;
+    dpm_queue warnings, notes, forecasts;
     dpm_admission admission;
-    bool is_changing;  /* processes are joining or leaving `comm` */
-    bool is_by_notice; /* the program has shown that it changes the job in that way */
+    bool is_changing;            /* processes are joining or leaving `comm` */
+    _Atomic int comms_in_making; /* by any thread */
+    bool is_by_notice;           /* the program has shown that it changes the job in that way */
     bool has_ended;
 
     dpm_queue backlog;   /* messages that were received, and not yet acted on */

@@ -1,5 +1,6 @@
 /* The owner's spawns: when to start a batch and where, and whether to admit it. One batch runs at
  * a time. */
+#include "base/wait.h"
 #include "pool/private.h"
 
 #include <stdio.h>
@@ -133,6 +134,22 @@ static int count_missing(const dpm_pool *pool, const int *wanted, int *counts)
     return missing;
 }
 
+static int test_batch(void *batch, bool *done)
+{
+    *done = dpm_batch_is_settled(batch);
+    return DPM_OK;
+}
+
+/* An admission that a dead process misses is beyond repair, so the batch waits for the recovery. */
+static int await_batch_in_sound_pool(dpm_pool *pool)
+{
+    dpm_wait(&(dpm_waiting){.test = test_batch,
+                            .subject = pool->batch,
+                            .patience = DPM_SLEEP,
+                            .wakeup = &pool->wakeup});
+    return dpm_has_lost(pool) ? dpm_fail(DPM_ERR_LOST, "a process of the job has died") : DPM_OK;
+}
+
 static int provide(dpm_pool *pool, const int *wanted, bool wait, int *counts)
 {
     int needed = 0;
@@ -151,6 +168,7 @@ static int provide(dpm_pool *pool, const int *wanted, bool wait, int *counts)
             DPM_TRY(start_batch(pool, counts));
         if (!pool->batch || !(urgent || dpm_batch_is_settled(pool->batch)))
             return DPM_OK;
+        DPM_TRY(await_batch_in_sound_pool(pool));
         bool is_of_use = missing > 0 || dpm_count_parked(&pool->table) - needed < pool->reserve;
         int status = collect(pool, is_of_use, urgent);
         if (status != DPM_ERR_SPAWN || missing > 0)

@@ -13,6 +13,8 @@
 #include <stdlib.h>
 
 enum { FEW_RANKS = 8 };
+/* Notices are whole multiples of 8 bytes. Among a few ranks, these sizes stand in their place. */
+enum { HAS_NOTHING, HAS_PROBLEM, IS_LONG };
 static const int64_t failure_mark = (int64_t)1 << 32; /* above any count of notices */
 
 typedef struct {
@@ -24,8 +26,15 @@ typedef struct {
     int failed;
 } discovery;
 
-/* Notices are whole multiples of 8 bytes. Among a few ranks, a rank with nothing
- * to say sends no bytes, and one with a problem sends one byte. */
+static int list_notice(dpm_exchange_state *state, dpm_notice notice)
+{
+    dpm_notice *entry = dpm_arena_add(&state->incoming, sizeof notice);
+    if (!entry)
+        return dpm_no_memory();
+    *entry = notice;
+    return DPM_OK;
+}
+
 static int take_notice(discovery *progress, bool *found)
 {
     dpm_exchange_state *state = progress->state;
@@ -43,21 +52,13 @@ static int take_notice(discovery *progress, bool *found)
     if (!room)
         return dpm_no_memory();
     DPM_TRY(DPM_MPI(MPI_Mrecv(room, size, MPI_BYTE, &message, MPI_STATUS_IGNORE)));
-    if (size <= 1) {
-        state->failed |= size == 1;
-        return DPM_OK;
-    }
-    dpm_notice *entry = dpm_arena_add(&state->incoming, sizeof notice);
-    if (!entry)
-        return dpm_no_memory();
-    *entry = notice;
-    return DPM_OK;
+    return list_notice(state, notice);
 }
 
 static int send_notice(discovery *progress, dpm_notice notice, bool synchronous)
 {
     dpm_exchange_state *state = progress->state;
-    const char *data = notice.size > 1 ? state->sent.data + notice.offset : "";
+    const char *data = notice.size > IS_LONG ? state->sent.data + notice.offset : "  ";
     MPI_Request *request = dpm_requests_add(&state->requests);
     if (!request)
         return dpm_no_memory();
@@ -107,23 +108,74 @@ static int test_counted(void *subject, bool *done)
     return progress->missing > 0 ? DPM_OK : dpm_test_requests(&progress->state->requests, done);
 }
 
+/* ---- Among a few ranks ---- */
+
+/* Each peer's notice is received straight into a slot. A longer one follows its mark. */
+typedef struct {
+    int count, finished;
+    MPI_Request receives[FEW_RANKS];
+    MPI_Status envelopes[FEW_RANKS];
+} slots;
+
+static int test_slots(void *subject, bool *done)
+{
+    slots *all = subject;
+    for (int flag = 0; all->finished < all->count; all->finished++) {
+        DPM_TRY(DPM_MPI(
+            MPI_Test(&all->receives[all->finished], &flag, &all->envelopes[all->finished])));
+        if (!flag)
+            return DPM_OK;
+    }
+    *done = true;
+    return DPM_OK;
+}
+
+static int send_to_each(discovery *progress)
+{
+    dpm_exchange_state *state = progress->state;
+    const dpm_notice *notices = (void *)state->outgoing.data;
+    size_t next = 0, count = state->outgoing.size / sizeof *notices;
+    for (int peer = 0; peer < state->private_comm->size; peer++) {
+        dpm_notice notice = {peer, 0, state->failed ? HAS_PROBLEM : HAS_NOTHING};
+        if (next < count && notices[next].rank == peer)
+            notice = notices[next++];
+        if (notice.size > DPM_EAGER_BYTES)
+            DPM_TRY(send_notice(progress, (dpm_notice){peer, 0, IS_LONG}, false));
+        if (peer != state->private_comm->rank)
+            DPM_TRY(send_notice(progress, notice, false));
+    }
+    return DPM_OK;
+}
+
 static int tell_everyone(dpm_exchange_state *state)
 {
     const dpm_private_comm *private_comm = state->private_comm;
-    discovery progress = {.state = state,
-                          .tag = DPM_TAG_NOTICE + (int)(state->round % 2),
-                          .missing = private_comm->size - 1};
-    const dpm_notice *notices = (void *)state->outgoing.data;
-    size_t next = 0, count = state->outgoing.size / sizeof *notices;
-    for (int peer = 0; peer < private_comm->size; peer++) {
-        dpm_notice notice = {peer, 0, state->failed};
-        if (next < count && notices[next].rank == peer)
-            notice = notices[next++];
+    discovery progress = {.state = state, .tag = DPM_TAG_NOTICE + (int)(state->round % 2)};
+    slots all;
+    all.count = all.finished = 0;
+    char *room = dpm_arena_add(&state->received, (size_t)private_comm->size * DPM_EAGER_BYTES);
+    if (!room)
+        return dpm_no_memory();
+    for (int peer = 0; peer < private_comm->size; peer++)
         if (peer != private_comm->rank)
-            DPM_TRY(send_notice(&progress, notice, false));
+            DPM_TRY(DPM_MPI(MPI_Irecv(room + (size_t)peer * DPM_EAGER_BYTES, DPM_EAGER_BYTES,
+                                      MPI_BYTE, peer, progress.tag, private_comm->comm,
+                                      &all.receives[all.count++])));
+    DPM_TRY(send_to_each(&progress));
+    DPM_TRY(await(test_slots, &all));
+    for (int i = 0, size = 0; i < all.count; i++) {
+        int peer = all.envelopes[i].MPI_SOURCE;
+        MPI_Get_count(&all.envelopes[i], MPI_BYTE, &size);
+        state->failed |= size == HAS_PROBLEM;
+        progress.missing += size == IS_LONG;
+        if (size > IS_LONG)
+            DPM_TRY(list_notice(state,
+                                (dpm_notice){peer, (size_t)peer * DPM_EAGER_BYTES, (size_t)size}));
     }
     return await(test_counted, &progress);
 }
+
+/* ---- Among many ---- */
 
 static int count_then_receive(discovery *progress, int64_t *counts)
 {

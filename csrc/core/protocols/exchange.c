@@ -19,9 +19,10 @@ typedef struct {
 static void destroy_state(void *subject)
 {
     dpm_exchange_state *state = subject;
-    if (!state->abandoned) /* else MPI may still read it */
+    if (!state->abandoned) { /* else MPI may still use them */
         free(state->sent.data);
-    free(state->received.data);
+        free(state->received.data);
+    }
     free(state->outgoing.data);
     free(state->incoming.data);
     free(state->parcels_out.data);

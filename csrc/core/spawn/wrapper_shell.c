@@ -21,9 +21,9 @@
 
 const char dpm_wrapper_program[] = "/bin/sh";
 
-/* $0 is the log, or - on another host. MPICH may have its socket at 9. The launcher signals the
- * whole process group, which the shell outlasts. Without a log, only 126 and 127 surely mean that
- * the program never started.
+/* $0 is the log, or - on another host. MPICH may have its socket at 7 or 9. The launcher signals
+ * the whole process group, which the shell outlasts. Without a log, only 126 and 127 surely mean
+ * that the program never started. The shell's own word on a death, such as "Killed", is dropped.
  *
  * The owner locks the log until it removes it. So a log that is left unlocked tells of the owner's
  * death, after which the program would wait in MPI_Init for ever, and the launcher for it. */
@@ -31,13 +31,14 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "name=$1 folder=$2 across=$3; shift 3\n"
                              "while [ \"$1\" != -- ]; do export \"$1\"; shift; done; shift\n"
                              "[ $across = - ] || export " DPM_SPAWNED_ACROSS "=$across\n"
-                             "if [ \"${PMI_FD-}\" = 9 ]; then exec 8<&9; PMI_FD=8; fi\n"
+                             "case ${PMI_FD-} in 7|9) exec 8<&$PMI_FD; PMI_FD=8; esac\n"
                              "logs() { [ \"$0\" != - ] && [ -O \"$0\" ] && [ ! -h \"$0\" ]; }\n"
                              "if logs; then exec 9>>\"$0\"; else exec 9>/dev/null; fi\n"
                              "(logs && flock -s \"$0\" true && logs && "
                              "kill -s KILL -- -$$) >/dev/null 2>&1 8<&- 9>&- &\n"
                              "if [ \"$0\" = - ] && ! cd \"$folder\"; then status=127; else\n"
-                             "  /bin/sh -c 'echo $$ -1 >&9; exec \"$@\" 9>&-' \"$1\" \"$@\"\n"
+                             "  /bin/sh -c 'exec 2>&7 7>&-; echo $$ -1 >&9; exec \"$@\" 9>&-' "
+                             "\"$1\" \"$@\" 7>&2 2>/dev/null\n"
                              "  status=$?\n"
                              "fi\n"
                              "case $0$status in -126|-127)\n"

@@ -32,6 +32,16 @@ void dpm_raise_flags(dpm_world *world, int flags);
  * Collective over the world. */
 int dpm_complete_plan(dpm_world *world);
 
+/* From now until the next change, hold each resize that nobody waits for; and the size of one that
+ * is held, or 0. Local, but all members must call the first at the same step. */
+void dpm_hold_changes(dpm_world *world);
+int dpm_held_size(const dpm_world *world);
+
+/* Make the held resize due; and give the asker's data to each process that would be a member at
+ * that size. Collective over the world. */
+int dpm_release_change(dpm_world *world);
+int dpm_forecast(dpm_world *world, int size, const void *data, size_t bytes);
+
 /* Wait until every member has stopped stepping and nothing of dpm's is in flight. Returns the
  * error that stopped the world, if any, alike on all. Collective over the world. */
 int dpm_settle(dpm_world *world, const char *why);

@@ -68,7 +68,9 @@ int dpm_finish_comm(dpm_world *world)
         return dpm_fail(world->comm_status, "the new world's communicator could not be made");
     if (world->comm_request == MPI_REQUEST_NULL)
         return DPM_OK;
+    world->pool->comms_in_making++;
     world->comm_status = DPM_MPI(MPI_Wait(&world->comm_request, MPI_STATUS_IGNORE));
+    world->pool->comms_in_making--;
     if (world->comm_status != DPM_OK) {
         world->comm = MPI_COMM_NULL;
         world->comm_request = MPI_REQUEST_NULL;

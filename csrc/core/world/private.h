@@ -102,4 +102,9 @@ int dpm_update_plan(dpm_world *world, int flags);
 void dpm_begin_generation(dpm_world *world);
 void dpm_clear_failure(dpm_world *world);
 
+/* ---- forecast.c ---- */
+
+/* Whether to hold that resize, if nobody waits for it. Local. */
+bool dpm_may_hold(const dpm_world *world, const dpm_growth *growth);
+
 #endif

@@ -37,6 +37,10 @@ int dpm_plan_resize(dpm_world *world, dpm_growth growth, dpm_resize_kind how, bo
         growth.refit = plan->growth.refit, wait = true; /* a drain must not be put off */
     dpm_placement placement = {0};
     int status = draft_with_spares(world, &growth, how, wait, &placement);
+    if (status == DPM_OK) {
+        world->is_held = !wait && placement.missing <= 0 && dpm_may_hold(world, &growth);
+        placement.missing = world->is_held ? 1 : placement.missing;
+    }
     if (status == DPM_OK)
         status = dpm_adopt_draft(world->table, plan, growth, how, &placement);
     if (status == DPM_OK)

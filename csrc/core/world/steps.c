@@ -31,6 +31,7 @@ void dpm_begin_generation(dpm_world *world)
     world->loop = 0;
     world->step = -1;
     world->stall_seconds = 0;
+    world->holds_changes = world->is_held = false;
     dpm_lift_limit(world);
     world->votes.used = world->votes.settled = world->votes.resuming = false;
     /* The change may have admitted the awaited processes, and then no news will come. */

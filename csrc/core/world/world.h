@@ -112,7 +112,8 @@ struct dpm_world {
     dpm_call call; /* the latest */
 
     dpm_plan plan;
-    double stall_seconds; /* spent waiting for the plan's spawns */
+    bool holds_changes, is_held; /* see forecast.c */
+    double stall_seconds;        /* spent waiting for the plan's spawns */
     dpm_request *requests;
     int request_count;
     char *outside_hosts;

@@ -181,7 +181,7 @@ class Dispatcher:
             if launch := self._launches.find(request["launch"]):
                 launch.join(connection, request)
 
-        if request["ask"] == "join":
+        if request["ask"] in ("join", "relay"):
             self._post(join)
         elif request["ask"] == "post":
             self._mail.serve(connection)
@@ -448,8 +448,8 @@ class Dispatcher:
             has_waited = task and time.monotonic() - task.stopping_since >= self._grace_seconds
             if task and has_waited and (error := task.member_error(f"{deadlock} {_LOSS}")):
                 return error
-            who = "the launcher"
-            for peer in processes.dead[:1]:
+            who = "a relay" if processes.has_lost_relay else "the launcher"
+            for peer in processes.dead[: not processes.has_lost_relay]:
                 who = "a spare process" if peer.rank is None else f"rank {peer.rank}"
                 who += f" (pid {peer.pid} on {peer.host})"
             return MemberLost(f"{who} died. {_LOSS}\n{processes.take_log()}".rstrip())
@@ -470,6 +470,9 @@ class Dispatcher:
             error = MemberLost(f"the set-up code did not get through, and is dropped: {error}")
         waiting, self._queue = self._queue, collections.deque()
         is_followed = task and task.has_follower and (not task.pending or task.pending.events)
+        if not is_followed and waiting and waiting[0].has_follower:
+            waiting.popleft().finish(error)
+            is_followed = True
         self._unreported = None if is_followed else error
         while pending := self.status.first_pending():
             is_running = task and pending is task.pending

@@ -18,16 +18,17 @@ from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._base import entry_points
-from dpm._base.connections import Request
+from dpm._base.connections import Address, Request, send_json
 from dpm._base.environment import for_new_job
 from dpm._cluster.caller.output import Text
-from dpm._cluster.messages import ROLES, VARIABLE, Bye, Entered
+from dpm._cluster.caller.port import READ_BYTES, STREAMS, Arrival, Port
+from dpm._cluster.caller.relay import RelayLink
+from dpm._cluster.messages import AWAIT_RELAY, START_RELAY, STAY, VARIABLE, Bye, Entered
 from dpm._handover.messages import Terms
 from dpm._launch import launcher
 from dpm._launch.sizing import Target
 
-_STREAMS = ROLES[:2]
-_READ_BYTES = 1 << 20
+_MOST_PORTS = 12  # for processes that connect straight to the caller; the rest go through relays
 _LOG_BYTES = 4000  # the end of what the launcher has said
 
 
@@ -71,18 +72,13 @@ class Readers:
 class Peer:
     """One process of the cluster, whether a member or parked."""
 
-    def __init__(self, host: str, pid: int) -> None:
+    def __init__(self, host: str, pid: int, send: Callable[[str, bytes], None]) -> None:
         self.host, self.pid = host, pid
+        self.send = send  # a pickle, on the connection of that role
         self.rank: int | None = None  # the latest that it has had
-        self.connections: dict[str, Connection[Any, Any]] = {}
-        self.poller = select.poll()
         self.has_said_bye = False
         decoder = codecs.getincrementaldecoder("utf-8")
-        self.decoders = {stream: decoder("replace") for stream in _STREAMS}
-
-    def send(self, role: str, pickled: bytes) -> None:
-        with contextlib.suppress(OSError, KeyError):  # its death is noticed on reading
-            self.connections[role].send_bytes(pickled)
+        self.decoders = {stream: decoder("replace") for stream in STREAMS}
 
 
 class Processes:
@@ -103,6 +99,9 @@ class Processes:
         self._is_launcher_gone = False
         self._hear = hear
         self._peers: dict[tuple[str, int], Peer] = {}
+        self._ports: dict[Peer, Port] = {}
+        self._relays: dict[str, RelayLink | None] = {}  # by host; None while one starts
+        self.has_lost_relay = False
         self._readers = readers
         self._log = b""
 
@@ -136,29 +135,55 @@ class Processes:
 
     @property
     def is_broken(self) -> bool:
-        return bool(self.dead) or self._is_launcher_gone
+        return bool(self.dead) or self._is_launcher_gone or self.has_lost_relay
 
     def peers(self) -> list[Peer]:
         return list(self._peers.values())
 
     def drain_messages(self) -> None:
         """Handle the messages that have arrived, however much output keeps coming."""
-        for peer in self.peers():
-            while self._read_peer(peer):
+        for peer, port in list(self._ports.items()):
+            while self._read_port(peer, port):
                 pass
+        for host in list(self._relays):
+            for _ in self.peers():
+                if (relay := self._relays.get(host)) and relay.connection.poll():
+                    self._read_relay(host)
 
     def join(self, connection: Connection[Any, Any], request: Request) -> None:
-        key = request["host"], request["pid"]
-        peer = self._peers.setdefault(key, Peer(*key))
-        peer.connections[request["role"]] = connection
-        if len(peer.connections) == len(ROLES):
-            for role in (*_STREAMS, "messages"):
-                descriptor = peer.connections[role].fileno()
-                peer.poller.register(descriptor, select.POLLIN)
-                self._readers.watch(descriptor, functools.partial(self._read_peer, peer))
+        host = request["host"]
+        if request["ask"] == "relay":
+            address = Address(host, request["path"], None, request["key"])
+            self._relays[host] = RelayLink(connection, address)
+            self._readers.watch(connection.fileno(), functools.partial(self._read_relay, host))
+            return
+        key = host, request["pid"]
+        if request["role"] == "messages":
+            answer = self._choose_way(host)
+            with contextlib.suppress(OSError):
+                send_json(connection, answer)
+            if answer == STAY:
+                port = Port(self._readers.unwatch)
+                self._peers[key] = Peer(*key, port.send)
+                self._ports[self._peers[key]] = port
+        if (peer := self._peers.get(key)) is None or peer not in self._ports:
+            connection.close()
+            return
+        read = functools.partial(self._read_port, peer, self._ports[peer])
+        for descriptor in self._ports[peer].add(request["role"], connection):
+            self._readers.watch(descriptor, read)
+
+    def _choose_way(self, host: str) -> str | Address:
+        if len(self._ports) < _MOST_PORTS:
+            return STAY
+        if host not in self._relays:
+            self._relays[host] = None
+            return START_RELAY
+        relay = self._relays[host]
+        return relay.address if relay else AWAIT_RELAY
 
     def _read_log(self) -> None:
-        if data := self._pipe.read(_READ_BYTES):
+        if data := self._pipe.read(READ_BYTES):
             self._log = (self._log + data)[-_LOG_BYTES:]
         else:
             self._is_launcher_gone = True
@@ -168,51 +193,45 @@ class Processes:
         lines, self._log = self._log.decode(errors="replace").splitlines(), b""
         return "\n".join(line for line in lines if line.strip("- "))
 
-    def _drop(self, peer: Peer, role: str) -> None:
-        connection = peer.connections.pop(role)
-        self._readers.unwatch(connection.fileno())
-        with contextlib.suppress(KeyError):
-            peer.poller.unregister(connection.fileno())
-        connection.close()
+    def _read_port(self, peer: Peer, port: Port) -> bool:
+        """Return whether there was more than output."""
+        self._take(peer, arrival := port.read())
+        return arrival.has_ended or arrival.message is not None
 
-    def _read_texts(self, peer: Peer) -> tuple[list[Text], bool]:
-        """Return the output so far, and whether a message is waiting."""
-        ready, texts = dict(peer.poller.poll(0)), []
-        for stream in _STREAMS:
-            if stream in peer.connections and peer.connections[stream].fileno() in ready:
-                data = b""
-                with contextlib.suppress(OSError):
-                    data = os.read(peer.connections[stream].fileno(), _READ_BYTES)
-                if not data:
-                    self._drop(peer, stream)
-                elif text := peer.decoders[stream].decode(data):
-                    texts.append(Text(stream, text))
-        if texts:
-            ready = dict(peer.poller.poll(0))
-        messages = peer.connections.get("messages")
-        return texts, messages is not None and messages.fileno() in ready
+    def _read_relay(self, host: str) -> None:
+        relay = self._relays[host]
+        assert relay
+        if (read := relay.read()) is None:
+            self.has_lost_relay |= not self.is_broken  # and not with the end of the launch
+            self._close_relay(host)
+            return
+        pid, arrival = read
+        peer = self._peers.get((host, pid)) or Peer(host, pid, functools.partial(relay.send, pid))
+        if arrival.is_greeting:
+            self._peers[host, pid] = peer
+        self._take(peer, arrival)
 
-    def _read_peer(self, peer: Peer) -> bool:
-        """Output comes before the message that was sent after it, but after a new rank."""
-        texts, has_message = self._read_texts(peer)
-        messages = []
-        if has_message:
-            try:
-                messages = pickle.loads(peer.connections["messages"].recv_bytes())
-            except (EOFError, OSError):
-                self._drop(peer, "messages")
-                self._drop(peer, "signals")
-                del self._peers[peer.host, peer.pid]
-                self.dead += [peer] * (not peer.has_said_bye)
-            if texts:
-                texts += self._read_texts(peer)[0]
+    def _close_relay(self, host: str) -> None:
+        if relay := self._relays.pop(host):
+            self._readers.unwatch(relay.connection.fileno())
+            relay.close()
+
+    def _take(self, peer: Peer, arrival: Arrival) -> None:
+        """Output comes before the message that arrived with it, but after a new rank."""
+        if arrival.has_ended:
+            del self._peers[peer.host, peer.pid]
+            self._ports.pop(peer, None)
+            self.dead += [peer] * (not peer.has_said_bye)
+        messages = pickle.loads(arrival.message) if arrival.message else []
         for message in messages:
             if isinstance(message, Entered):
                 peer.rank = message.rank
             peer.has_said_bye |= isinstance(message, Bye)
-        for item in (*texts, *messages):
-            self._hear(self, peer, item)
-        return has_message
+        for stream, data in arrival.output:
+            if text := peer.decoders[stream].decode(data):
+                self._hear(self, peer, Text(stream, text))
+        for message in messages:
+            self._hear(self, peer, message)
 
     def has_ended(self) -> bool:
         if self._is_launcher_gone:
@@ -239,9 +258,10 @@ class Processes:
         self._drain()
         self._readers.unwatch(self._pipe.fileno())
         self._pipe.close()
-        for peer in self._peers.values():
-            for role in list(peer.connections):
-                self._drop(peer, role)
+        for port in self._ports.values():
+            port.close()
+        for host in list(self._relays):
+            self._close_relay(host)
 
     def _drain(self) -> None:
         """Another launch's output may never let up, so read only this one's."""
@@ -249,6 +269,9 @@ class Processes:
         log.register(self._pipe, select.POLLIN)
         while not self._is_launcher_gone and log.poll(0):
             self._read_log()
-        for peer in self.peers():
-            while peer.poller.poll(0):
-                self._read_peer(peer)
+        for peer, port in list(self._ports.items()):
+            while port.poll():
+                self._read_port(peer, port)
+        for host in list(self._relays):
+            while (relay := self._relays.get(host)) and relay.connection.poll():
+                self._read_relay(host)

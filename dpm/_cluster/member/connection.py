@@ -9,7 +9,6 @@ import os
 import pickle
 import select
 import signal
-import socket
 import sys
 import threading
 import time
@@ -21,7 +20,8 @@ from typing import Any
 from dpm import _core
 from dpm._base import connections
 from dpm._base.errors import Abandoned, is_dpms
-from dpm._cluster.messages import ROLES, Bye, Command, Forwarded, Stop, Update
+from dpm._cluster.member import joining
+from dpm._cluster.messages import Bye, Command, Forwarded, Stop, Update
 from dpm._control.status import Report, ResizeRequest
 from dpm._data.history import Change
 from dpm._run.observer import Observer
@@ -77,15 +77,7 @@ class ClusterConnection(Observer):
         self._held: list[Any] = []
         self._loops: Loops | None = None
 
-        who = {
-            "ask": "join",
-            "launch": launch_number,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
-        }
-        stdout, stderr, self._signals, self._messages = (
-            connections.connect(address, who | {"role": role}) for role in ROLES
-        )
+        stdout, stderr, self._signals, self._messages = joining.join(address, launch_number)
         # The descriptors themselves, so that C's output and a crash's last words get there too.
         for connection, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
             os.dup2(connection.fileno(), stream.fileno())

@@ -105,6 +105,11 @@ class JobOptions:
                 self._saver.resume()
         return [it for it in (self._adviser, self._saver) if it]
 
+    def leave(self) -> None:
+        """All members have left the job's function. Collective."""
+        if self._saver:
+            self._saver.finish_writing()
+
 
 def end(entry: Entry, loops: Loops, has_finished: bool) -> None:
     if has_finished and entry.rank == 0 and (text := entry.store.describe_unfired()):

@@ -157,6 +157,8 @@ class CommandRunner:
             attempt = None if is_set_up else self._set_up(entry, loops, world, command.number)
             is_set_up = attempt is None
             attempt = attempt or self._driver.attempt(entry, loops, work)
+            if self._options:
+                self._options.leave()
             if attempt.resizing:
                 return True
             refused = None

@@ -33,6 +33,13 @@ class Results(Kind[bytes]):
 KIND = Results
 
 
+def _pickle_result(job: _core.Job, name: str, value: Any) -> bytes:
+    kept, what = value if job.rank == 0 else None, f"the value of once({name!r})"
+    pickled = checks.checked(job, "once", lambda: exact_pickles.dumps(kept, what))
+    checks.agree(job, f"once({name!r})")
+    return pickled
+
+
 def declare(scope: Scope, name: Any, fn: Callable[[], Any]) -> Any:
     job, results = scope.job, scope.data[Results]
     if not (isinstance(name, str) and name in results):
@@ -42,12 +49,6 @@ def declare(scope: Scope, name: Any, fn: Callable[[], Any]) -> Any:
 
         checks.checked(job, "once", parse)
         checks.agree(job, f"once({name!r})")
-        value = fn()
-        kept = value if scope.rank == 0 else None
-        pickled = checks.checked(
-            job, "once", lambda: exact_pickles.dumps(kept, f"the value of once({name!r})")
-        )
-        checks.agree(job, f"once({name!r})")
-        results[name] = mpi_library.large(job.inner).bcast(pickled)
+        results[name] = mpi_library.share_bytes(job.inner, _pickle_result(job, name, fn()))
     # A fresh copy each time, so that survivors and newcomers see the same.
     return payloads.loads(results[name])

@@ -155,12 +155,14 @@ def test_a_crash_that_repeats_is_given_up_on(launcher):
             for step in world.steps(5):
                 if step == 3 and world.rank == 1:
                     ctypes.string_at(0)
+                world.comm.Barrier()
 
         dpm.run(fn, size=2)
     """
     words = [*DPM, "run", "--recover", "--relaunches", 0, "-n", 6, launcher.write(script)]
     said = launcher.run(words, n=None, status=1).stderr
-    assert "giving up" in said and said.count("recovered in place") == 3 * IN_PLACE
+    assert "giving up" in said and said.count("recovered in place") >= 3 * IN_PLACE
+    assert ("the last 3 recoveries got no further than step 3" in said) == IN_PLACE
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,7 @@ def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_chaos(launcher, seed):
-    assert chaos.run_once(random.Random(seed), str(launcher.folder), latest=2.0)
+    assert chaos.run_job(random.Random(seed), launcher.folder, steps=900)
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=2))

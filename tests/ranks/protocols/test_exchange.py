@@ -76,6 +76,18 @@ def test_arrays_and_bytes_keep_their_form_and_are_never_pickled(monkeypatch):
             assert np.array_equal(got, sent)
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_description_may_be_longer_than_an_eager_message(method):
+    wide = np.dtype([(f"field {n}", "i1") for n in range(900)])
+    for rows in 0, 1, 9:
+        sent = {peer: np.full(rows, RANK, wide if RANK % 2 else "i1") for peer in range(N)}
+        received = dpm.exchange(sent, WORLD, method)
+        assert list(received) == list(range(N))
+        for source, array in received.items():
+            assert array.dtype == (wide if source % 2 else "i1")
+            assert array.tobytes() == bytes([source]) * rows * array.itemsize
+
+
 def test_other_objects_are_pickled():
     sent = [None, {"a": 1}, np.array([{}, 1], object), np.ma.masked_equal([1, 2], 2), np.float32(1)]
     for payload in sent:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import mmap
 from typing import Any
 
@@ -37,7 +38,7 @@ class Blocks(Kind[Block]):
         self.set_aside: dict[str, tuple[Block, Exception]] = {}  # see declaration.py
         self._buffers: dict[str, Any] = {}  # the caller's arrays in which blocks now live
         self._arriving: _Introduction = []  # on a joiner, until the move
-        self._room: dict[str, NDArray[Any]] = {}  # in a successor, until the load
+        self._room: dict[str, NDArray[Any]] = {}  # touched memory, until a load or a move
 
     def present(self, name: str) -> Block:
         """Return the block, after asking for its buffer if a function gives that."""
@@ -127,6 +128,28 @@ class Blocks(Kind[Block]):
     def whole(self, job: _core.Job, name: str) -> Any:
         return self.gather(job, name, 0)
 
+    def foresee(self, size: int) -> dict[str, int]:
+        needs = {}
+        for name, block in self.items():
+            array = block.spec
+            is_large = math.prod(array.shape) * array.item_bytes >= _LARGE_BYTES * size
+            if is_large and not array.has_boxes and size <= (array.most_members or size):
+                boxes, halos = array.even(size, -1).boxes, [halo for _, halo, _ in array.axes]
+                sides = boxes[..., 1] - boxes[..., 0] + 2 * np.array(halos)
+                needs[name] = int(sides.prod(axis=1).max()) * array.item_bytes
+        return needs
+
+    def use_room(self, pieces: dict[str, Any]) -> None:
+        self._room = pieces
+
+    def _new_block(self, name: str, array: Spec, new: split.Split) -> Block:
+        piece = self._room.pop(name, None)
+        if piece is None or new.is_empty:
+            return Block(array, new)
+        if math.prod(new.padded_shape) * array.item_bytes > len(piece):  # it was declared anew
+            return Block(array, new)
+        return Block(array, new, np.ndarray(new.padded_shape, array.dtype, piece))
+
     def introduce(self, summary: None) -> _Introduction:
         runs = itertools.groupby(self, lambda name: _form_of(self[name]))
         return [(form, list(names)) for form, names in runs]
@@ -154,11 +177,12 @@ class Blocks(Kind[Block]):
                 room = None
                 try:
                     if rank >= 0:
-                        block = blocks[name] = Block(array, new)
+                        block = blocks[name] = self._new_block(name, array, new)
                         room = block.padded
                 except MemoryError:
                     pass  # the core reports it, on every rank
                 moves.append((array.item_bytes, old.core, padded, new.core, room))
+        self._room.clear()
         if moves:
             job.move_arrays(moves)
         self.clear()

@@ -1,0 +1,80 @@
+"""A job that advances is never given up on, and one that does not is."""
+
+import re
+
+import pytest
+from dpm import _core
+from support import DPM, needs, without_banner
+
+in_place = needs(_core.has_fault_tolerance(), "a way to outlive a death")
+
+# The member of that rank dies at each of those steps, once or every time.
+SCRIPT = """
+    import ast, os, pathlib, sys, dpm
+
+    rank, deaths, is_once, options = ast.literal_eval(sys.argv[1])
+
+    def count(world):
+        u = world.array("u", 10)
+        for step in world.steps(200):
+            mark = pathlib.Path(f"died-{step}")
+            if world.rank == rank and step in deaths and not (is_once and mark.exists()):
+                mark.touch()
+                os.kill(os.getpid(), 9)
+            u.local += world.comm.allreduce(1) / world.size
+        return world.comm.allreduce(u.local.sum())
+
+    if total := dpm.run(count, size=2, **options):
+        print(total)
+"""
+
+
+def run(launcher, flags, rank, deaths, is_once, status=0, **options):
+    words = [*DPM, "run", "--recover", *flags, launcher.write(SCRIPT)]
+    done = launcher.run([*words, (rank, deaths, is_once, options)], n=None, status=status)
+    assert without_banner(done.stdout) == "2000.0\n" * (status == 0), done.stderr
+    return done.stderr
+
+
+@in_place
+def test_closely_spaced_deaths_are_each_repaired_with_one_line(launcher):
+    deaths = list(range(20, 200, 20))
+    lines = run(launcher, ["-n", 6, "--relaunches", 0], 1, deaths, True).splitlines()
+    form = r"dpm: rank 1 \(pid \d+ on \S+\) died, and the job has recovered in place, at step (\d+)"
+    found = [re.fullmatch(form, line) for line in lines]
+    assert all(found) and len(found) == len(deaths), lines
+    assert int(found[-1][1]) > 100
+
+
+def test_each_new_checkpoint_restores_the_relaunches(launcher):
+    saving = {"checkpoint": "saved", "checkpoint_every": 10}
+    said = run(launcher, ["-n", 2, "--relaunches", 1], 0, [15, 25, 35], True, **saving)
+    assert said.count("launching again (1 of 1)") == 3
+
+
+@pytest.mark.parametrize("saving", [{}, {"checkpoint": "saved", "checkpoint_every": 10}])
+def test_a_death_at_the_same_step_ends_the_job(launcher, saving):
+    said = run(launcher, ["-n", 2, "--relaunches", 1], 0, [15], False, status=1, **saving)
+    assert said.count("launching again") == 1
+    assert "giving up, since the last relaunch has saved no progress" in said
+
+
+@in_place
+def test_a_death_before_the_first_step_after_a_shrink_is_repaired(launcher):
+    script = """
+        import os, dpm
+
+        def count(world):
+            u = world.array("u", 8)
+            if world.size == 2 and world.rank == 1 and not os.path.exists("died"):
+                open("died", "w").close()
+                os.kill(os.getpid(), 9)
+            for _ in world.steps(6):
+                u.local += 1
+            return world.size, world.comm.allreduce(u.local.sum())
+
+        if result := dpm.run(count, schedule={3: 2}, leavers="park"):
+            print(*result)
+    """
+    words = [*DPM, "run", "--recover", "--relaunches", 0, "-n", 4, launcher.write(script)]
+    assert launcher.run(words, n=None).stdout == "2 48.0\n"
