@@ -17,6 +17,7 @@ class RunOptions(NamedTuple):
     tolerates_faults: bool = False  # whether MPI was launched to outlive a death
     policy: Any = None  # as _policies/flags.py gives it
     has_labels: bool = False
+    has_terminal: bool = False  # that shows the standard error of `dpm run`
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}

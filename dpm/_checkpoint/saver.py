@@ -48,7 +48,7 @@ class Saver:
         self._step = 0  # of the outermost loop, at the last pause
         self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
         self._writing: tuple[behind.Writing, str] | None = None  # with the step that it is of
-        self.on_saved: Callable[[int], None] = lambda steps: None  # on rank 0, in any thread
+        self.on_saved: Callable[[list[int]], None] = lambda place: None  # on rank 0, in any thread
 
     def enter(self, entry: Entry) -> None:
         self.abandon_writing()
@@ -108,7 +108,7 @@ class Saver:
         draft = saving.begin(job, self._part_to_save(), summaries, settings.root, settings.call)
         if isinstance(draft, OSError):
             return draft
-        on_commit = functools.partial(self.on_saved, entry.store.count_steps())
+        on_commit = functools.partial(self.on_saved, entry.store.place(entry.position))
         if may_go_on and draft.most_bytes >= behind.LEAST_BYTES:
             on_failure = functools.partial(job.raise_flags, SAVE_FAILED)
             self._writing = behind.Writing(job, draft, on_commit, on_failure), self._describe_step()

@@ -103,6 +103,15 @@ class Store:
     def count_steps(self) -> int:
         return self.past_steps + sum(loop.next_step for _, loop in walk(self.loops))
 
+    def place(self, path: Path) -> list[int]:
+        """Say how far the run has come in that running loop. A later place compares greater."""
+        place, loops = [], self.loops
+        for name in path:
+            loop = loops[name]
+            place += [sum(it.finished for it in loops.values()), loop.next_step - bool(loop.inner)]
+            loops = loop.inner
+        return place
+
     def record_change(self, old_size: int, new_size: int, now: float, bytes_moved: int) -> None:
         if self.left_loop is not None:
             step, pause = self.find_loop(self.left_loop).next_step, now - self.paused_at

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Route(NamedTuple):
 
 
 DIRECT = Route()
+_SHARED_MEMORY = "/dev/shm"
 
 
 def main() -> None:
@@ -62,6 +64,22 @@ def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -
         f"{name}," for name in settings
     )
     return {**environment, **settings, mpi_library.SETTINGS_LIST: names}
+
+
+def with_own_segments(environment: dict[str, str]) -> tuple[dict[str, str], str | None]:
+    """Give Open MPI's shared memory on this host a folder, which the caller removes.
+
+    Otherwise each process that is killed would leave a file in memory.
+    """
+    names = "btl_vader_backing_directory", "btl_sm_backing_directory"
+    is_free = mpi_library.is_for_open_mpi() and not any(map(_core.site_setting, names))
+    if not (is_free and os.access(_SHARED_MEMORY, os.W_OK)):
+        return environment, None
+    folder, name = (
+        tempfile.mkdtemp(prefix="dpm-", dir=_SHARED_MEMORY),
+        names[_core.library()[2] > 4],
+    )
+    return with_settings(environment, {f"OMPI_MCA_{name}": folder}), folder
 
 
 def launch_environment(

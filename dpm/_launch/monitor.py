@@ -26,6 +26,7 @@ FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "
 SETTINGS = {"OMPI_MCA_async_mpi_finalize": "1", "OMPI_MCA_mpi_ft_enable": "1"}
 _LINGER_SECONDS = 2.0  # after a failure, for the other processes to print their errors
 _MANY_PROCESSES = 400  # of one launch, and a handover has two
+_REPAIR_SECONDS_EACH = 0.05
 _STALL_SECONDS = 0.7  # after a death, for a process to come out of making a communicator
 
 
@@ -37,6 +38,8 @@ class _Process:
     connection: Connection[Any, Any]
     role: str = FRAGILE
     rank: int | None = None
+    has_begun: bool = False  # its run, where a newcomer may still wait to be admitted
+    is_repairing: bool = False
     runs: int = 0  # that it has come to the end of
 
     @property
@@ -62,9 +65,10 @@ class Monitor:
         self._living: dict[tuple[str, int], _Process] = {}
         self._replaced: list[_Process] = []  # in a recovery that is yet to be reported
         self._stalled: set[tuple[str, int]] = set()
-        self.saved: dict[int, int] = {}  # by the number of each run, the steps of its checkpoint
+        self.saved: dict[int, list[int]] = {}  # by the number of each run, its checkpoint's place
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
+        self._joined_at = 0.0  # when a process last began or ended a repair
         self._has_aborted = False
         self.failure: int | None = None  # the exit status, if the program itself has failed
         self.setback: str | None = None  # why another launch is needed
@@ -96,6 +100,7 @@ class Monitor:
 
     def _hear(self, process: _Process, news: dict[str, Any]) -> None:
         process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
+        process.has_begun |= "role" in news
         if news.get("pace"):
             self._patience_seconds = (
                 self._grace_seconds + time_limits.SLOW_STEP_FACTOR * news["pace"]
@@ -104,6 +109,7 @@ class Monitor:
         if "give_up" in news and not self._has_aborted:  # to the rest, an abort is a death
             self._give_up(self._describe_deaths() + news["give_up"])
         if "is_repairing" in news:
+            process.is_repairing, self._joined_at = news["is_repairing"], time.monotonic()
             since = min(self._repairing_since, time.monotonic())
             self._repairing_since = since if news["is_repairing"] else math.inf
         if "is_stalled" in news:
@@ -167,6 +173,13 @@ class Monitor:
         if now > self._start_by:
             self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
 
+    def _is_repair_stuck(self, now: float) -> bool:
+        """Once all have come, a repair is a few collective calls."""
+        protected = [it for it in self._living.values() if it.role != HARMLESS and it.has_begun]
+        seconds = _STALL_SECONDS + len(protected) * _REPAIR_SECONDS_EACH
+        has_all = bool(protected) and all(process.is_repairing for process in protected)
+        return has_all and now > self._joined_at + seconds
+
     def is_over(self, reaper: int) -> bool:
         """Whether to end the launcher, which is the child of that process."""
         now = time.monotonic()
@@ -179,6 +192,8 @@ class Monitor:
                         self._give_up(f"{process} died, and the rest did not recover in time")
                 if self._repairing_since < now - self._patience_seconds:
                     self._give_up("the processes did not recover in time")
+                if self._is_repair_stuck(now):
+                    self._give_up(f"{self._describe_deaths()}the repair did not get through")
                 if len(self._launched) < self._count:
                     self._watch_start(now, reaper)
             if self._end_at < math.inf:

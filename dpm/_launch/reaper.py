@@ -124,6 +124,15 @@ def _kill_the_rest() -> None:
                 time.sleep(0.01)
 
 
+def _remove_session(launcher: int) -> None:
+    """Open MPI's launcher cannot do that itself if it is killed."""
+    import shutil
+
+    for pattern in f"ompi.{launcher}", f"ompi.*/pid.{launcher}":
+        for folder in Path(os.environ.get("TMPDIR") or "/tmp").glob(pattern):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
     """Leave SIGHUP as the one signal at which the launcher ends its job.
 
@@ -201,6 +210,8 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     launcher.kill()
     status = launcher.wait()
     _kill_the_rest()
+    if status != 0:
+        _remove_session(launcher.pid)
     if received and (kill_at < math.inf or (status != 0 and received == signal.SIGINT)):
         return 128 + received
     return status if status >= 0 else 128 - status

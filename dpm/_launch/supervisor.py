@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -85,7 +86,7 @@ class _Supervisor:
         self._numbers = itertools.count()
         self._generation = 0  # DPM_LAUNCH of the launch that has the job
         self._monitors: dict[int, Monitor] = {}
-        self._saved: dict[int, int] = {}  # the furthest of what the monitors have seen
+        self._saved: dict[int, list[int]] = {}  # the furthest of what the monitors have seen
         self._has_advanced = False
         self._signal: int | None = None  # the first that was passed on
         self._queues = plan.source is not None and not plan.source.is_followed
@@ -131,7 +132,9 @@ class _Supervisor:
     def _start(self, target: Target, is_successor: bool = False) -> Launch:
         plan, number, route = self._plan, next(self._numbers), self._route()
         options = plan.options._replace(
-            tolerates_faults=self._tolerates_faults, is_relaunch=number > 0 and not is_successor
+            tolerates_faults=self._tolerates_faults,
+            is_relaunch=number > 0 and not is_successor,
+            has_terminal=os.isatty(2),
         )
         program, watcher = plan.program, None
         if options.script_name:
@@ -149,10 +152,16 @@ class _Supervisor:
         if self._tolerates_faults:
             environment = launcher.with_settings(environment, monitor.SETTINGS)
             flags = monitor.FAULT_TOLERANCE
+        scratch = None
+        if watcher and not host_lists.far(target.hosts) and route.launcher != "srun":
+            environment, scratch = launcher.with_own_segments(environment)
         command = launcher.launch_command(
             target.size, launcher.as_typed(program), environment, flags, route, target.layout
         )
-        return Launch(number, target, command, environment, not is_successor, watcher)
+        is_quiet = self._tolerates_faults
+        return Launch(
+            number, target, command, environment, not is_successor, watcher, is_quiet, scratch
+        )
 
     def _heed_signals(self) -> None:
         if self._heard:
@@ -182,7 +191,9 @@ class _Supervisor:
                 return 0
             # Slurm takes a node by SIGTERM, at which a job saves and stops as if it had been asked.
             lost = plan.source.find_lost() if plan.source and not self._signal else []
-            has_failed = watcher.failure is not None and watcher.setback is None
+            # Without their launcher, processes fail in all sorts of ways.
+            is_own = watcher.setback is None and not last.was_killed
+            has_failed = watcher.failure is not None and is_own
             if self._signal or (has_failed and not (lost and watcher.failure == STOPPED_STATUS)):
                 return watcher.failure or 128 + (self._signal or 0)
             reason = watcher.setback or f"the launcher ended with status {last.wait()}"
@@ -200,9 +211,9 @@ class _Supervisor:
 
     def _note_saves(self) -> None:
         for watcher in self._monitors.values():
-            for run, steps in watcher.saved.copy().items():
-                if steps > self._saved.get(run, 0):
-                    self._saved[run], self._has_advanced = steps, True
+            for run, place in watcher.saved.copy().items():
+                if place > self._saved.get(run, []):
+                    self._saved[run], self._has_advanced = place, True
 
     def _take_progress(self) -> bool:
         """Whether some run's checkpoint has got further than ever, since the last call."""

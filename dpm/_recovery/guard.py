@@ -68,7 +68,7 @@ class Guard:
         self._lifeline = lifeline
         self._snapshots = snapshots.Snapshots(job)
         self._timing = _Timing()
-        self._has_snapshot = False  # of this entry
+        self._has_snapshot = self._has_restored = False  # in this entry
         self._setback = _Setback()  # the owner's counts, since it has seen them all
         self._reached = 0, 0  # as a loop last stopped: the steps of all loops, and its own next
         self._forget_at = math.inf
@@ -110,6 +110,9 @@ class Guard:
             self._snapshots.keep_only(None)
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        if self._has_restored and self._job.rank == 0:
+            self._lifeline.tell(restored=step)
+        self._has_restored = False
         if not self._has_snapshot:
             self._take_snapshot()
 
@@ -182,5 +185,4 @@ class Guard:
         if store.awaited_size:
             job.resize(store.awaited_size, False)
         store.record_change(job.size, job.size, job.now(), bytes_moved)
-        if job.rank == 0:
-            self._lifeline.tell(restored=store.history[-1][0])
+        self._has_restored = True

@@ -205,7 +205,7 @@ def assemble(
     if program.checkpoints:
         saver = Saver(job, program.checkpoints, driver.certify)
         if supervisor:
-            saver.on_saved = lambda steps: supervisor.tell(saved=steps)
+            saver.on_saved = lambda place: supervisor.tell(saved=place)
         driver.observers.append(_Checkpoints(saver, watchdog))
     elif program.is_named:
         driver.observers.append(_UnsavedStop())

@@ -7,6 +7,7 @@ from typing import Any
 
 from dpm._base import loading
 from dpm._base.procfs import parent_of
+from dpm._base.run_options import RUN_OPTIONS
 from dpm._data.history import Change, describe
 from dpm._run.observer import Observer
 from dpm._world.entry import Entry
@@ -17,6 +18,8 @@ def is_visible() -> bool:
     """Whether a terminal or a notebook shows this process's standard error."""
     if "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty()):
         return True
+    if RUN_OPTIONS.tolerates_faults:  # the launcher's goes through a filter
+        return RUN_OPTIONS.has_terminal
     # The launcher gives each rank a pipe, and copies from it to its own standard error.
     is_hydras = loading.is_under_hydra()
     try:

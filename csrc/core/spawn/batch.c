@@ -262,6 +262,8 @@ static int abandon(dpm_batch *batch, batch_stage stage)
     if (batch->threaded && pthread_timedjoin_np(batch->thread, NULL, &soon) != 0)
         pthread_detach(batch->thread);
     dpm_wrapper_close(&batch->call.log);
+    if (status < 0 && batch->has_lost_child)
+        return dpm_fail(DPM_ERR_SPAWN, "'%s' died before it could join the job", batch->call.name);
     if (status < 0)
         return dpm_fail(DPM_ERR_SPAWN,
                         "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
@@ -284,6 +286,8 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
         .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
     batch->has_lost_child = dpm_wrapper_first_status(&batch->call.log) >= 0;
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
+    if (stage == SETTLED && batch->status == DPM_ERR_LOST) /* MPI knows it before the log does */
+        batch->has_lost_child = true;
     if (stage != SETTLED || batch->has_lost_child) {
         int status = abandon(batch, stage);
         /* Open MPI may be asking the launcher for a dead child's address, which never comes. */

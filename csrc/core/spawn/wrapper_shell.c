@@ -58,10 +58,15 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
 
 void dpm_wrapper_open(dpm_wrapper_log *log)
 {
-    const char *folder = getenv("TMPDIR");
-    snprintf(log->path, sizeof log->path, "%s/dpm-spawn-XXXXXX",
-             folder && folder[0] == '/' ? folder : "/tmp");
-    log->descriptor = mkostemp(log->path, O_CLOEXEC);
+    /* The first is the launcher's, and goes with it even if the owner is killed. */
+    const char *folders[] = {getenv("PMIX_SERVER_TMPDIR"), getenv("TMPDIR"), "/tmp"};
+    log->descriptor = -1;
+    for (size_t i = 0; i < sizeof folders / sizeof *folders && log->descriptor < 0; i++) {
+        if (folders[i] && folders[i][0] == '/') {
+            snprintf(log->path, sizeof log->path, "%s/dpm-spawn-XXXXXX", folders[i]);
+            log->descriptor = mkostemp(log->path, O_CLOEXEC);
+        }
+    }
     if (log->descriptor >= 0)
         flock(log->descriptor, LOCK_EX); /* where there are no locks, the shell's fails too */
 }

@@ -4,6 +4,9 @@ import re
 
 import pytest
 from dpm import _core
+from dpm._launch import noise
+from hypothesis import given
+from hypothesis import strategies as st
 from support import DPM, needs, without_banner
 
 in_place = needs(_core.has_fault_tolerance(), "a way to outlive a death")
@@ -78,3 +81,18 @@ def test_a_death_before_the_first_step_after_a_shrink_is_repaired(launcher):
     """
     words = [*DPM, "run", "--recover", "--relaunches", 0, "-n", 4, launcher.write(script)]
     assert launcher.run(words, n=None).stdout == "2 48.0\n"
+
+
+NOISE = [
+    b"NBC_Progress: an error 75 was found during schedule 0x55 at row-offset 0 - aborting\n\n",
+    b"[warn] Epoll ADD(4) on fd 21 failed. Old events were 0: Bad file descriptor\n",
+]
+OWN = [b"NBC\n", b"\rmain: 5%\rmain: 9%\n", b"said NBC_Progress: an error 1\n", b"[0] a\n\n"]
+
+
+@given(st.lists(st.sampled_from(NOISE + OWN)), st.integers(1, 200))
+def test_only_the_noise_is_dropped_however_the_output_is_cut(lines, length):
+    sieve, text = noise.Filter(), b"".join(lines)
+    passed = b"".join(sieve.feed(text[at : at + length]) for at in range(0, len(text), length))
+    assert passed == b"".join(line for line in lines if line in OWN)
+    assert (sieve.feed(b"\rbar"), sieve.feed(b"\nNB"), sieve.finish()) == (b"\rbar", b"\n", b"NB")
