@@ -123,7 +123,9 @@ class Job:
         printed = set(without_banner((self.folder / "out").read_text()).splitlines())
         assert printed == {self.answer}, self.report(f"the wrong answer {printed}")
         assert all_gone(processes_with("environ", self.mark), 0), self.report("processes are left")
-        left = [*(self.folder / "tmp").iterdir(), *self.folder.glob("names/*")]
+        left = [*self.folder.glob("tmp/dpm*"), *self.folder.glob("names/*")]
+        # A process that loses its launcher within MPI_Init leaves empty folders that jobs share.
+        left += (path for path in self.folder.glob("tmp/**/*") if not path.is_dir())
         left += set(Path("/dev/shm").iterdir()) - self.shared_before
         left += self.folder.glob("saved/*.partial")
         left = [path for path in left if path.suffix != ".ended"]

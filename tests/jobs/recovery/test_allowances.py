@@ -83,6 +83,36 @@ def test_a_death_before_the_first_step_after_a_shrink_is_repaired(launcher):
     assert launcher.run(words, n=None).stdout == "2 48.0\n"
 
 
+@pytest.mark.slow
+def test_no_death_during_a_resize_waits_for_the_grace(launcher):
+    script = """
+        import os, pathlib, random, threading, dpm
+
+        deaths = pathlib.Path("deaths")
+
+        def die():
+            with deaths.open("a") as file:
+                file.write("x")
+            os.kill(os.getpid(), 9)
+
+        def resize_always(world):
+            world.array("u", 1000, halo=1)
+            if world.rank == 1:
+                chance = random.Random(deaths.stat().st_size)
+                world.cached("timer", threading.Timer(chance.uniform(0.1, 0.2), die).start)
+            for _ in world.steps():
+                if world.comm.bcast(deaths.stat().st_size >= 20):
+                    return
+                world.resize(7 - world.size)
+
+        deaths.touch()
+        dpm.run(resize_always, size=3, leavers="park")
+    """
+    words = [*DPM, "run", "--recover", "--relaunches", 99, "-n", 4, launcher.write(script)]
+    launcher.run(words, n=None, env={"DPM_GRACE": "1000"})
+    assert len((launcher.folder / "deaths").read_text()) >= 20
+
+
 NOISE = [
     b"NBC_Progress: an error 75 was found during schedule 0x55 at row-offset 0 - aborting\n\n",
     b"[warn] Epoll ADD(4) on fd 21 failed. Old events were 0: Bad file descriptor\n",
