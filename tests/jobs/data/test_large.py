@@ -64,6 +64,7 @@ EXCHANGE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [MOVE, HALO, EXCHANGE], ids=["move", "halo", "exchange"])
 def test_a_row_above_2_gib(launcher, script):
     assert launcher.python(PROLOGUE + script).stdout == "True\n"

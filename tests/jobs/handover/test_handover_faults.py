@@ -115,7 +115,11 @@ def begin_move(network, fault, status):
     return future
 
 
-@pytest.mark.parametrize("listen", [["--listen", "host0"], []], ids=["tcp", "folder"])
+@pytest.mark.parametrize(
+    "listen",
+    [["--listen", "host0"], pytest.param([], marks=pytest.mark.slow)],
+    ids=["tcp", "folder"],
+)
 def test_the_old_launch_outlives_each_failure_of_the_new(job, listen):
     network = job(*listen)
     faults = {"fetch: die()": "ended with status", "set-up: 1 / 0": "ZeroDivisionError"}

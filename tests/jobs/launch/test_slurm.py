@@ -115,6 +115,7 @@ def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher, nodes)
     assert result == "[3, 2] [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]"
 
 
+@pytest.mark.slow
 def test_a_job_that_is_warned_of_its_limit_goes_on_in_the_next(in_slurm, launcher):
     driver = launcher.write(
         f"""
