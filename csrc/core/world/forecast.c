@@ -23,11 +23,6 @@ bool dpm_may_hold(const dpm_world *world, const dpm_growth *growth)
            growth->refit == DPM_KEEP_HOSTS && world->plan.leaver_count == 0;
 }
 
-int dpm_release_change(dpm_world *world)
-{
-    return dpm_await_growth(world);
-}
-
 /* The order lists a byte for each process, which says whether it is meant, and then the data. */
 int dpm_forecast(dpm_world *world, int size, const void *data, size_t bytes)
 {
