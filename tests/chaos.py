@@ -36,8 +36,8 @@ def each_step(world, step):
     time.sleep(0.004)
 
 is_nested, steps, options = ast.literal_eval(sys.argv[1])
-call = (medley.medley, each_step, steps) if is_nested else (mixture.mixture, steps, each_step)
-if result := dpm.run(*call, **options):
+fn = medley.medley_of if is_nested else mixture.mixture
+if result := dpm.run(fn, steps, each_step, **options):
     print(result)
 """
 

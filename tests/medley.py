@@ -22,7 +22,12 @@ class Clock:
         self.ticks, self.log = 0, []
 
 
-def medley(world, each_step=None, outer=OUTER):
+def medley(world, each_step=None):
+    """The sample of checkpoint format 2 was saved by this function, so keep its parameters."""
+    return medley_of(world, OUTER, each_step)
+
+
+def medley_of(world, outer, each_step):
     """`each_step(world, number)` is for whatever a test does to the job, in the inner steps."""
     grid = {"axis": (0, 1), "halo": 1, "periodic": (True, False)}
     u = world.array("u", SHAPE, **grid, init=lambda a, b: FIRST[a[0] : b[0], a[1] : b[1]])
