@@ -9,12 +9,13 @@ demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
 
 RANKS = 1 2 4
+ON_RANKS = tests/ranks
 JOBS = tests/jobs
 MARKS = not slow
 PYTEST = pytest -q --color=no
 test:
 	for n in $(RANKS); do \
-		$(MPIEXEC) -n $$n $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks || exit; \
+		$(MPIEXEC) -n $$n $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 $(ON_RANKS) || exit; \
 	done
 	$(RUN) $(PYTEST) -m "$(MARKS)" $(JOBS)
 

@@ -54,7 +54,7 @@ def spell(samples: list[float], unit: str) -> str:
     """The median, and half the range between the quartiles as a share of it."""
     median = statistics.median(samples)
     scale, prefix = next((p for p in PREFIXES if median >= p[0]), (1, "")) if unit else (1, "")
-    text = f"{median / scale:.3g} {prefix}{unit}".strip()
+    text = f"{float(f'{median / scale:.3g}'):,.12g} {prefix}{unit}".strip()
     if len(samples) > 1 and median:
         low, _, high = statistics.quantiles(samples, method="inclusive")
         text += f" ±{(high - low) / 2 / median:.0%}"

@@ -19,6 +19,8 @@ class Lab:
 
     def open(self, name):
         self.page.goto(f"{self._server['url']}doc/tree/{name}?token={self._server['token']}")
+        # Until then, JupyterLab ignores a command to run a cell.
+        expect(self.page.locator(".jp-Toolbar-kernelName")).to_contain_text("Python 3")
         self.await_idle()
         self.cells = self.page.locator(".jp-CodeCell")
 
@@ -38,7 +40,7 @@ class Lab:
     def run(self, index, code=None):
         prompt = self.cells.nth(index).locator(".jp-InputPrompt")
         before = prompt.inner_text()
-        self.type(index, code) if code else prompt.click()
+        self.type(index, code) if code else self.cells.nth(index).locator(".cm-content").click()
         self.page.keyboard.press("Control+Enter")
         expect(prompt).not_to_have_text(before)
         expect(prompt).not_to_have_text("[*]:")
@@ -58,7 +60,7 @@ def lab(here, monkeypatch):  # noqa: F811
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
     command += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with subprocess.Popen(command) as server, sync_playwright() as playwright:
         try:
             (entry,) = wait_for(
@@ -66,7 +68,8 @@ def lab(here, monkeypatch):  # noqa: F811
             )
             browser = playwright.chromium.launch(executable_path=chromium)
             page = browser.new_page(viewport={"width": 1000, "height": 3000})
-            yield Lab(page, json.loads(entry.read_text()))
+            yield (made := Lab(page, json.loads(entry.read_text())))
+            made.photograph("last")
             browser.close()
         finally:
             server.terminate()

@@ -43,6 +43,7 @@ def test_the_tutorial(launcher):
     assert launcher.run([*DPM, *last], n=None).stdout == re.search(r"\n(the middle.*\n)", page)[1]
 
 
+@pytest.mark.slow
 def test_the_c_sample_runs(launcher, run_c):
     sample = re.search(r"(?s)```c\n(.*?)```", (ROOT / "docs/c.md").read_text())[1]
     done = run_c(launcher.write(sample, "sample.c"), n=2)

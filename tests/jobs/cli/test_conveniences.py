@@ -110,6 +110,7 @@ def test_ctrl_c_saves_and_prints_one_line(launcher, words):
     assert (done.stdout, done.stderr.endswith(f"at step {step}\n")) == ("1\n", True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_waits_for_a_step_that_outlasts_the_grace(launcher):
     job = start(
         launcher, *DPM, "run", "-n", 2, "job.py", "save", env={"NAP": "2", "DPM_GRACE": "0.1"}

@@ -70,5 +70,6 @@ def test_a_row_above_2_gib(launcher, script):
     assert launcher.python(PROLOGUE + script).stdout == "True\n"
 
 
+@pytest.mark.slow
 def test_a_strided_piece_above_2_gib(launcher):
     assert launcher.python(PROLOGUE + STRIDED).stdout == "True\n"

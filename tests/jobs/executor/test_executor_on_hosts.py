@@ -95,6 +95,7 @@ def test_in_an_allocation_it_uses_the_slots_or_the_tasks_of_srun():
 
 
 @on_site("--login")
+@pytest.mark.slow
 def test_it_gets_nodes_from_slurm_while_tasks_wait_and_gives_them_back():
     os.environ.update(DPM_LISTEN="login")
     busy = submit("--exclusive", "--nodelist=host2")

@@ -181,6 +181,7 @@ def test_and_a_folder_that_is_full_or_gone(job):
 
 
 @pytest.mark.parametrize("lost", ["Stopped", "Verdict", "Answer"])
+@pytest.mark.slow
 def test_and_a_message_that_vanishes_from_the_folder(launcher, lost):
     launcher.write(
         f"""

@@ -267,6 +267,7 @@ def commands_of_manual(start, section):
 @pytest.mark.parametrize(
     ("section", "expected"), [("# Clusters", "0 012 02 02"), ("## New hosts", "0 12 2")]
 )
+@pytest.mark.slow
 def test_the_manuals_sessions(network, section, expected):
     launch, *resizes = commands_of_manual(r"\$ dpm ", section)
     network.start(*DPM, *launch[2:], "")

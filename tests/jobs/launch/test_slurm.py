@@ -35,6 +35,7 @@ def test_an_allocation_of_several_nodes_gives_dpm_run_its_hosts(in_slurm, launch
     assert worlds == expected, (launcher.folder / "err").read_text()
 
 
+@pytest.mark.slow
 def test_each_way_to_launch_keeps_to_its_nodes(in_slurm, launcher):
     launcher.write("""
         import dpm
@@ -70,6 +71,7 @@ def test_each_way_to_launch_keeps_to_its_nodes(in_slurm, launcher):
     assert "Set DPM_LISTEN" in refusal
 
 
+@pytest.mark.slow
 def test_the_doctor_examines_this_host_whatever_the_allocation(in_slurm):
     said = in_slurm("--three", "salloc", "--nodelist=host1,host2", "dpm", "doctor").stdout
     assert " works" in said and "FAILS" not in said
@@ -83,6 +85,7 @@ def test_a_spawn_whose_job_step_would_wait_is_refused(in_slurm, launcher):
     assert "Set SLURM_OVERLAP=1 for mpiexec" in (launcher.folder / "out").read_text()
 
 
+@pytest.mark.slow
 def test_one_node_needs_no_scontrol(in_slurm, launcher):
     launcher.write("import dpm; dpm.run(lambda world: world.rank or print(world.size))")
     submit = f'sbatch --ntasks=3 --output=out --error=err --wrap "$0"; {UNTIL_DONE}'
@@ -141,6 +144,7 @@ def test_a_job_that_is_warned_of_its_limit_goes_on_in_the_next(in_slurm, launche
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.slow
 def test_a_cancelled_job_saves_and_stays_cancelled(in_slurm, launcher, nodes):
     if IS_MPICH and nodes > 1:
         pytest.skip("Hydra's proxies on other nodes die of SIGTERM, and take their ranks along")
@@ -158,6 +162,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(in_slurm, launcher, nodes):
     assert "JobState=CANCELLED" in record.stdout and "Restarts=0" in record.stdout
 
 
+@pytest.mark.slow
 def test_a_warned_task_of_an_array_requeues_itself_alone(in_slurm, launcher):
     driver = f"""
         job=$(sbatch --parsable --array=0-1 --ntasks=1 --output=out%a \\

@@ -79,6 +79,7 @@ def test_ctrl_c(launcher, how, moment):
 
 
 @pytest.mark.parametrize("how", ["python", "mpiexec", "dpm run"])
+@pytest.mark.slow
 def test_a_closed_pipe_ends_an_endless_job(launcher, how):
     script = """
         import time, dpm

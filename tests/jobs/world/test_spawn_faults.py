@@ -42,6 +42,7 @@ def test_a_child_that_ends_or_hangs_before_mpi_init_leaves_the_job_intact(launch
     ("code", "words"), [("os._exit(0)", "exited with status 0"), ("time.sleep(100)", "within 2 s")]
 )
 @pytest.mark.parametrize("n", [None, 2])
+@pytest.mark.slow
 def test_a_child_that_never_reaches_mpi_init_ends_the_job_with_the_cause(launcher, n, code, words):
     script, env = launcher.write(SPAWNER), {"DPM_SPAWN_TIMEOUT": "2"}
     said = launcher.python(script, code, n=n, status=None, env=env).stderr
