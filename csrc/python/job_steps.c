@@ -191,7 +191,7 @@ static PyObject *forecast(job_object *self, PyObject *args)
 }
 
 BLOCKING_METHOD(hold_changes, (dpm_hold_changes(WORLD), DPM_OK))
-BLOCKING_METHOD(release_change, dpm_release_change(WORLD))
+BLOCKING_METHOD(release_change, dpm_await_growth(WORLD))
 
 static PyObject *raise_flags(job_object *self, PyObject *args)
 {

@@ -1,6 +1,5 @@
 /* The owner's spawns: when to start a batch and where, and whether to admit it. One batch runs at
  * a time. */
-#include "base/wait.h"
 #include "pool/private.h"
 
 #include <stdio.h>
@@ -134,19 +133,10 @@ static int count_missing(const dpm_pool *pool, const int *wanted, int *counts)
     return missing;
 }
 
-static int test_batch(void *batch, bool *done)
-{
-    *done = dpm_batch_is_settled(batch);
-    return DPM_OK;
-}
-
 /* An admission that a dead process misses is beyond repair, so the batch waits for the recovery. */
 static int await_batch_in_sound_pool(dpm_pool *pool)
 {
-    dpm_wait(&(dpm_waiting){.test = test_batch,
-                            .subject = pool->batch,
-                            .patience = DPM_SLEEP,
-                            .wakeup = &pool->wakeup});
+    dpm_batch_await_settled(pool->batch);
     return dpm_has_lost(pool) ? dpm_fail(DPM_ERR_LOST, "a process of the job has died") : DPM_OK;
 }
 

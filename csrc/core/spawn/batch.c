@@ -249,6 +249,12 @@ static int test_settled(void *batch, bool *done)
     return DPM_OK;
 }
 
+void dpm_batch_await_settled(dpm_batch *batch)
+{
+    dpm_wait(&(dpm_waiting){
+        .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
+}
+
 /* No MPI call can be cancelled, so the batch is left to its thread, and never freed. */
 static int abandon(dpm_batch *batch, batch_stage stage)
 {
@@ -282,8 +288,7 @@ bool dpm_has_abandoned_spawn(void)
 
 int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
 {
-    dpm_wait(&(dpm_waiting){
-        .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
+    dpm_batch_await_settled(batch);
     batch->has_lost_child = dpm_wrapper_first_status(&batch->call.log) >= 0;
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
     if (stage == SETTLED && batch->status == DPM_ERR_LOST) /* MPI knows it before the log does */

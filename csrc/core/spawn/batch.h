@@ -64,8 +64,9 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
 
 int dpm_batch_site(const dpm_batch *batch);
 
-/* Whether dpm_batch_wait would return at once. */
+/* Whether dpm_batch_wait would return at once; and sleep until it would. */
 bool dpm_batch_is_settled(const dpm_batch *batch);
+void dpm_batch_await_settled(dpm_batch *batch);
 
 /* Wait until all are ready. After an error they are dismissed or killed, and the
  * batch is gone. */

@@ -37,9 +37,12 @@ int dpm_complete_plan(dpm_world *world);
 void dpm_hold_changes(dpm_world *world);
 int dpm_held_size(const dpm_world *world);
 
-/* Make the held resize due; and give the asker's data to each process that would be a member at
- * that size. Collective over the world. */
-int dpm_release_change(dpm_world *world);
+/* Make the planned resize due: wait for its spawns, and release it if it is held. An error leaves
+ * the plan as it was. Collective over the world, without a check that the members agree. */
+int dpm_await_growth(dpm_world *world);
+
+/* Give the asker's data to each process that would be a member at that size. Collective over the
+ * world. */
 int dpm_forecast(dpm_world *world, int size, const void *data, size_t bytes);
 
 /* Wait until every member has stopped stepping and nothing of dpm's is in flight. Returns the

@@ -55,11 +55,6 @@ int dpm_await_growth(dpm_world *world)
                                    : DPM_OK;
 }
 
-int dpm_release_change(dpm_world *world)
-{
-    return dpm_await_growth(world);
-}
-
 /* Have the whole pool take the plans of these edited hosts. */
 static int publish_hosts(dpm_world *world, const dpm_host *hosts)
 {

@@ -195,11 +195,10 @@ void dpm_give_up_requests(dpm_world *world, bool ending);
 /* Make the world of the table's ranks. Every process of the pool calls it. */
 int dpm_open_world(dpm_world *world);
 
-/* Replace the planned size; the second is for a growth that is confined or refits. The third waits
- * for the plan's spawns. An error leaves the plan as it was. None checks that the members agree. */
+/* Replace the planned size; the second is for a growth that is confined or refits. An error leaves
+ * the plan as it was. Neither checks that the members agree. */
 int dpm_plan_resize(dpm_world *world, dpm_growth growth, dpm_resize_kind how, bool wait);
 int dpm_plan_on_hosts(dpm_world *world, dpm_growth growth, const char *hosts, bool wait);
-int dpm_await_growth(dpm_world *world);
 
 /* As dpm_job_change, dpm_job_commit and dpm_job_update_halo, given the state that each needs. */
 int dpm_begin_change(dpm_world *world);

@@ -448,8 +448,11 @@ class Dispatcher:
             has_waited = task and time.monotonic() - task.stopping_since >= self._grace_seconds
             if task and has_waited and (error := task.member_error(f"{deadlock} {_LOSS}")):
                 return error
-            who = "a relay" if processes.has_lost_relay else "the launcher"
-            for peer in processes.dead[: not processes.has_lost_relay]:
+            who = "the launcher"
+            if processes.has_lost_relay:
+                who = "a relay"
+            elif processes.dead:
+                peer = processes.dead[0]
                 who = "a spare process" if peer.rank is None else f"rank {peer.rank}"
                 who += f" (pid {peer.pid} on {peer.host})"
             return MemberLost(f"{who} died. {_LOSS}\n{processes.take_log()}".rstrip())
