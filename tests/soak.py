@@ -76,11 +76,11 @@ def judge(samples, pids, steps, changes):
             "bytes of memory": 2**20
             + OPEN_MPI_BYTES * (after[-1] - before[-1])
             + CHANGE_BYTES * (after[0] - before[0]),
-            "µs of pause": float("inf"),  # shown, but too noisy to judge
         }
         for column, (kind, slack) in enumerate(slacks.items(), 1):
             print(f"  member {id}: {before[column]:,.0f} -> {after[column]:,.0f} {kind}")
             assert after[column] <= before[column] + slack
+        print(f"  member {id}: {before[-2]:,.0f} -> {after[-2]:,.0f} µs of pause (not judged)")
 
 
 def main():
