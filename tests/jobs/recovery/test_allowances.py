@@ -91,6 +91,8 @@ def test_no_death_during_a_resize_waits_for_the_grace(launcher):
         deaths = pathlib.Path("deaths")
 
         def die():
+            if deaths.stat().st_size >= 20:  # the timer outlasts the run
+                return
             with deaths.open("a") as file:
                 file.write("x")
             os.kill(os.getpid(), 9)
