@@ -64,10 +64,21 @@ def test_an_error_comes_at_its_own_place(pool, fn, bad, error):
         next(results)
 
 
+def give_each_worker_a_slow_task(pool, gate):
+    """After quick tasks a worker is sent some ahead, so that items start out of their order."""
+    tasks = [pool.submit(lambda: time.sleep(hold(gate, 0.01))) for _ in range(2)]
+    try:
+        wait_for(lambda: len(holders(gate)) == 2)
+    finally:
+        gate.touch()
+    assert [task.result() for task in tasks] == [None, None]
+
+
 def test_the_timeout_counts_from_the_call_and_cancels_the_rest(pool, gate, log):
     def work(x):
         return logged(log, x) and hold(gate)
 
+    give_each_worker_a_slow_task(pool, gate.with_name("earlier"))
     results = pool.map(work, range(50), timeout=1)
     assert next(results) == 0
     wait_for(lambda: len(holders(gate)) == 2)
