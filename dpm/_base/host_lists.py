@@ -22,7 +22,8 @@ _LOOPBACK = re.compile(  # as is_loopback in csrc/core/pool/hosts.c
     rf"localhost[46]?(\.localdomain[46]?)?|ip6-(localhost|loopback)|127(\.\d+){{1,3}}|{_IPV6_LOOPBACK}",
     re.IGNORECASE,
 )
-_SLOTS = r"(?P<slots>0{0,9}[1-9]\d{0,5})"
+_MOST_SLOTS = 999_999
+_SLOTS = r"(?P<slots>0{0,9}[1-9]\d{0,5})"  # 1 to _MOST_SLOTS
 _ENTRY = re.compile(
     rf"(?:(?P<user>\w[\w.-]*)@)?(?P<name>{_IPV6_LOOPBACK}|{NAME.pattern})(?::{_SLOTS})?", re.ASCII
 )
@@ -71,7 +72,7 @@ def _sum(listed: Iterable[_Entry]) -> Hosts:
     index = _Index()
     for entry in listed:
         name = index.find(_own_name(entry)) or index.add(_own_name(entry))
-        hosts[name] = hosts.get(name, 0) + (entry.slots or 1)
+        hosts[name] = min(hosts.get(name, 0) + (entry.slots or 1), _MOST_SLOTS)
     return hosts
 
 

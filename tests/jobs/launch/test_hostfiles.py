@@ -70,6 +70,11 @@ def test_the_command_names_what_is_wrong_with_its_hosts(launcher):
     assert "needs a size" in launcher.dpm("resize", "job", status=1)
 
 
+def test_slots_add_up_to_no_more_than_can_be_passed_on():
+    hosts = host_lists.read_bytes(b"a:999999\na:2", "the hostfile")
+    assert hosts == host_lists.parse(host_lists.spell(hosts)) == {"a": 999_999}
+
+
 def test_a_list_sums_the_slots_of_a_host():
     assert host_lists.parse(["a:3, b.example.org", "a"]) == TWO
     assert host_lists.parse("localhost:2,localhost") == {socket.gethostname(): 3}
