@@ -56,7 +56,7 @@ class Job:
             "checkpoint": "saved",
             "checkpoint_every": rng.randint(5, 20),
         }
-        self.words = repr((is_nested, steps, options))
+        self.words, self.last_victim = repr((is_nested, steps, options)), None
         (folder / "script.py").write_text(SCRIPT)
         (folder / "tmp").mkdir()
         settings = {
@@ -77,7 +77,8 @@ class Job:
             )
 
     def report(self, problem):
-        return f"{problem}, with {self.words}:\n{(self.folder / 'err').read_text()}"
+        said = (self.folder / "err").read_text()
+        return f"{problem}, with {self.words}, after the death of {self.last_victim}:\n{said}"
 
     def members(self):
         with contextlib.suppress(FileNotFoundError):
@@ -114,6 +115,7 @@ class Job:
             role = "the launcher" if victim == launcher else "another process"
             if victim.pid in pids:
                 role = "the owner" if victim.pid == pids[0] else "a member"
+            self.last_victim = f"{role}, {' '.join(victim.cmdline())!r:.200}"
             victim.kill()
             return victim.pid, role
         return None

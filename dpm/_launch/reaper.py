@@ -6,6 +6,7 @@ gone. So that it starts quickly, it needs nothing of dpm.
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import math
 import os
@@ -24,6 +25,7 @@ _FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
 SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
 PATIENT_INTERRUPT = 255  # an order: SIGINT, after which the ranks may take any time
 _LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
+_TEMPORARY = Path(os.environ.get("TMPDIR") or "/tmp")
 
 
 class Orders(NamedTuple):
@@ -129,8 +131,23 @@ def _remove_session(launcher: int) -> None:
     import shutil
 
     for pattern in f"ompi.{launcher}", f"ompi.*/pid.{launcher}":
-        for folder in Path(os.environ.get("TMPDIR") or "/tmp").glob(pattern):
+        for folder in _TEMPORARY.glob(pattern):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned_files(since: float) -> None:
+    """Remove the shared memory and the logs of spawns that killed processes leave under MPICH.
+
+    Their names do not tell whose they were, but a living job keeps its own open.
+    """
+    for path in *Path("/dev/shm").glob("mpich_*"), *_TEMPORARY.glob("dpm-spawn-*"):
+        with contextlib.suppress(OSError):
+            details = path.lstat()
+            if details.st_uid == os.getuid() and details.st_ctime >= since:
+                with path.open("rb") as file:
+                    fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would be fatal
+                    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # fails if it is open
+                    path.unlink()
 
 
 def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
@@ -185,7 +202,7 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     terminate_at = kill_at = math.inf
     spans_hosts, has_near_ranks = "DPM_HOSTS" in os.environ, not orders or orders.has_near_ranks
-    listen = _hear_signals(orders)
+    listen, started_at = _hear_signals(orders), time.time()
     launcher = subprocess.Popen(command, preexec_fn=lambda: _prepare_launcher(prctl, command[0]))
     while launcher.poll() is None and time.monotonic() < kill_at:
         for number in listen(_EAGER_SECONDS if owes_warning else _LOOK_SECONDS):
@@ -212,6 +229,7 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     _kill_the_rest()
     if status != 0:
         _remove_session(launcher.pid)
+    _remove_abandoned_files(started_at)
     if received and (kill_at < math.inf or (status != 0 and received == signal.SIGINT)):
         return 128 + received
     return status if status >= 0 else 128 - status

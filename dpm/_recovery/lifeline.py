@@ -29,7 +29,7 @@ class Lifeline:
         self.has_lost_processes = False
         self._is_launched = is_launched
         self._is_held = not is_launched  # a newcomer is held from its start
-        self._pid = os.getpid()
+        self._pid, self._parent = os.getpid(), os.getppid()
         self._lock = threading.Lock()
         who = {"host": socket.gethostname(), "pid": self._pid, "is_launched": is_launched}
         self._connection = connections.connect(address, {"launch": launch} | who)
@@ -70,6 +70,10 @@ class Lifeline:
         if os.getpid() != self._pid:
             return
         status = 0 if _core.has_left() else status
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        if os.getppid() != self._parent:  # which has lost the output, and may have caused a failure
+            self.give_up("a part of the launcher died")
         self.tell(status=status)
         while _core.tolerates_faults() and status == 0 and not self._connection.poll(0.01):
             if not mpi_library.load().Is_finalized():

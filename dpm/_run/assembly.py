@@ -140,6 +140,7 @@ class _Recovery(Observer):
     ) -> None:
         self._job, self._supervisor, self._watchdog, self._giver = job, supervisor, watchdog, giver
         self._guard: Guard | None = None
+        watchdog.is_supervised = True
         watchdog.before_abort = functools.partial(supervisor.tell, status=1, aborts=True)
         watchdog.on_stall = lambda is_stalled: supervisor.tell(is_stalled=is_stalled)
 

@@ -60,6 +60,7 @@ class Watchdog:
         self.rank = -1
         self.own_failure: str | None = None  # why this member has stopped the others
         self.has_arrived = False  # whether this member has left the user's code
+        self.is_supervised = False  # whether `dpm run --recover` hears of each death
         self.is_protected = False  # whether the job outlives a member's death
         self.is_patient = False  # a person decides how long to wait
 
@@ -78,7 +79,9 @@ class Watchdog:
         job = self._job
         self.rank = job.rank
         job.name_in_crashes(not self.is_protected)
-        if _IS_SINGLETON:  # Open MPI 4 leaves such an owner waiting when a spawned process dies
+        # Open MPI 4 leaves a singleton waiting when a spawned process dies, and Hydra may any job.
+        is_left_to_hydra = not (mpi_library.is_for_open_mpi() or self.is_supervised)
+        if _IS_SINGLETON or (self.rank == 0 and is_left_to_hydra):
             here = os.uname().nodename  # a pid means nothing on another host
             self._spawned = [
                 (rank, pid)
@@ -188,9 +191,9 @@ class Watchdog:
     def _whereabouts(self) -> str:
         if self.has_arrived or self.loops is None:
             return ""
-        own_folder = PACKAGE_FOLDER + os.sep
+        own = PACKAGE_FOLDER + os.sep, "<string>"  # dpm starts its processes by `python -c`
         stack = traceback.extract_stack(self._main_frame())
-        users = [frame for frame in stack if not frame.filename.startswith(own_folder)]
+        users = [frame for frame in stack if not frame.filename.startswith(own)]
         lines = "".join(traceback.format_list(users[-3:]))
         return f"dpm: rank {self.rank} was waiting here:\n{lines}"
 

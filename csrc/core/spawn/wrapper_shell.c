@@ -26,7 +26,10 @@ const char dpm_wrapper_program[] = "/bin/sh";
  * that the program never started. The shell's own word on a death, such as "Killed", is dropped.
  *
  * The owner locks the log until it removes it. So a log that is left unlocked tells of the owner's
- * death, after which the program would wait in MPI_Init for ever, and the launcher for it. */
+ * death, after which the program would wait in MPI_Init for ever, and the launcher for it.
+ *
+ * Hydra's exit status leaves out spawned processes, and can be 0 after one has crashed. So the
+ * shell hides a crash from it for a moment, in which an owner on this host ends the job. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "name=$1 folder=$2 across=$3; shift 3\n"
                              "while [ \"$1\" != -- ]; do export \"$1\"; shift; done; shift\n"
@@ -52,6 +55,7 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "  echo 0 $status >&9; exit 0\n"
                              "fi\n"
                              "trap - INT TERM USR1 USR2\n"
+                             "case ${PMI_FD+hydra}$0:$status in hydra/*:13[2-9]) sleep 3; esac\n"
                              "if [ $status -gt 128 ] && [ $status -lt 144 ]; then ulimit -c 0; "
                              "kill -$((status - 128)) $$; fi\n"
                              "exit $status";

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import MPICC, ROOT
+from support import MPI_LIBRARY, MPICC, ROOT
 
 VERSION = importlib.metadata.version("dpm-mpi")
 
@@ -41,6 +41,7 @@ def test_with_dpm_config(launcher, source):
 def test_with_pkg_config(launcher, source):
     path = {"PKG_CONFIG_PATH": launcher.dpm("config", "--prefix").strip() + "/lib/pkgconfig"}
     flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", f"dpm = {VERSION}", **path))
+    flags.append(f"-Wl,-rpath,{MPI_LIBRARY.parent}")  # conda-forge's MPICH gives none itself
     check(launcher, launcher.compile(source, *flags), is_shared=True)
 
 

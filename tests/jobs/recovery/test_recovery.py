@@ -1,21 +1,24 @@
 """dpm run --recover. On Open MPI 4 and MPICH every death leads to a relaunch."""
 
 import json
+import os
 import random
 import select
 import socket
 import subprocess
 import sys
+import tempfile
 
 import chaos
 import medley
 import pytest
 from dpm import _core
+from dpm._base import mpi_library
 from dpm._recovery.snapshots import choose_partners
 from hypothesis import given
 from hypothesis import strategies as st
 from mixture import answer
-from support import DPM, without_banner
+from support import DPM, needs, only_on_mpich, wait_for, without_banner
 
 IN_PLACE = _core.has_fault_tolerance()
 STEPS = 12
@@ -114,6 +117,7 @@ def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_
     assert sorted(json.loads(done.stdout)) == [0, 2, 3, 4, 5], done.stderr
 
 
+@needs(mpi_library.uses_workaround("hold-output"), "the daemon that forgets a process too soon")
 @pytest.mark.parametrize("resets", [False, True])
 def test_output_outlasts_a_process_until_its_server_has_closed(launcher, resets):
     client = """
@@ -178,6 +182,45 @@ def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
     words = [*DPM, "run", "--recover", "-n", 3, script, "a b"]
     done = launcher.run(words, n=None, status=status, env={"DPM_GRACE": "1"})
     assert "__main__ ['a b']" in done.stdout and "launching again" not in done.stderr
+
+
+@pytest.mark.parametrize("status", [0, 5])
+def test_a_script_that_outlives_the_launchers_process_above_it_is_relaunched(launcher, status):
+    script = f"""
+        import os, signal, sys, time
+
+        if os.environ["DPM_LAUNCH"] == "0":
+            os.kill(parent := os.getppid(), signal.SIGKILL)
+            while os.getppid() == parent:
+                time.sleep(0.001)
+            sys.exit({status})
+        print("done")
+    """
+    done = launcher.run([*DPM, "run", "--recover", "-n", 1, launcher.write(script)], n=None)
+    assert "done" in done.stdout and "launching again" in done.stderr
+
+
+@only_on_mpich
+def test_the_shared_memory_of_killed_processes_is_removed_but_not_another_jobs(launcher):
+    script = """
+        import os, pathlib, re, signal, time, dpm
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.Barrier()
+        if MPI.COMM_WORLD.rank == 0:
+            maps = pathlib.Path("/proc/self/maps").read_text()
+            os.symlink(re.search(r"/dev/shm/mpich_\\S+", maps)[0], "segment")
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        MPI.COMM_WORLD.Barrier()
+    """
+    process = launcher.start([*DPM, "run", "-n", 2, launcher.write(script)], n=None)
+    wait_for((segment := launcher.folder / "segment").exists)
+    with tempfile.NamedTemporaryFile(prefix="mpich_shm_", dir="/dev/shm") as in_use:
+        launcher.write("", "go")
+        launcher.finish(process, None)
+        assert not segment.exists() and os.path.exists(in_use.name)
 
 
 @pytest.mark.slow
