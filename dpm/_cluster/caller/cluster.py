@@ -343,6 +343,7 @@ class Cluster:
 
         def interrupt() -> None:
             if not (pending and self._dispatcher.interrupt_resize(pending)):
+                task.has_follower = False
                 raise KeyboardInterrupt("dpm: no longer waiting, but the resize stands")
 
         self._wait(task, interrupt)

@@ -25,8 +25,11 @@ def make_matcher(find_cluster: Callable[[str], Cluster | None]) -> Any:
             for name in sorted(cluster._list_names(path))
             if name.startswith(start) and (start or not name.startswith("_"))
         ]
+        kind = "attribute" if path else "variable"
         return {
-            "completions": [completer.SimpleCompletion(".".join([*path, it])) for it in names],
+            "completions": [
+                completer.SimpleCompletion(".".join([*path, name]), type=kind) for name in names
+            ],
             "matched_fragment": dotted[0],
             "suppress": bool(path and names),  # the notebook's variable of that name is another
         }

@@ -50,7 +50,6 @@ _LOSS = (
 
 class Dispatcher:
     def __init__(self, settings: LaunchSettings, first: Target, source: HostSource | None) -> None:
-        self._size = first.size  # to restart at
         self._grace_seconds = time_limits.grace_seconds()
         self._start_seconds = time_limits.spawn_seconds()
         self._pid = os.getpid()
@@ -87,9 +86,9 @@ class Dispatcher:
                     lambda: registration.leave_status(self.status.describe(False), "finished")
                 )
             self.start = self._expect_start(first.size)
-            address, say = self._server.address, lambda text: self._show(Remark(text))
+            address = self._server.address
             self._launches = Launches(
-                settings, first, source, address, self._mail, self.status, self._hear, say
+                settings, first, source, address, self._mail, self.status, self._hear, self._remark
             )
             stack.callback(self._launches.close)
             self._launches.readers.watch(self._wakeup, lambda: os.eventfd_read(self._wakeup))
@@ -266,13 +265,18 @@ class Dispatcher:
         if self.status.waiting != self._waiting:
             self._waiting = self.status.waiting
             if self._waiting and self.status.may_queue and (self._current or self._moves):
-                self._show(Remark(self._waiting))
+                self._remark(self._waiting)
         for inbox, task in list(self._moves.items()):
             while isinstance(news := self._mail.receive(inbox, 0), Waiting):
                 pass
             if isinstance(news, Answer):
                 del self._moves[inbox]
                 task.finish(SpawnError(f"no handover: {news.refusal}") if news.refusal else None)
+
+    def _remark(self, text: str) -> None:
+        """Tell of hosts and launches in the cell that waits for them, if one does."""
+        asker = next((it for it in reversed(self._moves.values()) if it.has_follower), None)
+        (asker.events.put if asker else self._show)(Remark(text))
 
     def _show(self, event: Event) -> None:
         task = self._current
@@ -385,7 +389,6 @@ class Dispatcher:
             self._restart(lambda: task.member_error(_LOSS) or Error(_LOSS))
             return
         self._members = list(task.done)
-        self._size = len(task.done)
         if log := self._processes.take_log():
             task.events.put(Remark(log))
         verdict = task.verdict()
@@ -484,11 +487,12 @@ class Dispatcher:
             self._finish(task, error)
         for queued in waiting:
             queued.finish(MemberLost(f"the command did not run. {_LOSS}"))
-        self._expect_start(self._size)
+        size = self.status.view.size
+        self._expect_start(size)
         if restoring is None:
             restoring = Task(next(self._numbers), None)
             restoring.update, restoring.has_follower = self._latest_update, False
         restoring.work = messages.Restore(self._prelude.steps[:], dict(self._prelude.definitions))
         restoring.was_next = True
         self._queue.append(restoring)
-        self._launches.restart(self._size)
+        self._launches.restart(size)

@@ -4,7 +4,7 @@ import html
 import sys
 from typing import Any
 
-from dpm._cluster.caller.ipython import is_notebook
+from dpm._cluster.caller.ipython import is_notebook, name_cells
 from dpm._cluster.messages import Bundle
 from dpm._control.formatting import plural
 from dpm._control.status import Position, View
@@ -25,13 +25,15 @@ def bar_bundle(text: str, done: int, total: int | None) -> Bundle:
     return {"text/plain": text, "text/html": f"<div>{bar} {html.escape(text)}</div>"}
 
 
-def _loop_bundle(position: Position, view: View, changes: list[Change]) -> Bundle:
+def _loop_bundle(position: Position, view: View, changes: list[Change], is_final: bool) -> Bundle:
     total = "" if position.steps is None else f" of {position.steps:,}"
     text = f"{position.loop}: step {position.step:,}{total} on {plural(view.size, 'member')}"
     for change in changes[-1:]:
         text += (
             f" (from {change.old_size} at step {change.step:,}, paused {change.pause * 1e3:.1f} ms)"
         )
+    if is_final and not position.steps:  # a bar without a total would move for ever
+        return {"text/plain": text, "text/html": f"<div>{html.escape(text)}</div>"}
     return bar_bundle(text, position.step, position.steps)
 
 
@@ -58,7 +60,8 @@ class Screen:
     def flush(self) -> None:
         pending, self._pending = self._pending, []
         for stream, texts in pending:
-            print("".join(texts), end="", file=getattr(sys, stream), flush=True)
+            text = name_cells("".join(texts)) if stream == "stderr" else "".join(texts)
+            print(text, end="", file=getattr(sys, stream), flush=True)
 
     def show(self, label: str, bundle: Bundle) -> None:
         plain = bundle.get("text/plain", "")
@@ -77,8 +80,8 @@ class Screen:
         if position.loop is None or (is_final and self._drawn is None and self._slot is None):
             return
         changes = [Change(*change) for change in view.history[self._first_change :][-1:]]
-        if self._is_notebook and self._drawn != (position, view):
-            bundle = _loop_bundle(position, view, changes)
+        if self._is_notebook and (is_final or self._drawn != (position, view)):
+            bundle = _loop_bundle(position, view, changes, is_final)
             if self._slot is None:
                 self._slot = display(bundle, display_id=True)
             else:

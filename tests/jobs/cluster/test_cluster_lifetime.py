@@ -126,6 +126,21 @@ def test_a_crash_is_reported_even_if_it_comes_between_commands(cluster, capsys):
     assert_restarted(cluster, pids)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_restart_keeps_the_size_that_a_running_job_has_reached(cluster, here, size):
+    def job(world):
+        for _ in world.steps():
+            (here.folder / "stepping").touch()
+            time.sleep(0.01)
+
+    future = cluster.submit(job)
+    wait_for((here.folder / "stepping").exists)
+    cluster.resize(size)
+    assert future.running()
+    cluster.restart()
+    assert cluster["world.size"] == [size] * size
+
+
 def test_closing_stops_a_job_and_refuses_more(cluster):
     future = cluster.submit(lambda world: [time.sleep(0.01) for _ in world.steps()])
     cluster.close()
