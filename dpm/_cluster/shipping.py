@@ -53,7 +53,7 @@ class Updater:
     def pack(self) -> bytes:
         """Return a pickled Update, which is the same object while nothing has changed."""
         state = script_state.ScriptState(self.imports)
-        for text in state.problems:
+        for text in state.problems + state.edits:  # the latter each time: the answer is stale
             if text not in self._warned:
                 warn(text)
         self._warned = set(state.problems)

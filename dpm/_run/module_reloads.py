@@ -1,17 +1,29 @@
 """Reloading a module in the processes that have it, once the caller has reloaded it."""
 
-import importlib
 import sys
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
+
+from dpm._run import module_sources
 
 _STARTED_NS = time.time_ns()
 _known: dict[str, int] = {}  # the number of each module's version that this process has
+_adopted: dict[str, int] = {}  # likewise, of the version whose source it has
 
 
 class Version(NamedTuple):
     number: int  # another one after each reload
     modified_ns: int  # of the file that was loaded
+    file: str
+    source: bytes | None
+
+
+def adopt_sources(versions: Mapping[str, Version]) -> None:
+    for name, version in versions.items():
+        if version.source is not None and _adopted.get(name) != version.number:
+            _adopted[name] = version.number
+            module_sources.adopt({version.file: version.source})
 
 
 def is_outdated(name: str, version: Version) -> bool:
@@ -25,9 +37,8 @@ def bring_up_to(name: str, version: Version) -> bool:
     must_reload = is_outdated(name, version)
     _known[name] = version.number
     if must_reload:
-        importlib.invalidate_caches()
         try:
-            importlib.reload(sys.modules[name])
+            module_sources.reload(sys.modules[name])
         except Exception:
             del sys.modules[name]  # so that whatever needs it imports it, and shows the error
     return must_reload

@@ -71,6 +71,10 @@ def _reload(name: str, version: module_reloads.Version) -> None:
         _keep_only({key for key in _taken if key[0] != name})
 
 
+def _last(*values: Any) -> Any:
+    return values[-1]
+
+
 def _keep_only(keys: set[Any]) -> None:
     for key in _taken.keys() - keys:
         del _taken[key]
@@ -136,6 +140,7 @@ class ScriptState:
         self._sealed: dict[int, tuple[Any, _Call]] = {}  # by id, so that aliases stay one object
         self.sums: dict[Any, int] = {}
         self.problems: list[str] = []
+        self.edits: list[str] = []  # a warning for each module that is older than its file
         self._needs_imports = False
         self._settings = self._pack_settings()
         modules: dict[str, Any] = {}
@@ -167,9 +172,9 @@ class ScriptState:
         self.versions[name], is_edited = watched.version()
         self.sums[name, None] = self.versions[name].number
         if is_edited:
-            self.problems.append(
+            self.edits.append(
                 f"{user_files.file_of(watched.module)} has been edited since it was imported, so "
-                "running processes have its old code, and new ones will get the new. "
+                "all processes run its old code. "
                 f"importlib.reload({name}) gives the new code to a cluster or an executor"
             )
 
@@ -240,6 +245,7 @@ class ScriptState:
         packer = Packer(
             file, self._imports, self._replacements, None if buffers is None else buffers.append
         )
+        first = _Call(_last, _Call(module_reloads.adopt_sources, self.versions), first)
         before = [_Call(_reload, *item) for item in self.versions.items()]
         before += [_Call(_keep_only, set(self.sums)), *(call for _, call in self._changes)]
         packer.dump((first, before, payload, self._settings, payload and Links(packer)))
@@ -254,6 +260,6 @@ def pack_with(payload: Any, buffers: list[pickle.PickleBuffer], initializer: Any
         Packer(scan.Discard(), imports, take_buffer=lambda buffer: None).dump((first, payload))
     state = ScriptState(imports, initializer is not None)
     pickled = state.pack(payload, buffers, first)
-    for text in state.problems:
+    for text in state.problems + state.edits:
         warn(text)
     return pickled

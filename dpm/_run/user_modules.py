@@ -10,6 +10,7 @@ import contextlib
 import dis
 import itertools
 import os
+import pathlib
 import sys
 import threading
 import warnings
@@ -19,7 +20,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from dpm._base.user_files import file_of, is_users, is_users_file
-from dpm._run import module_changes
+from dpm._run import module_changes, module_sources
 from dpm._run.module_changes import MISSING, Change, Path
 from dpm._run.module_reloads import Version
 
@@ -77,11 +78,20 @@ def _modified_ns(module: ModuleType) -> int:
         return 0
 
 
-def _functions(module: ModuleType) -> list[CodeType]:
+def _source_on_disk(module: ModuleType) -> bytes | None:
+    path = str(file_of(module))
+    with contextlib.suppress(OSError):
+        return pathlib.Path(path).read_bytes() if path.endswith(".py") else None
+    return None
+
+
+def _patchable_parts(module: ModuleType) -> list[Any]:
+    """IPython's %autoreload may replace functions' code and constants, and not run the module."""
     values = list(vars(module).values())
+    constants = [*map(id, values)] if "IPython.extensions.autoreload" in sys.modules else []
     values += [part for it in values if issubclass(type(it), type) for part in vars(it).values()]
     codes = (it.__code__ for it in values if type(it) is FunctionType)
-    return [code for code in codes if code.co_filename in (file_of(module), "<string>")]
+    return [*(it for it in codes if it.co_filename in (file_of(module), "<string>")), *constants]
 
 
 _version_numbers = itertools.count()
@@ -99,18 +109,24 @@ class Watched:
         self.baseline = module_changes.Baseline(module, is_users)
         self._noted: dict[Path, tuple[int, Found]] = {}  # the value's id, so as not to keep it
         self._imports: set[str] | None = None
-        self._version = Version(next(_version_numbers), _modified_ns(module))
-        self._functions = _functions(module)
+        imported = module_sources.loaded.get(file_of(module)) if saw_import else None
+        self._begin_version(imported or _source_on_disk(module))
+
+    def _begin_version(self, source: bytes | None) -> None:
+        module = self.module
+        self._version = Version(
+            next(_version_numbers), _modified_ns(module), file_of(module), source
+        )
+        self._patchable = _patchable_parts(module)
 
     def version(self) -> tuple[Version, bool]:
         """Return the version, and whether the file has been edited since."""
-        modified_ns = _modified_ns(self.module)
-        is_edited = modified_ns not in (0, self._version.modified_ns)
-        # IPython's %autoreload may replace the functions' code without running the module.
-        if is_edited and (functions := _functions(self.module)) != self._functions:
-            self._version, self._functions = Version(next(_version_numbers), modified_ns), functions
-            is_edited = False
-        return self._version, is_edited
+        if _modified_ns(self.module) in (0, self._version.modified_ns):
+            return self._version, False
+        source = _source_on_disk(self.module)
+        if _patchable_parts(self.module) != self._patchable:
+            self._begin_version(source)
+        return self._version, source is None or source != self._version.source
 
     def imports(self) -> set[str]:
         """What the module imports. Its source is read only once a function can reach it."""
@@ -188,7 +204,7 @@ def note_changes(maker: str) -> None:
             watched.note(None, maker)
 
 
-class _Loader(SourceFileLoader):
+class _WatchingLoader(module_sources.Loader):
     def exec_module(self, module: ModuleType) -> None:
         __tracebackhide__ = True
         is_outermost = not getattr(_importing, "is_active", False)
@@ -205,13 +221,15 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
+    loader: type[module_sources.Loader] = _WatchingLoader
+
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         others = [f for f in sys.meta_path if hasattr(f, "find_spec")]
         for finder in others[others.index(cls) + 1 :]:
             if spec := finder.find_spec(name, path, target):
                 if type(spec.loader) is SourceFileLoader and is_users_file(spec.origin):
-                    spec.loader = _Loader(name, spec.loader.path)
+                    spec.loader = cls.loader(name, spec.loader.path)
                 return spec
         return None
 
@@ -223,7 +241,7 @@ def start_watching() -> None:
 
 def stop_watching() -> None:
     """For a process that only receives values."""
-    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not _Finder]
+    _Finder.loader = module_sources.Loader
 
 
 def has_modules() -> bool:

@@ -33,7 +33,7 @@ from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
-from dpm._run import changed_arguments, module_reloads, user_modules
+from dpm._run import changed_arguments, module_reloads, module_sources, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control, Handover
 from dpm._run.driver import Attempt, Driver
@@ -60,6 +60,13 @@ class Agenda:
     makers: Makers = field(default_factory=Makers)
     lasting: Names | None = None  # during a Call, what was declared outside it
     origin: tuple[int, int] = (0, 0)  # where that Call's changes and spells begin
+    sources: dict[str, bytes] = field(default_factory=dict)  # of the modules that rank 0 has run
+
+    def share_sources(self) -> None:
+        """Rank 0's come before the caller's, since a cell may have imported or reloaded them."""
+        module_reloads.adopt_sources(self.prelude.update.versions if self.prelude.update else {})
+        module_sources.adopt(self.sources)
+        self.sources = module_sources.loaded
 
 
 def _swap_handles(a: Intracomm, b: Intracomm) -> None:
@@ -127,6 +134,7 @@ class CommandRunner:
     def _serve(self, entry: Entry, refused: BaseException | None) -> bool:
         """Carry out commands until one resizes, or return False after the last."""
         agenda: Agenda = entry.store.agenda
+        agenda.share_sources()
         loops = Loops(entry)
         self._driver.observe(entry, loops)
         world = self._namespace.variables["world"] = World(entry, loops, self._cache, None)

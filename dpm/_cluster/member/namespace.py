@@ -41,6 +41,7 @@ class Namespace:
     def catch_up(self, prelude: Prelude) -> None:
         """Apply the latest Update. A failed setting is only printed, or all commands would fail."""
         parcel, initializer, versions = prelude.update or (b"", b"", {})
+        module_reloads.adopt_sources(versions)
         if initializer and not self._is_initialised:
             self.receiver.initialise(initializer)
             self._is_initialised = True

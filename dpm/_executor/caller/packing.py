@@ -217,7 +217,7 @@ class TaskPacker:
         ):
             return state
         found = script_state.ScriptState(self._imports)
-        for text in set(found.problems) - self._warned:
+        for text in {*found.problems, *found.edits} - self._warned:
             self._warned.add(text)
             warn(text)
         if not state or found.sums != self._state_sums or self._state_imports != len(self._imports):

@@ -81,7 +81,7 @@ def edit(here, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     yield lambda n: here.write(f"SCALE = 1\ndef f(world=None):\n    return {n} * SCALE", "model.py")
-    del sys.modules["model"]
+    sys.modules.pop("model", None)
 
 
 def test_a_reloaded_module_is_reloaded_on_members_and_workers(edit, cluster):
@@ -98,8 +98,30 @@ def test_a_reloaded_module_is_reloaded_on_members_and_workers(edit, cluster):
             cluster.execute("seen = model.f(), f(), value, plain()")
             assert cluster["seen"] == [(10 * n,) * 4] * 2
     edit(4)
-    with pytest.warns(RuntimeWarning, match="model.py has been edited since it was imported"):
-        assert cluster.run(model.f) == 30
+    for size in 2, 3:
+        with pytest.warns(RuntimeWarning, match="model.py has been edited since it was imported"):
+            cluster.resize(size)
+            assert cluster.run(lambda world: world.comm.gather(model.f())) == [30] * size
+
+
+def test_a_new_worker_gets_the_code_that_the_caller_has_imported(edit):
+    edit(1)
+    model = importlib.import_module("model")
+    edit(22)
+    with pytest.warns(RuntimeWarning, match="has been edited"), dpm.Executor(1) as pool:
+        assert pool.submit(model.f).result() == 1
+
+
+def test_newcomers_get_the_code_that_a_cell_has_imported_until_a_cell_reloads_it(edit, cluster):
+    edit(1)
+    cluster.execute("import importlib, model; first = model.f()", setup=True)
+    edit(22)
+    cluster.resize(3)
+    assert cluster["first"] == [1] * 3
+    cluster.execute("importlib.reload(model)")
+    edit(333)
+    cluster.resize(4)
+    assert cluster["first"] == [22] * 4
 
 
 def test_a_restart_runs_the_set_up_code_again(here, monkeypatch):
