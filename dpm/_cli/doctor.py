@@ -195,4 +195,6 @@ def examine() -> int:
             else:
                 print("works")
     _list_workarounds()
-    return int(bool(failed - {_OPTIONAL} - {c.title for c in _CHECKS if _is_known_lack(c)}))
+    failed -= {_OPTIONAL, *(check.title for check in _CHECKS if _is_known_lack(check))}
+    print("\nSome checks have failed: see above." if failed else "\ndpm is ready to use.")
+    return int(bool(failed))

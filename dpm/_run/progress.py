@@ -1,11 +1,12 @@
 """The progress bar, drawn by whichever member is rank 0."""
 
+import functools
 import os
 import sys
 import threading
 from typing import Any
 
-from dpm._base import loading
+from dpm._base import loading, stderr
 from dpm._base.procfs import parent_of
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._data.history import Change, describe
@@ -60,6 +61,7 @@ class Bar(Observer):
         self._bar = self._kind(
             desc=label, initial=step, total=count, unit="step", ncols=79, nrows=24
         )
+        stderr.erase_bar = functools.partial(self._bar.clear, nolock=True)
 
     def update(self, step: int, flags: int = 0) -> None:
         if self._bar is not None:
@@ -70,4 +72,4 @@ class Bar(Observer):
             self.update(step)
             self._bar.leave = not resumes
             self._bar.close()
-            self._bar = None
+            self._bar = stderr.erase_bar = None

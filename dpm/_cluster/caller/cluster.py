@@ -307,7 +307,10 @@ class Cluster:
             return whole
         if missing := [rank for rank, pickled in values.items() if pickled is None]:
             variable, ranks = name.partition(".")[0], formatting.spell_ranks(missing)
-            raise shorten_traceback(KeyError(f"there is no variable {variable!r} on rank {ranks}"))
+            text = f"there is no variable {variable!r} on rank {ranks}"
+            if len(missing) == len(values):
+                text += ". A job's own data ends with it: return it, or declare it in a set-up cell"
+            raise shorten_traceback(KeyError(text))
         return [pickle.loads(values[rank] or b"") for rank in sorted(values)]
 
     def __setitem__(self, name: str, value: Any) -> None:

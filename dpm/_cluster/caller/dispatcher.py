@@ -299,7 +299,9 @@ class Dispatcher:
             self._unreported = None
             return
         if self._current and isinstance(self._current.work, Call):
-            until = "" if isinstance(task.work, Get) else " to end"
+            until = " to end; cluster.interrupt() stops it"
+            if isinstance(task.work, Get):
+                until = ", whose data can be read between steps by the name that it declares"
             task.events.put(Remark(f"waiting for the submitted job{until}", is_urgent=False))
         task.was_next = not self._queue and not (self._current and self._current.number)
         self._queue.append(task)

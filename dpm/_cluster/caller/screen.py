@@ -27,12 +27,14 @@ def bar_bundle(text: str, done: int, total: int | None) -> Bundle:
 
 def _loop_bundle(position: Position, view: View, changes: list[Change], is_final: bool) -> Bundle:
     total = "" if position.steps is None else f" of {position.steps:,}"
-    text = f"{position.loop}: step {position.step:,}{total} on {plural(view.size, 'member')}"
+    has_stopped = is_final and position.step != position.steps  # a bar would seem to be stuck
+    where = f"{'ended at ' * has_stopped}step {position.step:,}{total}"
+    text = f"{position.loop}: {where} on {plural(view.size, 'member')}"
     for change in changes[-1:]:
         text += (
             f" (from {change.old_size} at step {change.step:,}, paused {change.pause * 1e3:.1f} ms)"
         )
-    if is_final and not position.steps:  # a bar without a total would move for ever
+    if has_stopped:
         return {"text/plain": text, "text/html": f"<div>{html.escape(text)}</div>"}
     return bar_bundle(text, position.step, position.steps)
 

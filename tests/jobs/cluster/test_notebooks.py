@@ -14,7 +14,7 @@ from support import ROOT, all_gone
     ("name", "pictures", "phrases"),
     [
         ("1-tour", 2, ["[0-1] hello from 2 members", "[3] array([ 90., 100., 110.])", "660.0"]),
-        ("2-live-resize", 2, ["main: step 3,000 of 3,000 on "]),
+        ("2-live-resize", 2, ["main: step 6,000 of 6,000 on "]),
         ("3-protocols", 0, ["[0,2] {'atmosphere': 2, 'coupler': 3}", "[2] {1: array([2]), 2: "]),
         (
             "4-task-farm",
@@ -73,6 +73,9 @@ def test_cells_show_values_figures_and_their_own_lines(kernel):
     kernel.run("cluster.submit(lambda world: [*world.steps(5, name='<b>')]).result();")
     bar = kernel.outputs[-1]["data"]["text/html"]
     assert 'value="5" max="5"' in bar and "&lt;b&gt;" in bar and "<b>" not in bar
+    kernel.run("cluster.submit(lambda world: any(step == 2 for step in world.steps(9))).result();")
+    ended = kernel.outputs[-1]["data"]["text/html"]
+    assert "ended at step" in ended and "<progress" not in ended
 
 
 def test_the_first_interrupt_keeps_the_members_and_the_second_restarts_them(kernel):
@@ -150,3 +153,6 @@ def test_autoreload_reaches_the_members(kernel, here):
     assert kernel.run("cluster.run(model.f)") == "1\n"
     here.write("def f(world):\n    return 22", "model.py")
     assert kernel.run("cluster.run(model.f)") == "22\n"
+    for rate in 3, 44, 555:
+        here.write(f"RATE = {rate}\ndef f(world):\n    return RATE", "model.py")
+        assert kernel.run("cluster.run(model.f)") == f"{rate}\n"

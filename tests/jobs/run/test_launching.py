@@ -62,6 +62,28 @@ def test_a_function_from_a_module_that_is_not_on_the_path(launcher):
     assert launcher.python(script, n=None).stdout == "True\n"
 
 
+@pytest.mark.parametrize("imports", ["dpm, model", "model, dpm"])
+def test_newcomers_run_the_code_of_the_launch_though_it_has_been_edited(launcher, imports):
+    module = """
+        import pathlib
+
+        def rate():
+            return 1
+
+        def fn(world):
+            u, file = world.array("u", 4, int), pathlib.Path(__file__)
+            for step in world.steps(4):
+                if step == 0:
+                    file.write_text(file.read_text().replace("return 1", "return 100", 1))
+                u.local += rate()
+            return u.gather()
+    """
+    launcher.write(module, "model.py")
+    script = f"import {imports}\nprint(dpm.run(model.fn, schedule={{2: 2}}))"
+    assert launcher.python(script, n=1).stdout == "[4 4 4 4]\n"
+    assert "return 100\n" in (launcher.folder / "model.py").read_text()
+
+
 def test_importing_dpm_does_not_initialise_mpi(launcher):
     script = """
         import sys
@@ -133,6 +155,14 @@ def test_progress_is_on_for_a_terminal_only(launcher, n):
     os.close(terminal)
     assert b"7/7" in os.read(screen, 1 << 16)
     os.close(screen)
+
+
+def test_a_message_takes_the_bars_line_rather_than_following_the_bar(capsys):
+    bar = Bar()
+    bar.open("main", 0, 7, None)
+    say("saved")
+    bar.close(7, resumes=False)
+    assert " \rdpm: saved\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", [[], ["--recover"]])

@@ -130,13 +130,14 @@ def test_doctor(launcher):
         str.split, lines
     )
     assert any(_core.library()[0] in line for line in lines)
+    assert lines[-1] == "dpm is ready to use."
 
 
 def test_doctor_gives_the_evidence_and_a_remedy(launcher):
     prefix, name = ("MPIR_CVAR_", "CH4_NETMOD") if IS_MPICH else ("OMPI_MCA_", "pml")
     out = launcher.run([*DPM, "doctor"], n=None, status=1, env={prefix + name: "none"}).stdout
     assert "FAILS\n    | " in out and f"{prefix} settings" in " ".join(out.split())
-    assert out.count("not tried") == 4
+    assert out.count("not tried") == 4 and out.endswith("Some checks have failed: see above.\n")
 
 
 def test_handlers_of_the_program_and_of_c_libraries_are_left_alone(launcher):
