@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import pytest
+from dpm._base.stderr import say
+from dpm._run.progress import Bar
 from support import DPM, needs_early_exit, needs_open_mpis_settings
 
 SURROUNDINGS = """
