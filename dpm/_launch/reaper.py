@@ -95,7 +95,7 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
         os.kill(launcher, signal.SIGUSR1)
         if number == signal.SIGUSR1:
             return True
-    for child in _ranks(launcher):
+    for child in list(_ranks(launcher)):  # found first, so that all get it at once
         with contextlib.suppress(OSError, psutil.Error):
             has_ranks = True
             if number == signal.SIGINT:

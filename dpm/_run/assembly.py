@@ -24,7 +24,7 @@ from dpm._run.program import Program
 from dpm._run.progress import Bar
 from dpm._run.watchdog import Watchdog
 from dpm._world.entry import Entry
-from dpm._world.loops import SAVE_AND_STOP, Loops
+from dpm._world.loops import INTERRUPT, SAVE_AND_STOP, Loops
 
 
 class Control(Observer):
@@ -81,10 +81,13 @@ class Handover(Observer):
 
 
 class _UnsavedStop(Observer):
-    """Heeds ``dpm stop`` in a run without checkpoints."""
+    """Heeds ``dpm stop`` and Ctrl-C in a run without checkpoints."""
+
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
 
     def enter(self, entry: Entry, loops: Loops) -> "_UnsavedStop":
-        self._rank = entry.rank
+        self._rank, self._watchdog.can_stop_together = entry.rank, entry.size > 1
         return self
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
@@ -95,6 +98,9 @@ class _UnsavedStop(Observer):
             if self._rank == 0:
                 say(f"stopped at step {step}, as asked. Without checkpoint=, nothing was saved")
             raise Stopping(STOPPED_STATUS)
+        if flags & INTERRUPT:
+            self._watchdog.note_stop_together()
+            raise KeyboardInterrupt
 
     def close(self, step: int, resumes: bool) -> None:
         pass
@@ -208,8 +214,8 @@ def assemble(
         if supervisor:
             saver.on_saved = lambda place: supervisor.tell(saved=place)
         driver.observers.append(_Checkpoints(saver, watchdog))
-    elif program.is_named:
-        driver.observers.append(_UnsavedStop())
+    else:
+        driver.observers.append(_UnsavedStop(watchdog))
     if supervisor:
         giver = handover.giver if handover else None
         driver.observers.append(_Recovery(job, supervisor, watchdog, giver))

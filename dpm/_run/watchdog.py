@@ -26,6 +26,8 @@ from dpm._world.loops import INTERRUPT, SAVE_AND_STOP, Loops
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts
 _NOTICE_SECONDS = 2.0  # after Ctrl-C, before saying what the job waits for
+_SHORT_STEP_SECONDS = 0.1  # Ctrl-C waits for the end of such a step even if nothing is saved
+_PUT_OFF_SECONDS = 1.0  # but no longer than this
 _IS_SINGLETON = loading.is_singleton()
 _ENDING_SIGNALS: dict[int, str] = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 _REPORTING_RANKS = 8
@@ -39,9 +41,11 @@ _WAITING_CALL = re.compile(
 class Watchdog:
     def __init__(self, job: _core.Job, saves: bool) -> None:
         self._job = job
-        self._may_put_off_interrupt = saves
-        self._notice_at = math.inf
-        self.owes_interrupt = False  # whether a Ctrl-C was put off, for the job to save first
+        self._saves, self._is_first_interrupt = saves, True
+        self._notice_at = self._interrupt_at = math.inf
+        self._stopped_at = -math.inf  # when all stopped together for a Ctrl-C
+        self.can_stop_together = False  # whether this entry's members heed INTERRUPT without saving
+        self.owes_interrupt = False  # whether a Ctrl-C was put off to the end of a step
         self._grace_seconds = time_limits.grace_seconds()
         self._can_listen = mpi_library.has_threads()
         self._main = threading.get_ident()
@@ -96,15 +100,33 @@ class Watchdog:
             self._job.raise_flags(INTERRUPT)
 
     def _put_off_interrupt(self) -> bool:
-        """Have the first Ctrl-C wait for a step, if one will come. Return whether it does."""
-        loops, is_alone_to_hear = self.loops, _IS_SINGLETON and self.rank < 0
-        will_step = loops.will_step if loops else not is_alone_to_hear
-        self.owes_interrupt = self._may_put_off_interrupt and will_step
-        self._may_put_off_interrupt = False
+        """Have the first Ctrl-C wait for a step, if one will come. Return whether it does.
+
+        Otherwise one member may stop before a collective call in which another then waits.
+        """
+        is_first, self._is_first_interrupt = self._is_first_interrupt, False
+        now, self._interrupt_at = time.monotonic(), math.inf
+        if is_first and now < self._stopped_at + _PUT_OFF_SECONDS:  # another member heard it sooner
+            return True
+        self.owes_interrupt = is_first and self._is_step_worth_waiting_for()
         if self.owes_interrupt:
             self._job.raise_flags(INTERRUPT)
-            self._notice_at = time.monotonic() + _NOTICE_SECONDS
+            if self._saves:
+                self._notice_at = now + _NOTICE_SECONDS
+            else:
+                self._interrupt_at = now + _PUT_OFF_SECONDS
         return self.owes_interrupt
+
+    def _is_step_worth_waiting_for(self) -> bool:
+        loops, is_alone_to_hear = self.loops, _IS_SINGLETON and self.rank < 0
+        if self._saves:
+            return loops.will_step if loops else not is_alone_to_hear
+        seconds = loops.mean_step_seconds() if loops and self.can_stop_together else None
+        return seconds is not None and seconds < _SHORT_STEP_SECONDS
+
+    def note_stop_together(self) -> None:
+        self.owes_interrupt, self._interrupt_at = False, math.inf
+        self._stopped_at = time.monotonic()
 
     def _main_frame(self) -> FrameType:
         return sys._current_frames()[self._main]
@@ -137,6 +159,9 @@ class Watchdog:
         if self.rank == 0 and loops and loops.is_running and time.monotonic() > self._notice_at:
             self._notice_at = math.inf
             say("saving at the end of a step. Press Ctrl-C again to stop without that")
+        if time.monotonic() > self._interrupt_at:
+            self._interrupt_at = math.inf
+            signal.pthread_kill(self._main, signal.SIGINT)
         if self._signals.is_overdue(signal.SIGTERM, _LOOK_SECONDS):
             self._report_termination()
         for number, name in _ENDING_SIGNALS.items():

@@ -119,6 +119,25 @@ def test_ctrl_c_waits_for_a_step_that_outlasts_the_grace(launcher):
     assert "and stopped, as asked" in launcher.finish(job, 130).stderr
 
 
+@pytest.mark.parametrize("start", [[*DPM, "run", "-n", 2], [sys.executable]])
+def test_ctrl_c_just_before_a_collective_leaves_nobody_waiting_in_it(launcher, start):
+    script = """
+        import os, signal, time, dpm
+
+        def fn(world):
+            for step in world.steps():
+                if step == 20 and world.rank == 0:
+                    time.sleep(0.05)
+                    for member in world.members:
+                        os.kill(member.pid, signal.SIGINT)
+                world.comm.Barrier()
+
+        dpm.run(fn, size=2)
+    """
+    job = launcher.start([*start, launcher.write(script)])
+    assert "DPM_GRACE" not in launcher.finish(job, None).stderr
+
+
 @pytest.mark.parametrize("how", ["Ctrl-C", "dpm stop", "SIGTERM"])
 def test_any_clean_stop_prints_one_line(launcher, how):
     job = start(launcher, *DPM, "run", "-n", 2, "job.py", *["save"] * (how == "SIGTERM"))
