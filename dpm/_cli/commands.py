@@ -161,6 +161,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "-n",
         "-np",
+        dest="n",  # from Python 3.15, the longer name would be the default
         type=_at_least(1),
         help="processes to launch (default: 1; with hosts or an allocation, one for each slot)",
     )
