@@ -29,15 +29,22 @@ LEAST_IN_PLACE = 0.95  # of the deaths of members other than the owner
 SCRIPT = """
 import ast, json, os, pathlib, sys, time, dpm, medley, mixture
 
-def each_step(world, step):
+def publish(world, members):
     if world.rank == 0:
-        pathlib.Path("draft").write_text(json.dumps([it.pid for it in world.members]))
+        pathlib.Path("draft").write_text(json.dumps([it.pid for it in members]))
         os.replace("draft", "members")
+
+def each_step(world, step):
+    publish(world, world.members)
     time.sleep(0.004)
 
+def fn(world):
+    result = (medley.medley_of if is_nested else mixture.mixture)(world, steps, each_step)
+    publish(world, [])  # a process that is killed as the script ends is no member
+    return result
+
 is_nested, steps, options = ast.literal_eval(sys.argv[1])
-fn = medley.medley_of if is_nested else mixture.mixture
-if result := dpm.run(fn, steps, each_step, **options):
+if result := dpm.run(fn, **options):
     print(result)
 """
 
@@ -158,7 +165,13 @@ def run_job(rng, folder, steps):
             is_running = job.await_steps([pid for pid, _ in victims])
             time.sleep(0.02)
             said = (folder / "err").read_text()[start:]
-            outcomes += [(role, *judge(said, pid)) for pid, role in victims]
+            takes_the_launch = any(role in ("the owner", "the launcher") for _, role in victims)
+            for pid, role in victims:
+                how, why = judge(said, pid)
+                is_blameless = role == "a member" and how == "relaunched" and takes_the_launch
+                outcomes.append(
+                    (role, "died with the owner or the launcher" if is_blameless else how, why)
+                )
         job.check_end()
     finally:
         job.process.send_signal(signal.SIGHUP)
