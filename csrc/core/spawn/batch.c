@@ -286,9 +286,48 @@ bool dpm_has_abandoned_spawn(void)
     return has_abandoned;
 }
 
+static void *make_communicator(void *unused)
+{
+    MPI_Comm copy = MPI_COMM_NULL;
+    dpm_wakeup_sleep(NULL, 0.05); /* for the spawn's thread to get as far as it can */
+    if (MPI_Comm_dup(MPI_COMM_SELF, &copy) == MPI_SUCCESS)
+        MPI_Comm_free(&copy);
+    return unused;
+}
+
+/* Open MPI's spawn may be waiting for a dead child's word on their communicator, with a lock that
+ * the making of any other needs. Only a try in a thread can tell. */
+static bool can_make_communicators(void)
+{
+    pthread_t probe;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += (time_t)excuse_seconds;
+    return pthread_create(&probe, NULL, make_communicator, NULL) != 0 ||
+           pthread_timedjoin_np(probe, NULL, &deadline) == 0;
+}
+
+static int test_death_logged(void *log, bool *done)
+{
+    *done = dpm_wrapper_first_status(log) >= 0;
+    return DPM_OK;
+}
+
+/* A child's death can fail the call of MPI's before its shell has logged that. */
+static void await_cause(dpm_batch *batch)
+{
+    if (atomic_load(&batch->stage) == SETTLED && batch->status != DPM_OK &&
+        batch->status != DPM_ERR_MEMBER)
+        dpm_wait(&(dpm_waiting){.test = test_death_logged,
+                                .subject = &batch->call.log,
+                                .patience = DPM_SLEEP,
+                                .deadline = dpm_seconds() + 0.5});
+}
+
 int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
 {
     dpm_batch_await_settled(batch);
+    await_cause(batch);
     batch->has_lost_child = dpm_wrapper_first_status(&batch->call.log) >= 0;
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
     if (stage == SETTLED && batch->status == DPM_ERR_LOST) /* MPI knows it before the log does */
@@ -298,7 +337,7 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
         /* Open MPI may be asking the launcher for a dead child's address, which never comes. */
         for (double end = dpm_seconds() + 1; batch->is_connecting && dpm_seconds() < end;)
             dpm_wakeup_sleep(NULL, 2e-3);
-        if (batch->is_connecting)
+        if (batch->is_connecting || (!batch->has_spawned && !can_make_communicators()))
             end_job();
         return status;
     }

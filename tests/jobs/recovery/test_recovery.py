@@ -200,6 +200,33 @@ def test_a_script_that_outlives_the_launchers_process_above_it_is_relaunched(lau
     assert "done" in done.stdout and "launching again" in done.stderr
 
 
+@needs(IN_PLACE, "fault tolerance")
+def test_a_newcomer_that_dies_once_it_has_connected_leads_to_a_relaunch(launcher):
+    dying = """
+        #include <dlfcn.h>
+        #include <signal.h>
+        #include <stdlib.h>
+        #include <unistd.h>
+
+        int PMIx_Connect(void *processes, size_t count, void *hints, size_t hint_count)
+        {
+            int (*usual)(void *, size_t, void *, size_t) =
+                dlsym(dlopen("libpmix.so.2", RTLD_NOW), "PMIx_Connect");
+            int status = usual(processes, count, hints, hint_count);
+            if (getenv("OMPI_PARENT_PORT") && unlink("doomed") == 0)
+                raise(SIGKILL);
+            return status;
+        }
+    """
+    library = launcher.compile(launcher.write(dying, "dying.c"), "-shared", "-fPIC")
+    launcher.write("", "doomed")
+    script = launcher.write("import dpm; print(dpm.run(lambda world: world.size, size=2))")
+    words = [*DPM, "run", "--recover", "-n", 1, script]
+    done = launcher.run(words, n=None, env={"LD_PRELOAD": str(library)})
+    assert without_banner(done.stdout).split() == ["2"]
+    assert "died of signal 9" in done.stderr and "launching again" in done.stderr
+
+
 @only_on_mpich
 def test_the_shared_memory_of_killed_processes_is_removed_but_not_another_jobs(launcher):
     script = """
