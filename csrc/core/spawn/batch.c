@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
+enum { PROBE_SECONDS = 2 }; /* to copy MPI_COMM_SELF, on a busy host */
 static const double default_timeout_seconds = 120;
 static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
 
@@ -255,6 +256,14 @@ void dpm_batch_await_settled(dpm_batch *batch)
         .test = test_settled, .subject = batch, .patience = DPM_SLEEP, .wakeup = batch->wakeup});
 }
 
+static bool joins_within(pthread_t thread, time_t seconds)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    return pthread_timedjoin_np(thread, NULL, &deadline) == 0;
+}
+
 /* No MPI call can be cancelled, so the batch is left to its thread, and never freed. */
 static int abandon(dpm_batch *batch, batch_stage stage)
 {
@@ -262,10 +271,8 @@ static int abandon(dpm_batch *batch, batch_stage stage)
     const char *goal = stage == SPAWNING ? "initialise MPI" : "join the job";
     has_abandoned = true;
     dpm_wrapper_kill_all(&batch->call.log);
-    struct timespec soon; /* a thread that is still in MPI would crash MPI_Finalize */
-    clock_gettime(CLOCK_REALTIME, &soon);
-    soon.tv_sec += stage != SPAWNING;
-    if (batch->threaded && pthread_timedjoin_np(batch->thread, NULL, &soon) != 0)
+    /* A thread that is still in MPI would crash MPI_Finalize. */
+    if (batch->threaded && !joins_within(batch->thread, stage == SPAWNING ? 0 : 1))
         pthread_detach(batch->thread);
     dpm_wrapper_close(&batch->call.log);
     if (status < 0 && batch->has_lost_child)
@@ -300,11 +307,8 @@ static void *make_communicator(void *unused)
 static bool can_make_communicators(void)
 {
     pthread_t probe;
-    struct timespec deadline;
-    clock_gettime(CLOCK_REALTIME, &deadline);
-    deadline.tv_sec += (time_t)excuse_seconds;
     return pthread_create(&probe, NULL, make_communicator, NULL) != 0 ||
-           pthread_timedjoin_np(probe, NULL, &deadline) == 0;
+           joins_within(probe, PROBE_SECONDS);
 }
 
 static int test_death_logged(void *log, bool *done)
@@ -313,25 +317,24 @@ static int test_death_logged(void *log, bool *done)
     return DPM_OK;
 }
 
-/* A child's death can fail the call of MPI's before its shell has logged that. */
-static void await_cause(dpm_batch *batch)
+/* A child's death can fail a call of MPI's before its shell has logged the cause. If the shell has
+ * died too, only that call tells. */
+static bool has_child_died(dpm_batch *batch)
 {
-    if (atomic_load(&batch->stage) == SETTLED && batch->status != DPM_OK &&
-        batch->status != DPM_ERR_MEMBER)
+    int status = atomic_load(&batch->stage) == SETTLED ? batch->status : DPM_OK;
+    if (status != DPM_OK && status != DPM_ERR_MEMBER)
         dpm_wait(&(dpm_waiting){.test = test_death_logged,
                                 .subject = &batch->call.log,
                                 .patience = DPM_SLEEP,
                                 .deadline = dpm_seconds() + 0.5});
+    return dpm_wrapper_first_status(&batch->call.log) >= 0 || status == DPM_ERR_LOST;
 }
 
 int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
 {
     dpm_batch_await_settled(batch);
-    await_cause(batch);
-    batch->has_lost_child = dpm_wrapper_first_status(&batch->call.log) >= 0;
+    batch->has_lost_child = has_child_died(batch);
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
-    if (stage == SETTLED && batch->status == DPM_ERR_LOST) /* MPI knows it before the log does */
-        batch->has_lost_child = true;
     if (stage != SETTLED || batch->has_lost_child) {
         int status = abandon(batch, stage);
         /* Open MPI may be asking the launcher for a dead child's address, which never comes. */

@@ -64,7 +64,7 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
 
 int dpm_batch_site(const dpm_batch *batch);
 
-/* Whether dpm_batch_wait would return at once; and sleep until it would. */
+/* Whether the batch is ready, has failed or is overdue; and sleep until it is. */
 bool dpm_batch_is_settled(const dpm_batch *batch);
 void dpm_batch_await_settled(dpm_batch *batch);
 
