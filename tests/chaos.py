@@ -168,10 +168,9 @@ def run_job(rng, folder, steps):
             takes_the_launch = any(role in ("the owner", "the launcher") for _, role in victims)
             for pid, role in victims:
                 how, why = judge(said, pid)
-                is_blameless = role == "a member" and how == "relaunched" and takes_the_launch
-                outcomes.append(
-                    (role, "died with the owner or the launcher" if is_blameless else how, why)
-                )
+                if role == "a member" and why and takes_the_launch and f"(pid {pid} " not in why:
+                    how = "died with the owner or the launcher"  # and is not named as a cause
+                outcomes.append((role, how, why))
         job.check_end()
     finally:
         job.process.send_signal(signal.SIGHUP)
