@@ -21,7 +21,6 @@ import medley
 import mixture
 import psutil
 from dpm import _core
-from dpm._recovery import output_holder
 from support import DPM, all_gone, processes_with, without_banner
 
 STEPS, STALL_SECONDS = 3000, 60
@@ -108,15 +107,8 @@ class Job:
     def kill_one(self, rng):
         """Return the victim's pid and what it was, or None between two launches."""
         with contextlib.suppress(psutil.Error, IndexError):
-            reapers = psutil.Process(self.process.pid).children()
-            launcher = rng.choice(
-                [
-                    child
-                    for reaper in reapers
-                    for child in reaper.children()
-                    if child.name() != "sh" and output_holder.NAME not in child.cmdline()
-                ]
-            )
+            reaper = rng.choice(psutil.Process(self.process.pid).children())
+            launcher = sorted(reaper.children(), key=psutil.Process.create_time)[0]  # then orphans
             victim = rng.choice([launcher, *launcher.children(recursive=True)])
             pids = self.members()
             role = "the launcher" if victim == launcher else "another process"
@@ -186,8 +178,8 @@ def main(kills, seed):
         jobs += 1
         counts.update((role, how) for role, how, _ in outcomes)
         print(f"{counts.total()} kills in {jobs} jobs, all with the exact answer", flush=True)
-        for role, _, why in outcomes:
-            if why and role == "a member":
+        for role, how, why in outcomes:
+            if (role, how) == ("a member", "relaunched"):
                 print(f"  after a member's death: {why}", flush=True)
     for (role, how), count in sorted(counts.items()):
         print(f"{count:5} {role}: {how}")
