@@ -170,6 +170,8 @@ class Guard:
             part = next(filter(None, parts))
             self._count_setback(setbacks[0], part.steps, max(reached))
             job.reopen(np.array(snapshots.assign_ranks(parts, part.size, drained), np.intc))
+            if job.rank >= 0 and 1 < job.size < part.size:  # so a spawn comes first, which is slow
+                self._snapshots.copy_again(number, [member.host for member in members_of(job)])
         except Exception as error:
             self._lifeline.give_up(str(error))
         self._snapshots.keep_only(number)

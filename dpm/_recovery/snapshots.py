@@ -1,6 +1,7 @@
 """Snapshots: each member keeps a copy of its store, and gives one to a partner."""
 
 import collections
+import itertools
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -94,6 +95,20 @@ class Snapshots:
         if job.size > 1:
             partner = choose_partners(hosts)[job.rank]
             snapshot.copies |= _core.exchange({partner: copy}, job.inner, 0)
+
+    def copy_again(self, number: int, hosts: Sequence[str]) -> None:
+        """Give a second holder to each part that has lost one. Collective."""
+        job, kept = self._job, self._kept.get(number)
+        own = kept.copies if kept else {}
+        holdings = mpi_library.wrap(job.inner).allgather(list(own))
+        holders = [rank for rank, held in enumerate(holdings) if held]
+        counts = collections.Counter(itertools.chain(*holdings))
+        sends = {}
+        if lone := {rank: copy for rank, copy in own.items() if counts[rank] == 1}:
+            partners = choose_partners([hosts[rank] for rank in holders])
+            sends[holders[partners[holders.index(job.rank)]]] = lone
+        for copies in _core.exchange(sends, job.inner, 0).values():
+            own.update(copies)
 
     def restore(self, number: int, store: Store) -> int:
         """Fill the store, in a world of the snapshot's size. Returns the bytes that moved."""

@@ -76,6 +76,7 @@ typedef struct {
     char **command;
     int reserve;
     dpm_batch *batch;
+    int killed_batches; /* in a row */
     bool news_sent;
 
     /* Carries out DPM_ORDER_CHANGE and DPM_ORDER_END. */

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+enum { MOST_KILLED_BATCHES = 3 }; /* in a row, after which the program itself is the likely cause */
+
 static int start_admission(dpm_pool *pool, dpm_batch *batch, const dpm_process *newcomers,
                            int count, const char *const *names, dpm_pool_message how)
 {
@@ -36,14 +38,20 @@ int dpm_admit_batch(dpm_pool *pool, bool by_notice)
     return pool->admission.started ? dpm_obey(pool, &order) : DPM_OK;
 }
 
-/* Wait for the running batch, and start to admit it if it is `wanted`. */
+/* Wait for the running batch, and start to admit it if it is `wanted`. In a job that outlives
+ * deaths, a batch that was killed is no error: it is missing again. */
 static int collect(dpm_pool *pool, bool wanted, bool wait)
 {
     dpm_batch *batch = pool->batch;
     const dpm_process *newcomers = NULL;
     int count = 0;
+    bool was_killed = false;
     pool->batch = NULL;
-    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
+    int status = dpm_batch_wait(batch, &newcomers, &count, &was_killed);
+    if (was_killed && pool->protection.context && ++pool->killed_batches < MOST_KILLED_BATCHES)
+        return DPM_OK;
+    pool->killed_batches = 0;
+    DPM_TRY(status);
     if (wanted)
         return start_admission(pool, batch, newcomers, count, NULL,
                                (dpm_pool_message){.wait = wait});
@@ -185,8 +193,9 @@ int dpm_spawn_members(dpm_pool *pool, const char *const *command, int count,
 {
     dpm_batch *batch = NULL;
     const dpm_process *newcomers = NULL;
+    bool was_killed = false;
     DPM_TRY(start_on_host(pool, command, count, pool->self.site, &batch));
-    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count));
+    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count, &was_killed));
     DPM_TRY(start_admission(pool, batch, newcomers, count, names,
                             (dpm_pool_message){.wait = true, .by_notice = true}));
     DPM_TRY(dpm_admit_batch(pool, true));

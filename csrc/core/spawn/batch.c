@@ -330,10 +330,12 @@ static bool has_child_died(dpm_batch *batch)
     return dpm_wrapper_first_status(&batch->call.log) >= 0 || status == DPM_ERR_LOST;
 }
 
-int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count)
+int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count, bool *was_killed)
 {
     dpm_batch_await_settled(batch);
     batch->has_lost_child = has_child_died(batch);
+    int ending = dpm_wrapper_first_status(&batch->call.log);
+    *was_killed = batch->has_lost_child && (ending < 0 || ending > 128);
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
     if (stage != SETTLED || batch->has_lost_child) {
         int status = abandon(batch, stage);

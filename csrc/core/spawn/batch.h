@@ -69,8 +69,8 @@ bool dpm_batch_is_settled(const dpm_batch *batch);
 void dpm_batch_await_settled(dpm_batch *batch);
 
 /* Wait until all are ready. After an error they are dismissed or killed, and the
- * batch is gone. */
-int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count);
+ * batch is gone. `was_killed` tells whether the cause was a signal to one of them. */
+int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count, bool *was_killed);
 
 /* Whether this process has given up on a batch whose processes died or hung. A thread
  * may still use its greeting. */

@@ -1,0 +1,66 @@
+"""A second death, while the job waits for a process to take the place of the first."""
+
+import pytest
+from dpm import _core
+from support import DPM, needs, without_banner
+
+pytestmark = needs(_core.has_fault_tolerance(), "a way to outlive a death")
+
+# The member of rank 1 dies once, and leaves a list of the pids that the new processes are to kill.
+SCRIPT = """
+    import ast, os, pathlib, sys, dpm, killer
+
+    victims, size = ast.literal_eval(sys.argv[1])
+
+    def count(world):
+        u = world.array("u", 12)
+        for step in world.steps(10):
+            if world.rank == 1 and step == 5 and not os.path.exists("victims"):
+                pids = [0 if rank is None else world.members[rank].pid for rank in victims]
+                pathlib.Path("victims").write_text(" ".join(map(str, pids)))
+                os.kill(os.getpid(), 9)
+            u.local += killer.ONE
+            world.comm.Barrier()
+        return world.size, world.comm.allreduce(u.local.sum())
+
+    if result := dpm.run(count, size=size):
+        print(*result)
+"""
+KILLER = """
+    import os, pathlib, time
+
+    ONE, path = 1, pathlib.Path("victims")
+    if "OMPI_PARENT_PORT" in os.environ and path.exists() and (pids := path.read_text().split()):
+        path.write_text(" ".join(pids[1:]))
+        os.kill(int(pids[0]) or os.getpid(), 9)
+        time.sleep(1)  # a death that is still unknown at an admission leads to a relaunch
+"""
+ITSELF = None
+
+
+def run(launcher, victims, size=3, is_before_mpi=False, status=0):
+    launcher.write(KILLER, "killer.py")
+    launcher.write("import killer" * is_before_mpi, "sitecustomize.py")
+    words = [*DPM, "run", "--recover", "--relaunches", 0, "-n", size, launcher.write(SCRIPT)]
+    env = {"PYTHONPATH": str(launcher.folder)}
+    done = launcher.run([*words, (victims, size)], n=None, status=status, env=env)
+    assert without_banner(done.stdout) == f"{size} 120.0\n" * (status == 0), done.stderr
+    return done.stderr
+
+
+@pytest.mark.parametrize("is_before_mpi", [False, True])
+def test_a_killed_replacement_is_replaced(launcher, is_before_mpi):
+    said = run(launcher, [ITSELF] * 2, is_before_mpi=is_before_mpi)
+    assert said.count("died of signal 9") == 2 and said.count("recovered in place") == 1
+
+
+def test_the_third_killed_replacement_in_a_row_is_the_last(launcher):
+    said = run(launcher, [ITSELF] * 4, status=1)
+    assert "before it could join the job; giving up" in said
+    assert (launcher.folder / "victims").read_text() == "0"
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_the_partner_may_die_next(launcher, size):
+    said = run(launcher, [2], size)
+    assert "rank 1 (pid" in said and "rank 2 (pid" in said and "recovered in place" in said
