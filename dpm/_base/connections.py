@@ -13,6 +13,7 @@ import random
 import resource
 import secrets
 import select
+import shutil
 import socket
 import struct
 import tempfile
@@ -25,6 +26,7 @@ from typing import Any, NamedTuple
 
 from dpm._base import request_forms
 from dpm._base.errors import Error, Timeout, UsageError
+from dpm._base.run_options import RUN_OPTIONS
 
 Request = dict[str, Any]
 
@@ -189,6 +191,15 @@ def _listen_on_tcp(where: str) -> socket.socket:
         ) from None
 
 
+def _place_for_sockets() -> str:
+    """Under ``--recover`` it is the supervisor's folder, which goes with all that the dead left."""
+    supervisor = RUN_OPTIONS.supervisor
+    folder = os.path.dirname(Address(*supervisor[0]).path) if supervisor else ""
+    if not os.path.isdir(folder):  # as on another host
+        folder = tempfile.gettempdir()
+    return folder if len(folder) < _LONGEST_FOLDER else "/tmp"
+
+
 class Server:
     """Calls ``serve(connection, request)`` in a thread for each sound request with the key."""
 
@@ -204,10 +215,7 @@ class Server:
         if where:
             host, port = self._listeners[0].getsockname()[:2]
             tcp = socket.gethostname() if host in ("0.0.0.0", "::") else host, port
-        temporary = tempfile.gettempdir()
-        folder = tempfile.mkdtemp(
-            prefix=_FOLDER_PREFIX, dir=temporary if len(temporary) < _LONGEST_FOLDER else "/tmp"
-        )
+        folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_place_for_sockets())
         path = os.path.join(folder, _SOCKET_NAME)
         self._listeners.append(socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG))
         self.address = Address(socket.gethostname(), path, tcp, secrets.token_hex(32))
@@ -266,4 +274,4 @@ class Server:
         for listener in self._listeners:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
-        remove_socket(self.address.path)
+        shutil.rmtree(os.path.dirname(self.address.path), ignore_errors=True)

@@ -227,6 +227,19 @@ def test_a_newcomer_that_dies_once_it_has_connected_leads_to_a_relaunch(launcher
     assert "died of signal 9" in done.stderr and "launching again" in done.stderr
 
 
+def test_a_socket_that_no_record_names_is_removed_after_its_process_is_killed(launcher):
+    script = """
+        import os
+        from dpm._base.connections import Server
+
+        if os.environ["DPM_LAUNCH"] == "0":
+            os.symlink(Server(print, None).address.path, "socket")
+            os.kill(os.getpid(), 9)
+    """
+    launcher.run([*DPM, "run", "--recover", "-n", 1, launcher.write(script)], n=None)
+    assert not os.path.exists(os.path.dirname(os.readlink(launcher.folder / "socket")))
+
+
 @only_on_mpich
 def test_the_shared_memory_of_killed_processes_is_removed_but_not_another_jobs(launcher):
     script = """
