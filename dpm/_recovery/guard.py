@@ -169,9 +169,12 @@ class Guard:
             parts = [own.get(number) for own in offers]
             part = next(filter(None, parts))
             self._count_setback(setbacks[0], part.steps, max(reached))
-            job.reopen(np.array(snapshots.assign_ranks(parts, part.size, drained), np.intc))
+            ranks = snapshots.assign_ranks(parts, part.size, drained)
+            job.reopen(np.array(ranks, np.intc))
             if job.rank >= 0 and 1 < job.size < part.size:  # so a spawn comes first, which is slow
-                self._snapshots.copy_again(number, [member.host for member in members_of(job)])
+                by_rank = {rank: offer for rank, offer in zip(ranks, parts, strict=True) if offer}
+                hosts = [member.host for member in members_of(job)]
+                self._snapshots.copy_again(number, by_rank, hosts)
         except Exception as error:
             self._lifeline.give_up(str(error))
         self._snapshots.keep_only(number)

@@ -1,9 +1,8 @@
 """Snapshots: each member keeps a copy of its store, and gives one to a partner."""
 
 import collections
-import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -96,13 +95,12 @@ class Snapshots:
             partner = choose_partners(hosts)[job.rank]
             snapshot.copies |= _core.exchange({partner: copy}, job.inner, 0)
 
-    def copy_again(self, number: int, hosts: Sequence[str]) -> None:
-        """Give a second holder to each part that has lost one. Collective."""
+    def copy_again(self, number: int, offers: Mapping[int, Offer], hosts: Sequence[str]) -> None:
+        """Give a second holder to each part that has lost one. Offers are by rank. Collective."""
         job, kept = self._job, self._kept.get(number)
         own = kept.copies if kept else {}
-        holdings = mpi_library.wrap(job.inner).allgather(list(own))
-        holders = [rank for rank, held in enumerate(holdings) if held]
-        counts = collections.Counter(itertools.chain(*holdings))
+        holders = sorted(rank for rank, offer in offers.items() if offer.held)
+        counts = collections.Counter(rank for offer in offers.values() for rank in offer.held)
         sends = {}
         if lone := {rank: copy for rank, copy in own.items() if counts[rank] == 1}:
             partners = choose_partners([hosts[rank] for rank in holders])
