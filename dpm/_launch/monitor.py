@@ -154,11 +154,13 @@ class Monitor:
 
     def _check_finished(self) -> None:
         keys = {process.key for process in self._launched}
-        if self._end_at == math.inf and len(keys) == self._count and keys <= self._accounted:
+        if self.is_finished or self.setback or len(keys) < self._count or keys - self._accounted:
+            return
+        if self.failure is None:
             self.is_finished, self._end_at = True, time.monotonic() + self._grace_seconds
-            for process in self._launched:
-                with contextlib.suppress(OSError):
-                    process.connection.send_bytes(b"")
+        for process in self._launched:
+            with contextlib.suppress(OSError):
+                process.connection.send_bytes(b"")
 
     def _watch_start(self, now: float, reaper: int) -> None:
         """A process that dies before it has reported would leave the rest in MPI_Init."""

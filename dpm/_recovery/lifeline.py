@@ -66,7 +66,11 @@ class Lifeline:
         os._exit(1)
 
     def finish(self, status: int) -> None:
-        """Report the end. Without MPI_Finalize, an early exit would count as a death."""
+        """Report the end, and wait for the others, as MPI_Finalize would.
+
+        An early exit would count as a death. After a failure, it would have the launcher kill the
+        others before they have printed their errors.
+        """
         if os.getpid() != self._pid:
             return
         status = 0 if _core.has_left() else status
@@ -75,7 +79,7 @@ class Lifeline:
         if os.getppid() != self._parent:  # which has lost the output, and may have caused a failure
             self.give_up("a part of the launcher died")
         self.tell(status=status)
-        while _core.tolerates_faults() and status == 0 and not self._connection.poll(0.01):
+        while _core.tolerates_faults() and not self._connection.poll(0.01):
             if not mpi_library.load().Is_finalized():
                 mpi_library.load().COMM_SELF.Iprobe()  # a last message may still have to leave
 

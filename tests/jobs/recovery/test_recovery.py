@@ -184,6 +184,22 @@ def test_the_programs_own_failure_is_not_relaunched(launcher, ending, status):
     assert "__main__ ['a b']" in done.stdout and "launching again" not in done.stderr
 
 
+@needs(IN_PLACE, "fault tolerance")
+def test_the_first_process_to_fail_does_not_cut_off_the_errors_of_the_rest(launcher):
+    script = """
+        import time
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.Barrier()
+        time.sleep(0.8 * (MPI.COMM_WORLD.rank == 0))
+        raise ValueError(f"the reason of rank {MPI.COMM_WORLD.rank}.")
+    """
+    words = [*DPM, "run", "--recover", "-n", 3, launcher.write(script)]
+    said = launcher.run(words, n=None, status=1).stderr
+    assert all(f"the reason of rank {rank}." in said for rank in range(3)), said
+    assert "launching again" not in said
+
+
 @pytest.mark.parametrize("status", [0, 5])
 def test_a_script_that_outlives_the_launchers_process_above_it_is_relaunched(launcher, status):
     script = f"""
