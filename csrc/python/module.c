@@ -63,9 +63,9 @@ static PyObject *await_departures(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     Py_RETURN_NONE;
 }
 
-static PyObject *has_abandoned_spawn(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+static PyObject *was_last_spawn_abandoned(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
-    return PyBool_FromLong(dpm_has_abandoned_spawn());
+    return PyBool_FromLong(dpm_was_last_spawn_abandoned());
 }
 
 static PyObject *has_fault_tolerance(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -164,7 +164,7 @@ static PyMethodDef functions[] = {
     {"library", library, METH_NOARGS, NULL},
     {"check_comm", check_comm, METH_O, NULL},
     {"await_departures", await_departures, METH_NOARGS, NULL},
-    {"has_abandoned_spawn", has_abandoned_spawn, METH_NOARGS, NULL},
+    {"was_last_spawn_abandoned", was_last_spawn_abandoned, METH_NOARGS, NULL},
     {"has_fault_tolerance", has_fault_tolerance, METH_NOARGS, NULL},
     {"tolerates_faults", tolerates_faults, METH_NOARGS, NULL},
     {"survivors", survivors, METH_O, NULL},

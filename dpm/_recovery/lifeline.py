@@ -92,7 +92,7 @@ def connect(address: connections.Address, launch: int, is_launched: bool) -> Lif
 
 def _follows_from_a_death(error: BaseException) -> bool:
     if isinstance(error, SpawnError):
-        return _core.has_abandoned_spawn()
+        return _core.was_last_spawn_abandoned()
     return mpi_library.tells_of_a_death(error)
 
 

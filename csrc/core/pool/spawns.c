@@ -193,9 +193,8 @@ int dpm_spawn_members(dpm_pool *pool, const char *const *command, int count,
 {
     dpm_batch *batch = NULL;
     const dpm_process *newcomers = NULL;
-    bool was_killed = false;
     DPM_TRY(start_on_host(pool, command, count, pool->self.site, &batch));
-    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count, &was_killed));
+    DPM_TRY(dpm_batch_wait(batch, &newcomers, &count, NULL));
     DPM_TRY(start_admission(pool, batch, newcomers, count, names,
                             (dpm_pool_message){.wait = true, .by_notice = true}));
     DPM_TRY(dpm_admit_batch(pool, true));

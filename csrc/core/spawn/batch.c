@@ -21,7 +21,7 @@ enum { PROBE_SECONDS = 2 }; /* to copy MPI_COMM_SELF, on a busy host */
 static const double default_timeout_seconds = 120;
 static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
 
-static _Atomic bool has_abandoned;
+static _Atomic bool has_abandoned, was_last_abandoned;
 
 typedef enum { SPAWNING, PREPARING, SETTLED, ABANDONED } batch_stage;
 
@@ -39,6 +39,7 @@ struct dpm_batch {
     _Atomic bool has_spawned;
     _Atomic bool has_lost_child;
     _Atomic bool is_connecting; /* in the call that starts the first message */
+    bool was_killed;            /* known once it is abandoned */
 
     MPI_Comm children;
     int announced; /* in flight */
@@ -269,19 +270,20 @@ static int abandon(dpm_batch *batch, batch_stage stage)
 {
     int status = dpm_wrapper_first_status(&batch->call.log);
     const char *goal = stage == SPAWNING ? "initialise MPI" : "join the job";
-    has_abandoned = true;
+    batch->was_killed = status < 0 ? batch->has_lost_child : status > 128;
+    has_abandoned = was_last_abandoned = true;
     dpm_wrapper_kill_all(&batch->call.log);
     /* A thread that is still in MPI would crash MPI_Finalize. */
     if (batch->threaded && !joins_within(batch->thread, stage == SPAWNING ? 0 : 1))
         pthread_detach(batch->thread);
     dpm_wrapper_close(&batch->call.log);
-    if (status < 0 && batch->has_lost_child)
+    if (status < 0 && batch->was_killed)
         return dpm_fail(DPM_ERR_SPAWN, "'%s' died before it could join the job", batch->call.name);
     if (status < 0)
         return dpm_fail(DPM_ERR_SPAWN,
                         "'%s' did not %s within %g s; DPM_SPAWN_TIMEOUT sets this limit",
                         batch->call.name, goal, batch->timeout_seconds);
-    if (status > 128)
+    if (batch->was_killed)
         return dpm_fail(DPM_ERR_SPAWN, "'%s' died of signal %d (%s) before it could join the job",
                         batch->call.name, status - 128, strsignal(status - 128));
     return dpm_fail(DPM_ERR_SPAWN, "'%s' exited with status %d before it could join the job",
@@ -291,6 +293,11 @@ static int abandon(dpm_batch *batch, batch_stage stage)
 bool dpm_has_abandoned_spawn(void)
 {
     return has_abandoned;
+}
+
+bool dpm_was_last_spawn_abandoned(void)
+{
+    return was_last_abandoned;
 }
 
 static void *make_communicator(void *unused)
@@ -334,11 +341,11 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count, 
 {
     dpm_batch_await_settled(batch);
     batch->has_lost_child = has_child_died(batch);
-    int ending = dpm_wrapper_first_status(&batch->call.log);
-    *was_killed = batch->has_lost_child && (ending < 0 || ending > 128);
     batch_stage stage = atomic_exchange(&batch->stage, ABANDONED);
     if (stage != SETTLED || batch->has_lost_child) {
         int status = abandon(batch, stage);
+        if (was_killed)
+            *was_killed = batch->was_killed;
         /* Open MPI may be asking the launcher for a dead child's address, which never comes. */
         for (double end = dpm_seconds() + 1; batch->is_connecting && dpm_seconds() < end;)
             dpm_wakeup_sleep(NULL, 2e-3);
@@ -346,6 +353,7 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count, 
             end_job();
         return status;
     }
+    was_last_abandoned = false;
     if (batch->threaded)
         pthread_join(batch->thread, NULL);
     dpm_wrapper_close(&batch->call.log);

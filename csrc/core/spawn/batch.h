@@ -69,12 +69,16 @@ bool dpm_batch_is_settled(const dpm_batch *batch);
 void dpm_batch_await_settled(dpm_batch *batch);
 
 /* Wait until all are ready. After an error they are dismissed or killed, and the
- * batch is gone. `was_killed` tells whether the cause was a signal to one of them. */
+ * batch is gone. If the cause was a signal to one of them, that sets `was_killed`,
+ * which may be NULL. */
 int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count, bool *was_killed);
 
 /* Whether this process has given up on a batch whose processes died or hung. A thread
  * may still use its greeting. */
 bool dpm_has_abandoned_spawn(void);
+
+/* The same, of the batch that it waited for last. */
+bool dpm_was_last_spawn_abandoned(void);
 
 /* Send the verdict to a ready batch; an empty port dismisses it. */
 int dpm_batch_tell(dpm_batch *batch, const char *port);

@@ -16,7 +16,7 @@ SCRIPT = """
         u = world.array("u", 12)
         for step in world.steps(10):
             if world.rank == 1 and step == 5 and not os.path.exists("victims"):
-                pids = [0 if rank is None else world.members[rank].pid for rank in victims]
+                pids = [v if isinstance(v, str) else world.members[v].pid for v in victims]
                 pathlib.Path("victims").write_text(" ".join(map(str, pids)))
                 os.kill(os.getpid(), 9)
             u.local += killer.ONE
@@ -32,10 +32,11 @@ KILLER = """
     ONE, path = 1, pathlib.Path("victims")
     if "OMPI_PARENT_PORT" in os.environ and path.exists() and (pids := path.read_text().split()):
         path.write_text(" ".join(pids[1:]))
-        os.kill(int(pids[0]) or os.getpid(), 9)
+        if pids[0] == "error":
+            raise ImportError("not on this host")
+        os.kill(os.getpid() if pids[0] == "itself" else int(pids[0]), 9)
         time.sleep(1)  # a death that is still unknown at an admission leads to a relaunch
 """
-ITSELF = None
 
 
 def run(launcher, victims, size=3, is_before_mpi=False, status=0):
@@ -50,14 +51,20 @@ def run(launcher, victims, size=3, is_before_mpi=False, status=0):
 
 @pytest.mark.parametrize("is_before_mpi", [False, True])
 def test_a_killed_replacement_is_replaced(launcher, is_before_mpi):
-    said = run(launcher, [ITSELF] * 2, is_before_mpi=is_before_mpi)
+    said = run(launcher, ["itself"] * 2, is_before_mpi=is_before_mpi)
     assert said.count("died of signal 9") == 2 and said.count("recovered in place") == 1
 
 
 def test_the_third_killed_replacement_in_a_row_is_the_last(launcher):
-    said = run(launcher, [ITSELF] * 4, status=1)
+    said = run(launcher, ["itself"] * 4, status=1)
     assert "before it could join the job; giving up" in said
-    assert (launcher.folder / "victims").read_text() == "0"
+    assert (launcher.folder / "victims").read_text() == "itself"
+
+
+@pytest.mark.parametrize("killed", [0, 1])
+def test_a_replacement_that_raises_is_not_taken_for_a_death(launcher, killed):
+    said = run(launcher, ["itself"] * killed + ["error"], status=1)
+    assert "ImportError: not on this host" in said and "giving up" not in said
 
 
 @pytest.mark.parametrize("size", [3, 4])
