@@ -10,6 +10,9 @@ _STARTS = (
     b"Error in NBC_Start_round() ",
     b"[warn] Epoll ",
 )
+# The launcher can put another process's output in the middle of such a line, or before the blank
+# line that follows it.
+_END = b" - aborting the schedule\n"
 _FROM_A_PROCESS = re.compile(rb"\[[^\s\]]+:\d+\] pmix_ptl_base: send_msg: write failed: ")
 
 
@@ -27,11 +30,11 @@ class Filter:
             is_whole, is_noise = line.endswith(b"\n"), False
             if not self._is_within_line:
                 is_noise = line.startswith(_STARTS) or bool(_FROM_A_PROCESS.match(line))
-                is_noise |= self._follows_noise and line == b"\n"
+                is_noise |= self._follows_noise and (line.endswith(_END) or _END.endswith(line))
                 if not is_whole and (is_noise or any(it.startswith(line) for it in _STARTS)):
                     self._held = line
                     break
-            self._is_within_line, self._follows_noise = not is_whole, is_noise and line != b"\n"
+            self._is_within_line, self._follows_noise = not is_whole, is_noise
             passed += [line] * (not is_noise)
         return b"".join(passed)
 

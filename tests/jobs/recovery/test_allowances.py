@@ -116,7 +116,8 @@ def test_no_death_during_a_resize_waits_for_the_grace(launcher):
 
 
 NOISE = [
-    b"NBC_Progress: an error 75 was found during schedule 0x55 at row-offset 0 - aborting\n\n",
+    b"NBC_Progress: an error 75 was found during schedule 0x55 at row-offset 0 - aborting the "
+    b"schedule\n\n",
     b"[warn] Epoll ADD(4) on fd 21 failed. Old events were 0: Bad file descriptor\n",
 ]
 OWN = [b"NBC\n", b"\rmain: 5%\rmain: 9%\n", b"said NBC_Progress: an error 1\n", b"[0] a\n\n"]
@@ -128,3 +129,9 @@ def test_only_the_noise_is_dropped_however_the_output_is_cut(lines, length):
     passed = b"".join(sieve.feed(text[at : at + length]) for at in range(0, len(text), length))
     assert passed == b"".join(line for line in lines if line in OWN)
     assert (sieve.feed(b"\rbar"), sieve.feed(b"\nNB"), sieve.finish()) == (b"\rbar", b"\n", b"NB")
+
+
+@given(st.integers(1, len(NOISE[0]) - 1), st.sampled_from(OWN))
+def test_noise_is_dropped_when_that_of_another_process_comes_in_between(cut, own):
+    text = NOISE[0] + NOISE[0][:cut] + NOISE[0] + NOISE[0][cut:] + own
+    assert noise.Filter().feed(text) == own
