@@ -19,7 +19,7 @@ from typing import Any
 from dpm import _core
 from dpm._base import mpi_library, time_limits
 from dpm._base.environment import is_own
-from dpm._base.errors import printable
+from dpm._base.errors import MemberLost, printable
 from dpm._base.stderr import say
 from dpm._recovery import output_holder
 from dpm._run import user_modules
@@ -126,11 +126,15 @@ def main() -> None:
     user_modules.stop_watching()
     if _core.tolerates_faults():
         output_holder.hold_for_life()
-    job = _core.arrive()
     try:
+        job = _core.arrive()
         if driver := _get_ready(job, started):
             for text in driver.run().warnings:
                 say(text)
     except KeyboardInterrupt:
         os._exit(130)  # the launch processes have had it too, and report it
+    except MemberLost:
+        if not _core.tolerates_faults():
+            raise
+        sys.exit(1)  # `dpm run --recover` reports the death
     job.close()

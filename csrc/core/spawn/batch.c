@@ -396,11 +396,13 @@ int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismisse
                            .subject = &expected,
                            .patience = DPM_DOZE,
                            .deadline = dpm_seconds() + timeout_seconds};
-    if (dpm_wait(&waiting) != DPM_OK)
+    int status = dpm_wait(&waiting);
+    if (status == DPM_ERR_TIMEOUT)
         return dpm_fail(DPM_ERR_TIMEOUT,
                         "no greeting came within %g s: was this process spawned "
                         "by a dpm job?",
                         timeout_seconds);
+    DPM_TRY(status);
     int count = 0;
     DPM_TRY(DPM_MPI(MPI_Recv(&count, 1, MPI_INT, 0, TAG_GREETING, parent, MPI_STATUS_IGNORE)));
     *dismissed = count == DISMISSED;

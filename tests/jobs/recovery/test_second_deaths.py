@@ -1,7 +1,10 @@
 """A second death, while the job waits for a process to take the place of the first."""
 
+import sys
+
 import pytest
 from dpm import _core
+from dpm._launch import monitor
 from support import DPM, needs, without_banner
 
 pytestmark = needs(_core.has_fault_tolerance(), "a way to outlive a death")
@@ -71,3 +74,18 @@ def test_a_replacement_that_raises_is_not_taken_for_a_death(launcher, killed):
 def test_the_partner_may_die_next(launcher, size):
     said = run(launcher, [2], size)
     assert "rank 1 (pid" in said and "rank 2 (pid" in said and "recovered in place" in said
+
+
+def test_a_newcomer_whose_owner_dies_leaves_without_a_word(launcher):
+    script = """
+        import os
+        from dpm._base.entry_points import python_command
+        from mpi4py import MPI
+
+        program, *words = python_command("dpm._run.newcomer")
+        MPI.COMM_SELF.Spawn(program, words).Send(b"", 0)  # a death shows only on a connection
+        os.kill(os.getpid(), 9)
+    """
+    words = ["--oversubscribe", *monitor.FAULT_TOLERANCE, sys.executable, launcher.write(script)]
+    done = launcher.run(words, n=1, status=1, env=monitor.SETTINGS | launcher.library_path())
+    assert done.stderr == ""
