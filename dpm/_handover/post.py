@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import os
 import pickle
 import secrets
@@ -45,6 +46,9 @@ class Post:
     def receive(self, inbox: str, seconds: float, is_urgent: bool = False) -> Any:
         """Return the next message, or None after that long."""
         raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Have the next ``receive`` look for messages, however recent the last look was."""
 
     def prepare(self) -> None:
         """Another thread is about to use it, and will be in a hurry."""
@@ -177,6 +181,9 @@ class FolderPost(Post):
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def refresh(self) -> None:
+        self._looked_at = -math.inf
 
     def mend(self) -> None:
         with contextlib.suppress(OSError):

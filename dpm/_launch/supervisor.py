@@ -237,6 +237,7 @@ class _Supervisor:
             self._note_saves()
             living = {launch.number for launch in handovers.launches()}
             self._monitors = {n: it for n, it in self._monitors.items() if n in living}
+        self._post.refresh()
         handovers.turn(0)  # its last words
         handovers.call_off("the job has ended")
         return handovers.current

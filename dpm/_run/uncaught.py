@@ -35,7 +35,9 @@ def _pass_on(status: int, rank: int, terms: Terms) -> int:
     """
     with contextlib.suppress(Error, OSError):
         if rank == 0:
-            post.reach(terms.post).send(SUPERVISOR, Exiting(terms.number, status))
+            reached = post.reach(terms.post)
+            reached.send(SUPERVISOR, Exiting(terms.number, status))
+            reached.receive(post.new_inbox(), 0)  # by TCP, only a reply shows that it has arrived
         return 0
     return status
 

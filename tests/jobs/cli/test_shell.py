@@ -224,6 +224,16 @@ def test_run_passes_on_ctrl_c_and_leaves_nothing_if_it_is_killed(launcher, numbe
         assert all_gone(launcher.processes())
 
 
+def test_run_has_the_status_of_a_launch_that_ends_between_two_looks_for_messages(launcher):
+    script = "import dpm, signal; dpm.run(lambda world: signal.raise_signal(signal.SIGINT))"
+    seldom_looking = (
+        "import runpy; from dpm._handover import post; post._IDLE_SECONDS = 60; "
+        "runpy.run_module('dpm', run_name='__main__')"
+    )
+    words = [sys.executable, "-c", seldom_looking, "run", "-n", 1, launcher.write(script)]
+    assert "dpm: interrupted" in launcher.run(words, n=None, status=130).stderr
+
+
 def test_run_outlives_a_suspension_and_under_nohup_its_terminal(launcher):
     job = launcher.start(["nohup", *DPM, "run", launcher.write(SOLVER), 1, "stay"])
     entry_of(launcher, "script")
