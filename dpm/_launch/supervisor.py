@@ -187,7 +187,7 @@ class _Supervisor:
             if (watcher := last.monitor) is None:
                 status = last.wait() or handovers.exit_status or 0
                 return 128 + signal.SIGINT if status and self._signal == signal.SIGINT else status
-            if watcher.is_finished:
+            if watcher.is_finished and not last.was_killed:  # or the last output may be lost
                 return 0
             # Slurm takes a node by SIGTERM, at which a job saves and stops as if it had been asked.
             lost = plan.source.find_lost() if plan.source and not self._signal else []

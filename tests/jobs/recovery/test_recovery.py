@@ -216,6 +216,21 @@ def test_a_script_that_outlives_the_launchers_process_above_it_is_relaunched(lau
     assert "done" in done.stdout and "launching again" in done.stderr
 
 
+@needs(IN_PLACE, "a launch that ends without its launcher's help")
+def test_output_that_is_lost_with_the_launcher_at_the_very_end_is_made_again(launcher):
+    script = """
+        import os, signal, subprocess, dpm
+
+        if dpm.run(lambda world: True):
+            if os.environ["DPM_LAUNCH"] == "0":  # the launcher dies with the answer unread
+                os.kill(os.getppid(), signal.SIGSTOP)
+                subprocess.Popen(["sh", "-c", f"sleep 1; kill -9 {os.getppid()}"])
+            print("answer")
+    """
+    done = launcher.run([*DPM, "run", "--recover", "-n", 2, launcher.write(script)], n=None)
+    assert done.stdout == "answer\n" and done.stderr.count("launching again") == 1
+
+
 @needs(IN_PLACE, "fault tolerance")
 def test_a_newcomer_that_dies_once_it_has_connected_leads_to_a_relaunch(launcher):
     dying = """
