@@ -48,6 +48,14 @@ static PyObject *lift_limit(job_object *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
+static PyObject *cancel_change(job_object *self, PyObject *Py_UNUSED(unused))
+{
+    if (!is_usable(self))
+        return NULL;
+    dpm_cancel_change(WORLD);
+    Py_RETURN_NONE;
+}
+
 static PyObject *agree(job_object *self, PyObject *args)
 {
     const char *call, *message = "";
@@ -291,6 +299,7 @@ PyMethodDef job_step_methods[] = {
     {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
     {"enter_loop", FUNCTION(enter_loop), METH_VARARGS, NULL},
     {"lift_limit", FUNCTION(lift_limit), METH_NOARGS, NULL},
+    {"cancel_change", FUNCTION(cancel_change), METH_NOARGS, NULL},
     {"agree", FUNCTION(agree), METH_VARARGS, NULL},
     {"resize", FUNCTION(resize), METH_VARARGS, NULL},
     {"grow", FUNCTION(grow), METH_VARARGS, NULL},

@@ -153,6 +153,7 @@ static PyObject *handshake(PyObject *Py_UNUSED(module), PyObject *args)
 static PyMethodDef functions[] = {
     {"handshake", handshake, METH_VARARGS, NULL},
     {"rollup", rollup, METH_VARARGS, NULL},
+    {"audit_files", audit_files, METH_O, NULL},
     {"create_clock", create_clock, METH_VARARGS, NULL},
     {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
     {"create_dispatcher", create_dispatcher, METH_VARARGS, NULL},

@@ -94,6 +94,7 @@ PyObject *create_exchanger(PyObject *module, PyObject *args);
 PyObject *create_dispatcher(PyObject *module, PyObject *args);
 PyObject *create_stream(PyObject *module, PyObject *args);
 PyObject *rollup(PyObject *module, PyObject *args);
+PyObject *audit_files(PyObject *module, PyObject *listener);
 
 /* A split's capsule, and an array of any strides or None. Raises if it returns false. */
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);

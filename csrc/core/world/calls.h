@@ -53,6 +53,10 @@ int dpm_settle(dpm_world *world, const char *why);
  * drops its plans. Returns whether any remain. Local, but all members must call it. */
 bool dpm_resume(dpm_world *world, bool stopped);
 
+/* Drop the change that the last step returned, so that the loop can open again in the same world.
+ * Local, but all members must call it. */
+void dpm_cancel_change(dpm_world *world);
+
 /* During a change, wait until the program's communicator can be used. Local. */
 int dpm_finish_comm(dpm_world *world);
 

@@ -56,6 +56,14 @@ void dpm_clear_failure(dpm_world *world)
     pthread_mutex_unlock(&world->watch.lock);
 }
 
+void dpm_cancel_change(dpm_world *world)
+{
+    dpm_clear_plan(&world->plan, (dpm_growth){0});
+    world->awaited_request.value = 0;
+    world->stall_seconds = 0;
+    world->is_held = false;
+}
+
 bool dpm_resume(dpm_world *world, bool stopped)
 {
     bool has_requests = !stopped && (world->votes.result.flags & DPM_VOTE_REQUESTS);

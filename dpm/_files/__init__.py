@@ -1,0 +1,1 @@
+"""The files that the user's code writes. ``import dpm`` loads this, so it cannot import NumPy."""

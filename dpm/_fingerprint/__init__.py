@@ -1,0 +1,1 @@
+"""What a function can reach, and whether any of it differs between two moments or two processes."""

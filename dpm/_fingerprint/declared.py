@@ -1,0 +1,66 @@
+"""The objects and the memory that dpm looks after, which a fingerprint gives only by name."""
+
+import gc
+import math
+from collections.abc import Container, Iterator
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from dpm._base import tensors
+from dpm._fingerprint.nodes import ATOMS
+from numpy.typing import NDArray
+
+_CODE = type, ModuleType, FunctionType, FrameType
+
+
+def objects_in(value: Any, most: float = math.inf) -> Iterator[Any]:
+    """Give the value and the data that it holds, the nearest first."""
+    seen, level = set[int](), [value]
+    while level and len(seen) < most:
+        level = [it for it in level if type(it) not in ATOMS and not isinstance(it, _CODE)]
+        fresh = {id(it): it for it in level if id(it) not in seen}
+        seen.update(fresh)
+        # dpm's handles lead to the whole job.
+        own = [it for it in fresh.values() if not str(type(it).__module__).startswith("dpm")]
+        yield from own
+        level = gc.get_referents(*own)
+
+
+def memory_of(value: Any) -> NDArray[Any] | None:
+    if isinstance(value, np.ndarray):
+        return value
+    return tensors.as_array(value) if tensors.is_tensor(value) and value.is_cpu else None
+
+
+def bounds(array: NDArray[Any]) -> tuple[int, int]:
+    reaches = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
+    start = array.__array_interface__["data"][0]
+    return start + sum(min(it, 0) for it in reaches), start + sum(max(it, 0) for it in reaches)
+
+
+class Declared:
+    def __init__(self) -> None:
+        self.objects: dict[int, str] = {}  # by id, the words for what it is or is a part of
+        self.attributes: dict[int, Container[str]] = {}  # that are kept, by their holder's id
+        self.memory: list[tuple[str, NDArray[Any]]] = []
+
+    def add_value(self, label: str, value: Any, most: float = math.inf) -> None:
+        for part in objects_in(value, most):
+            if (array := memory_of(part)) is not None:
+                self.memory.append((label, array))
+            if not isinstance(part, (tuple, frozenset, np.generic, np.dtype)):
+                self.objects.setdefault(id(part), label)
+
+    def find_view(self, array: NDArray[Any]) -> tuple[Any, ...] | None:
+        """Say of what, and where in it, if the array is a view of declared memory and no other."""
+        for label, memory in self.memory:
+            if array is memory:
+                return label, 0, array.shape
+            if np.may_share_memory(array, memory):
+                (low, high), (first, last) = bounds(array), bounds(memory)
+                is_dense = memory.flags.forc
+                is_within = first <= low and high < last + memory.itemsize
+                if is_within and (is_dense or np.shares_memory(array, memory)):
+                    return label, low - first, array.shape
+        return None

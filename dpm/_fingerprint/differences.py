@@ -1,0 +1,103 @@
+"""Comparing two fingerprints of one process."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dpm._fingerprint.graph import Graph
+from dpm._fingerprint.nodes import ABSENT, Node, Slot, same_atoms, spell
+
+
+class Difference(NamedTuple):
+    """Either a variable, attribute or item holds another value, or an object's content differs."""
+
+    path: str
+    slot: Slot
+    content: Node | None
+    old: Any  # an atom or a node, as is the next
+    new: Any
+    is_lasting: bool  # whether it outlasts the entry
+
+    @property
+    def place(self) -> Any:
+        return self.content.identity if self.content else self.slot
+
+
+def _holds_resource(root: Node) -> bool:
+    """Whether a library's object is a handle to something outside Python, with its work arrays."""
+    pending, seen = [root], {root}
+    for node in pending:
+        if node.is_resource and node is not root:
+            return True
+        is_code_or_record = ".__class__" in node.parts or "globals" in node.parts
+        if node is root or not is_code_or_record:
+            fresh = {it for it in node.parts.values() if type(it) is Node} - seen
+            pending += fresh
+            seen |= fresh
+    return False
+
+
+def _is_same_whole(old: Node, new: Node) -> bool:
+    pending, seen = [(old, new)], {(old, new)}
+    for a, b in pending:
+        if a.summary != b.summary:
+            return False
+        for key in a.parts.keys() | b.parts.keys():
+            x, y = a.parts.get(key, ABSENT), b.parts.get(key, ABSENT)
+            if key == "globals" or (x in (ABSENT, None) and str(key).startswith("._")):
+                continue  # a library has noted something for itself
+            if type(x) is Node and type(y) is Node:
+                pending += {(x, y)} - seen
+                seen.add((x, y))
+            elif not same_atoms(x, y):
+                return False
+    return True
+
+
+def _has_other_content(old: Node, new: Node) -> bool:
+    if not new.is_whole:
+        return bool(old.summary != new.summary)
+    is_container = isinstance(new.summary, tuple) and new.summary[0] in ("items", "keys")
+    is_handle = not (is_container or isinstance(new.value, Iterator)) and _holds_resource(new)
+    return not (is_handle or _is_same_whole(old, new))
+
+
+def _compare(
+    roots: list[tuple[Node, Node]], seen: set[tuple[Node, Node]], is_lasting: bool
+) -> Iterator[Difference]:
+    pending = collections.deque(("", old, new) for old, new in roots)
+    while pending:
+        path, before, holder = pending.popleft()
+        is_namespace = holder.prefix is not None and holder.summary == "variables"
+        for key in holder.parts if is_namespace else before.parts | holder.parts:
+            old, new = before.parts.get(key, ABSENT), holder.parts.get(key, ABSENT)
+            if old is new or key == "globals" or (is_namespace and key not in before.parts):
+                continue
+            content = None
+            if type(old) is Node and type(new) is Node:
+                if (old, new) in seen:
+                    continue
+                differs = _has_other_content(old, new)
+                is_same_object = old.identity == new.identity or (
+                    old.array is not None and old.array == new.array
+                )
+                if is_same_object or not differs:
+                    seen.add((old, new))
+                    content = new
+                    if new.parts and not new.is_whole:
+                        pending.append((spell(path, holder, key), old, new))
+            else:
+                differs = not same_atoms(old, new)
+            if differs:
+                slot = holder.identity, key
+                yield Difference(spell(path, holder, key), slot, content, old, new, is_lasting)
+
+
+def find(old: Graph, new: Graph, with_frames: bool = True) -> list[Difference]:
+    """List what differs, each under its shortest path from a variable that lasts, if it has one."""
+    shared = [(it, new.namespaces[n]) for n, it in old.namespaces.items() if n in new.namespaces]
+    seen: set[tuple[Node, Node]] = set()
+    found = list(_compare([(old.lasting, new.lasting), *shared], seen, True))
+    if with_frames:
+        found += _compare(list(zip(old.frames, new.frames, strict=False)), seen, False)
+    return list({it.place: it for it in reversed(found)}.values())[::-1]

@@ -1,0 +1,67 @@
+"""Hashing whole values. The hashes are the same in every process."""
+
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import xxhash
+from dpm._fingerprint import sources
+from dpm._fingerprint.nodes import ABSENT, Node
+from numpy.typing import NDArray
+
+_PIECE_BYTES = 1 << 18  # the most that is copied at a time
+
+
+def of_bytes(data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def of_text(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
+
+
+def _add_array(total: xxhash.xxh3_64, array: NDArray[Any]) -> None:
+    if array.flags.c_contiguous or array.nbytes <= _PIECE_BYTES:
+        total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return
+    rows = max(len(array) * _PIECE_BYTES // array.nbytes, 1)
+    for start in range(0, len(array), rows):
+        piece = array[start : start + rows]
+        _add_array(total, piece[0] if rows == 1 and array.ndim > 1 else piece)
+
+
+def of_array(array: NDArray[Any]) -> int:
+    """Hash the items of an array without objects, leaving out any padding between its fields."""
+    if array.dtype.names:
+        return hash(tuple(of_array(array[name]) for name in array.dtype.names)) % 2**64
+    total = xxhash.xxh3_64()
+    if array.nbytes:
+        _add_array(total, array.T if array.flags.f_contiguous else array)
+    return total.intdigest()
+
+
+def spell_summary(summary: Any) -> str:
+    if isinstance(summary, CodeType):
+        return sources.spell_code(summary)
+    if isinstance(summary, tuple) and isinstance(summary[-1], frozenset):
+        return ascii(sorted(map(repr, summary[-1])))
+    return ascii(summary)
+
+
+def of_node(root: Node) -> str:
+    """Hash an object with all its parts. The globals of its functions are left to their scopes."""
+    total, numbers, pending = xxhash.xxh3_64(), dict[Node, int](), list[Any]([root])
+    while pending:
+        part = pending.pop()
+        if type(part) is not Node:
+            text = "absent" if part is ABSENT else ascii(part)
+        elif part in numbers:
+            text = f"the same as {numbers[part]}"
+        else:
+            keys = sorted(part.parts.keys() - {"globals"}, key=repr)
+            text = f"{spell_summary(part.summary)} {keys}"
+            pending += map(part.parts.get, keys)
+            if keys and type(part.value) is not tuple:  # equal tuples may or may not be one object
+                numbers[part] = len(numbers)
+        total.update(f"{text}\n".encode(errors="backslashreplace"))
+    return total.hexdigest()

@@ -1,0 +1,399 @@
+"""A fingerprint: every value that some variables lead to, with a digest in place of bulk data.
+
+It follows attributes, items, closures, and the globals, classes and modules that the user's code
+names. A library's object counts by what its pickle would hold.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import functools
+import gc
+import inspect
+import io
+import marshal
+import os
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+from dpm._base import tensors
+from dpm._fingerprint import digests, sources
+from dpm._fingerprint.declared import Declared
+from dpm._fingerprint.nodes import ABSENT, ATOMS, Node, cell_identity
+from numpy.typing import NDArray
+
+_MOST_PARTS = 256  # a larger container counts as one value
+_LARGE_BYTES = 1 << 20
+_DEEPEST_SET = 2
+_HEAP_TYPE = 1 << 9  # the flag of a class that is not built into Python or a library
+# Their objects show or schedule a program's work, and hold none of its state.
+_SERVICES = frozenset(
+    """_pytest _thread asyncio concurrent cProfile logging matplotlib multiprocessing os psutil re
+    rich socket subprocess tempfile threading tqdm typing weakref""".split()  # noqa: SIM905
+)
+_HANDLES = "mpi4py", "petsc4py", "h5py"
+
+Hashes = dict[tuple[int, tuple[int, ...], tuple[int, ...]], int]  # by address, shape and strides
+
+
+def _is_plain(items: Iterable[Any]) -> bool:
+    return ATOMS.issuperset(map(type, items))
+
+
+def _is_flat(items: Any) -> bool:
+    """Whether they are all atoms, or short sequences of atoms."""
+    kinds = set(map(type, items))
+    if kinds <= ATOMS:
+        return True
+    return kinds <= {tuple, list} and _is_plain(part for item in items for part in item)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[tuple[str, Any]]:
+    own = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [(n, it) for each in own for n, it in each.items() if type(it) is MemberDescriptorType]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return what an instance holds, without running any of its code."""
+    kind = type(value)
+    found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name, slot in _slots_of(kind):
+        with contextlib.suppress(AttributeError):  # an empty slot
+            found[name] = slot.__get__(value)
+    return found
+
+
+class Graph:
+    """``variables`` last from entry to entry, and the ``frames``' own do not.
+
+    A ``is_portable`` graph is for comparing with another process's. Any other takes a large
+    array that cannot be written to be constant, and one in ``hashes`` to have that hash.
+    """
+
+    def __init__(
+        self,
+        variables: Mapping[str, Any],
+        frames: Iterable[FrameType] = (),
+        declared: Declared | None = None,
+        *,
+        skipped: Container[tuple[CodeType, str]] = (),
+        hashes: Hashes | None = None,
+        is_portable: bool = False,
+        depth: int = 0,
+    ) -> None:
+        self._declared, self._is_portable, self._depth = declared or Declared(), is_portable, depth
+        self._known_hashes = hashes or {}
+        self.hashes: Hashes = {}  # of the large arrays
+        self.nodes: dict[Any, Node] = {}  # by the id of the value
+        self.namespaces: dict[int, Node] = {}  # the globals that are named, by the id of their dict
+        self.functions: list[FunctionType] = []  # the user's
+        self.files: list[Any] = []  # that are open for writing
+        self._pending: list[Node] = []
+        self._modules: list[Node] = []  # the namespaces whose attributes code can take
+        self._attributes: set[str] = set()
+        self.lasting = self._scope(None, variables)
+        self.frames = [self._frame(frame, skipped) for frame in frames]
+        while self._pending:
+            while self._pending:
+                node = self._pending.pop()
+                node.summary = _describer(type(node.value))(self, node, node.value)
+            for module in self._modules:
+                self._name_globals(module, sorted(self._attributes & module.value.keys()))
+
+    def roots(self) -> list[Node]:
+        """Return what outlasts an entry."""
+        return [self.lasting, *self.namespaces.values()]
+
+    def release(self) -> Graph:
+        """Let go of the values, so that a fingerprint which is kept holds no memory."""
+        for node in (*self.nodes.values(), *self.roots(), *self.frames):
+            node.value = None
+        self.nodes, self.files, self.functions, self._declared = {}, [], [], Declared()
+        return self
+
+    # ---- Variables ----
+
+    def _part(self, value: Any) -> Any:
+        if type(value) in ATOMS or value is ABSENT:
+            return value
+        if (node := self.nodes.get(identity := id(value))) is None:
+            node = self.nodes[identity] = Node(identity, value)
+            if (label := self._declared.objects.get(identity)) is None:
+                self._pending.append(node)
+            else:
+                node.summary = "declared", label
+        return node
+
+    def _scope(self, identity: Any, variables: Mapping[str, Any], name: str = "") -> Node:
+        node = Node(identity, variables)
+        node.summary, node.prefix = "variables", name
+        node.parts = {f".{key}": self._part(value) for key, value in variables.items()}
+        return node
+
+    def _cell(self, code: CodeType, name: str, value: Any) -> Node:
+        node = self._scope(cell_identity(code, name), {name: value})
+        self.nodes[node] = node
+        return node
+
+    def _frame(self, frame: FrameType, skipped: Container[tuple[CodeType, str]]) -> Node:
+        code = frame.f_code
+        self._follow_code(code, frame.f_globals)
+        own = dict(frame.f_locals) if code.co_flags & inspect.CO_OPTIMIZED else {}
+        cells = {name: own.pop(name, ABSENT) for name in code.co_cellvars + code.co_freevars}
+        node = self._scope(id(frame), {n: it for n, it in own.items() if (code, n) not in skipped})
+        node.summary = code
+        node.parts |= {name: self._cell(code, name, it) for name, it in cells.items()}
+        return node
+
+    def _namespace(self, variables: dict[str, Any]) -> Node:
+        if (node := self.namespaces.get(id(variables))) is None:
+            name = variables.get("__name__", "__main__")
+            is_own = name == "__main__" or not self.namespaces
+            node = self._scope(id(variables), {}, "" if is_own else f"{name}.")
+            node.value, self.namespaces[id(variables)] = variables, node
+        return node
+
+    def _name_globals(self, namespace: Node, names: Iterable[str]) -> None:
+        for name in names:
+            if (key := f".{name}") not in namespace.parts and not name.startswith("__"):
+                namespace.parts[key] = self._part(namespace.value.get(name, ABSENT))
+
+    def _follow_code(self, code: CodeType, variables: dict[str, Any]) -> Node:
+        names, namespace = sources.names_in(code), self._namespace(variables)
+        self._attributes |= names.attributes
+        self._name_globals(namespace, names.globals)
+        for name in names.imports:
+            if name in sys.modules:
+                self._part(sys.modules[name])
+        return namespace
+
+    # ---- Each of these fills in a node's parts, and returns its summary ----
+
+    def _add_attributes(self, node: Node, value: Any) -> None:
+        kind, kept = type(value), self._declared.attributes.get(node.identity, ())
+        for name, part in attributes_of(value).items():
+            is_memo = isinstance(getattr(kind, name, None), functools.cached_property)
+            if name not in kept and not is_memo:
+                node.parts[f".{name}"] = self._part(part)
+        if sources.is_users_module(kind.__module__):
+            node.parts[".__class__"] = self._part(kind)
+
+    def _record(self, node: Node, value: Any) -> Any:
+        self._add_attributes(node, value)
+        return type(value).__qualname__
+
+    def _sequence(self, node: Node, value: Any) -> Any:
+        if type(value) not in (list, tuple):
+            self._add_attributes(node, value)
+        node.is_whole = len(value) > _MOST_PARTS
+        if node.is_whole and _is_flat(value):
+            return "items", len(value), digests.of_bytes(marshal.dumps(list(value), 2))
+        node.parts.update({(index,): self._part(item) for index, item in enumerate(value)})
+        return "items", len(value)
+
+    def _mapping(self, node: Node, value: Any) -> Any:
+        if type(value) is not dict:
+            self._add_attributes(node, value)
+        items = dict(dict.items(value))
+        has_plain_keys = _is_flat(items) or all(isinstance(it, enum.Enum) for it in items)
+        node.is_whole = len(items) > _MOST_PARTS or not has_plain_keys
+        if not node.is_whole:
+            node.parts.update({(key,): self._part(item) for key, item in items.items()})
+            return "keys", frozenset(items)
+        if self._is_portable and has_plain_keys:  # their order may be that of a set
+            items = {key: items[key] for key in sorted(items, key=repr)}
+        node.parts |= {".keys": self._part([*items]), ".values": self._part([*items.values()])}
+        return "keys", len(items)
+
+    def _set(self, node: Node, value: Any) -> Any:
+        def digest(item: Any) -> str:
+            graph = Graph({"": item}, is_portable=self._is_portable, depth=self._depth + 1)
+            return digests.of_node(graph.lasting)
+
+        if _is_flat(value):
+            return "set", digests.of_bytes(ascii(sorted(map(repr, value))).encode())
+        return "set", *(sorted(map(digest, value)) if self._depth < _DEEPEST_SET else [len(value)])
+
+    def _hash(self, array: NDArray[Any]) -> int:
+        if self._is_portable or array.nbytes < _LARGE_BYTES:
+            return digests.of_array(array)
+        key = array.ctypes.data, array.shape, array.strides
+        if not array.flags.writeable:
+            return hash(key)
+        known = self.hashes.get(key) or self._known_hashes.get(key)
+        self.hashes[key] = known or digests.of_array(array)
+        return self.hashes[key]
+
+    def _memory(self, node: Node, array: NDArray[Any]) -> Any:
+        if (place := self._declared.find_view(array)) is not None:
+            return "declared", *place
+        node.array = array.shape, array.dtype
+        return "array", array.shape, array.dtype.descr, self._hash(array)
+
+    def _array(self, node: Node, value: Any) -> Any:
+        if isinstance(value, np.memmap) and not (self._is_portable and value.mode == "r"):
+            return "a file's map", value.shape  # the file holds the values
+        if type(value) is not np.ndarray:
+            self._add_attributes(node, value)
+        if not value.dtype.hasobject:
+            return self._memory(node, np.asarray(value))
+        node.is_whole, node.parts[".items"] = True, self._part(np.asarray(value).tolist())
+        return "array", value.shape
+
+    def _tensor(self, node: Node, value: Any) -> Any:
+        return self._memory(node, tensors.as_array(value))
+
+    def _bytes(self, node: Node, value: Any) -> Any:
+        return self._memory(node, np.asarray(memoryview(value)))
+
+    def _function(self, node: Node, fn: FunctionType) -> Any:
+        code = fn.__code__
+        node.parts.update({f".{name}": self._part(it) for name, it in vars(fn).items()})
+        if not sources.is_users_file(code.co_filename):
+            node.parts = {key: it for key, it in node.parts.items() if key == ".__wrapped__"}
+            return "name", fn.__name__
+        self.functions.append(fn)
+        node.parts["globals"] = self._follow_code(code, fn.__globals__)
+        for name, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                node.parts[name] = self._cell(code, name, cell.cell_contents)
+        if fn.__defaults__ or fn.__kwdefaults__:
+            node.parts[".__defaults__"] = self._part((fn.__defaults__, fn.__kwdefaults__))
+        return code
+
+    def _class(self, node: Node, kind: type) -> Any:
+        if sources.is_users_module(kind.__module__):
+            kept = self._declared.attributes.get(node.identity, ())
+            for name, part in vars(kind).items():
+                # Python and dataclasses add names of their own, which differ between versions.
+                code = getattr(getattr(part, "__wrapped__", part), "__code__", None)
+                is_written = isinstance(code, CodeType) and code.co_name != "__annotate__"
+                is_written = is_written and bool(code and sources.text_of(code.co_filename))
+                is_pythons = name.startswith("_") and name.endswith("_") and not is_written
+                if not (is_pythons or name == "_abc_impl" or name in kept):
+                    node.parts[f".{name}"] = self._part(part)
+            node.parts[".__bases__"] = self._part(kind.__bases__)
+        return "name", kind.__name__
+
+    def _module(self, node: Node, module: ModuleType) -> Any:
+        variables = object.__getattribute__(module, "__dict__")
+        name, path = variables.get("__name__"), variables.get("__file__")
+        if sources.is_users_module(name) or (path is None and "__path__" in variables):
+            self._modules.append(node.parts.setdefault("globals", self._namespace(variables)))
+        return "name", name
+
+    def _wrapper(self, node: Node, value: Any) -> Any:
+        for name in "__self__", "__func__", "func", "args", "keywords", "fget", "fset":
+            if (part := getattr(value, name, None)) is not None:
+                node.parts[f".{name}"] = self._part(part)
+        return "name", getattr(value, "__name__", "") if callable(value) else ""
+
+    def _generator(self, node: Node, value: Any) -> Any:
+        frame, node.is_whole = value.gi_frame, True
+        if frame is None or value.gi_running or frame.f_globals.get("__package__") == "dpm._world":
+            return "generator"
+        node.parts = {f".{name}": self._part(it) for name, it in frame.f_locals.items()}
+        held = [it for it in gc.get_referents(value, frame) if isinstance(it, Iterator)]
+        node.parts[".iterators"] = self._part([it for it in held if it is not value])
+        return "generator", frame.f_lasti
+
+    def _itertool(self, node: Node, value: Any) -> Any:
+        node.is_whole, node.parts[".items"] = True, self._part(gc.get_referents(value))
+        return repr(value) if type(value).__name__ in ("count", "repeat") else "iterator"
+
+    def _file(self, node: Node, value: Any) -> Any:
+        node.is_resource = True
+        try:
+            if value.writable():
+                self.files.append(value)
+                return "file"
+            return "file", value.tell()
+        except (OSError, ValueError):  # it is closed, or a `for` has begun to read it
+            return "file", value.closed
+
+    def _dpms(self, node: Node, value: Any) -> Any:
+        return type(value).__name__, attributes_of(value).get("_name")
+
+    def _handle(self, node: Node, value: Any) -> Any:
+        node.is_resource = True
+        return "handle"
+
+    def _pickled(self, node: Node, value: Any) -> Any:
+        kind, node.is_whole = type(value), True
+        own = getattr(value, "__dict__", None) if callable(value) else None
+        if isinstance(own, dict) and (fn := own.get("py_func") or own.get("__wrapped__")):
+            node.is_whole, node.parts[".__wrapped__"] = False, self._part(fn)
+            return kind.__qualname__  # a cache or a compiler, round the user's function
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:
+            node.is_resource = True
+            return kind.__qualname__
+        if isinstance(reduced, str):
+            return "name", reduced
+        _, arguments, state, *items = [*reduced, None, None, None][:5]
+        parts = {".arguments": arguments, ".items": [list(it) for it in items if it is not None]}
+        is_named = type(state) is dict and _is_plain(state)
+        parts |= {f".{name}": it for name, it in state.items()} if is_named else {".state": state}
+        node.parts = {key: self._part(part) for key, part in parts.items()}
+        return kind.__qualname__
+
+
+Describer = Callable[[Graph, Node, Any], Any]
+_BY_BASE: list[tuple[Any, Describer]] = [
+    (FunctionType, Graph._function),
+    (type, Graph._class),
+    (ModuleType, Graph._module),
+    (np.ndarray, Graph._array),
+    ((np.number, np.bool_), lambda graph, node, value: ("number", str(value))),
+    (np.generic, lambda graph, node, value: (value.dtype.str, value.tobytes())),
+    ((np.dtype, range, slice, enum.Enum), lambda graph, node, value: repr(value)),
+    (os.PathLike, lambda graph, node, value: ("path", os.fspath(value))),
+    ((list, tuple, collections.deque), Graph._sequence),
+    (dict, Graph._mapping),
+    ((set, frozenset), Graph._set),
+    ((bytearray, memoryview), Graph._bytes),
+    ((MethodType, BuiltinFunctionType, functools.partial, property), Graph._wrapper),
+    ((staticmethod, classmethod, functools.cached_property), Graph._wrapper),
+    (GeneratorType, Graph._generator),
+    ((io.StringIO, io.BytesIO), Graph._pickled),
+    (io.IOBase, Graph._file),
+    (SimpleNamespace, Graph._record),
+]
+
+
+@functools.lru_cache(maxsize=1024)
+def _describer(kind: type) -> Describer:
+    package = str(kind.__module__).partition(".")[0]
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return Graph._tensor
+    if package in _SERVICES:
+        return lambda graph, node, value: type(value).__qualname__
+    for bases, describer in _BY_BASE:
+        if issubclass(kind, bases):
+            return describer
+    if package == "dpm":
+        return Graph._dpms
+    if package in _HANDLES:
+        return Graph._handle
+    if package == "itertools":
+        return Graph._itertool
+    is_record = sources.is_users_module(kind.__module__) or package == "argparse"
+    is_in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
+    return Graph._record if is_record and is_in_python else Graph._pickled
