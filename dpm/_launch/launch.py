@@ -6,16 +6,14 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 
 from dpm._base import host_lists, time_limits
-from dpm._launch import launcher, noise, reaper
+from dpm._launch import launcher, reaper
 from dpm._launch.monitor import Monitor
 from dpm._launch.sizing import Target
 
 _REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
-_OUTPUT_SECONDS = 2.0  # for the last of it, after a launch's end
 
 
 class Launch:
@@ -27,15 +25,12 @@ class Launch:
         environment: Mapping[str, str],
         reads_input: bool,
         monitor: Monitor | None,
-        is_filtered: bool = False,
         scratch: str | None = None,
     ) -> None:
         """The ``scratch`` folder is removed at the launch's end."""
         self.number, self.target, self.monitor = number, target, monitor
         self.was_killed = False  # by a signal that was not dpm's
         self._scratch = scratch
-        self._filtering: threading.Thread | None
-        stderr, self._filtering = noise.start_filtering() if is_filtered else (None, None)
         patience = time_limits.grace_seconds() + _REPORT_SECONDS
         first = next(iter(target.layout or target.hosts), None)
         has_near_ranks = first not in host_lists.far(target.layout or target.hosts)
@@ -49,7 +44,6 @@ class Launch:
                 launcher.kept(list(command), (orders, patience, has_near_ranks)),
                 env=environment,
                 stdin=None if reads_input else subprocess.DEVNULL,
-                stderr=stderr,
                 pass_fds=[orders],
             )
         except BaseException:
@@ -58,8 +52,6 @@ class Launch:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             os.close(orders)
-            if stderr is not None:
-                os.close(stderr)
 
     def signal(self, number: int) -> None:
         if self._orders >= 0:
@@ -88,11 +80,9 @@ class Launch:
     def wait(self) -> int:
         """Return the exit status, as a shell gives it."""
         status = self._reaper.wait()
-        if self._filtering:
-            self._filtering.join(_OUTPUT_SECONDS)
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        self._filtering = self._scratch = None
+        self._scratch = None
         return status if status >= 0 else 128 - status
 
     def describe_end(self) -> str:

@@ -158,10 +158,7 @@ class _Supervisor:
         command = launcher.launch_command(
             target.size, launcher.as_typed(program), environment, flags, route, target.layout
         )
-        is_quiet = self._tolerates_faults
-        return Launch(
-            number, target, command, environment, not is_successor, watcher, is_quiet, scratch
-        )
+        return Launch(number, target, command, environment, not is_successor, watcher, scratch)
 
     def _heed_signals(self) -> None:
         if self._heard:

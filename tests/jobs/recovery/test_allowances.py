@@ -4,9 +4,6 @@ import re
 
 import pytest
 from dpm import _core
-from dpm._launch import noise
-from hypothesis import given
-from hypothesis import strategies as st
 from support import DPM, needs, without_banner
 
 in_place = needs(_core.has_fault_tolerance(), "a way to outlive a death")
@@ -42,11 +39,11 @@ def run(launcher, flags, rank, deaths, is_once, status=0, **options):
 @in_place
 def test_closely_spaced_deaths_are_each_repaired_with_one_line(launcher):
     deaths = list(range(20, 200, 20))
-    lines = run(launcher, ["-n", 6, "--relaunches", 0], 1, deaths, True).splitlines()
+    said = run(launcher, ["-n", 6, "--relaunches", 0], 1, deaths, True)
     form = r"dpm: rank 1 \(pid \d+ on \S+\) died, and the job has recovered in place, at step (\d+)"
-    found = [re.fullmatch(form, line) for line in lines]
-    assert all(found) and len(found) == len(deaths), lines
-    assert int(found[-1][1]) > 100
+    steps = re.findall(form, said)
+    assert len(steps) == said.count("dpm: ") == len(deaths) and "Traceback" not in said, said
+    assert int(steps[-1]) > 100
 
 
 def test_each_new_checkpoint_restores_the_relaunches(launcher):
@@ -113,25 +110,3 @@ def test_no_death_during_a_resize_waits_for_the_grace(launcher):
     words = [*DPM, "run", "--recover", "--relaunches", 99, "-n", 4, launcher.write(script)]
     launcher.run(words, n=None, env={"DPM_GRACE": "1000"})
     assert len((launcher.folder / "deaths").read_text()) >= 20
-
-
-NOISE = [
-    b"NBC_Progress: an error 75 was found during schedule 0x55 at row-offset 0 - aborting the "
-    b"schedule\n\n",
-    b"[warn] Epoll ADD(4) on fd 21 failed. Old events were 0: Bad file descriptor\n",
-]
-OWN = [b"NBC\n", b"\rmain: 5%\rmain: 9%\n", b"said NBC_Progress: an error 1\n", b"[0] a\n\n"]
-
-
-@given(st.lists(st.sampled_from(NOISE + OWN)), st.integers(1, 200))
-def test_only_the_noise_is_dropped_however_the_output_is_cut(lines, length):
-    sieve, text = noise.Filter(), b"".join(lines)
-    passed = b"".join(sieve.feed(text[at : at + length]) for at in range(0, len(text), length))
-    assert passed == b"".join(line for line in lines if line in OWN)
-    assert (sieve.feed(b"\rbar"), sieve.feed(b"\nNB"), sieve.finish()) == (b"\rbar", b"\n", b"NB")
-
-
-@given(st.integers(1, len(NOISE[0]) - 1), st.sampled_from(OWN))
-def test_noise_is_dropped_when_that_of_another_process_comes_in_between(cut, own):
-    text = NOISE[0] + NOISE[0][:cut] + NOISE[0] + NOISE[0][cut:] + own
-    assert noise.Filter().feed(text) == own
