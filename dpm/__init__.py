@@ -9,6 +9,10 @@ from typing import TYPE_CHECKING, cast
 
 from dpm._base import load_failure, loading
 
+# A pickle shares strings by identity, and the importer's "dpm" may be another object than this one.
+# With one for all public objects, every process pickles them to the same bytes.
+__name__ = "dpm"
+
 try:
     with loading.without_ucx_hooks():
         from dpm import _core  # noqa: F401 (loaded here, for the hooks and the messages)

@@ -3,6 +3,8 @@
 import pickle
 import pickletools
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -51,6 +53,15 @@ def test_a_new_checkpoint_names_no_module_that_could_move(folder):
     texts = {text for _, text, _ in pickletools.genops(values["once"]["once"]) if type(text) is str}
     modules = {text for text in texts if text.startswith("dpm")}
     assert modules == {"dpm", "dpm._clock", "dpm._history", "dpm._job", "dpm._values"}
+
+
+def test_public_objects_pickle_alike_however_dpm_was_imported():
+    def pickled(first):
+        objects = "[dpm.run, dpm.current_world, dpm.World, dpm.Timeout, dpm.Clock.now]"
+        source = f"import pickle, sys; {first}; import dpm; print(pickle.dumps({objects}))"
+        return subprocess.check_output([sys.executable, "-c", source])
+
+    assert pickled("import dpm") == pickled("import dpm._base.errors")
 
 
 def test_every_pickled_name_leads_to_an_object_that_pickles_by_a_lasting_name():
