@@ -92,7 +92,7 @@ class Exchanger:
     """A plan of ``sends`` and ``receives``, either of which can be discovered from the other.
 
     Collective over ``comm``, as closing it is. With ``continuous``, each receive is posted again
-    as it completes, into a second buffer.
+    as it completes, into another buffer: an array from ``buffer`` keeps its message.
     """
 
     __module__ = "dpm"

@@ -33,6 +33,8 @@ typedef struct {
     dpm_buffer *buffer; /* the caller's; NULL once cleared */
     /* MPI's, while active: the same one, except for a continuous receive or after a notice. */
     dpm_buffer *flying;
+    /* A continuous receive's earlier buffer, to be used again once its views have gone. */
+    dpm_buffer *viewed;
     MPI_Request request;
     stream stream;
     void *spare;     /* of a receive whose buffer does not have the agreed size */
@@ -307,8 +309,9 @@ int dpm_exchanger_discover(dpm_exchanger *exchanger, dpm_direction side)
 static void land(slot *own)
 {
     dpm_buffer_release(own->flying);
+    dpm_buffer_release(own->viewed);
     free(own->spare);
-    own->flying = own->spare = NULL;
+    own->flying = own->viewed = own->spare = NULL;
 }
 
 static int notice_tag(const dpm_exchanger *exchanger)
@@ -433,6 +436,24 @@ static int follow_notice(const dpm_exchanger *exchanger, slot *own)
     return post_receive(exchanger, own);
 }
 
+/* Post a continuous receive again, into a buffer that nobody has a view of. */
+static int continue_receive(const dpm_exchanger *exchanger, slot *own)
+{
+    if (own->flying->users > 1) {
+        dpm_buffer *older = own->viewed;
+        own->viewed = own->flying;
+        own->flying = older;
+        if (!older || older->users > 1) {
+            dpm_buffer_release(older);
+            own->flying = new_buffer(own->buffer->size, NULL);
+        }
+    }
+    if (own->flying)
+        return post_receive(exchanger, own);
+    land(own);
+    return dpm_no_memory();
+}
+
 static int test_receive(const dpm_exchanger *exchanger, slot *own, bool *done)
 {
     *done = false;
@@ -461,7 +482,7 @@ static int test_receive(const dpm_exchanger *exchanger, slot *own, bool *done)
     own->buffer = own->flying;
     own->flying = read;
     if (exchanger->continuous)
-        return post_receive(exchanger, own);
+        return continue_receive(exchanger, own);
     land(own);
     return DPM_OK;
 }

@@ -1,3 +1,5 @@
+import collections
+
 import dpm
 import numpy as np
 import pytest
@@ -90,6 +92,22 @@ def test_wait_any_with_some_left_out():
         arrived = list(iter(lambda: plan.receives.wait_any(excluding=[0]), None))
         assert sorted(arrived) == list(range(1, N))
         assert (plan.receives.wait_any(), plan.receives.wait_any()) == (0, None)
+
+
+@pytest.mark.parametrize("length", [1, 100_000])
+@pytest.mark.parametrize("held", [0, 1, 2, 12])
+def test_a_continuous_receive_leaves_the_views_that_are_held_alone(held, length):
+    views, addresses = collections.deque(maxlen=held), set()
+    with ring(np.zeros(length), continuous=True) as plan:
+        for step in range(12):
+            plan.sends.buffer(NEXT).view(float)[:] = step
+            plan.start()
+            plan.wait()
+            views.append((step, plan.receives.buffer(PREVIOUS).view(float)))
+            addresses.add(plan.receives.buffer(PREVIOUS).ctypes.data)
+            assert all((view == sent).all() for sent, view in views)
+    assert all((view == sent).all() for sent, view in views)
+    assert held > 1 or len(addresses) == 2 + held
 
 
 def test_continuous_receives_fill_a_second_buffer():
