@@ -1,9 +1,10 @@
 """A checkpoint's files: written with a checksum and synced, and checked before they are read."""
 
 import ast
+import contextlib
 import json
 import os
-import warnings
+import struct
 import zlib
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 from dpm._base.errors import UsageError
 from dpm._checkpoint import manifests
-from dpm._data.parts import map_array
+from dpm._data.parts import as_bytes, map_array
 from numpy.typing import NDArray
 
 FORMAT, VERSION, MANIFEST = "dpm-checkpoint", 2, "manifest.json"
 _CHUNK_BYTES = 1 << 23
+_NPY_ALIGNMENT = 64
 
 Manifest = dict[str, Any]
 Sums = dict[str, int]  # a file's "bytes" and "crc32"
@@ -41,36 +43,66 @@ class _SummingFile:
             rest = rest[written:]
 
 
-def _fits_npy(dtype: np.dtype[Any]) -> bool:
-    """Whether a .npy header can give the dtype. It cannot, for one, if fields are out of order."""
-    npy: Any = np.lib.format
-    try:
-        read = npy.descr_to_dtype(ast.literal_eval(repr(npy.dtype_to_descr(dtype))))
-    except (ValueError, TypeError, SyntaxError):
-        return False
-    return bool(read.itemsize == dtype.itemsize and not read.hasobject)
+def _without_metadata(descr: Any) -> Any:
+    """Take the metadata, which values.pickle keeps, out of a dtype's ``descr``."""
+    if isinstance(descr, list):
+        return [(name, _without_metadata(kind), *shape) for name, kind, *shape in descr]
+    if isinstance(descr, tuple):  # a type, and either its metadata or its shape
+        kind = _without_metadata(descr[0])
+        return kind if isinstance(descr[1], dict) else (kind, descr[1])
+    return descr
 
 
-def _write_array(file: Any, array: NDArray[Any]) -> None:
+def _describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """Give raw bytes if a .npy header cannot give the dtype, as with fields out of order."""
     npy: Any = np.lib.format
-    if not _fits_npy(array.dtype):
-        array = array.view(f"V{array.itemsize}")
-    if array.flags.c_contiguous and array.nbytes and array.dtype.names is None:
-        npy.write_array_header_1_0(file, npy.header_data_from_array_1_0(array))
-        file.write(array.reshape(-1).view(np.uint8))  # NumPy's writer would copy it
+    with contextlib.suppress(ValueError, TypeError, SyntaxError):
+        descr = dtype.str if dtype.names is None else _without_metadata(dtype.descr)
+        read = npy.descr_to_dtype(ast.literal_eval(repr(descr)))
+        if read.itemsize == dtype.itemsize and not read.hasobject:
+            return descr
+    return f"|V{dtype.itemsize}"
+
+
+def _npy_header(array: NDArray[Any]) -> bytes:
+    """Use the oldest version of the format that can hold it."""
+    facts = {"descr": _describe_dtype(array.dtype), "fortran_order": False, "shape": array.shape}
+    text = repr(facts).encode()
+    version, length_form = 1, "<H"
+    if not text.isascii():
+        version, length_form = 3, "<I"
+    elif len(text) + _NPY_ALIGNMENT >= 1 << 16:
+        version, length_form = 2, "<I"
+    magic = b"\x93NUMPY" + bytes([version, 0])
+    unpadded = len(magic) + struct.calcsize(length_form) + len(text) + 1
+    text += b" " * (-unpadded % _NPY_ALIGNMENT) + b"\n"
+    return magic + struct.pack(length_form, len(text)) + text
+
+
+def _write_in_c_order(file: Any, items: NDArray[Any]) -> None:
+    """Copy only what is strided, and at most a chunk of it at a time."""
+    if items.flags.c_contiguous or items.nbytes <= _CHUNK_BYTES:
+        file.write(np.ascontiguousarray(items).reshape(-1).view(np.uint8))
+    elif len(items) == 1:
+        _write_in_c_order(file, items[0])
     else:
-        npy.write_array(file, array, allow_pickle=False)
+        rows = max(_CHUNK_BYTES * len(items) // items.nbytes, 1)
+        for start in range(0, len(items), rows):
+            _write_in_c_order(file, items[start : start + rows])
 
 
 def write_content(file: Any, content: bytes | NDArray[Any]) -> None:
-    """Write bytes as they are, or an array as a .npy file."""
+    """Write bytes as they are, or an array as a .npy file.
+
+    NumPy's own writer warns of long headers and of metadata. Only the warning filters could stop
+    that, and they belong to the program, whose threads run meanwhile.
+    """
     if isinstance(content, bytes):
         file.write(content)
         return
-    with warnings.catch_warnings():
-        # NumPy warns of long headers, and of metadata, which values.pickle keeps.
-        warnings.simplefilter("ignore", UserWarning)
-        _write_array(file, content)
+    file.write(_npy_header(content))
+    if content.nbytes:
+        _write_in_c_order(file, as_bytes(content))
 
 
 def write(path: Path, content: bytes | NDArray[Any]) -> Sums:

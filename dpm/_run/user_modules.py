@@ -9,11 +9,13 @@ import collections
 import contextlib
 import dis
 import itertools
+import marshal
 import os
 import pathlib
+import pickle
+import subprocess
 import sys
 import threading
-import warnings
 from collections.abc import Hashable, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FunctionType, ModuleType
@@ -97,6 +99,30 @@ def _patchable_parts(module: ModuleType) -> list[Any]:
 _version_numbers = itertools.count()
 
 
+_COMPILE = """
+import ast, marshal, pickle, sys
+tree = ast.parse(sys.stdin.buffer.read())
+pickle.dump((tree, marshal.dumps(compile(tree, sys.argv[1], "exec"))), sys.stdout.buffer)
+"""
+
+
+def _read_again(
+    loader: SourceFileLoader, needs_tree: bool
+) -> tuple[ast.Module | None, CodeType | None]:
+    """Return the syntax tree, if that is needed, and the code of a module that was imported."""
+    try:
+        tree = ast.parse(loader.get_data(loader.path), loader.path) if needs_tree else None
+        return tree, compile(tree, loader.path, "exec") if tree else loader.get_code(loader.name)
+    except SyntaxError:
+        # The program's filters can make an error of a compiler's warning, and they are not ours
+        # to change. Another interpreter has filters of its own.
+        command = [sys.executable, "-I", "-S", "-c", _COMPILE, loader.path]
+        source = loader.get_data(loader.path)
+        done = subprocess.run(command, input=source, capture_output=True, check=True)
+        tree, marshalled = pickle.loads(done.stdout)
+        return tree if needs_tree else None, marshal.loads(marshalled)
+
+
 class Found(NamedTuple):
     change: Change
     after: int  # it was made when that many of the user's modules had been imported
@@ -133,10 +159,8 @@ class Watched:
         if self._imports is None:
             self._imports, path = set(), str(file_of(self.module))
             loader = SourceFileLoader(self.module.__name__, path)
-            with contextlib.suppress(Exception), warnings.catch_warnings():  # it may have no source
-                warnings.simplefilter("ignore")
-                source = None if self._saw_import else ast.parse(loader.get_data(path))
-                code = compile(source, path, "exec") if source else loader.get_code(loader.name)
+            with contextlib.suppress(Exception):  # it may have no source
+                source, code = _read_again(loader, needs_tree=not self._saw_import)
                 self._imports.update(imported_by(code) if code else ())
                 for name, value in _literals(source) if source else ():
                     self.baseline.assume(name, value)
