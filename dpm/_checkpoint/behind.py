@@ -97,7 +97,8 @@ class Writing:
         self._thread.join()
         return self._outcome if self._rank == 0 else None
 
-    def abandon(self) -> None:
-        """A member has died, and may never write its part."""
+    def abandon(self) -> Path | OSError | None:
+        """A member has died, and may never write its part. Returns what ``finish`` does."""
         self._told.put([OSError("a member has died")])
         self._thread.join()
+        return self._outcome if self._rank == 0 else None

@@ -1,13 +1,13 @@
 """Reading a checkpoint at any size: each member maps the files that overlap its part."""
 
 import pickle
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
+from dpm._base.stderr import say
 from dpm._base.warning import warn
 from dpm._checkpoint import code, files, folder, identity, manifests
 from dpm._data.history import Change
@@ -41,6 +41,7 @@ def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.M
     """Return the newest checkpoint that is whole. The members share the checking."""
     comm = mpi_library.wrap(job.inner)
     damaged: list[str] = []
+    store.checkpoint_lineage = comm.bcast(folder.start_lineage(root) if job.rank == 0 else None)
     for path in comm.bcast(folder.newest_first(root) if job.rank == 0 else None):
 
         def check(path: Path = path) -> files.Manifest | str:
@@ -58,10 +59,10 @@ def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.M
         problem = comm.allreduce(found if isinstance(found, str) else "", max)
         if not problem and not isinstance(found, str):
             for text in damaged if job.rank == 0 else ():
-                warnings.warn(f"dpm: {text}. Using {path.name}", RuntimeWarning, stacklevel=2)
+                say(f"{text}. Using {path.name}")
             return path, found
         damaged.append(problem)
-        store.damaged_checkpoints.append(path.name)
+        store.checkpoint_lineage.damaged.append(path.name)
     if damaged:
         raise UsageError(f"{'; '.join(damaged)}. None is left. To start afresh, remove {root}")
     return None

@@ -1,15 +1,15 @@
 """When a run saves, and how it resumes."""
 
+import contextlib
 import functools
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from dpm import _core
-from dpm._base.errors import Error, Stopping, refusal
+from dpm._base.errors import Error, Stopping, UsageError, refusal
 from dpm._base.stderr import say
-from dpm._checkpoint import behind, loading, saving
+from dpm._checkpoint import behind, folder, loading, saving
 from dpm._checkpoint.identity import Call
 from dpm._data.history import Change
 from dpm._data.kind import Names
@@ -33,10 +33,6 @@ def _describe(error: OSError, step: str) -> str:
     return f"the checkpoint of {step} was not written ({error}); earlier ones stand"
 
 
-def _warn(error: OSError, step: str) -> None:
-    warnings.warn(f"dpm: {_describe(error, step)}", RuntimeWarning, stacklevel=5)
-
-
 class Saver:
     """An observer of the loops. ``certify`` raises unless the members' data can be trusted."""
 
@@ -48,11 +44,22 @@ class Saver:
         self._step = 0  # of the outermost loop, at the last pause
         self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
         self._writing: tuple[behind.Writing, str] | None = None  # with the step that it is of
+        self._lock = contextlib.ExitStack()  # rank 0's, if the run's first lock has been removed
         self.on_saved: Callable[[list[int]], None] = lambda place: None  # on rank 0, in any thread
 
     def enter(self, entry: Entry) -> None:
         self.abandon_writing()
         self._entry = entry
+        self._replace_lost_lock()
+
+    def leave(self) -> None:
+        """All members have left the function. Collective."""
+        with self._lock:
+            self.finish_writing()
+
+    def _replace_lost_lock(self) -> None:
+        if self._job.rank == 0:
+            folder.replace_lost_lock(self._settings.root, self._lock)
 
     def resume(self) -> None:
         entry, settings = self._entry, self._settings
@@ -106,6 +113,9 @@ class Saver:
         self.finish_writing()
         self._certify()
         draft = saving.begin(job, self._part_to_save(), summaries, settings.root, settings.call)
+        if isinstance(draft, folder.InUse):
+            raise UsageError(f"{draft}. Give each job a directory of its own")
+        self._replace_lost_lock()
         if isinstance(draft, OSError):
             return draft
         on_commit = functools.partial(self.on_saved, entry.store.place(entry.position))
@@ -124,13 +134,15 @@ class Saver:
             writing, step = self._writing
             outcome, self._writing = writing.finish(), None
             if isinstance(outcome, OSError):
-                _warn(outcome, step)
+                say(_describe(outcome, step))
 
     def abandon_writing(self) -> None:
         """Only after a member's death is any left."""
         if self._writing:
-            self._writing[0].abandon()
-            self._writing = None
+            (writing, step), self._writing = self._writing, None
+            if isinstance(outcome := writing.abandon(), OSError):
+                say(_describe(outcome, step))
+        self._lock.close()
 
     def _part_to_save(self) -> Store:
         return self._entry.store.at(self._entry.position)
@@ -143,14 +155,15 @@ class Saver:
         store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
         if isinstance(outcome, OSError) and job.rank == 0:
-            _warn(outcome, self._describe_step())
+            say(_describe(outcome, self._describe_step()))
 
     def save_to_stop(self) -> None:
         self._confirm_stop(self._write())
 
     def save_again(self) -> None:
         """The function has been left at a signal, and has changed data on its way out."""
-        self._confirm_stop(self._write(is_left=True))
+        with self._lock:
+            self._confirm_stop(self._write(is_left=True))
 
     def _confirm_stop(self, outcome: Path | OSError | None) -> None:
         if isinstance(outcome, OSError):

@@ -24,7 +24,7 @@ class Draft(NamedTuple):
     contents: dict[str, Any]  # this member's files
     most_bytes: int  # in any member's
     manifest: files.Manifest  # on rank 0, all but the files' sums
-    damaged: list[str]
+    lineage: folder.Lineage
 
 
 def _describe_loops(loops: dict[str, Loop]) -> dict[str, Any]:
@@ -47,6 +47,7 @@ def _describe(store: Store, saved: list[dict[str, Any]], call: Call, now: float)
     assert store.left_loop
     return {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "writer": store.checkpoint_lineage.writer,
         "call": call.identity,
         "code": call.code,
         "loop": store.left_loop[0],
@@ -91,14 +92,14 @@ def begin(
     path: Path | OSError = root
     if job.rank == 0:
         try:
-            path = folder.begin(root)
+            path = folder.begin(root, store.checkpoint_lineage)
         except OSError as error:
             path = error
     if isinstance(path := comm.bcast(path), OSError):
         return path
     everyones = comm.gather(saved)
     manifest = _describe(store, everyones, call, job.now()) if everyones else {}
-    return Draft(path, contents, most_bytes, manifest, store.damaged_checkpoints)
+    return Draft(path, contents, most_bytes, manifest, store.checkpoint_lineage)
 
 
 def write_own(draft: Draft) -> Written:
@@ -117,7 +118,7 @@ def commit(draft: Draft, written: list[Written]) -> Path | OSError:
                 raise own
             sums |= own
         files.write_manifest(draft.path, draft.manifest | {"files": sums})
-        return folder.commit(draft.path, draft.damaged)
+        return folder.commit(draft.path, draft.lineage)
     except OSError as error:
         folder.discard(draft.path)
         return error

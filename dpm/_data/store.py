@@ -45,7 +45,7 @@ class Store:
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
     snapshot_number: int = 0
-    damaged_checkpoints: list[str] = field(default_factory=list)
+    checkpoint_lineage: Any = None  # which checkpoints in its directory the run may replace
     steps_saved: int = 0  # of all loops, at the last checkpoint
     owes_save: bool = False  # whether a checkpoint is put off until after a change
     awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot

@@ -119,7 +119,7 @@ class _Checkpoints(Observer):
             self._saver.resume()
 
     def leave(self) -> None:
-        self._saver.finish_writing()
+        self._saver.leave()
 
     def save_again(self) -> None:
         self._saver.save_again()

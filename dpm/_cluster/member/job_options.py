@@ -108,7 +108,7 @@ class JobOptions:
     def leave(self) -> None:
         """All members have left the job's function. Collective."""
         if self._saver:
-            self._saver.finish_writing()
+            self._saver.leave()
 
 
 def end(entry: Entry, loops: Loops, has_finished: bool) -> None:

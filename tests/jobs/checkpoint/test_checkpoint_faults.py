@@ -32,7 +32,7 @@ def script(launcher, steps=10, before="", options="checkpoint_every=3"):
 def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
     """The directory is copied before each operation: that is what a kill there would leave."""
     source = """
-        import shutil, sys, warnings
+        import shutil, sys
         import dpm
         from mixture import answer, mixture
 
@@ -48,7 +48,6 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
 
         copies, copying = [], []
         sys.addaudithook(audit)
-        warnings.simplefilter("error")  # as of a damaged checkpoint
         dpm.run(fn, checkpoint="saved", checkpoint_every=3)
         steps = []
         for copy in copies:
@@ -57,7 +56,8 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
             steps.append(history[0].step if history else 0)
         print(len(copies) > 50, steps == sorted(steps), sorted(set(steps)))
     """
-    assert launcher.python(source, n=1).stdout == "True True [0, 3, 6, 9, 12]\n"
+    done = launcher.python(source, n=1)
+    assert done.stdout == "True True [0, 3, 6, 9, 12]\n" and "damaged" not in done.stderr
 
 
 def test_a_member_killed_in_the_middle_of_a_checkpoint(launcher):
@@ -70,7 +70,7 @@ def test_a_member_killed_in_the_middle_of_a_checkpoint(launcher):
     assert sorted(os.listdir(launcher.folder / "saved")) == ["dpm-000003", "dpm-000004"]
 
 
-def test_a_full_disk_is_a_warning_and_leaves_the_last_checkpoint_whole(launcher):
+def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint_whole(launcher):
     if subprocess.run(["unshare", "--mount", "true"]).returncode != 0:
         pytest.skip("a small disk needs the right to make mount namespaces")
     (launcher.folder / "saved").mkdir()

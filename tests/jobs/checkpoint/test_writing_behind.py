@@ -81,17 +81,17 @@ def test_neither_an_end_nor_a_resize_nor_an_error_cuts_it_short(launcher, ending
 
 
 @pytest.mark.parametrize("name", ["array0-0.npy", "array0-1.npy", "manifest.json"])
-def test_a_failure_is_a_warning_while_the_job_runs(launcher, name):
+def test_a_failure_is_reported_while_the_job_runs(launcher, name):
     script = f"""
-        import time, warnings
+        import contextlib, io, time
 
         def endless(world):
             world.array("u", LENGTH)
-            with warnings.catch_warnings(record=True) as caught:
+            with contextlib.redirect_stderr(io.StringIO()) as said:
                 for step in world.steps(name="main"):
                     time.sleep(0.01)
-                    if world.comm.bcast(bool(caught)):
-                        return step, caught and str(caught[0].message)
+                    if world.comm.bcast(bool(said.getvalue())):
+                        return step, said.getvalue()
 
         GO.write_text({name!r})
         if result := dpm.run(endless, checkpoint=SAVED, checkpoint_every=100):
