@@ -22,7 +22,11 @@ _HOMES = {
     "dpm._handshake": {"handshake": "dpm"},
     "dpm._history": {"Change": "dpm._data.history", "History": "dpm._data.history"},
     "dpm._job": {"Job": "dpm", "Member": "dpm._world.job"},
-    "dpm._payloads": {"_cache": "dpm._base.payloads"},
+    "dpm._payloads": {"_cache": "dpm._base.payloads"}
+    | dict.fromkeys(
+        ["_fill_array", "_new_array", "_new_storage", "_set_gradient", "_typed_storage"],
+        "dpm._base.array_pickles",
+    ),
     "dpm._rollup": {"rollup": "dpm"},
     "dpm._rows": {"Rows": "dpm._data.kinds.rows.handle"},
     "dpm._run": {"run": "dpm"},

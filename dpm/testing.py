@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dpm._base import current
 from dpm._base.errors import UsageError
 from dpm._run.arguments import Arguments
 from dpm._testing import diagnosis
-from dpm._testing.comparison import find_difference
-from dpm._testing.trials import Report, Trials
+from dpm._testing.comparison import Difference, Tolerance, find_difference
+from dpm._testing.file_contents import find_file_difference
+from dpm._testing.trials import Report, Trials, make_home
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -27,18 +29,34 @@ def check_elastic(
     rtol: float = 1e-9,
     kwargs: Mapping[str, Any] | None = None,
     initializer: Callable[[], object] | None = None,
+    atol: float = 0.0,
+    ignore_files: Iterable[str] | str = (),
 ) -> None:
     """Run ``fn`` at a fixed size, then with resizes, and then with stops at checkpoints.
 
-    Raises ``AssertionError`` if the results differ, naming the data that first did. Sums round
-    differently at different sizes, so floats may differ by ``rtol`` times the largest magnitude in
-    their array. Collective.
+    Raises ``AssertionError`` if the results or the files that ``fn`` writes differ, naming the data
+    that first did. Each run starts from the same files, and leaves them as they were. Collective.
+
+    Sums round differently at different sizes, so each float may differ by ``atol`` plus ``rtol``
+    times its own magnitude. One that is near zero by cancellation may also differ by the rounding
+    error of another element of its array, which is 2**-20 to 2**12 epsilons of that element. That
+    does not hold for whole numbers, unless they differ by a multiple of 256.
+
+    ``ignore_files`` has patterns, such as ``"*.log"``, for files that may differ.
     """
-    comm = current.resolve(comm)
-    trials = Trials(fn, Arguments.parse(args, kwargs), comm, initializer)
-    expected, loops, most = trials.at_fixed_size()
-    if expected is None:
-        raise UsageError("check_elastic needs a function whose rank 0 returns a result to compare")
+    comm, arguments = current.resolve(comm), Arguments.parse(args, kwargs)
+    ignored = [ignore_files] if isinstance(ignore_files, str) else [*map(os.fspath, ignore_files)]
+    with make_home(comm) as home:
+        _check(Trials(fn, arguments, comm, initializer, home, ignored), comm, Tolerance(rtol, atol))
+
+
+def _check(trials: Trials, comm: Intracomm, tolerance: Tolerance) -> None:
+    (expected, loops, most), files = trials.at_fixed_size(), trials.written
+    if expected is None and not comm.bcast(bool(files)):
+        raise UsageError(
+            "check_elastic needs a function whose rank 0 returns a result to compare, or which "
+            "writes a file"
+        )
     if not any(loops.values()) or most == 1:
         raise UsageError("check_elastic needs a function that has world.steps() and can resize")
 
@@ -55,6 +73,15 @@ def check_elastic(
         ),
     }
     for is_resumed, (way, attempt) in enumerate(ways.items()):
-        if difference := find_difference(expected, attempt().value, rtol, "the result"):
-            cause = diagnosis.explain(trials, attempt, rtol, bool(is_resumed))
-            raise AssertionError(f"{difference} {way}. {comm.bcast(cause)}")
+        value = attempt().value
+        own = None if comm.rank else find_difference(expected, value, tolerance, "the result")
+        is_in_file = comm.rank == 0 and not own
+        if is_in_file:
+            own = find_file_difference(files, trials.written, tolerance)
+        difference: Difference | None = comm.bcast(own)
+        if difference and difference.is_reordering:
+            raise AssertionError(f"{difference.text} {way}. {diagnosis.NUMBERING}")
+        if difference:
+            cause = diagnosis.explain(trials, attempt, tolerance, bool(is_resumed))
+            cause += f". {diagnosis.FILES}" if is_in_file else ""
+            raise AssertionError(f"{difference.text} {way}. {comm.bcast(cause)}")

@@ -1,41 +1,50 @@
-"""Pickling declared data with its byte order, which NumPy's own pickles often make native."""
+"""Pickling declared data so that it comes back as it was."""
 
-import copyreg
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-from dpm._base import payloads
-from numpy.typing import NDArray
+from dpm._base import array_pickles, footprints, payloads
+from dpm._base.array_pickles import Placement
+from dpm._base.footprints import Span
 
 
-def _reduce(array: NDArray[Any]) -> Any:
-    # A record has the order "|", and its fields keep their own.
-    if array.dtype.byteorder not in "<>" or array.dtype.isnative:
-        return array.__reduce_ex__(5)
-    return np.ndarray.view, (array.view(array.dtype.newbyteorder()), array.dtype)
+class _ByName(pickle.Pickler):
+    placements: dict[int, Placement]
+
+    def reducer_override(self, obj: Any) -> Any:
+        return array_pickles.reduce(obj, self.placements.get(id(obj)))
 
 
 class _WithCode(payloads.ByNameIfPossible):
+    placements: dict[int, Placement]
+
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce(obj) if type(obj) is np.ndarray else super().reducer_override(obj)
+        reduced = array_pickles.reduce(obj, self.placements.get(id(obj)))
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def _dumps(value: Any) -> bytes:
-    pickler = pickle.Pickler(file := io.BytesIO(), 5)
-    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _reduce}
-    try:
+def _dumps(value: Any, placements: dict[int, Placement]) -> bytes:
+    def dump(kind: type[_ByName | _WithCode]) -> bytes:
+        pickler = kind(file := io.BytesIO(), 5)
+        pickler.placements = placements
         pickler.dump(value)
+        return file.getvalue()
+
+    try:
+        return dump(_ByName)
     except (pickle.PicklingError, AttributeError):
-        _WithCode(file := io.BytesIO(), 5).dump(value)
-    return file.getvalue()
+        return dump(_WithCode)
 
 
-def dumps(value: Any, what: str) -> bytes:
-    """Raises TypeError, which names ``what``, if the value cannot be pickled."""
-    return payloads.dumps_or_refuse(value, what, _dumps)
+def dumps(value: Any, what: str, spans: Sequence[Span] = ()) -> bytes:
+    """Raises TypeError, which names ``what``, if the value cannot be pickled.
+
+    The arrays and tensors of those ``spans`` will share memory as they do now.
+    """
+    placements = footprints.place_in_regions(spans) if len(spans) > 1 else {}
+    return payloads.dumps_or_refuse(value, what, lambda it: _dumps(it, placements))
 
 
 class Payload:

@@ -1,11 +1,9 @@
 """Turning the user's values into bytes and back, and comparing them."""
 
-import cmath
 import contextlib
 import functools
 import io
 import marshal
-import numbers
 import pickle
 import sys
 import weakref
@@ -15,6 +13,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from dpm._base.equality import same
 from dpm._base.singledispatch import is_dispatcher
 from numpy.typing import NDArray
 
@@ -138,37 +137,5 @@ def allocate(description: bytes) -> NDArray[Any]:
     return np.ndarray(shape, _dtype_from(description[8 * (ndim + 1) :]))
 
 
-def same(a: Any, b: Any) -> bool:
-    """Whether two values are equal. Their pickles may differ even so, as a set's do."""
-    if a is b:
-        return True
-    if isinstance(a, numbers.Complex) and isinstance(b, numbers.Complex):
-        return bool(a == b) or (a != a and b != b and cmath.isnan(a))
-    if isinstance(a, Iterator) and isinstance(b, Iterator):  # the items of __reduce_ex__
-        return same(list(a), list(b))
-    if type(a).__qualname__ != type(b).__qualname__:
-        return False
-    if isinstance(a, (str, bytes, set, frozenset)):
-        return bool(a == b)
-    if isinstance(a, (list, tuple)):
-        return len(a) == len(b) and all(map(same, a, b))
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    if type(a) is np.ndarray:
-        if a.shape != b.shape or a.dtype != b.dtype:
-            return False
-        if a.dtype.names:
-            return all(same(a[name], b[name]) for name in a.dtype.names)
-        if a.dtype.hasobject:
-            return same(a.tolist(), b.tolist())
-        return np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM")
-    if hasattr(a, "__qualname__"):  # functions and classes
-        return bool(a.__qualname__ == getattr(b, "__qualname__", None))
-    return same(a.__reduce_ex__(4), b.__reduce_ex__(4))
-
-
 def matches(value: Any, pickled: bytes) -> bool:
-    try:
-        return same(value, loads(pickled))
-    except RecursionError:
-        return True  # a cycle, with no difference found along it
+    return same(value, loads(pickled))

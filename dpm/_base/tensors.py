@@ -20,3 +20,7 @@ def as_array(tensor: Any) -> NDArray[Any]:
     except TypeError:  # NumPy lacks the dtype, as it does bfloat16
         array = plain.float().numpy()
     return array
+
+
+def is_storage(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "UntypedStorage", ()))

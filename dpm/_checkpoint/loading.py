@@ -10,6 +10,7 @@ from dpm._base.errors import UsageError
 from dpm._base.stderr import say
 from dpm._base.warning import warn
 from dpm._checkpoint import code, files, folder, identity, manifests
+from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.parts import Files, Source
 from dpm._data.store import Loop, Store, walk
@@ -81,6 +82,7 @@ def read(job: _core.Job, store: Store, manifest: files.Manifest, saved: Files) -
     dtypes = pickle.loads(values["dtypes"]) if "dtypes" in values else {}
     for kind in store.kinds:
         kind.load(Source(job.rank, job.size, manifest, values, dtypes, saved))
+    sharing.restore(store.kinds, values.get(sharing.KEY))
 
 
 def _resume(

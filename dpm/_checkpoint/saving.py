@@ -9,6 +9,7 @@ from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._checkpoint import files, folder
 from dpm._checkpoint.identity import Call
+from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.move import Summaries
 from dpm._data.parts import Part, member_file
@@ -77,6 +78,8 @@ def pack(
     if job.rank == 0:
         phases = {path: loop.value for path, loop in walk(store.loops) if loop.value}
         values = part.values | {"phases": phases, "dtypes": payloads.dumps_by_value(part.dtypes)}
+        if shared := summaries[sharing.KEY]:
+            values[sharing.KEY] = shared
         contents["values.pickle"] = pickle.dumps(values, 5)
     return contents, saved
 

@@ -171,6 +171,10 @@ class Scope:
         """A declaration has moved data between the members."""
         raise NotImplementedError
 
+    def count_steps(self) -> int:
+        """Return the steps that all loops have begun."""
+        raise NotImplementedError
+
     def may_repeat_drop(self, name: str) -> bool:
         """Whether the entry may yet come to a drop of that name which the job has already made."""
         raise NotImplementedError

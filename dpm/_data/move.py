@@ -9,12 +9,12 @@ import numpy as np
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import UsageError, is_refusal
-from dpm._data import history
+from dpm._data import history, sharing
 from dpm._data.kind import Outbox
 from dpm._data.room import Pieces
 from dpm._data.store import Store
 
-Summaries = dict[str, Any]  # by each kind's noun
+Summaries = dict[str, Any]  # by each kind's noun, and sharing.KEY
 
 _CHUNK_BYTES = 1 << 22  # of a broadcast
 
@@ -51,7 +51,8 @@ def prepare(
     def summarize() -> Summaries:
         if strays:
             raise UsageError(f"{strays}. Messages must be received within their step")
-        return {kind.noun: kind.summarize() for kind in store.kinds}
+        own = {kind.noun: kind.summarize() for kind in store.kinds}
+        return own | {sharing.KEY: sharing.summarize(store.kinds)}
 
     summaries = checks.checked(job, occasion, summarize)
     digest = checks.digest(*_pickle_in_pieces(list(summaries.values())))
@@ -86,22 +87,24 @@ def _introduce(job: _core.Job, store: Store, summaries: Summaries, old_rank: int
     if old_rank == 0:
         tails = history.tail(store.history, marks[0]), history.tail(store.spells, marks[1])
         introductions = [kind.introduce(summaries[kind.noun]) for kind in store.kinds]
-        pieces = _pickle_in_pieces((store.replicated(), tails, introductions))
+        pieces = _pickle_in_pieces(
+            (store.replicated(), tails, introductions, summaries[sharing.KEY])
+        )
     _broadcast(job, pieces, keeps=False)
 
 
-def _join(job: _core.Job) -> Store:
-    """On a joiner, make a store from what ``_introduce`` sends."""
+def _join(job: _core.Job) -> tuple[Store, bytes | None]:
+    """On a joiner, return a store and what its values share, from what ``_introduce`` sends."""
     global _remembered
     (changes, spells), _remembered = _remembered, ([], [])
     _gather_marks(job, changes, spells)
-    replicated, tails, introductions = pickle.loads(_broadcast(job, [], keeps=True))
+    replicated, tails, introductions, shared = pickle.loads(_broadcast(job, [], keeps=True))
     store = Store.from_replicated(replicated)
     store.history = history.extend(changes, tails[0])
     store.spells = history.extend(spells, tails[1])
     for kind, introduction in zip(store.kinds, introductions, strict=True):
         kind.join(introduction)
-    return store
+    return store, shared
 
 
 class Move:
@@ -113,7 +116,8 @@ class Move:
         global _remembered
         if old and job.has_joiners:
             _introduce(job, *old)
-        self.store = store = old[0] if old else _join(job)
+        store, self._shared = (old[0], None) if old else _join(job)
+        self.store = store
         self._parcels: dict[int, Any] = {}  # by sender; pickled, but for this process's own
         self._error: Exception | None = None
         outbox: Outbox = {}
@@ -161,3 +165,5 @@ class Move:
                 received.setdefault(noun, []).append(objects)
         for kind in self.store.kinds:
             kind.finish_move(received.get(kind.noun, []))
+        sharing.restore(self.store.kinds, self._shared)
+        self._shared = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library
+from dpm._data import sharing
 from dpm._data.history import RawChange
 from dpm._data.store import Store
 
@@ -82,8 +83,9 @@ class Snapshots:
         """Add the snapshot ``store.snapshot_number``. Collective."""
         job = self._job
         content = replace(store, history=[], spells=[])
+        spans = sharing.find_spans(store.kinds)
         copy = checks.checked(
-            job, "snapshot", lambda: exact_pickles.dumps(content, "the declared data")
+            job, "snapshot", lambda: exact_pickles.dumps(content, "the declared data", spans)
         )
         checks.agree(job, "snapshot()")
         snapshot = _Snapshot(

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from dpm._base import checks, mpi_library, payloads
+from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._run import module_changes
 
 if TYPE_CHECKING:
@@ -68,8 +68,9 @@ def parse_checkpoint(path: Any, every: Any) -> tuple[str | None, int | None]:
 
 
 def _compare_argument(comm: Intracomm, label: str, value: Any) -> None:
-    roots = mpi_library.large(comm.py2f()).bcast(payloads.dumps(value) if comm.rank == 0 else None)
-    alike = comm.allgather(payloads.matches(value, roots))
+    own = exact_pickles.dumps(value, label) if comm.rank == 0 else None
+    roots = mpi_library.large(comm.py2f()).bcast(own)
+    alike = comm.allgather(comm.rank == 0 or payloads.matches(value, roots))
     if not all(alike):
         raise ValueError(
             f"members passed different arguments to dpm.run: {label} of the function "

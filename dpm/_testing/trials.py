@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from dpm._base import mpi_library, payloads
-from dpm._base.errors import Stopping
+from dpm._base.copies import copy_together
+from dpm._base.errors import Stopping, UsageError
 from dpm._checkpoint.identity import Opaque
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
-from dpm._data.kinds.state import unshared
 from dpm._data.store import walk
 from dpm._run import changed_arguments
 from dpm._run.arguments import Arguments
 from dpm._run.call import run
+from dpm._testing import named_paths
+from dpm._testing.file_contents import Written
+from dpm._testing.journal import Journal
+from dpm._testing.workspace import Workspace
 from dpm._world.entry import Entry
 from dpm._world.loops import SAVE
 from dpm._world.world import World
@@ -28,6 +33,7 @@ from dpm._world.world import World
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+_T = TypeVar("_T")
 Place = tuple[str, int]  # a loop's name and a step
 _LOOK = 64  # a flag beside those of the loops
 _STOPPED = "stopped by check_elastic"
@@ -70,7 +76,7 @@ class _Prober:
                 kind.bound.keys() if is_end and type(kind) is Blocks else set()
             )
             for name in sorted(set.intersection(*comm.allgather(own))):
-                data[f"{kind.noun} {name!r}"] = unshared(kind.comparable(entry.job, name))
+                data[f"{kind.noun} {name!r}"] = copy_together(kind.comparable(entry.job, name))
         if entry.rank == 0:
             path = entry.position
             place = None if is_end else (path[-1], store.find_loop(path).next_step)
@@ -117,16 +123,65 @@ class _Probed(Opaque):
         return Report(value, steps, min(filter(None, limits), default=None))
 
 
+def _record(journal: Journal, probed: _Probed, world: World) -> Report:
+    with journal.recording():
+        return probed(world)
+
+
 class Trials:
     """Each method runs the function to its end, with fresh copies of its arguments. Collective."""
 
     def __init__(
-        self, fn: Callable[..., Any], arguments: Arguments, comm: Intracomm, initializer: Any
+        self,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        comm: Intracomm,
+        initializer: Any,
+        home: str,  # an empty folder that all ranks see
+        ignored: Sequence[str],  # the patterns of files that are not compared
     ) -> None:
+        self._journal, self._ignored = Journal(home), ignored
+        self._named = named_paths.find((fn, arguments)) if comm.rank == 0 else set()
         self._options = {"result": "all", "progress": False, "initializer": initializer}
         self._fn, self._arguments, self._comm = fn, arguments, comm
         self.places: list[Place] = []
         self.is_looking = False  # whether to fill ``looks``
+        self.written: Written = {}  # by the last trial, on rank 0
+
+    def _on_first(self, action: Callable[[], _T]) -> _T:
+        """Return or raise on all ranks what it does on rank 0."""
+        try:
+            outcome = action() if self._comm.rank == 0 else None
+        except (OSError, UsageError) as error:
+            self._comm.bcast(error)
+            raise
+        if isinstance(outcome := self._comm.bcast(outcome), Exception):
+            raise outcome
+        return outcome  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _fresh_files(self) -> Iterator[None]:
+        made: list[Workspace] = []
+
+        def prepare() -> str:
+            made.append(Workspace(self._journal, self._named, self._ignored))
+            return made[0].directory
+
+        def finish() -> None:
+            self.written = made[0].finish()
+
+        before = os.getcwd()
+        os.chdir(self._on_first(prepare))
+        try:
+            yield
+        except BaseException:
+            os.chdir(before)
+            if made:
+                finish()
+            raise
+        os.chdir(before)
+        self._comm.Barrier()
+        self._on_first(finish)
 
     def _run(self, comm: Any, stops: bool = False, **options: Any) -> Report:
         given = [*self._arguments.args, *self._arguments.kwargs.values()]
@@ -135,15 +190,23 @@ class Trials:
         with contextlib.suppress(Exception):
             fn, arguments = copy.deepcopy((fn, arguments), arrays)
         probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
+        recorded = functools.partial(_record, self._journal, probed)
         with payloads.by_value_unless_importable(fn, *given):
-            report: Report = run(lambda world: probed(world), comm=comm, **self._options | options)
+            report: Report = run(
+                lambda world: recorded(world), comm=comm, **self._options | options
+            )
         return report
 
     def at_fixed_size(self) -> Report:
-        return self._run(self._comm)
+        with self._fresh_files():
+            return self._run(self._comm)
 
     def with_resizes(self, first: int, schedule: dict[Place, int]) -> Report:
         """Only the ``first`` ranks take part, so any larger size needs a spawn."""
+        with self._fresh_files():
+            return self._run_on_first(first, schedule)
+
+    def _run_on_first(self, first: int, schedule: dict[Place, int]) -> Report:
         comm, report = self._comm.Split(self._comm.rank >= first), None
         try:
             if self._comm.rank < first:
@@ -160,7 +223,8 @@ class Trials:
 
     def with_stops(self, sizes: Iterator[int]) -> Report:
         """Save at each of the places, end as if killed, and resume at the next of the sizes."""
-        with self._make_folder() as folder:
+        folder = self._on_first(lambda: tempfile.mkdtemp(dir=self._journal.home))
+        with self._fresh_files():
             while True:
                 try:
                     return self._run(self._comm, True, checkpoint=folder, size=next(sizes))
@@ -168,11 +232,11 @@ class Trials:
                     if stop.code != _STOPPED:
                         raise
 
-    @contextlib.contextmanager
-    def _make_folder(self) -> Iterator[str]:
-        """Several hosts are more likely to share the working directory than a temporary one."""
-        comm = self._comm
-        within = os.getcwd() if len(set(comm.allgather(os.uname().nodename))) > 1 else None
-        with contextlib.ExitStack() as made:
-            make = tempfile.TemporaryDirectory
-            yield comm.bcast(None if comm.rank else made.enter_context(make("", "dpm-", within)))
+
+@contextlib.contextmanager
+def make_home(comm: Intracomm) -> Iterator[str]:
+    """Several hosts are more likely to share the working directory than a temporary one."""
+    within = os.getcwd() if len(set(comm.allgather(os.uname().nodename))) > 1 else None
+    with contextlib.ExitStack() as made:
+        make = functools.partial(tempfile.TemporaryDirectory, "", "dpm-", within)
+        yield comm.bcast(None if comm.rank else os.path.realpath(made.enter_context(make())))

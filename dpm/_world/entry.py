@@ -85,6 +85,9 @@ class Entry(Scope):
             step, old_size, new_size, pause, before, time = self.store.history[-1]
             self.store.history[-1] = step, old_size, new_size, pause, before + bytes_moved, time
 
+    def count_steps(self) -> int:
+        return self.store.count_steps()
+
     def may_repeat_drop(self, name: str) -> bool:
         return self.store.left_loop is not None and name in self.store.dropped
 

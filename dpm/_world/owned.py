@@ -1,7 +1,10 @@
 """What dpm knows of the libraries' objects that are given to ``world.own``."""
 
+import gc
+import sys
 from typing import Any
 
+import numpy as np
 from dpm._base import mpi_library
 from dpm._protocols.exchanger import Exchanger
 
@@ -20,11 +23,27 @@ def may_wait_for_others(thing: Any) -> bool:
     )
 
 
-def note_writing(things: list[Any]) -> None:
+def _find_exporter(memory: Any) -> Any:
+    """Return the object at the end of a chain of views."""
+    while isinstance(memory, (np.ndarray, memoryview)):
+        memory = memory.obj if isinstance(memory, memoryview) else memory.base
+    return memory
+
+
+def note_writing(things: list[Any], memory: Any) -> None:
     """dpm may have filled the memory of a PETSc vector, which must then forget its cached norms.
 
     Otherwise PETSc takes a new vector to be zero still, and skips work on it.
     """
+    if not (petsc := sys.modules.get("petsc4py.PETSc")):
+        return
+    exporter = _find_exporter(memory)
+    if type(exporter).__name__ == "_Vec_buffer":
+        memoryview(exporter).release()  # which calls VecRestoreArray, and so marks the vector
+    elif isinstance(exporter, petsc.Vec):
+        things = [*things, exporter]
+    else:  # Nothing leads from an array to a vector that was made over it by createWithArray.
+        things = gc.get_objects()
     for thing in things:
-        if hasattr(thing, "stateIncrease") and hasattr(thing, "getArray") and thing:
+        if issubclass(type(thing), petsc.Vec) and thing:
             thing.stateIncrease()

@@ -251,7 +251,7 @@ class World:
         layout = Layout(shape, dtype, axis, halo, periodic, box is not None)
         made = array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
         if box is not None or buffer is not None:  # which is so on all members or on none
-            owned.note_writing(entry.owned)
+            owned.note_writing(entry.owned, entry.data[Blocks][name].padded)
         return made
 
     def rows(

@@ -3,17 +3,18 @@
 from typing import Any
 
 from dpm import _core
-from dpm._base import checks
+from dpm._base import checks, footprints
+from dpm._base.copies import copy_together
 from dpm._base.errors import refusal
+from dpm._data.first_values import Labelled
 from dpm._data.kind import Scope
-from dpm._data.kinds.state import Pickles, Values, unshared
+from dpm._data.kinds.state import Pickles, Values, take_first_values
+
+_LABEL = "the attribute {1!r} of world.keep({0!r})"
 
 
 class Attributes(Values):
-    """By name, the values of some attributes. ``bound`` has the object that holds each attribute.
-
-    Those of one name are copied together, so that what they share stays shared.
-    """
+    """By name, the values of some attributes. ``bound`` has the object that holds each attribute."""
 
     noun = "keep"
     field = "the attributes of world.keep({!r})"
@@ -26,6 +27,11 @@ class Attributes(Values):
         """Take the present values. One that the caller has deleted stays as it was."""
         for attribute, holder in self.bound.get(name, {}).items():
             self[name][attribute] = getattr(holder, attribute, self[name][attribute])
+
+    def labelled(self) -> Labelled:
+        for name in self.bound:
+            self.read(name)
+        return {_LABEL.format(name, key): it for name in self for key, it in self[name].items()}
 
     def rebind(self, earlier: dict[str, Any]) -> None:
         for name in self.bound:
@@ -49,9 +55,13 @@ class Attributes(Values):
 
     def unbind(self) -> None:
         """Take copies, since a survivor's object lives on and its set-up may reset it in place."""
-        for name in self.bound if self._will_move else ():
-            self.read(name)
-            self[name] = unshared(self[name])
+        if self._will_move and self.bound:
+            kept, fields = footprints.survey(self.labelled()), self.data[Values]
+            found = {None: kept} | {name: footprints.survey(it) for name, it in fields.items()}
+            sharers = {n: fields[n] for n in footprints.find_sharers(found) if n is not None}
+            attributes, sharers = copy_together((dict(self), sharers))
+            self.update(attributes)
+            fields.update(sharers)
         self._will_move = False
         super().unbind()
 
@@ -70,18 +80,23 @@ def declare(scope: Scope, name: Any, holder: Any, attributes: tuple[Any, ...]) -
     if not attributes:
         raise refusal(TypeError(f"{what} needs the names of the attributes to keep"))
     kept.read(name)
-    values = dict(kept.get(name, {}))
+    kept.data, values, new = scope.data, dict(kept.get(name, {})), {}
     for attribute in attributes:
         if not checks.text(attribute, f"each attribute of {what}").isidentifier():
             raise refusal(ValueError(f"{what} needs names of attributes, not {attribute!r}"))
         if attribute not in values and not hasattr(holder, attribute):
             problem = f"{type(holder).__name__} has no attribute {attribute!r}"
             raise refusal(ValueError(f"{what}: {problem}. Give it its first value before"))
-        values.setdefault(attribute, getattr(holder, attribute, None))
+        present = getattr(holder, attribute, None)
+        if attribute not in values:
+            new[attribute] = present
+        elif present is not values[attribute]:
+            scope.data[Values].first_values.note(_LABEL.format(name, attribute), present)
+    labelled = {_LABEL.format(name, attribute): value for attribute, value in new.items()}
+    values.update(zip(new, take_first_values(scope, labelled, False).values(), strict=True))
+    for attribute in attributes:
         try:
-            setattr(
-                holder, attribute, values[attribute]
-            )  # the first time, to find out if it can be
+            setattr(holder, attribute, values[attribute])  # at first, to find out if it can be
         except AttributeError as error:
             raise refusal(TypeError(f"{what} cannot set {attribute!r}: {error}")) from None
     kept[name] = values

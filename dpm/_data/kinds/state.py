@@ -1,12 +1,17 @@
 """``world.state``: values that every member holds alike."""
 
-import copy
+from collections.abc import Iterable
 from typing import Any
 
 from dpm import _core
-from dpm._base import exact_pickles, mpi_library, payloads
+from dpm._base import exact_pickles, footprints, mpi_library, payloads
+from dpm._base.errors import UsageError
+from dpm._base.footprints import Footprint
 from dpm._data import parts
+from dpm._data.first_values import FirstValues, Labelled
 from dpm._data.kind import Kind, Scope
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.rows.shares import Shares
 
 Pickles = dict[str, bytes]
 
@@ -20,9 +25,34 @@ class Values(Kind[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._arriving: Pickles = {}  # on a joiner, until the move is over
+        self._footprints: dict[str, Footprint] = {}  # of the last summary, until they are taken
+        self._problem: str | None = None  # found between two steps, for the summary to raise
+        self.data: dict[type, Any] = {}  # every kind, once this entry has declared some of this one
+        self.first_values = FirstValues()
+
+    def labelled(self) -> Labelled:
+        """Return the present values."""
+        return {self.field.format(name): value for name, value in self.items()}
+
+    def collect(self, job: _core.Job, is_for_move: bool) -> None:
+        """Look now, since a block leaves its buffer before the summary is made."""
+        self._problem = _find_view_of_split_data(self.data, self.labelled()) if self.data else None
+
+    def unbind(self) -> None:
+        super().unbind()
+        self.data, self.first_values = {}, FirstValues()
 
     def summarize(self) -> Pickles:
-        return {n: exact_pickles.dumps(self[n], self.field.format(n)) for n in sorted(self)}
+        if self._problem:
+            raise UsageError(self._problem)
+        found = self._footprints = {name: footprints.survey(self[name]) for name in sorted(self)}
+        return {
+            n: exact_pickles.dumps(self[n], self.field.format(n), found[n].spans) for n in found
+        }
+
+    def take_footprints(self) -> Iterable[tuple[str, Footprint]]:
+        found, self._footprints = self._footprints, {}
+        return found.items()
 
     def reconcile(self, job: _core.Job, summary: Pickles, occasion: str) -> str | None:
         """Equal values may have different pickles, so compare the values with rank 0's."""
@@ -98,16 +128,50 @@ class State:
         return f"<dpm state {self.__scope.data[Values] if self.__scope.ok else ''}>"
 
 
+def _find_view_of_split_data(data: dict[type, Any], values: Labelled) -> str | None:
+    """Describe a value that shares memory with an array or with rows, which a resize deals anew."""
+    values = {label: it for label, it in values.items() if type(it) not in footprints.SCALARS}
+    if not values or not (data[Blocks] or data[Shares]):
+        return None
+    split = {f"array {name!r}": block.padded for name, block in data[Blocks].items()}
+    split |= {f"rows {name!r}": share for name, share in data[Shares].items()}
+    locals_ = {
+        what: Footprint({id(it): it}, []) if isinstance(it, list) else footprints.survey(it)
+        for what, it in split.items()
+    }
+    for label, value in values.items():
+        footprint = footprints.survey(value)
+        for what, local in locals_.items():
+            if footprints.shares(footprint, local):
+                return (
+                    f"{label} shares memory with {what}, and cannot do so after a resize. Give it "
+                    "a copy, as in x.local.copy(), or take the view anew at each entry without "
+                    "declaring it"
+                )
+    return None
+
+
+def take_first_values(scope: Scope, new: Labelled, must_copy: bool) -> Labelled:
+    """Return what new fields or attributes are to hold."""
+    if all(type(value) in footprints.SCALARS for value in new.values()):
+        return new
+    if must_copy and (problem := _find_view_of_split_data(scope.data, new)):
+        raise UsageError(problem)
+    kinds = [kind for kind in scope.data.values() if isinstance(kind, Values)]
+    declared = {label: it for kind in kinds for label, it in kind.labelled().items()}
+    first_values: FirstValues = scope.data[Values].first_values
+    return first_values.take(new, declared, scope.count_steps(), must_copy)
+
+
 def declare(scope: Scope, initial: dict[str, Any]) -> State:
+    fields, new = scope.data[Values], {}
+    fields.data = scope.data
     for name, value in initial.items():
-        if name not in scope.data[Values]:
-            scope.data[Values][name] = unshared(value)
+        if name not in fields:
+            new[name] = value
+        elif type(value) not in footprints.SCALARS:
+            fields.first_values.note(fields.field.format(name), value)
+    if new:
+        labelled = {fields.field.format(name): value for name, value in new.items()}
+        fields.update(zip(new, take_first_values(scope, labelled, True).values(), strict=True))
     return scope.handle("all of the state", "", State)
-
-
-def unshared(value: Any) -> Any:
-    """Copy a value that the caller may go on to change, where it can be copied."""
-    try:
-        return copy.deepcopy(value)
-    except Exception:
-        return value  # A resize will report that it cannot be pickled either.

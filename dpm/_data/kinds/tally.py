@@ -1,12 +1,12 @@
 """``world.tally``: a sum that each member adds to by itself."""
 
-import copy
 import threading
 from typing import Any
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, mpi_library, payloads
+from dpm._base import checks, exact_pickles, mpi_library, payloads
+from dpm._base.copies import copy_together
 from dpm._base.errors import MemberError, refusal
 from dpm._data import parts
 from dpm._data.kind import Kind, Outbox, Scope
@@ -22,7 +22,7 @@ def _begin(zero: Any, value: Any) -> Any:
             return value + type(zero)()
         if isinstance(zero, (np.ndarray, np.generic)) and zero.dtype.kind in "biufc":
             return value.astype(np.promote_types(zero.dtype, value.dtype))
-    return copy.deepcopy(value)  # the caller may reuse its buffer
+    return copy_together(value)  # the caller may reuse its buffer
 
 
 def _is_true_anywhere(job: _core.Job, own: bool) -> bool:
@@ -53,7 +53,7 @@ class Tallies(Kind[Any]):
 
     def whole(self, job: _core.Job, name: str) -> Any:
         own = [self[name]] if name in self else []
-        return rollup(own, mpi_library.wrap(job.inner), combine=_add_shares)
+        return _add_up(own, mpi_library.wrap(job.inner))
 
     def _merge(self, shares: dict[str, Any]) -> None:
         for name, share in shares.items():
@@ -125,20 +125,28 @@ class Tally:
         checks.agree(job, f"total({self._name!r})")
         comm, failure, shares = mpi_library.wrap(job.inner), None, None
         try:
-            shares = rollup(own, comm, combine=_add_shares)
+            shares = _add_up(own, comm)
         except MemberError as error:
             failure = f"the shares of tally {self._name!r} cannot be sent or added: {error}"
-        failure, shares = comm.bcast((failure, payloads.dumps(shares)))
+        failure, shares = comm.bcast((failure, exact_pickles.dumps(shares, "a tally")))
         if failure:
             raise refusal(TypeError(failure))
-        total = copy.deepcopy(self._zero)
+        total = copy_together(self._zero)
         for share in payloads.loads(shares):
             total = total + share
         return total
 
 
-def _add_shares(left: list[Any], right: list[Any]) -> list[Any]:
-    return [left[0] + right[0]] if left and right else left or right
+def _add_up(own: list[Any], comm: Any) -> Any:
+    """Return on rank 0 a list of the sum, which is empty if no member has a share. Collective."""
+
+    def seal(shares: list[Any]) -> exact_pickles.Payload:
+        return exact_pickles.Payload(shares, payloads.loads)
+
+    def add(left: list[Any], right: list[Any]) -> exact_pickles.Payload:
+        return seal([left[0] + right[0]] if left and right else left or right)
+
+    return rollup(seal(own), comm, combine=add)
 
 
 def declare(scope: Scope, name: Any, zero: Any) -> Tally:

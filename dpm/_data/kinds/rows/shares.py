@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, mpi_library
+from dpm._base import checks, exact_pickles, mpi_library
 from dpm._base.payloads import dumps_by_value, loads
 from dpm._data import parts
 from dpm._data.kind import Kind, Outbox
@@ -59,7 +59,9 @@ class Shares(Kind[Share]):
             self._owned = {name for name, rule in self.bound.items() if rule.owner}
 
     def whole(self, job: _core.Job, name: str) -> Any:
-        gathered = mpi_library.large(job.inner).gather(self[name]) or ()
+        own: Any = self[name]
+        own = exact_pickles.Payload(own, loads) if isinstance(own, list) else own
+        gathered = mpi_library.large(job.inner).gather(own) or ()
         shares = [share for share in gathered if len(share)] or [self[name]]
         if any(isinstance(share, list) for share in shares):
             return [row for share in shares for row in share]

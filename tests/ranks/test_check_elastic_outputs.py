@@ -1,0 +1,190 @@
+"""check_elastic compares results element by element, and the files that the function writes."""
+
+import ctypes
+import dataclasses
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import dpm
+import numpy as np
+import pytest
+from dpm.testing import check_elastic
+from mpi4py import MPI
+
+WORLD = MPI.COMM_WORLD
+
+
+@dataclasses.dataclass
+class Star:
+    values: np.ndarray
+
+
+FORMS = {
+    "array": np.array,
+    "list": list,
+    "record": lambda it: np.array([(it,)], [("values", float, len(it))]),
+    "object": lambda it: {"star": Star(np.array(it))},
+    "masked": np.ma.array,
+    "complex": lambda it: np.array(it) * 1j,
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "large", "small"),
+    [*((form, 2e30, 0.1) for form in FORMS), ("array", 1e10, 0.1), ("array", 1e17, 1.0)],
+)
+def test_a_large_element_does_not_hide_a_small_one(form, large, small):
+    def fn(world):
+        list(world.steps(2))
+        return FORMS[form]([large, large, small * world.generation])
+
+    with pytest.raises(AssertionError, match=r"the result\S*\[(0, )?2\] is 0\S* at a fixed size"):
+        check_elastic(fn)
+
+
+def sum_with_cancellation(world, scale):
+    """Most of the elements are zero but for rounding, which depends on the size."""
+    terms = np.random.default_rng(1).normal(size=(60, 8)) * scale
+    terms[:, 2:] -= terms[:, 2:].mean(axis=0)
+    list(world.steps(2))
+    order = np.random.default_rng(world.generation).permutation(60)
+    return world.comm.allreduce(terms[order][world.rank :: world.size].sum(axis=0)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("form", "scale"), [*((form, 1) for form in FORMS), ("array", 1e-20), ("array", 1e30)]
+)
+def test_what_cancellation_leaves_may_differ(form, scale):
+    check_elastic(lambda world: FORMS[form](sum_with_cancellation(world, scale)))
+
+
+def test_a_lone_float_near_zero_needs_atol():
+    def fn(world):
+        return sum_with_cancellation(world, 1)[-1]
+
+    with pytest.raises(AssertionError, match="at a fixed size"):
+        check_elastic(fn)
+    check_elastic(fn, atol=1e-12)
+
+
+def test_a_numbering_by_rank_is_named():
+    def fn(world):
+        s = world.state(ids=[])
+        for _ in world.steps(4):
+            s.ids += world.comm.allreduce([*range(world.rank, 12, world.size)])
+        return {"ids": np.array(s.ids)}
+
+    with pytest.raises(AssertionError, match="another order.*numbering that depends on the size"):
+        check_elastic(fn)
+
+
+@pytest.fixture
+def folders(shared_tmp_path, monkeypatch):
+    """The working directory and another, whose files must be the same after the test."""
+
+    def read():
+        return {it: it.is_file() and it.read_text() for it in shared_tmp_path.rglob("*")}
+
+    here, there = shared_tmp_path / "here", shared_tmp_path / "there"
+    for folder in (here, there) if WORLD.rank == 0 else ():
+        (folder / "old").mkdir(parents=True)
+        for name in ("out.txt", "old/input.txt"):
+            (folder / name).write_text("the user's\n")
+    WORLD.Barrier()
+    monkeypatch.chdir(here)
+    before = read()
+    yield here, there
+    assert {it: text for it, text in read().items() if it.suffix != ".log"} == before
+    assert Path.cwd() == here
+
+
+def append_by_python(path, text):
+    with open(path, "a") as file:
+        file.write(text)
+
+
+def append_by_c(path, text):
+    libc = ctypes.CDLL(None)
+    descriptor = libc.open(os.fsencode(path), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    libc.write(descriptor, text.encode(), len(text))
+    libc.close(descriptor)
+
+
+@pytest.mark.parametrize("append", [append_by_python, append_by_c])
+@pytest.mark.parametrize("name", ["out.txt", "old/new.txt", "{}/out.txt", "{}/new.txt"])
+def test_files_are_compared_and_each_trial_starts_from_the_same(folders, append, name):
+    def fn(world, path, is_right):
+        list(world.steps(2))
+        if world.rank == world.size - 1:
+            append(path, f"changes {0 if is_right else world.generation}\n")
+
+    path = name.format(folders[1])
+    check_elastic(fn, path, True)
+    with pytest.raises(AssertionError, match=r"of the file .*txt' is 'changes 0' at a fixed size"):
+        check_elastic(fn, path, False)
+
+
+def test_a_c_library_is_seen_to_write_in_a_folder_that_the_function_names(folders):
+    there = folders[1]
+
+    def fn(world):
+        list(world.steps(2))
+        if world.rank == 0:
+            append_by_c(there / "out.txt", "more\n")
+            append_by_c(there / f"changes-{world.generation}", "")
+
+    with pytest.raises(AssertionError, match="changes-0' is written at a fixed size, but left"):
+        check_elastic(fn)
+
+
+@pytest.mark.parametrize("folder", [".", "../there"])
+def test_what_the_function_removes_or_renames_comes_back(folders, folder):
+    def fn(world):
+        list(world.steps(2))
+        if world.rank == 0:
+            assert Path(folder, "old/input.txt").read_text() == "the user's\n"
+            os.rename(f"{folder}/old", f"{folder}/older")
+            os.makedirs(f"{folder}/new/inner")
+            os.replace(f"{folder}/out.txt", f"{folder}/new/inner/out.txt")
+            shutil.rmtree(f"{folder}/older")
+
+    check_elastic(fn)
+
+
+def test_floats_in_files_get_the_tolerance(folders):
+    def fn(world):
+        values = np.array(sum_with_cancellation(world, 1))
+        if world.rank == 0:
+            np.savetxt("values.txt", values)
+            np.savetxt("values.csv.gz", values[None], "%12g", ",")
+            np.save("values.npy", values)
+            np.savez("values.npz", values=values)
+
+    check_elastic(fn)
+
+
+def test_logs_temporary_files_and_ignored_files_may_differ(folders):
+    def fn(world):
+        handler = logging.FileHandler("run.log")
+        handler.emit(logging.makeLogRecord({"msg": f"changes {world.generation}"}))
+        handler.close()
+        list(world.steps(2))
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "work").write_text(str(world.size))
+        Path(f"time-{world.rank}.txt").write_text(str(world.generation))
+        return 1
+
+    check_elastic(fn, ignore_files="time-*")
+    assert "changes 1" in Path("run.log").read_text()
+
+
+def test_the_files_are_put_back_after_an_error(folders):
+    def fn(world):
+        append_by_python("../there/out.txt", "more\n")
+        raise KeyError("early")
+
+    with pytest.raises(dpm.MemberError, match="early"):
+        check_elastic(fn)
