@@ -23,6 +23,7 @@ from dpm import _pickled_names
 from dpm._base import current, early_warning, mpi_library, rank_labels
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
+from dpm._fingerprint import sources
 from dpm._run import user_modules
 
 _pickled_names.install()
@@ -31,6 +32,7 @@ mpi_library.offer_library()
 loading.suit_hydra()
 early_warning.start_noting()
 user_modules.start_watching()
+sources.remember_script()
 if _RUN_OPTIONS.has_labels:
     rank_labels.turn_on()
 

@@ -50,6 +50,7 @@ class Store:
     owes_save: bool = False  # whether a checkpoint is put off until after a change
     awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot
     next_save: float = math.inf  # by the job's clock
+    fresh_paths: set[str] = field(default_factory=set)  # whose values may differ at a resume
     agenda: Any = None  # what a cluster's newcomers need to catch up
     policy_notes: Any = None  # what a policy has learnt; only rank 0's is up to date
 

@@ -59,4 +59,6 @@ class Repeated:
         self.written.add(act.path)
 
     def sizes(self) -> dict[str, int]:
-        return {name: it.st_size for path in self.written for name, it in files_at(path) if name == path}
+        return {
+            name: it.st_size for path in self.written for name, it in files_at(path) if name == path
+        }

@@ -60,7 +60,9 @@ class StandIns:
             self._lengths.setdefault(act.path, os.path.getsize(act.path))
         if act.verb in DESTRUCTIVE:
             try:
-                self._protect(act) if exists and self._lengths.get(act.path, 0) is not None else None
+                self._protect(act) if exists and self._lengths.get(
+                    act.path, 0
+                ) is not None else None
             except FileNotFoundError:  # another member was quicker
                 pass
             except OSError as error:

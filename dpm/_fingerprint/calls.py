@@ -51,7 +51,11 @@ def _describe(part: Any, is_whole: bool) -> str:
     if isinstance(part.summary, tuple) and part.summary[0] == "number":
         return str(part.summary[1])
     digest = digests.of_text(digests.spell_summary(part.summary))
-    return f"{_CODE}{part.value.__name__} #{digest}" if type(part.summary) is CodeType else "#" + digest
+    return (
+        f"{_CODE}{part.value.__name__} #{digest}"
+        if type(part.summary) is CodeType
+        else "#" + digest
+    )
 
 
 def _describe_paths(graph: Graph) -> Iterator[tuple[str, str]]:
@@ -90,7 +94,10 @@ def _imported_later(graph: Graph) -> Iterator[tuple[str, str]]:
                 break
             places = list(spec.submodule_search_locations or ())
         if spec and spec.origin and sources.is_users_file(spec.origin):
-            yield f"the module {name}", f"{_CODE}{name} #{digests.of_text(sources.spell_file(spec.origin))}"
+            yield (
+                f"the module {name}",
+                f"{_CODE}{name} #{digests.of_text(sources.spell_file(spec.origin))}",
+            )
 
 
 def _is_within(path: str, outers: Iterable[str]) -> bool:
@@ -100,7 +107,11 @@ def _is_within(path: str, outers: Iterable[str]) -> bool:
 def _state(path: str, old: str, new: str) -> str:
     if old.startswith(_CODE) and new.startswith(_CODE):
         was, now = (it.removeprefix(_CODE).partition(" #")[0] for it in (old, new))
-        return f"the code of {now} has changed" if was == now else f"{path} was {was}, but is now {now}"
+        return (
+            f"the code of {now} has changed"
+            if was == now
+            else f"{path} was {was}, but is now {now}"
+        )
     return f"{path} differs" if "#" in old + new else f"{path} was {old}, but is now {new}"
 
 

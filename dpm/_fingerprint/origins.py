@@ -62,7 +62,9 @@ def _follow(scope: ast.AST, filename: str, known: dict[str, Origin], depth: int 
     for node in _statements(scope):
         if isinstance(node, ast.ImportFrom) and depth < 3:
             theirs = _of_module(sys.modules.get(node.module or ""), depth + 1)
-            known |= {it.asname or it.name: theirs[it.name] for it in node.names if it.name in theirs}
+            known |= {
+                it.asname or it.name: theirs[it.name] for it in node.names if it.name in theirs
+            }
         elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             pairs = [pair for target in targets for pair in _pairs(target, node.value)]

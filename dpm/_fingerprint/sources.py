@@ -169,7 +169,9 @@ class Names:
         steps = [it for it in steps if it.opname != "EXTENDED_ARG"]
         self.attributes = frozenset(name for each in codes for name in each.co_names)
         self.assigned = {it.argval for it in steps if it.opname in ("STORE_GLOBAL", "STORE_NAME")}
-        self.set_elsewhere = {it.argval for it in steps if it.opname in ("STORE_ATTR", "STORE_DEREF")}
+        self.set_elsewhere = {
+            it.argval for it in steps if it.opname in ("STORE_ATTR", "STORE_DEREF")
+        }
         self.imports = sorted({it.argval for it in steps if it.opname == "IMPORT_NAME"} - {""})
         # Each global that is loaded, with the attribute that is then taken of it.
         self.loads = {

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 
+from dpm._fingerprint.sources import texts
+
 loaded: dict[str, bytes] = {}  # the source that this process has run, by the name of its file
 _given: dict[str, bytes] = {}
 
@@ -32,5 +34,5 @@ class Loader(SourceFileLoader):
         source = on_disk if self.path in loaded else _given.get(self.path, on_disk)
         is_edited = source != on_disk
         code = self.source_to_code(source, self.path) if is_edited else super().get_code(fullname)
-        loaded[self.path] = source
+        loaded[self.path] = texts[self.path] = source
         return code

@@ -244,8 +244,10 @@ class Expressions:
             value = self.evaluate(node.value if isinstance(node, ast.Starred) else node)
             is_spread = isinstance(node, ast.Starred)
             is_exact &= not is_spread or type(value) in (Items, tuple)
-            values += list(value) if is_spread and type(value) is tuple else (
-                self._parts_of(value) if is_spread else [value]
+            values += (
+                list(value)
+                if is_spread and type(value) is tuple
+                else (self._parts_of(value) if is_spread else [value])
             )
         return values, is_exact
 
@@ -409,7 +411,9 @@ class Expressions:
         elif isinstance(target, ast.Subscript):
             self.use(index := self.evaluate(target.slice))
             found = _item_slot(holder, index)
-            if (array := memory_of(holder)) is not None and (view := _view(array, index)) is not None:
+            if (array := memory_of(holder)) is not None and (
+                view := _view(array, index)
+            ) is not None:
                 holder = view
         if found is None:
             self.usage.change(holder, kind)

@@ -36,7 +36,9 @@ def way_to(code: CodeType, line: int) -> tuple[list[ast.stmt], list[ast.stmt]] |
         return only, only
     way, blocks = list[ast.stmt](), [node.body]
     while True:
-        found = (it for block in blocks for it in block if it.lineno <= line <= (it.end_lineno or 0))
+        found = (
+            it for block in blocks for it in block if it.lineno <= line <= (it.end_lineno or 0)
+        )
         if (statement := next(found, None)) is None:
             return (node.body, way) if way else None
         way.append(statement)

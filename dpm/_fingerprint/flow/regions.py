@@ -28,7 +28,9 @@ class _Shadow:
     def of(self, flags: NDArray[np.bool_], view: View) -> NDArray[np.bool_]:
         shape = (*view.shape, view.itemsize // self._unit)
         strides = (*(step // self._unit for step in view.strides), 1)
-        return np.ndarray(shape, bool, flags, (view.ctypes.data - self._first) // self._unit, strides)
+        return np.ndarray(
+            shape, bool, flags, (view.ctypes.data - self._first) // self._unit, strides
+        )
 
     def mark(self, views: Iterable[View]) -> NDArray[np.bool_]:
         flags = np.zeros(self._length, bool)

@@ -179,7 +179,9 @@ class Interpreter(Expressions):
         else:
             self.block(body)
         self._count_as_timing(first_write, node)
-        exits = [(at, value) for at, value in [*self.exits, (usage.written, None)] if at is not None]
+        exits = [
+            (at, value) for at, value in [*self.exits, (usage.written, None)] if at is not None
+        ]
         for written, _ in exits if not any(type(it) is Closure for _, it in exits) else ():
             for slot, _ in self.scope.names.values():
                 written.pop(slot, None)
@@ -195,10 +197,13 @@ class Interpreter(Expressions):
     def _count_as_timing(self, first: int, node: ast.AST) -> None:
         """A function that does nothing but add up times and count them is a timer's."""
         own = self.usage.writes[first:]
-        kinds = {kind for place, kind, _ in own if not (type(place) is tuple and place[0] is self.scope)}
+        kinds = {
+            kind for place, kind, _ in own if not (type(place) is tuple and place[0] is self.scope)
+        }
         if kinds - {Write.CONSTANT} == {Write.CLOCK, Write.COUNT}:
             self.usage.writes[first:] = [
-                (place, Write.CLOCK if kind is Write.COUNT else kind, line) for place, kind, line in own
+                (place, Write.CLOCK if kind is Write.COUNT else kind, line)
+                for place, kind, line in own
             ]
 
     # ---- Statements ----

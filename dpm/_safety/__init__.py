@@ -1,0 +1,1 @@
+"""Refusing a change that would alter the answer of the function."""
