@@ -92,7 +92,6 @@ class Saver:
             self.finish_writing()
         if flags & SAVE_AND_STOP:
             self.save_to_stop()
-            self._entry.detach()  # a `finally` may call for a second save
             raise Stopping(STOPPED_STATUS)
         if flags & INTERRUPT:
             self.save_to_stop()
@@ -106,10 +105,10 @@ class Saver:
     def close(self, step: int, resumes: bool) -> None:
         pass
 
-    def _write(self, is_left: bool = False, may_go_on: bool = False) -> Path | OSError | None:
+    def _write(self, may_go_on: bool = False) -> Path | OSError | None:
         """With ``may_go_on``, return None if the rest will be done behind the steps."""
         job, entry, settings = self._job, self._entry, self._settings
-        summaries = entry.prepare_to_save("checkpoint", is_left)
+        summaries = entry.prepare_to_save("checkpoint")
         self.finish_writing()
         self._certify()
         draft = saving.begin(job, self._part_to_save(), summaries, settings.root, settings.call)
@@ -159,11 +158,6 @@ class Saver:
 
     def save_to_stop(self) -> None:
         self._confirm_stop(self._write())
-
-    def save_again(self) -> None:
-        """The function has been left at a signal, and has changed data on its way out."""
-        with self._lock:
-            self._confirm_stop(self._write(is_left=True))
 
     def _confirm_stop(self, outcome: Path | OSError | None) -> None:
         if isinstance(outcome, OSError):

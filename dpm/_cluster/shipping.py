@@ -13,6 +13,7 @@ from dpm._base import payloads
 from dpm._base.errors import UsageError, refusal
 from dpm._base.warning import warn
 from dpm._cluster.messages import Update
+from dpm._fingerprint import sources
 from dpm._run import scan, script_state, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.initializer import call_early, globals_of
@@ -95,7 +96,7 @@ def pack_definitions(code: CodeType, imports: set[str]) -> dict[str, bytes]:
     """Pickle the functions and classes of the caller's ``__main__`` that the code names."""
     main, parcels = vars(sys.modules["__main__"]), {}
     imports.update(user_modules.imported_by(code))
-    for name in {name for name, _ in scan.globals_read(code)}:
+    for name in {name for name, _ in sources.names_in(code).loads}:
         value = main.get(name)
         # An instance has no __qualname__.
         if hasattr(value, "__qualname__") and getattr(value, "__module__", None) == "__main__":

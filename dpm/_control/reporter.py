@@ -20,10 +20,10 @@ from dpm._control.status import JobStatus, Position, Refusal, Report, ResizeRequ
 from dpm._control.supervisor_link import SupervisorLink
 from dpm._data import history
 from dpm._data.history import Change
-from dpm._data.store import Store
 from dpm._handover import post
 from dpm._handover.messages import Brief, Terms
-from dpm._world.loops import HAND_OVER, SAVE_AND_STOP, Loops
+from dpm._world.entry import Entry
+from dpm._world.loops import DECLINED, HAND_OVER, SAVE_AND_STOP, Loops
 
 _FLAGS = {status.STOP: SAVE_AND_STOP, status.HAND_OVER: HAND_OVER}
 _REPORT_SECONDS = 0.1
@@ -138,8 +138,9 @@ class Reporter:
         self._process_count = self._ticket = 0
         self._marks = (0, 0), (0, 0)  # of the changes and spells that this process has reported
 
-    def enter(self, store: Store, loops: Loops) -> None:
-        self._store, self._loops = store, loops
+    def enter(self, entry: Entry, loops: Loops) -> None:
+        store = entry.store
+        self._entry, self._store, self._loops = entry, store, loops
         self._job.take_reply()  # drops a stale refusal: the request is passed on again
         if self._job.generation == self._generation:
             self._link.report(status.Reentry())
@@ -180,6 +181,10 @@ class Reporter:
 
     def update(self, step: int, flags: int) -> None:
         job = self._job
+        if flags & DECLINED and flags & HAND_OVER:
+            self._link.report(status.Reentry())
+        elif flags & DECLINED:
+            self._link.report(Refusal(self._ticket, _core.ERR_USAGE, self._entry.declined))
         if reply := job.take_reply():
             self._link.report(Refusal(self._ticket, *reply))
         while taken := self._link.take_request():

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 from dpm import _core
 from dpm._base.errors import UsageError
-from dpm._data import checksums
 from dpm._data.parts import Part, Shapes, Source
+from dpm._fingerprint import graph
 
 _T = TypeVar("_T")
 
@@ -56,7 +56,7 @@ class Kind(dict[str, _T]):
 
     def checksum(self, name: str) -> int:
         """Return a number that changes with this member's data."""
-        return checksums.of_value(self.get(name))
+        return graph.checksum(self.get(name))
 
     def whole(self, job: _core.Job, name: str) -> Any:
         """Return on rank 0 the data of all members. Collective."""
@@ -149,6 +149,8 @@ class Kind(dict[str, _T]):
 class Scope:
     """What declarations and handles need of one entry of the user's function."""
 
+    is_rehearsal = False
+
     def __init__(self, job: _core.Job, data: dict[type, Any]) -> None:
         self.job, self.rank, self.size = job, job.rank, job.size
         self.data = data  # each subclass of Kind, with its instance
@@ -157,6 +159,8 @@ class Scope:
         self.explain_mismatch: Callable[[str], Exception] | None = None
         self.borrowed: Names = set()  # what outlasts the running function, as in a cluster
         self.watched: Checksums = {}  # the data, before code that must not change it
+        # Outside the steps, this hears of data whose values are about to be read or written.
+        self.on_use: Callable[[Kind[Any], str], None] | None = None
         self._handles: dict[tuple[str, str], Any] = {}
 
     def check(self, what: str) -> None:
@@ -212,7 +216,7 @@ class Scope:
 class _Dropped:
     """Stands for the scope in a handle whose data is gone."""
 
-    ok = False
+    ok, on_use = False, None
 
     @staticmethod
     def check(what: str) -> None:

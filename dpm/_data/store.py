@@ -51,6 +51,8 @@ class Store:
     awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot
     next_save: float = math.inf  # by the job's clock
     fresh_paths: set[str] = field(default_factory=set)  # whose values may differ at a resume
+    next_rehearsals: dict[Path, int] = field(default_factory=dict)  # by loop, the first step
+    constant_hashes: set[int] = field(default_factory=set)  # of large arrays that no set-up writes
     agenda: Any = None  # what a cluster's newcomers need to catch up
     policy_notes: Any = None  # what a policy has learnt; only rank 0's is up to date
 

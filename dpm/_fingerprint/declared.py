@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -42,7 +42,7 @@ def bounds(array: NDArray[Any]) -> tuple[int, int]:
 class Declared:
     def __init__(self) -> None:
         self.objects: dict[int, str] = {}  # by id, the words for what it is or is a part of
-        self.attributes: dict[int, Container[str]] = {}  # that are kept, by their holder's id
+        self.attributes: dict[int, set[str]] = {}  # that are kept, by their holder's id
         self.memory: list[tuple[str, NDArray[Any]]] = []
 
     def add_value(self, label: str, value: Any, most: float = math.inf) -> None:

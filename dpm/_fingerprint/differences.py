@@ -101,3 +101,9 @@ def find(old: Graph, new: Graph, with_frames: bool = True) -> list[Difference]:
     if with_frames:
         found += _compare(list(zip(old.frames, new.frames, strict=False)), seen, False)
     return list({it.place: it for it in reversed(found)}.values())[::-1]
+
+
+def within(graph: Graph, it: Difference) -> Difference:
+    """Return the same difference, with the nodes of a later fingerprint."""
+    node = graph.nodes.get(it.new.identity) if type(it.new) is Node else None
+    return it._replace(content=it.content and node, new=node or it.new)

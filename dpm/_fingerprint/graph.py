@@ -16,6 +16,7 @@ import io
 import marshal
 import os
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import (
     BuiltinFunctionType,
@@ -49,6 +50,10 @@ _SERVICES = frozenset(
 _HANDLES = "mpi4py", "petsc4py", "h5py"
 
 Hashes = dict[tuple[int, tuple[int, ...], tuple[int, ...]], int]  # by address, shape and strides
+
+
+def is_service(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _SERVICES
 
 
 def _is_plain(items: Iterable[Any]) -> bool:
@@ -100,6 +105,7 @@ class Graph:
         self._declared, self._is_portable, self._depth = declared or Declared(), is_portable, depth
         self._known_hashes = hashes or {}
         self.hashes: Hashes = {}  # of the large arrays
+        self.large_arrays: dict[Any, Callable[[], Any]] = {}  # by the same keys, weakly
         self.nodes: dict[Any, Node] = {}  # by the id of the value
         self.namespaces: dict[int, Node] = {}  # the globals that are named, by the id of their dict
         self.functions: list[FunctionType] = []  # the user's
@@ -112,7 +118,10 @@ class Graph:
         while self._pending:
             while self._pending:
                 node = self._pending.pop()
-                node.summary = _describer(type(node.value))(self, node, node.value)
+                try:
+                    node.summary = _describer(type(node.value))(self, node, node.value)
+                except Exception:  # as from a proxy, or a container that a thread is changing
+                    node.summary, node.is_resource = type(node.value).__qualname__, True
             for module in self._modules:
                 self._name_globals(module, sorted(self._attributes & module.value.keys()))
 
@@ -238,6 +247,7 @@ class Graph:
             return hash(key)
         known = self.hashes.get(key) or self._known_hashes.get(key)
         self.hashes[key] = known or digests.of_array(array)
+        self.large_arrays[key] = weakref.ref(array)
         return self.hashes[key]
 
     def _memory(self, node: Node, array: NDArray[Any]) -> Any:
@@ -383,7 +393,7 @@ def _describer(kind: type) -> Describer:
     package = str(kind.__module__).partition(".")[0]
     if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
         return Graph._tensor
-    if package in _SERVICES:
+    if is_service(kind):
         return lambda graph, node, value: type(value).__qualname__
     for bases, describer in _BY_BASE:
         if issubclass(kind, bases):
@@ -397,3 +407,8 @@ def _describer(kind: type) -> Describer:
     is_record = sources.is_users_module(kind.__module__) or package == "argparse"
     is_in_python = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
     return Graph._record if is_record and is_in_python else Graph._pickled
+
+
+def checksum(value: Any) -> int:
+    """Return a number that changes with the value, and with nothing else."""
+    return int(digests.of_node(Graph({"": value}, is_portable=True).lasting), 16)

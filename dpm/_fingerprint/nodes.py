@@ -1,5 +1,6 @@
 """The parts of a fingerprint, and how the way to each is spelled."""
 
+from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
@@ -33,6 +34,17 @@ class Node:
         self.is_resource = False  # as a file or a communicator is, which no pickle can hold
         self.array: Any = None  # its shape and dtype, if it is one
         self.prefix: str | None = None  # of its variables' names, if it is a scope
+
+
+def reached_from(roots: Iterable[Node]) -> list[Node]:
+    """Return those nodes, and all that they lead to."""
+    found = list(roots)
+    seen = set(found)
+    for node in found:
+        fresh = {it for it in node.parts.values() if type(it) is Node} - seen
+        found += fresh
+        seen |= fresh
+    return found
 
 
 def cell_identity(code: CodeType, name: str) -> tuple[str, str]:

@@ -23,6 +23,7 @@ from dpm._base.errors import PACKAGE_FOLDER
 Definition = ast.FunctionDef | ast.Lambda | ast.Module
 
 texts: dict[str, bytes | str] = {}  # by file name; the file itself may have been edited since
+_script_names: list[str] = []
 _homes: set[str] = set()  # installed packages that hold a function which was given to dpm
 
 
@@ -32,10 +33,18 @@ def remember_script() -> None:
     if isinstance(path := user_files.file_of(sys.modules["__main__"]), str):
         with contextlib.suppress(OSError):
             texts[path] = Path(path).read_bytes()
+    _script_names.extend(texts)
 
 
 def text_of(filename: str) -> bytes | str:
     return texts.get(filename) or "".join(linecache.getlines(filename))
+
+
+def beyond_modules() -> dict[str, bytes | str]:
+    """Return the texts that a new process would not find: the script's, and a notebook's cells."""
+    known = [it for it in list(linecache.cache.values()) if len(it) == 4 and it[1] is None]
+    found: dict[str, bytes | str] = {it[3]: "".join(it[2]) for it in known}
+    return found | {name: texts[name] for name in _script_names}
 
 
 def adopt_home(fn: Any) -> None:

@@ -168,6 +168,9 @@ class Giver(Steering):
 
     # ---- The stop ----
 
+    def decline_handover(self, reason: str) -> None:
+        self._from_first(lambda: self._await_verdict(reason))
+
     def give(self, store: Store, strays: str | None) -> bool:
         """Return whether the successor has taken the job. Collective, outside the function."""
         job, comm = self._job, mpi_library.wrap(self._job.inner)

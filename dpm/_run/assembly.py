@@ -36,7 +36,7 @@ class Control(Observer):
     def enter(self, entry: Entry, loops: Loops) -> Reporter | None:
         if not self._job.is_asker:
             return None
-        self._reporter.enter(entry.store, loops)
+        self._reporter.enter(entry, loops)
         return self._reporter
 
     def wait_parked(self) -> bool:
@@ -120,9 +120,6 @@ class _Checkpoints(Observer):
 
     def leave(self) -> None:
         self._saver.leave()
-
-    def save_again(self) -> None:
-        self._saver.save_again()
 
     def end(self) -> None:
         self._saver.abandon_writing()

@@ -139,7 +139,7 @@ def run(
                 None if name is None else registry.check_name(name),
                 *parse_checkpoint(checkpoint, checkpoint_every),
             )
-            main_names = scan.scan(fn, arguments.labelled(), comm)
+            main_names = scan.scan(fn, arguments.labelled())
             if comm.rank == 0 and (server := _open_server(options, shell)):
                 owned.callback(server.close)
             if comm.rank == 0 and options.checkpoint and not successor:

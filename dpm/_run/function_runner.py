@@ -4,14 +4,15 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import current, mpi_library
-from dpm._base.errors import MemberError, MemberLost, UsageError, is_refusal, users_traceback
+from dpm._base.errors import MemberError, UsageError, is_refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._data.store import Store
 from dpm._protocols.rollup import rollup
-from dpm._run import changed_arguments
 from dpm._run.driver import Driver
 from dpm._run.outcome import Outcome
 from dpm._run.program import Program
+from dpm._safety.inspector import Inspector
+from dpm._safety.memory import Memory
 from dpm._world import frames
 from dpm._world.entry import SWALLOWED, Entry
 from dpm._world.loops import Loops
@@ -22,13 +23,17 @@ class FunctionRunner:
     def __init__(self, job: _core.Job, program: Program, context: Any) -> None:
         self._job, self._program, self._context = job, program, context
         self._arguments = program.arguments.read_only()
-        self._warned: set[str] = set()
+        self._memory = Memory.of_call(program.fn, *self._arguments)
         self._cache: dict[str, Any] = {}
 
     def enter(self, driver: Driver, store: Store) -> None:
         entry = Entry(self._job, store)
         while self._enter_once(driver, entry):
             entry = Entry(self._job, store, mpi_library.wrap(self._job.inner).Dup())
+
+    def _call(self, world: World) -> Any:
+        args, kwargs = self._arguments
+        return frames.call_function(self._program.fn, world, *args, **kwargs)
 
     def _enter_once(self, driver: Driver, entry: Entry) -> bool:
         """Return whether the same world must be entered again, after a handover that failed."""
@@ -38,9 +43,10 @@ class FunctionRunner:
         def call() -> Any:
             driver.fill_store(entry)
             current.world = world = World(entry, loops, self._cache, self._context)
-            args, kwargs = self._arguments
-            with changed_arguments.watching(world, program.fn, self._arguments, self._warned):
-                return frames.call_function(program.fn, world, *args, **kwargs)
+            entry.inspector = Inspector(world, self._memory, self._call)
+            is_queued = program.terms and program.terms.may_queue
+            entry.inspector.may_resize = bool(program.policy or program.supervisor or is_queued)
+            return self._call(world)
 
         entry.saves = bool(program.checkpoints or program.supervisor)
         driver.observe(entry, loops)
@@ -49,15 +55,12 @@ class FunctionRunner:
             observer.leave()
         if not attempt.resizing:
             driver.certify()
-        stop = attempt.stop
-        if entry.saves and (attempt.resizing or stop):
-            stop = self._follow_cleanups(driver, entry, stop)
         entry.invalidate()
         strays = driver.release(entry, in_step=attempt.verdict is None)
         if attempt.verdict:
             self._end_after_failure(driver, attempt.verdict)
-        elif stop:
-            driver.end_with(stop)
+        elif attempt.stop:
+            driver.end_with(attempt.stop)
         elif not attempt.resizing:
             self._end(driver, store, strays, attempt.value)
         elif ending := (driver.hand_over if entry.is_handing_over else driver.change)(
@@ -67,20 +70,6 @@ class FunctionRunner:
         else:
             return entry.is_handing_over
         return False
-
-    def _follow_cleanups(
-        self, driver: Driver, entry: Entry, stop: BaseException | None
-    ) -> BaseException | None:
-        """Save again if the function has changed data on its way out. Returns what ends the run."""
-        try:
-            if entry.has_cleanup_changed_data() and stop:
-                for observer in driver.observers:
-                    observer.save_again()
-        except Exception as error:
-            if not is_refusal(error) or isinstance(error, MemberLost):
-                raise
-            return error
-        return stop
 
     def announce(self, error: BaseException, is_first: bool) -> None:
         if is_first and (text := self._describe(error)):

@@ -21,6 +21,7 @@ from dpm._base import mpi_library, time_limits
 from dpm._base.environment import is_own
 from dpm._base.errors import MemberLost, printable
 from dpm._base.stderr import say
+from dpm._fingerprint import sources
 from dpm._recovery import output_holder
 from dpm._run import user_modules
 
@@ -35,13 +36,17 @@ def describe_surroundings(problem: str | None) -> bytes:
         directory = os.getcwd()
     main_file = getattr(sys.modules["__main__"], "__file__", None)
     host = os.uname().nodename
-    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, main_file))
+    script = main_file, sources.beyond_modules()
+    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, script))
 
 
 def _adopt(surroundings: bytearray) -> str | None:
-    problem, host, directory, sys.path[:], sys.argv[:], environment, main_file = pickle.loads(
+    problem, host, directory, sys.path[:], sys.argv[:], environment, script = pickle.loads(
         surroundings
     )
+    main_file, texts = script
+    sources.texts.pop("<string>", None)  # this process's own command
+    sources.texts.update(texts)
     is_far = host != os.uname().nodename
     for name in list(os.environ):
         if name not in environment and not is_own(name, is_far):

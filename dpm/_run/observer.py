@@ -28,9 +28,6 @@ class Observer:
     def certify(self) -> None:
         """The function has ended. Raise if its result cannot be trusted. Collective."""
 
-    def save_again(self) -> None:
-        """The function was left to stop after a save, and has changed data since. Collective."""
-
     def hand_over(self, store: Store, strays: str | None) -> bool:
         """The function was left for another launch. Return whether that has the job. Collective."""
         return False

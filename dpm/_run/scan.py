@@ -1,39 +1,18 @@
 """Finding, among all that a function refers to, what a newcomer could not share."""
 
-import dis
 import functools
-import itertools
 import pickle
-import re
 import sys
-import warnings
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from dpm._base import payloads, user_files
 from dpm._base.errors import UsageError
+from dpm._fingerprint import sources
 
 _NOTHING = (int, ())
-_RANK = re.compile(r"(my|mpi|comm|world)?_?rank", re.IGNORECASE)
-_SIZE = re.compile(r"(mpi|comm|world)?_?size|n(um)?_?(procs?|ranks)", re.IGNORECASE)
-
-
-@functools.lru_cache(maxsize=256)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-
-
-def globals_read(code: CodeType) -> Iterator[tuple[str, str | None]]:
-    """Each global that the code loads, with the attribute that it takes of it."""
-    for loading, following in itertools.pairwise(_instructions(code)):
-        if loading.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            takes = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            yield loading.argval, following.argval if takes else None
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from globals_read(constant)
 
 
 def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]]:
@@ -43,28 +22,11 @@ def _variables(fn: FunctionType, with_globals: bool) -> Iterator[tuple[str, Any]
         except ValueError:  # an empty cell
             continue
     yield f"a default argument of {fn.__name__}()", (fn.__defaults__, fn.__kwdefaults__)
-    for name, attribute in dict.fromkeys(globals_read(fn.__code__)) if with_globals else ():
+    for name, attribute in sources.names_in(fn.__code__).loads if with_globals else ():
         value = fn.__globals__.get(name)
         if isinstance(value, ModuleType) and attribute and user_files.is_users(value.__name__):
             name, value = f"{name}.{attribute}", vars(value).get(attribute)
         yield f"the global variable {name!r} that {fn.__name__}() uses", value
-
-
-def _find_launch_facts(fn: FunctionType, rank: int, size: int, assigned: set[str]) -> Iterator[str]:
-    """What a plain MPI program takes from its launch, and a resize would outdate."""
-    for name, attribute in dict.fromkeys(globals_read(fn.__code__)):
-        value = fn.__globals__.get(name)
-        if attribute == "COMM_WORLD":
-            yield f"{fn.__name__}() uses MPI.COMM_WORLD"
-        elif (
-            type(value) is int
-            and name not in assigned
-            and (
-                (value == rank and _RANK.fullmatch(name))
-                or (value == size and _SIZE.fullmatch(name))
-            )
-        ):
-            yield f"{fn.__name__}() uses the global variable {name!r}"
 
 
 def is_bound_to_this_job(obj: Any) -> bool:
@@ -90,7 +52,6 @@ class _Scanner(pickle.Pickler):
         self._entry_module = getattr(fn, "__module__", None)
         self.pending: list[tuple[str, Any]] = []
         self.main_names: dict[str, Any] = {}
-        self.functions: list[FunctionType] = []  # the user's
         self.found: Any = None
 
     def _note_name(self, obj: Any) -> None:
@@ -103,7 +64,6 @@ class _Scanner(pickle.Pickler):
         self._note_name(obj)
         if isinstance(obj, FunctionType):
             self.pending += _variables(obj, is_users)
-            self.functions += [obj] * is_users
         elif is_users:
             self.pending += [(f"a base of {obj.__name__}", obj.__bases__)]
             self.pending += [
@@ -132,18 +92,6 @@ class _Scanner(pickle.Pickler):
                 held = [list(part) if isinstance(part, Iterator) else part for part in parts[1:]]
                 return (*_NOTHING, held)
         return _NOTHING
-
-
-def _warn_of_launch_facts(functions: list[FunctionType], comm: Any) -> None:
-    instructions = (i for fn in functions for i in _instructions(fn.__code__))
-    assigned = {i.argval for i in instructions if i.opname == "STORE_GLOBAL"}
-    facts = [f for fn in functions for f in _find_launch_facts(fn, comm.rank, comm.size, assigned)]
-    if facts:
-        text = (
-            f"dpm: {', and '.join(facts[:3])}. If that stands for the job, it is wrong after a "
-            "resize: use world.comm, world.rank and world.size, or dpm.current_world()"
-        )
-        warnings.warn(text, RuntimeWarning, stacklevel=4)
 
 
 def _suspects(value: Any) -> list[tuple[str, Any]]:
@@ -179,10 +127,10 @@ def name_unpicklable(fn: Any, arguments: dict[str, Any]) -> str:
     return f". The cause is {cause}: {remedy}" if cause else ""
 
 
-def scan(fn: Any, arguments: dict[str, Any], comm: Any = None) -> dict[str, Any]:
+def scan(fn: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     """Refuse MPI objects, and return the classes and functions used from ``__main__``.
 
-    ``mpi4py.MPI`` must have been imported. ``comm`` is that of ``dpm.run``, if it is the caller.
+    ``mpi4py.MPI`` must have been imported.
     """
     scanner = _Scanner(fn)
     scanner.pending += [*arguments.items(), ("the function", fn)]
@@ -199,6 +147,4 @@ def scan(fn: Any, arguments: dict[str, Any], comm: Any = None) -> dict[str, Any]
                 "dpm.current_world().comm; and take the rank and the size from the world too. "
                 "For launch processes alone, pass it as context="
             )
-    if comm is not None and comm.rank == 0:
-        _warn_of_launch_facts(scanner.functions, comm)
     return scanner.main_names

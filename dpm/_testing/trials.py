@@ -19,9 +19,9 @@ from dpm._checkpoint.identity import Opaque
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.store import walk
-from dpm._run import changed_arguments
 from dpm._run.arguments import Arguments
 from dpm._run.call import run
+from dpm._safety.inspector import Inspector
 from dpm._testing import named_paths
 from dpm._testing.file_contents import Written
 from dpm._testing.journal import Journal
@@ -113,8 +113,9 @@ class _Probed(Opaque):
         loops.planned_flags = {at: flags for at in self.places if not store.has_passed(*at)}
         loops.observers = [*loops.observers, prober]
         args, kwargs = self.arguments.read_only()
-        with changed_arguments.watching(world, self.fn, self.arguments, set()):
-            value = self.fn(world, *args, **kwargs)
+        if isinstance(inspector := world._entry.inspector, Inspector):
+            inspector.follow(self.fn, args, kwargs)
+        value = self.fn(world, *args, **kwargs)
         prober.look(is_end=True)
         steps = dict(store.reached)
         for path, loop in walk(store.loops):
@@ -124,7 +125,7 @@ class _Probed(Opaque):
 
 
 def _record(journal: Journal, probed: _Probed, world: World) -> Report:
-    with journal.recording():
+    with contextlib.nullcontext() if world._entry.is_rehearsal else journal.recording():
         return probed(world)
 
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._base.errors import Unwinding, UsageError, refusal
-from dpm._base.warning import warn
 from dpm._data import move
-from dpm._data.kind import Checksums, Names, Scope
+from dpm._data.kind import Names, Scope
 from dpm._data.store import Path, Store
-from dpm._world import cleanups, owned
+from dpm._world import owned
+from dpm._world.inspection import Inspector, Occasion
 from dpm._world.steering import Steering
 
 if TYPE_CHECKING:
@@ -63,11 +63,12 @@ class Entry(Scope):
         self.is_in_hook = False
         self.is_trial = False  # of check_elastic
         self.saves = False  # whether the job has checkpoints or snapshots
-        self.left_with: Checksums = {}  # in such a job, the data before any `finally` ran
+        self.inspector = Inspector()
+        self.has_wished = False  # for a change, by the function's own call or its schedule
+        self.declined = ""  # why the last request from outside was
         self.arrived: Names = set()  # what was declared before this entry
         self.drops = collections.Counter[str]()  # by this entry, outside any loop or phase
         self.steering = Steering(job)
-        self._has_saved = False
         self.note_data()
 
     def note_data(self) -> None:
@@ -144,10 +145,9 @@ class Entry(Scope):
         """The function is about to be left between two steps, with data that is to be kept."""
         for kind in self.store.kinds:
             kind.detach()
-        self.left_with = self.store.checksums() if self.saves and cleanups.may_run() else {}
 
-    def unwind(self, is_handing_over: bool) -> NoReturn:
-        paused_at = self.job.now() - self.job.stall_seconds
+    def unwind(self, is_handing_over: bool, stopped_at: float) -> NoReturn:
+        paused_at = stopped_at - self.job.stall_seconds
         self.is_handing_over = is_handing_over
         self.collect(is_for_move=not is_handing_over)
         self.detach()
@@ -156,31 +156,30 @@ class Entry(Scope):
         self.unwinding = Unwinding("dpm leaves the function for a resize")
         raise self.unwinding
 
-    def has_cleanup_changed_data(self) -> bool:
-        """Warn if code that ran as the function was left has done so anywhere. Collective."""
-        changed = self.store.find_change(self.left_with)
-        first = self.job.agree("cleanups()", 0, self.size - self.rank if changed else 0)
-        if first == self.size - self.rank:
-            warn(f"a `finally`, `except` or `with` has changed {changed}. {cleanups.ADVICE}")
-        return first > 0
+    def require_same_answer(self, occasion: Occasion) -> None:
+        """Collective."""
+        if problem := self.inspector.find_problem(occasion):
+            raise UsageError(problem)
 
-    def prepare_to_save(self, occasion: str, is_left: bool = False) -> move.Summaries:
-        """Make a resize's checks, between steps or once the function ``is_left``. Collective."""
+    def prepare_to_save(self, occasion: str) -> move.Summaries:
+        """Make a resize's checks, between two steps. Collective."""
         checks.agree(self.job, f"{occasion}()")
-        if not is_left:
-            self.collect()
-        if self.rank == 0 and not self._has_saved and (where := cleanups.find_change()):
-            warn(f"a `finally` changes declared data: {where}. {cleanups.ADVICE}")
-        self._has_saved = True
+        self.collect()
+        self.require_same_answer(Occasion.SAVE)
         comms = [thing for thing in self.owned if isinstance(thing, mpi_library.load().Comm)]
         strays = next(filter(None, map(mpi_library.drop_strays, comms)), None)
         return move.prepare(self.job, self.store, strays, occasion)
+
+    def end_inspection(self) -> None:
+        self.inspector, self.on_use = Inspector(), None
+        self.has_wished = self.saves = False
 
     def invalidate(self) -> None:
         """Make every handle raise, and let go of the frames that hold the old blocks."""
         self.ok, self._closed, self.unwinding = False, True, None
         self._handles.clear()
         self.hooks.clear()
+        self.end_inspection()
         for kind in self.store.kinds:
             kind.unbind()
         self.store, self.data = _NOTHING, _NOTHING.data

@@ -21,11 +21,16 @@ def call_function(fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     return fn(*args, **kwargs)
 
 
+def call_again(fn: Any, /, *args: Any) -> Any:
+    """Call it within a running one, whose frames are then out of sight."""
+    return fn(*args)
+
+
 def of_user() -> list[FrameType]:
     """Return the running frames of the user's function, the innermost first."""
     frame: FrameType | None = sys._getframe(1)
     found, count, call = list[FrameType](), 0, call_function.__code__
-    while frame is not None:
+    while frame is not None and frame.f_code is not call_again.__code__:
         if (code := frame.f_code) is call:
             count = len(found)  # a phase has a call of its own, within the function's
         elif not code.co_filename.startswith(_OWN_FILES):

@@ -1,8 +1,8 @@
 """The loops and phases that are open within each other, and the check that they can be replayed.
 
 An outer step's code up to an inner loop runs again after a resize, so it must not change declared
-data. Checksums tell. They are taken in each replay, and in one early step of each outer loop, so
-that the mistake shows without a resize too.
+data. Checksums tell. They are taken in each replay, a rehearsal's too. Where there can be no
+rehearsal, they are also taken in one early step of each outer loop.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from dpm._base.errors import UsageError
 from dpm._data.store import Loop, Path
-from dpm._world import frames, swaps
+from dpm._world import frames
 from dpm._world.entry import Entry
 
 
@@ -25,8 +25,6 @@ class Level:
     is_running: bool = False
     used: set[str] = field(default_factory=set)  # the names opened within its present step
     save_every: int | None = None
-    variables: swaps.Baseline | None = None
-    swap: str | None = None  # what was wrong with those as the loop ended
     places: frames.Places = field(default_factory=dict)  # of the frames that iterate over it
     holds_loops: bool = False
     is_watched: bool = False  # in its present step
@@ -49,6 +47,10 @@ class Levels:
         self._entry, self._stop = entry, stop
         self._open = [Level((), Loop(), is_phase=True)]
         self._checked: set[Path] = set()  # the loops that have had their early check
+
+    @property
+    def top(self) -> Level:
+        return self._open[0]
 
     def loops(self) -> list[Level]:
         return [level for level in self._open if not level.is_phase]
@@ -79,10 +81,6 @@ class Levels:
             )
         if ended and ended[0].name == name:  # it is opened again after an error
             del self._open[depth + 1 :]
-        elif ended and ended[0].is_running and ended[0].variables:
-            ended[0].variables.check()
-        elif ended and ended[0].swap:
-            raise UsageError(ended[0].swap)
         self._finish_within(outer)
 
     def _finish_within(self, outer: Level) -> None:
@@ -145,7 +143,8 @@ class Levels:
         self._entry.store.forget_inner_loops(level.loop)
         level.used.clear()
         level.changed = None
-        level.is_watched = not is_last and level.holds_loops and level.path not in self._checked
+        is_early = not is_last and level.holds_loops and level.path not in self._checked
+        level.is_watched = is_early and self._entry.inspector.must_watch
         if level.is_watched:
             self._checked.add(level.path)
         self.watch(level)
@@ -153,7 +152,6 @@ class Levels:
     def end_loop(self, level: Level) -> None:
         self._stop(level)
         level.changed = None
-        level.swap = level.variables.find_swap() if level.variables else None
         if level in self._open:
             self.watch(self._open[self._open.index(level) - 1])
 

@@ -11,11 +11,13 @@ from typing import Any, Protocol
 
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal
+from dpm._base.stderr import say
 from dpm._core import STEP_DUE, STEP_FLAGS_SHIFT
 from dpm._data.history import Change, Spell
 from dpm._data.kinds.array.blocks import Blocks
-from dpm._world import frames, swaps
+from dpm._world import frames
 from dpm._world.entry import Entry, issue_warnings
+from dpm._world.inspection import Occasion
 from dpm._world.levels import Level, Levels
 
 STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
@@ -25,6 +27,8 @@ PEEK = 64  # another: a cluster's caller wants to see some data
 INTERRUPT = 128  # and another: save if possible, and raise KeyboardInterrupt
 SAVE_FAILED = 256  # a checkpoint that was being written behind the steps
 FORESEE = 512  # a scheduled resize is near
+DECLINED = 1024  # for observers: a request from outside is not met, and the entry says why
+_EARLY_STEPS = 2, 8, 64  # before which a job that is sure to change is inspected
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
@@ -82,6 +86,20 @@ class Loops:
     def is_within_any(self) -> bool:
         """Whether the running code is in a loop or a phase."""
         return self._levels.is_within_any()
+
+    @property
+    def depth(self) -> int:
+        """The number of loops that are open within each other."""
+        return len(self._levels.loops())
+
+    def watch_from_top(self) -> None:
+        """Have checksums follow the code that is outside any loop or phase too."""
+        self._levels.top.is_watched = True
+        self._levels.watch(self._levels.top)
+
+    def find_replayed_change(self) -> str | None:
+        """Name data that such code has changed on the way to the running loop."""
+        return self._levels.top.changed
 
     def running_spell(self) -> list[Spell]:
         """The steps so far of the outermost running loop, if there are any."""
@@ -163,7 +181,8 @@ class Loops:
         checks.agree(job, call)
         self._levels.start(level)
         try:
-            value = frames.call_function(fn, *args)
+            with self._entry.inspector.once(fn):
+                value = frames.call_function(fn, *args)
         except Exception as error:
             if not is_refusal(error):  # a replay must take the same way, so it gets the error too
                 loop.value, loop.finished = _pickle_failure(error), True
@@ -194,10 +213,17 @@ class Loops:
             self.require_resumed()
         checks.checked(job, "steps", self._levels.require_repeatable)
         loop.steps, resumes = length, store.left_loop == level.path
-        call = f"steps({length}, name={name!r})"
+        self._open_in_core(f"steps({length}, name={name!r})", level, resumes)
+        self._stepping = level
+        return self._iterate(level, _ENDLESS if length is None else length)
+
+    def _open_in_core(self, call: str, level: Level, resumes: bool) -> None:
+        entry, job, store = self._entry, self._entry.job, self._entry.store
+        if self.depth == 1:
+            entry.inspector.open()
         try:
             # The vote tells every member the time at which the last one got here.
-            now = job.open_loop(call, loop.next_step, resumes, job.now())
+            now = job.open_loop(call, level.loop.next_step, resumes, job.now())
         except ValueError as error:
             if not str(error).startswith(_DIFFERENT_ARGUMENTS):
                 raise  # another member's argument is bad by itself
@@ -208,9 +234,6 @@ class Loops:
         if store.left_loop is None and self._observed is None:
             self._tell_observers(now, Change(*store.history[-1]) if resumes else None)
         self._plan_saves(level)
-        level.variables = swaps.Baseline(entry.data[Blocks], loop.next_step == 0)
-        self._stepping = level
-        return self._iterate(level, _ENDLESS if length is None else length)
 
     def _resume(self, now: float) -> None:
         store = self._entry.store
@@ -243,31 +266,46 @@ class Loops:
             for observer in self.observers:
                 observer.close(level.loop.next_step, resumes=self._entry.unwinding is not None)
 
+    def _is_sure_to_change(self, level: Level) -> bool:
+        """Whether the job's options say so, for a loop that runs for the first time."""
+        entry, store = self._entry, self._entry.store
+        is_scheduled = any(name == level.name for name, _ in store.schedule)
+        is_new = level.name not in store.reached
+        return is_new and (is_scheduled or entry.saves or entry.inspector.may_resize)
+
     def _next_marked(self, level: Level, step: int, first: int) -> int:
-        """The first step from this one on with a scheduled resize or a checkpoint, or -1."""
+        """The first step from this one on with a resize, a checkpoint or an inspection, or -1."""
         if self._next_flags:
             return step
-        if not (self._entry.store.schedule or self.planned_flags or level.save_every):
-            return -1
         marks = (*self._entry.store.schedule, *self.planned_flags) if level.is_named else ()
         steps = [at for name, at in marks if name == level.name and at >= step]
+        if step <= _EARLY_STEPS[-1] and self._is_sure_to_change(level):
+            steps += [at for at in _EARLY_STEPS if at >= max(step, first + 1)]
         if every := level.save_every:
             steps.append(-(-max(step, first + 1) // every) * every)
         return min(steps, default=-1)
 
     def _begin_marked(self, level: Level, step: int, first: int) -> int:
-        job, key = self._entry.job, (level.name, step if level.is_named else -1)
-        if size := self._entry.store.schedule.pop(key, None):
-            self._entry.steering.resize(size, True)
+        entry, key = self._entry, (level.name, step if level.is_named else -1)
+        if size := entry.store.schedule.pop(key, None):
+            entry.has_wished = True
+            entry.steering.resize(size, True)
         saves = level.save_every and step > first and step % level.save_every == 0
         flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0) | self._next_flags
         self._next_flags = 0
-        return job.step() | flags << STEP_FLAGS_SHIFT
+        signal = entry.job.step() | flags << STEP_FLAGS_SHIFT
+        is_early = step in _EARLY_STEPS and step > first and self._is_sure_to_change(level)
+        if is_early and not (signal & STEP_DUE or flags & SAVE):
+            entry.position, entry.has_collected = level.path, False
+            entry.require_same_answer(Occasion.EARLY)
+        return signal
 
     def _iterate(self, level: Level, stop: int) -> Iterator[int]:
         entry, job, loop = self._entry, self._entry.job, level.loop
         begin_step, first = job.step, loop.next_step
         level.places = frames.find_places()
+        if is_outermost := self.depth == 1:
+            entry.inspector.begin()
         try:
             if loop.inner and level.is_running:  # it was left within a step
                 self._stepping = None
@@ -277,7 +315,7 @@ class Loops:
             marked = self._next_marked(level, loop.next_step, first)
             for step in range(loop.next_step, stop):
                 if not entry.ok or self._stepping is not level:
-                    self._return_to(level, step == first + 1)
+                    self._return_to(level)
                     marked = step if self._next_flags else marked
                 if step == marked:
                     signal = self._begin_marked(level, step, first)
@@ -285,11 +323,11 @@ class Loops:
                 else:
                     signal = begin_step()
                 if signal:
-                    self._pause(level, step == first + 1, signal)
+                    self._pause(level, signal)
                 loop.next_step = step + 1
                 yield step
             if not entry.ok or self._stepping is not level:
-                self._return_to(level, False, is_last=True)
+                self._return_to(level, is_last=True)
         except (SpawnError, TypeError, ValueError):
             self._levels.allow_reopening()  # the job is intact
             self._stop(level)
@@ -297,11 +335,16 @@ class Loops:
         except GeneratorExit:
             if entry.ok and level.is_running:
                 job.report_break()  # a hint, which lets a lone break be found while others block
-                self._levels.end_loop(level)
+                self._end(level, is_outermost)
             raise
-        self._levels.end_loop(level)
+        self._end(level, is_outermost)
 
-    def _return_to(self, level: Level, after_first: bool, is_last: bool = False) -> None:
+    def _end(self, level: Level, is_outermost: bool) -> None:
+        self._levels.end_loop(level)
+        if is_outermost:
+            self._entry.inspector.close()
+
+    def _return_to(self, level: Level, is_last: bool = False) -> None:
         """A step has ended in which more happened than plain computing."""
         self._entry.check(f"the loop {level.name!r}")
         if not self._entry.ok or not level.is_running:
@@ -311,12 +354,28 @@ class Loops:
             )
         self._levels.require_left(level, self.require_resumed)
         self._entry.job.enter_loop(level.loop.next_step)
-        if after_first and level.variables:
-            level.variables.check(True)
         self._levels.end_step(level, is_last)
         self._stepping = None if level.is_watched else level
 
-    def _pause(self, level: Level, after_first: bool, signal: int) -> None:
+    def _may_leave(self, level: Level, is_handing_over: bool) -> bool:
+        """Decline a request from outside that would alter the answer. The job's own is an error."""
+        entry, job = self._entry, self._entry.job
+        if not (problem := entry.inspector.find_problem(Occasion.RESIZE)):
+            return True
+        if job.agree("decline()", 0, entry.has_wished or entry.inspector.may_resize):
+            raise UsageError(problem)
+        if is_handing_over:
+            entry.steering.decline_handover(problem)
+        else:
+            job.cancel_change()
+            job.open_loop("decline(loop)", level.loop.next_step, True, job.now())
+            job.step()
+        if entry.rank == 0 and problem != entry.declined:
+            say(f"the job goes on as it is, because {problem}")
+        entry.declined = problem
+        return False
+
+    def _pause(self, level: Level, signal: int) -> None:
         """Do what is too costly for every step."""
         entry, flags, leaving = self._entry, signal >> STEP_FLAGS_SHIFT, signal & STEP_DUE
         if flags & HAND_OVER and leaving:  # the change that is due comes first
@@ -325,13 +384,13 @@ class Loops:
         leaving |= is_handing_over
         issue_warnings(entry.job)
         entry.position, entry.has_collected = level.path, False
-        for each in self._levels.loops() if leaving or flags else [level] * after_first:
-            if each.variables:
-                each.variables.check(after_first and each is level)
+        paused_at = entry.job.now() if leaving else 0.0
+        if leaving and not self._may_leave(level, is_handing_over):
+            leaving, flags = False, flags | DECLINED
         step = self._observed.step if self._observed else 0
         for observer in self.observers:
             observer.update(step, flags | (LEAVING if leaving else 0))
         if leaving:
-            entry.unwind(is_handing_over)
+            entry.unwind(is_handing_over, paused_at)
         if entry.has_collected:  # the hooks may have changed data
             self._levels.watch(level)

@@ -20,6 +20,9 @@ class Steering:
     def withdraw(self) -> None:
         """On rank 0, drop any wish that still waits: the members have made a change in place."""
 
+    def decline_handover(self, reason: str) -> None:
+        """Collective."""
+
     def request(self, size: int) -> None:
         """Ask from this member alone."""
         self._job.request_resize(size)

@@ -67,7 +67,13 @@ class World:
         self._streams: dict[int, np.random.Generator] = {}
         self._id = entry.job.id
         self._history, self._spells, self._origin = entry.store.history, entry.store.spells, origin
-        self._generation = len(self._history) - origin[0]
+        self._generation = self._stream_number = len(self._history) - origin[0]
+
+    def _again(self, entry: Entry, loops: Loops) -> World:
+        """Return the world for a rehearsal of the next entry."""
+        world = World(entry, loops, self._cache, self._context, self._origin)
+        world._stream_number = self._stream_number + 1
+        return world
 
     def __repr__(self) -> str:
         return f"<dpm.World rank {self.rank} of {self.size}, generation {self.generation}>"
@@ -94,8 +100,11 @@ class World:
 
     def _steer(self) -> _core.Job | None:
         """Return None in a step or a phase that is run again: its calls have had their effect."""
-        job = self._check_steerable()
-        return None if self._entry.store.left_loop and self._loops.is_within_any else job
+        entry, job = self._entry, self._check_steerable()
+        if entry.is_rehearsal or (entry.store.left_loop and self._loops.is_within_any):
+            return None
+        entry.has_wished = True
+        return job
 
     @property
     def comm(self) -> Intracomm:
@@ -301,7 +310,7 @@ class World:
     def once(self, name: str, fn: Callable[[], _T]) -> _T:
         """Call ``fn`` on all members the first time, and ever return rank 0's value."""
         self._live.announce(once.KIND.noun, name, True)
-        value: _T = once.declare(self._live, name, fn)
+        value: _T = once.declare(self._live, name, fn, self._entry.inspector.once)
         return value
 
     def cached(self, name: str, fn: Callable[[], _T]) -> _T:
@@ -312,13 +321,17 @@ class World:
         value: _T = self._cache[name]
         return value
 
+    def scratch(self, *names: str) -> None:
+        """Let those variables, such as "cache" or "self.work", start afresh after a change."""
+        self._live.inspector.scratch([checks.text(name, "each name of scratch") for name in names])
+
     def rng(self, seed: int, key: Any = None) -> np.random.Generator:
         """Return a stream of this member and generation alone, or else that of ``key``."""
         self._entry.check("this world")
         seed = checks.integer(seed, "seed", 0, 2**128 - 1)
         if key is None and seed in self._streams:
             return self._streams[seed]
-        words = [3, self.generation, self.id] if key is None else _key_words(key)
+        words = [3, self._stream_number, self.id] if key is None else _key_words(key)
         stream = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words))
         return self._streams.setdefault(seed, stream) if key is None else stream
 

@@ -33,13 +33,15 @@ from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
-from dpm._run import changed_arguments, module_reloads, module_sources, user_modules
+from dpm._run import module_reloads, module_sources, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control, Handover
 from dpm._run.driver import Attempt, Driver
 from dpm._run.outcome import Outcome
 from dpm._run.program import Program, pack_greeting, set_command
 from dpm._run.watchdog import Watchdog
+from dpm._safety.inspector import Inspector
+from dpm._safety.memory import Memory
 from dpm._world import frames
 from dpm._world.entry import Declaration, Entry, issue_warnings
 from dpm._world.loops import HAND_OVER, Loops
@@ -86,7 +88,6 @@ class CommandRunner:
         self._cache: dict[str, Any] = {}
         self._retired: list[Intracomm] = []  # replaced after a stop
         self._call_cache: dict[str, Any] = {}
-        self._warned: set[str] = set()  # in the running Call
         self._bound_outside_call: list[tuple[Kind[Any], dict[str, Any]]] = []
         self._owned_outside_call: int | None = None
         self._has_lost_data = False
@@ -289,10 +290,13 @@ class CommandRunner:
         if cell.ranks is not None and entry.rank not in cell.ranks:
             return
         entry.is_setting_up = cell.is_setup
+        if not cell.is_setup and isinstance(world := current.world, World):
+            entry.inspector = Inspector(world, Memory({}), None)
         try:
             value = self._namespace.execute(cell)
         finally:
             entry.is_setting_up = False
+            entry.end_inspection()
         if value is not None:
             self._connection.send(Shown(displays.bundle(value, cell.is_rich), True))
 
@@ -304,7 +308,11 @@ class CommandRunner:
             agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
         self._owned_outside_call, entry.borrowed = len(entry.owned), agenda.lasting
         fn, arguments = receiver.unpack(call.parcel)
-        args, kwargs = arguments = arguments.read_only()
+        args, kwargs = arguments.read_only()
+
+        def enter(world: World) -> Any:
+            return frames.call_function(fn, world, *args, **kwargs)
+
         hooks, observers = list(entry.hooks), loops.observers
         self._bound_outside_call = [(kind, dict(kind.bound)) for kind in store.kinds]
         if self._options is None:
@@ -312,10 +320,12 @@ class CommandRunner:
         try:
             loops.observers = [*self._options.enter(entry, loops, is_first), *observers]
             current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
-            with changed_arguments.watching(world, fn, arguments, self._warned):
-                value = frames.call_function(fn, world, *args, **kwargs)
+            entry.inspector = Inspector(world, Memory.of_call(fn, args, kwargs), enter)
+            entry.inspector.may_resize, entry.saves = bool(call.policy), bool(call.checkpoints)
+            value = enter(world)
         finally:
             entry.hooks, entry.borrowed, loops.observers = hooks, set(), observers
+            entry.end_inspection()
         if entry.rank == 0:
             self._connection.hold(Value(0, receiver.pack("the result", value)))
 
@@ -351,7 +361,7 @@ class CommandRunner:
             kind, bound = self._bound_outside_call.pop()
             kind.rebind(bound)
         agenda.lasting = self._owned_outside_call = self._options = None
-        self._call_cache, self._warned = {}, set()
+        self._call_cache = {}
 
     def _conclude(self, entry: Entry, loops: Loops, command: Command, attempt: Attempt) -> None:
         """Make ready for the next command, after any resize that this one has asked for."""

@@ -40,7 +40,8 @@ def _pickle_result(job: _core.Job, name: str, value: Any) -> bytes:
     return pickled
 
 
-def declare(scope: Scope, name: Any, fn: Callable[[], Any]) -> Any:
+def declare(scope: Scope, name: Any, fn: Callable[[], Any], around: Callable[[Any], Any]) -> Any:
+    """``around(fn)`` gives a context for the one call."""
     job, results = scope.job, scope.data[Results]
     if not (isinstance(name, str) and name in results):
 
@@ -49,6 +50,8 @@ def declare(scope: Scope, name: Any, fn: Callable[[], Any]) -> Any:
 
         checks.checked(job, "once", parse)
         checks.agree(job, f"once({name!r})")
-        results[name] = mpi_library.share_bytes(job.inner, _pickle_result(job, name, fn()))
+        with around(fn):
+            value = fn()
+        results[name] = mpi_library.share_bytes(job.inner, _pickle_result(job, name, value))
     # A fresh copy each time, so that survivors and newcomers see the same.
     return payloads.loads(results[name])

@@ -105,17 +105,21 @@ class State:
     def __init__(self, scope: Scope, name: str) -> None:
         object.__setattr__(self, "_State__scope", scope)
 
-    def __fields(self) -> dict[str, Any]:
-        self.__scope.check("world.state")
-        return self.__scope.data[Values]  # type: ignore[no-any-return]
+    def __fields(self, name: str = "") -> dict[str, Any]:
+        scope = self.__scope
+        if not scope.ok:
+            scope.check("world.state")
+        if scope.on_use and name:
+            scope.on_use(scope.data[Values], name)
+        return scope.data[Values]  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_State__")) or name not in (fields := self.__fields()):
+        if name.startswith(("__", "_State__")) or name not in (fields := self.__fields(name)):
             raise AttributeError(f"world.state has no field {name!r}")
         return fields[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__fields()[name] = value
+        self.__fields(name)[name] = value
 
     def __delattr__(self, name: str) -> None:
         getattr(self, name)

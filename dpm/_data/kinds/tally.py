@@ -114,6 +114,8 @@ class Tally:
         if not scope.ok:
             scope.check(f"tally {name!r}")
         shares = scope.data[Tallies]
+        if scope.on_use:
+            scope.on_use(shares, name)
         with _ADDING:
             shares[name] = shares[name] + value if name in shares else _begin(self._zero, value)
 
@@ -121,6 +123,8 @@ class Tally:
         """Return ``zero`` plus every share, past members' too. Collective."""
         self._scope.check(f"tally {self._name!r}")
         scope, job = self._scope, self._scope.job
+        if scope.on_use:
+            scope.on_use(scope.data[Tallies], self._name)
         own = [scope.data[Tallies][self._name]] if self._name in scope.data[Tallies] else []
         checks.agree(job, f"total({self._name!r})")
         comm, failure, shares = mpi_library.wrap(job.inner), None, None

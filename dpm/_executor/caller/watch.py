@@ -12,7 +12,7 @@ import numpy as np
 from dpm._base import payloads
 from dpm._core import LARGE_BYTES
 from dpm._executor import parcels
-from dpm._run import scan
+from dpm._fingerprint import sources
 
 _CODE = type, FunctionType, ModuleType, CodeType, payloads.CACHED
 
@@ -54,7 +54,7 @@ def measure(value: Any, apart: Container[int] = ()) -> tuple[bytes | None, int]:
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: CodeType) -> tuple[str, ...]:
-    return tuple({name for name, _ in scan.globals_read(code)})
+    return tuple({name for name, _ in sources.names_in(code).loads})
 
 
 def _content(cell: CellType) -> Any:

@@ -1,13 +1,15 @@
 """The questions that are put to the user's source."""
 
 import ast
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from dpm._fingerprint import sources
 from dpm._fingerprint.differences import Difference
+from dpm._fingerprint.flow.expressions import assigned_in
 from dpm._fingerprint.flow.regions import View
 from dpm._fingerprint.flow.statements import Interpreter, blocks_of
 from dpm._fingerprint.flow.usage import Line, Usage, Write
@@ -66,17 +68,30 @@ def _follow(usage: Usage, walk: Callable[[Interpreter], None]) -> dict[Any, Line
     return usage.find_read()
 
 
+def _read_results(interpreter: Interpreter, graph: Graph, pause: Pause) -> None:
+    """The caller of dpm.run can look at what lasts, and a later cell at what this one has set."""
+    code = pause.frame.f_code
+    if code.co_name != "<module>":
+        interpreter.usage.read_nodes(graph.roots())
+    elif found := way_to(code, pause.line):
+        body, way = found
+        for name in assigned_in(*body[: body.index(way[0])]):
+            interpreter.use(interpreter.evaluate(ast.Name(name)))
+
+
 def find_needed(
-    graph: Graph, differences: list[Difference], pauses: Sequence[Pause], declared: list[View]
+    graph: Graph,
+    differences: list[Difference],
+    pauses: Sequence[Pause],
+    declared: list[View],
+    is_result: bool,
 ) -> dict[Any, Line]:
     """Return the places of those whose present values the rest of the function depends on.
 
-    ``pauses`` begin with the innermost frame.
+    ``pauses`` begin with the innermost frame. With ``is_result``, what outlasts the function counts.
     """
     ways = [way_to(pause.frame.f_code, pause.line) for pause in pauses]
-    if not all(ways):  # without a source, only a variable that is new in the loop is temporary
-        line = pauses[0].frame.f_code.co_filename, pauses[0].line
-        return {it.place: line for it in differences if it.is_lasting or it.old is not ABSENT}
+    here = pauses[0].frame.f_code.co_filename, pauses[0].line
 
     def walk(interpreter: Interpreter) -> None:
         usage = interpreter.usage
@@ -86,18 +101,19 @@ def find_needed(
             _note_standing_receives(interpreter, found[0])
             interpreter.resume(*found)
             interpreter.join(usage.written, *(written for written, _ in interpreter.exits))
-        if usage.written is not None and pauses[-1].frame.f_code.co_name != "<module>":
-            usage.line = pauses[0].frame.f_code.co_filename, pauses[0].line
-            usage.read_nodes(graph.roots())  # the caller of dpm.run can look at these
+        if is_result and usage.written is not None:
+            usage.line = here
+            _read_results(interpreter, graph, pauses[-1])
 
-    return _follow(Usage(graph, differences, declared), walk)
+    if all(ways):
+        with contextlib.suppress(RecursionError):
+            return _follow(Usage(graph, differences, declared), walk)
+    # Without a source to follow, only a variable that is new in the loop is taken as temporary.
+    return {it.place: here for it in differences if it.old is not ABSENT}
 
 
-def find_read_by(graph: Graph, differences: list[Difference], functions: Iterable[Any]) -> set[Any]:
-    """Return the places of those that the functions may read."""
-
-    def walk(interpreter: Interpreter) -> None:
-        for fn in functions:
-            interpreter.use(fn)
-
-    return set(_follow(Usage(graph, differences, []), walk))
+def find_timers(graph: Graph, differences: list[Difference], fn: Any) -> set[Any]:
+    """Return the places in which a function keeps nothing but times."""
+    usage = Usage(graph, differences, [])
+    _follow(usage, lambda interpreter: interpreter.use(fn))
+    return usage.find_timers()

@@ -227,6 +227,9 @@ class Usage:
                 return line
         return None
 
+    def find_timers(self) -> set[Any]:
+        return {place for place, kinds in self._kinds().items() if _is_timer(kinds)}
+
     def find_read(self) -> dict[Any, Line]:
         """Return the places whose old values are needed, each with the line that tells most."""
         kinds, lines = self._kinds(), dict(self._reads)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from dpm import _core
 from dpm._base import checks
-from dpm._data import checksums, parts
+from dpm._data import parts
 from dpm._data.kind import Kind, Outbox
 from dpm._data.kinds.array import files, spec, split
 from dpm._data.kinds.array.block import Block, in_buffer
 from dpm._data.kinds.array.spec import Spec
+from dpm._fingerprint import digests
 from numpy.typing import NDArray
 
 _LARGE_BYTES = 1 << 18
@@ -108,7 +109,7 @@ class Blocks(Kind[Block]):
         """A job cannot bind a buffer to such an array."""
 
     def checksum(self, name: str) -> int:
-        return checksums.of_array(self.present(name).local)
+        return digests.of_array(self.present(name).local)
 
     def gather(self, job: _core.Job, name: str, root: Any) -> NDArray[Any] | None:
         block = self.present(name)

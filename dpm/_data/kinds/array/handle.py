@@ -37,10 +37,20 @@ class Array:
         blocks: Blocks = scope.data[Blocks]
         return blocks.present(self._name) if blocks.bound else blocks[self._name]
 
+    def _values(self) -> Block:
+        """Return the block, for more than its layout."""
+        scope = self._scope
+        if not scope.ok:
+            scope.check(f"array {self._name!r}")
+        blocks: Blocks = scope.data[Blocks]
+        if scope.on_use:
+            scope.on_use(blocks, self._name)
+        return blocks.present(self._name) if blocks.bound else blocks[self._name]
+
     @property
     def local(self) -> NDArray[Any]:
         """This member's block. Assigning to it copies in place."""
-        return self._block().local
+        return self._values().local
 
     @local.setter
     def local(self, values: Any) -> None:
@@ -50,7 +60,7 @@ class Array:
     @property
     def padded(self) -> NDArray[Any]:
         """The block with its ghosts."""
-        return self._block().padded
+        return self._values().padded
 
     @padded.setter
     def padded(self, values: Any) -> None:
@@ -121,7 +131,7 @@ class Array:
 
     def update_halo(self) -> None:
         """Fill the ghosts from the neighbours, edges and corners too. Collective."""
-        block, scope = self._block(), self._scope
+        block, scope = self._values(), self._scope
         key = scope.data[Blocks].halo_keys[self._name]
         scope.job.update_halo(block.split.core, block.padded, block.spec.item_bytes, key)
 
@@ -129,7 +139,7 @@ class Array:
         """Exchange contents with an array declared alike, without copying."""
         if not isinstance(other, Array):
             raise refusal(TypeError(f"swap needs another world.array, not {type(other).__name__}"))
-        own, others, blocks = self._block(), other._block(), self._scope.data[Blocks]
+        own, others, blocks = self._values(), other._values(), self._scope.data[Blocks]
         problem = None
         if own.spec.fields != others.spec.fields or own.split.fields != others.split.fields:
             problem = "they must be declared alike"
@@ -146,6 +156,6 @@ class Array:
 
     def gather(self, root: int = 0) -> NDArray[Any] | None:
         """Return the whole array on ``root``, and None elsewhere. Collective."""
-        self._scope.check(f"array {self._name!r}")
+        self._values()
         blocks: Blocks = self._scope.data[Blocks]
         return blocks.gather(self._scope.job, self._name, root)

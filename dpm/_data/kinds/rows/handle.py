@@ -42,8 +42,12 @@ class Rows:
     @property
     def local(self) -> Any:
         """This member's share: a NumPy array or a list. It may be replaced by any other."""
-        self._scope.check(f"rows {self._name!r}")
-        return self._scope.data[Shares][self._name]
+        scope = self._scope
+        if not scope.ok:
+            scope.check(f"rows {self._name!r}")
+        if scope.on_use:
+            scope.on_use(scope.data[Shares], self._name)
+        return scope.data[Shares][self._name]
 
     @local.setter
     def local(self, share: Any) -> None:
@@ -55,14 +59,20 @@ class Rows:
 
         Rows arrive in the order of their sources, and then in their own order.
         """
-        self._send_to("migrate", lambda: destinations)
+        with self._rearranging():
+            self._send_to("migrate", lambda: destinations)
 
     def rebalance(self) -> None:
         """Send the rows to their ``owner``, or else deal them out in order. Collective.
 
         Each member then has an equal part of their ``weight``, or without one of their number.
         """
-        self._rebalance()
+        with self._rearranging():
+            self._rebalance()
+
+    def _rearranging(self) -> contextlib.AbstractContextManager[None]:
+        self._scope.check(f"rows {self._name!r}")
+        return self._scope.rearranging(self._scope.data[Shares], self._name)
 
     def _send_to(self, call: str, find_destinations: Callable[[], Any]) -> NDArray[np.int64]:
         share, name, job = self.local, self._name, self._scope.job
@@ -101,6 +111,8 @@ class Rows:
             ranks = self._send_to("owner", lambda: owner(share) if len(share) else ())
             comm = mpi_library.wrap(job.inner)
             return int(comm.allreduce(np.count_nonzero(ranks != job.rank))) if counts_all else 0
+        if self._scope.is_rehearsal:  # whose variables are to fit the shares as they are
+            return 0
         weights = shares.weigh(job, name)
         share = agree_on_type(job, "rebalance", name, share)
         deal = Deal(job.inner, len(share), weights, job.size)

@@ -1,0 +1,49 @@
+"""What one process learns of a function, and keeps from entry to entry."""
+
+from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
+from typing import Any
+
+from dpm._data.store import Store
+from dpm._fingerprint import calls, differences, origins
+from dpm._fingerprint.graph import Graph, Hashes
+from dpm._safety.survey import generators
+
+Site = tuple[tuple[CodeType, int], ...]  # where each frame waits for a loop's next step
+
+
+class Memory:
+    """It is made before the first entry, so that no pause has to wait for the source to be read."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.variables = variables
+        start = Graph(variables | generators())
+        self.origins = [it for it in origins.find(start) if it.kind != origins.CLOCK]
+        self._start: Graph | None = start.release()
+        self._hashes, self._arrays = start.hashes, start.large_arrays
+        self.is_changed_by_setup = False
+        self._harmless: dict[tuple[Site, bool], set[str]] = {}
+        self.dead: dict[tuple[Site, bool], set[tuple[CodeType, str]]] = {}  # local variables
+
+    @classmethod
+    def of_call(
+        cls, fn: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]
+    ) -> "Memory":
+        return cls(calls.variables_of(fn, args, kwargs))
+
+    def harmless(self, site: Site, rank: int) -> set[str]:
+        """Return the paths whose changes are known not to matter. Rank 0 often has its own code."""
+        return self._harmless.setdefault((site, rank == 0), set())
+
+    def constant_hashes(self, store: Store) -> Hashes:
+        """Return those of the large arrays that no set-up writes, and so need not be read again."""
+        known = (key for key, it in self._hashes.items() if it in store.constant_hashes)
+        return {key: self._hashes[key] for key in known if self._arrays[key]() is not None}
+
+    def note_baseline(self, baseline: Graph, store: Store) -> None:
+        if (start := self._start) is None:
+            return
+        self._start = None
+        self.is_changed_by_setup = bool(differences.find(start, baseline, with_frames=False))
+        changed = {it for key, it in start.hashes.items() if baseline.hashes.get(key) != it}
+        store.constant_hashes |= set(start.hashes.values()) - changed

@@ -1,0 +1,223 @@
+"""Entering the function again at the same size, on a copy of the store, as far as its loop.
+
+The running entry waits between two steps meanwhile, and finds everything as it has left it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dpm._base import checks, current, mpi_library
+from dpm._base.copies import copy_together
+from dpm._base.errors import Unwinding, UsageError, is_refusal, users_traceback
+from dpm._data.kind import Kind
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.keep import Attributes
+from dpm._data.kinds.state import Values
+from dpm._data.kinds.tally import Tallies
+from dpm._data.store import Store
+from dpm._files import audit
+from dpm._files.stand_ins import StandIns
+from dpm._fingerprint.declared import objects_in
+from dpm._fingerprint.differences import Difference
+from dpm._fingerprint.graph import Graph
+from dpm._safety import messages
+from dpm._safety.survey import MOST_OBJECTS, Survey, users_frames
+from dpm._safety.undo import Undo, spoil
+from dpm._world import frames
+from dpm._world.entry import SWALLOWED, Entry
+from dpm._world.inspection import Inspector
+from dpm._world.levels import Level
+from dpm._world.loops import Loops
+from dpm._world.world import World
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+Enter = Callable[[World], Any]  # calls the user's function
+
+_LEAST_WAIT_SECONDS, _WAIT_FACTOR = 2.0, 3  # for the others, after an error on this member
+
+
+class Outcome(NamedTuple):
+    graph: Graph | None  # as the loop was asked for its next step
+    problem: str | None
+    unspoiled: list[Difference]
+
+
+def _copy_store(entry: Entry, changes: int) -> Store:
+    """An array of dpm's own is shared, until the set-up uses it."""
+    real = entry.store
+    data: dict[type, Any] = {form: form() for form in real.data}
+    blocks = real.data[Blocks]
+    data[Blocks].update({n: it.copy() if n in blocks.bound else it for n, it in blocks.items()})
+    others = {form: dict(kind) for form, kind in real.data.items() if form is not Blocks}
+    for kind, items in zip(others, copy_together(list(others.values())), strict=True):
+        data[kind].update(items)
+    data[Tallies].declared = set(real.data[Tallies].declared)
+    step, size = real.find_loop(entry.position).next_step, entry.size
+    return dataclasses.replace(
+        real,
+        data=data,
+        left_loop=entry.position,
+        history=real.history + [(step, size, size, 0.0, 0, entry.job.now())] * changes,
+        **{name: copy.deepcopy(getattr(real, name)) for name in ("loops", "reached", "dropped")},
+    )
+
+
+class _Understudy(Inspector):
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+
+    def scratch(self, names: Sequence[str]) -> None:
+        self._survey.scratch.add(names)
+
+
+class _Loops(Loops):
+    """They leave the core alone, and end the entry where it would compute."""
+
+    on_arrival: Callable[[], None]
+
+    def _open_in_core(self, call: str, level: Level, resumes: bool) -> None:
+        checks.agree(self._entry.job, call)
+        level.is_running, self._entry.position = True, level.path
+
+    def _iterate(self, level: Level, stop: int) -> Iterator[int]:
+        if level.path != self._entry.store.left_loop:
+            yield from super()._iterate(level, stop)
+            return
+        self.on_arrival()
+        self._entry.ok, self._entry.unwinding = False, Unwinding("dpm ends a rehearsal")
+        raise self._entry.unwinding
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    level, loggers = logging.root.manager.disable, set(logging.root.manager.loggerDict)
+    logging.disable()
+    try:
+        with open(os.devnull, "w") as nowhere:
+            with contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere):
+                yield
+    finally:
+        logging.disable(level)
+        for name in logging.root.manager.loggerDict.keys() - loggers:
+            getattr(logging.root.manager.loggerDict[name], "handlers", []).clear()
+
+
+class Rehearsal:
+    """``changes`` is added to ``world.generation``. ``setup_seconds`` is what the real one took."""
+
+    def __init__(self, survey: Survey, enter: Enter, changes: int, setup_seconds: float) -> None:
+        self._enter, self._real = enter, survey.world
+        self._patience = max(_LEAST_WAIT_SECONDS, _WAIT_FACTOR * setup_seconds)
+        real = survey.world._entry
+        inner = mpi_library.wrap(real.job.inner)
+        self._meeting: Intracomm = inner.Dup()
+        entry = self._entry = Entry(real.job, _copy_store(real, changes), inner.Dup())
+        entry.is_rehearsal, entry.is_trial, entry.borrowed = True, real.is_trial, real.borrowed
+        entry.arrived, entry.on_use = entry.store.names(), self._copy_for_use
+        self._loops = _Loops(entry)
+        self._loops.on_arrival = self._arrive
+        self._survey = Survey(survey.world._again(entry, self._loops), survey.variables)
+        entry.inspector = _Understudy(self._survey)
+        self._graph: Graph | None = None
+        self._problem: str | None = None
+        self._lines: dict[str, messages.Line] = {}  # at which each datum was last used
+
+    def _copy_for_use(self, kind: Kind[Any], name: str) -> None:
+        for frame in users_frames()[:1]:
+            self._lines[f"{kind.noun} {name!r}"] = frame.f_code.co_filename, frame.f_lineno
+        if type(kind) is Blocks and kind.get(name) is self._real._entry.data[Blocks].get(name, 0):
+            kind[name] = kind[name].copy()
+
+    def _arrive(self) -> None:
+        entry = self._entry
+        if changed := self._loops.find_replayed_change():
+            self._problem = messages.setup_changes(changed, self._lines.get(changed))
+        self._graph = self._survey.take(users_frames()).release()
+        entry.watched = entry.store.checksums()
+        entry.detach()
+
+    def _play(self) -> None:
+        entry = self._entry
+        self._loops.watch_from_top()
+        try:
+            frames.call_again(self._enter, self._survey.world)
+            if entry.unwinding:
+                raise UsageError(SWALLOWED)
+            self._loops.require_resumed()
+        except Unwinding as error:
+            if error is not entry.unwinding:
+                raise
+        for kept in entry.data[Attributes].bound.keys() | entry.data[Blocks].bound.keys():
+            entry.watched = {key: it for key, it in entry.watched.items() if key[1] != kept}
+        if not self._problem and (changed := entry.store.find_change(entry.watched)):
+            self._problem = messages.cleanup_changes(changed, self._lines.get(changed))
+
+    def _meet(self, has_failed: bool) -> bool:
+        """Return False if the others do not come, because they wait for this member."""
+        if not has_failed:
+            request = self._meeting.Ibarrier()
+            while not request.Test():
+                if self._entry.job.watch():
+                    checks.agree(self._entry.job, "rehearsal()")  # which raises
+                time.sleep(0)
+            return True
+        request, deadline = self._meeting.Ibarrier(), time.monotonic() + self._patience
+        while not (is_met := request.Test()) and time.monotonic() < deadline:
+            time.sleep(1e-3)
+        return bool(is_met)
+
+    def _prepare_undo(self, graph: Graph, constant: Container[int]) -> Undo:
+        undo, data = Undo(), self._real._entry.data
+        undo.add_process()
+        for name in data[Blocks].bound:
+            undo.add(data[Blocks][name].padded)
+        for value in objects_in([[*data[Values].values()], [*data[Attributes].values()]]):
+            undo.add(value)
+        undo.add_lasting(graph, constant)
+        for value in objects_in(self._real._cache, MOST_OBJECTS):
+            if value is not self._real._cache:
+                undo.add(value, with_memory=False)
+        return undo
+
+    def run(self, graph: Graph, doubted: list[Difference], constant: Container[int]) -> Outcome:
+        """``doubted`` are lasting values that the set-up will have to make again. Collective."""
+        real, undo, stand_ins = self._real._entry, self._prepare_undo(graph, constant), StandIns()
+        has_failed = False
+        try:
+            unspoiled = [it for it in doubted if not spoil(graph, it)]
+            with _silence(), audit.listening(stand_ins.hear):
+                current.world = self._survey.world
+                try:
+                    self._play()
+                except Exception as error:
+                    text = str(error) if is_refusal(error) else None
+                    self._problem = text or messages.setup_fails(users_traceback(error))
+                    has_failed = True
+                if not self._meet(has_failed):
+                    raise UsageError(self._problem)
+                self._entry.invalidate()
+                self._entry.release(in_step=True)
+            self._meeting.Barrier()
+            for act in stand_ins.find_lost():
+                self._problem = messages.setup_destroys(str(act))
+            self._meeting.Barrier()
+            stand_ins.remove_new()
+            self._meeting.Barrier()
+        finally:
+            stand_ins.put_back()
+            undo.apply()
+            current.world = self._real
+        self._meeting.Barrier()
+        self._meeting.free()
+        real.note_data()
+        return Outcome(self._graph, self._problem, unspoiled)

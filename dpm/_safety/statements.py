@@ -1,0 +1,114 @@
+"""What only the source shows, since no variable holds it and Python does not hear of it."""
+
+import ast
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from types import CodeType, FunctionType
+
+from dpm._fingerprint import sources
+from dpm._fingerprint.flow.liveness import Pause, way_to
+from dpm._safety import messages
+
+_COUNTING = {"zip", "enumerate", "zip_longest", "islice", "pairwise", "accumulate", "batched"}
+_USES = {"local", "padded", "swap", "gather", "migrate", "rebalance"}
+_LAYOUT = {"shape", "size", "ndim", "dtype", "nbytes", "len", "empty_like", "zeros_like"}
+_LAYOUT |= {"ones_like", "full_like"}
+_CREATING = {"File", "Dataset", "HDFStore", "open_file"}  # h5py's, netCDF4's and so on
+
+
+def _name_of(node: ast.AST | None) -> str:
+    node = node.func if isinstance(node, ast.Call) else node
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _calls_outside_steps(node: ast.AST) -> Iterator[ast.AST]:
+    if _name_of(node) != "steps":
+        yield node
+        for part in ast.iter_child_nodes(node):
+            yield from _calls_outside_steps(part)
+
+
+@functools.lru_cache(maxsize=256)
+def find_wrapper(code: CodeType, line: int, is_innermost: bool) -> str | None:
+    """Describe something that takes the steps from ``world.steps``, and has a state of its own."""
+    statement = (way_to(code, line) or ([], [ast.Pass()]))[1][-1]
+    where = code.co_filename, line
+    if isinstance(statement, ast.For):
+        calls = (it for it in _calls_outside_steps(statement.iter) if isinstance(it, ast.Call))
+        name = next(filter(_COUNTING.__contains__, map(_name_of, calls)), None)
+        return messages.wrapped_steps(name, where) if name else None
+    value = getattr(statement, "value", None)
+    is_kept = is_innermost and value is not None and not isinstance(statement, ast.Expr)
+    if value and is_kept and not {"next", "__next__"} & set(map(_name_of, ast.walk(value))):
+        is_yield = isinstance(value, (ast.Yield, ast.YieldFrom))
+        return None if is_yield else messages.wrapped_steps(f"{ast.unparse(value):.60}", where)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def has_cleanup(code: CodeType, line: int) -> bool:
+    way = (way_to(code, line) or ([], []))[1]
+    return any(isinstance(it, (ast.With, ast.Try)) for it in way)
+
+
+@functools.lru_cache(maxsize=1024)
+def uses_values(filename: str, line: int) -> bool:
+    """Whether that line takes more of an array or of rows than their layout."""
+    if (file := sources.file_named(filename)) is None:
+        return True
+    nodes = (it for it in file.parents if isinstance(it, ast.Attribute) and it.attr in _USES)
+    here = (it for it in nodes if it.lineno <= line <= (it.end_lineno or 0))
+    return any(_name_of(file.parents[it]) not in _LAYOUT for it in here)
+
+
+def _run_calls(
+    node: ast.AST, before: int, helpers: dict[str, CodeType], filename: str
+) -> Iterator[tuple[ast.Call, str]]:
+    """Give the calls that every entry makes, above that line and in the helpers called there."""
+    for part in ast.iter_child_nodes(node):
+        is_guarded = isinstance(part, ast.If) and "rank" not in ast.unparse(part.test)
+        is_loop = isinstance(part, ast.For) and "steps" in map(_name_of, ast.walk(part.iter))
+        is_later = getattr(part, "lineno", 0) >= before
+        if is_guarded or is_loop or is_later or isinstance(part, (ast.FunctionDef, ast.Lambda)):
+            continue
+        if isinstance(part, ast.Call):
+            yield part, filename
+            if code := helpers.pop(_name_of(part), None):
+                for body in sources.definitions(code):
+                    yield from _run_calls(body, 2**31, helpers, code.co_filename)
+        yield from _run_calls(part, before, helpers, filename)
+
+
+def find_creations(
+    pauses: Sequence[Pause], functions: list[FunctionType]
+) -> Iterator[tuple[ast.Call, str]]:
+    """Give the calls by which the set-up has a C library empty a file."""
+    helpers = {fn.__name__: fn.__code__ for fn in functions}
+    codes = [*helpers.values(), *(pause.frame.f_code for pause in pauses)]
+    if not any(_CREATING & sources.names_in(code).attributes for code in codes):
+        return
+    for frame, line in pauses:
+        for body in sources.definitions(frame.f_code):
+            for call, filename in _run_calls(body, line, helpers, frame.f_code.co_filename):
+                modes = [*call.args[1:2], *(it.value for it in call.keywords if it.arg == "mode")]
+                if _name_of(call) in _CREATING and "w" in [getattr(it, "value", 0) for it in modes]:
+                    yield call, filename
+
+
+def find_emptied_file(
+    pauses: Sequence[Pause], functions: list[FunctionType], opened_at: float
+) -> str | None:
+    """Such a call does no harm if its file is known, and nothing has been written to it since."""
+    for call, filename in find_creations(pauses, functions):
+        first, frame = next(iter(call.args), None), pauses[0].frame
+        path = {**frame.f_globals, **frame.f_locals}.get(getattr(first, "id", ""))
+        path = first.value if isinstance(first, ast.Constant) else path
+        file = sources.file_named(filename)
+        holder = file.parents.get(file.parents[call]) if file else None
+        is_closed = isinstance(holder, ast.With) and (holder.end_lineno or 0) < pauses[0].line
+        is_known = isinstance(path, (str, os.PathLike)) and os.path.exists(path)
+        if not (is_closed and is_known and os.path.getmtime(path) < opened_at):  # type: ignore[arg-type]
+            act = f"`{ast.unparse(call):.60}`{messages.at((filename, call.lineno))} would empty a file"
+            return messages.setup_destroys(act)
+    return None

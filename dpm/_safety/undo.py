@@ -1,0 +1,170 @@
+"""Putting objects back as they were, in place, after a rehearsal has had them."""
+
+import collections
+import contextlib
+import logging
+import os
+import random
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from dpm._fingerprint import sources
+from dpm._fingerprint.declared import memory_of
+from dpm._fingerprint.differences import Difference
+from dpm._fingerprint.graph import Graph, attributes_of, is_service
+from dpm._fingerprint.nodes import ABSENT, Node, reached_from
+
+_SEQUENCES = list, collections.deque, bytearray
+
+
+def _set_attribute(holder: Any, name: str, value: Any) -> None:
+    """No code of the holder's runs."""
+    base: Any = type if isinstance(holder, type) else object
+    if base is object and name not in dir(type(holder)) and hasattr(holder, "__dict__"):
+        _set_item(vars(holder), name, value)
+    elif value is ABSENT:
+        base.__delattr__(holder, name)
+    else:
+        base.__setattr__(holder, name, value)
+
+
+def _set_item(holder: Any, key: Any, value: Any) -> None:
+    if value is ABSENT:
+        holder.pop(key, None)
+    else:
+        holder[key] = value
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():  # a Counter's update would add
+            container[key] = item
+    else:
+        (container.extend if isinstance(container, _SEQUENCES) else container.update)(items)
+
+
+class Undo:
+    def __init__(self) -> None:
+        self._actions: list[Callable[[], object]] = []
+        self._seen: set[int] = set()
+
+    def add_process(self) -> None:
+        """Note what a set-up commonly sets for the whole process."""
+        folder, numpys, pythons = os.getcwd(), np.random.get_state(False), random.getstate()
+        self._actions += [
+            lambda: os.chdir(folder),
+            lambda: np.random.set_state(numpys),
+            lambda: random.setstate(pythons),
+        ]
+        if torch := sys.modules.get("torch.random"):
+            torchs = torch.get_rng_state()
+            self._actions.append(lambda: torch.set_rng_state(torchs))
+        for logger in logging.root, *logging.root.manager.loggerDict.values():
+            self.add(getattr(logger, "handlers", None))
+
+    def add_lasting(self, graph: Graph, constant: Container[int]) -> None:
+        """``constant`` has the addresses of large arrays that the set-up is known not to write."""
+        for namespace in graph.namespaces.values():
+            self._add_variables(namespace.value, [str(key)[1:] for key in namespace.parts])
+        for node in reached_from(graph.roots()):
+            if node.prefix is None:
+                array = memory_of(node.value)
+                self.add(node.value, array is None or array.ctypes.data not in constant)
+
+    def _add_variables(self, variables: dict[str, Any], names: list[str]) -> None:
+        before = {name: variables.get(name, ABSENT) for name in names}
+        self._actions.append(lambda: [_set_item(variables, *it) for it in before.items()])
+
+    def _add_attributes(self, holder: Any) -> None:
+        def read() -> dict[str, Any]:
+            return dict(vars(holder)) if isinstance(holder, type) else attributes_of(holder)
+
+        def restore() -> None:
+            now = read()
+            for name in now.keys() | before.keys():
+                if now.get(name, ABSENT) is not before.get(name, ABSENT):
+                    _set_attribute(holder, name, before.get(name, ABSENT))
+
+        before = read()
+        self._actions.append(restore)
+
+    def add(self, value: Any, with_memory: bool = True) -> None:
+        """Note what the object holds directly."""
+        kind = type(value)
+        is_dpms = str(kind.__module__).partition(".")[0] == "dpm"
+        if id(value) in self._seen or is_dpms or is_service(kind) or isinstance(value, ModuleType):
+            return
+        self._seen.add(id(value))
+        saved: Any
+        if (array := memory_of(value)) is not None:
+            if with_memory and array.flags.writeable and not isinstance(value, np.memmap):
+                saved = array.copy("K")
+                self._actions.append(lambda: np.copyto(array, saved))
+        elif isinstance(value, (dict, set, *_SEQUENCES)):
+            saved = dict(value) if isinstance(value, dict) else list(value)
+            self._actions.append(lambda: _holds(value, saved) or _refill(value, saved))
+        elif isinstance(value, (np.random.Generator, np.random.RandomState)):
+            bits = getattr(value, "bit_generator", None)
+            saved = bits.state if bits else value.get_state(False)  # type: ignore[union-attr]
+            self._actions.append(
+                lambda: setattr(bits, "state", saved) if bits else value.set_state(saved)
+            )
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            saved = value.getstate()
+            self._actions.append(lambda: value.setstate(saved))
+        elif isinstance(value, FunctionType):
+            self._add_cells(value.__closure__ or ())
+        if not isinstance(value, type) or sources.is_users_module(value.__module__):
+            self._add_attributes(value)
+
+    def _add_cells(self, cells: Iterable[Any]) -> None:
+        for cell in cells:
+            with contextlib.suppress(ValueError):  # an empty cell
+                held = cell.cell_contents
+                self._actions.append(lambda c=cell, it=held: setattr(c, "cell_contents", it))  # type: ignore[misc]
+
+    def apply(self) -> None:
+        for action in self._actions:
+            action()
+
+
+def _holds(container: Any, items: Any) -> bool:
+    """Another thread may be reading it, so it is refilled only if it has changed."""
+
+    def ids(of: Any) -> Iterator[int]:
+        return map(id, (*of, *of.values()) if isinstance(of, dict) else of)
+
+    return list(ids(container)) == list(ids(items))
+
+
+def spoil(graph: Graph, it: Difference) -> bool:
+    """Take away what the steps have done to a lasting value, which a newcomer would not have.
+
+    Returns False if that cannot be done and undone.
+    """
+    (identity, key), old = it.slot, None if type(it.old) is Node else it.old
+    value = it.content.value if it.content else None
+    if (array := memory_of(value)) is not None and array.flags.writeable:
+        array[...] = np.zeros((), array.dtype)
+    elif isinstance(value, (dict, set, *_SEQUENCES)):
+        value.clear()
+    elif isinstance(value, (np.random.Generator, np.random.RandomState, random.Random)):
+        value.random()
+    elif it.path in ("np.random", "random", "torch.random"):
+        sys.modules[it.path.replace("np.", "numpy.")].seed()
+    elif it.content is None and identity in graph.namespaces:
+        _set_item(graph.namespaces[identity].value, key[1:], old)
+    elif it.content is None and (holder := graph.nodes.get(identity)):
+        if isinstance(key, str):
+            _set_attribute(holder.value, key[1:], old)
+        elif isinstance(holder.value, dict) or (type(holder.value) is list and old is not ABSENT):
+            _set_item(holder.value, key[0], old)
+        else:
+            return type(holder.value) is list and not holder.value.clear()
+    else:
+        return False
+    return True

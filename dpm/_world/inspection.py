@@ -1,0 +1,38 @@
+"""What an entry tells the one that decides whether a change would alter the function's answer."""
+
+import contextlib
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+
+class Occasion(enum.Enum):
+    EARLY = enum.auto()  # one of a loop's first steps, in a job whose options promise a change
+    SAVE = enum.auto()
+    RESIZE = enum.auto()  # or a handover
+
+
+class Inspector:
+    """This one finds nothing. It serves while none of the user's code has a loop."""
+
+    must_watch = False  # whether checksums have to stand in for a rehearsal
+    may_resize = False  # by the job's own options
+
+    def open(self) -> None:
+        """An outermost loop is about to open."""
+
+    def begin(self) -> None:
+        """That loop is asked for its first step."""
+
+    def close(self) -> None:
+        """It has come to its end, or to a ``break``."""
+
+    def once(self, fn: Any) -> contextlib.AbstractContextManager[None]:
+        """Go round the call of a function that later entries will skip."""
+        return contextlib.nullcontext()
+
+    def scratch(self, names: Sequence[str]) -> None:
+        """The caller of ``world.scratch`` has named those."""
+
+    def find_problem(self, occasion: Occasion) -> str | None:
+        """Return on all members why the job must not change between these steps. Collective."""
