@@ -9,7 +9,7 @@ import contextlib
 import datetime
 import numbers
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,10 @@ def _site_here() -> Site:
 def _is_measurement(it: Difference) -> bool:
     value = it.new.value if type(it.new) is Node else it.new
     return isinstance(value, (numbers.Real, datetime.datetime, datetime.timedelta))
+
+
+def _without_numbers(found: Found, is_meant: Callable[[str], bool]) -> Found:
+    return [(it, line) for it, line in found if not (_is_measurement(it) and is_meant(it.path))]
 
 
 class Inspector(inspection.Inspector):
@@ -255,21 +259,20 @@ class Inspector(inspection.Inspector):
         again, problem, unspoiled = self._rehearse(graph, doubted, 1)
         found = self._relevant(differences.find(again, graph)) if again else []
         slots = {it.slot for it in (*found, *unspoiled)}
+        codes = [*(frame.f_code for frame in frames), *(fn.__code__ for fn in graph.functions)]
+        timed = set[str]().union(*map(statements.timed_names, codes))
         needed = self._needed(graph, found, pauses, is_result=False)
+        needed = _without_numbers(needed, lambda path: path.rpartition(".")[2] in timed)
         if lost := [pair for pair in changes if pair[0].slot in slots or (problem and doubted)]:
             problem = messages.steps_change(lost)
         elif lost := [pair for pair in left if pair[0].slot in slots]:
             problem = messages.skipped_code_changes(lost)
-        # A time that the set-up measures is different in any two rehearsals.
+        # What else the set-up measures, such as its memory, differs between any two rehearsals.
         has_numbers = not problem and any(_is_measurement(it) for it, _ in needed)
         if entry.job.agree("rehearsal(again)", 0, has_numbers):
             other = self._rehearse(graph, doubted, 2).graph
             varying = {it.path for it in differences.find(again, other)} if again and other else ()
-            needed = [
-                pair
-                for pair in needed
-                if not (pair[0].path in varying and _is_measurement(pair[0]))
-            ]
+            needed = _without_numbers(needed, lambda path: path in varying)
         if any(it.is_lasting for it in found):
             self._require_undone(graph, pauses)
         step = entry.store.find_loop(entry.position).next_step

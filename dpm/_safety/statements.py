@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 
 from dpm._fingerprint import sources
+from dpm._fingerprint.flow.libraries import CLOCKS
 from dpm._fingerprint.flow.liveness import Pause, way_to
 from dpm._safety import messages
 
@@ -60,6 +61,19 @@ def uses_values(filename: str, line: int) -> bool:
     nodes = (it for it in file.parents if isinstance(it, ast.Attribute) and it.attr in _USES)
     here = (it for it in nodes if it.lineno <= line <= (it.end_lineno or 0))
     return any(_name_of(file.parents[it]) not in _LAYOUT for it in here)
+
+
+@functools.lru_cache(maxsize=256)
+def timed_names(code: CodeType) -> set[str]:
+    """Return the variables and attributes that the code computes from a clock."""
+    nodes = (it for body in sources.definitions(code) for it in ast.walk(body))
+    found = set[str]()
+    for node in sorted((it for it in nodes if isinstance(it, ast.Assign)), key=lambda it: it.lineno):
+        parts = list(ast.walk(node.value))
+        calls = {_name_of(it) for it in parts if isinstance(it, ast.Call)}
+        if calls & CLOCKS or found.intersection(map(_name_of, parts)):
+            found.update(filter(None, map(_name_of, node.targets)))
+    return found
 
 
 def _run_calls(
