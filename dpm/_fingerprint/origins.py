@@ -1,6 +1,8 @@
 """Variables that the script has taken from its launch or from the clock, by their assignments."""
 
 import ast
+import itertools
+import re
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -12,6 +14,8 @@ from dpm._fingerprint.graph import Graph
 
 RANK, SIZE, FROM_RANK, CLOCK, COMM_WORLD = "rank", "size", "from the rank", "clock", "COMM_WORLD"
 _SHARING_CALLS = {"bcast", "allreduce", "allgather"}
+_STEERING = {"resize", "grow", "shrink", "request_resize", "array"}
+_USUAL_SIZES = re.compile(r"(mpi|comm|world)?_?size|n(um)?_?(proc|rank|pe|task)s?", re.IGNORECASE)
 _FUNCTIONS = ast.FunctionDef, ast.Lambda
 
 
@@ -29,13 +33,14 @@ def _statements(scope: ast.AST) -> Iterator[ast.AST]:
             yield from _statements(node)
 
 
-def _pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
-    if isinstance(target, ast.Name):
-        yield target.id, value
-    elif isinstance(target, ast.Tuple):
-        is_paired = isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts)
-        for place, part in enumerate(target.elts):
-            yield from _pairs(part, value.elts[place] if is_paired else value)  # type: ignore[attr-defined]
+def pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    """Give each target of an assignment, with the expression that its value comes from."""
+    if not isinstance(target, ast.Tuple):
+        yield target, value
+        return
+    values = value.elts if isinstance(value, ast.Tuple) else []
+    for place, part in enumerate(target.elts):
+        yield from pairs(part, values[place] if len(values) == len(target.elts) else value)
 
 
 def _classify(node: ast.AST, known: dict[str, Origin]) -> str | None:
@@ -67,8 +72,9 @@ def _follow(scope: ast.AST, filename: str, known: dict[str, Origin], depth: int 
             }
         elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            pairs = [pair for target in targets for pair in _pairs(target, node.value)]
-            for name, kind in [(name, _classify(value, known)) for name, value in pairs]:
+            each = (pair for target in targets for pair in pairs(target, node.value))
+            named = [(it.id, _classify(its, known)) for it, its in each if isinstance(it, ast.Name)]
+            for name, kind in named:
                 known.pop(name, None)
                 known |= {name: Origin(kind, name, filename, node.lineno)} if kind else {}
 
@@ -80,6 +86,21 @@ def _of_module(module: Any, depth: int = 0) -> dict[str, Origin]:
         if file := sources.file_named(filename):
             _follow(file.tree, filename, known, depth)
     return known
+
+
+def _counts_members(file: sources.File, node: ast.AST, name: str) -> bool:
+    """Whether the launch's size is used as the job's. It may well give the problem's size."""
+    last = name.rpartition(".")[2]
+    for use in ast.walk(node):
+        if last in (getattr(use, "id", None), getattr(use, "attr", None)):
+            around = [*itertools.takewhile(lambda it: not isinstance(it, ast.stmt), file.around(use))]
+            calls = {getattr(it.func, "attr", "") for it in around if isinstance(it, ast.Call)}
+            holder = file.parents[use]
+            divides = isinstance(getattr(holder, "op", None), (ast.Div, ast.FloorDiv, ast.Mod))
+            is_telling = _USUAL_SIZES.fullmatch(last) or "rank" in ast.unparse(holder)
+            if (is_telling or (divides and getattr(holder, "left", None) is not use)) and not calls & _STEERING:
+                return True
+    return False
 
 
 def _of_function(fn: FunctionType) -> Iterator[Origin]:
@@ -95,15 +116,18 @@ def _of_function(fn: FunctionType) -> Iterator[Origin]:
             yield Origin(COMM_WORLD, ast.unparse(part), code.co_filename, part.lineno)
     known: dict[str, Origin] = {}
     _follow(file.tree, code.co_filename, known)
+    found = []
     for name, attribute in names.loads:
         theirs = _of_module(fn.__globals__.get(name))
         if attribute in theirs:
-            yield theirs[attribute]._replace(name=f"{name}.{attribute}")
+            found.append(theirs[attribute]._replace(name=f"{name}.{attribute}"))
         elif name in known:
-            yield known[name]._replace(name=name)
+            found.append(known[name]._replace(name=name))
     for scope in [it for it in file.around(node) if isinstance(it, _FUNCTIONS)][::-1]:
         _follow(scope, code.co_filename, known)
-    yield from (known[name] for name in code.co_freevars if name in known)
+    for it in found + [known[name] for name in code.co_freevars if name in known]:
+        if it.kind != SIZE or _counts_members(file, node, it.name):
+            yield it
 
 
 def find(graph: Graph) -> list[Origin]:

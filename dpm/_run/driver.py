@@ -194,6 +194,8 @@ class Driver:
         value, resizing, stop, verdict = None, False, None, None
         try:
             value = work()
+            if entry.refusal:
+                raise entry.refusal
             if entry.unwinding:
                 raise UsageError(SWALLOWED)
             if not entry.is_setting_up:
@@ -207,7 +209,7 @@ class Driver:
         except BaseException as error:
             self._fail(error)
         finally:
-            current.world = None
+            current.world = entry.refusal = None
             loops.close()
 
         watchdog.has_arrived = True

@@ -7,6 +7,7 @@ from dpm._base import current, mpi_library
 from dpm._base.errors import MemberError, UsageError, is_refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._data.store import Store
+from dpm._fingerprint.calls import variables_of
 from dpm._protocols.rollup import rollup
 from dpm._run.driver import Driver
 from dpm._run.outcome import Outcome
@@ -23,7 +24,8 @@ class FunctionRunner:
     def __init__(self, job: _core.Job, program: Program, context: Any) -> None:
         self._job, self._program, self._context = job, program, context
         self._arguments = program.arguments.read_only()
-        self._memory = Memory.of_call(program.fn, *self._arguments)
+        is_whole_launch = job.process_count == mpi_library.load().COMM_WORLD.size
+        self._memory = Memory(variables_of(program.fn, *self._arguments), is_whole_launch)
         self._cache: dict[str, Any] = {}
 
     def enter(self, driver: Driver, store: Store) -> None:
@@ -43,9 +45,10 @@ class FunctionRunner:
         def call() -> Any:
             driver.fill_store(entry)
             current.world = world = World(entry, loops, self._cache, self._context)
-            entry.inspector = Inspector(world, self._memory, self._call)
+            entry.inspector = inspector = Inspector(world, self._memory, self._call)
             is_queued = program.terms and program.terms.may_queue
-            entry.inspector.may_resize = bool(program.policy or program.supervisor or is_queued)
+            inspector.may_resize = bool(program.policy or program.supervisor or is_queued)
+            inspector.check_start()
             return self._call(world)
 
         entry.saves = bool(program.checkpoints or program.supervisor)

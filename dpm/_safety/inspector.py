@@ -20,7 +20,8 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.rows.shares import Shares
 from dpm._data.store import walk
-from dpm._fingerprint import differences, sources
+from dpm._fingerprint import differences, origins, sources
+from dpm._fingerprint.calls import variables_of
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.flow import liveness
 from dpm._fingerprint.flow.liveness import Pause
@@ -74,7 +75,7 @@ class Inspector(inspection.Inspector):
 
     def follow(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The function that dpm has called is dpm's own, and calls this one."""
-        self._memory = Memory.of_call(fn, args, kwargs)
+        self._memory = Memory(variables_of(fn, args, kwargs))
         self.survey.variables = self._memory.variables
 
     def _note_use(self, kind: Kind[Any], name: str) -> None:
@@ -237,7 +238,8 @@ class Inspector(inspection.Inspector):
     def _wants_rehearsal(self, occasion: Occasion, has_doubts: bool) -> bool:
         store = self._entry.store
         step = store.find_loop(self._entry.position).next_step
-        is_due = step >= store.next_rehearsals.get(self._entry.position, 0)
+        first = 2 if occasion is Occasion.EARLY else 0  # step 0 often leaves the data as it is
+        is_due = step >= store.next_rehearsals.get(self._entry.position, first)
         if self._depends_on_data():
             return is_due or has_doubts or occasion is Occasion.RESIZE
         return (is_due or has_doubts) and self._may_differ()
@@ -284,9 +286,17 @@ class Inspector(inspection.Inspector):
         now = self.survey.take(frame for frame, _ in pauses)
         found = self._relevant(differences.find(graph, now, with_frames=False))
         if needed := self._needed(now, found, pauses, is_result=False):
-            raise UsageError(messages.setup_differs(needed))
+            self._entry.refuse(messages.setup_differs(needed))
 
     # ---- The verdict ----
+
+    def check_start(self) -> None:
+        """A call on the launch's communicator would wait for ever for a process that is parked."""
+        job, memory = self._entry.job, self._memory
+        if not (self._entry.store.history or memory.names_scratch):
+            for origin in memory.origins if job.generation or job.process_count > job.size else ():
+                if job.generation or origin.kind in (origins.COMM_WORLD, origins.SIZE):
+                    raise UsageError(messages.launch_fact(origin))
 
     def find_problem(self, occasion: Occasion) -> str | None:
         entry, job = self._entry, self._entry.job

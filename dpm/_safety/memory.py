@@ -1,12 +1,12 @@
 """What one process learns of a function, and keeps from entry to entry."""
 
-from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
 
 from dpm._data.store import Store
-from dpm._fingerprint import calls, differences, origins
+from dpm._fingerprint import differences, origins
 from dpm._fingerprint.graph import Graph, Hashes
+from dpm._fingerprint.sources import names_in
 from dpm._safety.survey import generators
 
 Site = tuple[tuple[CodeType, int], ...]  # where each frame waits for a loop's next step
@@ -15,21 +15,18 @@ Site = tuple[tuple[CodeType, int], ...]  # where each frame waits for a loop's n
 class Memory:
     """It is made before the first entry, so that no pause has to wait for the source to be read."""
 
-    def __init__(self, variables: dict[str, Any]) -> None:
+    def __init__(self, variables: dict[str, Any], is_whole_launch: bool = False) -> None:
+        """In a run on a part of the launch, a value from the rank may only say which part."""
         self.variables = variables
         start = Graph(variables | generators())
-        self.origins = [it for it in origins.find(start) if it.kind != origins.CLOCK]
+        harmless = {origins.CLOCK} if is_whole_launch else {origins.CLOCK, origins.FROM_RANK}
+        self.origins = [it for it in origins.find(start) if it.kind not in harmless]
+        self.names_scratch = any("scratch" in names_in(fn.__code__).attributes for fn in start.functions)
         self._start: Graph | None = start.release()
         self._hashes, self._arrays = start.hashes, start.large_arrays
         self.is_changed_by_setup = False
         self._harmless: dict[tuple[Site, bool], set[str]] = {}
         self.dead: dict[tuple[Site, bool], set[tuple[CodeType, str]]] = {}  # local variables
-
-    @classmethod
-    def of_call(
-        cls, fn: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any]
-    ) -> "Memory":
-        return cls(calls.variables_of(fn, args, kwargs))
 
     def harmless(self, site: Site, rank: int) -> set[str]:
         """Return the paths whose changes are known not to matter. Rank 0 often has its own code."""

@@ -85,6 +85,8 @@ def skipped_code_changes(found: Found) -> str:
 
 def setup_differs(found: Found) -> str:
     it, line = found[0]
+    if _label(it.old) and _label(it.new):
+        return steps_change(found)
     name, is_plain = it.path, type(it.old) is not Node and type(it.new) is not Node
     values = f" ({it.old!r:.40} for {it.new!r:.40})" * (is_plain and type(it.old) is type(it.new))
     return (

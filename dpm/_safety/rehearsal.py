@@ -204,7 +204,7 @@ class Rehearsal:
                     self._problem = text or messages.setup_fails(users_traceback(error))
                     has_failed = True
                 if not self._meet(has_failed):
-                    raise UsageError(self._problem)
+                    real.refuse(str(self._problem))
                 self._entry.invalidate()
                 self._entry.release(in_step=True)
             self._meeting.Barrier()

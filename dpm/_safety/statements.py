@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 
-from dpm._fingerprint import sources
+from dpm._fingerprint import origins, sources
 from dpm._fingerprint.flow.libraries import CLOCKS
 from dpm._fingerprint.flow.liveness import Pause, way_to
 from dpm._safety import messages
@@ -35,15 +35,16 @@ def find_wrapper(code: CodeType, line: int, is_innermost: bool) -> str | None:
     """Describe something that takes the steps from ``world.steps``, and has a state of its own."""
     statement = (way_to(code, line) or ([], [ast.Pass()]))[1][-1]
     where = code.co_filename, line
-    if isinstance(statement, ast.For):
-        calls = (it for it in _calls_outside_steps(statement.iter) if isinstance(it, ast.Call))
-        name = next(filter(_COUNTING.__contains__, map(_name_of, calls)), None)
+    value = statement.iter if isinstance(statement, ast.For) else getattr(statement, "value", None)
+    if value is None:
+        return None
+    calls = [_name_of(it) for it in _calls_outside_steps(value) if isinstance(it, ast.Call)]
+    if isinstance(statement, ast.For) or isinstance(value, (ast.Yield, ast.YieldFrom)):
+        name = next(filter(_COUNTING.__contains__, calls), None)
         return messages.wrapped_steps(name, where) if name else None
-    value = getattr(statement, "value", None)
-    is_kept = is_innermost and value is not None and not isinstance(statement, ast.Expr)
-    if value and is_kept and not {"next", "__next__"} & set(map(_name_of, ast.walk(value))):
-        is_yield = isinstance(value, (ast.Yield, ast.YieldFrom))
-        return None if is_yield else messages.wrapped_steps(f"{ast.unparse(value):.60}", where)
+    is_kept = is_innermost and not isinstance(statement, ast.Expr)
+    if is_kept and not {"next", "__next__"}.intersection(calls):
+        return messages.wrapped_steps(f"{ast.unparse(value):.60}", where)
     return None
 
 
@@ -69,10 +70,11 @@ def timed_names(code: CodeType) -> set[str]:
     nodes = (it for body in sources.definitions(code) for it in ast.walk(body))
     found = set[str]()
     for node in sorted((it for it in nodes if isinstance(it, ast.Assign)), key=lambda it: it.lineno):
-        parts = list(ast.walk(node.value))
-        calls = {_name_of(it) for it in parts if isinstance(it, ast.Call)}
-        if calls & CLOCKS or found.intersection(map(_name_of, parts)):
-            found.update(filter(None, map(_name_of, node.targets)))
+        for target, value in (it for each in node.targets for it in origins.pairs(each, node.value)):
+            parts = list(ast.walk(value))
+            calls = {_name_of(it) for it in parts if isinstance(it, ast.Call)}
+            if calls & CLOCKS or found.intersection(map(_name_of, parts)):
+                found.update(filter(None, [_name_of(target)]))
     return found
 
 

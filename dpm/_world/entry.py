@@ -65,6 +65,7 @@ class Entry(Scope):
         self.saves = False  # whether the job has checkpoints or snapshots
         self.inspector = Inspector()
         self.has_wished = False  # for a change, by the function's own call or its schedule
+        self.refusal: UsageError | None = None
         self.declined = ""  # why the last request from outside was
         self.arrived: Names = set()  # what was declared before this entry
         self.drops = collections.Counter[str]()  # by this entry, outside any loop or phase
@@ -159,7 +160,12 @@ class Entry(Scope):
     def require_same_answer(self, occasion: Occasion) -> None:
         """Collective."""
         if problem := self.inspector.find_problem(occasion):
-            raise UsageError(problem)
+            self.refuse(problem)
+
+    def refuse(self, problem: str) -> NoReturn:
+        """The loop ends short of its steps, so the run fails even if the function catches this."""
+        self.refusal = UsageError(problem)
+        raise self.refusal
 
     def prepare_to_save(self, occasion: str) -> move.Summaries:
         """Make a resize's checks, between two steps. Collective."""

@@ -28,7 +28,7 @@ INTERRUPT = 128  # and another: save if possible, and raise KeyboardInterrupt
 SAVE_FAILED = 256  # a checkpoint that was being written behind the steps
 FORESEE = 512  # a scheduled resize is near
 DECLINED = 1024  # for observers: a request from outside is not met, and the entry says why
-_EARLY_STEPS = 2, 8, 64  # before which a job that is sure to change is inspected
+_EARLY_STEPS = 1, 2, 8, 64  # before which a job that is sure to change is inspected
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
@@ -363,7 +363,7 @@ class Loops:
         if not (problem := entry.inspector.find_problem(Occasion.RESIZE)):
             return True
         if job.agree("decline()", 0, entry.has_wished or entry.inspector.may_resize):
-            raise UsageError(problem)
+            entry.refuse(problem)
         if is_handing_over:
             entry.steering.decline_handover(problem)
         else:

@@ -33,6 +33,7 @@ from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
+from dpm._fingerprint.calls import variables_of
 from dpm._run import module_reloads, module_sources, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control, Handover
@@ -320,7 +321,7 @@ class CommandRunner:
         try:
             loops.observers = [*self._options.enter(entry, loops, is_first), *observers]
             current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
-            entry.inspector = Inspector(world, Memory.of_call(fn, args, kwargs), enter)
+            entry.inspector = Inspector(world, Memory(variables_of(fn, args, kwargs)), enter)
             entry.inspector.may_resize, entry.saves = bool(call.policy), bool(call.checkpoints)
             value = enter(world)
         finally:

@@ -286,6 +286,32 @@ def handles_swapped_within_objects(world):
             model.fields.u, model.fields.v = model.fields.v, model.fields.u
 
 
+@refused("`pair[0]`", "u.swap(v)")
+def handles_swapped_in_a_list(world):
+    pair = [world.array("u", 8), world.array("v", 8)]
+    for _ in world.steps(8):
+        pair[1].local = pair[0].local + 1
+        pair.reverse()
+
+
+@refused("`u`", "u.swap(v)")
+def handles_swapped_in_a_finished_loop(world):
+    u, v = world.array("u", 8), world.array("v", 8)
+    for _ in world.steps(1, name="first"):
+        u, v = v, u
+    for _ in world.steps(8):
+        u.local += 1
+
+
+@refused("`u`", "u.swap(v)")
+def handles_swapped_in_an_outer_step(world):
+    u, v = world.array("u", 8), world.array("v", 8)
+    for _ in world.steps(8):
+        for _ in world.steps(2, name="inner"):
+            u.local += 1
+        u, v = v, u
+
+
 @refused("`mine`", "mine[...] =")
 def rebound_buffer(world):
     start, stop = 8 * world.rank // world.size, 8 * (world.rank + 1) // world.size

@@ -103,7 +103,7 @@ def test_a_name_that_an_outer_loop_has_too_means_that_loop():
 
 def test_an_outer_loop_may_be_wrapped():
     def wrapped(steps):
-        yield from enumerate(steps)
+        yield from ((str(step), step) for step in steps)
 
     def fn(world):
         s = world.state(seen=[])
@@ -145,6 +145,8 @@ def changing(world, what, at, has_phase=False):
     world.array("u", 8, halo=1), world.rows("r", list), world.state(n=0), world.tally("sum")
     for t in world.steps(4):
         list(world.steps(1, name="first"))
+        if t == 2 and len(at) > 1:
+            world.resize(OTHER)
         if t in at and has_phase:
             world.phase("change", CHANGES[what], it)
         elif t in at:
@@ -157,7 +159,7 @@ def changing(world, what, at, has_phase=False):
 
 
 @pytest.mark.parametrize("what", CHANGES)
-@pytest.mark.parametrize("at", [(0, 1, 2, 3), (3,)], ids=["without a resize", "in a replay"])
+@pytest.mark.parametrize("at", [(0, 1, 2, 3), (3,)], ids=["in each step", "in a late step"])
 def test_a_change_before_an_inner_loop_is_refused_with_its_name_and_the_remedy(what, at):
     words = f"each step of the loop 'main' changes {what} before the loop 'inner'.*world.phase"
     with pytest.raises(dpm.UsageError, match=words):
@@ -217,17 +219,6 @@ def test_members_must_leave_an_inner_loop_together():
                     break
 
     with pytest.raises(dpm.UsageError, match="out of step"):
-        run(fn)
-
-
-def test_a_swap_in_the_outer_step_is_refused():
-    def fn(world):
-        u, v = world.array("u", 8), world.array("v", 8)
-        for _ in world.steps(3):
-            list(world.steps(2, name="inner"))
-            u, v = v, u
-
-    with pytest.raises(dpm.UsageError, match=r"u\.swap"):
         run(fn)
 
 

@@ -62,6 +62,7 @@ def test_pauses_anywhere_leave_the_members_in_step(coupling):
     def fn(world):
         count, comm = world.tally("count"), world.comm
         draws = random.Random(f"{world.id} {world.generation}")
+        world.scratch("draws")
         for name in "ab":
             for step in world.steps(3000, name):
                 if draws.random() < 1 / (500 * MEMBERS):

@@ -14,6 +14,12 @@ WORLD = MPI.COMM_WORLD
 N = WORLD.size
 
 
+def idle(world, steps):
+    for step in world.steps(steps):  # noqa: B007
+        pass
+    return step
+
+
 def ids(world):
     return [member.id for member in world.members]
 
@@ -64,7 +70,7 @@ def test_a_scheduled_step_is_the_first_at_its_size():
 def test_schedule_entries_that_never_fire_give_a_warning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        dpm.run(lambda world: list(world.steps(3)), schedule={3: 2, ("typo", 1): 2})
+        dpm.run(lambda world: idle(world, 3), schedule={3: 2, ("typo", 1): 2})
     expected = "dpm: these schedule entries never fired: {3: 2, ('typo', 1): 2}"
     assert [str(w.message) for w in caught] == [expected] * (WORLD.rank == 0)
 
@@ -334,7 +340,7 @@ def test_runs_on_separate_communicators():
 def test_a_run_leaks_no_communicator_or_descriptor():
     def once():
         plan = {"schedule": {1: N + 1, 2: 1}, "result": "all"}
-        assert dpm.run(lambda world: [*world.steps(3)], **plan) == [2]
+        assert dpm.run(idle, 3, **plan) == 2
         with pytest.raises(dpm.MemberError):
             dpm.run(lambda world: 1 / 0)
         WORLD.Barrier()

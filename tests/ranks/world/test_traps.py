@@ -153,43 +153,6 @@ def test_the_function_is_never_left_after_a_loops_last_step():
     )
 
 
-def swap_variables(world, u, v):
-    for _ in world.steps(4):
-        u, v = v, u
-
-
-def swap_in_a_list(world, u, v):
-    pair = [u, v]
-    for _ in world.steps(4):
-        pair.reverse()
-
-
-def swap_attributes(world, u, v):
-    solver = types.SimpleNamespace(u=u, v=v)
-    for _ in world.steps(4):
-        solver.u, solver.v = solver.v, solver.u
-
-
-def swap_late(world, u, v):
-    for step in world.steps(4):
-        if step == 1:
-            u, v = v, u
-
-
-def swap_in_an_earlier_loop(world, u, v):
-    for _ in world.steps(1, name="first"):
-        u, v = v, u
-    list(world.steps(4))
-
-
-@pytest.mark.parametrize(
-    "loop", [swap_variables, swap_in_a_list, swap_attributes, swap_late, swap_in_an_earlier_loop]
-)
-def test_swapping_handles_is_refused(loop):
-    with pytest.raises(dpm.UsageError, match=r"u\.swap\(v\)"):
-        dpm.run(lambda world: loop(world, world.array("u", 4), world.array("v", 4)), **GROW)
-
-
 def uses_global(world):
     return comm.size
 
@@ -246,7 +209,7 @@ def test_array_arguments_are_read_only_and_reach_newcomers():
 
 def test_newcomers_get_the_owners_variables():
     mine = comm.rank + 100
-    seen = dpm.run(lambda world: world.comm.gather(mine), size=N + 1, result="all")
+    seen = dpm.run(lambda world: world.scratch("mine") or world.comm.gather(mine), size=N + 1, result="all")
     assert seen == [*range(100, 100 + N), 100]
 
 
@@ -268,17 +231,17 @@ def test_swallowing_the_unwinding_is_an_error(afterwards):
         dpm.run(fn, **GROW)
 
 
-def test_finally_still_has_its_communicator_and_data():
+def test_finally_still_has_its_communicator_and_data(capsys):
     def fn(world):
-        u, s = world.array("u", 4, init=lambda a, b: np.ones(b - a)), world.state(sums=[])
+        u = world.array("u", 4, init=lambda a, b: np.ones(b - a))
         try:
             with contextlib.suppress(Exception):
                 list(world.steps(4))
         finally:
-            s.sums.append((world.size, world.comm.allreduce(u.local.sum())))
-        return s.sums
+            print(world.size, world.comm.allreduce(u.local.sum()))
 
-    assert dpm.run(fn, size=2, schedule={2: 1}, result="all") == [(2, 4), (1, 4)]
+    dpm.run(fn, size=2, schedule={2: 1})
+    assert capsys.readouterr().out == {0: "2 4.0\n1 4.0\n", 1: "2 4.0\n"}.get(comm.rank, "")
 
 
 @pytest.mark.parametrize("size", [8, 1 << 22])
@@ -302,7 +265,8 @@ def test_old_handles_raise_and_old_views_stay_valid():
     def fn(world):
         u = world.array("u", 1 << 16, init=lambda a, b: np.arange(a, b))
         handles = u, world.rows("r", list), world.state(x=1), world.tally("t"), world
-        old = world.cached("old", lambda: (*handles, u.local, world.generation))
+        old = world.cached("old", lambda: (*handles, lambda view=u.local: view, world.generation))
+        world.scratch("old")
         list(world.steps(4))
         if old[-1] < world.generation:
             u, rows, state, tally, old_world, view, _ = old
@@ -317,7 +281,7 @@ def test_old_handles_raise_and_old_views_stay_valid():
             ):
                 with pytest.raises(dpm.UsageError, match="from an earlier entry"):
                     use()
-            return np.array_equal(view, np.arange(1 << 16))
+            return np.array_equal(view(), np.arange(1 << 16))
 
     assert dpm.run(fn, **GROW) is True
 
@@ -354,28 +318,11 @@ def test_swapped_views_are_found_and_fresh_ones_pass():
                 u.swap(v)
         return u.gather()
 
-    with pytest.raises(dpm.UsageError, match="a and b have exchanged the blocks"):
-        dpm.run(relax, True, False)
+    with pytest.raises(dpm.UsageError, match=r"`a`.* It held array 'u' .* now holds array 'v'"):
+        dpm.run(relax, True, False, **GROW)
     for swaps_views in (False, True):
         field = dpm.run(relax, swaps_views, True, size=1, schedule={3: 2}, result="all")
         assert field.tolist() == [5] * 4
-
-
-@pytest.mark.parametrize(
-    ("source", "named"),
-    [
-        ("def fn(world): return rank", "fn.. uses the global variable 'rank'"),
-        ("def part(): return nprocs\ndef fn(world): return part()", "part.. uses .* 'nprocs'"),
-        ("def fn(world): return MPI.COMM_WORLD.size", "uses MPI.COMM_WORLD"),
-        ("def part(): return rank\ndef fn(world):\n global rank; rank = world.rank; part()", None),
-        ("size = 4096\ndef fn(world): return size", None),
-    ],
-)
-def test_the_launchs_rank_and_size_are_pointed_out(source, named):
-    script = {"MPI": MPI, "rank": MPI.COMM_WORLD.rank, "nprocs": MPI.COMM_WORLD.size}
-    exec(source, script)
-    with pytest.raises(RuntimeWarning, match=named) if named else contextlib.nullcontext():
-        dpm.run(script["fn"])
 
 
 def test_a_stream_without_a_key_goes_on():
