@@ -190,6 +190,8 @@ class Scope:
     @contextlib.contextmanager
     def rearranging(self, kind: Kind[Any], name: str) -> Iterator[None]:
         """Keep what a declaration does to the data from counting as the user's change."""
+        if name not in kind:
+            self.watched.pop((kind.noun, name), None)
         key = kind.noun, name
         is_unchanged = key in self.watched and self.watched[key] == kind.checksum(name)
         yield

@@ -33,6 +33,10 @@ class StandIns:
         self._set_aside: list[str] = []
         self._lengths: dict[str, int | None] = {}  # None for a file that was not there
 
+    @property
+    def has_heard(self) -> bool:
+        return bool(self.destroyed or self._lengths)
+
     def _is_known(self, path: str) -> bool:
         return any((path + os.sep).startswith(it + os.sep) for it in self.destroyed)
 

@@ -62,6 +62,14 @@ def _has_other_content(old: Node, new: Node) -> bool:
     return not (is_handle or _is_same_whole(old, new))
 
 
+def _has_become_declared(old: Node, new: Node) -> bool:
+    """Whether declared data now has a share in a value that is still what it was."""
+    was, now = (type(it.summary) is tuple and it.summary[0] == "declared" for it in (old, new))
+    if was or not now or new.value is None:
+        return False
+    return _is_same_whole(old, Graph({"": new.value}).lasting.parts["."])
+
+
 def _compare(
     roots: list[tuple[Node, Node]], seen: set[tuple[Node, Node]], is_lasting: bool
 ) -> Iterator[Difference]:
@@ -75,7 +83,7 @@ def _compare(
                 continue
             content = None
             if type(old) is Node and type(new) is Node:
-                if (old, new) in seen:
+                if (old, new) in seen or _has_become_declared(old, new):
                     continue
                 differs = _has_other_content(old, new)
                 is_same_object = old.identity == new.identity or (

@@ -12,7 +12,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dpm._base import checks, current, mpi_library
 from dpm._base.copies import copy_together
@@ -37,9 +37,6 @@ from dpm._world.inspection import Inspector
 from dpm._world.levels import Level
 from dpm._world.loops import Loops
 from dpm._world.world import World
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 Enter = Callable[[World], Any]  # calls the user's function
 
@@ -119,9 +116,8 @@ class Rehearsal:
         self._enter, self._real = enter, survey.world
         self._patience = max(_LEAST_WAIT_SECONDS, _WAIT_FACTOR * setup_seconds)
         real = survey.world._entry
-        inner = mpi_library.wrap(real.job.inner)
-        self._meeting: Intracomm = inner.Dup()
-        entry = self._entry = Entry(real.job, _copy_store(real, changes), inner.Dup())
+        comm = mpi_library.wrap(real.job.inner).Dup()
+        entry = self._entry = Entry(real.job, _copy_store(real, changes), comm)
         entry.is_rehearsal, entry.is_trial, entry.borrowed = True, real.is_trial, real.borrowed
         entry.arrived, entry.on_use = entry.store.names(), self._copy_for_use
         self._loops = _Loops(entry)
@@ -164,17 +160,26 @@ class Rehearsal:
 
     def _meet(self, has_failed: bool) -> bool:
         """Return False if the others do not come, because they wait for this member."""
-        if not has_failed:
-            request = self._meeting.Ibarrier()
-            while not request.Test():
-                if self._entry.job.watch():
-                    checks.agree(self._entry.job, "rehearsal()")  # which raises
-                time.sleep(0)
-            return True
-        request, deadline = self._meeting.Ibarrier(), time.monotonic() + self._patience
-        while not (is_met := request.Test()) and time.monotonic() < deadline:
-            time.sleep(1e-3)
-        return bool(is_met)
+        job, request = self._entry.job, self._real._entry.comm.Ibarrier()
+        started = time.monotonic()
+        while not request.Test():
+            waited = time.monotonic() - started
+            if has_failed and waited > self._patience:
+                return False
+            if job.watch():  # another member has given up
+                checks.agree(job, "rehearsal()")
+            time.sleep(min(waited / 10, 1e-3))
+        return True
+
+    def _check_files(self, stand_ins: StandIns) -> None:
+        """Several members may have acted on one file, so all finish each part before the next."""
+        job = self._entry.job
+        if job.agree("rehearsal(files)", 0, stand_ins.has_heard):
+            for act in stand_ins.find_lost():
+                self._problem = messages.setup_destroys(str(act))
+            checks.agree(job, "rehearsal(compared)")
+            stand_ins.remove_new()
+            checks.agree(job, "rehearsal(removed)")
 
     def _prepare_undo(self, graph: Graph, constant: Container[int]) -> Undo:
         undo, data = Undo(), self._real._entry.data
@@ -207,17 +212,10 @@ class Rehearsal:
                     real.refuse(str(self._problem))
                 self._entry.invalidate()
                 self._entry.release(in_step=True)
-            self._meeting.Barrier()
-            for act in stand_ins.find_lost():
-                self._problem = messages.setup_destroys(str(act))
-            self._meeting.Barrier()
-            stand_ins.remove_new()
-            self._meeting.Barrier()
+            self._check_files(stand_ins)
         finally:
             stand_ins.put_back()
             undo.apply()
             current.world = self._real
-        self._meeting.Barrier()
-        self._meeting.free()
         real.note_data()
         return Outcome(self._graph, self._problem, unspoiled)

@@ -97,7 +97,8 @@ def test_any_grid_survives_any_sizes(example):
 def in_boxes(world, array, choices):
     shape, dtype, halo, periodic = array
     padded, whole = with_ghosts(*array)
-    plan, memory = choices[world.generation]
+    plan, memory = choices[world.generation % len(choices)]
+    world.scratch("buffer")  # of another kind in each generation
     box, make = box_of(shape, plan, world.size, world.rank), MEMORIES[memory]
     extents = [side.stop - side.start + 2 * h for side, h in zip(box, halo, strict=True)]
     buffer = make and make(extents, dtype)
@@ -190,14 +191,11 @@ def test_a_buffers_variable_that_gets_another_array_is_named(is_a_view):
     def fn(world):
         mine = np.zeros(4 + is_a_view)
         world.array("u", 4, buffer=mine[1:] if is_a_view else mine)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for _ in world.steps(5):
-                mine = mine + 1
-        return [str(warning.message) for warning in caught]
+        for _ in world.steps(5):
+            mine = mine + 1
 
-    (said,) = run(fn, size=1)
-    assert "variable mine held the buffer of array 'u'" in said and "a function" in said
+    with pytest.raises(dpm.UsageError, match="the steps change `mine`"):
+        run(fn, size=1, schedule={3: 2})
 
 
 def read_only(array):

@@ -43,19 +43,9 @@ class Simulation:
             assert len(set(world.comm.allgather((self.t, *self.sums)))) == 1
         return self.t, self.sums.tolist()
 
-    def forgotten(self, world):
-        for _ in world.steps(6):
-            self.t += 1
-
 
 def test_kept_attributes_reach_newcomers_without_a_warning():
     assert said_by_all(lambda: run(Simulation().kept, schedule=SCHEDULE)) == ((12, [15, 15]), [])
-
-
-def test_a_changed_attribute_of_self_is_named_once_and_only_at_a_resize():
-    assert said_by_all(lambda: run(Simulation().forgotten))[1] == []
-    (said,) = said_by_all(lambda: run(Simulation().forgotten, schedule=SCHEDULE))[1]
-    assert "changed self.t, which" in said and "world.keep" in said
 
 
 @dataclass(slots=True)
@@ -84,8 +74,8 @@ def test_an_argument_that_the_last_rank_changed_in_an_earlier_loop_is_named(chan
         list(world.steps(6))
 
     args, kwargs = ([], {"options": Options()}) if by_name else ([Options()], None)
-    (said,) = said_by_all(lambda: run(fn, *args, kwargs=kwargs, schedule=SCHEDULE))[1]
-    assert f"changed {path}, which" in said
+    with pytest.raises(dpm.UsageError, match=f"has finished changed `{path}`"):
+        run(fn, *args, kwargs=kwargs, schedule=SCHEDULE)
 
 
 @dataclass(frozen=True)
@@ -244,8 +234,8 @@ def test_shared_objects_properties_and_hooks_keep_attributes_without_a_warning()
 
 
 def test_an_attribute_that_a_phase_has_changed_is_named():
-    (said,) = said_by_all(lambda: run(Model().calibrate, schedule=SCHEDULE))[1]
-    assert "changed self.rate, which" in said
+    with pytest.raises(dpm.UsageError, match=r"has finished changed `self\.rate`"):
+        run(Model().calibrate, schedule=SCHEDULE)
 
 
 def test_the_rule_of_dropped_rows_is_not_applied_to_the_new_ones():

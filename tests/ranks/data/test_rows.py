@@ -27,10 +27,10 @@ def follow_model(world, kind, counts, seed):
     firsts = [list(range(sum(counts[:r]), sum(counts[: r + 1]))) for r in range(len(counts))]
     rows = world.rows("rows", lambda: as_share(firsts[world.rank], kind))
     s = world.state(model=firsts)
-    if world.generation:
-        flat = [n for share in s.model for n in share]
-        s.model = [part.tolist() for part in np.array_split(np.array(flat, int), world.size)]
     for step in world.steps(4):
+        if len(s.model) != world.size:
+            flat = [n for share in s.model for n in share]
+            s.model = [part.tolist() for part in np.array_split(np.array(flat, int), world.size)]
         assert as_numbers(rows.local, kind) == s.model[world.rank]
         targets = world.rng(seed, key=step).integers(world.size, size=sum(counts))
         rows.migrate([targets[n] for n in s.model[world.rank]])
