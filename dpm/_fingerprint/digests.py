@@ -32,8 +32,12 @@ def _add_array(total: xxhash.xxh3_64, array: NDArray[Any]) -> None:
 
 def of_array(array: NDArray[Any]) -> int:
     """Hash the items of an array without objects, leaving out any padding between its fields."""
-    if array.dtype.names:
+    if array.dtype.names is not None:
         return hash(tuple(of_array(array[name]) for name in array.dtype.names)) % 2**64
+    if array.dtype.char in "gG":  # a long double has padding of its own
+        with np.errstate(all="ignore"):
+            nearest = array.astype(complex if array.dtype.char == "G" else float)
+            return of_array(np.array([nearest, (array - nearest).astype(nearest.dtype)]))
     total = xxhash.xxh3_64()
     if array.nbytes:
         _add_array(total, array.T if array.flags.f_contiguous else array)

@@ -98,7 +98,7 @@ def in_boxes(world, array, choices):
     shape, dtype, halo, periodic = array
     padded, whole = with_ghosts(*array)
     plan, memory = choices[world.generation % len(choices)]
-    world.scratch("buffer")  # of another kind in each generation
+    world.scratch("buffer", "own")  # which follow the generation's choice
     box, make = box_of(shape, plan, world.size, world.rank), MEMORIES[memory]
     extents = [side.stop - side.start + 2 * h for side, h in zip(box, halo, strict=True)]
     buffer = make and make(extents, dtype)
