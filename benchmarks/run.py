@@ -16,6 +16,8 @@ HERE = Path(__file__).resolve().parent
 LAUNCHES = [
     ("pause.py", 4, "launched"),
     ("pause.py", 2, "spawned"),
+    ("inspection.py", 2),
+    ("inspection.py", 4),
     ("idle.py", 2),
     ("nested.py", 2),
     ("solver.py", 2),

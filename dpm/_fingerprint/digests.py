@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 _PIECE_BYTES = 1 << 18  # the most that is copied at a time
 
 
-def of_bytes(data: bytes) -> int:
+def of_bytes(data: Any) -> int:
     return xxhash.xxh3_64_intdigest(data)
 
 

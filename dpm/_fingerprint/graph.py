@@ -97,12 +97,12 @@ class Graph:
         frames: Iterable[FrameType] = (),
         declared: Declared | None = None,
         *,
-        skipped: Container[tuple[CodeType, str]] = (),
+        skipped: Container[tuple[int, str]] = (),
         hashes: Hashes | None = None,
         is_portable: bool = False,
         depth: int = 0,
     ) -> None:
-        self._declared, self._is_portable, self._depth = declared or Declared(), is_portable, depth
+        self.declared, self._is_portable, self._depth = declared or Declared(), is_portable, depth
         self._known_hashes = hashes or {}
         self.hashes: Hashes = {}  # of the large arrays
         self.large_arrays: dict[Any, Callable[[], Any]] = {}  # by the same keys, weakly
@@ -112,9 +112,9 @@ class Graph:
         self.files: list[Any] = []  # that are open for writing
         self._pending: list[Node] = []
         self._modules: list[Node] = []  # the namespaces whose attributes code can take
-        self._attributes: set[str] = set()
+        self._followed: set[tuple[sources.Names, Node]] = set()  # code, with its globals
         self.lasting = self._scope(None, variables)
-        self.frames = [self._frame(frame, skipped) for frame in frames]
+        self.frames = [self._frame(frame, place, skipped) for place, frame in enumerate(frames)]
         while self._pending:
             while self._pending:
                 node = self._pending.pop()
@@ -123,7 +123,8 @@ class Graph:
                 except Exception:  # as from a proxy, or a container that a thread is changing
                     node.summary, node.is_resource = type(node.value).__qualname__, True
             for module in self._modules:
-                self._name_globals(module, sorted(self._attributes & module.value.keys()))
+                taken = set[str]().union(*(names.attributes for names, _ in self._followed))
+                self._name_globals(module, sorted(taken & module.value.keys()))
 
     def roots(self) -> list[Node]:
         """Return what outlasts an entry."""
@@ -133,7 +134,7 @@ class Graph:
         """Let go of the values, so that a fingerprint which is kept holds no memory."""
         for node in (*self.nodes.values(), *self.roots(), *self.frames):
             node.value = None
-        self.nodes, self.files, self.functions, self._declared = {}, [], [], Declared()
+        self.nodes, self.files, self.functions, self.declared = {}, [], [], Declared()
         return self
 
     # ---- Variables ----
@@ -143,7 +144,7 @@ class Graph:
             return value
         if (node := self.nodes.get(identity := id(value))) is None:
             node = self.nodes[identity] = Node(identity, value)
-            if (label := self._declared.objects.get(identity)) is None:
+            if (label := self.declared.objects.get(identity)) is None:
                 self._pending.append(node)
             else:
                 node.summary = "declared", label
@@ -160,14 +161,16 @@ class Graph:
         self.nodes[node] = node
         return node
 
-    def _frame(self, frame: FrameType, skipped: Container[tuple[CodeType, str]]) -> Node:
+    def _frame(self, frame: FrameType, place: int, skipped: Container[tuple[int, str]]) -> Node:
         code = frame.f_code
         self._follow_code(code, frame.f_globals)
-        own = dict(frame.f_locals) if code.co_flags & inspect.CO_OPTIMIZED else {}
-        cells = {name: own.pop(name, ABSENT) for name in code.co_cellvars + code.co_freevars}
-        node = self._scope(id(frame), {n: it for n, it in own.items() if (code, n) not in skipped})
+        own = frame.f_locals if code.co_flags & inspect.CO_OPTIMIZED else {}
+        cells = code.co_cellvars + code.co_freevars
+        plain = {n: it for n, it in own.items() if n not in cells and (place, n) not in skipped}
+        node = self._scope(id(frame), plain)
         node.summary = code
-        node.parts |= {name: self._cell(code, name, it) for name, it in cells.items()}
+        for name in cells:
+            node.parts[name] = self._cell(code, name, own.get(name, ABSENT))
         return node
 
     def _namespace(self, variables: dict[str, Any]) -> Node:
@@ -185,7 +188,9 @@ class Graph:
 
     def _follow_code(self, code: CodeType, variables: dict[str, Any]) -> Node:
         names, namespace = sources.names_in(code), self._namespace(variables)
-        self._attributes |= names.attributes
+        if (names, namespace) in self._followed:
+            return namespace
+        self._followed.add((names, namespace))
         self._name_globals(namespace, names.globals)
         for name in names.imports:
             if name in sys.modules:
@@ -195,7 +200,7 @@ class Graph:
     # ---- Each of these fills in a node's parts, and returns its summary ----
 
     def _add_attributes(self, node: Node, value: Any) -> None:
-        kind, kept = type(value), self._declared.attributes.get(node.identity, ())
+        kind, kept = type(value), self.declared.attributes.get(node.identity, ())
         for name, part in attributes_of(value).items():
             is_memo = isinstance(getattr(kind, name, None), functools.cached_property)
             if name not in kept and not is_memo:
@@ -251,7 +256,7 @@ class Graph:
         return self.hashes[key]
 
     def _memory(self, node: Node, array: NDArray[Any]) -> Any:
-        if (place := self._declared.find_view(array)) is not None:
+        if (place := self.declared.find_view(array)) is not None:
             return "declared", *place
         node.array = array.shape, array.dtype
         return "array", array.shape, array.dtype.descr, self._hash(array)
@@ -274,7 +279,8 @@ class Graph:
 
     def _function(self, node: Node, fn: FunctionType) -> Any:
         code = fn.__code__
-        node.parts.update({f".{name}": self._part(it) for name, it in vars(fn).items()})
+        for name, value in vars(fn).items():
+            node.parts[f".{name}"] = self._part(value)
         if not sources.is_users_file(code.co_filename):
             node.parts = {key: it for key, it in node.parts.items() if key == ".__wrapped__"}
             return "name", fn.__name__
@@ -289,7 +295,7 @@ class Graph:
 
     def _class(self, node: Node, kind: type) -> Any:
         if sources.is_users_module(kind.__module__):
-            kept = self._declared.attributes.get(node.identity, ())
+            kept = self.declared.attributes.get(node.identity, ())
             for name, part in vars(kind).items():
                 # Python and dataclasses add names of their own, which differ between versions.
                 code = getattr(getattr(part, "__wrapped__", part), "__code__", None)
@@ -338,7 +344,9 @@ class Graph:
             return "file", value.closed
 
     def _dpms(self, node: Node, value: Any) -> Any:
-        return type(value).__name__, attributes_of(value).get("_name")
+        return type(value).__name__, getattr(value, "_name", None) if hasattr(
+            type(value), "_name"
+        ) else None
 
     def _handle(self, node: Node, value: Any) -> Any:
         node.is_resource = True

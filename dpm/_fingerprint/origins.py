@@ -93,12 +93,16 @@ def _counts_members(file: sources.File, node: ast.AST, name: str) -> bool:
     last = name.rpartition(".")[2]
     for use in ast.walk(node):
         if last in (getattr(use, "id", None), getattr(use, "attr", None)):
-            around = [*itertools.takewhile(lambda it: not isinstance(it, ast.stmt), file.around(use))]
+            around = [
+                *itertools.takewhile(lambda it: not isinstance(it, ast.stmt), file.around(use))
+            ]
             calls = {getattr(it.func, "attr", "") for it in around if isinstance(it, ast.Call)}
             holder = file.parents[use]
             divides = isinstance(getattr(holder, "op", None), (ast.Div, ast.FloorDiv, ast.Mod))
             is_telling = _USUAL_SIZES.fullmatch(last) or "rank" in ast.unparse(holder)
-            if (is_telling or (divides and getattr(holder, "left", None) is not use)) and not calls & _STEERING:
+            if (
+                is_telling or (divides and getattr(holder, "left", None) is not use)
+            ) and not calls & _STEERING:
                 return True
     return False
 

@@ -10,6 +10,7 @@ import datetime
 import numbers
 import time
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from dpm._base.errors import UsageError
 from dpm._data.kind import Kind
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
+from dpm._data.kinds.once import Results
 from dpm._data.kinds.rows.shares import Shares
 from dpm._data.store import walk
-from dpm._fingerprint import differences, origins, sources
+from dpm._fingerprint import differences, origins
 from dpm._fingerprint.calls import variables_of
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.flow import liveness
@@ -28,21 +30,21 @@ from dpm._fingerprint.flow.liveness import Pause
 from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import Node
 from dpm._safety import messages, statements
-from dpm._safety.memory import Memory, Site
+from dpm._safety.memory import Memory, Notes
 from dpm._safety.messages import Found
 from dpm._safety.rehearsal import Enter, Outcome, Rehearsal
+from dpm._safety.statements import Site
 from dpm._safety.survey import Survey, is_within, users_frames
 from dpm._world import inspection
 from dpm._world.inspection import Occasion
 from dpm._world.world import World
 
 _REHEARSAL_SPACING = 16  # the factor between the steps of two that nothing else calls for
-_DRAWING = frozenset({"default_rng", "rng", "RandomState", "Random", "random"})
 _FINE, _DOUBTFUL, _WRONG = 0, 1, 2
 
 
-def _site_here() -> Site:
-    return tuple((frame.f_code, frame.f_lineno) for frame in users_frames())
+def _site_of(frames: list[FrameType]) -> Site:
+    return tuple([(frame.f_code, frame.f_lineno) for frame in frames])
 
 
 def _is_measurement(it: Difference) -> bool:
@@ -65,7 +67,8 @@ class Inspector(inspection.Inspector):
         self._entered_at, self._setup_seconds = time.perf_counter(), 0.0
         self._baseline: Graph | None = None  # while an outermost loop runs
         self._site: Site = ()
-        self._opened_at = 0.0, 0  # by the files' clock, and in steps of all loops
+        self._notes: Notes
+        self._opened_at = 0.0
         self._uses: set[messages.Line] = set()  # of arrays and rows, by the set-up
         self._has_used_values = False
         self._left_behind: list[Difference] = []  # lasting, by code that later entries skip
@@ -90,28 +93,27 @@ class Inspector(inspection.Inspector):
         self.survey.scratch.add(names)
         self._entry.store.fresh_paths.update(names)
 
-    def _dead(self) -> set[Any]:
-        return self._memory.dead.setdefault((self._site, self._entry.rank == 0), set())
-
-    def open(self) -> None:
+    def open(self) -> bool:
         self.close()
-        self._entry.on_use, store = None, self._entry.store
+        entry, store, paused = self._entry, self._entry.store, users_frames()
+        self._site = _site_of(paused)
         self._setup_seconds = self._setup_seconds or time.perf_counter() - self._entered_at
-        paused = users_frames()
-        self._site = tuple((frame.f_code, frame.f_lineno) for frame in paused)
-        baseline = self.survey.take(paused, self._dead(), self._memory.constant_hashes(store))
+        self._notes = self._memory.notes_on(self._site, entry.rank)
+        baseline = self.survey.take(paused, self._notes.dead, self._memory.constant_hashes(store))
         self._memory.note_baseline(baseline, store)
         self._forget_overwritten(baseline)
-        self._baseline, self._opened_at = baseline.release(), (time.time(), store.count_steps())
+        self._baseline, self._opened_at = baseline.release(), time.time()
+        return bool(self._enter) and (self._depends_on_data() or self._may_differ())
 
     def begin(self) -> None:
-        if self._baseline and _site_here() != self._site:  # a variable has held the iterator
-            self._baseline = None
+        if self._baseline and _site_of(users_frames()) != self._site:  # a variable has the iterator
+            self._baseline, self.may_rehearse = None, True
             self.open()
+        self._entry.on_use = None
 
-    def _pauses(self) -> list[Pause] | None:
+    def _pauses(self, frames: list[FrameType]) -> list[Pause] | None:
         """Return the frames that hold the outermost loop, as they were at its opening."""
-        outer = users_frames()[-len(self._site) :] if self._site else []
+        outer = frames[-len(self._site) :] if self._site else []
         if [frame.f_code for frame in outer] != [code for code, _ in self._site]:
             return None
         return [Pause(frame, line) for frame, (_, line) in zip(outer, self._site, strict=True)]
@@ -123,7 +125,7 @@ class Inspector(inspection.Inspector):
         if not self.must_watch:
             graph = self.survey.take()
             changed = self._relevant(differences.find(baseline, graph, with_frames=False))
-            if changed and (pauses := self._pauses()):
+            if changed and (pauses := self._pauses(users_frames())):
                 graph = self.survey.take(frame for frame, _ in pauses)
                 changed = [it for it, _ in self._needed(graph, changed, pauses)]
             self._leave_behind(changed, graph)
@@ -168,48 +170,51 @@ class Inspector(inspection.Inspector):
     def _find_changes(self, graph: Graph, pauses: list[Pause]) -> Found:
         """Return what the steps have changed and still need."""
         assert self._baseline
-        harmless = self._memory.harmless(self._site, self._entry.rank)
+        harmless = self._notes.harmless
         found = [it for it in differences.find(self._baseline, graph) if it.path not in harmless]
-        needed = self._needed(graph, found := self._relevant(found), pauses)
+        if not (found := self._relevant(found)):
+            return []
+        needed = self._needed(graph, found, pauses)
         places = {it.place for it, _ in needed}
-        codes = {id(frame): frame.f_code for frame, _ in pauses}
+        frames = {id(frame): place for place, (frame, _) in enumerate(pauses)}
         for it in found:
             if it.place not in places:
                 harmless.add(it.path)
                 self._entry.store.fresh_paths.update([it.path] * it.is_lasting)
-                if it.slot[0] in codes and (type(it.old) is not Node or it.old.array):
-                    self._dead().add((codes[it.slot[0]], it.path))
+                if it.slot[0] in frames and (type(it.old) is not Node or it.old.array):
+                    self._notes.dead.add((frames[it.slot[0]], it.path))
         return needed
 
-    def _find_stale_view(self) -> str | None:
-        data, memory = self._entry.data, self.survey.declared().memory
+    def _find_stale_view(self, memory: list[tuple[str, Any]]) -> str | None:
+        data = self._entry.data
+        if not (cached := [(label, it) for label, it in memory if label.startswith("cached ")]):
+            return None
         moving = {f"array {name!r}" for name in data[Blocks].keys() - data[Blocks].bound.keys()}
         moving |= {f"rows {name!r}" for name in data[Shares]}
-        cached = [(label, it) for label, it in memory if label.startswith("cached ")]
         for label, array in memory:
             for name, view in cached if label in moving else ():
                 if np.may_share_memory(view, array):
                     return messages.stale_view(name[8:-1], label)
         return None
 
-    def _find_lasting_fault(self) -> str | None:
+    def _find_outdated(self, graph: Graph) -> str | None:
         """Describe what a resize would outdate, though a resume would not."""
         names = self.survey.scratch.names
         for origin in self._memory.origins:
             if not (is_within(origin.name, names) or origin.name.endswith(tuple(names))):
                 return messages.launch_fact(origin)
-        return self._find_stale_view() if self.survey.world._cache else None
+        return self._find_stale_view(graph.declared.memory)
 
-    def _find_fault(self, graph: Graph, pauses: list[Pause], will_resize: bool) -> str | None:
+    def _find_fault(self, graph: Graph, frames: list[FrameType], pauses: list[Pause]) -> str | None:
         """Describe what no rehearsal could excuse."""
-        for place, (code, line) in enumerate(dict.fromkeys((*_site_here(), *self._site))):
-            if problem := statements.find_wrapper(code, line, place == 0):
-                return problem
-        if changed := self.survey.world._loops.find_replayed_change() if self.must_watch else None:
+        notes, loops = self._notes, self.survey.world._loops
+        if self.must_watch and (changed := loops.find_replayed_change()):
             return messages.setup_changes(changed, None)
-        return (
-            self._find_lasting_fault() if will_resize else None
-        ) or statements.find_emptied_file(pauses, graph.functions, self._opened_at[0])
+        if notes.creations is None:
+            notes.creations = list(statements.find_creations(pauses, graph.functions))
+        inner = self._memory.notes_on(_site_of(frames), 0) if loops.depth > 1 else notes
+        emptied = statements.find_emptied_file(notes.creations, pauses, self._opened_at)
+        return notes.wrapper or inner.wrapper or emptied
 
     # ---- When to rehearse ----
 
@@ -226,14 +231,10 @@ class Inspector(inspection.Inspector):
             or store.data[Blocks].bound
             or store.data[Attributes].bound
             or entry.hooks
+            or self._notes.may_differ
+            or store.data[Results]
             or any(loop.finished for _, loop in walk(store.loops))
-            or self._has_run_once()
-            or any(_DRAWING & sources.names_in(code).attributes for code, _ in self._site)
-            or any(statements.has_cleanup(*place) for place in self._site)
         )
-
-    def _has_run_once(self) -> bool:
-        return any(noun == "once" for noun, _ in self._entry.store.names())
 
     def _wants_rehearsal(self, occasion: Occasion, has_doubts: bool) -> bool:
         store = self._entry.store
@@ -303,16 +304,23 @@ class Inspector(inspection.Inspector):
         if self._baseline is None:
             return None
         will_resize = occasion is Occasion.RESIZE or self.may_resize or bool(entry.store.schedule)
-        pauses = self._pauses() or []
-        graph = self.survey.take((frame for frame, _ in pauses), self._dead())
-        problem = self._find_fault(graph, pauses, will_resize)
+        pauses = self._pauses(frames := users_frames()) or []
+        graph = self.survey.take([frame for frame, _ in pauses], self._notes.dead)
+        problem = self._find_fault(graph, frames, pauses)
+        problem = problem or (self._find_outdated(graph) if will_resize else None)
         changes = self._find_changes(graph, pauses) if pauses else []
-        left = self._needed(graph, self._relevant(self._left_behind), pauses) if pauses else []
-        is_doubtful = bool(self._enter) and self._wants_rehearsal(occasion, bool(changes or left))
+        left = (
+            self._needed(graph, self._relevant(self._left_behind), pauses)
+            if pauses and self._left_behind
+            else []
+        )
+        is_doubtful = self.may_rehearse and bool(self._enter) and self._wants_rehearsal(occasion, bool(changes or left))
         if changes and not is_doubtful:
             problem = messages.steps_change(changes)
         elif left and not is_doubtful:
             problem = messages.skipped_code_changes(left)
+        if occasion is Occasion.RESIZE and entry.have_all_wished and not self.may_rehearse:
+            return entry.refuse(problem) if problem else None  # the others hear of it as they leave
         state = job.agree("inspection()", 0, _WRONG if problem else _DOUBTFUL * is_doubtful)
         if state == _DOUBTFUL:
             problem = self._compare_with_rehearsal(changes, left)

@@ -1,15 +1,28 @@
 """What one process learns of a function, and keeps from entry to entry."""
 
-from types import CodeType
+import ast
 from typing import Any
 
 from dpm._data.store import Store
 from dpm._fingerprint import differences, origins
 from dpm._fingerprint.graph import Graph, Hashes
 from dpm._fingerprint.sources import names_in
-from dpm._safety.survey import generators
+from dpm._safety import generators, statements
+from dpm._safety.statements import Site
 
-Site = tuple[tuple[CodeType, int], ...]  # where each frame waits for a loop's next step
+_DRAWING = frozenset({"default_rng", "rng", "RandomState", "Random", "random"})
+
+
+class Notes:
+    """What is known of one loop."""
+
+    def __init__(self, site: Site) -> None:
+        self.harmless: set[str] = set()  # the paths whose changes do not matter
+        self.dead: set[tuple[int, str]] = set()  # those that are local, with their frame's place
+        self.wrapper = statements.find_wrapper(site)
+        names = [names_in(code).attributes for code, _ in site]
+        self.may_differ = any(_DRAWING & it for it in names) or statements.has_cleanup(site)
+        self.creations: list[tuple[ast.Call, str]] | None = None  # of files, by C libraries
 
 
 class Memory:
@@ -18,22 +31,26 @@ class Memory:
     def __init__(self, variables: dict[str, Any], is_whole_launch: bool = False) -> None:
         """In a run on a part of the launch, a value from the rank may only say which part."""
         self.variables = variables
-        start = Graph(variables | generators())
+        start = Graph(variables | generators.states())
         harmless = {origins.CLOCK} if is_whole_launch else {origins.CLOCK, origins.FROM_RANK}
         self.origins = [it for it in origins.find(start) if it.kind not in harmless]
-        self.names_scratch = any("scratch" in names_in(fn.__code__).attributes for fn in start.functions)
+        self.names_scratch = any(
+            "scratch" in names_in(fn.__code__).attributes for fn in start.functions
+        )
         self._start: Graph | None = start.release()
         self._hashes, self._arrays = start.hashes, start.large_arrays
         self.is_changed_by_setup = False
-        self._harmless: dict[tuple[Site, bool], set[str]] = {}
-        self.dead: dict[tuple[Site, bool], set[tuple[CodeType, str]]] = {}  # local variables
+        self._notes: dict[tuple[Site, bool], Notes] = {}
 
-    def harmless(self, site: Site, rank: int) -> set[str]:
-        """Return the paths whose changes are known not to matter. Rank 0 often has its own code."""
-        return self._harmless.setdefault((site, rank == 0), set())
+    def notes_on(self, site: Site, rank: int) -> Notes:
+        """Rank 0 often has code of its own."""
+        key = site, rank == 0
+        return self._notes.get(key) or self._notes.setdefault(key, Notes(site))
 
     def constant_hashes(self, store: Store) -> Hashes:
         """Return those of the large arrays that no set-up writes, and so need not be read again."""
+        if not self._hashes:
+            return {}
         known = (key for key, it in self._hashes.items() if it in store.constant_hashes)
         return {key: self._hashes[key] for key in known if self._arrays[key]() is not None}
 

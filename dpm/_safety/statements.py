@@ -11,6 +11,8 @@ from dpm._fingerprint.flow.libraries import CLOCKS
 from dpm._fingerprint.flow.liveness import Pause, way_to
 from dpm._safety import messages
 
+Site = tuple[tuple[CodeType, int], ...]  # where each frame waits for a loop's next step
+
 _COUNTING = {"zip", "enumerate", "zip_longest", "islice", "pairwise", "accumulate", "batched"}
 _USES = {"local", "padded", "swap", "gather", "migrate", "rebalance"}
 _LAYOUT = {"shape", "size", "ndim", "dtype", "nbytes", "len", "empty_like", "zeros_like"}
@@ -30,9 +32,7 @@ def _calls_outside_steps(node: ast.AST) -> Iterator[ast.AST]:
             yield from _calls_outside_steps(part)
 
 
-@functools.lru_cache(maxsize=256)
-def find_wrapper(code: CodeType, line: int, is_innermost: bool) -> str | None:
-    """Describe something that takes the steps from ``world.steps``, and has a state of its own."""
+def _find_wrapper_in(code: CodeType, line: int, is_innermost: bool) -> str | None:
     statement = (way_to(code, line) or ([], [ast.Pass()]))[1][-1]
     where = code.co_filename, line
     value = statement.iter if isinstance(statement, ast.For) else getattr(statement, "value", None)
@@ -48,10 +48,15 @@ def find_wrapper(code: CodeType, line: int, is_innermost: bool) -> str | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)
-def has_cleanup(code: CodeType, line: int) -> bool:
-    way = (way_to(code, line) or ([], []))[1]
-    return any(isinstance(it, (ast.With, ast.Try)) for it in way)
+def find_wrapper(site: Site) -> str | None:
+    """Describe something that takes the steps from ``world.steps``, and has a state of its own."""
+    found = (_find_wrapper_in(code, line, not place) for place, (code, line) in enumerate(site))
+    return next(filter(None, found), None)
+
+
+def has_cleanup(site: Site) -> bool:
+    ways = filter(None, (way_to(*place) for place in site))
+    return any(isinstance(it, (ast.With, ast.Try)) for _, way in ways for it in way)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,8 +74,12 @@ def timed_names(code: CodeType) -> set[str]:
     """Return the variables and attributes that the code computes from a clock."""
     nodes = (it for body in sources.definitions(code) for it in ast.walk(body))
     found = set[str]()
-    for node in sorted((it for it in nodes if isinstance(it, ast.Assign)), key=lambda it: it.lineno):
-        for target, value in (it for each in node.targets for it in origins.pairs(each, node.value)):
+    for node in sorted(
+        (it for it in nodes if isinstance(it, ast.Assign)), key=lambda it: it.lineno
+    ):
+        for target, value in (
+            it for each in node.targets for it in origins.pairs(each, node.value)
+        ):
             parts = list(ast.walk(value))
             calls = {_name_of(it) for it in parts if isinstance(it, ast.Call)}
             if calls & CLOCKS or found.intersection(map(_name_of, parts)):
@@ -113,10 +122,10 @@ def find_creations(
 
 
 def find_emptied_file(
-    pauses: Sequence[Pause], functions: list[FunctionType], opened_at: float
+    creations: list[tuple[ast.Call, str]], pauses: Sequence[Pause], opened_at: float
 ) -> str | None:
     """Such a call does no harm if its file is known, and nothing has been written to it since."""
-    for call, filename in find_creations(pauses, functions):
+    for call, filename in creations:
         first, frame = next(iter(call.args), None), pauses[0].frame
         path = {**frame.f_globals, **frame.f_locals}.get(getattr(first, "id", ""))
         path = first.value if isinstance(first, ast.Constant) else path

@@ -1,23 +1,20 @@
 """Taking the fingerprint of a running entry."""
 
 import inspect
-import random
-import sys
 from collections.abc import Container, Iterable, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-import numpy as np
-import numpy.random
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.rows.shares import Shares
 from dpm._data.kinds.state import Values
-from dpm._fingerprint import digests, sources
+from dpm._fingerprint import sources
 from dpm._fingerprint.declared import Declared
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.graph import Graph, Hashes
 from dpm._fingerprint.nodes import ABSENT, ATOMS, Node
+from dpm._safety import generators
 from dpm._world import frames
 from dpm._world.world import World
 
@@ -28,19 +25,11 @@ _COMPREHENSIONS = "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"
 
 def users_frames() -> list[FrameType]:
     """Return those of the function, the innermost first, without a progress bar's and the like."""
-    own = (it for it in frames.of_user() if sources.is_users_file(it.f_code.co_filename))
-    return [it for it in own if it.f_code.co_name not in _COMPREHENSIONS]
-
-
-def generators() -> dict[str, int]:
-    """Return a digest of each random generator that is the whole process's."""
-    legacy: Any = np.random.get_state(legacy=False)
-    parts = [*legacy["state"].values(), legacy["has_gauss"]]
-    found = {"np.random": hash(tuple(np.asarray(it).tobytes() for it in parts))}
-    found["random"] = hash(random.getstate()[1])
-    if torch := sys.modules.get("torch.random"):
-        found["torch.random"] = digests.of_array(torch.get_rng_state().numpy())
-    return found
+    return [
+        it
+        for it in frames.of_user()
+        if sources.is_users_file(it.f_code.co_filename) and it.f_code.co_name not in _COMPREHENSIONS
+    ]
 
 
 def is_within(path: str, outers: Iterable[str]) -> bool:
@@ -106,14 +95,15 @@ class Survey:
         for thing in (*world._streams.values(), *world._entry.owned[1:]):
             if not sources.is_users_module(type(thing).__module__):
                 found.objects[id(thing)] = type(thing).__name__
-        self.scratch.label(found)
+        if self.scratch.names:
+            self.scratch.label(found)
         return found
 
     def take(
         self,
         paused: Iterable[FrameType] = (),
-        skipped: Container[tuple[CodeType, str]] = (),
+        skipped: Container[tuple[int, str]] = (),
         hashes: Hashes | None = None,
     ) -> Graph:
-        variables = self.variables | generators()
+        variables = self.variables | generators.states()
         return Graph(variables, paused, self.declared(), skipped=skipped, hashes=hashes)

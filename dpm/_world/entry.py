@@ -65,6 +65,7 @@ class Entry(Scope):
         self.saves = False  # whether the job has checkpoints or snapshots
         self.inspector = Inspector()
         self.has_wished = False  # for a change, by the function's own call or its schedule
+        self.have_all_wished = False
         self.refusal: UsageError | None = None
         self.declined = ""  # why the last request from outside was
         self.arrived: Names = set()  # what was declared before this entry
@@ -178,7 +179,7 @@ class Entry(Scope):
 
     def end_inspection(self) -> None:
         self.inspector, self.on_use = Inspector(), None
-        self.has_wished = self.saves = False
+        self.has_wished = self.have_all_wished = self.saves = False
 
     def invalidate(self) -> None:
         """Make every handle raise, and let go of the frames that hold the old blocks."""

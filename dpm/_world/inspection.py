@@ -17,9 +17,11 @@ class Inspector:
 
     must_watch = False  # whether checksums have to stand in for a rehearsal
     may_resize = False  # by the job's own options
+    may_rehearse = True  # or all members know that none will ask for that in the running loop
 
-    def open(self) -> None:
-        """An outermost loop is about to open."""
+    def open(self) -> bool:
+        """An outermost loop is about to open. Return whether its set-up may need a rehearsal."""
+        return False
 
     def begin(self) -> None:
         """That loop is asked for its first step."""

@@ -5,6 +5,7 @@ the step of each loop that it was within, and goes on at the next step of the in
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -219,16 +220,19 @@ class Loops:
 
     def _open_in_core(self, call: str, level: Level, resumes: bool) -> None:
         entry, job, store = self._entry, self._entry.job, self._entry.store
-        if self.depth == 1:
-            entry.inspector.open()
+        may_rehearse = self.depth > 1 or entry.inspector.open()
+        is_news = may_rehearse and self.depth == 1
         try:
             # The vote tells every member the time at which the last one got here.
-            now = job.open_loop(call, level.loop.next_step, resumes, job.now())
+            now = job.open_loop(call, level.loop.next_step, resumes, math.inf if is_news else job.now())
         except ValueError as error:
             if not str(error).startswith(_DIFFERENT_ARGUMENTS):
                 raise  # another member's argument is bad by itself
             raise UnequalLoops(str(error)) from None
+        if now == math.inf:  # which saves the other jobs a vote in each pause
+            may_rehearse, now = True, job.agree("steps(time)", 0, job.now())
         level.is_running, entry.position = True, level.path
+        entry.inspector.may_rehearse = may_rehearse
         if resumes:
             self._resume(now)
         if store.left_loop is None and self._observed is None:
@@ -288,7 +292,7 @@ class Loops:
     def _begin_marked(self, level: Level, step: int, first: int) -> int:
         entry, key = self._entry, (level.name, step if level.is_named else -1)
         if size := entry.store.schedule.pop(key, None):
-            entry.has_wished = True
+            entry.has_wished = entry.have_all_wished = True
             entry.steering.resize(size, True)
         saves = level.save_every and step > first and step % level.save_every == 0
         flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0) | self._next_flags

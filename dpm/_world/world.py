@@ -98,12 +98,13 @@ class World:
         if self._entry.rank == 0:
             self._entry.steering.withdraw()
 
-    def _steer(self) -> _core.Job | None:
+    def _steer(self, is_collective: bool = True) -> _core.Job | None:
         """Return None in a step or a phase that is run again: its calls have had their effect."""
         entry, job = self._entry, self._check_steerable()
         if entry.is_rehearsal or (entry.store.left_loop and self._loops.is_within_any):
             return None
         entry.has_wished = True
+        entry.have_all_wished |= is_collective
         return job
 
     @property
@@ -213,12 +214,12 @@ class World:
 
     def request_resize(self, n: int) -> None:
         """Ask, from this member alone, for ``n`` members a few steps from now."""
-        if self._steer():
+        if self._steer(is_collective=False):
             self._entry.steering.request(checks.integer(n, "the size"))
 
     def request_remove(self, rank: int) -> None:
         """Ask, from this member alone, that ``rank`` leave a few steps from now."""
-        if job := self._steer():
+        if job := self._steer(is_collective=False):
             job.request_remove(checks.integer(rank, "the rank"))
 
     def leave(self) -> None:
