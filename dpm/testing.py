@@ -35,12 +35,11 @@ def check_elastic(
     """Run ``fn`` at a fixed size, then with resizes, and then with stops at checkpoints.
 
     Raises ``AssertionError`` if the results or the files that ``fn`` writes differ, naming the data
-    that first did. Each run starts from the same files, and leaves them as they were. Collective.
+    that first did. Each run works in a fresh copy of the working directory. Collective.
 
     Sums round differently at different sizes, so each float may differ by ``atol`` plus ``rtol``
     times its own magnitude. One that is near zero by cancellation may also differ by the rounding
-    error of another element of its array, which is 2**-20 to 2**12 epsilons of that element. That
-    does not hold for whole numbers, unless they differ by a multiple of 256.
+    error of a larger element of its array, if that is under 1e-6.
 
     ``ignore_files`` has patterns, such as ``"*.log"``, for files that may differ.
     """

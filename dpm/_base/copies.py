@@ -15,7 +15,9 @@ _T = TypeVar("_T")
 class _Pickler(pickle.Pickler):
     """Its pickle refers by id to what is ``ready``: copies, and what is not to be copied."""
 
-    def __init__(self, file: io.BytesIO, ready: dict[int, Any], placed: dict[int, Placement]):
+    def __init__(
+        self, file: io.BytesIO, ready: dict[int, Any], placed: dict[int, Placement]
+    ) -> None:
         super().__init__(file, 5)
         self._ready, self._placed = ready, placed
         self.copied: list[Any] = []  # the originals of the arrays that were added to ``ready``

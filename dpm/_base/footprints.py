@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from dpm._base import array_pickles, payloads
 from dpm._base.array_pickles import Placement
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 _K = TypeVar("_K")
@@ -48,7 +47,13 @@ class Span(NamedTuple):
         memory = array_pickles.memory_of(holder)
         if memory is None or not memory.nbytes or holder is np.ma.masked:
             return None
-        return cls(*byte_bounds(memory), memory, holder)
+        start = stop = memory.__array_interface__["data"][0]
+        for length, stride in zip(memory.shape, memory.strides, strict=True):
+            if stride < 0:
+                start += (length - 1) * stride
+            else:
+                stop += (length - 1) * stride
+        return cls(start, stop + memory.itemsize, memory, holder)
 
     @property
     def address(self) -> int:
@@ -60,7 +65,7 @@ class Span(NamedTuple):
             return False
         try:
             return np.shares_memory(self.memory, other.memory, _MOST_WORK)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
+        except RuntimeError:  # TooHardError, whose module depends on NumPy's version
             return True
 
 
@@ -94,7 +99,7 @@ class _Surveyor(pickle.Pickler):
             return tuple, ()
         if span := Span.of(obj):
             self.spans.append(span)
-            parts = []
+            parts: list[Any] = []
             if type(obj) is not np.ndarray and isinstance(obj, np.ndarray):
                 parts += array_pickles.attributes_of(obj).values()
             if span.memory.dtype.hasobject:

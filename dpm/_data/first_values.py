@@ -76,6 +76,6 @@ def _find_sharers(footprint: Footprint, values: Labelled) -> list[str]:
 def _refuse(new: Labelled, earlier: list[str]) -> UsageError:
     return UsageError(
         f"{' and '.join(new)} cannot go on sharing an object or memory with {' and '.join(earlier)}"
-        ", which was declared apart. Declare them in one call, as in world.state(a=a, b=b), or give "
-        "the later one a copy of its own, as in copy.deepcopy(b)"
+        ", which was declared apart. Declare them in one call, as in world.state(a=a, b=b), or "
+        "give the later one a copy of its own, as in copy.deepcopy(b)"
     )

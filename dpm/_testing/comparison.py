@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 # What cancellation leaves of an element, as multiples of its epsilon: the least is that of a sum
 # of a million small terms, and the most that of a long chain of sums.
 _LEAST_NOISE, _MOST_NOISE = 2.0**-20, 2.0**12
-_GRAIN = 256  # what is left of floats too large to have a fraction is a multiple of this
+_WIDEST_GAP = 1e-6  # beyond this, a small element's difference is never put down to a large one
 
 
 class Tolerance(NamedTuple):
@@ -32,8 +32,7 @@ def are_close(a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> NDArray
         sizes = np.sort(np.abs(a[np.isfinite(a)]).astype(float))
         least = np.searchsorted(sizes, gap / min(tolerance.rtol, _MOST_NOISE * epsilon))
         most = np.searchsorted(sizes, gap / (_LEAST_NOISE * epsilon), "right")
-        is_count = (a == np.round(a)) & (b == np.round(b)) & (gap % _GRAIN != 0)
-        return np.asarray(close | ((least < most) & ~is_count))
+        return np.asarray(close | ((least < most) & (gap < _WIDEST_GAP)))
 
 
 def _as_floats(value: Any) -> NDArray[Any] | None:
@@ -65,7 +64,12 @@ def _describe(pair: equality.Pair, tolerance: Tolerance) -> str | None:
         return None
     index = np.unravel_index(alike.argmin(), alike.shape)
     path += f"[{', '.join(map(str, index))}]" if index else ""
-    return f"{path} is {x[index].item()!r} at a fixed size, but {y[index].item()!r}"
+    text = f"{path} is {x[index].item()!r} at a fixed size, but {y[index].item()!r}"
+    if x.dtype.kind in "fc":
+        largest = np.abs(x[np.isfinite(x)]).max(initial=0)
+        if abs(x[index].item() - y[index].item()) <= tolerance.rtol * largest:
+            text += " (pass atol if that is rounding)"
+    return text
 
 
 def _sort(value: Any) -> Any:

@@ -66,7 +66,8 @@ def _find_line(a: list[str], b: list[str], tolerance: Tolerance) -> int | None:
             break
         numbers += [(index, x, y) for x, y in zip(own[1::2], theirs[1::2], strict=True)]
     values = np.array([(float(x), float(y)) for _, x, y in numbers]).reshape(-1, 2)
-    for (index, x, y), is_close in zip(numbers, are_close(*values.T, tolerance), strict=True):
+    close = are_close(values[:, 0], values[:, 1], tolerance)
+    for (index, x, y), is_close in zip(numbers, close, strict=True):
         if x == y:
             continue
         if x.lstrip("+-").isdigit() and y.lstrip("+-").isdigit():

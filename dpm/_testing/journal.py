@@ -10,9 +10,9 @@ import hashlib
 import os
 import shutil
 import sys
-import tempfile
 import threading
 import traceback
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,6 @@ _CHANGES: dict[str, list[tuple[int, int | None]]] = {
     "os.symlink": [(1, 2)],
 }
 _TEMPORARY = "tempfile.mkstemp", "tempfile.mkdtemp"
-_SYSTEMS = "/dev/", "/proc/", "/sys/"
 
 
 class Note(NamedTuple):
@@ -43,8 +42,14 @@ def is_within(path: str, folder: str) -> bool:
     return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
 
 
+def is_cache(folder_name: str) -> bool:
+    is_hidden = folder_name.startswith(".") and folder_name != os.pardir
+    return is_hidden or folder_name in ("__pycache__", "site-packages")
+
+
 class Journal(NamedTuple):
     home: str  # check_elastic's temporary folder, whose own files need no putting back
+    origin: str  # the caller's working directory
 
     @property
     def folder(self) -> Path:
@@ -55,11 +60,22 @@ class Journal(NamedTuple):
         """What stands for the root directory in the path of a trial's working directory."""
         return os.path.join(self.home, "files")
 
+    def _new_name(self) -> Path:
+        """The hook may be called with the lock of ``tempfile`` held, and so cannot use that."""
+        return Path(self.home, uuid.uuid4().hex)
+
+    def _is_output(self, path: str) -> bool:
+        """Libraries keep their caches in hidden folders, and a device holds nothing."""
+        if path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/"):
+            return False
+        folders = Path(os.path.relpath(path, self.origin)).parts[:-1]
+        return not is_within(path, self.home) and not any(map(is_cache, folders))
+
     def note(self, path: str, is_ignored: bool = False) -> None:
         note = self.folder / hashlib.sha256(os.fsencode(f"{is_ignored}{path}")).hexdigest()
         if note.exists():
             return
-        draft = Path(tempfile.mkdtemp(dir=self.home))
+        (draft := self._new_name()).mkdir()
         (draft / ("ignored" if is_ignored else "path")).write_bytes(os.fsencode(path))
         with contextlib.suppress(FileNotFoundError):
             if is_ignored:
@@ -89,10 +105,9 @@ class Journal(NamedTuple):
 
     def _let_through(self, path: str) -> None:
         """Lead a log from the mirror to the file that it would be without check_elastic."""
-        if is_within(path, self.mirror) and os.path.isdir(
-            os.path.dirname(real := path.removeprefix(self.mirror))
-        ):
-            os.symlink(real, link := os.path.join(tempfile.mkdtemp(dir=self.home), "link"))
+        real = path.removeprefix(self.mirror)
+        if real != path and os.path.isdir(os.path.dirname(real)):
+            os.symlink(real, link := self._new_name())
             os.replace(link, path)
             self.note(real, is_ignored=True)
 
@@ -101,7 +116,7 @@ class Journal(NamedTuple):
         if event in _TEMPORARY:
             return self.note(os.path.realpath(os.fsdecode(args[0])), is_ignored=True)
         for at, fd_at in _CHANGES[event]:
-            if isinstance(args[at], int) or (event == "open" and "tempfile" in callers):
+            if isinstance(args[at], int) or callers & {"tempfile", "importlib"}:
                 continue
             path = os.fsdecode(args[at])
             if fd_at is not None and args[fd_at] not in (None, -1):
@@ -110,17 +125,16 @@ class Journal(NamedTuple):
             path = os.path.join(os.path.realpath(folder), name)
             if event in ("open", "os.truncate"):  # which follow a link
                 path = os.path.realpath(path)
-            if path.startswith(_SYSTEMS) and not path.startswith("/dev/shm/"):
-                continue
-            if callers & {"logging", "importlib"}:
-                if event == "open" and "logging" in callers:
+            if "logging" in callers:
+                if event == "open":
                     self._let_through(path)
                 self.note(path, is_ignored=True)
-            elif not is_within(path, self.home):
+            elif self._is_output(path):
                 self._note_change(event, path, args)
 
     def _note_change(self, event: str, path: str, args: tuple[Any, ...]) -> None:
-        if os.path.isfile(path) or os.path.islink(path) or not os.path.exists(path) or (os.path.isdir(path) and event == "os.rmdir"):
+        is_file = os.path.isfile(path) or os.path.islink(path)
+        if is_file or not os.path.exists(path) or (event == "os.rmdir" and os.path.isdir(path)):
             self.note(path)
         if event == "os.rename" and os.path.isdir(source := os.fsdecode(args[0])):
             self.note(path)

@@ -40,7 +40,7 @@ def _find_parts(value: Any) -> list[Any]:
 
 
 def find(value: Any) -> set[str]:
-    found, seen, pending = set(), {}, collections.deque([value])
+    found, seen, pending = set(), dict[int, Any](), collections.deque([value])
     while pending and len(seen) < _MOST_VALUES:
         if id(value := pending.popleft()) in seen:
             continue

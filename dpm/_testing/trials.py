@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 from dpm._base import mpi_library, payloads
 from dpm._base.copies import copy_together
-from dpm._base.errors import Stopping, UsageError
+from dpm._base.errors import Stopping
 from dpm._checkpoint.identity import Opaque
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
@@ -141,8 +141,9 @@ class Trials:
         home: str,  # an empty folder that all ranks see
         ignored: Sequence[str],  # the patterns of files that are not compared
     ) -> None:
-        self._journal, self._ignored = Journal(home), ignored
-        self._named = named_paths.find((fn, arguments)) if comm.rank == 0 else set()
+        self._journal = Journal(home, os.getcwd())
+        if comm.rank == 0:
+            self._workspace = Workspace(self._journal, named_paths.find((fn, arguments)), ignored)
         self._options = {"result": "all", "progress": False, "initializer": initializer}
         self._fn, self._arguments, self._comm = fn, arguments, comm
         self.places: list[Place] = []
@@ -153,7 +154,7 @@ class Trials:
         """Return or raise on all ranks what it does on rank 0."""
         try:
             outcome = action() if self._comm.rank == 0 else None
-        except (OSError, UsageError) as error:
+        except OSError as error:
             self._comm.bcast(error)
             raise
         if isinstance(outcome := self._comm.bcast(outcome), Exception):
@@ -162,22 +163,16 @@ class Trials:
 
     @contextlib.contextmanager
     def _fresh_files(self) -> Iterator[None]:
-        made: list[Workspace] = []
-
-        def prepare() -> str:
-            made.append(Workspace(self._journal, self._named, self._ignored))
-            return made[0].directory
-
         def finish() -> None:
-            self.written = made[0].finish()
+            self.written = self._workspace.finish()
 
         before = os.getcwd()
-        os.chdir(self._on_first(prepare))
+        os.chdir(self._on_first(lambda: self._workspace.prepare()))
         try:
             yield
         except BaseException:
             os.chdir(before)
-            if made:
+            if self._comm.rank == 0:
                 finish()
             raise
         os.chdir(before)

@@ -1,8 +1,8 @@
 """Giving each trial the same files to start from, and finding those that it has written.
 
 A trial works in a copy of the working directory, where even a C library's writing shows and does no
-harm. Elsewhere, files are put back from the journal. That has what Python has changed, and what the
-function names by an absolute path, since a C library may write there.
+harm. Elsewhere, only what the journal has is put back. Other changes at the absolute paths that the
+function names are compared, but never undone: they may be those of another program.
 """
 
 import collections
@@ -14,11 +14,10 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dpm._base.errors import UsageError
 from dpm._testing.file_contents import Written
-from dpm._testing.journal import Journal, Note, is_within
+from dpm._testing.journal import Journal, Note, is_cache, is_within
 
-_MOST_FILES, _MOST_BYTES = 1000, 256 << 20  # that are copied of one folder
+_MOST_FILES, _MOST_BYTES = 1000, 256 << 20  # that are copied or watched of one folder
 
 _Stamp = tuple[int, int, int]
 
@@ -41,9 +40,8 @@ def _list(folder: str) -> list[str]:
 
 
 def _is_tooling(path: str) -> bool:
-    name = os.path.basename(path)
     is_environment = any(os.path.exists(f"{path}/{it}") for it in ("pyvenv.cfg", "conda-meta"))
-    return name == "__pycache__" or (name.startswith(".") and os.path.isdir(path)) or is_environment
+    return is_environment or is_cache(os.path.basename(path))
 
 
 def _walk(top: str, home: str) -> Iterator[tuple[str, bool]]:
@@ -74,7 +72,7 @@ def _find_open_files() -> set[str]:
 
 
 def _is_private(folder: str) -> bool:
-    """Whether others are unlikely to write in it, unlike in /tmp, in /run or in the home directory."""
+    """Whether others are unlikely to write in it, unlike in /tmp or in the home directory."""
     status = os.stat(folder)
     is_own = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
     holds_home = is_within(os.path.realpath(os.path.expanduser("~")), folder)
@@ -99,111 +97,90 @@ def _put_back(notes: list[Note]) -> None:
 
 
 class Workspace:
-    """The files of one trial, as rank 0 prepares and inspects them."""
+    """The files of the trials, as rank 0 prepares and inspects them."""
 
     def __init__(self, journal: Journal, named: Iterable[str], ignored: Iterable[str]) -> None:
-        self._journal, self._ignored, self._real = journal, list(ignored), os.getcwd()
-        self.directory = journal.mirror + self._real.rstrip(os.sep)
-        self._stamps: dict[str, _Stamp | None] = {}  # of the files that were copied
-        self._linked: dict[str, _Stamp | None] = {}  # of those that were too many or too large
-        self._watched: dict[str, set[str]] = {}  # the named folders, with what they held
-        self._unlisted: set[str] = set()  # the folders in those whose contents are unknown
-        self._busy: set[str] = set()
-        for folder in (journal.mirror, journal.folder):
-            shutil.rmtree(folder, ignore_errors=True)
-            os.makedirs(folder)
-        self._make_mirror()
-        for path in sorted({os.path.realpath(path) for path in named}):
-            self._watch(path)
+        self._journal, self._ignored = journal, list(ignored)
+        self._directory = journal.mirror + journal.origin.rstrip(os.sep)
+        real = map(os.path.realpath, named)
+        self._named = {it for it in real if not it.startswith(("/proc/", "/sys/"))}
+        self._busy = _find_open_files()
+        self._stamps: dict[str, _Stamp] = {}  # as the trial began
+        # Of each file that is not put back, its size before the trials and its latest content.
+        self._left: dict[str, tuple[int, bytes]] = {}
 
-    def _make_mirror(self) -> None:
-        mirror = self._journal.mirror
-        os.makedirs(self.directory, exist_ok=True)
-        for parent in Path(self._real).parents:  # so that ../data leads where it did
+    def prepare(self) -> str:
+        """Return the working directory for a trial."""
+        journal, mirror = self._journal, self._journal.mirror
+        for folder in (mirror, journal.folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        os.makedirs(journal.folder)
+        os.makedirs(self._directory)
+        for parent in Path(journal.origin).parents:  # so that ../data leads where it did
             for path in _list(str(parent)):
-                if not is_within(self._real, path):
+                if not is_within(journal.origin, path):
                     os.symlink(path, mirror + path)
-        for path, is_copied in _walk(self._real, self._journal.home):
+        for path, is_copied in _walk(journal.origin, journal.home):
             if is_copied and os.path.isdir(path):
                 os.mkdir(mirror + path)
             elif is_copied:
                 with contextlib.suppress(FileNotFoundError):  # another program has just removed it
-                    self._stamps[mirror + path] = _stamp(shutil.copy2(path, mirror + path))
+                    shutil.copy2(path, mirror + path)
             else:
                 os.symlink(path, mirror + path)
-                if stamp := _stamp(path):
-                    self._linked[os.path.realpath(path)] = stamp
+        self._stamps = self._take_stamps()
+        return self._directory
 
-    def _watch(self, path: str) -> None:
-        if path.startswith(("/proc/", "/sys/")) or is_within(path, self._journal.home):
-            return
-        self._busy = self._busy or _find_open_files()
-        found = [(path, (stamp := _stamp(path)) is not None and stamp[1] <= _MOST_BYTES)]
-        if os.path.isdir(path) and _is_private(path):
-            found = list(_walk(path, self._journal.home))
-            self._watched[path] = {path, *(inner for inner, _ in found)}
-            self._unlisted |= {inner for inner, fits in found if not fits and os.path.isdir(inner)}
-        elif not os.path.lexists(path):
-            self._watched[path] = set()
-        for file, is_copied in found:
-            if stamp := _stamp(file := os.path.realpath(file)):
-                if is_copied and file not in self._busy and os.access(file, os.R_OK | os.W_OK):
-                    self._journal.note(file)
-                    self._stamps[file] = stamp
-                else:
-                    self._linked[file] = stamp
+    def _take_stamps(self) -> dict[str, _Stamp]:
+        paths = set(self._named)
+        for top in self._named:
+            if os.path.isdir(top) and _is_private(top):
+                paths.update(os.path.realpath(it) for it, _ in _walk(top, self._journal.home))
+        for folder, _, names in os.walk(self._journal.mirror):
+            for path in (os.path.join(folder, name) for name in names):
+                if not os.path.islink(path):
+                    paths.add(path)
+                elif is_within(folder, self._directory):
+                    paths.add(os.path.realpath(path))
+        return {path: stamp for path in paths - self._busy if (stamp := _stamp(path))}
 
-    def _find_new(self) -> Iterator[str]:
-        """Give what has appeared at or in the named paths."""
-        for top, known in self._watched.items():
-            found = [top] if os.path.lexists(top) else []
-            found += [path for path, _ in _walk(top, self._journal.home)]
-            # A folder that was too much to list before may be listed now.
-            new = (it for it in found if it not in known and not _is_tooling(it))
-            yield from (it for it in new if not any(is_within(it, of) for of in self._unlisted))
+    def _find_touched(self) -> set[str]:
+        touched = {path for path, stamp in self._stamps.items() if _stamp(path) != stamp}
+        # An old file may be listed for the first time, in a folder that is too large to list whole.
+        began = os.stat(self._journal.mirror).st_ctime_ns
+        for path in self._take_stamps().keys() - self._stamps.keys():
+            with contextlib.suppress(FileNotFoundError):
+                if os.stat(path).st_ctime_ns >= began:
+                    touched.add(path)
+        return touched
+
+    def _discount_earlier_trials(self, path: str, content: bytes) -> bytes:
+        """Leave out what they have appended to a file that is not put back."""
+        size, last = self._left.get(path) or (self._stamps.get(path, (0, 0))[1], b"")
+        self._left[path] = size, content
+        is_appended = len(content) > len(last) and content.startswith(last)
+        return last[:size] + content[len(last) :] if is_appended else content
 
     def _is_ignored(self, label: str) -> bool:
         names = label, os.path.basename(label)
         return any(fnmatch.fnmatch(name, pattern) for name in names for pattern in self._ignored)
 
     def finish(self) -> Written:
-        """Return what the trial has written, and put back what it has changed elsewhere."""
-        journal = self._journal
-        notes = {note.path: note for note in journal.read() if not note.is_ignored}
-        spared = [note.path for note in journal.read() if note.is_ignored]
-        for path in self._find_new():
-            # A new link may lead to old files, which are not the trial's to remove.
-            if os.path.realpath(os.path.dirname(path)) == os.path.dirname(path):
-                notes.setdefault(path, Note(path, None, False))
-        touched = {path for path, stamp in self._stamps.items() if _stamp(path) != stamp}
-        changed = [
-            note
-            for path, note in notes.items()
-            if not any(is_within(path, it) for it in spared)
-            and (path in touched or path not in self._stamps)
-        ]
-        for folder, _, names in os.walk(self.directory):
-            paths = (os.path.join(folder, name) for name in names)
-            touched |= {it for it in paths if it not in self._stamps and not os.path.islink(it)}
-        touched |= {it.path for it in changed if _stamp(it.path) or (it.copy and it.copy.is_file())}
-        written: Written = {}
+        """Return what the trial has written, and put back what Python has changed elsewhere."""
+        notes, written = list(self._journal.read()), Written()
+        spared = [note.path for note in notes if note.is_ignored]
+        notes = [note for note in notes if not any(is_within(note.path, it) for it in spared)]
+        noted = {it.path for it in notes if _stamp(it.path) or (it.copy and it.copy.is_file())}
         try:
-            for path in touched:
-                label = path.removeprefix(self.directory + os.sep)
-                if not self._is_ignored(label) and not any(is_within(path, it) for it in spared):
-                    written[label] = Path(path).read_bytes() if _stamp(path) else None
+            for path in self._find_touched() | noted:
+                is_copy = is_within(path, self._journal.mirror)
+                label = os.path.relpath(path, self._directory) if is_copy else path
+                if self._is_ignored(label) or any(is_within(path, it) for it in spared):
+                    continue
+                content = Path(path).read_bytes() if _stamp(path) else None
+                if content is not None and not is_copy and path not in noted:
+                    content = self._discount_earlier_trials(path, content)
+                written[label] = content
         finally:
-            _put_back(changed)
-        self._refuse_unseen_changes({*notes, *spared})
+            _put_back(notes)
         return written
-
-    def _refuse_unseen_changes(self, noted: set[str]) -> None:
-        for path, stamp in self._linked.items():
-            if _stamp(path) == stamp or path in noted or self._is_ignored(path):
-                continue
-            if path not in self._busy and path not in _find_open_files():
-                raise UsageError(
-                    f"{path} has changed during a trial, and check_elastic had no copy of it: it "
-                    f"copies {_MOST_FILES} files and {_MOST_BYTES >> 20} MiB of a folder. Run the "
-                    "check in a smaller folder, or name the file in ignore_files"
-                )

@@ -38,7 +38,8 @@ VIEWS = """
 
     def add(world):
         flat, mixed = torch.zeros(6, dtype=torch.bfloat16), torch.zeros(3)
-        s = world.state(flat=flat, square=flat[2:].view(2, 2).T, mixed=mixed, array=mixed.numpy()[1:])
+        square = flat[2:].view(2, 2).T
+        s = world.state(flat=flat, square=square, mixed=mixed, array=mixed.numpy()[1:])
         world.state(tail=flat[4:], sparse=torch.eye(2).to_sparse(), empty=torch.empty(0))
         for _ in world.steps(4):
             s.square += 1

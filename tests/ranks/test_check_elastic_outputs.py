@@ -34,7 +34,7 @@ FORMS = {
 
 @pytest.mark.parametrize(
     ("form", "large", "small"),
-    [*((form, 2e30, 0.1) for form in FORMS), ("array", 1e10, 0.1), ("array", 1e17, 1.0)],
+    [*((form, 2e30, 0.1) for form in FORMS), ("array", 1e10, 0.1), ("array", 1e15, 0.1)],
 )
 def test_a_large_element_does_not_hide_a_small_one(form, large, small):
     def fn(world):
@@ -54,9 +54,7 @@ def sum_with_cancellation(world, scale):
     return world.comm.allreduce(terms[order][world.rank :: world.size].sum(axis=0)).tolist()
 
 
-@pytest.mark.parametrize(
-    ("form", "scale"), [*((form, 1) for form in FORMS), ("array", 1e-20), ("array", 1e30)]
-)
+@pytest.mark.parametrize(("form", "scale"), [*((form, 1) for form in FORMS), ("array", 1e-20)])
 def test_what_cancellation_leaves_may_differ(form, scale):
     check_elastic(lambda world: FORMS[form](sum_with_cancellation(world, scale)))
 
@@ -70,6 +68,20 @@ def test_a_lone_float_near_zero_needs_atol():
     check_elastic(fn, atol=1e-12)
 
 
+def test_what_cancellation_leaves_of_huge_terms_needs_atol():
+    with pytest.raises(AssertionError, match="pass atol"):
+        check_elastic(sum_with_cancellation, 1e30)
+    check_elastic(sum_with_cancellation, 1e30, atol=1e18)
+
+
+def test_a_forgotten_counter_beside_a_mass_is_found():
+    def fn(world):
+        return np.array([2e30, sum(1 for _ in world.steps(20))])
+
+    with pytest.raises(AssertionError, match=r"the result\[1\] is 20.0 at a fixed size"):
+        check_elastic(fn)
+
+
 def test_a_numbering_by_rank_is_named():
     def fn(world):
         s = world.state(ids=[])
@@ -77,7 +89,7 @@ def test_a_numbering_by_rank_is_named():
             s.ids += world.comm.allreduce([*range(world.rank, 12, world.size)])
         return {"ids": np.array(s.ids)}
 
-    with pytest.raises(AssertionError, match="another order.*numbering that depends on the size"):
+    with pytest.raises(AssertionError, match=r"another order.*numbering that depends on the size"):
         check_elastic(fn)
 
 
@@ -97,6 +109,7 @@ def folders(shared_tmp_path, monkeypatch):
     monkeypatch.chdir(here)
     before = read()
     yield here, there
+    WORLD.Barrier()
     assert {it: text for it, text in read().items() if it.suffix != ".log"} == before
     assert Path.cwd() == here
 
@@ -113,8 +126,13 @@ def append_by_c(path, text):
     libc.close(descriptor)
 
 
-@pytest.mark.parametrize("append", [append_by_python, append_by_c])
-@pytest.mark.parametrize("name", ["out.txt", "old/new.txt", "{}/out.txt", "{}/new.txt"])
+@pytest.mark.parametrize(
+    ("append", "name"),
+    [
+        *((append_by_python, it) for it in ("out.txt", "../new.txt", "{}/out.txt", "{}/new.txt")),
+        *((append_by_c, it) for it in ("out.txt", "old/new.txt")),
+    ],
+)
 def test_files_are_compared_and_each_trial_starts_from_the_same(folders, append, name):
     def fn(world, path, is_right):
         list(world.steps(2))
@@ -127,17 +145,30 @@ def test_files_are_compared_and_each_trial_starts_from_the_same(folders, append,
         check_elastic(fn, path, False)
 
 
-def test_a_c_library_is_seen_to_write_in_a_folder_that_the_function_names(folders):
-    there = folders[1]
-
-    def fn(world):
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_what_a_c_library_writes_at_a_named_path_is_compared_but_stays(shared_tmp_path, is_folder):
+    def fn(world, path, is_right):
         list(world.steps(2))
         if world.rank == 0:
-            append_by_c(there / "out.txt", "more\n")
-            append_by_c(there / f"changes-{world.generation}", "")
+            text = f"changes {0 if is_right else world.generation}\n"
+            append_by_c(path / "out.txt" if is_folder else path, text)
 
-    with pytest.raises(AssertionError, match="changes-0' is written at a fixed size, but left"):
-        check_elastic(fn)
+    path = shared_tmp_path if is_folder else shared_tmp_path / "out.txt"
+    check_elastic(fn, path, True)
+    with pytest.raises(AssertionError, match=r"out.txt' is 'changes 0' at a fixed size"):
+        check_elastic(fn, path, False)
+    assert (shared_tmp_path / "out.txt").exists()
+
+
+def test_a_cache_that_a_library_fills_once_is_left_alone(shared_tmp_path):
+    def fn(world):
+        if world.rank == 0 and not (cache := shared_tmp_path / ".cache").exists():
+            cache.mkdir()
+            (cache / "fonts").touch()
+        return len(list(world.steps(2))) * 0
+
+    check_elastic(fn)
+    assert (shared_tmp_path / ".cache/fonts").exists()
 
 
 @pytest.mark.parametrize("folder", [".", "../there"])

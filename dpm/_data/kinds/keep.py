@@ -14,7 +14,7 @@ _LABEL = "the attribute {1!r} of world.keep({0!r})"
 
 
 class Attributes(Values):
-    """By name, the values of some attributes. ``bound`` has the object that holds each attribute."""
+    """By name, the values of some attributes. ``bound`` has the object that holds each."""
 
     noun = "keep"
     field = "the attributes of world.keep({!r})"

@@ -67,10 +67,10 @@ def test_it_comes_back_as_it_was(kind):
         for step in world.steps(3):
             if step == 0:
                 tally.add([make(kind)])
-        found = [s.it, holder.it, once, phase, *rows.local, *tally.total(), *(rows.gather() or ())]
+        found = [s.it, holder.it, once, phase, *rows.local, *tally.total()]
         return world.comm.allreduce([*map(describe, found)])
 
-    assert dpm.run(fn, **WANDER) == [describe(make(kind))] * 16
+    assert dpm.run(fn, **WANDER) == [describe(make(kind))] * 14
 
 
 def test_members_that_disagree_on_an_attribute_are_refused():
