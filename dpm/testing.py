@@ -35,7 +35,7 @@ def check_elastic(
     """Run ``fn`` at a fixed size, then with resizes, and then with stops at checkpoints.
 
     Raises ``AssertionError`` if the results or the files that ``fn`` writes differ, naming the data
-    that first did. Each run works in a fresh copy of the working directory. Collective.
+    that first did. Files that Python code changes are put back after each run. Collective.
 
     Sums round differently at different sizes, so each float may differ by ``atol`` plus ``rtol``
     times its own magnitude. One that is near zero by cancellation may also differ by the rounding

@@ -24,7 +24,8 @@ NUMBERING = (
 )
 FILES = (
     "Code before the loop runs again at each entry, and the steps since a checkpoint run again at "
-    "a resume. A file that may differ, such as one of timings, can be named in ignore_files"
+    "a resume. Name in ignore_files a file that may differ, such as one of timings or one that "
+    "another program writes"
 )
 _STALE = (
     "Resizes gave the right result, so the likely cause is data that is not up to date between "

@@ -55,16 +55,7 @@ class Journal(NamedTuple):
     def folder(self) -> Path:
         return Path(self.home, "journal")
 
-    @property
-    def mirror(self) -> str:
-        """What stands for the root directory in the path of a trial's working directory."""
-        return os.path.join(self.home, "files")
-
-    def _new_name(self) -> Path:
-        """The hook may be called with the lock of ``tempfile`` held, and so cannot use that."""
-        return Path(self.home, uuid.uuid4().hex)
-
-    def _is_output(self, path: str) -> bool:
+    def is_output(self, path: str) -> bool:
         """Libraries keep their caches in hidden folders, and a device holds nothing."""
         if path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/"):
             return False
@@ -75,7 +66,8 @@ class Journal(NamedTuple):
         note = self.folder / hashlib.sha256(os.fsencode(f"{is_ignored}{path}")).hexdigest()
         if note.exists():
             return
-        (draft := self._new_name()).mkdir()
+        draft = Path(self.home, uuid.uuid4().hex)  # the caller may hold the lock of tempfile
+        draft.mkdir()
         (draft / ("ignored" if is_ignored else "path")).write_bytes(os.fsencode(path))
         with contextlib.suppress(FileNotFoundError):
             if is_ignored:
@@ -103,14 +95,6 @@ class Journal(NamedTuple):
         finally:
             _recording.pop()
 
-    def _let_through(self, path: str) -> None:
-        """Lead a log from the mirror to the file that it would be without check_elastic."""
-        real = path.removeprefix(self.mirror)
-        if real != path and os.path.isdir(os.path.dirname(real)):
-            os.symlink(real, link := self._new_name())
-            os.replace(link, path)
-            self.note(real, is_ignored=True)
-
     def hear(self, event: str, args: tuple[Any, ...]) -> None:
         callers = _find_callers()
         if event in _TEMPORARY:
@@ -126,10 +110,8 @@ class Journal(NamedTuple):
             if event in ("open", "os.truncate"):  # which follow a link
                 path = os.path.realpath(path)
             if "logging" in callers:
-                if event == "open":
-                    self._let_through(path)
                 self.note(path, is_ignored=True)
-            elif self._is_output(path):
+            elif self.is_output(path):
                 self._note_change(event, path, args)
 
     def _note_change(self, event: str, path: str, args: tuple[Any, ...]) -> None:

@@ -166,16 +166,13 @@ class Trials:
         def finish() -> None:
             self.written = self._workspace.finish()
 
-        before = os.getcwd()
-        os.chdir(self._on_first(lambda: self._workspace.prepare()))
+        self._on_first(lambda: self._workspace.prepare())
         try:
             yield
         except BaseException:
-            os.chdir(before)
             if self._comm.rank == 0:
                 finish()
             raise
-        os.chdir(before)
         self._comm.Barrier()
         self._on_first(finish)
 

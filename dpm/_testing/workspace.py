@@ -1,8 +1,8 @@
-"""Giving each trial the same files to start from, and finding those that it has written.
+"""Finding the files that a trial has written, and putting them back for the next.
 
-A trial works in a copy of the working directory, where even a C library's writing shows and does no
-harm. Elsewhere, only what the journal has is put back. Other changes at the absolute paths that the
-function names are compared, but never undone: they may be those of another program.
+The journal has what Python has changed. A C library's writing shows only by the files' times, in
+the working directory and at the absolute paths that the function names. It is compared but never
+undone, since it may be another program's.
 """
 
 import collections
@@ -17,7 +17,8 @@ from pathlib import Path
 from dpm._testing.file_contents import Written
 from dpm._testing.journal import Journal, Note, is_cache, is_within
 
-_MOST_FILES, _MOST_BYTES = 1000, 256 << 20  # that are copied or watched of one folder
+_MOST_PATHS = 10_000  # of one folder, after which no further folder within it is listed
+_SCHEDULERS_OUTPUT = "slurm-*.out"  # whose writer is hidden from the user
 
 _Stamp = tuple[int, int, int]
 
@@ -44,20 +45,19 @@ def _is_tooling(path: str) -> bool:
     return is_environment or is_cache(os.path.basename(path))
 
 
-def _walk(top: str, home: str) -> Iterator[tuple[str, bool]]:
-    """Give each path, the shallowest first, and whether it is among those that may be copied."""
-    pending, files, size = collections.deque(_list(top)), _MOST_FILES, _MOST_BYTES
-    while pending:
-        if (path := pending.popleft()) == home:
+def _walk(top: str, home: str) -> Iterator[str]:
+    """Give the shallowest first. A folder that all may write in, such as /tmp, is not listed."""
+    pending, count = collections.deque([top]), 0
+    while pending and count < _MOST_PATHS:
+        folder = pending.popleft()
+        try:
+            paths = [] if os.stat(folder).st_mode & stat.S_ISVTX else _list(folder)
+        except OSError:
             continue
-        files -= 1
-        if stamp := _stamp(path):
-            fits = files >= 0 and stamp[1] <= size and os.access(path, os.R_OK)
-            size -= stamp[1] if fits else 0
-        else:
-            fits = files > len(pending) and os.path.isdir(path) and not _is_tooling(path)
-            pending += _list(path) if fits else ()
-        yield path, fits
+        count += len(paths)
+        yield from paths
+        inner = (it for it in paths if os.path.isdir(it) and it != home)
+        pending += (it for it in inner if not _is_tooling(it))
 
 
 def _find_open_files() -> set[str]:
@@ -69,14 +69,6 @@ def _find_open_files() -> set[str]:
                 if os.lstat(link).st_mode & stat.S_IWUSR:
                     found.add(os.readlink(link))
     return found
-
-
-def _is_private(folder: str) -> bool:
-    """Whether others are unlikely to write in it, unlike in /tmp or in the home directory."""
-    status = os.stat(folder)
-    is_own = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
-    holds_home = is_within(os.path.realpath(os.path.expanduser("~")), folder)
-    return is_own and not holds_home and folder.count(os.sep) > 1
 
 
 def _put_back(notes: list[Note]) -> None:
@@ -100,59 +92,27 @@ class Workspace:
     """The files of the trials, as rank 0 prepares and inspects them."""
 
     def __init__(self, journal: Journal, named: Iterable[str], ignored: Iterable[str]) -> None:
-        self._journal, self._ignored = journal, list(ignored)
-        self._directory = journal.mirror + journal.origin.rstrip(os.sep)
-        real = map(os.path.realpath, named)
-        self._named = {it for it in real if not it.startswith(("/proc/", "/sys/"))}
+        self._journal, self._ignored = journal, [*ignored, _SCHEDULERS_OUTPUT]
+        users_home = os.path.realpath(os.path.expanduser("~"))
+        self._watched = {journal.origin} | {
+            path
+            for path in map(os.path.realpath, named)
+            if not is_within(users_home, path) and journal.is_output(path)
+        }
         self._busy = _find_open_files()
         self._stamps: dict[str, _Stamp] = {}  # as the trial began
         # Of each file that is not put back, its size before the trials and its latest content.
         self._left: dict[str, tuple[int, bytes]] = {}
 
-    def prepare(self) -> str:
-        """Return the working directory for a trial."""
-        journal, mirror = self._journal, self._journal.mirror
-        for folder in (mirror, journal.folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        os.makedirs(journal.folder)
-        os.makedirs(self._directory)
-        for parent in Path(journal.origin).parents:  # so that ../data leads where it did
-            for path in _list(str(parent)):
-                if not is_within(journal.origin, path):
-                    os.symlink(path, mirror + path)
-        for path, is_copied in _walk(journal.origin, journal.home):
-            if is_copied and os.path.isdir(path):
-                os.mkdir(mirror + path)
-            elif is_copied:
-                with contextlib.suppress(FileNotFoundError):  # another program has just removed it
-                    shutil.copy2(path, mirror + path)
-            else:
-                os.symlink(path, mirror + path)
-        self._stamps = self._take_stamps()
-        return self._directory
-
     def _take_stamps(self) -> dict[str, _Stamp]:
-        paths = set(self._named)
-        for top in self._named:
-            if os.path.isdir(top) and _is_private(top):
-                paths.update(os.path.realpath(it) for it, _ in _walk(top, self._journal.home))
-        for folder, _, names in os.walk(self._journal.mirror):
-            for path in (os.path.join(folder, name) for name in names):
-                if not os.path.islink(path):
-                    paths.add(path)
-                elif is_within(folder, self._directory):
-                    paths.add(os.path.realpath(path))
-        return {path: stamp for path in paths - self._busy if (stamp := _stamp(path))}
+        inner = (it for top in self._watched for it in _walk(top, self._journal.home))
+        paths = {*self._watched, *map(os.path.realpath, inner)} - self._busy
+        return {path: stamp for path in paths if (stamp := _stamp(path))}
 
-    def _find_touched(self) -> set[str]:
-        touched = {path for path, stamp in self._stamps.items() if _stamp(path) != stamp}
-        # An old file may be listed for the first time, in a folder that is too large to list whole.
-        began = os.stat(self._journal.mirror).st_ctime_ns
-        for path in self._take_stamps().keys() - self._stamps.keys():
-            with contextlib.suppress(FileNotFoundError):
-                if os.stat(path).st_ctime_ns >= began:
-                    touched.add(path)
-        return touched
+    def prepare(self) -> None:
+        shutil.rmtree(self._journal.folder, ignore_errors=True)
+        self._journal.folder.mkdir()
+        self._stamps = self._take_stamps()
 
     def _discount_earlier_trials(self, path: str, content: bytes) -> bytes:
         """Leave out what they have appended to a file that is not put back."""
@@ -166,19 +126,20 @@ class Workspace:
         return any(fnmatch.fnmatch(name, pattern) for name in names for pattern in self._ignored)
 
     def finish(self) -> Written:
-        """Return what the trial has written, and put back what Python has changed elsewhere."""
+        """Return what the trial has written, and put back what Python has changed."""
         notes, written = list(self._journal.read()), Written()
         spared = [note.path for note in notes if note.is_ignored]
         notes = [note for note in notes if not any(is_within(note.path, it) for it in spared)]
         noted = {it.path for it in notes if _stamp(it.path) or (it.copy and it.copy.is_file())}
+        stamps = self._take_stamps() | self._stamps
+        touched = {path for path in stamps if _stamp(path) != self._stamps.get(path)}
         try:
-            for path in self._find_touched() | noted:
-                is_copy = is_within(path, self._journal.mirror)
-                label = os.path.relpath(path, self._directory) if is_copy else path
+            for path in touched | noted:
+                label = path.removeprefix(self._journal.origin + os.sep)
                 if self._is_ignored(label) or any(is_within(path, it) for it in spared):
                     continue
                 content = Path(path).read_bytes() if _stamp(path) else None
-                if content is not None and not is_copy and path not in noted:
+                if content is not None and path not in noted:
                     content = self._discount_earlier_trials(path, content)
                 written[label] = content
         finally:

@@ -1,6 +1,10 @@
 """PyTorch's tensors, modules and optimisers as declared data and as arguments."""
 
+import importlib.util
+
 import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
 TRAINING = """
     import sys, types, dpm, torch

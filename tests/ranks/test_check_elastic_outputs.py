@@ -126,18 +126,12 @@ def append_by_c(path, text):
     libc.close(descriptor)
 
 
-@pytest.mark.parametrize(
-    ("append", "name"),
-    [
-        *((append_by_python, it) for it in ("out.txt", "../new.txt", "{}/out.txt", "{}/new.txt")),
-        *((append_by_c, it) for it in ("out.txt", "old/new.txt")),
-    ],
-)
-def test_files_are_compared_and_each_trial_starts_from_the_same(folders, append, name):
+@pytest.mark.parametrize("name", ["out.txt", "old/new.txt", "../new.txt", "{}/out.txt"])
+def test_files_are_compared_and_each_trial_starts_from_the_same(folders, name):
     def fn(world, path, is_right):
         list(world.steps(2))
         if world.rank == world.size - 1:
-            append(path, f"changes {0 if is_right else world.generation}\n")
+            append_by_python(path, f"changes {0 if is_right else world.generation}\n")
 
     path = name.format(folders[1])
     check_elastic(fn, path, True)
@@ -145,15 +139,18 @@ def test_files_are_compared_and_each_trial_starts_from_the_same(folders, append,
         check_elastic(fn, path, False)
 
 
-@pytest.mark.parametrize("is_folder", [False, True])
-def test_what_a_c_library_writes_at_a_named_path_is_compared_but_stays(shared_tmp_path, is_folder):
+@pytest.mark.parametrize("way", ["relative", "file", "folder"])
+def test_what_a_c_library_writes_is_compared_but_stays(shared_tmp_path, monkeypatch, way):
     def fn(world, path, is_right):
         list(world.steps(2))
         if world.rank == 0:
             text = f"changes {0 if is_right else world.generation}\n"
-            append_by_c(path / "out.txt" if is_folder else path, text)
+            append_by_c(path / "out.txt" if way == "folder" else path, text)
 
-    path = shared_tmp_path if is_folder else shared_tmp_path / "out.txt"
+    if way == "relative":
+        monkeypatch.chdir(shared_tmp_path)
+    paths = {"relative": "out.txt", "file": shared_tmp_path / "out.txt", "folder": shared_tmp_path}
+    path = paths[way]
     check_elastic(fn, path, True)
     with pytest.raises(AssertionError, match=r"out.txt' is 'changes 0' at a fixed size"):
         check_elastic(fn, path, False)
@@ -165,7 +162,8 @@ def test_a_cache_that_a_library_fills_once_is_left_alone(shared_tmp_path):
         if world.rank == 0 and not (cache := shared_tmp_path / ".cache").exists():
             cache.mkdir()
             (cache / "fonts").touch()
-        return len(list(world.steps(2))) * 0
+        list(world.steps(2))
+        return 1
 
     check_elastic(fn)
     assert (shared_tmp_path / ".cache/fonts").exists()
@@ -183,6 +181,16 @@ def test_what_the_function_removes_or_renames_comes_back(folders, folder):
             shutil.rmtree(f"{folder}/older")
 
     check_elastic(fn)
+
+
+def test_a_file_that_is_emptied_at_each_entry_is_found(folders):
+    def fn(world):
+        with open("out.txt" if world.rank == 0 else os.devnull, "w") as file:
+            for step in world.steps(4):
+                print(step, file=file)
+
+    with pytest.raises((AssertionError, dpm.Error), match=r"out\.txt"):
+        check_elastic(fn)
 
 
 def test_floats_in_files_get_the_tolerance(folders):

@@ -32,5 +32,5 @@ def test_after_a_recovery(launcher):
 
 
 def test_after_a_handover(network):
-    done = network.inside(*DPM, "run", "-n", 2, network.launcher.write(SCRIPT), "hand over")
+    done = network.run(*DPM, "run", "-n", 2, network.launcher.write(SCRIPT), "hand over")
     assert "shared" in done.stdout and "handed over" in done.stderr, done.stderr
