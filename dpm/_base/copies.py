@@ -1,5 +1,6 @@
 """Deep copies that share among themselves the objects and the memory that their originals share."""
 
+import copy
 import io
 import pickle
 from typing import Any, TypeVar
@@ -103,14 +104,14 @@ class Copier:
         return made
 
 
-def _as_placement(span: Span, copy: Any) -> Placement | None:
+def _as_placement(span: Span, made: Any) -> Placement | None:
     """Give the memory of a copy as a region, if it is laid out as the span's and has no gaps."""
-    memory = array_pickles.memory_of(copy)
+    memory = array_pickles.memory_of(made)
     if memory is None or memory.dtype.hasobject or not memory.flags.forc:
         return None
     if memory.strides != span.memory.strides:
         return None
-    return Placement(np.asarray(_Region(memory, copy)), 0)
+    return Placement(np.asarray(_Region(memory, made)), 0)
 
 
 class _Region:
@@ -127,4 +128,4 @@ def copy_together(value: _T) -> _T:
 
     Functions and classes are not copied. A value that cannot be pickled is returned itself.
     """
-    return Copier().copy(value)
+    return copy.deepcopy(value) if footprints.is_plainly_unshared(value) else Copier().copy(value)

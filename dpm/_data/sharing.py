@@ -20,9 +20,12 @@ def _replicated(kinds: Iterable[Kind[Any]]) -> dict[str, Values]:
 
 
 def summarize(kinds: Iterable[Kind[Any]]) -> bytes | None:
-    """Return the pickle, if anything is shared. The kinds must just have been summarized."""
+    """Return the pickle, if anything is shared."""
     holders = _replicated(kinds)
-    found = {(noun, n): it for noun, kind in holders.items() for n, it in kind.take_footprints()}
+    values = {(noun, name): kind[name] for noun, kind in holders.items() for name in sorted(kind)}
+    if footprints.is_plainly_unshared(*values.values()):
+        return None
+    found = {key: footprints.survey(it) for key, it in values.items()}
     owners = {id(span): key for key, it in found.items() for span in it.spans}
     for group in footprints.find_overlaps(span for it in found.values() for span in it.spans):
         if not footprints.fit_one_region(group):
@@ -34,9 +37,8 @@ def summarize(kinds: Iterable[Kind[Any]]) -> bytes | None:
             )
     if not (sharers := footprints.find_sharers(found)):
         return None
-    values = {(noun, name): holders[noun][name] for noun, name in sharers}
     spans = [span for key in sharers for span in found[key].spans]
-    return exact_pickles.dumps(values, "the state", spans)
+    return exact_pickles.dumps({key: values[key] for key in sharers}, "the state", spans)
 
 
 def restore(kinds: Iterable[Kind[Any]], pickled: bytes | None) -> None:
@@ -49,4 +51,4 @@ def restore(kinds: Iterable[Kind[Any]], pickled: bytes | None) -> None:
 
 def find_spans(kinds: Iterable[Kind[Any]]) -> list[Span]:
     """Return what ``exact_pickles.dumps`` needs for a pickle of the whole store."""
-    return footprints.survey([list(kind.values()) for kind in _replicated(kinds).values()]).spans
+    return footprints.find_spans([[*kind.values()] for kind in _replicated(kinds).values()])

@@ -56,9 +56,10 @@ class Attributes(Values):
     def unbind(self) -> None:
         """Take copies, since a survivor's object lives on and its set-up may reset it in place."""
         if self._will_move and self.bound:
-            kept, fields = footprints.survey(self.labelled()), self.data[Values]
-            found = {None: kept} | {name: footprints.survey(it) for name, it in fields.items()}
-            sharers = {n: fields[n] for n in footprints.find_sharers(found) if n is not None}
+            kept, fields, sharers = self.labelled(), self.data[Values], {}
+            if not footprints.is_plainly_unshared(kept, *fields.values()):
+                found = {key: footprints.survey(it) for key, it in {None: kept, **fields}.items()}
+                sharers = {n: fields[n] for n in footprints.find_sharers(found) if n is not None}
             attributes, sharers = copy_together((dict(self), sharers))
             self.update(attributes)
             fields.update(sharers)

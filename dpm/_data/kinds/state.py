@@ -1,6 +1,5 @@
 """``world.state``: values that every member holds alike."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from dpm import _core
@@ -25,7 +24,6 @@ class Values(Kind[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._arriving: Pickles = {}  # on a joiner, until the move is over
-        self._footprints: dict[str, Footprint] = {}  # of the last summary, until they are taken
         self._problem: str | None = None  # found between two steps, for the summary to raise
         self.data: dict[type, Any] = {}  # every kind, once this entry has declared some of this one
         self.first_values = FirstValues()
@@ -45,14 +43,10 @@ class Values(Kind[Any]):
     def summarize(self) -> Pickles:
         if self._problem:
             raise UsageError(self._problem)
-        found = self._footprints = {name: footprints.survey(self[name]) for name in sorted(self)}
         return {
-            n: exact_pickles.dumps(self[n], self.field.format(n), found[n].spans) for n in found
+            name: exact_pickles.dumps(it, self.field.format(name), footprints.find_spans(it))
+            for name, it in sorted(self.items())
         }
-
-    def take_footprints(self) -> Iterable[tuple[str, Footprint]]:
-        found, self._footprints = self._footprints, {}
-        return found.items()
 
     def reconcile(self, job: _core.Job, summary: Pickles, occasion: str) -> str | None:
         """Equal values may have different pickles, so compare the values with rank 0's."""
@@ -139,6 +133,8 @@ def _find_view_of_split_data(data: dict[type, Any], values: Labelled) -> str | N
         return None
     split = {f"array {name!r}": block.padded for name, block in data[Blocks].items()}
     split |= {f"rows {name!r}": share for name, share in data[Shares].items()}
+    if footprints.is_plainly_unshared(*values.values(), *split.values()):
+        return None
     locals_ = {
         what: Footprint({id(it): it}, []) if isinstance(it, list) else footprints.survey(it)
         for what, it in split.items()
