@@ -111,7 +111,7 @@ class _Surveyor(pickle.Pickler):
 
 def is_plainly_unshared(*values: Any) -> bool:
     """A quick test of scalars, arrays, lists and dicts. Where it fails, only a survey can tell."""
-    pending, seen, arrays = [*values], set(), []
+    pending, seen, arrays = [*values], set[int](), []
     while pending:
         if (kind := type(it := pending.pop())) in SCALARS or issubclass(kind, np.number):
             continue

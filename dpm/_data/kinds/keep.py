@@ -33,6 +33,15 @@ class Attributes(Values):
             self.read(name)
         return {_LABEL.format(name, key): it for name in self for key, it in self[name].items()}
 
+    def collect(self, job: _core.Job, is_for_move: bool) -> None:
+        super().collect(job, is_for_move)
+        for name, holders in self.bound.items():
+            for attribute in (key for key, it in holders.items() if not hasattr(it, key)):
+                self._problem = (
+                    f"{_LABEL.format(name, attribute)} has been deleted, and would come back "
+                    "with an old value. Set it to None instead"
+                )
+
     def rebind(self, earlier: dict[str, Any]) -> None:
         for name in self.bound:
             self.read(name)

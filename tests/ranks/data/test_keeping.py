@@ -1,5 +1,6 @@
 """world.keep, before_save, drop and own, and the warnings of data that is not kept."""
 
+import types
 import warnings
 from dataclasses import dataclass, field
 
@@ -247,3 +248,15 @@ def test_the_rule_of_dropped_rows_is_not_applied_to_the_new_ones():
         return len(rows.local)
 
     assert run(fn, schedule=SCHEDULE) == 2 * WORLD.size
+
+
+def test_a_deleted_attribute_is_refused_rather_than_brought_back():
+    def fn(world):
+        world.keep("it", it := types.SimpleNamespace(warm=1), "warm")
+        for step in world.steps(6):
+            if step == 0:
+                del it.warm
+
+    run(fn)
+    with pytest.raises(dpm.UsageError, match=r"'warm'.* has been deleted"):
+        run(fn, schedule=SCHEDULE)
