@@ -57,8 +57,7 @@ def _is_same_whole(old: Node, new: Node) -> bool:
 def _has_other_content(old: Node, new: Node) -> bool:
     if not new.is_whole:
         return bool(old.summary != new.summary)
-    is_container = isinstance(new.summary, tuple) and new.summary[0] in ("items", "keys")
-    is_handle = not (is_container or isinstance(new.value, Iterator)) and _holds_resource(new)
+    is_handle = not (_is_container(new) or isinstance(new.value, Iterator)) and _holds_resource(new)
     return not (is_handle or _is_same_whole(old, new))
 
 
@@ -68,6 +67,17 @@ def _has_become_declared(old: Node, new: Node) -> bool:
     if was or not now or new.value is None:
         return False
     return _is_same_whole(old, Graph({"": new.value}).lasting.parts["."])
+
+
+def _is_container(node: Node) -> bool:
+    return isinstance(node.summary, tuple) and node.summary[0] in ("items", "keys")
+
+
+def _stand_for_one(old: Node, new: Node) -> bool:
+    """Whether the new is the old object, or a container or an array of its form."""
+    if _is_container(old) and _is_container(new):
+        return bool(old.summary[0] == new.summary[0]) and type(new.value) is not tuple
+    return bool(old.identity == new.identity or (old.array is not None and old.array == new.array))
 
 
 def _compare(
@@ -86,10 +96,7 @@ def _compare(
                 if (old, new) in seen or _has_become_declared(old, new):
                     continue
                 differs = _has_other_content(old, new)
-                is_same_object = old.identity == new.identity or (
-                    old.array is not None and old.array == new.array
-                )
-                if is_same_object or not differs:
+                if not differs or _stand_for_one(old, new):
                     seen.add((old, new))
                     content = new
                     if new.parts and not new.is_whole:

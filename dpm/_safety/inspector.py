@@ -68,7 +68,7 @@ class Inspector(inspection.Inspector):
         self._baseline: Graph | None = None  # while an outermost loop runs
         self._site: Site = ()
         self._notes: Notes
-        self._opened_at = 0.0
+        self._versions: list[object] = []  # of the files that C libraries have created
         self._uses: set[messages.Line] = set()  # of arrays and rows, by the set-up
         self._has_used_values = False
         self._left_behind: list[Difference] = []  # lasting, by code that later entries skip
@@ -102,8 +102,14 @@ class Inspector(inspection.Inspector):
         baseline = self.survey.take(paused, self._notes.dead, self._memory.constant_hashes(store))
         self._memory.note_baseline(baseline, store)
         self._forget_overwritten(baseline)
-        self._baseline, self._opened_at = baseline.release(), time.time()
+        if self._notes.creations != []:
+            self._note_creations(baseline, [Pause(it, it.f_lineno) for it in paused])
+        self._baseline = baseline.release()
         return bool(self._enter) and (self._depends_on_data() or self._may_differ())
+
+    def _note_creations(self, graph: Graph, pauses: list[Pause]) -> None:
+        found = self._notes.creations = list(statements.find_creations(pauses, graph.functions))
+        self._versions = [statements.version_of(it, pauses[0]) for it in found]
 
     def begin(self) -> None:
         if self._baseline and _site_of(users_frames()) != self._site:  # a variable has the iterator
@@ -205,16 +211,16 @@ class Inspector(inspection.Inspector):
                 return messages.launch_fact(origin)
         return self._find_stale_view(graph.declared.memory)
 
-    def _find_fault(self, graph: Graph, frames: list[FrameType], pauses: list[Pause]) -> str | None:
+    def _find_fault(self, frames: list[FrameType], pauses: list[Pause]) -> str | None:
         """Describe what no rehearsal could excuse."""
         notes, loops = self._notes, self.survey.world._loops
         if self.must_watch and (changed := loops.find_replayed_change()):
             return messages.setup_changes(changed, None)
-        if notes.creations is None:
-            notes.creations = list(statements.find_creations(pauses, graph.functions))
+        for creation, version in zip(notes.creations or (), self._versions, strict=False):
+            if not (version and pauses and version == statements.version_of(creation, pauses[0])):
+                return messages.library_empties(*creation)
         inner = self._memory.notes_on(_site_of(frames), 0) if loops.depth > 1 else notes
-        emptied = statements.find_emptied_file(notes.creations, pauses, self._opened_at)
-        return notes.wrapper or inner.wrapper or emptied
+        return notes.wrapper or inner.wrapper
 
     # ---- When to rehearse ----
 
@@ -306,7 +312,7 @@ class Inspector(inspection.Inspector):
         will_resize = occasion is Occasion.RESIZE or self.may_resize or bool(entry.store.schedule)
         pauses = self._pauses(frames := users_frames()) or []
         graph = self.survey.take([frame for frame, _ in pauses], self._notes.dead)
-        problem = self._find_fault(graph, frames, pauses)
+        problem = self._find_fault(frames, pauses)
         problem = problem or (self._find_outdated(graph) if will_resize else None)
         changes = self._find_changes(graph, pauses) if pauses else []
         left = (

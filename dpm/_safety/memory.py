@@ -1,6 +1,5 @@
 """What one process learns of a function, and keeps from entry to entry."""
 
-import ast
 from typing import Any
 
 from dpm._data.store import Store
@@ -22,7 +21,7 @@ class Notes:
         self.wrapper = statements.find_wrapper(site)
         names = [names_in(code).attributes for code, _ in site]
         self.may_differ = any(_DRAWING & it for it in names) or statements.has_cleanup(site)
-        self.creations: list[tuple[ast.Call, str]] | None = None  # of files, by C libraries
+        self.creations: list[statements.Creation] | None = None
 
 
 class Memory:

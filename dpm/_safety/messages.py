@@ -1,5 +1,6 @@
 """The words of a refusal: what would go wrong, in which line, and the line that mends it."""
 
+import ast
 import os
 import random
 import re
@@ -120,6 +121,10 @@ def setup_destroys(act: str) -> str:
         f"{_AGAIN}, and {act}, which this job has written. Open it by world.open(path), or do "
         "that in world.once(name, fn)"
     )
+
+
+def library_empties(call: ast.Call, filename: str) -> str:
+    return setup_destroys(f"`{ast.unparse(call):.60}`{at((filename, call.lineno))} would empty a file")
 
 
 def wrapped_steps(call: str, line: Line) -> str:

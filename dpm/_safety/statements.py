@@ -12,6 +12,7 @@ from dpm._fingerprint.flow.liveness import Pause, way_to
 from dpm._safety import messages
 
 Site = tuple[tuple[CodeType, int], ...]  # where each frame waits for a loop's next step
+Creation = tuple[ast.Call, str]  # by which a C library empties a file, and the source that has it
 
 _COUNTING = {"zip", "enumerate", "zip_longest", "islice", "pairwise", "accumulate", "batched"}
 _USES = {"local", "padded", "swap", "gather", "migrate", "rebalance"}
@@ -89,7 +90,7 @@ def timed_names(code: CodeType) -> set[str]:
 
 def _run_calls(
     node: ast.AST, before: int, helpers: dict[str, CodeType], filename: str
-) -> Iterator[tuple[ast.Call, str]]:
+) -> Iterator[Creation]:
     """Give the calls that every entry makes, above that line and in the helpers called there."""
     for part in ast.iter_child_nodes(node):
         is_guarded = isinstance(part, ast.If) and "rank" not in ast.unparse(part.test)
@@ -107,7 +108,7 @@ def _run_calls(
 
 def find_creations(
     pauses: Sequence[Pause], functions: list[FunctionType]
-) -> Iterator[tuple[ast.Call, str]]:
+) -> Iterator[Creation]:
     """Give the calls by which the set-up has a C library empty a file."""
     helpers = {fn.__name__: fn.__code__ for fn in functions}
     codes = [*helpers.values(), *(pause.frame.f_code for pause in pauses)]
@@ -121,19 +122,14 @@ def find_creations(
                     yield call, filename
 
 
-def find_emptied_file(
-    creations: list[tuple[ast.Call, str]], pauses: Sequence[Pause], opened_at: float
-) -> str | None:
-    """Such a call does no harm if its file is known, and nothing has been written to it since."""
-    for call, filename in creations:
-        first, frame = next(iter(call.args), None), pauses[0].frame
-        path = {**frame.f_globals, **frame.f_locals}.get(getattr(first, "id", ""))
-        path = first.value if isinstance(first, ast.Constant) else path
-        file = sources.file_named(filename)
-        holder = file.parents.get(file.parents[call]) if file else None
-        is_closed = isinstance(holder, ast.With) and (holder.end_lineno or 0) < pauses[0].line
-        is_known = isinstance(path, (str, os.PathLike)) and os.path.exists(path)
-        if not (is_closed and is_known and os.path.getmtime(path) < opened_at):  # type: ignore[arg-type]
-            act = f"`{ast.unparse(call):.60}`{messages.at((filename, call.lineno))} would empty a file"
-            return messages.setup_destroys(act)
+def version_of(creation: Creation, pause: Pause) -> tuple[int, int] | None:
+    """Return its file's size and date, if the file is known and closed before the loop."""
+    call, filename = creation
+    first, file = next(iter(call.args), None), sources.file_named(filename)
+    path = {**pause.frame.f_globals, **pause.frame.f_locals}.get(getattr(first, "id", ""))
+    path = first.value if isinstance(first, ast.Constant) else path
+    holder = file.parents.get(file.parents[call]) if file else None
+    is_closed = isinstance(holder, ast.With) and (holder.end_lineno or 0) < pause.line
+    if is_closed and isinstance(path, (str, os.PathLike)) and os.path.exists(path):
+        return os.stat(path).st_size, os.stat(path).st_mtime_ns
     return None

@@ -40,8 +40,8 @@ _OUTPUTS = {
 _REPLACING = {"fill", "clear", "seek", "seed", "manual_seed", "zero_", "fill_", "copy_"}
 _ADDING = {"append", "appendleft", "extend", "add", "update"}
 _IN_PLACE = {"at", "put", "place", "putmask", "fill_diagonal", "shuffle", "sort", "partition"}
-_IN_PLACE |= {"Sendrecv_replace", "setattr", "setitem"}
-_READING_PACKAGES = {"builtins", "math", "numpy", "mpi4py", "dpm"}
+_IN_PLACE |= {"reverse", "rotate", "setdefault", "subtract", "discard", "Sendrecv_replace", "setattr", "setitem"}
+_READING_PACKAGES = {"builtins", "collections", "math", "numpy", "mpi4py", "dpm"}
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "shape", "size", "ndim"}
 _VIEWS = {"reshape", "ravel", "view", "transpose", "swapaxes", "squeeze"}
 _PURE = range, slice, min, max, abs, int, bool
@@ -123,6 +123,10 @@ class Call:
             return CLOCK
         if not kwargs and (value := self._evaluate(args)) is not ABSENT:
             return value
+        if name.endswith("_init") and (found := _OUTPUTS.get(name.removesuffix("_init"))):
+            usage.standing.append(_buffer_in(kwargs.get(found[1], [*args, None, None][found[0]])))
+        for buffer in usage.standing if name in ("Start", "Startall") else ():
+            usage.overwrite(buffer, Write.OTHER)
         is_timing = holder is CLOCK or any(map(is_clock, args[: 2 if self._fn is max else 1]))
         written = kind_of_write(args[-1]) if args else Write.CONSTANT
         output = self._find_output(args, kwargs)

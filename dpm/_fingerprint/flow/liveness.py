@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.flow.expressions import assigned_in
 from dpm._fingerprint.flow.regions import View
 from dpm._fingerprint.flow.statements import Interpreter, blocks_of
-from dpm._fingerprint.flow.usage import Line, Usage, Write
+from dpm._fingerprint.flow.usage import Line, Usage
 from dpm._fingerprint.flow.values import Scope
 from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import ABSENT
@@ -48,13 +48,22 @@ def way_to(code: CodeType, line: int) -> tuple[list[ast.stmt], list[ast.stmt]] |
         blocks = [] if is_header else blocks_of(statement)
 
 
-def _note_standing_receives(interpreter: Interpreter, body: list[ast.stmt]) -> None:
-    """The buffer of a persistent receive is filled by a call that does not name it."""
-    for node in ast.walk(ast.Module(body, [])):
-        if isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "Recv_init":
-            for buffer in node.args[:1]:
-                first = buffer.elts[0] if isinstance(buffer, (ast.List, ast.Tuple)) else buffer
-                interpreter.usage.overwrite(interpreter.evaluate(first), Write.OTHER)
+def _find_standing_receives(graph: Graph, pauses: Sequence[Pause]) -> list[Any]:
+    """The buffer of a persistent request is filled by a call that does not name it."""
+
+    def makes_one(names: Iterable[str]) -> bool:
+        return any(it[0].isupper() and it.endswith("_init") for it in names if it)
+
+    makers = {fn.__name__ for fn in graph.functions if makes_one(fn.__code__.co_names)}
+    interpreter = Interpreter(Usage(graph, [], []))
+    for frame, _ in pauses:
+        interpreter.scope = Scope.of_frame(frame)
+        for node in (it for body in sources.definitions(frame.f_code) for it in ast.walk(body)):
+            if isinstance(node, ast.Call):
+                name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+                if name in makers or makes_one([name]):
+                    interpreter.evaluate(node)
+    return interpreter.usage.standing
 
 
 def _follow(usage: Usage, walk: Callable[[Interpreter], None]) -> dict[Any, Line]:
@@ -95,10 +104,10 @@ def find_needed(
 
     def walk(interpreter: Interpreter) -> None:
         usage = interpreter.usage
+        usage.standing = list(standing)
         for pause, found in zip(pauses, filter(None, ways), strict=True):
             interpreter.scope, interpreter.exits = Scope.of_frame(pause.frame), []
             usage.line = interpreter.scope.filename, pause.line
-            _note_standing_receives(interpreter, found[0])
             interpreter.resume(*found)
             interpreter.join(usage.written, *(written for written, _ in interpreter.exits))
         if is_result and usage.written is not None:
@@ -107,6 +116,7 @@ def find_needed(
 
     if all(ways):
         with contextlib.suppress(RecursionError):
+            standing = _find_standing_receives(graph, pauses)
             return _follow(Usage(graph, differences, declared), walk)
     # Without a source to follow, only a variable that is new in the loop is taken as temporary.
     return {it.place: here for it in differences if it.old is not ABSENT}

@@ -54,6 +54,7 @@ class Usage:
         self.line: Line = "", 0
         self.varying: dict[Slot, Any] = {}  # what the loop assigns, as known from earlier passes
         self.has_swaps = False
+        self.standing: list[Any] = []  # the buffers that persistent requests fill
         self.restart()
 
     def restart(self) -> None:
