@@ -18,6 +18,8 @@ class RunOptions(NamedTuple):
     policy: Any = None  # as _policies/flags.py gives it
     has_labels: bool = False
     has_terminal: bool = False  # that shows the standard error of `dpm run`
+    resume: str | None = None  # in place of each run's own
+    first_calls: Any = None  # in a relaunch, by run, what _run/identity.py has told the supervisor
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}

@@ -1,19 +1,30 @@
 """Reading a checkpoint at any size: each member maps the files that overlap its part."""
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
+from dpm._base.run_options import RUN_OPTIONS
 from dpm._base.stderr import say
-from dpm._base.warning import warn
-from dpm._checkpoint import code, files, folder, identity, manifests
+from dpm._checkpoint import files, folder, manifests, old_calls
 from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.parts import Files, Source
 from dpm._data.store import Loop, Store, walk
+from dpm._fingerprint import calls
+
+Values = Callable[[], dict[str, Any]]  # returns those of the call, as calls.values_of does
+
+
+class Settings(NamedTuple):
+    root: Path
+    every: int | None
+    call: calls.Call  # as the run began
+    accepts_changes: bool = False  # resume="changed"
 
 
 class Loaded(NamedTuple):
@@ -85,11 +96,21 @@ def read(job: _core.Job, store: Store, manifest: files.Manifest, saved: Files) -
     sharing.restore(store.kinds, values.get(sharing.KEY))
 
 
-def _resume(
-    path: Path, manifest: files.Manifest, store: Store, job: _core.Job, call: identity.Call
-) -> None:
-    if difference := identity.difference(manifest["call"], call.identity):
-        raise refuse(path, difference)
+def _compare(path: Path, manifest: files.Manifest, settings: Settings, values: Values) -> None:
+    if "fingerprint" in manifest:
+        found = settings.call.differences(manifest["fingerprint"])
+    else:
+        found = old_calls.differences(manifest["call"], settings.call, values())
+    if found and not settings.accepts_changes:
+        remedy = 'pass resume="changed" to the run, or use `dpm run --resume changed`'
+        if RUN_OPTIONS.is_relaunch:
+            remedy = f"start the job again, and {remedy}"
+        raise UsageError(f"{refuse(path, calls.summarize(found))}. To go on anyway, {remedy}")
+    if found:
+        say("\n  ".join([f"going on although this run differs from {path}:", *found]))
+
+
+def _resume(path: Path, manifest: files.Manifest, store: Store, job: _core.Job) -> None:
     read(job, store, manifest, saved := Files(path))
     store.loops = _read_loops(manifest["loops"])
     for place, loop in walk(store.loops):
@@ -103,18 +124,16 @@ def _resume(
     store.schedule = {at: size for at, size in store.schedule.items() if not store.has_passed(*at)}
 
 
-def load(job: _core.Job, store: Store, root: Path, call: identity.Call) -> Loaded | None:
+def load(job: _core.Job, store: Store, settings: Settings, values: Values) -> Loaded | None:
     """Fill an empty store from the newest sound checkpoint, if there is one. Collective."""
-    if (found := _find_sound(job, store, root)) is None:
+    if (found := _find_sound(job, store, settings.root)) is None:
         return None
     path, manifest = found
-    checks.checked(job, "resume", lambda: _resume(path, manifest, store, job, call))
+    if job.rank == 0:
+        checks.checked(job, "resume", lambda: _compare(path, manifest, settings, values))
     checks.agree(job, "resume()")
-    if job.rank == 0 and (changed := code.find_changes(manifest["code"], call.code)):
-        warn(
-            f"the code of {changed} has changed since {path} was saved, so the result will mix the "
-            f"old code's steps with the new. To start afresh, remove {root}"
-        )
+    checks.checked(job, "resume", lambda: _resume(path, manifest, store, job))
+    checks.agree(job, "resume()")
     for kind in store.kinds:
         kind.finish_load(job)
     store.steps_saved = store.count_steps()

@@ -32,6 +32,7 @@ _BODY = {
     **{key: form for kind in KINDS for key, form in kind.manifest_form(OWN_FILE).items()},
     "files": {OWN_FILE: {"bytes": _COUNT, "crc32": _COUNT}},
 }
+_OPTIONAL = {"fingerprint": {str: str}}
 
 
 def require(manifest: Any, form: Any) -> None:
@@ -54,7 +55,7 @@ def upgrade(manifest: dict[str, Any]) -> None:
 
 def check(manifest: dict[str, Any]) -> None:
     """Raise ValueError unless the manifest has its form, and agrees with itself."""
-    require(manifest, _BODY)
+    require(manifest, _BODY | {key: form for key, form in _OPTIONAL.items() if key in manifest})
     loops = manifest["loops"]
     for name in (manifest["loop"], *manifest["inner"]):
         if name not in loops:

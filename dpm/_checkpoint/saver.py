@@ -4,13 +4,12 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from dpm import _core
 from dpm._base.errors import Error, Stopping, UsageError, refusal
 from dpm._base.stderr import say
 from dpm._checkpoint import behind, folder, loading, saving
-from dpm._checkpoint.identity import Call
+from dpm._checkpoint.loading import Settings, Values
 from dpm._data.history import Change
 from dpm._data.kind import Names
 from dpm._data.store import Store
@@ -23,12 +22,6 @@ _INTERVAL_SECONDS = 300.0
 _MOST_SHARE = 0.05  # of the run's time; slower saves lengthen the interval
 
 
-class Settings(NamedTuple):
-    root: Path
-    every: int | None
-    call: Call
-
-
 def _describe(error: OSError, step: str) -> str:
     return f"the checkpoint of {step} was not written ({error}); earlier ones stand"
 
@@ -36,9 +29,11 @@ def _describe(error: OSError, step: str) -> str:
 class Saver:
     """An observer of the loops. ``certify`` raises unless the members' data can be trusted."""
 
-    def __init__(self, job: _core.Job, settings: Settings, certify: Callable[[], None]) -> None:
+    def __init__(
+        self, job: _core.Job, settings: Settings, values: Values, certify: Callable[[], None]
+    ) -> None:
         self._job = job
-        self._settings = settings
+        self._settings, self._values = settings, values
         self._certify = certify
         self.has_interrupted = False
         self._step = 0  # of the outermost loop, at the last pause
@@ -66,7 +61,7 @@ class Saver:
         store = entry.store
         store.paused_at = self._job.agree("resume()", 0, self._job.now())
         store.next_save = store.paused_at + _INTERVAL_SECONDS
-        if loaded := loading.load(self._job, store, settings.root, settings.call):
+        if loaded := loading.load(self._job, store, settings, self._values):
             store.record_change(loaded.old_size, entry.size, self._job.now(), loaded.bytes_read)
             self._resumed = loaded.path, store.names()
             entry.explain_mismatch = lambda text: loading.refuse(loaded.path, text)

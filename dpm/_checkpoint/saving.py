@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._checkpoint import files, folder
-from dpm._checkpoint.identity import Call
 from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.move import Summaries
 from dpm._data.parts import Part, member_file
 from dpm._data.store import Loop, Store, walk
+from dpm._fingerprint.calls import Call
 
 Written = dict[str, files.Sums] | OSError  # by one member
 
@@ -49,8 +49,9 @@ def _describe(store: Store, saved: list[dict[str, Any]], call: Call, now: float)
     return {
         "created": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "writer": store.checkpoint_lineage.writer,
-        "call": call.identity,
-        "code": call.code,
+        "fingerprint": call.digests(store.fresh_paths),
+        "call": {},
+        "code": {},
         "loop": store.left_loop[0],
         "inner": store.left_loop[1:],
         "loops": _describe_loops(store.loops),

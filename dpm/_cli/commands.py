@@ -101,6 +101,7 @@ def _run(options: argparse.Namespace) -> int:
         os.environ["DPM_LISTEN"] = options.listen
     for_script = run_options.RunOptions(options.name, script_name, options.reserve)
     for_script = for_script._replace(policy=flags.read(options), has_labels=options.label)
+    for_script = for_script._replace(resume=options.resume)
     route = launcher.Route(options.launcher, checks.words(options.launcher_args, "--launcher-args"))
     source = _open_source(options)
     hosts = source.hosts() if source else hosts or schedulers.allocated()
@@ -178,6 +179,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
     run.add_argument("--name", help="the job's name (default: from the script)")
     run.add_argument("--listen", metavar="HOST[:PORT]", help="take requests by TCP too")
+    run.add_argument(
+        "--resume",
+        choices=("same", "changed"),
+        help="whether to go on from a checkpoint of other code or values (default: the script's)",
+    )
     run.add_argument("--recover", action="store_true", help="go on when a process dies")
     run.add_argument(
         "--relaunches",

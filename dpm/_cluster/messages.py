@@ -6,7 +6,7 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
-from dpm._checkpoint.saver import Settings
+from dpm._checkpoint.loading import Settings
 from dpm._control.status import ResizeRequest
 from dpm._run.module_reloads import Version
 

@@ -5,9 +5,9 @@ message. All else is a digest, and so is each path, because an argument may be a
 """
 
 import collections
+import enum
 import functools
 import inspect
-import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
@@ -23,7 +23,19 @@ ANY = "*"  # in place of a value that does not matter, and of all within it
 Digests = dict[str, str]  # by the digest of each path
 
 _MOST_PARTS, _DEEPEST = 32, 16  # beyond which an object has one digest
+_LARGEST_SHOWN = 2**128
+_DIFFERENCES_SHOWN = 3
 _CODE = "code of "
+
+
+class Opaque:
+    """The base of a function or an argument that stands in a call by its class alone."""
+
+
+def _name_arguments(fn: Callable[..., Any], count: int) -> list[str]:
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    names = code.co_varnames[1 + isinstance(fn, MethodType) : code.co_argcount] if code else ()
+    return [names[it] if it < len(names) else f"argument {it + 1}" for it in range(count)]
 
 
 def variables_of(
@@ -35,93 +47,102 @@ def variables_of(
     while isinstance(inner, functools.partial):
         inner = inner.func
     found = {} if isinstance(inner, FunctionType) else {"self": getattr(inner, "__self__", inner)}
-    code = getattr(inspect.unwrap(fn), "__code__", None)
-    names = code.co_varnames[1 + isinstance(fn, MethodType) : code.co_argcount] if code else ()
-    for place, value in enumerate(args):
-        found[names[place] if place < len(names) else f"argument {place + 1}"] = value
+    args = list(args)
+    found |= zip(_name_arguments(fn, len(args)), args, strict=True)
     return found | {name: kwargs[name] for name in sorted(kwargs)} | {FUNCTION: fn}
 
 
-def _describe(part: Any, is_whole: bool) -> str:
-    if type(part) is not Node:
-        is_shown = part is None or (isinstance(part, numbers.Number) and abs(part) < 1e300)
-        return repr(part) if is_shown else "#" + digests.of_text(ascii(part))
-    if is_whole:
-        return "#" + digests.of_node(part)
-    if isinstance(part.summary, tuple) and part.summary[0] == "number":
-        return str(part.summary[1])
-    digest = digests.of_text(digests.spell_summary(part.summary))
-    return (
-        f"{_CODE}{part.value.__name__} #{digest}"
-        if type(part.summary) is CodeType
-        else "#" + digest
-    )
+def _describe_atom(value: Any) -> str:
+    if isinstance(value, (str, bytes)):
+        data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+        return f"#{type(value).__name__} {digests.of_bytes(data):x}"
+    if isinstance(value, int) and abs(value) > _LARGEST_SHOWN:
+        return "#" + digests.of_text(hex(value))
+    return repr(value)
 
 
-def _describe_paths(graph: Graph) -> Iterator[tuple[str, str]]:
-    pending = collections.deque((root, "", 0) for root in graph.roots())
+def _describe_node(node: Node) -> str:
+    """Leave out its parts, but for the names of its attributes."""
+    if isinstance(node.summary, tuple) and node.summary[0] == "number":
+        return str(node.summary[1])
+    is_enum = isinstance(node.value, enum.EnumMeta)  # whose attributes vary with Python's version
+    names = [key for key in node.parts if key[0] == "." and type(key) is str and not is_enum]
+    digest = "#" + digests.of_text(digests.spell_summary(node.summary) + ascii(sorted(names)))
+    return f"{_CODE}{node.value.__name__} {digest}" if type(node.summary) is CodeType else digest
+
+
+def _walk(graph: Graph) -> Iterator[tuple[str, Any, str]]:
+    """Give each path with its value and its text. An object's parts go by its shortest path."""
+    scopes = sorted(graph.namespaces.values(), key=lambda scope: str(scope.prefix))
+    pending = collections.deque((root, "", 0) for root in (graph.lasting, *scopes))
     first_paths: dict[Node, str] = {}
     while pending:
         holder, outer, depth = pending.popleft()
         for key in holder.parts if holder is graph.lasting else sorted(holder.parts, key=repr):
             part, path = holder.parts[key], spell(outer, holder, key)
-            if key == "globals" or part is ABSENT:
+            if key == "globals":
                 continue
             if type(part) is not Node:
-                yield path, _describe(part, False)
+                yield path, part, "" if part is ABSENT else _describe_atom(part)
             elif part.prefix is not None:
                 pending.append((part, path, depth))
             elif part in first_paths:
-                yield path, "#" + digests.of_text(first_paths[part])
+                yield path, part.value, "#" + digests.of_text(first_paths[part])
+            elif _counts_whole(part, depth):
+                yield path, part.value, "#" + digests.of_node(part)
             else:
-                is_code = isinstance(part.value, (type, FunctionType))
-                is_large = len(part.parts) > _MOST_PARTS and isinstance(part.value, (list, tuple))
-                is_whole = part.is_whole or is_large or (depth > _DEEPEST and not is_code)
-                yield path, _describe(part, is_whole)
-                if part.parts and not is_whole:
-                    pending.append((part, path, depth + 1))
-                    if type(part.value) is not tuple:  # equal tuples may or may not be one object
-                        first_paths[part] = path
+                yield path, part.value, _describe_node(part)
+                pending.append((part, path, depth + 1))
+                if part.parts and type(part.value) is not tuple:  # equal ones may be one object
+                    first_paths[part] = path
 
 
-def _imported_later(graph: Graph) -> Iterator[tuple[str, str]]:
-    """A module that only a function imports may not be loaded yet, so all of its source counts."""
-    pending = [name for fn in graph.functions for name in sources.names_in(fn.__code__).imports]
-    for name in sorted(set(pending)):
+def _counts_whole(node: Node, depth: int) -> bool:
+    is_long = len(node.parts) > _MOST_PARTS and isinstance(node.value, (list, tuple))
+    is_deep = depth > _DEEPEST and not isinstance(node.value, (type, FunctionType))
+    return node.is_whole or is_long or is_deep
+
+
+def _find_late_imports(graph: Graph) -> Iterator[tuple[str, str]]:
+    """Give the name and the file of each of the user's modules that a function imports."""
+    names = {name for fn in graph.functions for name in sources.names_in(fn.__code__).imports}
+    for name in sorted(names):
         places, spec = None, None
         for part in name.split("."):
             if (spec := PathFinder.find_spec(part, places)) is None:
                 break
             places = list(spec.submodule_search_locations or ())
         if spec and spec.origin and sources.is_users_file(spec.origin):
-            yield (
-                f"the module {name}",
-                f"{_CODE}{name} #{digests.of_text(sources.spell_file(spec.origin))}",
-            )
+            yield name, spec.origin
 
 
-def _is_within(path: str, outers: Iterable[str]) -> bool:
-    return any(path == it or path.startswith((f"{it}.", f"{it}[")) for it in outers)
+def _is_within(path: str, outers: set[str]) -> bool:
+    ends = (place for place, letter in enumerate(path + ".") if letter in ".[")
+    return bool(outers) and any(path[:end] in outers for end in ends)
 
 
-def _state(path: str, old: str, new: str) -> str:
+def state_difference(path: str, old: str, new: str) -> str:
     if old.startswith(_CODE) and new.startswith(_CODE):
-        was, now = (it.removeprefix(_CODE).partition(" #")[0] for it in (old, new))
-        return (
-            f"the code of {now} has changed"
-            if was == now
-            else f"{path} was {was}, but is now {now}"
-        )
+        old, new = (it.removeprefix(_CODE).partition(" #")[0] for it in (old, new))
+        if old == new:
+            return f"the code of {new} has changed"
     return f"{path} differs" if "#" in old + new else f"{path} was {old}, but is now {new}"
+
+
+def summarize(differences: list[str]) -> str:
+    rest = len(differences) - _DIFFERENCES_SHOWN
+    return "; ".join(differences[:_DIFFERENCES_SHOWN]) + (f"; and {rest} more" if rest > 0 else "")
 
 
 class Call(NamedTuple):
     texts: dict[str, str]  # by path
     labels: dict[str, str]  # the path of each argument, by such as "argument 1"
+    unset: set[str]  # the globals that the code names, and that have no value
+    files: list[str]  # that hold its code and its globals
 
     def digests(self, ignored: Iterable[str] = ()) -> Digests:
         """Return what may be stored, without the values at those paths."""
-        ignored = list(ignored)
+        ignored = set(ignored)
         return {
             digests.of_text(path): ANY if _is_within(path, ignored) else text
             for path, text in self.texts.items()
@@ -129,35 +150,61 @@ class Call(NamedTuple):
 
     def differences(self, saved: Digests) -> list[str]:
         """A path that only one side has shows as a difference in what holds it, or in the code."""
-        found, ignored = dict[str, None](), list[str]()
+        found, ignored = dict[str, None](), set[str]()
         for path, text in self.texts.items():
             old = saved.get(digests.of_text(path), text)
             if ANY in (old, text):
-                ignored.append(path)
+                ignored.add(path)
             elif old != text and not _is_within(path, ignored):
-                found[_state(path, old, text)] = None
+                found[state_difference(path, old, text)] = None
         return list(found)
+
+    def changes_since(self, before: "Call", ignored: set[str]) -> list[str]:
+        """Say what has become of the same call in this process."""
+        new = sorted((before.unset & self.texts.keys()) - ignored)
+        return self.differences(before.digests(ignored)) + [f"{path} is new" for path in new]
+
+
+def _make_graph(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Graph:
+    variables = variables_of(fn, args, kwargs).items()
+    seen = {name: type(it).__name__ if isinstance(it, Opaque) else it for name, it in variables}
+    return Graph(seen, is_portable=True)
+
+
+def values_of(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return by path the values that ``of`` has texts for."""
+    found = list(_walk(_make_graph(fn, args, kwargs)))
+    return {path: value for path, value, _ in reversed(found)}
+
+
+def _is_variable(path: str, name: str) -> bool:
+    module, dot, last = path.rstrip("'").rpartition(".")
+    return last == name.rpartition(".")[2] and (not dot or module in sys.modules)
 
 
 def of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
-    variables = variables_of(fn, args, kwargs)
-    graph = Graph(variables, is_portable=True)
-    texts = {"the number of arguments": str(len(args)), "the set of keywords": ""}
-    texts["the set of keywords"] = _describe(sorted(kwargs), False)
-    for path, text in (*_describe_paths(graph), *_imported_later(graph)):
+    graph = _make_graph(fn, args, kwargs)
+    texts, unset = dict[str, str](), set[str]()
+    for path, value, text in _walk(graph):
+        if value is ABSENT:
+            unset.add(path)
+            continue
         while path in texts:  # two functions have variables of one name
             path += "'"
         texts[path] = text
+    texts["the number of arguments"] = str(len(args))
+    texts["the set of keywords"] = _describe_atom(ascii(sorted(kwargs)))
+    files = {fn.__code__.co_filename for fn in graph.functions}
+    files |= {str(scope.value.get("__file__")) for scope in graph.namespaces.values()}
+    for name, file in _find_late_imports(graph):  # which may not be loaded yet
+        texts[f"the module {name}"] = f"{_CODE}{name} #{digests.of_text(sources.spell_file(file))}"
+        files.add(file)
     for origin in origins.find(graph):
         if origin.kind != origins.FROM_RANK:
-            own = (it for it in texts if it.rpartition(".")[2] == origin.name.rpartition(".")[2])
-            texts |= {path: ANY for path in own if _is_variable(path)}
-    names = [name for name in variables if name not in ("self", FUNCTION)]
-    labels = [f"argument {place + 1}" for place in range(len(args))]
-    labels += [f"argument {name!r}" for name in sorted(kwargs)]
-    return Call(texts, dict(zip(labels, names, strict=False)))
-
-
-def _is_variable(path: str) -> bool:
-    module, dot, _ = path.rpartition(".")
-    return not dot or module in sys.modules
+            texts |= {path: ANY for path in texts if _is_variable(path, origin.name)}
+    names = _name_arguments(fn, len(args))
+    labels = {f"argument {number}": name for number, name in enumerate(names, 1)}
+    labels |= {f"argument {name!r}": name for name in kwargs}
+    return Call(texts, labels, unset - texts.keys(), sorted(files))

@@ -21,8 +21,8 @@ go on.
 from typing import Any, NamedTuple
 
 from dpm._base.host_lists import Hosts
-from dpm._checkpoint.identity import Call
 from dpm._data.history import Change
+from dpm._fingerprint.calls import Digests
 
 SUPERVISOR = "supervisor"  # its inbox
 
@@ -171,6 +171,6 @@ class Brief(NamedTuple):
     seconds: float  # for which the job has run
     clock: float  # the job's
     wall_clock: float
-    call: Call | None
-    earlier_runs: list[tuple[Call | None, bytes]]  # each with its pickled outcome
+    call: Digests | None
+    earlier_runs: list[tuple[Digests | None, bytes]]  # each with its pickled outcome
     outline: dict[str, Any] = {}  # noqa: RUF012 (of the store, and never changed)

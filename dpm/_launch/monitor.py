@@ -66,6 +66,7 @@ class Monitor:
         self._replaced: list[_Process] = []  # in a recovery that is yet to be reported
         self._stalled: set[tuple[str, int]] = set()
         self.saved: dict[int, list[int]] = {}  # by the number of each run, its checkpoint's place
+        self.calls: dict[str, list[str]] = {}  # by run, the digests of _run/identity.py
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
         self._joined_at = 0.0  # when a process last began or ended a repair
@@ -117,6 +118,8 @@ class Monitor:
         process.runs += news.get("has_run", False)
         if "saved" in news:
             self.saved[max(it.runs for it in self._launched)] = news["saved"]
+        if "call" in news:
+            self.calls[news["call"][0]] = news["call"][1:]
         for host, pid in news.get("buried", ()):
             self._bury((host, pid))
         if "restored" in news:

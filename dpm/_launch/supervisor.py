@@ -31,6 +31,7 @@ from dpm._launch.sizing import Target
 _TURN_SECONDS = 0.04
 _LAST_WORDS_SECONDS = 0.2  # of a launch that has ended
 _PROBES = 16  # at a time
+_MOST_CALLS = 500  # that a relaunch is told of, since they go into one environment variable
 
 
 class Plan(NamedTuple):
@@ -88,6 +89,7 @@ class _Supervisor:
         self._monitors: dict[int, Monitor] = {}
         self._saved: dict[int, list[int]] = {}  # the furthest of what the monitors have seen
         self._has_advanced = False
+        self._first_calls: dict[str, list[str]] = {}  # likewise, the first
         self._signal: int | None = None  # the first that was passed on
         self._queues = plan.source is not None and not plan.source.is_followed
         self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
@@ -136,6 +138,10 @@ class _Supervisor:
             is_relaunch=number > 0 and not is_successor,
             has_terminal=os.isatty(2),
         )
+        if options.is_relaunch:
+            options = options._replace(
+                first_calls=dict([*self._first_calls.items()][-_MOST_CALLS:])
+            )
         program, watcher = plan.program, None
         if options.script_name:
             options = options._replace(terms=self._terms(number, target, is_successor))
@@ -206,15 +212,18 @@ class _Supervisor:
             self._generation += 1
             handovers.replace(self._start(self._await_hosts(target)))
 
-    def _note_saves(self) -> None:
+    def _note_news(self) -> None:
         for watcher in self._monitors.values():
+            self._first_calls |= {
+                run: it for run, it in watcher.calls.copy().items() if run not in self._first_calls
+            }
             for run, place in watcher.saved.copy().items():
                 if place > self._saved.get(run, []):
                     self._saved[run], self._has_advanced = place, True
 
     def _take_progress(self) -> bool:
         """Whether some run's checkpoint has got further than ever, since the last call."""
-        self._note_saves()
+        self._note_news()
         has_advanced, self._has_advanced = self._has_advanced, False
         return has_advanced
 
@@ -231,7 +240,7 @@ class _Supervisor:
                 current.signal(current.save_order if saves and number == signal.SIGINT else number)
             handovers.turn(_TURN_SECONDS)
             self._generation += handovers.current is not current
-            self._note_saves()
+            self._note_news()
             living = {launch.number for launch in handovers.launches()}
             self._monitors = {n: it for n, it in self._monitors.items() if n in living}
         self._post.refresh()

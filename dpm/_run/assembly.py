@@ -11,6 +11,7 @@ from dpm._checkpoint.saver import STOPPED_STATUS, Saver
 from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
 from dpm._data.history import Change
 from dpm._data.store import Store
+from dpm._fingerprint import calls
 from dpm._handover.giver import Giver
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
@@ -207,7 +208,8 @@ def assemble(
         driver.observers.append(_Policy(Adviser(job, program.policy)))
     supervisor = program.supervisor and lifeline.connect(*program.supervisor, is_launched=False)
     if program.checkpoints:
-        saver = Saver(job, program.checkpoints, driver.certify)
+        values = functools.partial(calls.values_of, program.fn, *program.arguments)
+        saver = Saver(job, program.checkpoints, values, driver.certify)
         if supervisor:
             saver.on_saved = lambda place: supervisor.tell(saved=place)
         driver.observers.append(_Checkpoints(saver, watchdog))

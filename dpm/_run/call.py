@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -13,20 +15,27 @@ from dpm import _core
 from dpm._base import checks, current, early_warning, mpi_library, time_limits
 from dpm._base.errors import HandedOver, UsageError
 from dpm._base.run_options import RUN_OPTIONS, RunOptions
-from dpm._checkpoint import folder, identity, loading
-from dpm._checkpoint.saver import Settings
+from dpm._checkpoint import folder, loading
+from dpm._checkpoint.loading import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
-from dpm._handover import sameness
+from dpm._fingerprint.calls import Call
 from dpm._handover.messages import Terms
 from dpm._policies import flags
 from dpm._recovery import lifeline
-from dpm._run import scan, succession, uncaught, user_modules
+from dpm._run import identity, scan, succession, uncaught, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Handover, assemble
 from dpm._run.initializer import call_together
-from dpm._run.options import Options, agree_on_call, choice, parse_checkpoint, parse_schedule
+from dpm._run.options import (
+    RESUMES,
+    Options,
+    agree_on_call,
+    choice,
+    parse_checkpoint,
+    parse_schedule,
+)
 from dpm._run.outcome import Outcome
 from dpm._run.program import Program, pack_greeting, set_command
 from dpm._run.progress import is_visible
@@ -35,6 +44,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _LEAVERS = {"auto": _core.LEAVERS_AUTO, "park": _core.LEAVERS_PARK, "exit": _core.LEAVERS_EXIT}
+_run_numbers = itertools.count()
 
 
 def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
@@ -42,6 +52,20 @@ def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
     if name := chosen or shell.script_name:
         return ControlServer(None if succession.current.successor else name, chosen is not None)
     return None
+
+
+def _plan_saves(options: Options, call: Call, run: str, has_saved: bool) -> Settings | None:
+    """A relaunch never takes up an edit. With a checkpoint, the resume will name the difference."""
+    is_edited = identity.is_edited(run, call)
+    if is_edited and not has_saved:
+        raise UsageError(
+            f"the code or the globals of {options.function} have changed since the job began, so "
+            "the relaunch would compute something else. Start the job again"
+        )
+    if not options.checkpoint:
+        return None
+    accepts_changes = (RUN_OPTIONS.resume or options.resume) == "changed" and not is_edited
+    return Settings(Path(options.checkpoint), options.checkpoint_every, call, accepts_changes)
 
 
 def _describe_ending(error: BaseException | None) -> str:
@@ -76,6 +100,7 @@ def run(
     name: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
+    resume: str = "same",
     progress: bool | None = None,
     kwargs: Mapping[str, Any] | None = None,
     initializer: Callable[[], object] | None = None,
@@ -96,6 +121,8 @@ def run(
         name: The name by which ``dpm ps`` and ``dpm resize`` know the job.
         checkpoint: A directory to save in. The run resumes from what it finds there.
         checkpoint_every: The interval in steps; by default five minutes.
+        resume: If code or values differ from the checkpoint's, "same" refuses it, and "changed"
+            lists them and goes on.
         progress: Whether to show a progress bar; by default, where a terminal shows it.
         kwargs: Keyword arguments for the function.
         initializer: Called once in every process, after MPI has started and before the function
@@ -115,6 +142,8 @@ def run(
     shell = RUN_OPTIONS if mpi_library.load().COMM_WORLD.rank == 0 else RunOptions()
     options: Options | Exception
     server, first_size, arguments = None, None, Arguments(args, {})
+    call, saving = None, None
+    run_name = f"{mpi_library.load().COMM_WORLD.rank}-{next(_run_numbers)}"  # rank 0's counts
     with contextlib.ExitStack() as owned:
         try:
             checks.function(fn, "fn")
@@ -138,6 +167,7 @@ def run(
                 choice(result, "result", ("root", "all")),
                 None if name is None else registry.check_name(name),
                 *parse_checkpoint(checkpoint, checkpoint_every),
+                choice(resume, "resume", RESUMES),
             )
             main_names = scan.scan(fn, arguments.labelled())
             if comm.rank == 0 and (server := _open_server(options, shell)):
@@ -146,13 +176,16 @@ def run(
                 owned.enter_context(folder.claim(Path(options.checkpoint)))
                 if RUN_OPTIONS.is_relaunch:
                     first_size = loading.newest_size(Path(options.checkpoint))
+            if comm.rank == 0 and (options.checkpoint or terms or lifeline.current):
+                call = identity.describe(fn, arguments, is_required=bool(options.checkpoint))
+                saving = call and _plan_saves(options, call, run_name, first_size is not None)
         except (TypeError, ValueError, UsageError, OSError, Warning) as error:
             options = error
         shown = is_visible() if progress is None else bool(progress)
-        choices = shown, server is not None, first_size
-        shown, is_named, first_size = agree_on_call(comm, arguments.labelled(), options, choices)
+        choices = shown, server is not None, first_size, saving
+        choices = agree_on_call(comm, arguments.labelled(), options, choices)
+        shown, is_named, first_size, saving = choices
         assert isinstance(options, Options)
-        call = sameness.describe(fn, arguments.labelled()) if terms and comm.rank == 0 else None
         if outcome := launch.replay(comm, call):
             if initializer is not None:
                 call_together(initializer, comm)
@@ -163,10 +196,8 @@ def run(
         program = Program(fn, arguments, result == "all", shown, is_named)
         program = program._replace(terms=terms, policy=policy, has_labels=RUN_OPTIONS.has_labels)
         store, size = Store(options.schedule), first_size or options.size
-        if options.checkpoint:
-            saved_call = identity.of(fn, arguments.labelled())
-            saving = Path(options.checkpoint), options.checkpoint_every, saved_call
-            program, store.restores = program._replace(checkpoints=Settings(*saving)), "checkpoint"
+        if saving:
+            program, store.restores = program._replace(checkpoints=saving), "checkpoint"
         if successor:
             size, store.restores = comm.size, "handover"
         if lifeline.current:
@@ -191,7 +222,7 @@ def run(
         if handover:
             handover.giver.deferred_size = later_size
         if terms and server:
-            owned.enter_context(launch.attend(job, server, call, options.checkpoint))
+            owned.enter_context(launch.attend(job, server, call, store, options.checkpoint))
         if comm.rank == 0:
             job.set_greeting(greeting)
             set_command(job, spares, max(size - comm.size, 0))
@@ -204,5 +235,6 @@ def run(
 
     _core.await_departures()
     if comm.rank == 0:
-        launch.keep(options.function, call, outcome)
+        describe = functools.partial(identity.describe, fn, arguments, is_required=False)
+        launch.keep(options.function, call, describe, store.fresh_paths, outcome)
     return _conclude(outcome, comm.rank, terms)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _T = TypeVar("_T")
+RESUMES = "same", "changed"
 
 
 class Options(NamedTuple):
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     name: str | None
     checkpoint: str | None
     checkpoint_every: int | None
+    resume: str
 
 
 def choice(value: Any, what: str, choices: Collection[str]) -> str:

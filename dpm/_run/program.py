@@ -10,7 +10,7 @@ from dpm import _core
 from dpm._base import entry_points, payloads
 from dpm._base.connections import Address
 from dpm._base.warning import warn
-from dpm._checkpoint.saver import Settings
+from dpm._checkpoint.loading import Settings
 from dpm._handover.messages import Terms
 from dpm._run import newcomer, scan, script_state
 from dpm._run.arguments import Arguments

@@ -18,10 +18,10 @@ from dpm._base import mpi_library, payloads
 from dpm._base.errors import HandedOver, UsageError
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._checkpoint import folder
-from dpm._checkpoint.identity import Call
 from dpm._control.reporter import ControlServer
+from dpm._data.store import Store
+from dpm._fingerprint.calls import Call, Digests, summarize
 from dpm._handover.messages import Brief, Terms
-from dpm._handover.sameness import find_difference
 from dpm._handover.successor import Successor
 from dpm._run.outcome import Outcome
 
@@ -65,13 +65,20 @@ def _claiming_once_free(root: Path) -> Iterator[None]:
         thread.join()
 
 
+def _find_difference(old: Digests | None, new: Call | None) -> str | None:
+    if old is None or new is None:
+        return "the function's arguments or globals cannot be compared"
+    found = new.differences(old)
+    return f"its call of dpm.run differs: {summarize(found)}" if found else None
+
+
 class Succession:
     def __init__(self, terms: Terms | None) -> None:
         self.terms = terms
         self._successor = Successor(terms) if terms and terms.is_successor else None
         self._brief: Brief | None = None
         self._clock_shift = 0.0
-        self._runs: list[tuple[Call | None, bytes]] = []  # on rank 0, and any that were replayed
+        self._runs: list[tuple[Digests | None, bytes]] = []  # on rank 0, and any replayed
         self._kept_bytes = 0
         self._obstacle: str | None = None
         self._has_handed_over = False
@@ -100,7 +107,7 @@ class Succession:
         if self._brief is None:
             self._brief, self._clock_shift = successor.get_brief(comm)
         old, pickled = [*self._brief.earlier_runs, (self._brief.call, b"")][len(self._runs)]
-        difference = find_difference(old, call) if comm.rank == 0 else None
+        difference = _find_difference(old, call) if comm.rank == 0 else None
         if comm.bcast(difference):
             successor.fail(difference)
         if not pickled:
@@ -116,7 +123,12 @@ class Succession:
         job.shift_clock(self._clock_shift)
 
     def attend(
-        self, job: _core.Job, server: ControlServer, call: Call | None, checkpoint: str | None
+        self,
+        job: _core.Job,
+        server: ControlServer,
+        call: Call | None,
+        store: Store,
+        checkpoint: str | None,
     ) -> contextlib.ExitStack:
         """On the owner, answer to the supervisor for as long as the result is open."""
         assert self.terms
@@ -125,7 +137,8 @@ class Succession:
 
         def brief() -> Brief:
             clock = time.monotonic() + ahead
-            return Brief(server.name, server.seconds, clock, time.time(), call, self._runs[:])
+            digests = call.digests(store.fresh_paths) if call else None
+            return Brief(server.name, server.seconds, clock, time.time(), digests, self._runs[:])
 
         def start() -> None:
             assert self.terms
@@ -163,9 +176,25 @@ class Succession:
         self._has_handed_over = isinstance(outcome.error, HandedOver)
         return outcome
 
-    def keep(self, function: str, call: Call | None, outcome: Outcome) -> None:
-        """On rank 0, keep a copy of a run's outcome for any successor."""
-        if self.terms is None or self._obstacle:
+    def keep(
+        self,
+        function: str,
+        before: Call | None,
+        describe: Callable[[], Call | None],
+        fresh_paths: set[str],
+        outcome: Outcome,
+    ) -> None:
+        """On rank 0, keep a copy of a run's outcome for any successor, which gets nothing else."""
+        if self.terms is None or self._obstacle or self._has_handed_over:
+            return
+        after = describe() if before else None
+        if before and after and (changes := after.changes_since(before, fresh_paths)):
+            self._obstacle = (
+                f"its earlier run of {function} has changed globals or arguments "
+                f"({summarize(changes)}), and a new launch would get only that run's result. "
+                "Return such values from the function"
+            )
+            self._runs = []
             return
         file = _LimitedFile(_MOST_KEPT_BYTES - self._kept_bytes)
         try:
@@ -174,7 +203,7 @@ class Succession:
             self._obstacle = f"the result of its earlier run of {function} was not kept ({error})"
             self._runs = []
             return
-        self._runs.append((call, file.getvalue()))
+        self._runs.append((before.digests(fresh_paths) if before else None, file.getvalue()))
         self._kept_bytes += file.tell()
 
 

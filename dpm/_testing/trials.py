@@ -15,10 +15,10 @@ import numpy as np
 from dpm._base import mpi_library, payloads
 from dpm._base.copies import copy_together
 from dpm._base.errors import Stopping
-from dpm._checkpoint.identity import Opaque
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.store import walk
+from dpm._fingerprint.calls import Opaque
 from dpm._run.arguments import Arguments
 from dpm._run.call import run
 from dpm._safety.inspector import Inspector

@@ -89,3 +89,29 @@ COMPARED = """
 @pytest.mark.parametrize("script", [TRAINING, VIEWS, COMPARED], ids=["training", "views", "equal"])
 def test_it_gives_the_right_answer(launcher, script):
     launcher.python(script)
+
+
+RESUMED = """
+    import dpm, pytest, torch
+
+    def run(x, weight):
+        torch.manual_seed(weight)
+        model = torch.nn.Linear(3, 1)
+
+        def fn(world, y):
+            for _ in world.steps(4):
+                pass
+            return (x + y).sum().item(), model.bias.numel(), world.generation
+
+        return dpm.run(fn, torch.ones(3), checkpoint="saved", checkpoint_every=2, result="all")
+
+    assert [run(torch.ones(3), 0) for _ in range(2)] == [(6, 1, 0), (6, 1, 1)]
+    with pytest.raises(dpm.UsageError, match="x differs"):
+        run(torch.tensor([1.0, 1, 2]), 0)
+    with pytest.raises(dpm.UsageError, match="model differs"):
+        run(torch.ones(3), 1)
+"""
+
+
+def test_equal_tensors_are_the_same_at_a_resume(launcher):
+    launcher.python(RESUMED)

@@ -18,8 +18,7 @@ from typing import Any
 from dpm import _core
 from dpm._base import checks, connections, host_lists, size_limit
 from dpm._base.errors import UsageError
-from dpm._checkpoint import identity
-from dpm._checkpoint.saver import Settings
+from dpm._checkpoint.loading import Settings
 from dpm._cluster import shipping
 from dpm._cluster.caller.dispatcher import Dispatcher
 from dpm._cluster.caller.follower import Follower, JobFuture, error_of
@@ -33,8 +32,9 @@ from dpm._data.history import History
 from dpm._launch import schedulers, sizing
 from dpm._launch.host_source import HostSource
 from dpm._launch.sizing import Target
+from dpm._run import identity
 from dpm._run.arguments import Arguments
-from dpm._run.options import parse_checkpoint, parse_schedule
+from dpm._run.options import RESUMES, choice, parse_checkpoint, parse_schedule
 
 _COMPLETION_SECONDS = 1.0
 
@@ -198,6 +198,7 @@ class Cluster:
         policy: Any,
         checkpoint: Any,
         every: Any,
+        resume: Any,
     ) -> Call:
         checks.function(fn, "fn")
         sizes, (root, every) = parse_schedule(schedule), parse_checkpoint(checkpoint, every)
@@ -209,8 +210,9 @@ class Cluster:
         if policy is not None:
             checks.function(policy, "policy")
             packed_policy = shipping.pack("the policy", imports, policy)
-        if root:
-            saving = Settings(Path(root), every, identity.of(fn, arguments.labelled()))
+        accepts_changes = choice(resume, "resume", RESUMES) == "changed"
+        if root and (call := identity.describe(fn, arguments, is_required=True)):
+            saving = Settings(Path(root), every, call, accepts_changes)
         return Call(parcel, is_notebook(), sizes, packed_policy, saving)
 
     def run(
@@ -222,6 +224,7 @@ class Cluster:
         policy: Callable[[Any], int | None] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
+        resume: str = "same",
     ) -> Any:
         """Call ``fn(world, *args, **kwargs)`` as ``dpm.run`` does, and return rank 0's value.
 
@@ -229,7 +232,7 @@ class Cluster:
         dropped at its end. Raises ``MemberError`` if a member raises; Ctrl-C is an ``interrupt``.
         """
         __tracebackhide__ = True
-        options = schedule, policy, checkpoint, checkpoint_every
+        options = schedule, policy, checkpoint, checkpoint_every, resume
         call = self._pack_call(fn, Arguments.parse(args, kwargs), *options)
         return pickle.loads(self._command(call)[0] or b"")
 
@@ -242,12 +245,13 @@ class Cluster:
         policy: Callable[[Any], int | None] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_every: int | None = None,
+        resume: str = "same",
     ) -> Future[Any]:
         """Start ``run`` after any earlier commands, and return a future of its value or error.
 
         The future's ``cancel()`` also stops a job that is running.
         """
-        options = schedule, policy, checkpoint, checkpoint_every
+        options = schedule, policy, checkpoint, checkpoint_every, resume
         task = self._make_task(self._pack_call(fn, Arguments.parse(args, kwargs), *options))
         future = JobFuture(self._dispatcher, task)
         self._dispatcher.submit(task)

@@ -1,12 +1,13 @@
 """The ``schedule=``, ``policy=`` and ``checkpoint=`` of a job that a cluster runs."""
 
 from dataclasses import replace
+from typing import Any
 
 from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.stderr import say
 from dpm._checkpoint import loading
-from dpm._checkpoint.saver import Saver, Settings
+from dpm._checkpoint.saver import Saver
 from dpm._cluster.messages import Call
 from dpm._cluster.shipping import Receiver
 from dpm._data.kind import Kind, Names
@@ -14,6 +15,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
 from dpm._data.kinds.state import Values
 from dpm._data.store import Store
+from dpm._fingerprint import calls
 from dpm._policies.adviser import Adviser
 from dpm._world.entry import Entry
 from dpm._world.loops import STOP, Loops, Observer
@@ -22,8 +24,10 @@ from dpm._world.loops import STOP, Loops, Observer
 class _JobSaver(Saver):
     """Saves and restores only the job's part of a store, which also holds the cells' data."""
 
-    def __init__(self, job: _core.Job, settings: Settings, first_change: int) -> None:
-        super().__init__(job, settings, certify=lambda: None)
+    def __init__(
+        self, job: _core.Job, settings: loading.Settings, values: loading.Values, first_change: int
+    ) -> None:
+        super().__init__(job, settings, values, certify=lambda: None)
         self._first_change = first_change
 
     def _part_to_save(self) -> Store:
@@ -88,7 +92,12 @@ class JobOptions:
     def __init__(self, job: _core.Job, call: Call, receiver: Receiver, first_change: int) -> None:
         self._call = call
         self._adviser = Adviser(job, receiver.unpack(call.policy)[0]) if call.policy else None
-        self._saver = call.checkpoints and _JobSaver(job, call.checkpoints, first_change)
+
+        def values() -> dict[str, Any]:
+            fn, arguments = receiver.unpack(call.parcel)
+            return calls.values_of(fn, *arguments)
+
+        self._saver = call.checkpoints and _JobSaver(job, call.checkpoints, values, first_change)
 
     def enter(self, entry: Entry, loops: Loops, is_first: bool) -> list[Observer]:
         """Return what must follow the steps, ahead of the cluster's own observers."""
@@ -97,6 +106,7 @@ class JobOptions:
         if is_first:
             store.schedule, store.policy_notes = dict(self._call.schedule), None
             store.past_steps, store.steps_saved, store.owes_save = 0, 0, False
+            store.fresh_paths = set()
         if self._adviser:
             self._adviser.enter(entry, loops)
         if self._saver:

@@ -126,8 +126,8 @@ def test_the_old_launch_outlives_each_failure_of_the_new(job, listen):
     if listen:
         faults["top: die()"] = faults["set-up: die()"] = "ended with status"
     else:
-        faults["top: PAUSE = 0"] = "the global PAUSE was 0.005, but is now 0"
-        faults["top: factor = 2"] = "argument 1 was 1, but is now 2"
+        faults["top: PAUSE = 0"] = "PAUSE was 0.005, but is now 0"
+        faults["top: factor = 2"] = "factor was 1, but is now 2"
         faults["top: main.__code__ = (lambda world, factor: 0).__code__"] = (
             "code of main has changed"
         )

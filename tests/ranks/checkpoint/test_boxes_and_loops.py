@@ -1,4 +1,4 @@
-"""What format 2 has added: boxes, nested positions, and the code's checksums."""
+"""What format 2 has added: boxes and nested positions."""
 
 import contextlib
 import copy
@@ -8,7 +8,6 @@ import shutil
 import signal
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import dpm
@@ -126,9 +125,7 @@ def test_any_boxes_come_back_in_any_others_with_their_outer_ghosts(example):
 def test_a_version_2_checkpoint_opens_whole(folder):
     on_first(lambda: shutil.copytree(SAMPLE, folder, dirs_exist_ok=True))
     assert newest_manifest(folder)["inner"] == ["inner"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "dpm: the code of")  # the tests' helpers may change
-        assert run(medley, folder=folder, every=None) == answer()
+    assert run(medley, folder=folder, every=None) == answer()
 
 
 @pytest.mark.parametrize(
@@ -152,45 +149,6 @@ def test_boxes_and_positions_that_are_at_odds_count_as_damage(tmp_path, place, v
     files.write_manifest(tmp_path, manifest)
     with pytest.raises(files.Damaged, match=r"manifest\.json cannot be read"):
         files.read_manifest(tmp_path)
-
-
-SOURCE = """
-def helper(x, by=1):
-    return x + by
-
-HELPERS = {"plus": helper}
-
-class Model:
-    @property
-    def rate(self):
-        return 2
-
-    def run(self, world, *, scale):
-        return [HELPERS["plus"](step) * self.rate for step in world.steps(3)]
-"""
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "changed"),
-    [
-        ("x + by", "x - by", "helper"),
-        ("by=1", "by=2", "helper"),
-        ("return 2", "return 3", "Model.rate"),
-        ("* self", "/ self", "Model.run"),
-        ("by=1):", 'by=1):  # A remark.\n\n    "Add one."', None),
-    ],
-)
-def test_a_change_of_the_code_is_named_on_resuming(folder, recwarn, old, new, changed):
-    def call(source, scale=1):
-        exec(source, names := {"__name__": "__main__"})
-        return run(names["Model"]().run, folder=folder, kwargs={"scale": scale})
-
-    call(SOURCE)
-    assert len(call(SOURCE.replace(old, new))) == 1
-    said = WORLD.allreduce([str(warning.message).partition(" has ")[0] for warning in recwarn])
-    assert said == [f"dpm: the code of {changed}"] * bool(changed)
-    with pytest.raises(dpm.UsageError, match="argument 'scale' was 1, but is now 2"):
-        call(SOURCE, 2)
 
 
 class Solver:

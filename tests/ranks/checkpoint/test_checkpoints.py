@@ -256,8 +256,8 @@ SAME = {"args": (0.5, np.arange(999.0), {"a", "b", "c"}), "context": (8, ["u"], 
     ("change", "words"),
     [
         ({"fn": lambda world, *args: None}, "the function was solver, but is now <lambda>"),
-        ({"args": (0.25, *SAME["args"][1:])}, "argument 1 was 0.5, but is now 0.25"),
-        ({"args": (0.5, np.arange(999.0) % 998, {"a", "b", "c"})}, "argument 2 was array"),
+        ({"args": (0.25, *SAME["args"][1:])}, "rate was 0.5, but is now 0.25"),
+        ({"args": (0.5, np.arange(999.0) % 998, {"a", "b", "c"})}, "weights differs"),
         ({"context": (9, ["u"], "main", 5)}, r"'u' was declared as \(\(8,\).* now as \(\(9,\)"),
         ({"context": (8, ["u", "v"], "main", 5)}, "it has no array 'v'"),
         ({"context": (8, ["u"], "other", 5)}, "it is in the loop 'main'"),
@@ -292,9 +292,9 @@ def closing_over(dt):
     ("make", "path"),
     [
         (lambda dt: [Model(0).run, Namespace(out=sys.stdout, dt=dt)], "argument 1.dt"),
-        (lambda dt: [Model(0).run, Model(dt).run], "argument 1, self.dt"),
-        (lambda dt: [Model(dt).run], "the function, self.dt"),
-        (lambda dt: [closing_over(dt)], "the function, variable dt"),
+        (lambda dt: [Model(0).run, Model(dt).run], "argument 1.__self__.dt"),
+        (lambda dt: [Model(dt).run], "self.dt"),
+        (lambda dt: [closing_over(dt)], "dt"),
         (lambda dt: [partial(Model(0).run), {"a": [Path("x"), dt]}], "argument 1['a'][1]"),
     ],
 )

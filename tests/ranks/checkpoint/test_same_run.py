@@ -1,0 +1,194 @@
+"""A checkpoint is resumed only by the same code with the same values, unless the user says so."""
+
+import linecache
+import re
+import zlib
+from argparse import Namespace
+
+import dpm
+import numpy as np
+import pytest
+from dpm._checkpoint import files
+from mpi4py import MPI
+from support import on_first
+
+WORLD = MPI.COMM_WORLD
+SOURCE = """
+import time
+
+RATE, UNUSED, STARTED = 1, 1, time.time()
+
+def helper(x, by=1):
+    return x + by
+
+HELPERS = {"plus": helper}
+
+class Material:
+    def stiffness(self):
+        return 1
+
+class Steel(Material):
+    pass
+
+class Model:
+    factor = 1
+
+    def __init__(self):
+        self.material = Steel()
+
+    @property
+    def rate(self):
+        return 2 * RATE * self.factor * self.material.stiffness()
+
+    def run(self, world, *, scale):
+        s = world.state(total=0, count=0)
+        for step in world.steps(3):
+            s.total += HELPERS["plus"](step) * self.rate
+        print(time.time() - STARTED)
+        return s.total, world.generation
+"""
+
+
+def run(fn, *args, folder, **options):
+    return dpm.run(fn, *args, checkpoint=folder, checkpoint_every=2, result="all", **options)
+
+
+def run_source(source, folder, scale=1, **options):
+    name = f"<cell {zlib.crc32(source.encode())}>"
+    linecache.cache[name] = len(source), None, source.splitlines(True), name
+    exec(compile(source, name, "exec"), names := {"__name__": "__main__"})
+    return run(names["Model"]().run, folder=folder, kwargs={"scale": scale}, **options)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("x + by", "x - by", "the code of helper has changed"),
+        ("by=1", "by=2", "the code of helper has changed"),
+        ("return 2", "return 3", "the code of rate has changed"),
+        ("* self.rate", "/ self.rate", "the code of run has changed"),
+        ("return 1", "return 5", "the code of stiffness has changed"),
+        ("    pass", "    def stiffness(self): return 5", "Steel differs"),
+        ("factor = 1", "factor = 5", "Model.factor was 1, but is now 5"),
+        ("Steel()", "Steel(); self.factor = 5", "the code of __init__ has changed"),
+        ("= 1, 1,", "= 5, 1,", "RATE was 1, but is now 5"),
+    ],
+)
+def test_an_edit_is_refused_by_name(folder, old, new, words):
+    assert run_source(SOURCE, folder) == (12, 0)
+    with pytest.raises(dpm.UsageError, match=f'{words}.*remove {folder}.*resume="changed"'):
+        run_source(SOURCE.replace(old, new), folder)
+    assert run_source(SOURCE, folder) == (12, 1)
+
+
+def test_layout_comments_clocks_and_unused_globals_do_not_count(folder):
+    edited = SOURCE.replace("by=1):", 'by=1):  # A remark.\n\n    "Add one."')
+    edited = edited.replace("x + by", "(x\n        + by)").replace("= 1, 1,", "= 1, 7,")
+    run_source(SOURCE, folder)
+    assert run_source(edited, folder) == (12, 1)
+    with pytest.raises(dpm.UsageError, match="scale was 1, but is now 2"):
+        run_source(SOURCE, folder, 2)
+
+
+def test_with_resume_changed_it_goes_on_and_lists_the_differences(folder, capsys):
+    edited = SOURCE.replace("= 1, 1,", "= 5, 1,").replace("x + by", "by + x")
+    run_source(SOURCE, folder)
+    assert run_source(edited, folder, resume="changed") == (36, 1)
+    said = capsys.readouterr().err
+    assert ("RATE was 1, but is now 5" in said and "code of helper" in said) == (WORLD.rank == 0)
+    with pytest.raises(ValueError, match="resume must be one of 'same', 'changed', not True"):
+        run_source(SOURCE, folder, resume=True)
+
+
+def count(world, given=None):
+    for _ in world.steps(3):
+        pass
+    return world.generation
+
+
+class Key:
+    def __init__(self, name, **more):
+        vars(self).update(more, name=name)
+
+
+STEEL, COPPER = {"k": 1}, {"k": 100}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: [STEEL, COPPER, [STEEL, COPPER][n]],
+        lambda n: {Key("H"): n, Key("He"): 2},
+        lambda n: {Key("H", mass=n), Key("He")},
+        lambda n: Key("H", **{"charge": 0} if n else {}),
+        lambda n: np.arange(300_000) * (np.arange(300_000) != 123_457 * n),
+        lambda n: [[0.0, n * (at == 701)] for at in range(1000)],
+        lambda n: 10**5000 + n,
+        lambda n: "long" * 100 + str(n),
+    ],
+)
+def test_any_other_argument_is_refused(folder, make):
+    assert [run(count, make(0), folder=folder) for _ in range(2)] == [0, 1]
+    with pytest.raises(dpm.UsageError, match=r"does not fit this run: given\S* differs"):
+        run(count, make(1), folder=folder)
+
+
+def test_no_text_of_an_argument_is_saved(folder):
+    secret = {"hidden key": ["hidden text", b"hidden bytes", Namespace(hidden_name=folder / "hid")]}
+    run(count, secret, folder=folder)
+    held = on_first(lambda: b"".join(path.read_bytes() for path in folder.glob("*/*")))
+    assert b"fingerprint" in held and b"hid" not in held
+
+
+def test_a_later_rank_0_saves_the_same_fingerprint(folder):
+    def replace_first(world, rate):
+        for step in world.steps(3):
+            if step == 0:
+                world.remove(0)
+        return world.generation
+
+    assert run(replace_first, 1, folder=folder, size=2) == 1
+    assert run(replace_first, 1, folder=folder) == 2
+    with pytest.raises(dpm.UsageError, match="rate was 1, but is now 2"):
+        run(replace_first, 2, folder=folder)
+
+
+def test_what_may_start_afresh_may_differ(folder):
+    def fn(world, cache, rate):
+        world._entry.store.fresh_paths.add("cache")
+        return count(world)
+
+    assert [run(fn, cache, 1, folder=folder) for cache in ({"a": [1]}, {"a": [2], 3: 4})] == [0, 1]
+    with pytest.raises(dpm.UsageError, match=r"run: rate was 1, but is now 2\. "):
+        run(fn, {}, 2, folder=folder)
+
+
+def test_a_checkpoint_without_a_fingerprint_is_compared_by_its_call(folder):
+    def call(dt=0.5, name="a", values=(0, 1), **options):
+        return run(count, Namespace(dt=dt, name=name, w=np.int8(values)), folder=folder, **options)
+
+    def make_old():
+        manifest = files.read_manifest(path := folder / "dpm-000001")
+        del manifest["fingerprint"]
+        manifest["call"] = {
+            "the function": "count",
+            "argument 1": "Namespace",
+            "argument 1.dt": "0.5",
+            "argument 1.name": "'a'",
+            "argument 1.w": f"array (2,) of |i1, checksum {zlib.crc32(bytes([0, 1]))}",
+        }
+        (path / files.MANIFEST).unlink()
+        files.write_manifest(path, manifest)
+
+    call()
+    on_first(make_old)
+    assert call() == call(dt=1, resume="changed") == 1
+    for other, words in [
+        (lambda: call(dt=1), "given.dt was 0.5, but is now 1"),
+        (lambda: call(name="b"), "given.name differs"),
+        (lambda: call(values=(1, 1)), "given.w was array (2,)"),
+        (lambda: run(count, folder=folder), "argument 1 is missing"),
+        (lambda: run(lambda world, given: 0, 1, folder=folder), "the function was count, but"),
+    ]:
+        with pytest.raises(dpm.UsageError, match=re.escape(words)):
+            other()
