@@ -18,6 +18,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from fractions import Fraction
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -300,7 +301,8 @@ class Graph:
                 # Python and dataclasses add names of their own, which differ between versions.
                 code = getattr(getattr(part, "__wrapped__", part), "__code__", None)
                 is_written = isinstance(code, CodeType) and code.co_name != "__annotate__"
-                is_written = is_written and bool(code and sources.text_of(code.co_filename))
+                file = code.co_filename if is_written and code else ""
+                is_written = sources.is_users_file(file) and bool(sources.text_of(file))
                 is_pythons = name.startswith("_") and name.endswith("_") and not is_written
                 if not (is_pythons or name == "_abc_impl" or name in kept):
                     node.parts[f".{name}"] = self._part(part)
@@ -381,7 +383,9 @@ _BY_BASE: list[tuple[Any, Describer]] = [
     (np.ndarray, Graph._array),
     ((np.number, np.bool_), lambda graph, node, value: ("number", str(value))),
     (np.generic, lambda graph, node, value: (value.dtype.str, value.tobytes())),
-    ((np.dtype, range, slice, enum.Enum), lambda graph, node, value: repr(value)),
+    (enum.Flag, lambda graph, node, value: (type(value).__name__, value.value)),
+    ((np.dtype, range, slice, enum.Enum, Fraction), lambda graph, node, value: repr(value)),
+    (MemberDescriptorType, lambda graph, node, value: "slot"),
     (os.PathLike, lambda graph, node, value: ("path", os.fspath(value))),
     ((list, tuple, collections.deque), Graph._sequence),
     (dict, Graph._mapping),
