@@ -23,6 +23,7 @@ from dpm import _pickled_names
 from dpm._base import current, early_warning, mpi_library, rank_labels
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
+from dpm._files import script
 from dpm._fingerprint import sources
 from dpm._run import user_modules
 
@@ -33,6 +34,7 @@ loading.suit_hydra()
 early_warning.start_noting()
 user_modules.start_watching()
 sources.remember_script()
+script.start_listening()
 if _RUN_OPTIONS.has_labels:
     rank_labels.turn_on()
 

@@ -20,6 +20,8 @@ class RunOptions(NamedTuple):
     has_terminal: bool = False  # that shows the standard error of `dpm run`
     resume: str | None = None  # in place of each run's own
     first_calls: Any = None  # in a relaunch, by run, what _run/identity.py has told the supervisor
+    protection: Any = None  # the job's output so far, as _files/script.py gives it
+    journals: str | None = None  # under --recover, how the paths of its runs' journals begin
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}

@@ -15,6 +15,7 @@ from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.parts import Files, Source
 from dpm._data.store import Loop, Store, walk
+from dpm._files import script
 from dpm._fingerprint import calls
 
 Values = Callable[[], dict[str, Any]]  # returns those of the call, as calls.values_of does
@@ -110,11 +111,25 @@ def _compare(path: Path, manifest: files.Manifest, settings: Settings, values: V
         say("\n  ".join([f"going on although this run differs from {path}:", *found]))
 
 
+def _require_outputs(path: Path, store: Store, settings: Settings) -> None:
+    """The steps before the save will not write their output again."""
+    if not (harm := script.top_level.find_harm(store.outputs.protection())):
+        return
+    if not settings.accepts_changes:
+        raise UsageError(
+            f'{refuse(path, harm)}. To go on without that output, pass resume="changed". '
+            f"{script.REMEDY}"
+        )
+    say(f"going on from {path}, although {harm}")
+
+
 def _resume(path: Path, manifest: files.Manifest, store: Store, job: _core.Job) -> None:
     read(job, store, manifest, saved := Files(path))
     store.loops = _read_loops(manifest["loops"])
     for place, loop in walk(store.loops):
         loop.value = saved.unpickle("values.pickle").get("phases", {}).get(place)
+    if "outputs" in manifest:
+        store.outputs.adopt(manifest["outputs"])
     store.left_loop = manifest["loop"], *manifest["inner"]
     store.reached, store.dropped = manifest["reached"], manifest["dropped"]
     # The history goes on from the checkpoint's moment, on this job's clock.
@@ -133,6 +148,8 @@ def load(job: _core.Job, store: Store, settings: Settings, values: Values) -> Lo
         checks.checked(job, "resume", lambda: _compare(path, manifest, settings, values))
     checks.agree(job, "resume()")
     checks.checked(job, "resume", lambda: _resume(path, manifest, store, job))
+    checks.agree(job, "resume()")
+    checks.checked(job, "resume", lambda: _require_outputs(path, store, settings))
     checks.agree(job, "resume()")
     for kind in store.kinds:
         kind.finish_load(job)

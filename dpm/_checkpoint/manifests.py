@@ -6,6 +6,7 @@ from typing import Any
 from dpm._base import forms
 from dpm._data.kinds import KINDS
 from dpm._data.parts import Shapes
+from dpm._files import outputs
 
 _NOUNS = "|".join(kind.noun for kind in KINDS if kind.has_npy_files)
 OWN_FILE = re.compile(
@@ -32,7 +33,7 @@ _BODY = {
     **{key: form for kind in KINDS for key, form in kind.manifest_form(OWN_FILE).items()},
     "files": {OWN_FILE: {"bytes": _COUNT, "crc32": _COUNT}},
 }
-_OPTIONAL = {"fingerprint": {str: str}}
+_OPTIONAL = {"fingerprint": {str: str}, "outputs": outputs.FORM}
 
 
 def require(manifest: Any, form: Any) -> None:

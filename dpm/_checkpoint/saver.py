@@ -65,6 +65,9 @@ class Saver:
             store.record_change(loaded.old_size, entry.size, self._job.now(), loaded.bytes_read)
             self._resumed = loaded.path, store.names()
             entry.explain_mismatch = lambda text: loading.refuse(loaded.path, text)
+            entry.files.cut_back(store.outputs.checkpoint_journal)
+        elif entry.rank == 0 and (journal := store.outputs.checkpoint_journal):
+            journal.clear()
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
         store = self._entry.store

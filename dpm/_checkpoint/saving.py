@@ -52,6 +52,7 @@ def _describe(store: Store, saved: list[dict[str, Any]], call: Call, now: float)
         "fingerprint": call.digests(store.fresh_paths),
         "call": {},
         "code": {},
+        "outputs": store.outputs.describe(),
         "loop": store.left_loop[0],
         "inner": store.left_loop[1:],
         "loops": _describe_loops(store.loops),

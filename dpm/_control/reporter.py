@@ -7,7 +7,7 @@ owner, which is that member unless it is parked. A cluster's status is in the ca
 import pickle
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from dpm import _core
 from dpm._base import time_limits
@@ -84,6 +84,9 @@ class ControlServer:
     def seconds(self) -> float:
         return time.monotonic() - self._status.started
 
+    def decline_stops(self, reason: str | None) -> None:
+        self._status.stop_obstacle = reason
+
     def inherit(self, name: str, seconds: float) -> None:
         """Take the old launch's name and age."""
         self._status.name, self._status.started = name, time.monotonic() - seconds
@@ -93,10 +96,16 @@ class ControlServer:
             say(f"the job goes on, but the shell cannot find it: {error}")
 
     def link_to_supervisor(
-        self, terms: Terms, brief: Callable[[], Brief], obstacle: str | None, saves: bool
+        self,
+        terms: Terms,
+        brief: Callable[[], Brief],
+        obstacle: str | None,
+        saves: bool,
+        protection: Any,
     ) -> None:
         self._link = SupervisorLink(post.reach(terms.post), terms, self._status, brief)
         self._link.obstacle, self._link.saves = obstacle, saves
+        self._link.protection = protection
         self._link.start()
 
     def report(self, report: Report) -> None:

@@ -126,6 +126,7 @@ class JobStatus:
         self.divert: Callable[[int, int, host_lists.Hosts], tuple[Any, str] | None] | None = None
         self.waiting: str | None = None  # what the supervisor waits for
         self.may_queue = False  # whether it can get more hosts from Slurm
+        self.stop_obstacle: str | None = None
         self.clock_ahead = 0.0  # the job's clock, less this process's
         self._on_request = on_request
         self._tickets = itertools.count(1)
@@ -264,6 +265,8 @@ class JobStatus:
         return {"change": self.ask(request).outcome.result()}
 
     def _stop(self) -> dict[str, Any]:
+        if self.stop_obstacle:
+            raise Error(f"the job goes on as it is, because {self.stop_obstacle}")
         self.ask(ResizeRequest(0, STOP)).outcome.result()
         return {}
 

@@ -50,6 +50,7 @@ class SupervisorLink:
         self._is_closed = False
         self.obstacle: str | None = None  # why this run cannot be handed over
         self.saves = False
+        self.protection: Any = None
         status.divert, status.may_queue = self._divert, terms.may_queue
 
     def start(self) -> None:
@@ -61,7 +62,9 @@ class SupervisorLink:
             view, inbox = self._status.view, None if self._is_closed else self._inbox
             terms, hosts = self._terms, view.open_hosts()
             limits = view.size_limit, terms.can_spawn
-            now = Standing(terms.number, inbox, view.size, hosts, *limits, self.saves)
+            now = Standing(
+                terms.number, inbox, view.size, hosts, *limits, self.saves, self.protection
+            )
             if now != self._reported and view.generation >= 0:
                 self._post.send(SUPERVISOR, now)
                 self._reported = now

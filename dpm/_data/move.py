@@ -54,6 +54,7 @@ def prepare(
         own = {kind.noun: kind.summarize() for kind in store.kinds}
         return own | {sharing.KEY: sharing.summarize(store.kinds)}
 
+    store.outputs.share(job, occasion)
     summaries = checks.checked(job, occasion, summarize)
     digest = checks.digest(*_pickle_in_pieces(list(summaries.values())))
     # All record the same start of the pause: the time at which the last member stopped.

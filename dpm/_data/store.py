@@ -10,6 +10,7 @@ from typing import Any
 from dpm._data.history import RawChange, Spell
 from dpm._data.kind import Checksums, Kind, Names
 from dpm._data.kinds import KINDS
+from dpm._files.outputs import Outputs
 
 Path = tuple[str, ...]  # the names of the loops and phases round a loop, and then its own
 
@@ -53,6 +54,8 @@ class Store:
     fresh_paths: set[str] = field(default_factory=set)  # whose values may differ at a resume
     next_rehearsals: dict[Path, int] = field(default_factory=dict)  # by loop, the first step
     constant_hashes: set[int] = field(default_factory=set)  # of large arrays that no set-up writes
+    scratch_paths: set[str] = field(default_factory=set)  # those of them that the user has named
+    outputs: Outputs = field(default_factory=Outputs)
     agenda: Any = None  # what a cluster's newcomers need to catch up
     policy_notes: Any = None  # what a policy has learnt; only rank 0's is up to date
 

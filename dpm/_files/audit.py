@@ -111,7 +111,7 @@ def _hear(event: str, args: tuple[Any, ...]) -> None:
         hear(Act(verb, path, lines, is_logging))
 
 
-def start(first: Listener) -> None:
+def start(first: Listener | None) -> None:
     global listener
     listener = first
     _core.audit_files(_hear)

@@ -1,21 +1,103 @@
 """What a job knows of its output files. It travels with the store."""
 
+import os
 from dataclasses import dataclass, field
+from typing import Any
 
-from dpm._files.appended import Marks
+from dpm import _core
+from dpm._base import mpi_library
+from dpm._files import protection
+from dpm._files.appended import Journal, Marks, portable
+from dpm._files.protection import Protection
+
+_COUNT = range(2**63)
+FORM = {  # in a manifest
+    "since": float,
+    "until": float,
+    "remade": {str: _COUNT},
+    "exposed": [str],
+    "appended": {str: {"bytes": _COUNT, "ends": str}},
+    "opened": [str],
+}
+
+
+@dataclass
+class News:
+    """What one member has seen since the members last shared it. The fields are as in Outputs."""
+
+    remade: dict[str, int] = field(default_factory=dict)
+    exposed: set[str] = field(default_factory=set)
+    appended: Marks = field(default_factory=dict)
+    opened: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
 class Outputs:
-    since: float = 0.0  # when the job began, or 0 if it has not
+    since: float = 0.0  # when the job began, by the clock of files
+    checkpoints: str | None = None  # their directory
+    launch_journal: str | None = None  # under --recover, the file of one that spans its launches
+    until: float = 0.0  # when the job last changed or saved
     remade: dict[str, int] = field(default_factory=dict)  # as in a Protection
-    appended: Marks = field(default_factory=dict)  # as of the latest save
-    opened: set[str] = field(default_factory=set)  # by world.open
+    exposed: set[str] = field(default_factory=set)  # written by steps, where the set-up destroys
+    appended: Marks = field(default_factory=dict)  # as of then
+    # By world.open, each with the `since` of its job. That is 0 for a cluster's cell.
+    opened: dict[str, float] = field(default_factory=dict)
+    news: News = field(default_factory=News)
 
-    def is_empty(self) -> bool:
-        return not (self.remade or self.appended or self.opened)
+    @property
+    def checkpoint_journal(self) -> Journal | None:
+        return Journal(os.path.join(self.checkpoints, "dpm.appended")) if self.checkpoints else None
 
-    def add(self, news: "Outputs") -> None:
-        self.remade |= {it: max(size, self.remade.get(it, 0)) for it, size in news.remade.items()}
-        self.appended = news.appended | self.appended
-        self.opened |= news.opened
+    def journals(self) -> list[Journal]:
+        """The first serves a recovery, and the last a resume."""
+        of_launch = Journal(self.launch_journal) if self.launch_journal else None
+        return [it for it in (of_launch, self.checkpoint_journal) if it]
+
+    def has_opened(self, path: str) -> bool:
+        return self.opened.get(path) in (0, self.since)
+
+    def protection(self) -> Protection:
+        grown = (it for it, mark in self.appended.items() if mark[0] > self.remade.get(it, 0))
+        return Protection(self.since, self.remade, self.until, {*self.exposed, *grown})
+
+    def share(self, job: _core.Job, occasion: str) -> None:
+        """Make these alike on all members. Collective."""
+        # One vote serves for both: any member's news outweighs every time.
+        vote = job.agree(f"{occasion}()", 0, protection.now() if self.news == News() else 1e300)
+        self.until, self.exposed = vote, set()
+        if vote < 1e300:
+            return
+        own, self.news, marks = (self.news, protection.now()), News(), Marks()
+        everyones, times = zip(*mpi_library.wrap(job.inner).allgather(own), strict=True)
+        for news in everyones:
+            self.remade |= {it: max(n, self.remade.get(it, 0)) for it, n in news.remade.items()}
+            # The last member to flush a file has seen all of it.
+            marks |= {it: max(mark, marks.get(it, mark)) for it, mark in news.appended.items()}
+            self.exposed |= news.exposed
+            self.opened |= news.opened
+        self.appended |= marks
+        self.until = max(times)
+
+    def describe(self) -> dict[str, Any]:
+        marks = self.appended.items()
+        return {
+            "since": self.since,
+            "until": self.until,
+            "remade": {portable(path): size for path, size in self.remade.items()},
+            "exposed": sorted(map(portable, self.exposed)),
+            "appended": {portable(it): {"bytes": n, "ends": ends} for it, (n, ends) in marks},
+            "opened": [
+                portable(path) for path, since in self.opened.items() if since == self.since
+            ],
+        }
+
+    def adopt(self, saved: dict[str, Any]) -> None:
+        """Go on from what ``describe`` has returned."""
+        full, marks = os.path.abspath, saved["appended"].items()
+        self.since, self.until = saved["since"], saved["until"]
+        self.remade = {full(path): size for path, size in saved["remade"].items()}
+        self.exposed = set(map(full, saved["exposed"]))
+        self.appended = {full(path): (it["bytes"], it["ends"]) for path, it in marks}
+        self.opened = dict.fromkeys(map(full, saved["opened"]), self.since) | {
+            path: since for path, since in self.opened.items() if not since
+        }

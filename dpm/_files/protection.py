@@ -4,13 +4,15 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Container, Iterator
 from typing import NamedTuple
 
 from dpm._base.errors import UsageError
 from dpm._files.audit import DESTRUCTIVE, Act
 
 _COARSE_CLOCK = 5  # Linux's CLOCK_REALTIME_COARSE, by which it dates files
+
+Versions = dict[str, tuple[int, float]]  # the size and the date of each file that is not empty
 
 
 def now() -> float:
@@ -25,8 +27,16 @@ def files_at(path: str) -> Iterator[tuple[str, os.stat_result]]:
             yield each, os.lstat(each)
 
 
-def versions_at(path: str) -> dict[str, tuple[int, int]]:
-    return {name: (it.st_size, it.st_mtime_ns) for name, it in files_at(path) if it.st_size}
+def versions_at(path: str) -> Versions:
+    return {name: (it.st_size, it.st_mtime) for name, it in files_at(path) if it.st_size}
+
+
+def is_within(path: str, folders: Container[str]) -> bool:
+    """Whether it is one of those paths, or lies below one."""
+    while path not in folders:
+        if path == (path := os.path.dirname(path)):
+            return False
+    return True
 
 
 class Protection(NamedTuple):
@@ -35,30 +45,37 @@ class Protection(NamedTuple):
     since: float
     remade: dict[str, int]  # the size of each file that such code makes, and so may make again
     until: float = math.inf
+    named: Collection[str] = ()  # files that are output whatever their dates
 
-    def covers(self, path: str, facts: os.stat_result) -> bool:
-        is_jobs = self.since <= facts.st_mtime <= self.until
-        return is_jobs and facts.st_size > self.remade.get(path, 0)
+    def covers(self, path: str, size: int, date: float) -> bool:
+        is_jobs = self.since <= date <= self.until and size > self.remade.get(path, 0)
+        return is_jobs or path in self.named
 
 
 class Repeated:
-    """Listens to code that runs again after a change: the script's top level, or the set-up."""
+    """Follows code that runs again after a change: the script's top level, or a set-up."""
 
-    def __init__(self, protection: Protection | None, remedy: str) -> None:
-        self.protection, self._remedy = protection, remedy
+    def __init__(self) -> None:
         self.written: set[str] = set()
         self.destroyed: dict[str, Act] = {}
+        self._versions: dict[str, Versions] = {}  # at each of those, as this code left them
 
-    def hear(self, act: Act) -> None:
-        if act.verb in DESTRUCTIVE:
-            for path, facts in files_at(act.path) if self.protection else ():
-                is_own = path in self.destroyed or (path in self.written and not facts.st_size)
-                if not is_own and self.protection and self.protection.covers(path, facts):
-                    raise UsageError(f"{act}, which this job has written. {self._remedy}")
-            self.destroyed.setdefault(act.path, act)
+    def hear(self, act: Act, protection: Protection | None, remedy: str) -> None:
+        if act.verb in DESTRUCTIVE and not is_within(act.path, self.destroyed):
+            for path, version in versions_at(act.path).items() if protection else ():
+                if protection and protection.covers(path, *version):
+                    raise UsageError(f"{act}, which this job has written. {remedy}")
+            self.destroyed[act.path] = act
         self.written.add(act.path)
 
-    def sizes(self) -> dict[str, int]:
-        return {
-            name: it.st_size for path in self.written for name, it in files_at(path) if name == path
-        }
+    def end(self) -> dict[str, int]:
+        """The steps come next. Returns the size of each file that this code has made."""
+        self._versions = {path: versions_at(path) for path in self.destroyed}
+        sizes = {name: it[0] for each in self._versions.values() for name, it in each.items()}
+        return sizes | {it: os.path.getsize(it) for it in self.written if os.path.isfile(it)}
+
+    def find_exposed(self) -> Iterator[tuple[Act, str, int]]:
+        """Give each act that would destroy a file written since, with that file and its size."""
+        for path, before in self._versions.items():
+            changed = sorted(versions_at(path).items() - before.items())
+            yield from ((self.destroyed[path], name, size) for name, (size, _) in changed)

@@ -1,13 +1,16 @@
 """The script's top level, which runs again at a handover, a relaunch and a resume."""
 
 import ast
+import itertools
 import os
 import re
+import sys
+from collections.abc import Iterator
 
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._files import audit
-from dpm._files.audit import Act
-from dpm._files.protection import Protection, Repeated, now, versions_at
+from dpm._files.audit import DESTRUCTIVE, Act, Verb
+from dpm._files.protection import Protection, Repeated, is_within, now, versions_at
 from dpm._fingerprint import sources
 
 REMEDY = (
@@ -15,37 +18,83 @@ REMEDY = (
     "function instead, by world.once(name, fn) or world.open(path)"
 )
 # Conditions that hold again when the script runs again.
-_STANDING = re.compile(r"__name__|rank|^[\w.]*(exists|is_?dir|is_?file)\(", re.IGNORECASE)
+_STANDING = re.compile(
+    r"__name__|rank|^[\w.]*(\(.*\)\.)?(exists|is_?dir|is_?file)\(", re.IGNORECASE
+)
+_MOST_REMADE = 300  # files that a later launch is told of, in one environment variable
+_MOST_LOST = 1000  # that are remembered of one act
 
 
-def _inherited() -> Protection | None:
-    if not RUN_OPTIONS.protection:
+class TopLevel:
+    def __init__(self) -> None:
+        self.repeated = Repeated()
+        self.appended: set[str] = set()
+        self.runs = 0  # that have begun
+        self._lost: list[tuple[Act, str, int, float]] = []  # each file, with its size and date
+        self._first_run_at: float | None = None
+        self._inherited: Protection | None = None  # from the launch before
+        self._inherited_runs = 0  # that it had begun
+        if RUN_OPTIONS.protection:
+            since, remade, self._inherited_runs = RUN_OPTIONS.protection
+            self._inherited = Protection(since, remade)
+            if RUN_OPTIONS.is_relaunch:
+                self._inherited = self._inherited._replace(until=now())
+
+    def hear(self, act: Act) -> None:
+        if act.is_logging:
+            return
+        is_new = act.verb in DESTRUCTIVE and not is_within(act.path, self.repeated.destroyed)
+        # The script may do as it likes with the output of a run that has ended here.
+        protection = self._inherited if self.runs < self._inherited_runs else None
+        self.repeated.hear(act, protection, REMEDY)
+        if is_new:
+            found = itertools.islice(versions_at(act.path).items(), _MOST_LOST)
+            self._lost += [(act, path, *version) for path, version in found]
+        if act.verb is Verb.APPEND:
+            self.appended.add(act.path)
+
+    def protect(self, since: float, remade: dict[str, int]) -> tuple[float, dict[str, int], int]:
+        """Return what a later launch must leave alone, as ``RunOptions.protection``.
+
+        A run begins at ``since``, and the top levels of its ranks have made ``remade``.
+        """
+        self._first_run_at = self._first_run_at or since
+        since, earlier = (self._inherited or Protection(self._first_run_at, {}))[:2]
+        remade = earlier | remade
+        dates = sorted((it[1], path) for path in remade for it in versions_at(path).values())
+        if len(dates) > _MOST_REMADE:
+            since = max(since, dates[-_MOST_REMADE - 1][0] + 1e-3)
+        recent = {path: remade[path] for _, path in dates[-_MOST_REMADE:]}
+        return since, recent, max(self.runs, self._inherited_runs)
+
+    def starts_afresh(self, checkpoints: str) -> bool:
+        """Whether it removes the checkpoints too."""
+        return is_within(os.path.realpath(checkpoints), self.repeated.destroyed)
+
+    def find_exposed(self, remade: dict[str, int]) -> Iterator[tuple[Act, str]]:
+        """Give the run's output that it would destroy, but for what the set-up makes again."""
+        for act, path, size in self.repeated.find_exposed():
+            if path in self.repeated.written or size > remade.get(path, 0):
+                yield act, path
+
+    def find_threat(self, remade: dict[str, int]) -> str | None:
+        acts = {act.path: act for act, _ in self.find_exposed(remade)}
+        act = next(filter(_is_certain, acts.values()), None)
+        return f"{act} again, and the job has written there since. {REMEDY}" if act else None
+
+    def find_harm(self, saved: Protection) -> str | None:
+        """Describe output of a saved run that it has destroyed."""
+        for act, path, size, date in self._lost:
+            if saved.covers(path, size, date):
+                filename, line = act.lines[0]
+                return f"line {line} of {filename} has destroyed {path}, which that run had written"
         return None
-    found = Protection(*RUN_OPTIONS.protection)
-    return found._replace(until=now()) if RUN_OPTIONS.is_relaunch else found
 
 
-top_level = Repeated(_inherited(), REMEDY)
-_first_run_at: float | None = None
-_versions: dict[str, dict[str, tuple[int, int]]] = {}  # of what it destroyed, as the run began
-
-
-def start_listening() -> None:
-    audit.start(top_level.hear)
-
-
-def begin_run() -> Protection:
-    """Return what a later launch must leave alone."""
-    global _first_run_at
-    _first_run_at = _first_run_at or now()
-    _versions.update({path: versions_at(path) for path in top_level.destroyed})
-    earlier = top_level.protection or Protection(_first_run_at, {})
-    return Protection(earlier.since, earlier.remade | top_level.sizes())
-
-
-def end_run() -> None:
-    """The script may do as it likes with the output of a run that has ended here."""
-    top_level.protection = None
+def _conditions(tree: ast.AST, line: int) -> Iterator[ast.expr]:
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.If, ast.IfExp)) and node.lineno <= line <= (node.end_lineno or 0):
+            yield from getattr(node.test, "values", [node.test])
 
 
 def _is_certain(act: Act) -> bool:
@@ -53,22 +102,20 @@ def _is_certain(act: Act) -> bool:
     for filename, line in act.lines:
         if (file := sources.file_named(filename)) is None:
             return False
-        for node in ast.walk(file.tree):
-            is_around = isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
-            tests = [it.test for it in ast.walk(node) if isinstance(it, ast.IfExp)] if is_around and node.lineno == line else []  # fmt: skip
-            if is_around and isinstance(node, ast.If):
-                tests += getattr(node.test, "values", [node.test])
-            if not all(_STANDING.search(ast.unparse(test)) for test in tests):
-                return False
+        if not all(_STANDING.search(ast.unparse(it)) for it in _conditions(file.tree, line)):
+            return False
     return True
 
 
-def find_threat(checkpoints: str) -> str | None:
-    """Describe an act of the top level that would destroy the run's output at a resume."""
-    if any((checkpoints + os.sep).startswith(path + os.sep) for path in top_level.destroyed):
-        return None  # every run starts afresh
-    for path, before in _versions.items():
-        act = top_level.destroyed[path]
-        if not act.is_logging and versions_at(path).items() - before.items() and _is_certain(act):
-            return f"{act} at a resume, and the job writes there. {REMEDY}"
-    return None
+top_level = TopLevel()
+
+
+def start_listening() -> None:
+    """The code of a notebook or a test is not run again from its top."""
+    is_script = not (hasattr(sys, "ps1") or sys.modules.keys() & {"IPython", "pytest"})
+    audit.start(top_level.hear if is_script else None)
+
+
+def stop_listening() -> None:
+    """For a process that does not run the script."""
+    audit.listener = None

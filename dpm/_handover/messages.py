@@ -51,6 +51,7 @@ class Standing(NamedTuple):
     size_limit: int
     can_spawn: bool
     saves: bool  # whether the run has checkpoints
+    protection: Any = None  # for RunOptions
 
 
 class Exiting(NamedTuple):

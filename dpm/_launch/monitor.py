@@ -67,6 +67,7 @@ class Monitor:
         self._stalled: set[tuple[str, int]] = set()
         self.saved: dict[int, list[int]] = {}  # by the number of each run, its checkpoint's place
         self.calls: dict[str, list[str]] = {}  # by run, the digests of _run/identity.py
+        self.protection: Any = None  # for RunOptions, as of the latest run
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
         self._joined_at = 0.0  # when a process last began or ended a repair
@@ -118,6 +119,7 @@ class Monitor:
         process.runs += news.get("has_run", False)
         if "saved" in news:
             self.saved[max(it.runs for it in self._launched)] = news["saved"]
+        self.protection = news.get("protection", self.protection)
         if "call" in news:
             self.calls[news["call"][0]] = news["call"][1:]
         for host, pid in news.get("buried", ()):

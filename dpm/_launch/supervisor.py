@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from dpm._base import connections, early_warning, entry_points, host_lists
+from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts
 from dpm._base.run_options import RunOptions
 from dpm._base.stderr import say
@@ -90,6 +92,8 @@ class _Supervisor:
         self._saved: dict[int, list[int]] = {}  # the furthest of what the monitors have seen
         self._has_advanced = False
         self._first_calls: dict[str, list[str]] = {}  # likewise, the first
+        self._protection: Any = None  # that the monitors have seen last
+        self._journals = None if plan.relaunches is None else self._name_journals()
         self._signal: int | None = None  # the first that was passed on
         self._queues = plan.source is not None and not plan.source.is_followed
         self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
@@ -102,6 +106,19 @@ class _Supervisor:
         if plan.options.script_name and not (self._server and self._server.address.tcp):
             folder = undo.enter_context(contextlib.closing(FolderPost.make(registry.folder())))
             self._post, self._where = folder, str(folder.folder)
+
+    def _name_journals(self) -> str | None:
+        try:
+            folder, start = registry.folder(), f"appended-{secrets.token_hex(8)}-"
+        except (Error, OSError):
+            return None
+
+        @self._undo.callback
+        def remove() -> None:
+            for path in folder.glob(f"{start}*"):
+                path.unlink(missing_ok=True)
+
+        return str(folder / start)
 
     def _open_server(self) -> connections.Server | None:
         listen = connections.chosen_address(with_port=False)
@@ -131,12 +148,14 @@ class _Supervisor:
         room = slots if can_spawn else target.size
         return Terms(self._where, number, is_successor, room, can_spawn, self._queues)
 
-    def _start(self, target: Target, is_successor: bool = False) -> Launch:
+    def _start(self, target: Target, is_successor: bool = False, protection: Any = None) -> Launch:
         plan, number, route = self._plan, next(self._numbers), self._route()
         options = plan.options._replace(
             tolerates_faults=self._tolerates_faults,
             is_relaunch=number > 0 and not is_successor,
             has_terminal=os.isatty(2),
+            protection=protection,
+            journals=self._journals,
         )
         if options.is_relaunch:
             options = options._replace(
@@ -178,9 +197,13 @@ class _Supervisor:
     def run(self) -> int:
         plan = self._plan
         first = self._start(self._await_hosts(plan.target))
-        handovers = Handovers(
-            self._post, first, lambda target: self._start(target, True), plan.source, say
-        )
+
+        def start_successor(target: Target) -> Launch:
+            standing = handovers.standing
+            return self._start(target, True, standing.protection if standing else None)
+
+        handovers: Handovers[Launch]
+        handovers = Handovers(self._post, first, start_successor, plan.source, say)
         self._undo.callback(self._end_all, handovers)
         wanted, most, relaunches = plan.target.size, plan.relaunches or 0, 0
         while True:
@@ -210,10 +233,12 @@ class _Supervisor:
             say(f"{reason}; launching again ({relaunches} of {most})")
             target, wanted = self._without_lost_hosts(handovers), last.target.size
             self._generation += 1
-            handovers.replace(self._start(self._await_hosts(target)))
+            protection = self._protection if self._saved else None  # or all is written again
+            handovers.replace(self._start(self._await_hosts(target), protection=protection))
 
     def _note_news(self) -> None:
         for watcher in self._monitors.values():
+            self._protection = watcher.protection or self._protection
             self._first_calls |= {
                 run: it for run, it in watcher.calls.copy().items() if run not in self._first_calls
             }

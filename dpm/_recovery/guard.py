@@ -187,6 +187,7 @@ class Guard:
         paused_at = store.paused_at
         bytes_moved = self._snapshots.restore(store.snapshot_number, store)
         store.paused_at = paused_at
+        self._entry.files.cut_back(next(iter(store.outputs.journals()), None))
         if store.awaited_size:
             job.resize(store.awaited_size, False)
         store.record_change(job.size, job.size, job.now(), bytes_moved)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -20,11 +19,16 @@ from dpm._checkpoint.loading import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
+from dpm._files import appended
+from dpm._files.buffers import Buffers
+from dpm._files.outputs import Outputs
+from dpm._files.protection import now
+from dpm._files.script import top_level
 from dpm._fingerprint.calls import Call
 from dpm._handover.messages import Terms
 from dpm._policies import flags
 from dpm._recovery import lifeline
-from dpm._run import identity, scan, succession, uncaught, user_modules
+from dpm._run import coupling, identity, scan, succession, uncaught, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Handover, assemble
 from dpm._run.initializer import call_together
@@ -44,7 +48,6 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _LEAVERS = {"auto": _core.LEAVERS_AUTO, "park": _core.LEAVERS_PARK, "exit": _core.LEAVERS_EXIT}
-_run_numbers = itertools.count()
 
 
 def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
@@ -66,6 +69,27 @@ def _plan_saves(options: Options, call: Call, run: str, has_saved: bool) -> Sett
         return None
     accepts_changes = (RUN_OPTIONS.resume or options.resume) == "changed" and not is_edited
     return Settings(Path(options.checkpoint), options.checkpoint_every, call, accepts_changes)
+
+
+def _begin_outputs(comm: Intracomm, outputs: Outputs, has_terms: bool, has_saved: bool) -> Any:
+    """Return on rank 0 the output that a later launch must leave alone. Collective."""
+    if not (has_terms or outputs.checkpoints or lifeline.current):
+        return None
+    if comm.rank == 0 and RUN_OPTIONS.is_relaunch and outputs.launch_journal and not has_saved:
+        appended.cut_back(appended.Journal(outputs.launch_journal).read())
+    Buffers().flush(top_level.repeated.written)
+    comm.Barrier()  # several ranks may have written one file
+    remade = {
+        path: n for own in comm.allgather(top_level.repeated.end()) for path, n in own.items()
+    }
+    outputs.news.remade = remade
+    if comm.rank > 0:
+        return None
+    protection = top_level.protect(outputs.since, remade)
+    if lifeline.current:
+        starts_afresh = outputs.checkpoints and top_level.starts_afresh(outputs.checkpoints)
+        lifeline.current.tell(protection=(outputs.since, {}, 0) if starts_afresh else protection)
+    return protection
 
 
 def _describe_ending(error: BaseException | None) -> str:
@@ -136,6 +160,7 @@ def run(
     size = comm.size if size is None else size
     launch = succession.current
     terms, successor = launch.begin_run(comm), launch.successor
+    is_partial = comm.size < mpi_library.load().COMM_WORLD.size
     if lifeline.current and lifeline.current.has_lost_processes:
         comm = mpi_library.wrap(_core.survivors(comm.py2f()))
     # If several runs go on side by side, `dpm run` speaks only to that of the launch's rank 0.
@@ -143,7 +168,9 @@ def run(
     options: Options | Exception
     server, first_size, arguments = None, None, Arguments(args, {})
     call, saving = None, None
-    run_name = f"{mpi_library.load().COMM_WORLD.rank}-{next(_run_numbers)}"  # rank 0's counts
+    is_coupled = False
+    top_level.runs += 1
+    run_name = f"{mpi_library.load().COMM_WORLD.rank}-{top_level.runs}"  # rank 0's counts
     with contextlib.ExitStack() as owned:
         try:
             checks.function(fn, "fn")
@@ -170,6 +197,9 @@ def run(
                 choice(resume, "resume", RESUMES),
             )
             main_names = scan.scan(fn, arguments.labelled())
+            is_coupled = coupling.is_coupled(context, comm)
+            if is_coupled and (options.checkpoint or lifeline.current):
+                raise coupling.refuse("checkpoint=" if options.checkpoint else "--recover")
             if comm.rank == 0 and (server := _open_server(options, shell)):
                 owned.callback(server.close)
             if comm.rank == 0 and options.checkpoint and not successor:
@@ -182,9 +212,9 @@ def run(
         except (TypeError, ValueError, UsageError, OSError, Warning) as error:
             options = error
         shown = is_visible() if progress is None else bool(progress)
-        choices = shown, server is not None, first_size, saving
+        choices = shown, server is not None, first_size, saving, run_name, now()
         choices = agree_on_call(comm, arguments.labelled(), options, choices)
-        shown, is_named, first_size, saving = choices
+        shown, is_named, first_size, saving, run_name, since = choices
         assert isinstance(options, Options)
         if outcome := launch.replay(comm, call):
             if initializer is not None:
@@ -196,6 +226,14 @@ def run(
         program = Program(fn, arguments, result == "all", shown, is_named)
         program = program._replace(terms=terms, policy=policy, has_labels=RUN_OPTIONS.has_labels)
         store, size = Store(options.schedule), first_size or options.size
+        journal = RUN_OPTIONS.journals and RUN_OPTIONS.journals + run_name
+        store.outputs = Outputs(since, options.checkpoint, journal)
+        protection = _begin_outputs(comm, store.outputs, bool(terms), first_size is not None)
+        if is_named:
+            is_coupled = comm.allreduce(is_coupled, max)
+        if server:
+            stands_for_launch = is_partial and bool(shell.name or not options.name)
+            server.decline_stops(coupling.find_stop_obstacle(is_coupled, stands_for_launch))
         if saving:
             program, store.restores = program._replace(checkpoints=saving), "checkpoint"
         if successor:
@@ -222,7 +260,7 @@ def run(
         if handover:
             handover.giver.deferred_size = later_size
         if terms and server:
-            owned.enter_context(launch.attend(job, server, call, store, options.checkpoint))
+            owned.enter_context(launch.attend(job, server, call, store, protection))
         if comm.rank == 0:
             job.set_greeting(greeting)
             set_command(job, spares, max(size - comm.size, 0))
@@ -236,5 +274,5 @@ def run(
     _core.await_departures()
     if comm.rank == 0:
         describe = functools.partial(identity.describe, fn, arguments, is_required=False)
-        launch.keep(options.function, call, describe, store.fresh_paths, outcome)
+        launch.keep(options.function, call, describe, store, outcome)
     return _conclude(outcome, comm.rank, terms)

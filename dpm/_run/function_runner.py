@@ -49,7 +49,8 @@ class FunctionRunner:
             is_queued = program.terms and program.terms.may_queue
             inspector.may_resize = bool(program.policy or program.supervisor or is_queued)
             inspector.check_start()
-            return self._call(world)
+            with loops.watching_files():
+                return self._call(world)
 
         entry.saves = bool(program.checkpoints or program.supervisor)
         driver.observe(entry, loops)

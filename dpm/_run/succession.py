@@ -128,12 +128,12 @@ class Succession:
         server: ControlServer,
         call: Call | None,
         store: Store,
-        checkpoint: str | None,
+        protection: Any,
     ) -> contextlib.ExitStack:
         """On the owner, answer to the supervisor for as long as the result is open."""
         assert self.terms
         held, ahead = contextlib.ExitStack(), job.now() - time.monotonic()
-        lock = held.enter_context(contextlib.ExitStack())
+        lock, checkpoint = held.enter_context(contextlib.ExitStack()), store.outputs.checkpoints
 
         def brief() -> Brief:
             clock = time.monotonic() + ahead
@@ -142,7 +142,9 @@ class Succession:
 
         def start() -> None:
             assert self.terms
-            server.link_to_supervisor(self.terms, brief, self._obstacle, bool(checkpoint))
+            server.link_to_supervisor(
+                self.terms, brief, self._obstacle, bool(checkpoint), protection
+            )
 
         def take_over() -> None:
             assert self._brief
@@ -181,14 +183,14 @@ class Succession:
         function: str,
         before: Call | None,
         describe: Callable[[], Call | None],
-        fresh_paths: set[str],
+        store: Store,
         outcome: Outcome,
     ) -> None:
         """On rank 0, keep a copy of a run's outcome for any successor, which gets nothing else."""
         if self.terms is None or self._obstacle or self._has_handed_over:
             return
         after = describe() if before else None
-        if before and after and (changes := after.changes_since(before, fresh_paths)):
+        if before and after and (changes := after.changes_since(before, store.scratch_paths)):
             self._obstacle = (
                 f"its earlier run of {function} has changed globals or arguments "
                 f"({summarize(changes)}), and a new launch would get only that run's result. "
@@ -203,7 +205,7 @@ class Succession:
             self._obstacle = f"the result of its earlier run of {function} was not kept ({error})"
             self._runs = []
             return
-        self._runs.append((before.digests(fresh_paths) if before else None, file.getvalue()))
+        self._runs.append((before.digests(store.fresh_paths) if before else None, file.getvalue()))
         self._kept_bytes += file.tell()
 
 

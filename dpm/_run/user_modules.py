@@ -22,6 +22,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from dpm._base.user_files import file_of, is_users, is_users_file
+from dpm._files import script
 from dpm._run import module_changes, module_sources
 from dpm._run.module_changes import MISSING, Change, Path
 from dpm._run.module_reloads import Version
@@ -266,6 +267,7 @@ def start_watching() -> None:
 def stop_watching() -> None:
     """For a process that only receives values."""
     _Finder.loader = module_sources.Loader
+    script.stop_listening()
 
 
 def has_modules() -> bool:

@@ -92,6 +92,7 @@ class Inspector(inspection.Inspector):
     def scratch(self, names: Sequence[str]) -> None:
         self.survey.scratch.add(names)
         self._entry.store.fresh_paths.update(names)
+        self._entry.store.scratch_paths.update(names)
 
     def open(self) -> bool:
         self.close()

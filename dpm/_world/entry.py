@@ -15,6 +15,7 @@ from dpm._data import move
 from dpm._data.kind import Names, Scope
 from dpm._data.store import Path, Store
 from dpm._world import owned
+from dpm._world.files import Files
 from dpm._world.inspection import Inspector, Occasion
 from dpm._world.steering import Steering
 
@@ -45,6 +46,8 @@ def issue_warnings(job: _core.Job) -> None:
 
 
 class Entry(Scope):
+    is_rehearsal = False
+
     def __init__(self, job: _core.Job, store: Store, comm: Intracomm | None = None) -> None:
         super().__init__(job, store.data)
         self.store = store
@@ -71,6 +74,7 @@ class Entry(Scope):
         self.arrived: Names = set()  # what was declared before this entry
         self.drops = collections.Counter[str]()  # by this entry, outside any loop or phase
         self.steering = Steering(job)
+        self.files = Files(self)
         self.note_data()
 
     def note_data(self) -> None:
@@ -175,6 +179,7 @@ class Entry(Scope):
         self.require_same_answer(Occasion.SAVE)
         comms = [thing for thing in self.owned if isinstance(thing, mpi_library.load().Comm)]
         strays = next(filter(None, map(mpi_library.drop_strays, comms)), None)
+        self.files.note()
         return move.prepare(self.job, self.store, strays, occasion)
 
     def end_inspection(self) -> None:
@@ -184,6 +189,7 @@ class Entry(Scope):
     def invalidate(self) -> None:
         """Make every handle raise, and let go of the frames that hold the old blocks."""
         self.ok, self._closed, self.unwinding = False, True, None
+        self.files.close()
         self._handles.clear()
         self.hooks.clear()
         self.end_inspection()

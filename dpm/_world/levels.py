@@ -55,6 +55,11 @@ class Levels:
     def loops(self) -> list[Level]:
         return [level for level in self._open if not level.is_phase]
 
+    def place(self) -> tuple[tuple[str, int], ...]:
+        """Return each open phase and running loop, with its next step."""
+        running = (it for it in self._open[1:] if it.is_phase or it.is_running)
+        return tuple((level.name, level.loop.next_step) for level in running)
+
     def is_within_any(self) -> bool:
         return any(level.is_phase or level.is_running for level in self._open[1:])
 

@@ -93,6 +93,10 @@ class Loops:
         """The number of loops that are open within each other."""
         return len(self._levels.loops())
 
+    def watching_files(self) -> contextlib.AbstractContextManager[None]:
+        """The user's function runs within this."""
+        return self._entry.files.watching(self._levels.place, lambda: self.is_running)
+
     def watch_from_top(self) -> None:
         """Have checksums follow the code that is outside any loop or phase too."""
         self._levels.top.is_watched = True
@@ -220,6 +224,7 @@ class Loops:
 
     def _open_in_core(self, call: str, level: Level, resumes: bool) -> None:
         entry, job, store = self._entry, self._entry.job, self._entry.store
+        entry.files.end_set_up()
         may_rehearse = self.depth > 1 or entry.inspector.open()
         is_news = may_rehearse and self.depth == 1
         try:
@@ -235,6 +240,7 @@ class Loops:
         entry.inspector.may_rehearse = may_rehearse
         if resumes:
             self._resume(now)
+        entry.files.begin_steps()
         if store.left_loop is None and self._observed is None:
             self._tell_observers(now, Change(*store.history[-1]) if resumes else None)
         self._plan_saves(level)

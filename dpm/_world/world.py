@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from dpm import _core
@@ -311,7 +312,8 @@ class World:
     def once(self, name: str, fn: Callable[[], _T]) -> _T:
         """Call ``fn`` on all members the first time, and ever return rank 0's value."""
         self._live.announce(once.KIND.noun, name, True)
-        value: _T = once.declare(self._live, name, fn, self._entry.inspector.once)
+        with self._entry.files.unrepeated():
+            value: _T = once.declare(self._live, name, fn, self._entry.inspector.once)
         return value
 
     def cached(self, name: str, fn: Callable[[], _T]) -> _T:
@@ -335,6 +337,22 @@ class World:
         words = [3, self._stream_number, self.id] if key is None else _key_words(key)
         stream = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words))
         return self._streams.setdefault(seed, stream) if key is None else stream
+
+    def open(
+        self,
+        path: str | os.PathLike[str],
+        mode: str = "w",
+        *,
+        buffering: int = -1,
+        encoding: str | None = None,
+        newline: str | None = None,
+    ) -> IO[Any]:
+        """Open an output file that is emptied once in the job's life, and continued at each entry.
+
+        A resume or a recovery cuts it back to the saved step. dpm closes it. Local.
+        """
+        options = {"buffering": buffering, "encoding": encoding, "newline": newline}
+        return self._live.files.open(path, mode, options)
 
     def own(self, obj: _T) -> _T:
         """Return ``obj``, and call its ``free``, ``close`` or ``destroy`` as the entry ends."""

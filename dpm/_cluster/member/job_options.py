@@ -1,5 +1,6 @@
 """The ``schedule=``, ``policy=`` and ``checkpoint=`` of a job that a cluster runs."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
 from dpm._data.kinds.state import Values
 from dpm._data.store import Store
+from dpm._files.outputs import Outputs
 from dpm._fingerprint import calls
 from dpm._policies.adviser import Adviser
 from dpm._world.entry import Entry
@@ -86,6 +88,16 @@ class _JobSaver(Saver):
             self.save_to_stop()
 
 
+def _begin_outputs(entry: Entry, checkpoints: loading.Settings | None) -> None:
+    """Each job has its own output, but a file that a cell has opened is continued. Collective."""
+    old = entry.store.outputs
+    old.share(entry.job, "run")
+    since = max(old.until, math.nextafter(old.since, math.inf))
+    of_cells = {path: job for path, job in old.opened.items() if not job}
+    root = str(checkpoints.root) if checkpoints else None
+    entry.store.outputs = Outputs(since, root, opened=of_cells)
+
+
 class JobOptions:
     """One member's, for as long as the job runs."""
 
@@ -107,6 +119,7 @@ class JobOptions:
             store.schedule, store.policy_notes = dict(self._call.schedule), None
             store.past_steps, store.steps_saved, store.owes_save = 0, 0, False
             store.fresh_paths = set()
+            _begin_outputs(entry, checkpoints)
         if self._adviser:
             self._adviser.enter(entry, loops)
         if self._saver:

@@ -323,7 +323,8 @@ class CommandRunner:
             current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
             entry.inspector = Inspector(world, Memory(variables_of(fn, args, kwargs)), enter)
             entry.inspector.may_resize, entry.saves = bool(call.policy), bool(call.checkpoints)
-            value = enter(world)
+            with loops.watching_files():
+                value = enter(world)
         finally:
             entry.hooks, entry.borrowed, loops.observers = hooks, set(), observers
             entry.end_inspection()

@@ -1,0 +1,118 @@
+"""A job's output through deaths, and through new runs of the script's top level."""
+
+import sys
+
+import dpm
+import pytest
+from support import DPM
+
+SCRIPT = """
+import os, shutil
+import dpm
+
+TOP
+os.makedirs("frames", exist_ok=True)
+
+def main(world):
+    log = world.open("log") if world.rank == 0 else None
+    if log:
+        print("header", file=log)
+    for step in world.steps(8):
+        if step == 6 and world.rank == world.size - 1 and not os.path.exists("died"):
+            os.mkdir("died")
+            EVENT
+        world.comm.Barrier()
+        if log:
+            print(step, file=log, flush=True)
+            with open("appended", "a") as file, open(f"frames/{step}", "w") as frame:
+                print(step, file=file)
+                print(step, file=frame)
+
+dpm.run(main, OPTIONS)
+"""
+SAVING = "checkpoint='saved', checkpoint_every=4"
+DIE = "os.kill(os.getpid(), 9)"
+# The condition keeps the first launch from knowing what a later one will do.
+CLEAR = "if os.path.exists('died'): shutil.rmtree('frames')"
+
+
+def write(launcher, top="", event=DIE, options=SAVING):
+    source = SCRIPT.replace("TOP", top).replace("EVENT", event).replace("OPTIONS", options)
+    return launcher.write(source)
+
+
+def outputs(launcher):
+    log, appended = ((launcher.folder / name).read_text().split() for name in ("log", "appended"))
+    frames = sorted(path.name for path in launcher.folder.glob("frames/*"))
+    return "".join(log).removeprefix("header"), "".join(appended), "".join(frames)
+
+
+@pytest.mark.parametrize(
+    ("size", "top", "options"),
+    [(1, "open('options', 'w').write('dt')", SAVING), (1, CLEAR, ""), (2, "", "")],
+    ids=["from a checkpoint", "from the start", "in place if MPI can"],
+)
+def test_each_line_is_there_once_after_a_death(launcher, size, top, options):
+    script = write(launcher, top, options=options)
+    launcher.run([*DPM, "run", "--recover", "-n", size, script], n=None)
+    assert outputs(launcher) == ("01234567",) * 3 and not launcher.traces()
+
+
+def test_a_relaunch_may_not_remove_the_output(launcher):
+    script = write(launcher, CLEAR)
+    said = launcher.run([*DPM, "run", "--recover", script], n=None, status=1).stderr
+    assert f"line 5 of {script} would remove all in frames, which this job has written" in said
+    assert outputs(launcher) == ("012345",) * 3
+
+    said = launcher.python(script, n=None, status=1).stderr  # which nothing tells of the job
+    assert f"line 5 of {script} has destroyed" in said and 'resume="changed"' in said
+
+
+def test_nor_may_a_successor(network):
+    script = write(network.launcher, CLEAR, "world.grow(1, hosts='host1')", "")
+    said = network.run(*DPM, "run", script, status=1).stderr
+    assert "would remove all in frames" in said and "no handover" in said
+    assert outputs(network.launcher) == ("012345",) * 3
+
+
+def test_a_successor_continues_the_files_and_may_make_its_own_again(network):
+    top = "with open('options', 'w') as file: file.write('dt')"
+    script = write(network.launcher, top, "world.grow(1, hosts='host1')", "")
+    assert "handed over" in network.run(*DPM, "run", script).stderr
+    assert outputs(network.launcher) == ("01234567",) * 3
+
+
+@pytest.mark.parametrize(
+    ("top", "is_threat"),
+    [
+        ("shutil.rmtree('frames', ignore_errors=True)", True),
+        ("open('appended', 'w').close()", True),
+        ("if not os.path.exists('saved'): open('appended', 'w').close()", False),
+        ("for it in 'frames', 'saved': shutil.rmtree(it, ignore_errors=True)", False),
+    ],
+)
+def test_a_job_that_saves_knows_early_what_a_resume_would_destroy(launcher, top, is_threat):
+    script = write(launcher, top, "print(world._entry.files.find_threat())")
+    process = launcher.start([sys.executable, script])
+    said = "".join(process.communicate(timeout=100))
+    assert (f"line 5 of {script} would" in said) if is_threat else said == "None\n"
+
+
+def test_each_job_of_a_cluster_has_its_own_files(here):
+    def job(world, crashes):
+        log = world.open("log")
+        world.rank or print("header", file=log)
+        for step in world.steps(4):
+            assert not (crashes and step == 3)
+            world.rank or print(step, file=log)
+
+    options = {"checkpoint": "saved", "checkpoint_every": 2}
+    with dpm.Cluster(2) as cluster:
+        cluster.run(job, False, schedule={2: 1})
+        assert (here.folder / "log").read_text().split() == ["header", *"0123"]
+        with pytest.raises(dpm.MemberError):
+            cluster.run(job, True, **options)
+        with pytest.raises(dpm.UsageError, match="crashes was True, but is now False"):
+            cluster.run(job, False, **options)
+        cluster.run(job, False, resume="changed", **options)
+    assert (here.folder / "log").read_text().split() == ["header", *"0123"]
