@@ -124,7 +124,12 @@ def test_a_warning_after_the_last_step_stops_the_next_run(launcher):
         import os, signal, dpm
 
         print(dpm.run(lambda world: os.kill(os.getpid(), signal.SIGUSR1) or 1, checkpoint="first"))
-        dpm.run(lambda world: list(world.steps()), checkpoint="second")
+
+        def endless(world):
+            for _ in world.steps():
+                pass
+
+        dpm.run(endless, checkpoint="second")
     """
     done = launcher.python(source, n=None, status=75)
     assert done.stdout == "1\n" and "second/dpm-000001 and stopped" in done.stderr

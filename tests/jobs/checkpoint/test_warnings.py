@@ -36,7 +36,12 @@ def test_a_warning_before_the_run_is_heeded_in_it(launcher, how, imports):
         time.sleep(0.5)  # in which the signal would kill this process
 
         import dpm
-        dpm.run(lambda world: [time.sleep(0.01) for _ in world.steps()], checkpoint="saved")
+
+        def endless(world):
+            for _ in world.steps():
+                time.sleep(0.01)
+
+        dpm.run(endless, checkpoint="saved")
     """
     start, n = ([sys.executable], 2) if how == "mpiexec" else ([*DPM, "run", "-n", 2], None)
     job = launcher.start([*start, launcher.write(script)], n)

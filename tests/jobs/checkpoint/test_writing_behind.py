@@ -40,7 +40,7 @@ RESUME = """
     def each_step(world, step):
         assert step >= 4 and world.size == 1
 
-    assert run(schedule={}, size=1)
+    assert run(schedule={}, size=1, resume="changed")
 """
 
 
@@ -87,6 +87,7 @@ def test_a_failure_is_reported_while_the_job_runs(launcher, name):
 
         def endless(world):
             world.array("u", LENGTH)
+            world.scratch("said")
             with contextlib.redirect_stderr(io.StringIO()) as said:
                 for step in world.steps(name="main"):
                     time.sleep(0.01)

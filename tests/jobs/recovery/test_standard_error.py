@@ -15,7 +15,12 @@ def test_lines_that_look_like_open_mpis_own_are_kept(launcher):
     script = f"""
         import sys, dpm
 
-        dpm.run(lambda world: [*world.steps(2), sys.stderr.write({LIKE_OPEN_MPI!r})])
+        def main(world):
+            for _ in world.steps(2):
+                pass
+            sys.stderr.write({LIKE_OPEN_MPI!r})
+
+        dpm.run(main)
     """
     done = launcher.run([*DPM, "run", "--recover", "-n", 1, launcher.write(script)], n=None)
     assert done.stderr == LIKE_OPEN_MPI

@@ -33,6 +33,7 @@ def saved(folder):
 
 def logged(world, steps):
     first = []
+    world.scratch("first")
     result = mixture(world, steps, lambda world, step: first or first.append(step))
     return result, first[0], [(c.step, c.old_size, c.new_size) for c in world.history]
 
@@ -242,11 +243,20 @@ def test_nothing_that_dpm_did_not_write_is_deleted(folder):
     assert "dpm-000001" not in saved(folder) and "dpm-000003" in saved(folder)
 
 
+def take_steps(world, count, name="main"):
+    """Return those that this entry has taken."""
+    taken = []
+    world.scratch("taken")
+    for step in world.steps(count, name=name):
+        taken.append(step)
+    return taken
+
+
 def solver(world, rate, weights, options):
     shape, names, loop, steps = world.context
     for name in names:
         world.array(name, shape)
-    return list(world.steps(steps, name=loop))
+    return take_steps(world, steps, loop)
 
 
 SAME = {"args": (0.5, np.arange(999.0), {"a", "b", "c"}), "context": (8, ["u"], "main", 5)}
@@ -281,11 +291,11 @@ class Model:
         self.dt, self.itself = dt, self
 
     def run(self, world, *args):
-        return list(world.steps(3))
+        return take_steps(world, 3)
 
 
 def closing_over(dt):
-    return lambda world: dt and list(world.steps(3))
+    return lambda world: dt and take_steps(world, 3)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +319,11 @@ def test_a_parameter_is_found_wherever_the_call_holds_it(folder, make, path):
 
 def test_short_loops_are_saved_too_and_must_keep_their_lengths(folder):
     def epochs(world, count):
-        return [len([*world.steps(world.context, name=str(n))]) for n in range(count)]
+        lengths = []
+        world.scratch("lengths")
+        for n in range(count):
+            lengths.append(len(take_steps(world, world.context, str(n))))
+        return lengths
 
     assert run(folder, 5, 4, epochs, context=3) == [3] * 5
     assert run(folder, 5, 4, epochs, context=3) == [0, 0, 0, 0, 3]
