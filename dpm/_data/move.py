@@ -1,6 +1,7 @@
 """Carrying the store from the old world to the new one."""
 
 import io
+import math
 import pickle
 from types import SimpleNamespace
 from typing import Any
@@ -43,6 +44,17 @@ def _broadcast(job: _core.Job, pieces: list[bytes], keeps: bool) -> bytes:
     return whole.getvalue()
 
 
+def _agree_on_pause(job: _core.Job, store: Store, occasion: str, digest: int) -> None:
+    """All record the same start of the pause: the time at which the last member stopped.
+
+    The same vote tells whether any member has news of its files, which takes another.
+    """
+    call, outputs = f"{occasion}()", store.outputs
+    latest = job.agree(call, digest, math.inf if outputs.has_news else store.paused_at)
+    outputs.share(job, has_any_news := latest == math.inf)
+    store.paused_at = job.agree(call, 0, store.paused_at) if has_any_news else latest
+
+
 def prepare(
     job: _core.Job, store: Store, strays: str | None, occasion: str = "resize"
 ) -> Summaries:
@@ -54,12 +66,10 @@ def prepare(
         own = {kind.noun: kind.summarize() for kind in store.kinds}
         return own | {sharing.KEY: sharing.summarize(store.kinds)}
 
-    store.outputs.share(job, occasion)
     summaries = checks.checked(job, occasion, summarize)
     digest = checks.digest(*_pickle_in_pieces(list(summaries.values())))
-    # All record the same start of the pause: the time at which the last member stopped.
     try:
-        store.paused_at = job.agree(f"{occasion}()", digest, store.paused_at)
+        _agree_on_pause(job, store, occasion, digest)
         return summaries
     except ValueError:
         pass  # the digests differ
@@ -70,7 +80,7 @@ def prepare(
             raise UsageError(problem)
 
     checks.checked(job, occasion, refuse_first)
-    store.paused_at = job.agree(f"{occasion}()", 0, store.paused_at)
+    _agree_on_pause(job, store, occasion, 0)
     return summaries
 
 

@@ -36,7 +36,7 @@ class Outputs:
     since: float = 0.0  # when the job began, by the clock of files
     checkpoints: str | None = None  # their directory
     launch_journal: str | None = None  # under --recover, the file of one that spans its launches
-    until: float = 0.0  # when the job last changed or saved
+    until: float = 0.0  # when this member last paused for a change or a save
     remade: dict[str, int] = field(default_factory=dict)  # as in a Protection
     exposed: set[str] = field(default_factory=set)  # written by steps, where the set-up destroys
     appended: Marks = field(default_factory=dict)  # as of then
@@ -60,23 +60,23 @@ class Outputs:
         grown = (it for it, mark in self.appended.items() if mark[0] > self.remade.get(it, 0))
         return Protection(self.since, self.remade, self.until, {*self.exposed, *grown})
 
-    def share(self, job: _core.Job, occasion: str) -> None:
-        """Make these alike on all members. Collective."""
-        # One vote serves for both: any member's news outweighs every time.
-        vote = job.agree(f"{occasion}()", 0, protection.now() if self.news == News() else 1e300)
-        self.until, self.exposed = vote, set()
-        if vote < 1e300:
+    @property
+    def has_news(self) -> bool:
+        return any(vars(self.news).values())
+
+    def share(self, job: _core.Job, has_any_news: bool = True) -> None:
+        """Make these alike on all members, which have paused. Collective."""
+        self.until, self.exposed = protection.now(), set()
+        if not has_any_news:
             return
-        own, self.news, marks = (self.news, protection.now()), News(), Marks()
-        everyones, times = zip(*mpi_library.wrap(job.inner).allgather(own), strict=True)
-        for news in everyones:
+        own, self.news, marks = self.news, News(), Marks()
+        for news in mpi_library.wrap(job.inner).allgather(own):
             self.remade |= {it: max(n, self.remade.get(it, 0)) for it, n in news.remade.items()}
             # The last member to flush a file has seen all of it.
             marks |= {it: max(mark, marks.get(it, mark)) for it, mark in news.appended.items()}
             self.exposed |= news.exposed
             self.opened |= news.opened
         self.appended |= marks
-        self.until = max(times)
 
     def describe(self) -> dict[str, Any]:
         marks = self.appended.items()

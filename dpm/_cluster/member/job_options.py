@@ -17,6 +17,7 @@ from dpm._data.kinds.array.declaration import fits, move_into
 from dpm._data.kinds.state import Values
 from dpm._data.store import Store
 from dpm._files.outputs import Outputs
+from dpm._files.protection import now
 from dpm._fingerprint import calls
 from dpm._policies.adviser import Adviser
 from dpm._world.entry import Entry
@@ -91,8 +92,8 @@ class _JobSaver(Saver):
 def _begin_outputs(entry: Entry, checkpoints: loading.Settings | None) -> None:
     """Each job has its own output, but a file that a cell has opened is continued. Collective."""
     old = entry.store.outputs
-    old.share(entry.job, "run")
-    since = max(old.until, math.nextafter(old.since, math.inf))
+    since = entry.job.agree("run()", 0, max(now(), math.nextafter(old.since, math.inf)))
+    old.share(entry.job)
     of_cells = {path: job for path, job in old.opened.items() if not job}
     root = str(checkpoints.root) if checkpoints else None
     entry.store.outputs = Outputs(since, root, opened=of_cells)

@@ -181,7 +181,7 @@ def test_a_successor_never_gets_the_result_of_another_call(network):
                 print(result, file=open(f"{case}.txt", "w"), end="", flush=True)
     """)
     network.start(*DPM, "run", script)
-    assert any("argument 1 was 0, but is now 1" in line for line in network.job.stderr)
+    assert any("case was 0, but is now 1" in line for line in network.job.stderr)
     network.launcher.write("", "refused")
     network.launcher.finish(network.job)
     assert [(network.launcher.folder / f"{n}.txt").read_text() for n in range(3)] == [*"012"]
