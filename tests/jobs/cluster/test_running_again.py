@@ -202,7 +202,7 @@ def test_a_job_resumes_from_its_checkpoint_and_leaves_other_data_alone(here, clu
     u, total, history = cluster.run(count, 40, **saving)
     assert u.tolist() == (40 + np.arange(6) * is_shared).tolist()
     assert (total, history, cluster["v"].tolist()) == (40, [(5, 3), (20, 1)], [7, 7])
-    with pytest.raises(dpm.UsageError, match="argument 1 was 40, but is now 50"):
+    with pytest.raises(dpm.UsageError, match="steps was 40, but is now 50"):
         cluster.run(count, 50, **saving)
 
     job = cluster.submit(count, checkpoint="endless")

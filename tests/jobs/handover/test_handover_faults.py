@@ -49,7 +49,8 @@ def main(world, factor):
     u = world.array("u", 12, init=range)
     world.array("ballast", 100_000)
     world.state(arriving=Arriving())
-    world.tally("fetched after the state").add(np.ones(100_000))  # too large to be enclosed
+    late = world.tally("fetched after the state")
+    world.once("fill", lambda: late.add(np.ones(100_000)))  # too large to be enclosed
     reach("set-up")
     world.rank or print(*(member.host for member in world.members), flush=True)
     for step in world.steps():
