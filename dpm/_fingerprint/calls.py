@@ -4,6 +4,7 @@ It is a short text for each path, such as ``options.dt``. Numbers stand as they 
 message. All else is a digest, and so is each path, because an argument may be a password.
 """
 
+import ast
 import collections
 import enum
 import functools
@@ -15,6 +16,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from dpm._fingerprint import digests, origins, sources
+from dpm._fingerprint.flow.libraries import CLOCKS
 from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import ABSENT, Node, spell
 
@@ -184,6 +186,18 @@ def _is_variable(path: str, name: str) -> bool:
     return last == name.rpartition(".")[2] and (not dot or module in sys.modules)
 
 
+def _find_timers(graph: Graph) -> Iterator[str]:
+    """Give each attribute to which the code assigns a reading of the clock, and nothing else."""
+    readings, others = set[str](), set[str]()
+    trees = (tree for fn in graph.functions for tree in sources.definitions(fn.__code__))
+    for node in (it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Assign)):
+        called = node.value.func if isinstance(node.value, ast.Call) else None
+        is_reading = getattr(called, "attr", getattr(called, "id", None)) in CLOCKS
+        names = (it.attr for it in node.targets if isinstance(it, ast.Attribute))
+        (readings if is_reading else others).update(names)
+    return (f".{name}" for name in readings - others)
+
+
 def of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
     graph = _make_graph(fn, args, kwargs)
     texts, unset = dict[str, str](), set[str]()
@@ -204,6 +218,8 @@ def of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any])
     for origin in origins.find(graph):
         if origin.kind != origins.FROM_RANK:
             texts |= {path: ANY for path in texts if _is_variable(path, origin.name)}
+    timers = tuple(_find_timers(graph))
+    texts |= {path: ANY for path in texts if path.endswith(timers)}
     names = _name_arguments(fn, len(args))
     labels = {f"argument {number}": name for number, name in enumerate(names, 1)}
     labels |= {f"argument {name!r}": name for name in kwargs}

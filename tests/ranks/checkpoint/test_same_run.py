@@ -35,6 +35,7 @@ class Model:
 
     def __init__(self):
         self.material = Steel()
+        self.made_at = time.perf_counter()
 
     @property
     def rate(self):
