@@ -52,7 +52,7 @@ class Store:
     awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot
     next_save: float = math.inf  # by the job's clock
     fresh_paths: set[str] = field(default_factory=set)  # whose values may differ at a resume
-    next_rehearsals: dict[Path, int] = field(default_factory=dict)  # by loop, the first step
+    rehearsed: set[str] = field(default_factory=set)  # the loops whose set-up has proved sound
     constant_hashes: set[int] = field(default_factory=set)  # of large arrays that no set-up writes
     scratch_paths: set[str] = field(default_factory=set)  # those of them that the user has named
     outputs: Outputs = field(default_factory=Outputs)

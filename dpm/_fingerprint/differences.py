@@ -103,6 +103,8 @@ def _compare(
                         pending.append((spell(path, holder, key), old, new))
             else:
                 differs = not same_atoms(old, new)
+                if old is None and type(new) is Node and new.array:  # allocated when first needed
+                    content = new
             if differs:
                 slot = holder.identity, key
                 yield Difference(spell(path, holder, key), slot, content, old, new, is_lasting)

@@ -51,6 +51,7 @@ _SERVICES = frozenset(
 _HANDLES = "mpi4py", "petsc4py", "h5py"
 
 Hashes = dict[tuple[int, tuple[int, ...], tuple[int, ...]], int]  # by address, shape and strides
+NO_HASHES: Hashes = {}
 
 
 def is_service(kind: type) -> bool:
@@ -75,6 +76,12 @@ def _slots_of(kind: type) -> list[tuple[str, Any]]:
     return [(n, it) for each in own for n, it in each.items() if type(it) is MemberDescriptorType]
 
 
+def _is_memo(kind: type, name: str) -> bool:
+    """Whether that attribute only remembers what the others imply."""
+    is_librarys = "cache" in name and not sources.is_users_module(kind.__module__)
+    return is_librarys or isinstance(getattr(kind, name, None), functools.cached_property)
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return what an instance holds, without running any of its code."""
     kind = type(value)
@@ -89,7 +96,8 @@ class Graph:
     """``variables`` last from entry to entry, and the ``frames``' own do not.
 
     A ``is_portable`` graph is for comparing with another process's. Any other takes a large
-    array that cannot be written to be constant, and one in ``hashes`` to have that hash.
+    array that cannot be written to be constant, and one in ``hashes`` to have that hash. With
+    ``hashes=None`` it takes all large arrays to be constant.
     """
 
     def __init__(
@@ -99,12 +107,12 @@ class Graph:
         declared: Declared | None = None,
         *,
         skipped: Container[tuple[int, str]] = (),
-        hashes: Hashes | None = None,
+        hashes: Hashes | None = NO_HASHES,
         is_portable: bool = False,
         depth: int = 0,
     ) -> None:
         self.declared, self._is_portable, self._depth = declared or Declared(), is_portable, depth
-        self._known_hashes = hashes or {}
+        self._known_hashes = hashes
         self.hashes: Hashes = {}  # of the large arrays
         self.large_arrays: dict[Any, Callable[[], Any]] = {}  # by the same keys, weakly
         self.nodes: dict[Any, Node] = {}  # by the id of the value
@@ -203,8 +211,7 @@ class Graph:
     def _add_attributes(self, node: Node, value: Any) -> None:
         kind, kept = type(value), self.declared.attributes.get(node.identity, ())
         for name, part in attributes_of(value).items():
-            is_memo = isinstance(getattr(kind, name, None), functools.cached_property)
-            if name not in kept and not is_memo:
+            if name not in kept and not _is_memo(kind, name):
                 node.parts[f".{name}"] = self._part(part)
         if sources.is_users_module(kind.__module__):
             node.parts[".__class__"] = self._part(kind)
@@ -249,7 +256,7 @@ class Graph:
         if self._is_portable or array.nbytes < _LARGE_BYTES:
             return digests.of_array(array)
         key = array.ctypes.data, array.shape, array.strides
-        if not array.flags.writeable:
+        if not array.flags.writeable or self._known_hashes is None:
             return hash(key)
         known = self.hashes.get(key) or self._known_hashes.get(key)
         self.hashes[key] = known or digests.of_array(array)
@@ -273,7 +280,16 @@ class Graph:
         return "array", value.shape
 
     def _tensor(self, node: Node, value: Any) -> Any:
+        if value.is_leaf and value.requires_grad:
+            node.parts[".grad"] = self._part(value.grad)
         return self._memory(node, tensors.as_array(value))
+
+    def _sparse(self, node: Node, value: Any) -> Any:
+        """SciPy's functions put the items of a matrix in order, in place."""
+        if not value.has_canonical_format:
+            (value := value.copy()).sum_duplicates()
+        node.parts = {f".{it}": self._part(getattr(value, it)) for it in ("data", "indices", "indptr")}
+        return value.format, value.shape
 
     def _bytes(self, node: Node, value: Any) -> Any:
         return self._memory(node, np.asarray(memoryview(value)))
@@ -369,7 +385,8 @@ class Graph:
             return "name", reduced
         _, arguments, state, *items = [*reduced, None, None, None][:5]
         parts = {".arguments": arguments, ".items": [list(it) for it in items if it is not None]}
-        is_named = type(state) is dict and _is_plain(state)
+        if is_named := type(state) is dict and _is_plain(state):
+            state = {name: it for name, it in state.items() if not _is_memo(kind, str(name))}
         parts |= {f".{name}": it for name, it in state.items()} if is_named else {".state": state}
         node.parts = {key: self._part(part) for key, part in parts.items()}
         return kind.__qualname__
@@ -410,6 +427,8 @@ def _describer(kind: type) -> Describer:
     for bases, describer in _BY_BASE:
         if issubclass(kind, bases):
             return describer
+    if package == "scipy" and getattr(kind, "_format", None) in ("csr", "csc"):
+        return Graph._sparse
     if package == "dpm":
         return Graph._dpms
     if package in _HANDLES:

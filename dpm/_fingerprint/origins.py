@@ -1,6 +1,7 @@
 """Variables that the script has taken from its launch or from the clock, by their assignments."""
 
 import ast
+import functools
 import itertools
 import re
 import sys
@@ -79,13 +80,18 @@ def _follow(scope: ast.AST, filename: str, known: dict[str, Origin], depth: int 
                 known |= {name: Origin(kind, name, filename, node.lineno)} if kind else {}
 
 
-def _of_module(module: Any, depth: int = 0) -> dict[str, Origin]:
+@functools.lru_cache(maxsize=1024)
+def _of_file(file: sources.File, filename: str, depth: int) -> dict[str, Origin]:
     known: dict[str, Origin] = {}
-    if isinstance(module, ModuleType) and sources.is_users_module(module.__name__):
-        filename = str(vars(module).get("__file__"))
-        if file := sources.file_named(filename):
-            _follow(file.tree, filename, known, depth)
+    _follow(file.tree, filename, known, depth)
     return known
+
+
+def _of_module(module: Any, depth: int = 0) -> dict[str, Origin]:
+    if not (isinstance(module, ModuleType) and sources.is_users_module(module.__name__)):
+        return {}
+    file = sources.file_named(filename := str(vars(module).get("__file__")))
+    return _of_file(file, filename, depth) if file else {}
 
 
 def _counts_members(file: sources.File, node: ast.AST, name: str) -> bool:
@@ -118,8 +124,7 @@ def _of_function(fn: FunctionType) -> Iterator[Origin]:
         is_used = getattr(file.parents[part], "attr", "") != "Abort"
         if isinstance(part, ast.Attribute) and part.attr == COMM_WORLD and is_used:
             yield Origin(COMM_WORLD, ast.unparse(part), code.co_filename, part.lineno)
-    known: dict[str, Origin] = {}
-    _follow(file.tree, code.co_filename, known)
+    known = dict(_of_file(file, code.co_filename, 0))
     found = []
     for name, attribute in names.loads:
         theirs = _of_module(fn.__globals__.get(name))

@@ -59,9 +59,21 @@ def adopt_home(fn: Any) -> None:
         is_users_file.cache_clear()
 
 
+@functools.lru_cache(maxsize=4)
+def _installed_beside(folders: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the packages that pip has put in the user's own folders, as by ``--target``."""
+    found = set[str]()
+    for folder in filter(user_files.is_users_file, (os.path.join(it, "") for it in folders)):
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            tops = (line.partition(b"/") for line in record.read_bytes().splitlines())
+            found.update(folder + os.fsdecode(top + slash) for top, slash, _ in tops if slash)
+    return tuple(found)
+
+
 @functools.lru_cache(maxsize=4096)
 def is_users_file(path: str) -> bool:
     is_users = user_files.is_users_file(path) and not path.startswith("<frozen")
+    is_users = is_users and not path.startswith(_installed_beside(tuple(sys.path)))
     return is_users or path.startswith(tuple(_homes))
 
 
@@ -95,7 +107,7 @@ class File:
             yield (node := self.parents[node])
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def _parse(text: bytes | str) -> File | None:
     try:
         return File(ast.parse(text)) if text else None

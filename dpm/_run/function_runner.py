@@ -46,8 +46,8 @@ class FunctionRunner:
             driver.fill_store(entry)
             current.world = world = World(entry, loops, self._cache, self._context)
             entry.inspector = inspector = Inspector(world, self._memory, self._call)
-            is_queued = program.terms and program.terms.may_queue
-            inspector.may_resize = bool(program.policy or program.supervisor or is_queued)
+            inspector.may_hand_over = bool(program.terms and program.terms.may_queue)
+            inspector.may_resize = bool(program.policy or program.supervisor or inspector.may_hand_over)
             inspector.check_start()
             with loops.watching_files():
                 return self._call(world)

@@ -19,8 +19,9 @@ class Notes:
         self.harmless: set[str] = set()  # the paths whose changes do not matter
         self.dead: set[tuple[int, str]] = set()  # those that are local, with their frame's place
         self.wrapper = statements.find_wrapper(site)
+        self.held, self.lock = statements.find_held_value(site), statements.find_lock(site)
         names = [names_in(code).attributes for code, _ in site]
-        self.may_differ = any(_DRAWING & it for it in names) or statements.has_cleanup(site)
+        self.is_suspect = any(_DRAWING & it for it in names) or statements.has_cleanup(site)
         self.creations: list[statements.Creation] | None = None
 
 

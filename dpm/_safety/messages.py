@@ -1,9 +1,11 @@
 """The words of a refusal: what would go wrong, in which line, and the line that mends it."""
 
 import ast
+import numbers
 import os
 import random
 import re
+from collections.abc import Iterator
 
 import numpy as np
 from dpm._fingerprint import origins
@@ -46,19 +48,17 @@ def _remedy(it: Difference) -> str:
         return (
             "Draw from world.rng(seed, key=step) in each step, or keep a generator in world.state"
         )
-    if attribute := re.match(r"([\w.]+)\.(\w+)", path):
-        holder, name = attribute.groups()
-        return f'Call world.keep("{holder}", {holder}, "{name}") before the loop'
-    name = path.partition("[")[0]
-    if isinstance(value, np.ndarray) and name == path:
-        return (
-            f'Declare it by world.array("{name}", ...), or by world.state({name}=...) if all '
-            "members have the same"
-        )
-    return (
-        f"Keep it in s = world.state({name}=...) as s.{name}, or if each member adds its own part, "
-        f'in world.tally("{name}")'
-    )
+    if isinstance(value, Iterator):
+        return "Look each step's input up by its number, as in values[step]"
+    attribute = re.match(r"([\w.]+)\.(\w+)", path)
+    holder, name = attribute.groups() if attribute else ("", path.partition("[")[0])
+    alike = f'world.keep("{holder}", {holder}, "{name}")' if holder else f"world.state({name}=...)"
+    remedy = f"If it is the same on all members, declare it by {alike} before the loop"
+    if isinstance(value, np.ndarray):
+        return f'{remedy}. If each has a part of it, use world.array("{name}", ...) or world.rows'
+    if isinstance(value, numbers.Number) and not isinstance(value, bool):
+        return f'{remedy}. If each adds its own part, use world.tally("{name}")'
+    return f"{remedy}. If each has items of its own, use world.rows"
 
 
 def _also(found: Found) -> str:
@@ -84,16 +84,46 @@ def skipped_code_changes(found: Found) -> str:
     )
 
 
-def setup_differs(found: Found) -> str:
+def setup_differs(found: Found, is_nested: bool) -> str:
     it, line = found[0]
     if _label(it.old) and _label(it.new):
         return steps_change(found)
     name, is_plain = it.path, type(it.old) is not Node and type(it.new) is not Node
     values = f" ({it.old!r:.40} for {it.new!r:.40})" * (is_plain and type(it.old) is type(it.new))
+    if is_nested:
+        remedy = "Declare it, and set it in a function that you call by world.phase(name, fn)"
+    elif type(it.new) is Node and it.new.array:
+        remedy = (
+            f'If each member has a part of it, declare it by world.array("{name}", ..., init=). If '
+            "it is the same on all, compute it in world.once(name, fn)"
+        )
+    else:
+        remedy = (
+            f'If it is the same on all members, write {name} = world.once("{name}", lambda: ...); '
+            "reduce a member's own part first. If a loop sets it, keep it in world.state"
+        )
+    return f"{_AGAIN}, and `{name}`{at(line)} would then have another value{values}. {remedy}{_also(found)}"
+
+
+def other_length(loop: str, steps: int | None, again: int | None) -> str:
     return (
-        f"{_AGAIN}, and `{name}`{at(line)} would then have another value{values}. If it is "
-        f'computed before the loop, write {name} = world.once("{name}", lambda: ...). If a loop '
-        f"sets it, keep it in world.state{_also(found)}"
+        f"{_AGAIN}, and the loop {loop!r} would then have {again} steps in place of {steps}. Give "
+        "world.steps() the whole number, and not what is left, or compute that in world.once"
+    )
+
+
+def held_value(function: str, line: Line) -> str:
+    return (
+        f"the statement that calls {function}(){at(line)} holds other values meanwhile. {_AGAIN}, "
+        "and would compute those from the data as it is by then. Write world.phase(name, fn) for "
+        "each call that has a loop, and world.once(name, fn) for any other"
+    )
+
+
+def held_lock(line: Line) -> str:
+    return (
+        f"the function holds a lock round its loop{at(line)}, so dpm cannot try whether entering it "
+        "again gives the same answer. Take the lock round dpm.run, or within each step"
     )
 
 
@@ -147,6 +177,6 @@ def launch_fact(origin: origins.Origin) -> str:
 
 def stale_view(name: str, data: str) -> str:
     return (
-        f"world.cached({name!r}) holds memory of {data}, which moves at a resize. Build that "
+        f"world.cached({name}) holds memory of {data}, which moves at a resize. Build that "
         "object without world.cached, or pass it u.local in each call"
     )

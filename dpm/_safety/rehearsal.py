@@ -10,8 +10,10 @@ import copy
 import dataclasses
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dpm._base import checks, current, mpi_library
@@ -22,7 +24,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.state import Values
 from dpm._data.kinds.tally import Tallies
-from dpm._data.store import Store
+from dpm._data.store import Store, walk
 from dpm._files import audit
 from dpm._files.stand_ins import StandIns
 from dpm._fingerprint.declared import objects_in
@@ -49,7 +51,7 @@ class Outcome(NamedTuple):
     unspoiled: list[Difference]
 
 
-def _copy_store(entry: Entry, changes: int) -> Store:
+def _copy_store(entry: Entry) -> Store:
     """An array of dpm's own is shared, until the set-up uses it."""
     real = entry.store
     data: dict[type, Any] = {form: form() for form in real.data}
@@ -64,7 +66,7 @@ def _copy_store(entry: Entry, changes: int) -> Store:
         real,
         data=data,
         left_loop=entry.position,
-        history=real.history + [(step, size, size, 0.0, 0, entry.job.now())] * changes,
+        history=real.history + [(step, size, size, 0.0, 0, entry.job.now())],
         **{name: copy.deepcopy(getattr(real, name)) for name in ("loops", "reached", "dropped")},
     )
 
@@ -109,15 +111,28 @@ def _silence() -> Iterator[None]:
             getattr(logging.root.manager.loggerDict[name], "handlers", []).clear()
 
 
-class Rehearsal:
-    """``changes`` is added to ``world.generation``. ``setup_seconds`` is what the real one took."""
+@contextlib.contextmanager
+def _other_figures() -> Iterator[None]:
+    """pyplot draws on whichever figure was made last."""
+    registry = getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", SimpleNamespace(figs={}))
+    figures, registry.figs = registry.figs, type(registry.figs)()
+    try:
+        yield
+    finally:
+        if registry.figs:
+            registry.destroy_all()
+        registry.figs = figures
 
-    def __init__(self, survey: Survey, enter: Enter, changes: int, setup_seconds: float) -> None:
+
+class Rehearsal:
+    """``setup_seconds`` is what the real one took."""
+
+    def __init__(self, survey: Survey, enter: Enter, setup_seconds: float) -> None:
         self._enter, self._real = enter, survey.world
         self._patience = max(_LEAST_WAIT_SECONDS, _WAIT_FACTOR * setup_seconds)
         real = survey.world._entry
         comm = mpi_library.wrap(real.job.inner).Dup()
-        entry = self._entry = Entry(real.job, _copy_store(real, changes), comm)
+        entry = self._entry = Entry(real.job, _copy_store(real), comm)
         entry.is_rehearsal, entry.is_trial, entry.borrowed = True, real.is_trial, real.borrowed
         entry.arrived, entry.on_use = entry.store.names(), self._copy_for_use
         self._loops = _Loops(entry)
@@ -126,6 +141,8 @@ class Rehearsal:
         entry.inspector = _Understudy(self._survey)
         self._graph: Graph | None = None
         self._problem: str | None = None
+        self._stand_ins = StandIns()
+        self._destroyed: set[str] = set()  # by the set-up, and not as the function was left
         self._lines: dict[str, messages.Line] = {}  # at which each datum was last used
 
     def _copy_for_use(self, kind: Kind[Any], name: str) -> None:
@@ -138,6 +155,10 @@ class Rehearsal:
         entry = self._entry
         if changed := self._loops.find_replayed_change():
             self._problem = messages.setup_changes(changed, self._lines.get(changed))
+        for path, loop in walk(self._real._entry.store.loops):
+            if path == entry.position[: len(path)] and loop.steps != entry.store.find_loop(path).steps:
+                self._problem = messages.other_length(path[-1], loop.steps, entry.store.find_loop(path).steps)
+        self._destroyed = set(self._stand_ins.destroyed)
         self._graph = self._survey.take(users_frames()).release()
         entry.watched = entry.store.checksums()
         entry.detach()
@@ -171,12 +192,13 @@ class Rehearsal:
             time.sleep(min(waited / 10, 1e-3))
         return True
 
-    def _check_files(self, stand_ins: StandIns) -> None:
+    def _check_files(self) -> None:
         """Several members may have acted on one file, so all finish each part before the next."""
-        job = self._entry.job
+        job, stand_ins = self._entry.job, self._stand_ins
         if job.agree("rehearsal(files)", 0, stand_ins.has_heard):
             for act in stand_ins.find_lost():
-                self._problem = messages.setup_destroys(str(act))
+                if act.path in self._destroyed and not act.is_logging:
+                    self._problem = messages.setup_destroys(str(act))
             checks.agree(job, "rehearsal(compared)")
             stand_ins.remove_new()
             checks.agree(job, "rehearsal(removed)")
@@ -191,16 +213,16 @@ class Rehearsal:
         undo.add_lasting(graph, constant)
         for value in objects_in(self._real._cache, MOST_OBJECTS):
             if value is not self._real._cache:
-                undo.add(value, with_memory=False)
+                undo.add_cached(value)
         return undo
 
     def run(self, graph: Graph, doubted: list[Difference], constant: Container[int]) -> Outcome:
         """``doubted`` are lasting values that the set-up will have to make again. Collective."""
-        real, undo, stand_ins = self._real._entry, self._prepare_undo(graph, constant), StandIns()
+        real, undo, stand_ins = self._real._entry, self._prepare_undo(graph, constant), self._stand_ins
         has_failed = False
         try:
             unspoiled = [it for it in doubted if not spoil(graph, it)]
-            with _silence(), audit.listening(stand_ins.hear):
+            with _silence(), _other_figures(), audit.listening(stand_ins.hear):
                 current.world = self._survey.world
                 try:
                     self._play()
@@ -212,7 +234,7 @@ class Rehearsal:
                     real.refuse(str(self._problem))
                 self._entry.invalidate()
                 self._entry.release(in_step=True)
-            self._check_files(stand_ins)
+            self._check_files()
         finally:
             stand_ins.put_back()
             undo.apply()

@@ -2,7 +2,10 @@
 
 import ast
 import functools
+import inspect
+import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 
@@ -18,6 +21,7 @@ _COUNTING = {"zip", "enumerate", "zip_longest", "islice", "pairwise", "accumulat
 _USES = {"local", "padded", "swap", "gather", "migrate", "rebalance"}
 _LAYOUT = {"shape", "size", "ndim", "dtype", "nbytes", "len", "empty_like", "zeros_like"}
 _LAYOUT |= {"ones_like", "full_like"}
+_LOCK = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
 _CREATING = {"File", "Dataset", "HDFStore", "open_file"}  # h5py's, netCDF4's and so on
 
 
@@ -33,7 +37,7 @@ def _calls_outside_steps(node: ast.AST) -> Iterator[ast.AST]:
             yield from _calls_outside_steps(part)
 
 
-def _find_wrapper_in(code: CodeType, line: int, is_innermost: bool) -> str | None:
+def _find_wrapper_in(code: CodeType, line: int, takes_steps: bool) -> str | None:
     statement = (way_to(code, line) or ([], [ast.Pass()]))[1][-1]
     where = code.co_filename, line
     value = statement.iter if isinstance(statement, ast.For) else getattr(statement, "value", None)
@@ -43,7 +47,7 @@ def _find_wrapper_in(code: CodeType, line: int, is_innermost: bool) -> str | Non
     if isinstance(statement, ast.For) or isinstance(value, (ast.Yield, ast.YieldFrom)):
         name = next(filter(_COUNTING.__contains__, calls), None)
         return messages.wrapped_steps(name, where) if name else None
-    is_kept = is_innermost and not isinstance(statement, ast.Expr)
+    is_kept = takes_steps and not isinstance(statement, ast.Expr)
     if is_kept and not {"next", "__next__"}.intersection(calls):
         return messages.wrapped_steps(f"{ast.unparse(value):.60}", where)
     return None
@@ -51,8 +55,49 @@ def _find_wrapper_in(code: CodeType, line: int, is_innermost: bool) -> str | Non
 
 def find_wrapper(site: Site) -> str | None:
     """Describe something that takes the steps from ``world.steps``, and has a state of its own."""
-    found = (_find_wrapper_in(code, line, not place) for place, (code, line) in enumerate(site))
-    return next(filter(None, found), None)
+    takes_steps = True  # as the innermost frame does, and one that a generator gives them to
+    for code, line in site:
+        if found := _find_wrapper_in(code, line, takes_steps):
+            return found
+        takes_steps = bool(code.co_flags & inspect.CO_GENERATOR)
+    return None
+
+
+def _computes(node: ast.AST) -> bool:
+    calls = (it for it in ast.walk(node) if isinstance(it, ast.Call))
+    is_kept = _name_of(node) in ("phase", "once")
+    return not is_kept and (any(calls) or isinstance(node, (ast.Attribute, ast.Subscript)))
+
+
+def find_held_value(site: Site) -> str | None:
+    """Describe a statement that has computed something, and holds it while it calls the loop."""
+    for (inner, _), (code, line) in itertools.pairwise(site):
+        file, way = sources.file_named(code.co_filename), way_to(code, line)
+        if not (file and way) or isinstance(statement := way[1][-1], (ast.For, ast.Expr)):
+            continue
+        calls = [it for it in ast.walk(statement) if isinstance(it, ast.Call)]
+        for call in (it for it in calls if _name_of(it) == inner.co_name):
+            chain = [call, *itertools.takewhile(lambda it: it is not statement, file.around(call))]  # noqa: B023
+            for part, holder in itertools.pairwise(chain):
+                others = (it for it in ast.iter_child_nodes(holder) if isinstance(it, ast.expr))
+                earlier = itertools.takewhile(lambda it: it is not part, others)  # noqa: B023
+                earlier = (it for it in earlier if it is not getattr(holder, "func", None))
+                if hasattr(holder, "generators") or any(map(_computes, earlier)):
+                    return messages.held_value(inner.co_name, (code.co_filename, line))
+    return None
+
+
+def find_lock(site: Site) -> str | None:
+    """Describe a lock that is held round the loop, for which a rehearsal would wait for ever."""
+    for code, line in site:
+        body, way = way_to(code, line) or ([], [])
+        taken = [item.context_expr for it in way for item in getattr(it, "items", ())]
+        earlier = (it for each in body if each.lineno < line for it in ast.walk(each))
+        taken += [it for it in earlier if _name_of(it) in ("flock", "acquire") and it.lineno < line]
+        for node in taken:
+            if _LOCK.search(ast.unparse(node)):
+                return messages.held_lock((code.co_filename, node.lineno))
+    return None
 
 
 def has_cleanup(site: Site) -> bool:
@@ -72,20 +117,29 @@ def uses_values(filename: str, line: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def timed_names(code: CodeType) -> set[str]:
-    """Return the variables and attributes that the code computes from a clock."""
+    """Return the variables and attributes that the code computes from a clock or the generation."""
     nodes = (it for body in sources.definitions(code) for it in ast.walk(body))
     found = set[str]()
-    for node in sorted(
-        (it for it in nodes if isinstance(it, ast.Assign)), key=lambda it: it.lineno
-    ):
-        for target, value in (
-            it for each in node.targets for it in origins.pairs(each, node.value)
-        ):
+    assignments = (it for it in nodes if isinstance(it, (ast.Assign, ast.AugAssign)))
+    for node in sorted(assignments, key=lambda it: it.lineno):
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        for target, value in (it for each in targets for it in origins.pairs(each, node.value)):
+            holder = target.value if isinstance(target, ast.Subscript) else target
             parts = list(ast.walk(value))
             calls = {_name_of(it) for it in parts if isinstance(it, ast.Call)}
-            if calls & CLOCKS or found.intersection(map(_name_of, parts)):
-                found.update(filter(None, [_name_of(target)]))
+            if calls & CLOCKS or {*found, "generation"}.intersection(map(_name_of, parts)):
+                found.update(filter(None, [_name_of(holder)]))
     return found
+
+
+def find_assignment(name: str, pauses: Sequence[Pause]) -> messages.Line | None:
+    """Return the last line before the loop that assigns to a variable or attribute of that name."""
+    for frame, line in pauses:
+        nodes = (it for body in sources.definitions(frame.f_code) for it in ast.walk(body))
+        targets = (it for it in nodes if isinstance(getattr(it, "ctx", None), ast.Store))
+        if lines := [it.lineno for it in targets if _name_of(it) == name and it.lineno < line]:
+            return frame.f_code.co_filename, max(lines)
+    return None
 
 
 def _run_calls(

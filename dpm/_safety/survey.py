@@ -5,16 +5,19 @@ from collections.abc import Container, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
+import numpy as np
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.rows.shares import Shares
 from dpm._data.kinds.state import Values
-from dpm._fingerprint import sources
+from dpm._fingerprint import differences, sources
 from dpm._fingerprint.declared import Declared
 from dpm._fingerprint.differences import Difference
-from dpm._fingerprint.graph import Graph, Hashes
+from dpm._fingerprint.flow import liveness
+from dpm._fingerprint.flow.liveness import Pause
+from dpm._fingerprint.graph import NO_HASHES, Graph, Hashes
 from dpm._fingerprint.nodes import ABSENT, ATOMS, Node
-from dpm._safety import generators
+from dpm._safety import generators, messages
 from dpm._world import frames
 from dpm._world.world import World
 
@@ -32,7 +35,7 @@ def users_frames() -> list[FrameType]:
     ]
 
 
-def is_within(path: str, outers: Iterable[str]) -> bool:
+def _is_within(path: str, outers: Iterable[str]) -> bool:
     return any(path == it or path.startswith((f"{it}.", f"{it}[")) for it in outers)
 
 
@@ -63,10 +66,14 @@ class Scratch:
             declared.attributes.setdefault(holder, set()).add(attribute)
         declared.objects |= dict.fromkeys(map(id, self._objects.values()), _SCRATCH)
 
+    def has(self, name: str) -> bool:
+        """The function may know a global by a shorter name than a helper does."""
+        return any(f".{name}".endswith(f".{it}") for it in self.names)
+
     def covers(self, it: Difference) -> bool:
         is_labelled = type(it.new) is Node and it.new.summary == ("declared", _SCRATCH)
         is_attribute = (it.slot[0], str(it.slot[1])[1:]) in self._attributes
-        return is_labelled or is_attribute or is_within(it.path, self.names)
+        return is_labelled or is_attribute or _is_within(it.path, self.names)
 
 
 class Survey:
@@ -103,7 +110,31 @@ class Survey:
         self,
         paused: Iterable[FrameType] = (),
         skipped: Container[tuple[int, str]] = (),
-        hashes: Hashes | None = None,
+        hashes: Hashes = NO_HASHES,
     ) -> Graph:
         variables = self.variables | generators.states()
         return Graph(variables, paused, self.declared(), skipped=skipped, hashes=hashes)
+
+    def find_needed(
+        self, graph: Graph, found: list[Difference], pauses: list[Pause], is_result: bool = True
+    ) -> messages.Found:
+        """Return those differences on which the rest of the function depends."""
+        found = [differences.within(graph, it) for it in found if not self.scratch.covers(it)]
+        if not (found and pauses):
+            return []
+        views = [block.padded for block in self.world._entry.data[Blocks].values()]
+        lines = liveness.find_needed(graph, found, pauses, views, is_result)
+        return [(it, lines[it.place]) for it in found if it.place in lines]
+
+    def find_stale_view(self, graph: Graph) -> str | None:
+        """Describe a cached value that has memory which a resize would replace."""
+        data, memory = self.world._entry.data, graph.declared.memory
+        if not (cached := [(label, it) for label, it in memory if label.startswith("cached ")]):
+            return None
+        moving = {f"array {name!r}" for name in data[Blocks].keys() - data[Blocks].bound.keys()}
+        moving |= {f"rows {name!r}" for name in data[Shares]}
+        for label, array in memory:
+            for name, view in cached if label in moving else ():
+                if np.may_share_memory(view, array):
+                    return messages.stale_view(name.removeprefix("cached "), label)
+        return None

@@ -18,6 +18,7 @@ from dpm._fingerprint.graph import Graph, attributes_of, is_service
 from dpm._fingerprint.nodes import ABSENT, Node, reached_from
 
 _SEQUENCES = list, collections.deque, bytearray
+_MOST_CACHED_BYTES = 1 << 28
 
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
@@ -120,6 +121,14 @@ class Undo:
             self._add_cells(value.__closure__ or ())
         if not isinstance(value, type) or sources.is_users_module(value.__module__):
             self._add_attributes(value)
+
+    def add_cached(self, value: Any) -> None:
+        """An array too large to copy is made read-only meanwhile."""
+        is_large = isinstance(value, np.ndarray) and value.nbytes > _MOST_CACHED_BYTES
+        if is_large and value.flags.writeable and value.flags.owndata and id(value) not in self._seen:
+            value.flags.writeable = False
+            self._actions.insert(0, lambda: value.setflags(write=True))
+        self.add(value)
 
     def _add_cells(self, cells: Iterable[Any]) -> None:
         for cell in cells:

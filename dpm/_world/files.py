@@ -155,7 +155,8 @@ class Files:
     @property
     def is_touched(self) -> bool:
         """Whether the set-up has written or removed a file, but by world.open or world.once."""
-        return bool(self._open_set_up())
+        is_ending = self._acts and not self._is_stepping()
+        return bool(is_ending or self._open_set_up())
 
     def _find_exposed(self) -> Iterator[tuple[Act, str]]:
         remade = set[str]()  # by a later part of the set-up

@@ -2,24 +2,25 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
 class Occasion(enum.Enum):
     EARLY = enum.auto()  # one of a loop's first steps, in a job whose options promise a change
     SAVE = enum.auto()
-    RESIZE = enum.auto()  # or a handover
+    RESIZE = enum.auto()
+    HANDOVER = enum.auto()
 
 
 class Inspector:
     """This one finds nothing. It serves while none of the user's code has a loop."""
 
     must_watch = False  # whether checksums have to stand in for a rehearsal
-    may_resize = False  # by the job's own options
+    may_resize = may_hand_over = False  # by the job's own options
     may_rehearse = True  # or all members know that none will ask for that in the running loop
 
-    def open(self) -> bool:
+    def open(self, name: str) -> bool:
         """An outermost loop is about to open. Return whether its set-up may need a rehearsal."""
         return False
 
@@ -32,6 +33,10 @@ class Inspector:
     def once(self, fn: Any) -> contextlib.AbstractContextManager[None]:
         """Go round the call of a function that later entries will skip."""
         return contextlib.nullcontext()
+
+    def around_init(self, init: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what to call in place of an ``init``, which later entries skip too."""
+        return init
 
     def scratch(self, names: Sequence[str]) -> None:
         """The caller of ``world.scratch`` has named those."""

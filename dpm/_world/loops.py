@@ -225,7 +225,7 @@ class Loops:
     def _open_in_core(self, call: str, level: Level, resumes: bool) -> None:
         entry, job, store = self._entry, self._entry.job, self._entry.store
         entry.files.end_set_up()
-        may_rehearse = self.depth > 1 or entry.inspector.open()
+        may_rehearse = self.depth > 1 or entry.inspector.open(level.name)
         is_news = may_rehearse and self.depth == 1
         try:
             # The vote tells every member the time at which the last one got here.
@@ -370,7 +370,8 @@ class Loops:
     def _may_leave(self, level: Level, is_handing_over: bool) -> bool:
         """Decline a request from outside that would alter the answer. The job's own is an error."""
         entry, job = self._entry, self._entry.job
-        if not (problem := entry.inspector.find_problem(Occasion.RESIZE)):
+        occasion = Occasion.HANDOVER if is_handing_over else Occasion.RESIZE
+        if not (problem := entry.inspector.find_problem(occasion)):
             return True
         if job.agree("decline()", 0, entry.has_wished or entry.inspector.may_resize):
             entry.refuse(problem)

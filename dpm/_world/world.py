@@ -260,6 +260,7 @@ class World:
         if known and is_plain and known.spec.is_spelled_by(shape, dtype, axis, halo, periodic):
             return entry.handle(Blocks.noun, name, Array)  # as at each entry, so it is kept short
         layout = Layout(shape, dtype, axis, halo, periodic, box is not None)
+        init = init and entry.inspector.around_init(init)
         made = array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
         if box is not None or buffer is not None:  # which is so on all members or on none
             owned.note_writing(entry.owned, entry.data[Blocks][name].padded)
@@ -279,7 +280,7 @@ class World:
         ``owner(rows)`` gives each row's rank.
         """
         self._live.announce(Shares.noun, name, True)
-        return rows.declare(self._live, name, init, Rule(weight, owner))
+        return rows.declare(self._live, name, self._entry.inspector.around_init(init), Rule(weight, owner))
 
     def keep(self, name: str, obj: Any, *attributes: str) -> None:
         """Keep those attributes of ``obj`` as state, and on later entries set them again."""

@@ -23,6 +23,7 @@ from dpm._cluster.member import displays, job_options
 from dpm._cluster.member.connection import ClusterConnection, Interrupted
 from dpm._cluster.member.declarations import Declarations, Makers
 from dpm._cluster.member.namespace import Namespace
+from dpm._cluster.member.replays import keeping_data
 from dpm._cluster.member.views import Views
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
 from dpm._cluster.prelude import Prelude
@@ -202,7 +203,8 @@ class CommandRunner:
             before = store.names()
             entry.on_declaration = note
             try:
-                namespace.replay(agenda.prelude)
+                with keeping_data(entry):
+                    namespace.replay(agenda.prelude)
             finally:
                 entry.on_declaration = None
             displays.drop_figures()

@@ -19,6 +19,7 @@ from dpm._fingerprint.flow.values import (
     Items,
     Method,
     Scope,
+    Super,
     Sweep,
     Within,
     is_abstract,
@@ -45,6 +46,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
 }
+_MOST_ELEMENTS, _MOST_FOLLOWED = 27, 300  # that are followed one by one: of a loop, and of all
 # By package, the properties that give an object's layout and read none of its data.
 _LAYOUT = {
     "numpy": {"shape", "size", "ndim", "dtype", "nbytes", "T", "real", "imag"},
@@ -94,6 +96,7 @@ class Expressions:
         self.usage = usage
         self.scope = Scope("", {})
         self._using: set[int] = set()
+        self._elements_left = _MOST_FOLLOWED
 
     def call(self, fn: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -164,8 +167,8 @@ class Expressions:
     def _visit_Attribute(self, node: ast.Attribute) -> Any:
         return self.attribute(self.evaluate(node.value), node.attr)
 
-    def _class_attribute(self, holder: Any, kind: type, name: str) -> Any:
-        home = next((base for base in kind.__mro__ if name in vars(base)), None)
+    def _class_attribute(self, holder: Any, kind: type, name: str, classes: Any = None) -> Any:
+        home = next((base for base in classes or kind.__mro__ if name in vars(base)), None)
         if home is None:
             self.use(holder)
             return Method(holder, name)
@@ -187,6 +190,8 @@ class Expressions:
             return self.usage.load((id(variables), f".{name}"), variables.get(name, ABSENT))
         if slot in (self.usage.written or ()):
             return self.usage.load(slot, ABSENT)
+        if kind is Super:
+            return self._class_attribute(holder.holder, holder.classes[0], name, holder.classes)
         if kind is Instance:
             return self._class_attribute(holder, holder.kind, name)
         if holder is CLOCK:
@@ -329,18 +334,57 @@ class Expressions:
         self.usage.change(iterable, Write.CONSTANT) if hasattr(iterable, "__next__") else None
         return Within(iterable)
 
+    def list_elements(self, node: ast.expr) -> tuple[Any, list[Any] | None]:
+        """Evaluate what a loop goes over. If that has only a few elements, return those too."""
+        name = getattr(getattr(node, "func", None), "attr", None)
+        name = name or getattr(getattr(node, "func", None), "id", None)
+        if isinstance(node, ast.Call) and name in ("zip", "enumerate") and node.args:
+            wholes, parts = zip(*map(self.list_elements, node.args), strict=True)
+            if None in parts or (name == "enumerate" and node.keywords):
+                self.lose(Items(dict(enumerate(wholes))))
+                return Within(Items(dict(enumerate(wholes)))), None
+            rows = enumerate(parts[0] or ()) if name == "enumerate" else zip(*parts, strict=False)
+            return UNKNOWN, [Items(dict(enumerate(row))) for row in rows]
+        is_view = isinstance(node, ast.Call) and name in ("keys", "values", "items")
+        whole = self.evaluate(node.func.value if is_view else node)  # type: ignore[attr-defined]
+        kind, is_dict = type(whole), isinstance(whole, dict)
+        if is_view and not is_dict:
+            return self.call(self.attribute(whole, str(name)), [], {}), None
+        held = whole.items if kind is Items else whole
+        is_listed = is_dict or kind in (range, list, tuple, Items)
+        if not is_listed or not 0 < len(held) <= min(_MOST_ELEMENTS, self._elements_left):
+            return whole, None
+        if is_dict and not is_constant(tuple(whole)):
+            return whole, None
+        self._elements_left -= len(held)
+        keys = [*held] if is_dict or kind is Items else [*range(len(held))]
+        self.usage.load((id(whole), "length"), ABSENT)
+        if kind is range or (is_dict and name not in ("values", "items")):
+            return whole, [*whole]
+        values = [self.item(whole, key) for key in keys]
+        pairs = (Items({0: key, 1: it}) for key, it in zip(keys, values, strict=True))
+        return whole, [*pairs] if is_view and name == "items" else values
+
     def _visit_ListComp(self, node: Any) -> Any:
+        def follow_each(elements: list[Any]) -> None:
+            for element in elements:
+                self.assign(first.target, element)
+                self.use(self.evaluate(node.elt))
+
         def follow() -> None:
             for loop in node.generators:
-                self.assign(loop.target, self.element_of(self.evaluate(loop.iter)))
+                iterable = whole if loop is first else self.evaluate(loop.iter)
+                self.assign(loop.target, self.element_of(iterable))
                 for condition in loop.ifs:
                     self.truth(condition)
             for name in "elt", "key", "value":
                 self.use(self.evaluate(getattr(node, name, None)))
 
-        outer = self.scope
+        outer, (first, *others) = self.scope, node.generators
+        is_plain = isinstance(node, ast.ListComp) and not (others or first.ifs)
+        whole, elements = self.list_elements(first.iter) if is_plain else (self.evaluate(first.iter), None)
         self.scope = outer.within(assigned_in(*(loop.target for loop in node.generators)))
-        self.maybe(follow)
+        self.maybe(follow) if elements is None else follow_each(elements)
         self.scope = outer
         return UNKNOWN
 

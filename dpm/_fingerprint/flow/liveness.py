@@ -38,11 +38,11 @@ def way_to(code: CodeType, line: int) -> tuple[list[ast.stmt], list[ast.stmt]] |
         return only, only
     way, blocks = list[ast.stmt](), [node.body]
     while True:
-        found = (
-            it for block in blocks for it in block if it.lineno <= line <= (it.end_lineno or 0)
-        )
-        if (statement := next(found, None)) is None:
-            return (node.body, way) if way else None
+        each = (it for block in blocks for it in block)
+        found = [it for it in each if it.lineno <= line <= (it.end_lineno or 0)]
+        if len(found) != 1:  # a line does not tell statements apart that a `;` joins
+            return (node.body, way) if way and not found else None
+        statement = found[0]
         way.append(statement)
         is_header = isinstance(statement, ast.For) and line <= (statement.iter.end_lineno or 0)
         blocks = [] if is_header else blocks_of(statement)

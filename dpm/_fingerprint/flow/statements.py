@@ -18,6 +18,7 @@ from dpm._fingerprint.flow.values import (
     Items,
     Method,
     Scope,
+    Super,
     Sweep,
     is_abstract,
     is_constant,
@@ -83,7 +84,7 @@ class Interpreter(Expressions):
         self.exits: list[tuple[Written | None, Any]] = []  # of the present function, with values
         self._breaks: list[Written | None] = []
         self._continues: list[Written | None] = []
-        self._under: dict[tuple[Scope, str], Written] = {}  # what was written under a condition
+        self._under: dict[tuple[Scope, frozenset[str]], Written] = {}  # written under conditions
         self._calling: list[ast.AST] = []
         self._call_count = 0
         self._is_in_paused_statement = False
@@ -109,10 +110,14 @@ class Interpreter(Expressions):
         return UNKNOWN
 
     def _find_super(self) -> Any:
-        """Give `super()` as its object. A call through it then counts as reading all of that."""
+        """If the method's class is not found, a call through it counts as reading its object."""
         method = next((it for it in self._calling[::-1] if isinstance(it, ast.FunctionDef)), None)
         for name in sources.parameters(method)[:1] if method else ():
-            self.use(holder := self.usage.load(*self.scope.find(name)))
+            holder = self.usage.load(*self.scope.find(name))
+            classes = (holder.kind if type(holder) is Instance else type(holder)).__mro__
+            if (own := self.scope.find("__class__")[1]) in classes[:-1]:
+                return Super(holder, classes[classes.index(own) + 1 :])
+            self.use(holder)
             self.usage.change(holder, Write.CONSTANT)
         return UNKNOWN
 
@@ -275,13 +280,33 @@ class Interpreter(Expressions):
             self.block(node.body if truth else node.orelse)
             return
         # A step may compute something under a condition, and use it under the same one.
-        before, condition = usage.fork(), (self.scope, ast.dump(node.test))
-        usage.written = self._under.get(condition, {}) | (usage.written or {})
+        terms = node.test.values if isinstance(getattr(node.test, "op", 0), ast.And) else [node.test]  # type: ignore[attr-defined]
+        before, condition = usage.fork(), (self.scope, frozenset(map(ast.dump, terms)))
+        for (scope, earlier), written in self._under.items():
+            if scope is self.scope and earlier <= condition[1]:
+                usage.written = written | (usage.written or {})
         self.block(node.body)
         taken, usage.written = usage.written, before
         self._under[condition] = dict(taken or {})
         self.block(node.orelse)
         self.join(taken, usage.written)
+
+    def _run_Match(self, node: ast.Match) -> None:
+        self.use(self.evaluate(node.subject))
+        before, last = self.usage.fork(), node.cases[-1]
+        is_complete = isinstance(last.pattern, ast.MatchAs) and not (last.pattern.pattern or last.guard)
+        ends = [] if is_complete else [before]
+        for case in node.cases:
+            self.usage.written = dict(before or {})
+            for part in ast.walk(case.pattern):
+                if isinstance(part, ast.MatchValue):
+                    self.use(self.evaluate(part.value))
+                elif name := getattr(part, "name", None):
+                    self.assign(ast.Name(name), UNKNOWN)
+            self.use(self.evaluate(case.guard))
+            self.block(case.body)
+            ends.append(self.usage.written)
+        self.join(*ends)
 
     def _run_With(self, node: ast.With, first: Callable[[], None] | None = None) -> None:
         managers = []
@@ -335,13 +360,13 @@ class Interpreter(Expressions):
         if first:
             self._pass(first)
         self._forget_numbers(node)
-        is_endless, element = False, UNKNOWN
+        is_endless, element, elements = False, UNKNOWN, None
         if isinstance(node, ast.While):
             is_endless = self.truth(node.test) is True
             passes = int(is_endless)
         elif not passes and not first:
-            iterable = self.evaluate(node.iter)
-            element = self.element_of(iterable)
+            iterable, elements = self.list_elements(node.iter)
+            element = UNKNOWN if elements else self.element_of(iterable)
             is_counted = getattr(getattr(node.iter, "func", None), "id", "") == "range"
             is_listed = type(iterable) in (range, tuple, list, Items)
             passes = int(bool(getattr(iterable, "items", iterable)) if is_listed else is_counted)
@@ -353,9 +378,10 @@ class Interpreter(Expressions):
                 self.assign(node.target, element)
             self.block(node.body)
 
-        for _ in range(passes):
-            self._pass(body)
-        if not passes and self.usage.written is not None:
+        for element in elements or [element] * passes:  # noqa: B007, B020 (the body reads it)
+            if self.usage.written is not None:
+                self._pass(body)
+        if not (passes or elements) and self.usage.written is not None:
             self.maybe(lambda: self._pass(body))
         if is_endless:
             self.usage.written = None

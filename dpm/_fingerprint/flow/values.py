@@ -48,6 +48,14 @@ class Instance(Abstract):
 
 
 @dataclass(eq=False)
+class Super(Abstract):
+    """What ``super()`` gives: an object, and the classes in which its methods are looked for."""
+
+    holder: Any
+    classes: tuple[type, ...]
+
+
+@dataclass(eq=False)
 class Method(Abstract):
     holder: Any
     name: str

@@ -31,6 +31,15 @@ once, cached = world.once("o", lambda: {0}), world.cached("c", lambda: {0})
 """
 
 
+def test_set_up_code_changes_declared_data_only_once(here):
+    with dpm.Cluster(2) as cluster:
+        cluster.execute("u, s = world.array('u', 4), world.state(t=0)", setup=True)
+        cluster.execute("u.local += 1; s.t = 5", setup=True)
+        cluster.execute("u.local += 2; s.t += 1")
+        cluster.resize(1)
+        assert (cluster["u"].tolist(), cluster["s.t"]) == ([3] * 4, [6])
+
+
 def test_a_cell_that_is_run_again_declares_its_data_afresh(cluster, capsys):
     run_cell(cluster, "other", "v = world.array('v', 2, init=range)")
     for n in 4, 6, 6:

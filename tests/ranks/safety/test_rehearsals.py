@@ -3,6 +3,8 @@
 import logging
 import os
 import random
+import threading
+from types import SimpleNamespace
 
 import dpm
 import numpy as np
@@ -34,14 +36,57 @@ def test_a_plain_set_up_is_not_rehearsed(folder):
     assert entries == [0]
 
 
-def test_saves_call_for_rehearsals_ever_more_rarely(folder):
+def test_a_set_up_that_only_might_differ_is_rehearsed_until_the_data_has_changed(folder):
     def fn(world):
         count_entries(world)
-        for _ in world.steps(world.state(steps=40).steps):
-            pass
+        world.keep("clock", clock := SimpleNamespace(t=0), "t")
+        for step in world.steps(40):
+            clock.t += step > 2
 
     saving(fn, folder, context=(entries := []))
-    assert entries == [0, 1, 1]  # before steps 2 and 32
+    assert entries == [0, 1, 1]  # before steps 2 and 4
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_no_save_goes_unchecked_though_the_data_changes_late(is_kept, folder):
+    def fn(world):
+        s = SimpleNamespace(t=0) if is_kept else world.state(t=0)
+        if is_kept:
+            world.keep("clock", s, "t")
+        first = s.t
+        for step in world.steps(100):
+            s.t += step > 70
+        return s.t - first
+
+    with pytest.raises(dpm.UsageError, match="`first`"):
+        saving(fn, folder)
+    assert on_first(lambda: max(folder.glob("saved/dpm-*")).name) == f"dpm-{68 // 4:06}"
+
+
+def test_a_lock_round_the_loop_is_refused_and_not_waited_for(folder):
+    def fn(world):
+        steps, lock = world.state(steps=10).steps, world.cached("lock", threading.Lock)
+        with lock:
+            for _ in world.steps(steps):
+                pass
+
+    with pytest.raises(dpm.UsageError, match="holds a lock"):
+        saving(fn, folder)
+
+
+def test_it_leaves_cached_values_and_the_present_figure_as_they_were(folder):
+    def fn(world):
+        from matplotlib import pyplot
+
+        sums = world.cached("sums", lambda: np.empty(1))
+        sums[:], figure = 0, pyplot.figure()
+        for _ in world.steps(world.state(steps=10).steps):
+            sums += 1
+        facts = sums[0], pyplot.gcf() is figure, len(pyplot.get_fignums())
+        pyplot.close("all")
+        return facts
+
+    assert saving(fn, folder) == (10, True, 1)
 
 
 class Model:

@@ -173,6 +173,61 @@ class StagesInAttributes:
         return self.t, self.norm
 
 
+class Euler:
+    scaled = None
+
+    def advance(self, u):
+        if self.scaled is None:
+            self.scaled = np.empty_like(u.local)
+        self.scaled[:] = u.local / 10
+        u.local += self.scaled
+
+
+class Damped(Euler):
+    def advance(self, u):
+        super().advance(u)
+        u.local *= 0.9
+
+
+@right()
+def work_array_of_a_base_class_made_when_first_needed(world):
+    u, scheme = world.array("u", 8, init=ramp), Damped()
+    for _ in world.steps(8):
+        scheme.advance(u)
+    return u.gather()
+
+
+@right()
+def work_arrays_in_a_list_and_a_dict(world):
+    u = world.array("u", 8, init=ramp)
+    stages = [np.empty_like(u.local) for _ in range(3)]
+    fluxes = {side: np.empty_like(u.local) for side in ("left", "right")}
+    for _ in world.steps(8):
+        for number in range(3):
+            stages[number][:] = u.local / (number + 2)
+        for number, (_, flux) in enumerate(fluxes.items()):
+            np.negative(stages[number], out=flux)
+        u.local += sum(stages) + sum(fluxes.values())
+    return u.gather()
+
+
+@right()
+def values_that_every_branch_sets(world):
+    s = world.state(sum=0)
+    for step in world.steps(8):
+        match step % 3:
+            case 0:
+                force = 1
+            case _:
+                force = 2
+        if step % 2 == 0:
+            energy = s.sum
+        if step % 2 == 0 and world.rank == 0:
+            print(energy)
+        s.sum += force
+    return s.sum
+
+
 @right()
 class KeptProperty:
     _kelvin = 273.0

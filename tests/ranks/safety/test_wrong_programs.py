@@ -402,6 +402,62 @@ def set_up_that_halves_a_global(world):
         s.t += SETTINGS["dt"]
 
 
+def relax(world, u, steps, name):
+    for _ in world.steps(steps, name):
+        u.local = u.local / 2 + 1
+    return total(world, u.local)
+
+
+@refused("relax()", "world.phase")
+def results_of_loops_in_a_comprehension(world):
+    u = world.array("u", 8)
+    return [relax(world, u, steps, name) for steps, name in [(2, "first"), (8, "main")]]
+
+
+@refused("relax()")
+def measurement_in_the_same_expression(world):
+    u = world.array("u", 8)
+    return total(world, u.local) - relax(world, u, 8, "main")
+
+
+def snapshots(world):
+    for step in world.steps(8):
+        yield step * 2
+
+
+@refused("`list(snapshots(world))`")
+def generator_of_results(world):
+    return list(snapshots(world))
+
+
+@refused("would then have", "in place of 8")
+def steps_that_are_left(world):
+    s = world.state(t=0)
+    for _ in world.steps(8 - s.t):
+        s.t += 1
+
+
+@refused("`self.mass`")
+class InitWithASideEffect:
+    mass = 0
+
+    def first_values(self, start, stop):
+        self.mass = 28
+        return ramp(start, stop)
+
+    def run(self, world):
+        u = world.array("u", 8, init=self.first_values)
+        for _ in world.steps(8):
+            u.local += self.mass
+
+
+@refused("`rate`")
+def unseeded_number(world):
+    rate, s = world.comm.bcast(np.random.default_rng().random()), world.state(t=0)
+    for _ in world.steps(8):
+        s.t += rate
+
+
 @refused("`verdict`")
 def outcome_of_a_finished_loop(world):
     for sweep in world.steps(100, name="relax"):
