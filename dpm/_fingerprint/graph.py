@@ -84,7 +84,7 @@ def _is_memo(kind: type, name: str) -> bool:
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return what an instance holds, without running any of its code."""
-    kind = type(value)
+    kind: Any = type(value)
     found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
     for name, slot in _slots_of(kind):
         with contextlib.suppress(AttributeError):  # an empty slot
@@ -128,7 +128,8 @@ class Graph:
             while self._pending:
                 node = self._pending.pop()
                 try:
-                    node.summary = _describer(type(node.value))(self, node, node.value)
+                    kind: Any = type(node.value)
+                    node.summary = _describer(kind)(self, node, node.value)
                 except Exception:  # as from a proxy, or a container that a thread is changing
                     node.summary, node.is_resource = type(node.value).__qualname__, True
             for module in self._modules:
@@ -288,7 +289,9 @@ class Graph:
         """SciPy's functions put the items of a matrix in order, in place."""
         if not value.has_canonical_format:
             (value := value.copy()).sum_duplicates()
-        node.parts = {f".{it}": self._part(getattr(value, it)) for it in ("data", "indices", "indptr")}
+        node.parts = {
+            f".{it}": self._part(getattr(value, it)) for it in ("data", "indices", "indptr")
+        }
         return value.format, value.shape
 
     def _bytes(self, node: Node, value: Any) -> Any:
@@ -383,7 +386,7 @@ class Graph:
             return kind.__qualname__
         if isinstance(reduced, str):
             return "name", reduced
-        _, arguments, state, *items = [*reduced, None, None, None][:5]
+        _, arguments, state, *items = list[Any]([*reduced, None, None, None][:5])
         parts = {".arguments": arguments, ".items": [list(it) for it in items if it is not None]}
         if is_named := type(state) is dict and _is_plain(state):
             state = {name: it for name, it in state.items() if not _is_memo(kind, str(name))}

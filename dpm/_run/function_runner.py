@@ -47,10 +47,14 @@ class FunctionRunner:
             current.world = world = World(entry, loops, self._cache, self._context)
             entry.inspector = inspector = Inspector(world, self._memory, self._call)
             inspector.may_hand_over = bool(program.terms and program.terms.may_queue)
-            inspector.may_resize = bool(program.policy or program.supervisor or inspector.may_hand_over)
+            inspector.may_resize = bool(
+                program.policy or program.supervisor or inspector.may_hand_over
+            )
             inspector.check_start()
             with loops.watching_files():
-                return self._call(world)
+                value = self._call(world)
+            entry.flush_owned()
+            return value
 
         entry.saves = bool(program.checkpoints or program.supervisor)
         driver.observe(entry, loops)

@@ -44,7 +44,7 @@ def _require_undone(survey: Survey, before: Graph, pauses: list[Pause]) -> None:
 def find_problem(
     survey: Survey, rehearsal: Rehearsal, changes: Found, left: Found, constant: set[int]
 ) -> str | None:
-    """The set-up may make up for the ``changes`` of the steps, and for what is ``left``. Collective.
+    """The set-up may make up for the steps' ``changes``, and for what is ``left``. Collective.
 
     ``constant`` has the addresses of large arrays that it is known not to write.
     """

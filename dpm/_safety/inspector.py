@@ -192,7 +192,9 @@ class Inspector(inspection.Inspector):
         """Return what the steps have changed and still need."""
         assert self._baseline
         notes = self._notes
-        found = [it for it in differences.find(self._baseline, graph) if it.path not in notes.harmless]
+        found = [
+            it for it in differences.find(self._baseline, graph) if it.path not in notes.harmless
+        ]
         if not (found := [it for it in found if not self._survey.scratch.covers(it)]):
             return []
         needed = self._survey.find_needed(graph, found, pauses)

@@ -102,7 +102,8 @@ def setup_differs(found: Found, is_nested: bool) -> str:
             f'If it is the same on all members, write {name} = world.once("{name}", lambda: ...); '
             "reduce a member's own part first. If a loop sets it, keep it in world.state"
         )
-    return f"{_AGAIN}, and `{name}`{at(line)} would then have another value{values}. {remedy}{_also(found)}"
+    problem = f"`{name}`{at(line)} would then have another value{values}"
+    return f"{_AGAIN}, and {problem}. {remedy}{_also(found)}"
 
 
 def other_length(loop: str, steps: int | None, again: int | None) -> str:
@@ -122,8 +123,8 @@ def held_value(function: str, line: Line) -> str:
 
 def held_lock(line: Line) -> str:
     return (
-        f"the function holds a lock round its loop{at(line)}, so dpm cannot try whether entering it "
-        "again gives the same answer. Take the lock round dpm.run, or within each step"
+        f"the function holds a lock round its loop{at(line)}, so dpm cannot try whether entering "
+        "it again gives the same answer. Take the lock round dpm.run, or within each step"
     )
 
 
@@ -154,7 +155,9 @@ def setup_destroys(act: str) -> str:
 
 
 def library_empties(call: ast.Call, filename: str) -> str:
-    return setup_destroys(f"`{ast.unparse(call):.60}`{at((filename, call.lineno))} would empty a file")
+    return setup_destroys(
+        f"`{ast.unparse(call):.60}`{at((filename, call.lineno))} would empty a file"
+    )
 
 
 def wrapped_steps(call: str, line: Line) -> str:

@@ -13,6 +13,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ def _copy_store(entry: Entry) -> Store:
         real,
         data=data,
         left_loop=entry.position,
-        history=real.history + [(step, size, size, 0.0, 0, entry.job.now())],
+        history=[*real.history, (step, size, size, 0.0, 0, entry.job.now())],
         **{name: copy.deepcopy(getattr(real, name)) for name in ("loops", "reached", "dropped")},
     )
 
@@ -102,9 +103,8 @@ def _silence() -> Iterator[None]:
     level, loggers = logging.root.manager.disable, set(logging.root.manager.loggerDict)
     logging.disable()
     try:
-        with open(os.devnull, "w") as nowhere:
-            with contextlib.redirect_stdout(nowhere), contextlib.redirect_stderr(nowhere):
-                yield
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+            yield
     finally:
         logging.disable(level)
         for name in logging.root.manager.loggerDict.keys() - loggers:
@@ -114,7 +114,9 @@ def _silence() -> Iterator[None]:
 @contextlib.contextmanager
 def _other_figures() -> Iterator[None]:
     """pyplot draws on whichever figure was made last."""
-    registry = getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", SimpleNamespace(figs={}))
+    registry = getattr(
+        sys.modules.get("matplotlib._pylab_helpers"), "Gcf", SimpleNamespace(figs={})
+    )
     figures, registry.figs = registry.figs, type(registry.figs)()
     try:
         yield
@@ -156,8 +158,13 @@ class Rehearsal:
         if changed := self._loops.find_replayed_change():
             self._problem = messages.setup_changes(changed, self._lines.get(changed))
         for path, loop in walk(self._real._entry.store.loops):
-            if path == entry.position[: len(path)] and loop.steps != entry.store.find_loop(path).steps:
-                self._problem = messages.other_length(path[-1], loop.steps, entry.store.find_loop(path).steps)
+            if (
+                path == entry.position[: len(path)]
+                and loop.steps != entry.store.find_loop(path).steps
+            ):
+                self._problem = messages.other_length(
+                    path[-1], loop.steps, entry.store.find_loop(path).steps
+                )
         self._destroyed = set(self._stand_ins.destroyed)
         self._graph = self._survey.take(users_frames()).release()
         entry.watched = entry.store.checksums()
@@ -218,7 +225,11 @@ class Rehearsal:
 
     def run(self, graph: Graph, doubted: list[Difference], constant: Container[int]) -> Outcome:
         """``doubted`` are lasting values that the set-up will have to make again. Collective."""
-        real, undo, stand_ins = self._real._entry, self._prepare_undo(graph, constant), self._stand_ins
+        real, undo, stand_ins = (
+            self._real._entry,
+            self._prepare_undo(graph, constant),
+            self._stand_ins,
+        )
         has_failed = False
         try:
             unspoiled = [it for it in doubted if not spoil(graph, it)]

@@ -77,11 +77,11 @@ def find_held_value(site: Site) -> str | None:
             continue
         calls = [it for it in ast.walk(statement) if isinstance(it, ast.Call)]
         for call in (it for it in calls if _name_of(it) == inner.co_name):
-            chain = [call, *itertools.takewhile(lambda it: it is not statement, file.around(call))]  # noqa: B023
+            chain = [call, *itertools.takewhile(lambda it: it is not statement, file.around(call))]
             for part, holder in itertools.pairwise(chain):
                 others = (it for it in ast.iter_child_nodes(holder) if isinstance(it, ast.expr))
-                earlier = itertools.takewhile(lambda it: it is not part, others)  # noqa: B023
-                earlier = (it for it in earlier if it is not getattr(holder, "func", None))
+                before = itertools.takewhile(lambda it: it is not part, others)  # noqa: B023
+                earlier = (it for it in before if it is not getattr(holder, "func", None))
                 if hasattr(holder, "generators") or any(map(_computes, earlier)):
                     return messages.held_value(inner.co_name, (code.co_filename, line))
     return None
@@ -92,7 +92,7 @@ def find_lock(site: Site) -> str | None:
     for code, line in site:
         body, way = way_to(code, line) or ([], [])
         taken = [item.context_expr for it in way for item in getattr(it, "items", ())]
-        earlier = (it for each in body if each.lineno < line for it in ast.walk(each))
+        earlier = (it for each in body for it in ast.walk(each) if isinstance(it, ast.Call))
         taken += [it for it in earlier if _name_of(it) in ("flock", "acquire") and it.lineno < line]
         for node in taken:
             if _LOCK.search(ast.unparse(node)):
@@ -136,7 +136,7 @@ def find_assignment(name: str, pauses: Sequence[Pause]) -> messages.Line | None:
     """Return the last line before the loop that assigns to a variable or attribute of that name."""
     for frame, line in pauses:
         nodes = (it for body in sources.definitions(frame.f_code) for it in ast.walk(body))
-        targets = (it for it in nodes if isinstance(getattr(it, "ctx", None), ast.Store))
+        targets: Any = (it for it in nodes if isinstance(getattr(it, "ctx", None), ast.Store))
         if lines := [it.lineno for it in targets if _name_of(it) == name and it.lineno < line]:
             return frame.f_code.co_filename, max(lines)
     return None
@@ -160,9 +160,7 @@ def _run_calls(
         yield from _run_calls(part, before, helpers, filename)
 
 
-def find_creations(
-    pauses: Sequence[Pause], functions: list[FunctionType]
-) -> Iterator[Creation]:
+def find_creations(pauses: Sequence[Pause], functions: list[FunctionType]) -> Iterator[Creation]:
     """Give the calls by which the set-up has a C library empty a file."""
     helpers = {fn.__name__: fn.__code__ for fn in functions}
     codes = [*helpers.values(), *(pause.frame.f_code for pause in pauses)]

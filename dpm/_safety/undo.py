@@ -6,7 +6,7 @@ import logging
 import os
 import random
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -39,11 +39,22 @@ def _set_item(holder: Any, key: Any, value: Any) -> None:
         holder[key] = value
 
 
+def _set_items(holder: Any, items: dict[Any, Any]) -> None:
+    for key, value in items.items():
+        _set_item(holder, key, value)
+
+
 def _refill(container: Any, items: Any) -> None:
+    """Another thread may be reading it, so it is left alone unless it has changed."""
+
+    def ids(of: Any) -> list[int]:
+        return [*map(id, (*of, *of.values()) if isinstance(of, dict) else of)]
+
+    if ids(container) == ids(items):
+        return
     container.clear()
     if isinstance(container, dict):
-        for key, item in items.items():  # a Counter's update would add
-            container[key] = item
+        _set_items(container, items)  # a Counter's update would add
     else:
         (container.extend if isinstance(container, _SEQUENCES) else container.update)(items)
 
@@ -78,7 +89,7 @@ class Undo:
 
     def _add_variables(self, variables: dict[str, Any], names: list[str]) -> None:
         before = {name: variables.get(name, ABSENT) for name in names}
-        self._actions.append(lambda: [_set_item(variables, *it) for it in before.items()])
+        self._actions.append(lambda: _set_items(variables, before))
 
     def _add_attributes(self, holder: Any) -> None:
         def read() -> dict[str, Any]:
@@ -107,13 +118,13 @@ class Undo:
                 self._actions.append(lambda: np.copyto(array, saved))
         elif isinstance(value, (dict, set, *_SEQUENCES)):
             saved = dict(value) if isinstance(value, dict) else list(value)
-            self._actions.append(lambda: _holds(value, saved) or _refill(value, saved))
-        elif isinstance(value, (np.random.Generator, np.random.RandomState)):
-            bits = getattr(value, "bit_generator", None)
-            saved = bits.state if bits else value.get_state(False)  # type: ignore[union-attr]
-            self._actions.append(
-                lambda: setattr(bits, "state", saved) if bits else value.set_state(saved)
-            )
+            self._actions.append(lambda: _refill(value, saved))
+        elif isinstance(value, np.random.Generator):
+            saved = value.bit_generator.state
+            self._actions.append(lambda: setattr(value.bit_generator, "state", saved))
+        elif isinstance(value, np.random.RandomState):
+            saved = value.get_state(False)
+            self._actions.append(lambda: value.set_state(saved))
         elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             saved = value.getstate()
             self._actions.append(lambda: value.setstate(saved))
@@ -125,7 +136,12 @@ class Undo:
     def add_cached(self, value: Any) -> None:
         """An array too large to copy is made read-only meanwhile."""
         is_large = isinstance(value, np.ndarray) and value.nbytes > _MOST_CACHED_BYTES
-        if is_large and value.flags.writeable and value.flags.owndata and id(value) not in self._seen:
+        if (
+            is_large
+            and value.flags.writeable
+            and value.flags.owndata
+            and id(value) not in self._seen
+        ):
             value.flags.writeable = False
             self._actions.insert(0, lambda: value.setflags(write=True))
         self.add(value)
@@ -139,15 +155,6 @@ class Undo:
     def apply(self) -> None:
         for action in self._actions:
             action()
-
-
-def _holds(container: Any, items: Any) -> bool:
-    """Another thread may be reading it, so it is refilled only if it has changed."""
-
-    def ids(of: Any) -> Iterator[int]:
-        return map(id, (*of, *of.values()) if isinstance(of, dict) else of)
-
-    return list(ids(container)) == list(ids(items))
 
 
 def spoil(graph: Graph, it: Difference) -> bool:
@@ -173,7 +180,7 @@ def spoil(graph: Graph, it: Difference) -> bool:
         elif isinstance(holder.value, dict) or (type(holder.value) is list and old is not ABSENT):
             _set_item(holder.value, key[0], old)
         else:
-            return type(holder.value) is list and not holder.value.clear()
+            return False
     else:
         return False
     return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import io
 import sys
 import warnings
 from collections.abc import Callable
@@ -147,8 +148,15 @@ class Entry(Scope):
         for kind in self.store.kinds:
             kind.collect(self.job, is_for_move)
 
+    def flush_owned(self) -> None:
+        """A full disk must fail the function, and not only the later closing of its file."""
+        for thing in self.owned[1:]:
+            if isinstance(thing, io.IOBase) and not thing.closed:
+                thing.flush()
+
     def detach(self) -> None:
         """The function is about to be left between two steps, with data that is to be kept."""
+        self.flush_owned()
         for kind in self.store.kinds:
             kind.detach()
 

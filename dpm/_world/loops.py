@@ -229,7 +229,9 @@ class Loops:
         is_news = may_rehearse and self.depth == 1
         try:
             # The vote tells every member the time at which the last one got here.
-            now = job.open_loop(call, level.loop.next_step, resumes, math.inf if is_news else job.now())
+            now = job.open_loop(
+                call, level.loop.next_step, resumes, math.inf if is_news else job.now()
+            )
         except ValueError as error:
             if not str(error).startswith(_DIFFERENT_ARGUMENTS):
                 raise  # another member's argument is bad by itself

@@ -280,7 +280,9 @@ class World:
         ``owner(rows)`` gives each row's rank.
         """
         self._live.announce(Shares.noun, name, True)
-        return rows.declare(self._live, name, self._entry.inspector.around_init(init), Rule(weight, owner))
+        return rows.declare(
+            self._live, name, self._entry.inspector.around_init(init), Rule(weight, owner)
+        )
 
     def keep(self, name: str, obj: Any, *attributes: str) -> None:
         """Keep those attributes of ``obj`` as state, and on later entries set them again."""

@@ -21,7 +21,9 @@ def hump(start, stop):
 def advance(comm, u, flux):
     dt = 0.4 * spacing(N) / comm.allreduce(u.max(), MPI.MAX)
     flux[1:] = u**2 / 2
-    flux[0] = comm.sendrecv(flux[-1], (comm.rank + 1) % comm.size, source=(comm.rank - 1) % comm.size)
+    flux[0] = comm.sendrecv(
+        flux[-1], (comm.rank + 1) % comm.size, source=(comm.rank - 1) % comm.size
+    )
     u -= dt / spacing(N) * np.diff(flux)
     return dt
 

@@ -32,9 +32,9 @@ from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
 from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
+from dpm._fingerprint.calls import variables_of
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
-from dpm._fingerprint.calls import variables_of
 from dpm._run import module_reloads, module_sources, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control, Handover

@@ -19,7 +19,9 @@ def keeping_data(entry: Entry) -> Iterator[None]:
 
     def save(kind: Kind[Any], name: str) -> None:
         if (kind.noun, name) in known and (type(kind), name) not in saved:
-            value = kind.present(name).local if isinstance(kind, Blocks) else kind.get(name, _ABSENT)
+            value = (
+                kind.present(name).local if isinstance(kind, Blocks) else kind.get(name, _ABSENT)
+            )
             copy = value if value is _ABSENT else copy_together(value)
             saved[type(kind), name] = kind.checksum(name), copy
 

@@ -382,7 +382,9 @@ class Expressions:
 
         outer, (first, *others) = self.scope, node.generators
         is_plain = isinstance(node, ast.ListComp) and not (others or first.ifs)
-        whole, elements = self.list_elements(first.iter) if is_plain else (self.evaluate(first.iter), None)
+        whole, elements = (
+            self.list_elements(first.iter) if is_plain else (self.evaluate(first.iter), None)
+        )
         self.scope = outer.within(assigned_in(*(loop.target for loop in node.generators)))
         self.maybe(follow) if elements is None else follow_each(elements)
         self.scope = outer

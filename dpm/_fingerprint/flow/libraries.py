@@ -40,7 +40,16 @@ _OUTPUTS = {
 _REPLACING = {"fill", "clear", "seek", "seed", "manual_seed", "zero_", "fill_", "copy_"}
 _ADDING = {"append", "appendleft", "extend", "add", "update"}
 _IN_PLACE = {"at", "put", "place", "putmask", "fill_diagonal", "shuffle", "sort", "partition"}
-_IN_PLACE |= {"reverse", "rotate", "setdefault", "subtract", "discard", "Sendrecv_replace", "setattr", "setitem"}
+_IN_PLACE |= {
+    "reverse",
+    "rotate",
+    "setdefault",
+    "subtract",
+    "discard",
+    "Sendrecv_replace",
+    "setattr",
+    "setitem",
+}
 _READING_PACKAGES = {"builtins", "collections", "math", "numpy", "mpi4py", "dpm"}
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "shape", "size", "ndim"}
 _VIEWS = {"reshape", "ravel", "view", "transpose", "swapaxes", "squeeze"}

@@ -97,7 +97,7 @@ def find_needed(
 ) -> dict[Any, Line]:
     """Return the places of those whose present values the rest of the function depends on.
 
-    ``pauses`` begin with the innermost frame. With ``is_result``, what outlasts the function counts.
+    ``pauses`` begin with the innermost frame. With ``is_result``, all that lasts is needed too.
     """
     ways = [way_to(pause.frame.f_code, pause.line) for pause in pauses]
     here = pauses[0].frame.f_code.co_filename, pauses[0].line

@@ -40,7 +40,7 @@ class _Shadow:
 
 
 def is_stale(array: View, read: View, fresh: Sequence[View], changing: Sequence[View]) -> bool:
-    """Whether ``read`` has items of the array that the steps are ``changing``, but are not fresh."""
+    """Whether ``read`` has items of the array that the steps are ``changing``, and not fresh."""
     covered = set(map(key_of, fresh))
     if covered & {key_of(read), key_of(array)} or covered.issuperset(map(key_of, changing)):
         return False

@@ -178,7 +178,7 @@ class Interpreter(Expressions):
         for name in closure.defaults.keys() - defaults.keys():
             self.lose(closure.defaults[name])
         first_write = len(usage.writes)
-        body = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
+        body: list[Any] = node.body if isinstance(node.body, list) else [ast.Return(node.body)]
         if is_generator:
             self.maybe(lambda: self.block(body))
         else:
@@ -280,7 +280,8 @@ class Interpreter(Expressions):
             self.block(node.body if truth else node.orelse)
             return
         # A step may compute something under a condition, and use it under the same one.
-        terms = node.test.values if isinstance(getattr(node.test, "op", 0), ast.And) else [node.test]  # type: ignore[attr-defined]
+        test = node.test
+        terms = test.values if isinstance(test, ast.BoolOp) and type(test.op) is ast.And else [test]
         before, condition = usage.fork(), (self.scope, frozenset(map(ast.dump, terms)))
         for (scope, earlier), written in self._under.items():
             if scope is self.scope and earlier <= condition[1]:
@@ -294,7 +295,9 @@ class Interpreter(Expressions):
     def _run_Match(self, node: ast.Match) -> None:
         self.use(self.evaluate(node.subject))
         before, last = self.usage.fork(), node.cases[-1]
-        is_complete = isinstance(last.pattern, ast.MatchAs) and not (last.pattern.pattern or last.guard)
+        is_complete = isinstance(last.pattern, ast.MatchAs) and not (
+            last.pattern.pattern or last.guard
+        )
         ends = [] if is_complete else [before]
         for case in node.cases:
             self.usage.written = dict(before or {})

@@ -49,28 +49,3 @@ def test_a_warning_before_the_run_is_heeded_in_it(launcher, how, imports):
     os.kill(job.pid, signal.SIGUSR1)
     (launcher.folder / "warned").touch()
     assert "and stopped, as asked" in launcher.finish(job, status=75).stderr
-
-
-def test_a_save_at_a_signal_has_what_a_finally_copies_in(launcher):
-    script = """
-        import os, signal, sys, time, dpm
-
-        def work(world):
-            kept = world.array("u", 4)
-            mine = kept.local.copy()
-            try:
-                for step in world.steps(20):
-                    mine += 1
-                    time.sleep(0.02)
-                    if step == 10 and "stop" in sys.argv:
-                        os.kill(os.getpid(), signal.SIGUSR1)
-            finally:
-                world.comm.Barrier()
-                kept.local = mine
-            return kept.gather()
-
-        print(dpm.run(work, checkpoint="saved"))
-    """
-    said = launcher.python(script, "stop", status=75).stderr
-    assert "a `finally` changes declared data: `kept.local` in line 15" in said
-    assert launcher.python(script, n=None).stdout == "[20. 20. 20. 20.]\n"

@@ -183,20 +183,13 @@ class Solver:
             sums["u"] = kept.local.sum()
 
 
-@pytest.mark.parametrize(
-    ("method", "schedule", "words"),
-    [
-        ("copies_plainly", {}, "`self.kept.local[...]` in line"),
-        ("copies_in_a_method", {}, "`self.kept.local` in line"),
-        ("copies_by_a_call", {2: WORLD.size + 1}, "has changed array 'u'"),
-        ("only_reads", {2: WORLD.size + 1}, None),
-    ],
-)
-def test_a_finally_that_changes_data_is_named_if_the_job_saves(
-    folder, recwarn, method, schedule, words
-):
-    dpm.run(getattr(Solver(), method), schedule=schedule)
-    assert not recwarn
-    run(getattr(Solver(), method), folder=folder, schedule=schedule)
-    said = WORLD.allreduce([str(warning.message) for warning in recwarn])
-    assert [words in text and "before_save" in text for text in said] == [True] * bool(words)
+@pytest.mark.parametrize("method", ["copies_plainly", "copies_in_a_method", "copies_by_a_call"])
+def test_a_finally_that_changes_data_is_refused_if_the_job_saves(folder, method):
+    dpm.run(getattr(Solver(), method))
+    with pytest.raises(dpm.UsageError, match=r"`finally`.* changes array 'u'.*before_save"):
+        run(getattr(Solver(), method), folder=folder)
+
+
+def test_a_finally_may_read_data(folder):
+    run(Solver().only_reads, folder=folder, schedule={2: WORLD.size + 1})
+    assert list(folder.glob("dpm-*"))

@@ -1,7 +1,6 @@
 """Arrays on a grid of members, in boxes of their own choice, and in their own memory."""
 
 import itertools
-import warnings
 
 import dpm
 import numpy as np

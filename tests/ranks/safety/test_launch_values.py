@@ -43,7 +43,7 @@ def test_it_is_refused_if_the_job_resizes_and_not_otherwise(use, named, folder):
 
 
 def test_it_is_refused_at_once_if_the_world_starts_at_another_size():
-    with pytest.raises(dpm.UsageError, match="`MPI.COMM_WORLD`"):
+    with pytest.raises(dpm.UsageError, match=r"`MPI\.COMM_WORLD`"):
         dpm.run(lambda world: sum_over_the_launch(1), size=SIZE - 1 or 2)
 
 

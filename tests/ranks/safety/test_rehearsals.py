@@ -136,7 +136,11 @@ def test_it_leaves_files_as_they_were(folder, monkeypatch):
     monkeypatch.chdir(folder)
     saving(fn, folder)
     files = on_first(lambda: {path.name: path.read_text() for path in folder.glob("*.txt*")})
-    assert files == {"settings.txt": "alike each time", "entries.txt": "entry", "generation-0.txt": ""}
+    assert files == {
+        "settings.txt": "alike each time",
+        "entries.txt": "entry",
+        "generation-0.txt": "",
+    }
 
 
 @pytest.mark.parametrize("others_wait", [False, True])

@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import traceback
-import types
 import warnings
 
 import dpm
@@ -209,7 +208,9 @@ def test_array_arguments_are_read_only_and_reach_newcomers():
 
 def test_newcomers_get_the_owners_variables():
     mine = comm.rank + 100
-    seen = dpm.run(lambda world: world.scratch("mine") or world.comm.gather(mine), size=N + 1, result="all")
+    seen = dpm.run(
+        lambda world: world.scratch("mine") or world.comm.gather(mine), size=N + 1, result="all"
+    )
     assert seen == [*range(100, 100 + N), 100]
 
 
@@ -328,3 +329,8 @@ def test_swapped_views_are_found_and_fresh_ones_pass():
 def test_a_stream_without_a_key_goes_on():
     draws = dpm.run(lambda world: [world.rng(1).random() for _ in world.steps(3)], result="all")
     assert len(set(draws)) == 3
+
+
+def test_an_owned_file_that_cannot_be_written_fails_the_run():
+    with pytest.raises(dpm.MemberError, match="No space left"):
+        dpm.run(lambda world: world.own(open("/dev/full", "w")).write("lost"))  # noqa: SIM115
