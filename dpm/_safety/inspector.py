@@ -145,7 +145,7 @@ class Inspector(inspection.Inspector):
         """Only what it can reach is looked at, since there may be thousands of arrays."""
 
         def call(*args: Any) -> Any:
-            variables = variables_of(init, (), {})
+            variables = {"self": getattr(init, "__self__", None), "init": init}
             before = Graph(variables, hashes=None).release()
             values = init(*args)
             changed = differences.find(before, Graph(variables, hashes=None))

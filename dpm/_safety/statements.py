@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
+from typing import Any
 
 from dpm._fingerprint import origins, sources
 from dpm._fingerprint.flow.libraries import CLOCKS

@@ -12,6 +12,7 @@ import dpm
 import numpy as np
 import pytest
 from changes import changed, collected, ramp, total, unchanged
+from dpm._fingerprint import sources
 from mpi4py import MPI
 
 PROGRAMS = {}
@@ -445,3 +446,8 @@ def test_it_gives_the_answer_of_a_fixed_size(name, folder):
     pairs = zip(*(it if type(it) is tuple else [it] for it in (got, expected)), strict=True)
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours, theirs, rtol=1e-12)
+
+
+def test_a_librarys_function_as_init_does_not_make_the_library_the_users():
+    dpm.run(lambda world: world.array("u", 8, init=np.arange) and None)
+    assert not sources.is_users_module("numpy")
