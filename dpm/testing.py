@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 __all__ = ["check_elastic"]
 
 
+class _RefusedChange(UsageError, AssertionError):
+    """A function that dpm refuses to resize or to save has failed the check too."""
+
+
 def check_elastic(
     fn: Callable[..., Any],
     *args: Any,
@@ -72,7 +76,10 @@ def _check(trials: Trials, comm: Intracomm, tolerance: Tolerance) -> None:
         ),
     }
     for is_resumed, (way, attempt) in enumerate(ways.items()):
-        value = attempt().value
+        try:
+            value = attempt().value
+        except UsageError as error:
+            raise _RefusedChange(str(error)) from None
         own = None if comm.rank else find_difference(expected, value, tolerance, "the result")
         is_in_file = comm.rank == 0 and not own
         if is_in_file:

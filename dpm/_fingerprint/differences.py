@@ -103,7 +103,8 @@ def _compare(
                         pending.append((spell(path, holder, key), old, new))
             else:
                 differs = not same_atoms(old, new)
-                if old is None and type(new) is Node and new.array:  # allocated when first needed
+                was_unset = old is None or (old is ABSENT and holder.prefix is None)
+                if was_unset and type(new) is Node and new.array:  # allocated when first needed
                     content = new
             if differs:
                 slot = holder.identity, key

@@ -7,7 +7,7 @@ difference counts only if the rest of the function needs the value.
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -141,7 +141,7 @@ class Inspector(inspection.Inspector):
         timers = liveness.find_timers(graph, changed, fn) if changed else ()
         self._leftovers.add([it for it in changed if it.place not in timers], graph)
 
-    def around_init(self, init: Callable[..., Any]) -> Callable[..., Any]:
+    def around_init(self, init: Any) -> Any:
         """Only what it can reach is looked at, since there may be thousands of arrays."""
 
         def call(*args: Any) -> Any:

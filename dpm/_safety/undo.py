@@ -177,8 +177,10 @@ def spoil(graph: Graph, it: Difference) -> bool:
     elif it.content is None and (holder := graph.nodes.get(identity)):
         if isinstance(key, str):
             _set_attribute(holder.value, key[1:], old)
-        elif isinstance(holder.value, dict) or (type(holder.value) is list and old is not ABSENT):
+        elif isinstance(holder.value, dict):
             _set_item(holder.value, key[0], old)
+        elif isinstance(holder.value, _SEQUENCES):
+            holder.value.clear()
         else:
             return False
     else:

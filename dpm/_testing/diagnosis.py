@@ -7,8 +7,8 @@ from dpm._testing.comparison import Tolerance, find_difference
 from dpm._testing.trials import Look, Trials
 
 _UNDECLARED = (
-    "something that is not declared. The function is entered again, so plain variables and "
-    "attributes start again: keep them in world.state, world.keep, world.tally or world.array"
+    "state that dpm cannot see, as in a library, or that world.scratch or world.cached hides: keep "
+    "it in world.state, world.keep, world.tally or world.array"
 )
 _RANDOM = (
     "Random numbers are the same at every size only by world.rng(seed, key), with a key for each "
@@ -28,8 +28,8 @@ FILES = (
     "another program writes"
 )
 _STALE = (
-    "Resizes gave the right result, so the likely cause is data that is not up to date between "
-    "steps, as when a `finally` copies it in: use buffer=, world.keep or world.before_save"
+    "Resizes gave the right result, so the likely cause is state that stays in a process and is "
+    "not saved: use buffer=, world.keep or world.before_save"
 )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -34,7 +34,7 @@ class Inspector:
         """Go round the call of a function that later entries will skip."""
         return contextlib.nullcontext()
 
-    def around_init(self, init: Callable[..., Any]) -> Callable[..., Any]:
+    def around_init(self, init: Any) -> Any:
         """Return what to call in place of an ``init``, which later entries skip too."""
         return init
 

@@ -260,7 +260,7 @@ class World:
         if known and is_plain and known.spec.is_spelled_by(shape, dtype, axis, halo, periodic):
             return entry.handle(Blocks.noun, name, Array)  # as at each entry, so it is kept short
         layout = Layout(shape, dtype, axis, halo, periodic, box is not None)
-        init = init and entry.inspector.around_init(init)
+        init = entry.inspector.around_init(init)
         made = array.declare(entry, name, layout, init, box, buffer, entry.store.schedule.values())
         if box is not None or buffer is not None:  # which is so on all members or on none
             owned.note_writing(entry.owned, entry.data[Blocks][name].padded)

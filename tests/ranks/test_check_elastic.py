@@ -1,5 +1,4 @@
 import os
-import warnings
 
 import dpm
 import numpy as np
@@ -10,8 +9,9 @@ from mpi4py import MPI
 N = MPI.COMM_WORLD.size
 
 
-def test_check_elastic_finds_a_plain_accumulator():
+def test_check_elastic_finds_an_accumulator_that_is_wrongly_called_scratch():
     def fn(world):
+        world.scratch("total")
         total = 0
         for step in world.steps(10):
             total += step
@@ -21,15 +21,16 @@ def test_check_elastic_finds_a_plain_accumulator():
         dpm.testing.check_elastic(fn)
 
 
-def test_check_elastic_finds_a_plain_generator():
+def test_a_refusal_fails_the_check():
     def fn(world):
         generator, s = np.random.default_rng(1), world.state(x=0.0)
         for _ in world.steps(10):
             s.x += generator.random()
         return s.x
 
-    with pytest.raises(AssertionError, match="at a fixed size"):
+    with pytest.raises(AssertionError, match="the steps change `generator`") as failure:
         dpm.testing.check_elastic(fn)
+    assert isinstance(failure.value, dpm.UsageError)
 
 
 def test_check_elastic_passes_a_sound_function_after_resizing_it():
@@ -59,7 +60,9 @@ def test_nested_loops_and_every_kind_of_data_pass():
 def resets_before_the_loop(world):
     world.array("bystander", 4)
     u = world.array("u", 4)
-    u.local = 0
+    last = world.cached("last", lambda: {"size": world.size})
+    if last["size"] != world.size:  # which no rehearsal at the same size can show
+        u.local, last["size"] = 0, world.size
     for _ in world.steps(10):
         u.local += 1
     return u.gather()
@@ -67,34 +70,31 @@ def resets_before_the_loop(world):
 
 def forgets_a_variable(world):
     s, total, speed = world.state(t=0), world.tally("distance"), 0
+    world.scratch("speed")
     for _ in world.steps(10):
         s.t, speed = s.t + 1, speed + 1
         total.add(speed * (world.rank == 0))
     return total.total()
 
 
-def copies_in_a_finally(world):
-    kept = world.array("u", 4)
-    mine = kept.local.copy()
-    try:
-        for _ in world.steps(10):
-            mine += 1
-    finally:
-        kept.local = mine
-    return kept.gather()
+def counts_in_the_process(world):
+    s, own = world.state(count=0), world.cached("own", lambda: {"count": 0})
+    for _ in world.steps(10):
+        own["count"] += 1
+        s.count = world.comm.bcast(own["count"])
+    return s.count
 
 
 @pytest.mark.parametrize(
     ("fn", "words"),
     [
         (resets_before_the_loop, "array 'u', before step 1 of loop 'main', right after.*init="),
-        (forgets_a_variable, "tally 'distance', before step 2 of loop 'main'.*plain variables"),
-        (copies_in_a_finally, "stopped and resumed.*array 'u', at the end.*`finally`.*buffer="),
+        (forgets_a_variable, "tally 'distance', before step 2 of loop 'main'.*world.scratch"),
+        (counts_in_the_process, "stopped and resumed.*state 'count', before.*not saved.*buffer="),
     ],
 )
 def test_the_data_that_first_differed_and_the_likely_cause_are_named(fn, words):
-    with warnings.catch_warnings(), pytest.raises(AssertionError, match=words):
-        warnings.filterwarnings("ignore", ".*`finally`")
+    with pytest.raises(AssertionError, match=words):
         dpm.testing.check_elastic(fn)
 
 
@@ -133,7 +133,8 @@ def test_a_function_may_note_things_in_its_closure_and_is_resumed_at_two_sizes()
 
     def fn(world):
         sizes.append(world.size)
-        return [*world.steps(10)][-1]
+        list(world.steps(10))
+        return "done"
 
     dpm.testing.check_elastic(fn)
     assert MPI.COMM_WORLD.rank > 0 or len(set(sizes[-4:])) == 2

@@ -76,7 +76,11 @@ def test_what_cancellation_leaves_of_huge_terms_needs_atol():
 
 def test_a_forgotten_counter_beside_a_mass_is_found():
     def fn(world):
-        return np.array([2e30, sum(1 for _ in world.steps(20))])
+        world.scratch("collisions")
+        collisions = 0
+        for _ in world.steps(20):
+            collisions += 1
+        return np.array([2e30, collisions])
 
     with pytest.raises(AssertionError, match=r"the result\[1\] is 20.0 at a fixed size"):
         check_elastic(fn)
