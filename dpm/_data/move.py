@@ -17,6 +17,7 @@ from dpm._data.store import Store
 
 Summaries = dict[str, Any]  # by each kind's noun, and sharing.KEY
 
+_SHORT_HISTORY = 128  # changes, which take less time to send than to ask about
 _CHUNK_BYTES = 1 << 22  # of a broadcast
 
 # The changes and spells that this process knew as it last left a world.
@@ -85,7 +86,9 @@ def prepare(
 
 
 def _gather_marks(job: _core.Job, changes: list[Any], spells: list[Any]) -> list[Any]:
-    """Tell the old rank 0 how much of the history each process has."""
+    """Tell the old rank 0 how much of the history each process has, unless it is short."""
+    if job.generation < _SHORT_HISTORY:
+        return [[history.mark([])]] * 2
     transit = mpi_library.wrap(job.transit)
     marks = np.empty((transit.size if transit.rank == 0 else 0, 2, 2), np.int64)
     transit.Gather(np.array([history.mark(changes), history.mark(spells)], np.int64), marks)

@@ -74,7 +74,9 @@ class TopLevel:
     def find_exposed(self, remade: dict[str, int]) -> Iterator[tuple[Act, str]]:
         """Give the run's output that it would destroy, but for what the set-up makes again."""
         for act, path, size in self.repeated.find_exposed():
-            if path in self.repeated.written or size > remade.get(path, 0):
+            # A successor's top level makes its files again while this launch still computes.
+            is_overwritten = path in self.repeated.written and not RUN_OPTIONS.terms
+            if is_overwritten or size > remade.get(path, 0):
                 yield act, path
 
     def find_threat(self, remade: dict[str, int]) -> str | None:

@@ -1,6 +1,7 @@
 """Hashing whole values. The hashes are the same in every process."""
 
-from types import CodeType
+import pickle
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,23 @@ def of_array(array: NDArray[Any]) -> int:
     total = xxhash.xxh3_64()
     if array.nbytes:
         _add_array(total, array.T if array.flags.f_contiguous else array)
+    return total.intdigest()
+
+
+class _BuiltinsPickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        raise ValueError
+
+
+def of_builtins(value: Any) -> int | None:
+    """Hash containers of any depth at C's speed, unless they hold an object of another class."""
+    total = xxhash.xxh3_64()
+    pickler = _BuiltinsPickler(SimpleNamespace(write=total.update), 5)
+    pickler.fast = True  # so that it does not matter which of equal parts are one object
+    try:
+        pickler.dump(value)
+    except (ValueError, RecursionError):
+        return None
     return total.intdigest()
 
 

@@ -118,7 +118,6 @@ class Graph:
         self.nodes: dict[Any, Node] = {}  # by the id of the value
         self.namespaces: dict[int, Node] = {}  # the globals that are named, by the id of their dict
         self.functions: list[FunctionType] = []  # the user's
-        self.files: list[Any] = []  # that are open for writing
         self._pending: list[Node] = []
         self._modules: list[Node] = []  # the namespaces whose attributes code can take
         self._followed: set[tuple[sources.Names, Node]] = set()  # code, with its globals
@@ -144,7 +143,7 @@ class Graph:
         """Let go of the values, so that a fingerprint which is kept holds no memory."""
         for node in (*self.nodes.values(), *self.roots(), *self.frames):
             node.value = None
-        self.nodes, self.files, self.functions, self.declared = {}, [], [], Declared()
+        self.nodes, self.functions, self.declared = {}, [], Declared()
         return self
 
     # ---- Variables ----
@@ -227,6 +226,8 @@ class Graph:
         node.is_whole = len(value) > _MOST_PARTS
         if node.is_whole and _is_flat(value):
             return "items", len(value), digests.of_bytes(marshal.dumps(list(value), 2))
+        if node.is_whole and not self._is_portable and (digest := digests.of_builtins(list(value))):
+            return "items", len(value), digest
         node.parts.update({(index,): self._part(item) for index, item in enumerate(value)})
         return "items", len(value)
 
@@ -357,10 +358,7 @@ class Graph:
     def _file(self, node: Node, value: Any) -> Any:
         node.is_resource = True
         try:
-            if value.writable():
-                self.files.append(value)
-                return "file"
-            return "file", value.tell()
+            return "file" if value.writable() else ("file", value.tell())
         except (OSError, ValueError):  # it is closed, or a `for` has begun to read it
             return "file", value.closed
 

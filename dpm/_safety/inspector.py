@@ -94,6 +94,9 @@ class Inspector(inspection.Inspector):
         self.close()
         self._setup_seconds = self._setup_seconds or time.perf_counter() - self._entered_at
         self._take_baseline()
+        job = self._entry.job
+        is_likely = self._memory.steers or job.process_count > job.size
+        self.is_cold = is_likely and not self._notes.harmless
         if self.must_watch or not (self._set_up.depends_on_data() or self._set_up.may_differ()):
             return False
         self._set_up.end(name)
@@ -208,6 +211,12 @@ class Inspector(inspection.Inspector):
                     notes.dead.add((frames[it.slot[0]], it.path))
         return needed
 
+    def warm_up(self) -> None:
+        self.is_cold = False
+        if self._baseline and (pauses := self._pauses(users_frames())):
+            hashes = self._baseline.hashes  # whatever is large can wait for the real check
+            self._find_changes(self._survey.take([it for it, _ in pauses], (), hashes), pauses)
+
     def _wants_rehearsal(self, occasion: Occasion, has_doubts: bool) -> bool:
         set_up, is_nested = self._set_up, self._loops.depth > 1
         if self.must_watch or not self.may_rehearse:
@@ -234,11 +243,11 @@ class Inspector(inspection.Inspector):
             return None
         pauses = self._pauses(frames := users_frames())
         graph = self._survey.take([frame for frame, _ in pauses], self._notes.dead)
-        is_leaving = occasion in (Occasion.RESIZE, Occasion.HANDOVER)
+        is_leaving = occasion is Occasion.RESIZE
         will_resize = is_leaving or self.may_resize or entry.store.schedule
         problem = (
             self._find_fault(frames, pauses)
-            or entry.files.find_threat(occasion is Occasion.HANDOVER or self.may_hand_over)
+            or entry.files.find_threat(self.may_hand_over)
             or (self._find_outdated(graph) if will_resize else None)
         )
         changes = self._find_changes(graph, pauses) if pauses else []

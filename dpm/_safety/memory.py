@@ -9,6 +9,7 @@ from dpm._fingerprint.sources import names_in
 from dpm._safety import generators, statements
 from dpm._safety.statements import Site
 
+_STEERING = "resize", "grow", "shrink", "drain", "request_resize", "request_remove", "leave"
 _DRAWING = frozenset({"default_rng", "rng", "RandomState", "Random", "random"})
 
 
@@ -34,9 +35,8 @@ class Memory:
         start = Graph(variables | generators.states())
         harmless = {origins.CLOCK} if is_whole_launch else {origins.CLOCK, origins.FROM_RANK}
         self.origins = [it for it in origins.find(start) if it.kind not in harmless]
-        self.names_scratch = any(
-            "scratch" in names_in(fn.__code__).attributes for fn in start.functions
-        )
+        names = set[str]().union(*(names_in(fn.__code__).attributes for fn in start.functions))
+        self.names_scratch, self.steers = "scratch" in names, not names.isdisjoint(_STEERING)
         self._start: Graph | None = start.release()
         self._hashes, self._arrays = start.hashes, start.large_arrays
         self.is_changed_by_setup = False

@@ -22,6 +22,8 @@ _COUNTING = {"zip", "enumerate", "zip_longest", "islice", "pairwise", "accumulat
 _USES = {"local", "padded", "swap", "gather", "migrate", "rebalance"}
 _LAYOUT = {"shape", "size", "ndim", "dtype", "nbytes", "len", "empty_like", "zeros_like"}
 _LAYOUT |= {"ones_like", "full_like"}
+# A function that does nothing in its steps, and says which this entry has had.
+_IDLE = re.compile(r"(list\(|\[\*)\w+\.steps\([^()]*\)[)\]]")
 _LOCK = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
 _CREATING = {"File", "Dataset", "HDFStore", "open_file"}  # h5py's, netCDF4's and so on
 
@@ -48,7 +50,8 @@ def _find_wrapper_in(code: CodeType, line: int, takes_steps: bool) -> str | None
     if isinstance(statement, ast.For) or isinstance(value, (ast.Yield, ast.YieldFrom)):
         name = next(filter(_COUNTING.__contains__, calls), None)
         return messages.wrapped_steps(name, where) if name else None
-    is_kept = takes_steps and not isinstance(statement, ast.Expr)
+    is_idle = isinstance(statement, ast.Return) and _IDLE.fullmatch(ast.unparse(value))
+    is_kept = takes_steps and not (is_idle or isinstance(statement, ast.Expr))
     if is_kept and not {"next", "__next__"}.intersection(calls):
         return messages.wrapped_steps(f"{ast.unparse(value):.60}", where)
     return None

@@ -165,13 +165,13 @@ class Files:
             yield from ((act, path) for act, path, _ in acts.find_exposed() if path not in remade)
             remade.update(acts.destroyed)
 
-    def find_threat(self, is_handing_over: bool = False) -> str | None:
+    def find_threat(self, may_hand_over: bool = False) -> str | None:
         """Describe code that would run again, and destroy what the steps have written. Local."""
         outputs = self._outputs
         for act, _ in self._find_exposed():
             return f"{act} again, and the steps have written there since. {REMEDY}"
         saves = outputs.checkpoints and not top_level.starts_afresh(outputs.checkpoints)
-        if not (saves or is_handing_over):
+        if not (saves or may_hand_over):
             return None
         self._buffers.flush(top_level.repeated.written)
         return top_level.find_threat(outputs.remade | outputs.news.remade)

@@ -9,8 +9,7 @@ from typing import Any
 class Occasion(enum.Enum):
     EARLY = enum.auto()  # one of a loop's first steps, in a job whose options promise a change
     SAVE = enum.auto()
-    RESIZE = enum.auto()
-    HANDOVER = enum.auto()
+    RESIZE = enum.auto()  # or a handover
 
 
 class Inspector:
@@ -19,6 +18,7 @@ class Inspector:
     must_watch = False  # whether checksums have to stand in for a rehearsal
     may_resize = may_hand_over = False  # by the job's own options
     may_rehearse = True  # or all members know that none will ask for that in the running loop
+    is_cold = False  # whether a change is likely, and this process has yet to read the loop's source
 
     def open(self, name: str) -> bool:
         """An outermost loop is about to open. Return whether its set-up may need a rehearsal."""
@@ -26,6 +26,9 @@ class Inspector:
 
     def begin(self) -> None:
         """That loop is asked for its first step."""
+
+    def warm_up(self) -> None:
+        """Do after the first step what would lengthen the first pause. Local."""
 
     def close(self) -> None:
         """It has come to its end, or to a ``break``."""

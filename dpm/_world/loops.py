@@ -293,6 +293,8 @@ class Loops:
         steps = [at for name, at in marks if name == level.name and at >= step]
         if step <= _EARLY_STEPS[-1] and self._is_sure_to_change(level):
             steps += [at for at in _EARLY_STEPS if at >= max(step, first + 1)]
+        if step <= first + 1 and self._entry.inspector.is_cold:
+            steps.append(first + 1)
         if every := level.save_every:
             steps.append(-(-max(step, first + 1) // every) * every)
         return min(steps, default=-1)
@@ -310,6 +312,8 @@ class Loops:
         if is_early and not (signal & STEP_DUE or flags & SAVE):
             entry.position, entry.has_collected = level.path, False
             entry.require_same_answer(Occasion.EARLY)
+        elif step > first and not signal & STEP_DUE and entry.inspector.is_cold:
+            entry.inspector.warm_up()
         return signal
 
     def _iterate(self, level: Level, stop: int) -> Iterator[int]:
@@ -372,8 +376,7 @@ class Loops:
     def _may_leave(self, level: Level, is_handing_over: bool) -> bool:
         """Decline a request from outside that would alter the answer. The job's own is an error."""
         entry, job = self._entry, self._entry.job
-        occasion = Occasion.HANDOVER if is_handing_over else Occasion.RESIZE
-        if not (problem := entry.inspector.find_problem(occasion)):
+        if not (problem := entry.inspector.find_problem(Occasion.RESIZE)):
             return True
         if job.agree("decline()", 0, entry.has_wished or entry.inspector.may_resize):
             entry.refuse(problem)

@@ -18,6 +18,8 @@ def keeping_data(entry: Entry) -> Iterator[None]:
     known, saved = entry.store.names(), dict[tuple[type, str], tuple[int, Any]]()
 
     def save(kind: Kind[Any], name: str) -> None:
+        if isinstance(kind, Blocks) and name in kind.set_aside:  # it is one that has been dropped
+            return
         if (kind.noun, name) in known and (type(kind), name) not in saved:
             value = (
                 kind.present(name).local if isinstance(kind, Blocks) else kind.get(name, _ABSENT)
@@ -38,5 +40,5 @@ def keeping_data(entry: Entry) -> Iterator[None]:
             del kind[name]
         elif not isinstance(kind, Blocks):
             kind[name] = value
-        elif kind.present(name).local.shape == value.shape:
+        elif kind.present(name).local.shape == value.shape:  # or it has moved to other boxes
             kind[name].local[...] = value

@@ -51,7 +51,7 @@ def test_newcomers_see_what_the_owner_sees(launcher, n):
 
 
 def test_a_function_from_a_module_that_is_not_on_the_path(launcher):
-    launcher.write("def fn(world): return len([*world.steps(4)]) > 0", "hidden/model.py")
+    launcher.write("def fn(world):\n list(world.steps(4))\n return True", "hidden/model.py")
     script = """
         import importlib.util, sys, dpm
 
