@@ -14,13 +14,17 @@ from mpi4py import MPI
 GIB = 1 << 30
 
 
-def alternate(world: dpm.World, table: object, sizes: tuple[int, int], repeats: int) -> list[float]:
+def alternate(
+    world: dpm.World, table: list[object], sizes: tuple[int, int], repeats: int
+) -> list[float]:
     """Return the pause of each grow. Every second one is not checked."""
     world.array("u", (256, 16), halo=1)
     s = world.state(pauses=[], size=world.size)
     own = world.cached("times", lambda: {"ended": 0.0})
     if world.generation % 4 >= 2:
         world._entry.end_inspection()
+    if isinstance(table[0], str):
+        assert s.size  # a set-up that reads declared data is rehearsed
     for _ in world.steps():
         began = time.monotonic()
         if s.size != world.size:
@@ -54,6 +58,8 @@ def main() -> None:
     checked, unchecked = measure(None, sizes, 60)
     report(f"grow {sizes[0]} → {size} with 32 KiB", checked, "without the check", unchecked, 1.1)
     if size == 2:
+        checked, unchecked = measure("rehearsed", sizes, 30)
+        report("grow 1 → 2 with a rehearsal", checked, "without the check", unchecked, None)
         table = np.arange(GIB // 8, dtype=float)
         checked, unchecked = measure(table, sizes, 5)
         added = [pause - statistics.median(unchecked) for pause in checked]

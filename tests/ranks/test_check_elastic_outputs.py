@@ -44,6 +44,7 @@ def test_a_large_element_does_not_hide_a_small_one(form, large, small):
     with pytest.raises(AssertionError, match=r"the result\S*\[(0, )?2\] is 0\S* at a fixed size"):
         check_elastic(fn)
 
+
 pytestmark = pytest.mark.skipif(
     MPI.COMM_WORLD.size != 2, reason="results are compared alike on any number of ranks"
 )

@@ -56,6 +56,7 @@ def test_a_new_rank_0_knows_what_the_old_one_has_learnt(launcher):
             return 1 / 0
 
         def work(world):
+            world.scratch("seen")
             for step in world.steps():
                 time.sleep(0.01)
                 if world.size == 2 and world.comm.bcast(len(seen) > 1):
@@ -83,6 +84,7 @@ def test_a_refused_size_is_not_asked_for_again_and_again(launcher):
             return 100_000
 
         def work(world):
+            world.scratch("seen")
             for step in world.steps():
                 time.sleep(0.01)
                 if seen and seen[-1].seconds > 1.8:

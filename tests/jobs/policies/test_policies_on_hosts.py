@@ -43,6 +43,7 @@ def test_a_policy_keeps_what_it_has_learnt_through_a_handover(network):
             return size
 
         def work(world):
+            world.scratch("chosen")
             for step in world.steps():
                 time.sleep(0.2 / world.size)
                 if world.comm.bcast(bool(chosen)):
