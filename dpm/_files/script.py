@@ -81,7 +81,7 @@ class TopLevel:
 
     def find_threat(self, remade: dict[str, int]) -> str | None:
         acts = {act.path: act for act, _ in self.find_exposed(remade)}
-        act = next(filter(_is_certain, acts.values()), None)
+        act = next(filter(is_certain, acts.values()), None)
         return f"{act} again, and the job has written there since. {REMEDY}" if act else None
 
     def find_harm(self, saved: Protection) -> str | None:
@@ -99,8 +99,8 @@ def _conditions(tree: ast.AST, line: int) -> Iterator[ast.expr]:
             yield from getattr(node.test, "values", [node.test])
 
 
-def _is_certain(act: Act) -> bool:
-    """Whether the script will do it again, as far as the conditions round it show."""
+def is_certain(act: Act) -> bool:
+    """Whether that code will do it again, as far as the conditions round it show."""
     for filename, line in act.lines:
         if (file := sources.file_named(filename)) is None:
             return False

@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import os
 import shutil
+from collections.abc import Iterator
 
 from dpm._base.errors import UsageError
 from dpm._files.audit import DESTRUCTIVE, Act, Verb
@@ -30,6 +31,7 @@ class StandIns:
 
     def __init__(self) -> None:
         self.destroyed: dict[str, Act] = {}
+        self._appended: dict[str, Act] = {}
         self._set_aside: list[str] = []
         self._lengths: dict[str, int | None] = {}  # None for a file that was not there
 
@@ -62,6 +64,7 @@ class StandIns:
             self._lengths.setdefault(act.path, None)
         elif act.verb is Verb.APPEND and exists:
             self._lengths.setdefault(act.path, os.path.getsize(act.path))
+            self._appended.setdefault(act.path, act)
         if act.verb in DESTRUCTIVE:
             try:
                 self._protect(act) if exists and self._lengths.get(
@@ -76,6 +79,13 @@ class StandIns:
     def find_lost(self) -> list[Act]:
         """Return the acts after which a file no longer has what it had."""
         return [self.destroyed[it] for it in self._set_aside if _has_lost(_aside(it), it)]
+
+    def find_lengthened(self) -> Iterator[tuple[Act, int]]:
+        """Give each act that has added to a file, with the length that the file had."""
+        for path, act in self._appended.items():
+            length = self._lengths[path] or 0
+            if os.path.isfile(path) and os.path.getsize(path) > length:
+                yield act, length
 
     def remove_new(self) -> None:
         """All members do this before any puts an original back."""

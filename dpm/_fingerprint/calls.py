@@ -10,6 +10,7 @@ import enum
 import functools
 import inspect
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, MethodType
@@ -27,6 +28,7 @@ Digests = dict[str, str]  # by the digest of each path
 _MOST_PARTS, _DEEPEST = 32, 16  # beyond which an object has one digest
 _LARGEST_SHOWN = 2**128
 _DIFFERENCES_SHOWN = 3
+_EARLIEST_READING = time.time() - 3600  # the script may have read the clock before this was loaded
 _CODE = "code of "
 
 
@@ -207,7 +209,10 @@ def of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any])
             continue
         while path in texts:  # two functions have variables of one name
             path += "'"
-        texts[path] = text
+        is_reading = type(value) is float and _EARLIEST_READING <= value <= time.time()
+        texts[path] = ANY if is_reading else text
+    if any("parse_args" in sources.names_in(fn.__code__).attributes for fn in graph.functions):
+        texts["the command line"] = _describe_atom(ascii(sys.argv[1:]))
     texts["the number of arguments"] = str(len(args))
     texts["the set of keywords"] = _describe_atom(ascii(sorted(kwargs)))
     files = {fn.__code__.co_filename for fn in graph.functions}

@@ -131,9 +131,19 @@ class Graph:
                     node.summary = _describer(kind)(self, node, node.value)
                 except Exception:  # as from a proxy, or a container that a thread is changing
                     node.summary, node.is_resource = type(node.value).__qualname__, True
-            for module in self._modules:
-                taken = set[str]().union(*(names.attributes for names, _ in self._followed))
-                self._name_globals(module, sorted(taken & module.value.keys()))
+            self._name_attributes()
+
+    def _name_attributes(self) -> None:
+        """Follow what the code takes from the user's modules, also by a name that it has as text."""
+        taken = set[str]().union(*(names.attributes for names, _ in self._followed))
+        namespaces = self._modules
+        if not taken.isdisjoint(("getattr", "globals")):
+            holders = (*self.roots(), *self.nodes.values())
+            taken.update(it for node in holders for it in node.parts.values() if type(it) is str)
+            taken.update(*(names.texts for names, _ in self._followed))
+            namespaces = [*self.namespaces.values()] if "globals" in taken else namespaces
+        for namespace in namespaces:
+            self._name_globals(namespace, sorted(taken & namespace.value.keys()))
 
     def roots(self) -> list[Node]:
         """Return what outlasts an entry."""
@@ -381,7 +391,7 @@ class Graph:
             reduced = value.__reduce_ex__(4)
         except Exception:
             node.is_resource = True
-            return kind.__qualname__
+            return ("name", value.__name__) if kind is np.ufunc else kind.__qualname__
         if isinstance(reduced, str):
             return "name", reduced
         _, arguments, state, *items = list[Any]([*reduced, None, None, None][:5])

@@ -57,6 +57,8 @@ def _classify(node: ast.AST, known: dict[str, Origin]) -> str | None:
                 return which
         case ast.Call(ast.Attribute(_, name) | ast.Name(name)) if name in CLOCKS:
             return CLOCK
+        case ast.BinOp(start, ast.Add(), _) if _classify(start, known) == CLOCK:  # a deadline
+            return CLOCK
         case ast.Call(ast.Attribute(_, name)) if name in _SHARING_CALLS:
             return None
     parts = {_classify(it, known) for it in ast.iter_child_nodes(node)}

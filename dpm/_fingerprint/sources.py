@@ -189,6 +189,7 @@ class Names:
         steps = [it for each in codes for it in dis.get_instructions(each)]
         steps = [it for it in steps if it.opname != "EXTENDED_ARG"]
         self.attributes = frozenset(name for each in codes for name in each.co_names)
+        self.texts = {it for each in codes for it in each.co_consts if type(it) is str}
         self.assigned = {it.argval for it in steps if it.opname in ("STORE_GLOBAL", "STORE_NAME")}
         self.set_elsewhere = {
             it.argval for it in steps if it.opname in ("STORE_ATTR", "STORE_DEREF")

@@ -53,6 +53,7 @@ class Inspector(inspection.Inspector):
         self._baseline: Graph | None = None
         self._site: Site = ()
         self._notes: Notes
+        self._resumed_at = -1  # in steps of all loops
         self._versions: list[object] = []  # of the files that C libraries have created
         self._listen()
 
@@ -94,6 +95,7 @@ class Inspector(inspection.Inspector):
         self.close()
         self._setup_seconds = self._setup_seconds or time.perf_counter() - self._entered_at
         self._take_baseline()
+        self._resumed_at = self._entry.store.count_steps() if self._entry.store.left_loop else -1
         job = self._entry.job
         is_likely = self._memory.steers or job.process_count > job.size
         self.is_cold = is_likely and not self._notes.harmless
@@ -239,7 +241,8 @@ class Inspector(inspection.Inspector):
 
     def find_problem(self, occasion: Occasion) -> str | None:
         entry, job = self._entry, self._entry.job
-        if self._baseline is None:
+        is_repeat = occasion is Occasion.SAVE and entry.store.count_steps() == self._resumed_at
+        if self._baseline is None or is_repeat:  # a snapshot follows each change at once
             return None
         pauses = self._pauses(frames := users_frames())
         graph = self._survey.take([frame for frame, _ in pauses], self._notes.dead)
@@ -252,7 +255,8 @@ class Inspector(inspection.Inspector):
         )
         changes = self._find_changes(graph, pauses) if pauses else []
         left = self._survey.find_needed(graph, self._leftovers.within(graph), pauses)
-        is_doubtful = self._wants_rehearsal(occasion, bool(changes or left))
+        has_doubts = bool(changes or left) or (self.may_rehearse and entry.files.is_exposed)
+        is_doubtful = self._wants_rehearsal(occasion, has_doubts)
         if not is_doubtful or self._notes.lock:
             problem = (
                 (messages.steps_change(changes) if changes else None)

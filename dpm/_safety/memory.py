@@ -10,7 +10,8 @@ from dpm._safety import generators, statements
 from dpm._safety.statements import Site
 
 _STEERING = "resize", "grow", "shrink", "drain", "request_resize", "request_remove", "leave"
-_DRAWING = frozenset({"default_rng", "rng", "RandomState", "Random", "random"})
+# What a set-up may get another result from each time.
+_VARYING = frozenset({"default_rng", "rng", "RandomState", "Random", "random", "mkdir", "makedirs"})
 
 
 class Notes:
@@ -22,7 +23,7 @@ class Notes:
         self.wrapper = statements.find_wrapper(site)
         self.held, self.lock = statements.find_held_value(site), statements.find_lock(site)
         names = [names_in(code).attributes for code, _ in site]
-        self.is_suspect = any(_DRAWING & it for it in names) or statements.has_cleanup(site)
+        self.is_suspect = any(_VARYING & it for it in names) or statements.has_cleanup(site)
         self.creations: list[statements.Creation] | None = None
 
 

@@ -154,6 +154,13 @@ def setup_destroys(act: str) -> str:
     )
 
 
+def setup_repeats(act: str) -> str:
+    return (
+        f"{_AGAIN}, and {act} once more, among the lines of the steps. Open it by world.open(path), "
+        "or write that part in world.once(name, fn)"
+    )
+
+
 def library_empties(call: ast.Call, filename: str) -> str:
     return setup_destroys(
         f"`{ast.unparse(call):.60}`{at((filename, call.lineno))} would empty a file"

@@ -36,6 +36,7 @@ from dpm._safety.survey import MOST_OBJECTS, Survey, users_frames
 from dpm._safety.undo import Undo, spoil
 from dpm._world import frames
 from dpm._world.entry import SWALLOWED, Entry
+from dpm._world.files import COMPRESSED
 from dpm._world.inspection import Inspector
 from dpm._world.levels import Level
 from dpm._world.loops import Loops
@@ -50,6 +51,11 @@ class Outcome(NamedTuple):
     graph: Graph | None  # as the loop was asked for its next step
     problem: str | None
     unspoiled: list[Difference]
+
+
+def _is_plain(act: audit.Act) -> bool:
+    """A log may note each entry, and a compressed stream gets a header at each opening."""
+    return not (act.is_logging or act.path.endswith(COMPRESSED))
 
 
 def _copy_store(entry: Entry) -> Store:
@@ -134,6 +140,7 @@ class Rehearsal:
         self._patience = max(_LEAST_WAIT_SECONDS, _WAIT_FACTOR * setup_seconds)
         real = survey.world._entry
         comm = mpi_library.wrap(real.job.inner).Dup()
+        real.job.note_comms()  # so that a death ends any wait on it
         entry = self._entry = Entry(real.job, _copy_store(real), comm)
         entry.is_rehearsal, entry.is_trial, entry.borrowed = True, real.is_trial, real.borrowed
         entry.arrived, entry.on_use = entry.store.names(), self._copy_for_use
@@ -206,6 +213,11 @@ class Rehearsal:
             for act in stand_ins.find_lost():
                 if act.path in self._destroyed and not act.is_logging:
                     self._problem = messages.setup_destroys(str(act))
+            outputs = self._real._entry.store.outputs
+            after_set_up = outputs.remade | outputs.news.remade
+            for act, length in stand_ins.find_lengthened():
+                if length > after_set_up.get(act.path, length) and _is_plain(act):
+                    self._problem = messages.setup_repeats(str(act))
             checks.agree(job, "rehearsal(compared)")
             stand_ins.remove_new()
             checks.agree(job, "rehearsal(removed)")
@@ -238,6 +250,8 @@ class Rehearsal:
                 try:
                     self._play()
                 except Exception as error:
+                    if real.job.has_lost():
+                        raise
                     text = str(error) if is_refusal(error) else None
                     self._problem = text or messages.setup_fails(users_traceback(error))
                     has_failed = True

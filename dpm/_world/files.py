@@ -20,7 +20,7 @@ from dpm._files.audit import Act, Verb
 from dpm._files.buffers import Buffers
 from dpm._files.outputs import Outputs
 from dpm._files.protection import Repeated
-from dpm._files.script import top_level
+from dpm._files.script import is_certain, top_level
 from dpm._fingerprint import digests
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ REMEDY = (
     "All that comes before the loop runs again after each resize, resume and recovery. Open the "
     "file by world.open(path), or move that line into world.once(name, fn)"
 )
-_COMPRESSED = ".gz", ".bz2", ".xz", ".zst"  # whose streams are whole only once they are closed
+COMPRESSED = ".gz", ".bz2", ".xz", ".zst"  # whose streams are whole only once they are closed
 _MOST_EXPOSED = 100
 
 
@@ -165,10 +165,15 @@ class Files:
             yield from ((act, path) for act, path, _ in acts.find_exposed() if path not in remade)
             remade.update(acts.destroyed)
 
+    @property
+    def is_exposed(self) -> bool:
+        """Whether the set-up would destroy the steps' output, were it to take the same branches."""
+        return any(self._find_exposed())
+
     def find_threat(self, may_hand_over: bool = False) -> str | None:
         """Describe code that would run again, and destroy what the steps have written. Local."""
         outputs = self._outputs
-        for act, _ in self._find_exposed():
+        if act := next((it for it, _ in self._find_exposed() if is_certain(it)), None):
             return f"{act} again, and the steps have written there since. {REMEDY}"
         saves = outputs.checkpoints and not top_level.starts_afresh(outputs.checkpoints)
         if not (saves or may_hand_over):
@@ -186,7 +191,7 @@ class Files:
             outputs.news.exposed = {path for _, path in itertools.islice(exposed, _MOST_EXPOSED)}
         held = self._buffers.flush(self._unmarked)
         for path in self._unmarked:
-            is_unfinished = path in held and path.endswith(_COMPRESSED)
+            is_unfinished = path in held and path.endswith(COMPRESSED)
             mark = appended.UNCUTTABLE if is_unfinished else appended.mark(path)
             if mark != outputs.appended.get(path):
                 outputs.news.appended[path] = mark

@@ -90,8 +90,7 @@ def test_no_death_during_a_resize_waits_for_the_grace(launcher):
         def die():
             if deaths.stat().st_size >= 20:  # the timer outlasts the run
                 return
-            with deaths.open("a") as file:
-                file.write("x")
+            os.truncate(deaths, deaths.stat().st_size + 1)  # dpm would cut an appended file back
             os.kill(os.getpid(), 9)
 
         def resize_always(world):

@@ -15,6 +15,12 @@ from support import on_first
 WORLD = MPI.COMM_WORLD
 SOURCE = """
 import time
+from numpy import absolute as magnitude
+
+TIMES = {"start": time.time()}
+
+def offset():
+    return 0
 
 RATE, UNUSED, STARTED = 1, 1, time.time()
 
@@ -45,7 +51,7 @@ class Model:
         s = world.state(total=0, count=0)
         for step in world.steps(3):
             s.total += HELPERS["plus"](step) * self.rate
-        print(time.time() - STARTED)
+        print(time.time() - STARTED, TIMES, magnitude(globals()["offset"]()))
         return s.total, world.generation
 """
 
@@ -72,6 +78,8 @@ def run_source(source, folder, scale=1, **options):
         ("    pass", "    def stiffness(self): return 5", "Steel differs"),
         ("factor = 1", "factor = 5", "Model.factor was 1, but is now 5"),
         ("Steel()", "Steel(); self.factor = 5", "the code of __init__ has changed"),
+        ("import absolute", "import square", "magnitude differs"),
+        ("return 0", "return 7", "the code of offset has changed"),
         ("= 1, 1,", "= 5, 1,", "RATE was 1, but is now 5"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import gzip
 import logging
 import os
@@ -266,7 +267,8 @@ def test_an_entry_knows_of_a_threat_as_soon_as_a_step_has_written():
     def fn(world, way):
         name, files = f"{way}{world.rank}", world._entry.files
         world.once("other", lambda: Path(f"other{world.rank}").write_text("once"))
-        log = world.open(name) if way == "dpm's" else world.own(open(name, way))  # noqa: SIM115
+        opener = {"dpm's": world.open}.get(way, functools.partial(open, mode=way))
+        log = world.own(opener(name))
         print("header", file=log)
         for _ in world.steps(1):
             before = files.find_threat()

@@ -215,3 +215,36 @@ def test_a_refusal_comes_long_before_a_scheduled_resize():
 def test_scratch_takes_names():
     with pytest.raises(TypeError, match="each name of scratch must be a string"):
         dpm.run(lambda world: world.scratch({}))
+
+
+def with_a_header(world, mode, is_guarded):
+    if world.rank == 0 and not (is_guarded and os.path.exists("table")):
+        with open("table", mode) as file:
+            print("header", file=file)
+    for step in world.steps(6):
+        if world.rank == 0:
+            with open("table", "a") as file:
+                print(step, file=file)
+
+
+@pytest.mark.parametrize("mode", "wa")
+def test_a_header_is_written_once_or_refused(mode, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    options = {"size": 1, "schedule": {3: 2}}
+    dpm.run(with_a_header, mode, True, **options)
+    assert on_first((folder / "table").read_text).split() == ["header", *"012345"]
+    on_first((folder / "table").unlink)
+    with pytest.raises(dpm.UsageError, match=r"table.*world\.open"):
+        dpm.run(with_a_header, mode, False, **options)
+    assert on_first((folder / "table").read_text).startswith("header\n0\n")
+
+
+def test_a_new_folder_for_each_entry_is_refused(folder):
+    def fn(world):
+        output = world.comm.bcast(f"{folder}/run{len(list(folder.glob('run*')))}")
+        os.makedirs(output, exist_ok=True)
+        for step in world.steps(6):
+            np.save(f"{output}/{world.rank}-{step}", step)
+
+    with pytest.raises(dpm.UsageError, match="`output`"):
+        saving(fn, folder)
