@@ -134,7 +134,7 @@ class Graph:
             self._name_attributes()
 
     def _name_attributes(self) -> None:
-        """Follow what the code takes from the user's modules, also by a name that it has as text."""
+        """Follow what the code takes from the user's modules, also by a name given as text."""
         taken = set[str]().union(*(names.attributes for names, _ in self._followed))
         namespaces = self._modules
         if not taken.isdisjoint(("getattr", "globals")):

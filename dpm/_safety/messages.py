@@ -156,7 +156,7 @@ def setup_destroys(act: str) -> str:
 
 def setup_repeats(act: str) -> str:
     return (
-        f"{_AGAIN}, and {act} once more, among the lines of the steps. Open it by world.open(path), "
+        f"{_AGAIN}, and {act} once more, among the steps' lines. Open it by world.open(path), "
         "or write that part in world.once(name, fn)"
     )
 
