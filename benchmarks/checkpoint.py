@@ -30,7 +30,7 @@ def save_plainly(whole: np.ndarray, folder: str) -> float:
 def save_by_turns(world: dpm.World, folder: str) -> list[list[float]]:
     """The time between two steps is a checkpoint's stop. Both sides delete an older copy."""
     world.array("u", LENGTH, init=lambda start, stop: world.rng(1).random(stop - start))
-    whole = world.rng(2).random(LENGTH * (world.rank == 0))
+    whole = world.cached("whole", lambda: world.rng(2).random(LENGTH * (world.rank == 0)))
     stops, wholes, plain, ended = [], [], [], 0.0
     for step in world.steps(REPEATS + 3):
         stops.append(world.comm.allreduce(time.perf_counter() - ended, MPI.MAX))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -130,12 +130,13 @@ class Store:
     def outline(self) -> dict[str, Any]:
         return {kind.noun: outline for kind in self.kinds if (outline := kind.outline())}
 
-    def checksums(self) -> Checksums:
-        return {(kind.noun, n): kind.checksum(n) for kind in self.kinds for n in kind.names()}
+    def checksums(self, only: Container[tuple[str, str]] | None = None) -> Checksums:
+        found = ((kind, name) for kind in self.kinds for name in kind.names())
+        return {(k.noun, n): k.checksum(n) for k, n in found if only is None or (k.noun, n) in only}
 
     def find_change(self, before: Checksums) -> str | None:
         """Name some data that has changed on this member since those checksums."""
-        now = self.checksums() if before else {}
+        now = self.checksums(before) if before else {}
         changed = (key for key in before if now.get(key, before[key]) != before[key])
         return next((f"{noun} {name!r}" for noun, name in changed), None)
 

@@ -25,7 +25,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.state import Values
 from dpm._data.kinds.tally import Tallies
-from dpm._data.store import Store, walk
+from dpm._data.store import Store
 from dpm._files import audit
 from dpm._files.stand_ins import StandIns
 from dpm._fingerprint.declared import objects_in
@@ -59,7 +59,7 @@ def _is_plain(act: audit.Act) -> bool:
 
 
 def _copy_store(entry: Entry) -> Store:
-    """An array of dpm's own is shared, until the set-up uses it."""
+    """An array is shared until the set-up uses it, unless it lives in a buffer of the caller's."""
     real = entry.store
     data: dict[type, Any] = {form: form() for form in real.data}
     blocks = real.data[Blocks]
@@ -148,6 +148,7 @@ class Rehearsal:
         self._loops.on_arrival = self._arrive
         self._survey = Survey(survey.world._again(entry, self._loops), survey.variables)
         entry.inspector = _Understudy(self._survey)
+        self._pristine = {name: block.padded for name, block in entry.data[Blocks].items()}
         self._graph: Graph | None = None
         self._problem: str | None = None
         self._stand_ins = StandIns()
@@ -157,25 +158,22 @@ class Rehearsal:
     def _copy_for_use(self, kind: Kind[Any], name: str) -> None:
         for frame in users_frames()[:1]:
             self._lines[f"{kind.noun} {name!r}"] = frame.f_code.co_filename, frame.f_lineno
-        if type(kind) is Blocks and kind.get(name) is self._real._entry.data[Blocks].get(name, 0):
+        if type(kind) is Blocks and kind[name].padded is self._pristine.get(name):
             kind[name] = kind[name].copy()
 
     def _arrive(self) -> None:
         entry = self._entry
         if changed := self._loops.find_replayed_change():
             self._problem = messages.setup_changes(changed, self._lines.get(changed))
-        for path, loop in walk(self._real._entry.store.loops):
-            if (
-                path == entry.position[: len(path)]
-                and loop.steps != entry.store.find_loop(path).steps
-            ):
-                self._problem = messages.other_length(
-                    path[-1], loop.steps, entry.store.find_loop(path).steps
-                )
+        for depth in range(len(entry.position)):
+            path = entry.position[: depth + 1]
+            real, again = (it.store.find_loop(path).steps for it in (self._real._entry, entry))
+            if real != again:
+                self._problem = messages.other_length(path[-1], real, again)
         self._destroyed = set(self._stand_ins.destroyed)
         self._graph = self._survey.take(users_frames()).release()
-        entry.watched = entry.store.checksums()
-        entry.detach()
+        buffers = {(Blocks.noun, name) for name in entry.data[Blocks].bound}  # which may be freed
+        entry.watched = entry.store.checksums(entry.store.names() - buffers)
 
     def _play(self) -> None:
         entry = self._entry
@@ -188,8 +186,6 @@ class Rehearsal:
         except Unwinding as error:
             if error is not entry.unwinding:
                 raise
-        for kept in entry.data[Attributes].bound.keys() | entry.data[Blocks].bound.keys():
-            entry.watched = {key: it for key, it in entry.watched.items() if key[1] != kept}
         if not self._problem and (changed := entry.store.find_change(entry.watched)):
             self._problem = messages.cleanup_changes(changed, self._lines.get(changed))
 
@@ -226,7 +222,7 @@ class Rehearsal:
         undo, data = Undo(), self._real._entry.data
         undo.add_process()
         for name in data[Blocks].bound:
-            undo.add(data[Blocks][name].padded)
+            undo.add_memory(data[Blocks][name].padded, self._pristine[name])
         for value in objects_in([[*data[Values].values()], [*data[Attributes].values()]]):
             undo.add(value)
         undo.add_lasting(graph, constant)
@@ -237,11 +233,8 @@ class Rehearsal:
 
     def run(self, graph: Graph, doubted: list[Difference], constant: Container[int]) -> Outcome:
         """``doubted`` are lasting values that the set-up will have to make again. Collective."""
-        real, undo, stand_ins = (
-            self._real._entry,
-            self._prepare_undo(graph, constant),
-            self._stand_ins,
-        )
+        real, stand_ins = self._real._entry, self._stand_ins
+        undo = self._prepare_undo(graph, constant)
         has_failed = False
         try:
             unspoiled = [it for it in doubted if not spoil(graph, it)]

@@ -16,6 +16,7 @@ from dpm._fingerprint.declared import memory_of
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.graph import Graph, attributes_of, is_service
 from dpm._fingerprint.nodes import ABSENT, Node, reached_from
+from numpy.typing import NDArray
 
 _SEQUENCES = list, collections.deque, bytearray
 _MOST_CACHED_BYTES = 1 << 28
@@ -114,8 +115,7 @@ class Undo:
         saved: Any
         if (array := memory_of(value)) is not None:
             if with_memory and array.flags.writeable and not isinstance(value, np.memmap):
-                saved = array.copy("K")
-                self._actions.append(lambda: np.copyto(array, saved))
+                self.add_memory(array, array.copy("K"))
         elif isinstance(value, (dict, set, *_SEQUENCES)):
             saved = dict(value) if isinstance(value, dict) else list(value)
             self._actions.append(lambda: _refill(value, saved))
@@ -132,6 +132,9 @@ class Undo:
             self._add_cells(value.__closure__ or ())
         if not isinstance(value, type) or sources.is_users_module(value.__module__):
             self._add_attributes(value)
+
+    def add_memory(self, array: NDArray[Any], copy: NDArray[Any]) -> None:
+        self._actions.append(lambda: np.copyto(array, copy))
 
     def add_cached(self, value: Any) -> None:
         """An array too large to copy is made read-only meanwhile."""

@@ -9,7 +9,8 @@ from typing import Any
 
 from dpm._fingerprint import sources
 from dpm._fingerprint.flow import libraries
-from dpm._fingerprint.flow.expressions import Expressions, assigned_in
+from dpm._fingerprint.flow.assignments import Assignments
+from dpm._fingerprint.flow.expressions import assigned_in
 from dpm._fingerprint.flow.usage import Usage, Write, Written
 from dpm._fingerprint.flow.values import (
     UNKNOWN,
@@ -76,7 +77,7 @@ def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
     return [getattr(it, name, []) for it in holders for name in ("body", "orelse", "finalbody")]
 
 
-class Interpreter(Expressions):
+class Interpreter(Assignments):
     """Each ``_run_`` method follows one kind of statement."""
 
     def __init__(self, usage: Usage) -> None:

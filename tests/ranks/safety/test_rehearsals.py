@@ -1,5 +1,6 @@
 """A rehearsal of the set-up leaves no trace, and is made only where it can tell something."""
 
+import contextlib
 import logging
 import os
 import random
@@ -248,3 +249,20 @@ def test_a_new_folder_for_each_entry_is_refused(folder):
 
     with pytest.raises(dpm.UsageError, match="`output`"):
         saving(fn, folder)
+
+
+@pytest.mark.parametrize("layout", ["even", "box", "buffer"])
+def test_a_set_up_that_writes_an_array_does_not_reach_the_real_one(layout, folder):
+    def fn(world):
+        box = None if layout == "even" else slice(world.rank, world.rank + 1)
+        buffer = world.cached("buffer", lambda: np.zeros(1)) if layout == "buffer" else None
+        u = world.array("u", world.size, box=box, buffer=buffer)
+        u.local[:] = 10
+        with contextlib.suppress(dpm.UsageError):
+            for _ in world.steps(10):
+                u.local += 1
+        world.context[:] = u.local
+
+    with pytest.raises(dpm.UsageError, match="changes array 'u'"):
+        saving(fn, folder, context=(last := []))
+    assert last == [12]

@@ -513,6 +513,19 @@ def finally_that_counts(world):
         s.exits += 1
 
 
+@refused("`finally`", "keep 'model'")
+class FinallyThatResetsAKeptAttribute:
+    t = 0
+
+    def run(self, world):
+        world.keep("model", self, "t")
+        try:
+            for _ in world.steps(8):
+                self.t += 1
+        finally:
+            self.t = 0
+
+
 @refused("`old`")
 def old_level_before_an_inner_loop(world):
     u = world.array("u", 8, init=ramp)
