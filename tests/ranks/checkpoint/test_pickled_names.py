@@ -55,11 +55,11 @@ def test_a_new_checkpoint_names_no_module_that_could_move(folder):
     assert modules == {"dpm", "dpm._clock", "dpm._history", "dpm._job", "dpm._values"}
 
 
-def test_public_objects_pickle_alike_however_dpm_was_imported():
+def test_public_objects_pickle_alike_however_dpm_was_imported(tmp_path):
     def pickled(first):
         objects = "[dpm.run, dpm.current_world, dpm.World, dpm.Timeout, dpm.Clock.now]"
         source = f"import pickle, sys; {first}; import dpm; print(pickle.dumps({objects}))"
-        return subprocess.check_output([sys.executable, "-c", source])
+        return subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path)
 
     assert pickled("import dpm") == pickled("import dpm._base.errors")
 
