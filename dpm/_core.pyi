@@ -256,7 +256,7 @@ def rollup(
     """On the root, the results, decoded unless their flavour is 0; or a timeout's facts."""
 
 def audit_files(listener: Callable[[str, tuple[Any, ...]], None], /) -> None:
-    """Have it called for each audit event that writes or removes a file."""
+    """Have it called for each audit event that opens or removes a file."""
 
 def create_clock(comm: int, drift_seconds: float, /) -> Clock: ...
 def create_exchanger(comm: int, tag: int, continuous: bool, /) -> Exchanger: ...

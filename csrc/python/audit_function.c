@@ -1,19 +1,15 @@
-/* An audit hook for the events that write or remove a file. Python raises events in id() and
+/* An audit hook for the events that open or remove a file. Python raises events in id() and
  * other common calls too, so a hook that is written in Python would slow the user's steps. */
 #include "module.h"
 
-#include <fcntl.h>
 #include <string.h>
 
-static bool changes_a_file(const char *event, PyObject *args)
+static bool is_about_a_file(const char *event)
 {
-    static const char *const names[] = {"os.remove", "os.rename", "os.truncate", "shutil.rmtree"};
+    static const char *const names[] = {"open", "os.remove", "os.rename", "os.truncate",
+                                        "shutil.rmtree"};
     if (event[0] != 'o' && event[0] != 's')
         return false;
-    if (strcmp(event, "open") == 0) {
-        PyObject *flags = PyTuple_Size(args) == 3 ? PyTuple_GetItem(args, 2) : NULL;
-        return flags && PyLong_Check(flags) && (PyLong_AsLong(flags) & O_ACCMODE) != O_RDONLY;
-    }
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)
         if (strcmp(event, names[i]) == 0)
             return true;
@@ -22,7 +18,7 @@ static bool changes_a_file(const char *event, PyObject *args)
 
 static int hook(const char *event, PyObject *args, void *listener)
 {
-    if (!changes_a_file(event, args) || !Py_IsInitialized())
+    if (!is_about_a_file(event) || !Py_IsInitialized())
         return 0;
     PyObject *result = PyObject_CallFunction(listener, "sO", event, args);
     Py_XDECREF(result);

@@ -15,7 +15,7 @@ from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.parts import Files, Source
 from dpm._data.store import Loop, Store, walk
-from dpm._files import script
+from dpm._files import inputs, script
 from dpm._fingerprint import calls
 
 Values = Callable[[], dict[str, Any]]  # returns those of the call, as calls.values_of does
@@ -102,6 +102,8 @@ def _compare(path: Path, manifest: files.Manifest, settings: Settings, values: V
         found = settings.call.differences(manifest["fingerprint"])
     else:
         found = old_calls.differences(manifest["call"], settings.call, values())
+    if "outputs" in manifest and not RUN_OPTIONS.is_relaunch:  # which checks those that it reads
+        found += inputs.differences(manifest["outputs"]["inputs"])
     if found and not settings.accepts_changes:
         remedy = 'pass resume="changed" to the run, or use `dpm run --resume changed`'
         if RUN_OPTIONS.is_relaunch:
@@ -149,6 +151,8 @@ def load(job: _core.Job, store: Store, settings: Settings, values: Values) -> Lo
     checks.agree(job, "resume()")
     checks.checked(job, "resume", lambda: _resume(path, manifest, store, job))
     checks.agree(job, "resume()")
+    if settings.accepts_changes and not RUN_OPTIONS.is_relaunch:
+        store.outputs.read.clear()
     checks.checked(job, "resume", lambda: _require_outputs(path, store, settings))
     checks.agree(job, "resume()")
     for kind in store.kinds:

@@ -1,4 +1,4 @@
-"""Hearing of each file that Python is about to write or remove for the user's code."""
+"""Hearing of each file that Python is about to read, write or remove for the user's code."""
 
 import contextlib
 import enum
@@ -15,14 +15,18 @@ from dpm._base.errors import PACKAGE_FOLDER
 
 
 class Verb(enum.Enum):
+    READ = "read"
     WRITE = "write"  # in place, or a file that must be new
     APPEND = "append to"
     EMPTY = "empty"
-    REMOVE = "remove"  # or replace it, or give it another name
+    REPLACE = "replace"
+    REMOVE = "remove"  # or give it another name
     REMOVE_TREE = "remove all in"
 
 
-DESTRUCTIVE = Verb.EMPTY, Verb.REMOVE, Verb.REMOVE_TREE
+DESTRUCTIVE = Verb.EMPTY, Verb.REPLACE, Verb.REMOVE, Verb.REMOVE_TREE
+_SYSTEMS = "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib/"
+_COPIERS = "linecache", "shutil", "tokenize"  # what these read does not reach the program
 
 
 class Act(NamedTuple):
@@ -38,16 +42,17 @@ class Act(NamedTuple):
 
 Listener = Callable[[Act], None]
 listener: Listener | None = None
+_wants_reads: Callable[[], bool] = bool
 
 
 @contextlib.contextmanager
-def listening(new: Listener | None) -> Iterator[None]:
-    global listener
-    earlier, listener = listener, new
+def listening(new: Listener | None, wants_reads: Callable[[], bool] = bool) -> Iterator[None]:
+    global listener, _wants_reads
+    earlier, listener, _wants_reads = (listener, _wants_reads), new, wants_reads
     try:
         yield
     finally:
-        listener = earlier
+        listener, _wants_reads = earlier
 
 
 def _absolute(path: Any, folder_descriptor: Any = None) -> str:
@@ -58,21 +63,29 @@ def _absolute(path: Any, folder_descriptor: Any = None) -> str:
     return os.path.realpath(os.path.join(folder, os.fsdecode(path)))
 
 
-def _read(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
+def _is_reading(event: str, args: tuple[Any, ...]) -> bool:
+    return event == "open" and args[2] & os.O_ACCMODE == os.O_RDONLY
+
+
+def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
     if event == "open":
         if isinstance(args[0], int):  # it is open already
             return []
+        if _is_reading(event, args):
+            path = _absolute(args[0])
+            return [] if path.startswith(_SYSTEMS) or os.path.isdir(path) else [(Verb.READ, path)]
         verb = Verb.APPEND if args[2] & os.O_APPEND else Verb.WRITE
         return [(Verb.EMPTY if args[2] & os.O_TRUNC else verb, _absolute(args[0]))]
     if event == "os.truncate":
         return [(Verb.EMPTY, _absolute(args[0]))] if args[1] == 0 else []
-    named = [(args[0], args[2]), (args[1], args[3])] if event == "os.rename" else [args[:2]]
-    verb = Verb.REMOVE_TREE if event == "shutil.rmtree" else Verb.REMOVE
+    named = {Verb.REMOVE_TREE if event == "shutil.rmtree" else Verb.REMOVE: args[:2]}
+    if event == "os.rename":
+        named = {Verb.REMOVE: args[0::2], Verb.REPLACE: args[1::2]}
     # These act on a link itself, which loses nothing.
-    return [(verb, _absolute(*it)) for it in named if not os.path.islink(it[0])]
+    return [(verb, _absolute(*it)) for verb, it in named.items() if not os.path.islink(it[0])]
 
 
-def _is_output(path: str) -> bool:
+def _is_users(path: str) -> bool:
     """Libraries keep their caches in hidden folders, and a device or a pipe holds nothing."""
     own = path.removeprefix(os.getcwd())
     if "/." in os.path.dirname(own) or "__pycache__" in own or "site-packages" in own:
@@ -83,7 +96,7 @@ def _is_output(path: str) -> bool:
     return not path.startswith(("/dev/", "/proc/"))
 
 
-def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]:
+def _find_callers(frame: FrameType | None, is_reading: bool) -> tuple[list[tuple[str, int]], bool]:
     """Return no lines if it is dpm that acts, or a library for its own ends."""
     lines, is_logging = list[tuple[str, int]](), False
     while frame:
@@ -92,7 +105,7 @@ def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]
             break
         if user_files.is_users_file(filename) and not filename.startswith("<frozen"):
             lines.append((filename, frame.f_lineno))
-        elif not lines and module == "tempfile":
+        elif not lines and (module == "tempfile" or (is_reading and module in _COPIERS)):
             break
         is_logging |= module.startswith("logging")
         frame = frame.f_back
@@ -102,9 +115,11 @@ def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]
 def _hear(event: str, args: tuple[Any, ...]) -> None:
     if (hear := listener) is None:
         return
-    lines, is_logging = _find_callers(sys._getframe().f_back)
+    if (is_reading := _is_reading(event, args)) and not _wants_reads():
+        return
+    lines, is_logging = _find_callers(sys._getframe().f_back, is_reading)
     try:
-        found = [it for it in _read(event, args) if _is_output(it[1])] if lines else []
+        found = [it for it in _parse(event, args) if _is_users(it[1])] if lines else []
     except (OSError, TypeError, ValueError):  # the call itself will say what is wrong
         return
     for verb, path in found:

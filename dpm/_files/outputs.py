@@ -1,4 +1,4 @@
-"""What a job knows of its output files. It travels with the store."""
+"""What a job knows of its files. It travels with the store."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import mpi_library
-from dpm._files import protection
+from dpm._files import inputs, protection
 from dpm._files.appended import Journal, Marks, portable
 from dpm._files.protection import Protection
 
@@ -18,6 +18,7 @@ FORM = {  # in a manifest
     "exposed": [str],
     "appended": {str: {"bytes": _COUNT, "ends": str}},
     "opened": [str],
+    "inputs": {str: str},
 }
 
 
@@ -29,6 +30,7 @@ class News:
     exposed: set[str] = field(default_factory=set)
     appended: Marks = field(default_factory=dict)
     opened: dict[str, float] = field(default_factory=dict)
+    read: inputs.Digests = field(default_factory=dict)
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Outputs:
     appended: Marks = field(default_factory=dict)  # as of then
     # By world.open, each with the `since` of its job. That is 0 for a cluster's cell.
     opened: dict[str, float] = field(default_factory=dict)
+    read: inputs.Digests = field(default_factory=dict)  # outside the steps
     news: News = field(default_factory=News)
 
     @property
@@ -76,7 +79,9 @@ class Outputs:
             marks |= {it: max(mark, marks.get(it, mark)) for it, mark in news.appended.items()}
             self.exposed |= news.exposed
             self.opened |= news.opened
+            inputs.merge(self.read, news.read)
         self.appended |= marks
+        self.read |= dict.fromkeys(self.read.keys() & self.remade.keys(), inputs.ANY)
 
     def describe(self) -> dict[str, Any]:
         marks = self.appended.items()
@@ -89,6 +94,7 @@ class Outputs:
             "opened": [
                 portable(path) for path, since in self.opened.items() if since == self.since
             ],
+            "inputs": {portable(path): digest for path, digest in self.read.items()},
         }
 
     def adopt(self, saved: dict[str, Any]) -> None:
@@ -96,6 +102,7 @@ class Outputs:
         full, marks = os.path.abspath, saved["appended"].items()
         self.since, self.until = saved["since"], saved["until"]
         self.remade = {full(path): size for path, size in saved["remade"].items()}
+        self.read = {full(path): digest for path, digest in saved["inputs"].items()}
         self.exposed = set(map(full, saved["exposed"]))
         self.appended = {full(path): (it["bytes"], it["ends"]) for path, it in marks}
         self.opened = dict.fromkeys(map(full, saved["opened"]), self.since) | {

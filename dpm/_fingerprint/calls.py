@@ -16,7 +16,7 @@ from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from dpm._fingerprint import digests, origins, sources
+from dpm._fingerprint import digests, origins, sources, surroundings
 from dpm._fingerprint.flow.libraries import CLOCKS
 from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import ABSENT, Node, spell
@@ -211,8 +211,7 @@ def of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any])
             path += "'"
         is_reading = type(value) is float and _EARLIEST_READING <= value <= time.time()
         texts[path] = ANY if is_reading else text
-    if any("parse_args" in sources.names_in(fn.__code__).attributes for fn in graph.functions):
-        texts["the command line"] = _describe_atom(ascii(sys.argv[1:]))
+    texts |= {path: _describe_atom(it) for path, it in surroundings.find(graph.functions).items()}
     texts["the number of arguments"] = str(len(args))
     texts["the set of keywords"] = _describe_atom(ascii(sorted(kwargs)))
     files = {fn.__code__.co_filename for fn in graph.functions}

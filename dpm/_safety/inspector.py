@@ -33,7 +33,8 @@ from dpm._world import inspection
 from dpm._world.inspection import Occasion
 from dpm._world.world import World
 
-_FINE, _DOUBTFUL, _WRONG = 0, 1, 2
+# The highest prevails. An edited input would fail a rehearsal, and has a check of its own.
+_FINE, _DOUBTFUL, _EDITED, _WRONG = range(4)
 
 
 def _site_of(frames: list[FrameType]) -> Site:
@@ -87,6 +88,7 @@ class Inspector(inspection.Inspector):
         self._versions = []
         if notes.creations != []:
             pauses = [Pause(frame, frame.f_lineno) for frame in paused]
+            notes.looks_for_files = statements.looks_for_files(pauses, baseline.functions)
             notes.creations = list(statements.find_creations(pauses, baseline.functions))
             self._versions = [statements.version_of(it, pauses[0]) for it in notes.creations]
         self._baseline = baseline.release()
@@ -99,8 +101,10 @@ class Inspector(inspection.Inspector):
         job = self._entry.job
         is_likely = self._memory.steers or job.process_count > job.size
         self.is_cold = is_likely and not self._notes.harmless
-        if self.must_watch or not (self._set_up.depends_on_data() or self._set_up.may_differ()):
+        if self.must_watch:
             return False
+        if not (self._set_up.depends_on_data() or self._set_up.may_differ()):
+            return self._notes.looks_for_files or self._entry.files.has_inputs
         self._set_up.end(name)
         return True
 
@@ -152,7 +156,8 @@ class Inspector(inspection.Inspector):
         def call(*args: Any) -> Any:
             variables = {"self": getattr(init, "__self__", None), "init": init}
             before = Graph(variables, hashes=None).release()
-            values = init(*args)
+            with self._entry.files.unrepeated():
+                values = init(*args)
             changed = differences.find(before, Graph(variables, hashes=None))
             self._leftovers.add(changed)
             self._set_up.is_suspect |= bool(changed)
@@ -227,7 +232,8 @@ class Inspector(inspection.Inspector):
             return True
         if self._notes.lock and not (is_nested or set_up.depends_on_data()):
             return False
-        return set_up.is_rehearsal_due(occasion, is_nested)
+        may_find_output = self._notes.looks_for_files or self._entry.files.reads_output
+        return set_up.is_rehearsal_due(occasion, is_nested or may_find_output)
 
     def _rehearse(self, changes: Found, left: Found) -> str | None:
         """Collective."""
@@ -266,11 +272,15 @@ class Inspector(inspection.Inspector):
             )
         if is_leaving and entry.have_all_wished and not self.may_rehearse:
             return entry.refuse(problem) if problem else None  # the others hear of it as they leave
-        state = job.agree("inspection()", 0, _WRONG if problem else _DOUBTFUL * is_doubtful)
+        edit = entry.files.find_edit()
+        own = _WRONG if problem else _EDITED if edit else _DOUBTFUL * is_doubtful
+        state = job.agree("inspection()", 0, own)
         if state == _DOUBTFUL:
             problem = self._rehearse(changes, left)
-            state = job.agree("inspection(rehearsed)", 0, bool(problem))
-        if state == _FINE:
+            state = job.agree("inspection(rehearsed)", 0, _WRONG * bool(problem))
+        self.is_input_edited = state == _EDITED
+        if state == _FINE or (self.is_input_edited and not is_leaving):
             return None
+        problem = edit if self.is_input_edited else problem
         entry.store.rehearsed.clear()
         return next(filter(None, mpi_library.wrap(job.inner).allgather(problem)), None)

@@ -25,6 +25,7 @@ class Notes:
         names = [names_in(code).attributes for code, _ in site]
         self.is_suspect = any(_VARYING & it for it in names) or statements.has_cleanup(site)
         self.creations: list[statements.Creation] | None = None
+        self.looks_for_files = False
 
 
 class Memory:

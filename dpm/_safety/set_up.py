@@ -60,12 +60,13 @@ class SetUp:
     def end(self, loop: str) -> None:
         self._first_bound = {} if loop in self._entry.store.rehearsed else self._checksum_bound()
 
-    def is_rehearsal_due(self, occasion: Occasion, is_nested: bool) -> bool:
+    def is_rehearsal_due(self, occasion: Occasion, may_vary: bool) -> bool:
+        """``may_vary`` is for a set-up that depends on the step in some other way than by data."""
         store, position = self._entry.store, self._entry.position
         if occasion is Occasion.EARLY and store.find_loop(position).next_step < 2:
             return False  # step 0 often leaves the data as it is
         is_first = position[-1] not in store.rehearsed
-        if is_nested or self.depends_on_data():
+        if may_vary or self.depends_on_data():
             return is_first or occasion is not Occasion.EARLY
         return is_first and self.may_differ()
 

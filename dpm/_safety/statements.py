@@ -26,6 +26,8 @@ _LAYOUT |= {"ones_like", "full_like"}
 _IDLE = re.compile(r"(list\(|\[\*)\w+\.steps\([^()]*\)[)\]]")
 _LOCK = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
 _CREATING = {"File", "Dataset", "HDFStore", "open_file"}  # h5py's, netCDF4's and so on
+_PROBES = {"exists", "isfile", "is_file", "getsize", "glob", "iglob", "rglob", "listdir", "iterdir"}
+_PREPARING = {"mkdir", "makedirs", "join", "Path", "dirname", "print", "FileNotFoundError", "exit"}
 
 
 def _name_of(node: ast.AST | None) -> str:
@@ -147,11 +149,11 @@ def find_assignment(name: str, pauses: Sequence[Pause]) -> messages.Line | None:
 
 
 def _run_calls(
-    node: ast.AST, before: int, helpers: dict[str, CodeType], filename: str
+    node: ast.AST, before: int, helpers: dict[str, CodeType], filename: str, is_sure: bool
 ) -> Iterator[Creation]:
-    """Give the calls that every entry makes, above that line and in the helpers called there."""
+    """Give the calls above that line, and in the helpers called there."""
     for part in ast.iter_child_nodes(node):
-        is_guarded = isinstance(part, ast.If) and "rank" not in ast.unparse(part.test)
+        is_guarded = is_sure and isinstance(part, ast.If) and "rank" not in ast.unparse(part.test)
         is_loop = isinstance(part, ast.For) and "steps" in map(_name_of, ast.walk(part.iter))
         is_later = getattr(part, "lineno", 0) >= before
         if is_guarded or is_loop or is_later or isinstance(part, (ast.FunctionDef, ast.Lambda)):
@@ -160,22 +162,43 @@ def _run_calls(
             yield part, filename
             if code := helpers.pop(_name_of(part), None):
                 for body in sources.definitions(code):
-                    yield from _run_calls(body, 2**31, helpers, code.co_filename)
-        yield from _run_calls(part, before, helpers, filename)
+                    yield from _run_calls(body, 2**31, helpers, code.co_filename, is_sure)
+        yield from _run_calls(part, before, helpers, filename, is_sure)
+
+
+def _set_up_calls(
+    pauses: Sequence[Pause], functions: list[FunctionType], names: set[str], is_sure: bool
+) -> Iterator[Creation]:
+    """Give those of these names. With ``is_sure``, only those that every entry makes."""
+    helpers = {fn.__name__: fn.__code__ for fn in functions}
+    codes = [*helpers.values(), *(pause.frame.f_code for pause in pauses)]
+    if any(names & sources.names_in(code).attributes for code in codes):
+        for frame, line in pauses:
+            for body in sources.definitions(frame.f_code):
+                calls = _run_calls(body, line, helpers, frame.f_code.co_filename, is_sure)
+                yield from (it for it in calls if _name_of(it[0]) in names)
+
+
+def looks_for_files(pauses: Sequence[Pause], functions: list[FunctionType]) -> bool:
+    """Whether the set-up asks which files there are, for more than to make a folder or to fail."""
+    for call, filename in _set_up_calls(pauses, functions, _PROBES, is_sure=False):
+        file = sources.file_named(filename)
+        statement = file and next(it for it in file.around(call) if isinstance(it, ast.stmt))
+        if not isinstance(statement, (ast.If, ast.Assert)):
+            return True
+        for part in ast.walk(statement):
+            is_other = isinstance(part, ast.Call) and _name_of(part) not in _PROBES | _PREPARING
+            if is_other or isinstance(part, (ast.Assign, ast.Return)):
+                return True
+    return False
 
 
 def find_creations(pauses: Sequence[Pause], functions: list[FunctionType]) -> Iterator[Creation]:
     """Give the calls by which the set-up has a C library empty a file."""
-    helpers = {fn.__name__: fn.__code__ for fn in functions}
-    codes = [*helpers.values(), *(pause.frame.f_code for pause in pauses)]
-    if not any(_CREATING & sources.names_in(code).attributes for code in codes):
-        return
-    for frame, line in pauses:
-        for body in sources.definitions(frame.f_code):
-            for call, filename in _run_calls(body, line, helpers, frame.f_code.co_filename):
-                modes = [*call.args[1:2], *(it.value for it in call.keywords if it.arg == "mode")]
-                if _name_of(call) in _CREATING and "w" in [getattr(it, "value", 0) for it in modes]:
-                    yield call, filename
+    for call, filename in _set_up_calls(pauses, functions, _CREATING, is_sure=True):
+        modes = [*call.args[1:2], *(it.value for it in call.keywords if it.arg == "mode")]
+        if "w" in [getattr(it, "value", 0) for it in modes]:
+            yield call, filename
 
 
 def version_of(creation: Creation, pause: Pause) -> tuple[int, int] | None:

@@ -1,4 +1,4 @@
-"""An entry's output files: ``world.open``, what is appended, and what a set-up may destroy.
+"""An entry's files: ``world.open``, what is appended, and what a set-up reads or may destroy.
 
 The set-up is all that the next entry would run again on its way back to the loop. So an act is
 kept under its place in the loops, and belongs to the set-up for as long as that place is open.
@@ -18,6 +18,7 @@ from dpm._data.store import Store
 from dpm._files import appended, audit, opening
 from dpm._files.audit import Act, Verb
 from dpm._files.buffers import Buffers
+from dpm._files.inputs import Inputs, Place, Step
 from dpm._files.outputs import Outputs
 from dpm._files.protection import Repeated
 from dpm._files.script import is_certain, top_level
@@ -25,8 +26,6 @@ from dpm._fingerprint import digests
 
 if TYPE_CHECKING:
     from _typeshed import StrOrBytesPath
-
-Place = tuple[tuple[str, int], ...]  # each open phase and running loop, with its next step
 
 REMEDY = (
     "All that comes before the loop runs again after each resize, resume and recovery. Open the "
@@ -43,6 +42,7 @@ class Holder(Protocol):
     store: Store
     owned: list[Any]
     is_rehearsal: bool
+    saves: bool
 
 
 class Files:
@@ -60,10 +60,14 @@ class Files:
         self._muted: list[opening.Muted] = []
         self._markers: dict[str, str] = {}  # by the path of their file
         self._last_file: IO[Any] | None = None
+        self._inputs, self._step = Inputs(self._is_scratch), Step(self._is_scratch)
 
     @property
     def _outputs(self) -> Outputs:
         return self._entry.store.outputs
+
+    def _is_scratch(self, path: str) -> bool:
+        return path in map(os.path.realpath, self._entry.store.scratch_paths)
 
     # ---- Following the function ----
 
@@ -78,8 +82,9 @@ class Files:
         self._find_place, self._is_stepping = place, is_stepping
         self._acts, self._set_up, self._firsts, self._opened = {}, [], {}, set()
         self._unmarked = self._buffers.flush(top_level.appended)
+        self._inputs, self._step = Inputs(self._is_scratch), Step(self._is_scratch)
         try:
-            with audit.listening(self._hear):
+            with audit.listening(self._hear, lambda: self._entry.saves or not is_stepping()):
                 yield
         finally:
             self._find_place = None
@@ -96,8 +101,20 @@ class Files:
     def _hear(self, act: Act) -> None:
         if act.is_logging or self._find_place is None:
             return
+        place, outputs = self._find_place(), self._outputs
+        if self._is_stepping():
+            if self._entry.saves:
+                self._step.hear(act, place)
+        elif act.verb is Verb.READ:
+            at, is_repeat = None if self._is_in_once else place, bool(self._entry.store.left_loop)
+            self._inputs.note_reading(act, at, outputs.read, outputs.since, is_repeat)
+        if act.verb is not Verb.READ:
+            self._note_writing(act, place)
+
+    def _note_writing(self, act: Act, place: Place) -> None:
+        self._inputs.note_writing(act.path)
         if not self._is_in_once:
-            place, is_back = self._find_place(), self._entry.store.left_loop is None
+            is_back = self._entry.store.left_loop is None
             if place not in self._acts:
                 self._acts = {at: it for at, it in self._acts.items() if place[: len(at)] == at}
             protection = None if is_back else self._outputs.protection()
@@ -158,6 +175,21 @@ class Files:
         is_ending = self._acts and not self._is_stepping()
         return bool(is_ending or self._open_set_up())
 
+    @property
+    def has_inputs(self) -> bool:
+        return bool(self._inputs)
+
+    @property
+    def reads_output(self) -> bool:
+        """Whether the set-up has read a file that the job has written since."""
+        place = self._find_place() if self._find_place and self._inputs else None
+        return place is not None and any(it for _, it in self._inputs.find_changed(place))
+
+    def find_edit(self) -> str | None:
+        """Describe a file that the set-up has read, and that another program has changed since."""
+        place = self._find_place() if self._find_place and self._inputs else None
+        return None if place is None else self._inputs.find_edit(place)
+
     def _find_exposed(self) -> Iterator[tuple[Act, str]]:
         remade = set[str]()  # by a later part of the set-up
         for _, acts in reversed(self._open_set_up()):
@@ -184,6 +216,7 @@ class Files:
     def note(self) -> None:
         """Tell the store how the files stand, for the move or the save that comes next."""
         outputs = self._outputs
+        outputs.news.read |= self._inputs.news(outputs.read)
         if outputs.checkpoints:
             self._buffers.flush(top_level.repeated.written)
             of_script = top_level.find_exposed(outputs.remade | outputs.news.remade)
@@ -209,7 +242,7 @@ class Files:
             return
         with contextlib.suppress(OSError):  # closing the file will say so
             self._unmute()
-            if self._unmarked:
+            if self._unmarked or self._inputs.news(self._outputs.read):
                 self.note()
         self._remove_markers(list(self._markers))
 

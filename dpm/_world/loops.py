@@ -378,7 +378,8 @@ class Loops:
         entry, job = self._entry, self._entry.job
         if not (problem := entry.inspector.find_problem(Occasion.RESIZE)):
             return True
-        if job.agree("decline()", 0, entry.has_wished or entry.inspector.may_resize):
+        is_foreseen = entry.inspector.may_resize and not entry.inspector.is_input_edited
+        if job.agree("decline()", 0, entry.has_wished or is_foreseen):
             entry.refuse(problem)
         if is_handing_over:
             entry.steering.decline_handover(problem)

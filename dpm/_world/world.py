@@ -328,7 +328,7 @@ class World:
         return value
 
     def scratch(self, *names: str) -> None:
-        """Let those variables, such as "cache" or "self.work", start afresh after a change."""
+        """Let those variables, such as "self.work", or those files differ after a change."""
         self._live.inspector.scratch([checks.text(name, "each name of scratch") for name in names])
 
     def rng(self, seed: int, key: Any = None) -> np.random.Generator:

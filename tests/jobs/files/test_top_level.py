@@ -68,7 +68,33 @@ def test_a_relaunch_may_not_remove_the_output(launcher):
     assert f"line 5 of {script} has destroyed" in said and 'resume="changed"' in said
 
 
-def test_nor_may_a_successor(network):
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_recovery_does_not_take_up_an_edited_parameter_file(launcher, size):
+    script = launcher.write("""
+        import os, pathlib, dpm
+
+        def main(world):
+            rate, s = int(pathlib.Path("rate").read_text()), world.state(total=0)
+            for step in world.steps(8):
+                if step == 6 and world.rank == world.size - 1 and not os.path.exists("died"):
+                    os.system("mkdir died; echo 3 > rate")
+                    os.kill(os.getpid(), 9)
+                world.comm.Barrier()
+                s.total += rate
+            return s.total
+
+        if total := dpm.run(main, checkpoint="saved", checkpoint_every=4):
+            print(total)
+    """)
+    command = [*DPM, "run", "--recover", "-n", size, script]
+    (launcher.folder / "rate").write_text("2")
+    said = launcher.run(command, n=None, status=1).stderr
+    assert "would read rate again, which has changed" in said
+    (launcher.folder / "rate").write_text("2")
+    assert launcher.run(command, n=None).stdout.split() == ["16"]
+
+
+def test_a_successor_may_not_remove_the_output(network):
     script = write(network.launcher, CLEAR, "world.grow(1, hosts='host1')", "")
     said = network.run(*DPM, "run", script, status=1).stderr
     assert "would remove all in frames" in said and "no handover" in said

@@ -226,7 +226,7 @@ def test_a_set_up_may_not_destroy_what_the_steps_have_written(index):
     on_first(lambda: os.mkdir("out"))
     dpm.run(destroying, index)
     assert words_in("out/log") == "0 1 2 3 4 5"
-    words = r"line \d+ of .*test_output_files.py would (empty|remove).* out.*world\.once"
+    words = r"line \d+ of .*test_output_files.py would (empty|remove|replace).* out.*world\.once"
     with pytest.raises(dpm.UsageError, match=words):
         dpm.run(destroying, index, **RESIZES)
     assert words_in("out/log") in ("0", "0 1")

@@ -1,0 +1,304 @@
+"""What the function reads from files, the command line and the environment, through changes."""
+
+import json
+import linecache
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import dpm
+import numpy as np
+import pytest
+from mpi4py import MPI
+from support import on_first
+
+GROW = {"size": 1, "schedule": {4: max(MPI.COMM_WORLD.size, 2)}, "result": "all"}
+SAVES = {"checkpoint": "saved", "checkpoint_every": 3, "result": "all"}
+
+
+@pytest.fixture(autouse=True)
+def within(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def write(name, text):
+    on_first(lambda: Path(name).write_text(text))
+
+
+def edit_from_outside(name, text):
+    assert os.system(f"printf {text} > {name}") == 0
+
+
+def add_up(world, rate, edit_at=None):
+    s = world.state(total=0)
+    for step in world.steps(8):
+        s.total += rate
+        if step == edit_at and world.rank == 0:
+            edit_from_outside("rate", "3")
+        world.comm.Barrier()
+    return s.total
+
+
+def reads_at_each_entry(world, edit_at=None):
+    return add_up(world, json.loads(Path("rate").read_text()), edit_at)
+
+
+def reads_once(world, edit_at=None):
+    return add_up(world, world.once("rate", lambda: int(np.loadtxt("rate"))), edit_at)
+
+
+def reads_in_init(world, edit_at=None):
+    u = world.array("u", (4,), init=lambda a, b: np.full(b - a, np.loadtxt("rate")))
+    return add_up(world, 1, edit_at) * world.comm.allreduce(u.local.sum()) / 4
+
+
+@pytest.mark.parametrize("fn", [reads_at_each_entry, reads_once, reads_in_init])
+def test_a_sweep_by_a_parameter_file_does_not_resume_from_another_run(fn):
+    write("rate", "2")
+    assert dpm.run(fn, **SAVES) == 16
+    write("rate", "3")
+    with pytest.raises(dpm.UsageError, match="does not fit this run: the file rate differs"):
+        dpm.run(fn, **SAVES)
+    write("rate", "2")
+    assert dpm.run(fn, **SAVES) == 16
+
+
+def test_an_edited_file_is_taken_up_on_request():
+    write("rate", "2")
+    dpm.run(reads_at_each_entry, **SAVES)
+    write("rate", "3")
+    assert dpm.run(reads_at_each_entry, resume="changed", **SAVES) == 6 * 2 + 2 * 3
+
+
+def test_a_large_file_counts_by_its_size_and_date():
+    def fn(world):
+        return add_up(world, int(np.load("large.npy", mmap_mode="r")[-1]))
+
+    on_first(lambda: np.save("large.npy", np.full(5 << 20, 2.0)))
+    assert dpm.run(fn, **SAVES) == dpm.run(fn, **SAVES) == 16
+    on_first(lambda: os.utime("large.npy", (0, 0)))
+    with pytest.raises(dpm.UsageError, match=r"the file large\.npy differs"):
+        dpm.run(fn, **SAVES)
+
+
+def test_an_edit_during_the_run_refuses_a_resize():
+    write("rate", "2")
+    with pytest.raises(dpm.UsageError, match=r"line \d+ .* would read rate again, .*world\.once"):
+        dpm.run(reads_at_each_entry, 2, **GROW)
+
+
+def test_an_edit_costs_a_job_that_saves_or_has_a_policy_no_work():
+    def fn(world):
+        rate = int(Path("rate").read_text())
+        s = world.state(total=0)
+        assert s.total >= 0  # so that each save is rehearsed
+        for step in world.steps():
+            s.total += rate
+            if step == 0:
+                edit_from_outside("rate", "3")
+            if step > 9 and (world.size > 1 or world._entry.declined):
+                return s.total / (step + 1), world.size
+            time.sleep(0.01)
+
+    write("rate", "2")
+    assert dpm.run(fn, size=1, policy=lambda _: 2, **SAVES) == (2, 1)
+
+
+@pytest.mark.parametrize("fn", [reads_once, reads_in_init])
+def test_a_file_that_is_read_only_once_may_be_edited(fn):
+    write("rate", "2")
+    assert dpm.run(fn, 2, **GROW) == 16
+
+
+def test_a_file_that_is_saved_again_as_it_was_or_only_copied_is_no_edit():
+    def fn(world):
+        if world.rank == 0:
+            shutil.copy("rate", "copy")
+        linecache.checkcache()
+        linecache.getline("rate", 1)
+        return add_up(world, 2, edit_at=2)
+
+    write("rate", "3")
+    assert dpm.run(reads_at_each_entry, 2, **GROW) == 24
+    write("rate", "2")
+    assert dpm.run(fn, **GROW) == 16
+
+
+def test_scratch_lets_a_file_differ():
+    def fn(world):
+        world.scratch("rate")
+        return reads_at_each_entry(world, 2)
+
+    write("rate", "2")
+    assert dpm.run(fn, **GROW) == 4 * 2 + 4 * 3
+
+
+def test_a_file_that_the_set_up_makes_for_its_size_is_no_input():
+    def fn(world):
+        if world.rank == 0:
+            Path("parts").write_text(str(world.size))
+        world.comm.Barrier()
+        parts = int(Path("parts").read_text())
+        assert parts == world.size
+        return add_up(world, 2)
+
+    assert dpm.run(fn, **GROW | SAVES) == dpm.run(fn, size=1, **SAVES) == 16
+
+
+def look_first():
+    return np.load("restart.npy") if os.path.exists("restart.npy") else None
+
+
+def look_for_newest():
+    return np.load(found[-1]) if (found := sorted(Path().glob("*.npy"))) else None
+
+
+def try_it():
+    try:
+        return np.load("restart.npy")
+    except FileNotFoundError:
+        return None
+
+
+def restarts_by_name(world):
+    u = world.array("u", (4,))
+    if os.path.exists("restart.npy"):
+        u.local[:] = np.load("restart.npy")
+    return count_and_save(world, u)
+
+
+def restarts_from_newest(world):
+    u = world.array("u", (4,))
+    if (saved := look_for_newest()) is not None:
+        u.local[:] = saved
+    return count_and_save(world, u)
+
+
+def count_and_save(world, u):
+    for step in world.steps(8):
+        u.local[:] += 1
+        if step == 2 and world.rank == 0:
+            np.save("restart.npy", u.local[0])
+    return world.comm.allreduce(u.local.sum())
+
+
+def restarts_by_trying(world):
+    u = world.array("u", (4,))
+    if (saved := try_it()) is not None:
+        u.local[:] = saved
+    return count_and_save(world, u)
+
+
+@pytest.mark.parametrize("fn", [restarts_by_name, restarts_from_newest, restarts_by_trying])
+def test_a_restart_file_of_the_programs_own_cannot_set_the_data_back(fn):
+    with pytest.raises(dpm.UsageError, match="the code before the loop changes array 'u'"):
+        dpm.run(fn, **GROW)
+
+
+@pytest.mark.parametrize("first", [None, 1.0])
+def test_a_restart_file_may_give_the_first_values(first):
+    def fn(world):
+        saved = look_first()
+        u = world.array("u", (4,), init=lambda a, b: np.full(b - a, saved or 0.0))
+        return count_and_save(world, u)
+
+    if first:
+        on_first(lambda: np.save("restart.npy", first))
+    assert dpm.run(fn, **GROW | SAVES) == 32 + 4 * (first or 0)
+
+
+def rewrites(world, target, *scratch):
+    world.scratch(*scratch)
+    for step in world.steps(8):
+        if world.rank == 0:
+            seen = json.loads(Path("seen").read_text()) if os.path.exists("seen") else []
+            Path(target).write_text(json.dumps(sorted({*seen, step})))
+            if target != "seen":
+                os.replace(target, "seen")
+    world.comm.Barrier()
+    return json.loads(Path("seen").read_text())
+
+
+@pytest.mark.parametrize("target", ["seen", "draft"])
+def test_steps_that_keep_their_state_in_a_file_cannot_be_saved(target):
+    with pytest.raises(dpm.Error, match=r"would (empty|replace) seen, which this step has read"):
+        dpm.run(rewrites, target, **SAVES)
+    assert Path("seen").read_text() == "[0]"
+    assert dpm.run(rewrites, target, **GROW) == [*range(8)]
+    assert dpm.run(rewrites, target, "seen", **SAVES) == [*range(8)]
+
+
+def test_a_step_may_read_and_rewrite_what_it_has_written_itself():
+    def fn(world):
+        s, name = world.state(total=0), Path(f"work{world.rank}")
+        for step in world.steps(8):
+            name.write_text(str(step))
+            name.write_text(name.read_text() + "0")
+            s.total += int(name.read_text())
+        return s.total
+
+    assert dpm.run(fn, **SAVES) == 280
+
+
+def setting(name):
+    return int(os.environ[name])
+
+
+def by_item(world):
+    return add_up(world, int(os.environ["RATE"]))
+
+
+def by_getenv(world):
+    rate = 3
+    if os.getenv("RATE", "2") == "2":
+        rate = 2
+    return add_up(world, rate)
+
+
+def by_helper(world):
+    return add_up(world, setting("RATE"))
+
+
+def by_argument(world):
+    return add_up(world, int(sys.argv[1]))
+
+
+def by_arguments(world):
+    (rate,) = map(int, sys.argv[1:])
+    return add_up(world, rate)
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"),
+    [
+        (by_item, r"os.environ\['RATE'\]"),
+        (by_getenv, r"os.environ\['RATE'\]"),
+        (by_helper, r"os.environ\['RATE'\]"),
+        (by_argument, r"sys.argv\[1\]"),
+        (by_arguments, "the command line"),
+    ],
+)
+def test_a_sweep_by_the_surroundings_does_not_resume_from_another_run(fn, words, monkeypatch):
+    def run_with(rate):
+        monkeypatch.setenv("RATE", rate)
+        monkeypatch.setattr(sys, "argv", ["script", rate])
+        return dpm.run(fn, **SAVES)
+
+    assert run_with("2") == run_with("2") == 16
+    with pytest.raises(dpm.UsageError, match=f"{words} differs"):
+        run_with("3")
+
+
+def test_what_describes_the_launch_or_is_only_printed_may_differ(monkeypatch):
+    def fn(world):
+        job, threads = os.environ["SLURM_JOB_NAME"], os.getenv("OMP_NUM_THREADS")
+        print(job, threads, sys.argv, os.environ["REMARK"])
+        return add_up(world, 2)
+
+    for text in "1", "2":
+        for name in "SLURM_JOB_NAME", "OMP_NUM_THREADS", "REMARK":
+            monkeypatch.setenv(name, text)
+        monkeypatch.setattr(sys, "argv", ["script", text])
+        assert dpm.run(fn, **SAVES) == 16
