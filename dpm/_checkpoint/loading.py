@@ -153,6 +153,7 @@ def load(job: _core.Job, store: Store, settings: Settings, values: Values) -> Lo
     checks.agree(job, "resume()")
     if settings.accepts_changes and not RUN_OPTIONS.is_relaunch:
         store.outputs.read.clear()
+        store.outputs.accepts_inputs = True
     checks.checked(job, "resume", lambda: _require_outputs(path, store, settings))
     checks.agree(job, "resume()")
     for kind in store.kinds:

@@ -44,7 +44,8 @@ def _cut(path: str, saved: Mark) -> None:
             file.seek(length)
             shutil.copyfileobj(file, rest)
         file.truncate(length)
-    say(f"cut {portable(path)} back to the saved step. The rest is in {portable(name)}")
+    path, name = map(os.path.relpath, (path, name))
+    say(f"cut {path} back to the saved step. The rest is in {name}")
 
 
 def _extend(path: str, saved: Mark) -> bool:
@@ -70,14 +71,14 @@ def cut_back(marks: Mapping[str, Mark]) -> None:
             if length > saved[0]:
                 _cut(path, saved)
             elif length < saved[0] and not (os.path.exists(path) and _extend(path, saved)):
-                say(f"{portable(path)} has lost lines that were there at the saved step")
+                say(f"{os.path.relpath(path)} has lost lines that were there at the saved step")
         except (OSError, ValueError) as error:
             raise ValueError(f"{path} cannot be cut back to the saved step: {error}") from None
 
 
-def portable(path: str) -> str:
+def portable(path: str, home: str) -> str:
     """A run's folder may be moved or copied before it is resumed."""
-    return path.removeprefix(os.getcwd() + os.sep)
+    return path.removeprefix(home + os.sep) if home else path
 
 
 class Journal:
@@ -86,18 +87,18 @@ class Journal:
     A checkpoint or a snapshot knows nothing of a file that the job has opened only since.
     """
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, home: str) -> None:
+        self._path, self._home = path, home
 
     def add(self, path: str, first: Mark) -> None:
         with contextlib.suppress(OSError), open(self._path, "a") as file:  # a save will report it
-            file.write(json.dumps([portable(path), *first]) + "\n")
+            file.write(json.dumps([portable(path, self._home), *first]) + "\n")
 
     def read(self) -> Marks:
         found: Marks = {}
         with contextlib.suppress(OSError, ValueError, TypeError), open(self._path) as file:
             for name, length, digest in map(json.loads, file):
-                path, first = os.path.abspath(name), (int(length), str(digest))
+                path, first = os.path.join(self._home, name), (int(length), str(digest))
                 found[path] = min(first, found.get(path, first))
         return found
 

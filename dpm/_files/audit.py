@@ -26,7 +26,6 @@ class Verb(enum.Enum):
 
 DESTRUCTIVE = Verb.EMPTY, Verb.REPLACE, Verb.REMOVE, Verb.REMOVE_TREE
 _SYSTEMS = "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib/"
-_COPIERS = "linecache", "shutil", "tokenize"  # what these read does not reach the program
 
 
 class Act(NamedTuple):
@@ -34,10 +33,12 @@ class Act(NamedTuple):
     path: str  # absolute
     lines: list[tuple[str, int]]  # of the user's code, the innermost first
     is_logging: bool
+    is_copying: bool  # or showing a source, so that what is read does not reach the program
+    name: str  # as the path, but for a reading with its links left as they are
 
     def __str__(self) -> str:
         filename, line = self.lines[0]
-        return f"line {line} of {filename} would {self.verb.value} {os.path.relpath(self.path)}"
+        return f"line {line} of {filename} would {self.verb.value} {os.path.relpath(self.name)}"
 
 
 Listener = Callable[[Act], None]
@@ -53,6 +54,13 @@ def listening(new: Listener | None, wants_reads: Callable[[], bool] = bool) -> I
         yield
     finally:
         listener, _wants_reads = earlier
+
+
+def working_directory() -> str:
+    """Return "" if it has been removed."""
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return ""
 
 
 def _absolute(path: Any, folder_descriptor: Any = None) -> str:
@@ -96,7 +104,7 @@ def _is_users(path: str) -> bool:
     return not path.startswith(("/dev/", "/proc/"))
 
 
-def _find_callers(frame: FrameType | None, is_reading: bool) -> tuple[list[tuple[str, int]], bool]:
+def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]:
     """Return no lines if it is dpm that acts, or a library for its own ends."""
     lines, is_logging = list[tuple[str, int]](), False
     while frame:
@@ -105,7 +113,7 @@ def _find_callers(frame: FrameType | None, is_reading: bool) -> tuple[list[tuple
             break
         if user_files.is_users_file(filename) and not filename.startswith("<frozen"):
             lines.append((filename, frame.f_lineno))
-        elif not lines and (module == "tempfile" or (is_reading and module in _COPIERS)):
+        elif not lines and module == "tempfile":
             break
         is_logging |= module.startswith("logging")
         frame = frame.f_back
@@ -117,13 +125,15 @@ def _hear(event: str, args: tuple[Any, ...]) -> None:
         return
     if (is_reading := _is_reading(event, args)) and not _wants_reads():
         return
-    lines, is_logging = _find_callers(sys._getframe().f_back, is_reading)
+    lines, is_logging = _find_callers(caller := sys._getframe().f_back)
+    is_copying = caller is not None and caller.f_globals.get("__name__") in ("shutil", "tokenize")
     try:
         found = [it for it in _parse(event, args) if _is_users(it[1])] if lines else []
     except (OSError, TypeError, ValueError):  # the call itself will say what is wrong
         return
     for verb, path in found:
-        hear(Act(verb, path, lines, is_logging))
+        name = os.path.abspath(os.fsdecode(args[0])) if is_reading else path
+        hear(Act(verb, path, lines, is_logging, is_copying, name))
 
 
 def start(first: Listener | None) -> None:

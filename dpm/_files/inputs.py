@@ -1,28 +1,23 @@
 """The files that the function reads, on which its answer depends as it does on its arguments."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import xxhash
 from dpm._base.errors import UsageError
 from dpm._files.audit import Act, Verb
-from dpm._files.protection import files_at
 
 Place = tuple[tuple[str, int], ...]  # each open phase and running loop, with its next step
-Digests = dict[str, str]  # by path
+Digests = dict[str, str]  # by the name that the file was opened by, which may be a link's
 
 ANY = "*"  # in place of the digest of a file that may change
 _MISSING = ""
 _MOST_HASHED_BYTES = 32 << 20  # each member may need only its own part of a larger file
 _MOST_FILES = 256  # for each member
 _TICKS_SECONDS = 0.02  # by which a file's date can be ahead of the coarse clock
-
-_REMEDY = (
-    "Put the file back as it was. To be free to edit it, read it in world.once(name, fn). If it "
-    'may differ, call world.scratch("{}")'
-)
 
 
 @functools.lru_cache(maxsize=_MOST_FILES)
@@ -42,8 +37,10 @@ def digest(path: str) -> str:
         return _MISSING
 
 
-def _is_newer(path: str, since: float) -> bool:
-    return any(it.st_mtime > since + _TICKS_SECONDS for _, it in files_at(path))
+def _date(path: str) -> float:
+    with contextlib.suppress(OSError):
+        return os.path.getmtime(path)
+    return 0.0
 
 
 def merge(into: Digests, news: Mapping[str, str]) -> None:
@@ -52,15 +49,18 @@ def merge(into: Digests, news: Mapping[str, str]) -> None:
 
 
 def differences(saved: Mapping[str, str]) -> Iterator[str]:
-    """A missing file may be on another host. If it is needed, its opening will fail."""
+    """A file that is missing may be on another host, or no longer needed."""
     for path, old in saved.items():
-        if old != ANY and digest(path) not in (old, _MISSING):
+        if old not in (ANY, _MISSING) and digest(path) not in (old, _MISSING):
             yield f"the file {os.path.relpath(path)} differs"
 
 
 def _describe_change(act: Act) -> str:
-    name = os.path.relpath(act.path)
-    return f"{act} again, which has changed since the job first read it. {_REMEDY.format(name)}"
+    return (
+        f"{act} again, which is no longer as the job first found it. Put it back as it was. To be "
+        "free to change it, read it in world.once(name, fn), and call "
+        f'world.scratch("{os.path.relpath(act.name)}")'
+    )
 
 
 class Reading(NamedTuple):
@@ -70,33 +70,36 @@ class Reading(NamedTuple):
 
 
 class Inputs:
-    """What one entry has read outside its steps. ``is_scratch`` takes a path."""
+    """What one entry has read outside its steps, in a job that began at ``since``."""
 
-    def __init__(self, is_scratch: Callable[[str], bool]) -> None:
-        self._is_scratch = is_scratch
+    def __init__(self, is_scratch: Callable[[str], bool], since: Callable[[], float]) -> None:
+        self._is_scratch, self._since = is_scratch, since
         self._readings: dict[str, Reading] = {}
-        self._outputs: set[str] = set()  # those of them that the job makes itself
+        self._outputs: set[str] = set()  # those that the job may write, by their real paths
+        self._accepted: Digests = {}  # in place of the first ones
 
-    def note_reading(
-        self, act: Act, place: Place | None, known: Digests, since: float, is_repeat: bool
-    ) -> None:
-        """``known`` is from the job's earlier entries, and ``since`` is when it began."""
-        path, earlier = act.path, self._readings.get(act.path)
-        if earlier:
-            self._readings[path] = earlier._replace(place=place) if place == () else earlier
+    def _is_new(self, path: str) -> bool:
+        return _date(path) > self._since() + _TICKS_SECONDS
+
+    def note_reading(self, act: Act, place: Place | None, known: Digests, is_repeat: bool) -> None:
+        """``known`` is from the job's earlier entries."""
+        if (name := act.name).endswith(".py") and act.is_copying:  # its code is compared anyway
             return
-        if len(self._readings) >= _MOST_FILES:
+        if earlier := self._readings.get(name):
+            self._readings[name] = earlier._replace(place=place) if place == () else earlier
+        if earlier or len(self._readings) >= _MOST_FILES:
             return
-        old, new = known.get(path), digest(path)
-        is_changed = old not in (None, ANY) and new not in (old, _MISSING)
-        if is_changed and is_repeat and not self._is_scratch(path):
+        old, new = known.get(name), digest(name)
+        if is_repeat and old not in (None, ANY, new) and not self._is_scratch(name):
             raise UsageError(_describe_change(act))
-        if new == _MISSING or old == ANY or (not old and _is_newer(path, since)):
-            self._outputs.add(path)
-        self._readings[path] = Reading(act, place, new)
+        if old is None and not is_repeat and self._is_new(name):
+            old = self._accepted[name] = ANY
+        if new == _MISSING or old == ANY or (old is None and self._is_new(name)):
+            self._outputs.add(act.path)
+        self._readings[name] = Reading(act, place, new)
 
     def note_writing(self, path: str) -> None:
-        if path in self._readings:
+        if any(it.act.path == path for it in self._readings.values()):
             self._outputs.add(path)
 
     def __bool__(self) -> bool:
@@ -104,43 +107,75 @@ class Inputs:
 
     def find_changed(self, place: Place) -> Iterator[tuple[Act, bool]]:
         """Give each reading that would now get something else, and whether the job is the cause."""
-        for path, it in self._readings.items():
+        for name, it in self._readings.items():
             is_repeated = it.place is not None and place[: len(it.place)] == it.place
-            if is_repeated and not self._is_scratch(path) and digest(path) != it.digest:
-                yield it.act, path in self._outputs
+            if is_repeated and not self._is_scratch(name) and digest(name) != it.digest:
+                yield it.act, it.act.path in self._outputs
 
     def find_edit(self, place: Place) -> str | None:
         edited = (act for act, is_output in self.find_changed(place) if not is_output)
         return next(map(_describe_change, edited), None)
 
+    def accept(self, names: Iterable[str], may_differ: bool) -> None:
+        """A rehearsal has read those to no ill effect. With ``may_differ`` no content has any."""
+        last = {name: it.digest for name, it in self._readings.items()} | self._accepted
+        for name in names:
+            if (name in last or len(last) < _MOST_FILES) and last.get(name) != (
+                new := digest(name)
+            ):
+                self._accepted[name] = last[name] = ANY if may_differ else new
+
+    def find_stranger(self, known: Digests, saved_at: float, restored_at: float) -> str | None:
+        """Describe a file that has come or gone since the save, for a set-up that looks."""
+        for name, it in self._readings.items():
+            is_new = name not in known and saved_at < _date(name) <= restored_at
+            if is_new and it.place is not None and not self._is_scratch(name):
+                return (
+                    f"{it.act}, which has appeared since the save. The function is entered again "
+                    "as if at its first step, so remove that file, or read it in init= or in "
+                    "world.once(name, fn)"
+                )
+        for name, old in known.items():
+            is_shared = name.startswith(os.getcwd()) and old not in (ANY, _MISSING)
+            if is_shared and not (os.path.exists(name) or self._is_scratch(name)):
+                return (
+                    f"the function looks for files, and {os.path.relpath(name)} has gone since the "
+                    'job read it. Put it back, or pass resume="changed"'
+                )
+        return None
+
     def news(self, known: Digests) -> Digests:
-        found = {
-            path: ANY if path in self._outputs or self._is_scratch(path) else it.digest
-            for path, it in self._readings.items()
-        }
-        return {path: it for path, it in found.items() if known.get(path) not in (it, ANY)}
+        found = {name: it.digest for name, it in self._readings.items() if name not in known}
+        found |= self._accepted | dict.fromkeys(filter(self._is_scratch, self._readings), ANY)
+        return {name: it for name, it in found.items() if known.get(name) not in (it, ANY)}
 
 
-class Step:
+class Steps:
     """Finds a file in which the steps keep their state, and which no checkpoint takes back."""
 
     def __init__(self, is_scratch: Callable[[str], bool]) -> None:
         self._is_scratch = is_scratch
         self._place: Place = ()
-        self._firsts: dict[str, Act] = {}  # what this step did first with each file
+        self._written: set[str] = set()  # by the present step
+        self._read: dict[str, Act] = {}  # by a step that had not written it; the latest ones
 
     def hear(self, act: Act, place: Place) -> None:
         if place != self._place:
-            self._place, self._firsts = place, {}
-        if act.verb is Verb.READ and not os.path.exists(act.path):
-            return
-        first = self._firsts.setdefault(act.path, act)
-        is_rewritten = first.verb is Verb.READ and act.verb in (Verb.EMPTY, Verb.REPLACE)
-        if is_rewritten and not self._is_scratch(act.path):
+            self._place, self._written = place, set()
+        if act.verb is not Verb.READ:
+            self._written.add(act.path)
+        elif not (act.is_copying or act.path in self._written) and os.path.exists(act.path):
+            self._read[act.path] = act
+            if len(self._read) > _MOST_FILES:
+                del self._read[next(iter(self._read))]
+        if act.verb is Verb.REMOVE:
+            self._read.pop(act.path, None)
+        reading = self._read.get(act.path) if act.verb in (Verb.EMPTY, Verb.REPLACE) else None
+        if reading and not self._is_scratch(reading.name):
             raise UsageError(
-                f"{act}, which this step has read (line {first.lines[0][1]}). A resume or a "
-                "recovery repeats the steps since the save, and they would find their own changes "
-                "there. Keep those values in world.state and only write the file, or append to it "
-                "by world.open(path). If a repeat does no harm, call "
-                f'world.scratch("{os.path.relpath(act.path)}")'
+                f"{act}, which the steps read (line {reading.lines[0][1]}). A resume or a recovery "
+                "repeats the steps since the save, and they would find later values there. Keep "
+                "those values in world.state and only write the file, or append to it by "
+                "world.open(path). If a repeat does no harm, call "
+                f'world.scratch("{os.path.relpath(reading.name)}")'
             )

@@ -1,13 +1,14 @@
 """What a job knows of its files. It travels with the store."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from dpm import _core
 from dpm._base import mpi_library
-from dpm._files import inputs, protection
-from dpm._files.appended import Journal, Marks, portable
+from dpm._files import appended, inputs, protection
+from dpm._files.appended import Journal, Marks
 from dpm._files.protection import Protection
 
 _COUNT = range(2**63)
@@ -36,6 +37,7 @@ class News:
 @dataclass
 class Outputs:
     since: float = 0.0  # when the job began, by the clock of files
+    home: str = ""  # the working directory then
     checkpoints: str | None = None  # their directory
     launch_journal: str | None = None  # under --recover, the file of one that spans its launches
     until: float = 0.0  # when this member last paused for a change or a save
@@ -45,15 +47,16 @@ class Outputs:
     # By world.open, each with the `since` of its job. That is 0 for a cluster's cell.
     opened: dict[str, float] = field(default_factory=dict)
     read: inputs.Digests = field(default_factory=dict)  # outside the steps
+    accepts_inputs: bool = False  # that are new since the save, as after resume="changed"
     news: News = field(default_factory=News)
 
     @property
     def checkpoint_journal(self) -> Journal | None:
-        return Journal(os.path.join(self.checkpoints, "dpm.appended")) if self.checkpoints else None
+        return Journal(f"{self.checkpoints}/dpm.appended", self.home) if self.checkpoints else None
 
     def journals(self) -> list[Journal]:
         """The first serves a recovery, and the last a resume."""
-        of_launch = Journal(self.launch_journal) if self.launch_journal else None
+        of_launch = Journal(self.launch_journal, self.home) if self.launch_journal else None
         return [it for it in (of_launch, self.checkpoint_journal) if it]
 
     def has_opened(self, path: str) -> bool:
@@ -69,22 +72,26 @@ class Outputs:
 
     def share(self, job: _core.Job, has_any_news: bool = True) -> None:
         """Make these alike on all members, which have paused. Collective."""
-        self.until, self.exposed = protection.now(), set()
+        self.until, self.exposed, self.accepts_inputs = protection.now(), set(), False
         if not has_any_news:
             return
-        own, self.news, marks = self.news, News(), Marks()
+        own, self.news, marks, read = self.news, News(), Marks(), inputs.Digests()
         for news in mpi_library.wrap(job.inner).allgather(own):
             self.remade |= {it: max(n, self.remade.get(it, 0)) for it, n in news.remade.items()}
             # The last member to flush a file has seen all of it.
             marks |= {it: max(mark, marks.get(it, mark)) for it, mark in news.appended.items()}
             self.exposed |= news.exposed
             self.opened |= news.opened
-            inputs.merge(self.read, news.read)
+            inputs.merge(read, news.read)
         self.appended |= marks
-        self.read |= dict.fromkeys(self.read.keys() & self.remade.keys(), inputs.ANY)
+        self.read |= {
+            name: inputs.ANY if os.path.realpath(name) in self.remade else digest
+            for name, digest in read.items()
+        }
 
     def describe(self) -> dict[str, Any]:
         marks = self.appended.items()
+        portable = functools.partial(appended.portable, home=self.home)
         return {
             "since": self.since,
             "until": self.until,
@@ -99,7 +106,7 @@ class Outputs:
 
     def adopt(self, saved: dict[str, Any]) -> None:
         """Go on from what ``describe`` has returned."""
-        full, marks = os.path.abspath, saved["appended"].items()
+        full, marks = functools.partial(os.path.join, self.home), saved["appended"].items()
         self.since, self.until = saved["since"], saved["until"]
         self.remade = {full(path): size for path, size in saved["remade"].items()}
         self.read = {full(path): digest for path, digest in saved["inputs"].items()}

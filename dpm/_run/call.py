@@ -20,6 +20,7 @@ from dpm._control import registry
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._files import appended
+from dpm._files.audit import working_directory
 from dpm._files.buffers import Buffers
 from dpm._files.outputs import Outputs
 from dpm._files.protection import now
@@ -76,7 +77,7 @@ def _begin_outputs(comm: Intracomm, outputs: Outputs, has_terms: bool, has_saved
     if not (has_terms or outputs.checkpoints or lifeline.current):
         return None
     if comm.rank == 0 and RUN_OPTIONS.is_relaunch and outputs.launch_journal and not has_saved:
-        appended.cut_back(appended.Journal(outputs.launch_journal).read())
+        appended.cut_back(outputs.journals()[0].read())
     Buffers().flush(top_level.repeated.written)
     comm.Barrier()  # several ranks may have written one file
     remade = {
@@ -227,7 +228,7 @@ def run(
         program = program._replace(terms=terms, policy=policy, has_labels=RUN_OPTIONS.has_labels)
         store, size = Store(options.schedule), first_size or options.size
         journal = RUN_OPTIONS.journals and RUN_OPTIONS.journals + run_name
-        store.outputs = Outputs(since, options.checkpoint, journal)
+        store.outputs = Outputs(since, working_directory(), options.checkpoint, journal)
         protection = _begin_outputs(comm, store.outputs, bool(terms), first_size is not None)
         if is_named:
             is_coupled = comm.allreduce(is_coupled, max)

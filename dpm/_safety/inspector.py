@@ -15,6 +15,7 @@ from dpm._base import mpi_library
 from dpm._base.errors import UsageError
 from dpm._data.kind import Kind
 from dpm._data.store import walk
+from dpm._files.audit import working_directory
 from dpm._fingerprint import differences, origins
 from dpm._fingerprint.calls import variables_of
 from dpm._fingerprint.flow import liveness
@@ -54,6 +55,7 @@ class Inspector(inspection.Inspector):
         self._baseline: Graph | None = None
         self._site: Site = ()
         self._notes: Notes
+        self._directory = ""
         self._resumed_at = -1  # in steps of all loops
         self._versions: list[object] = []  # of the files that C libraries have created
         self._listen()
@@ -85,7 +87,8 @@ class Inspector(inspection.Inspector):
         memory.note_baseline(baseline, store)
         self._leftovers.forget_overwritten(baseline)
         self._set_up.is_suspect |= memory.is_changed_by_setup or notes.is_suspect
-        self._versions = []
+        self._directory, self._versions = working_directory(), []
+        self._set_up.is_suspect |= self._directory != self._entry.files.home
         if notes.creations != []:
             pauses = [Pause(frame, frame.f_lineno) for frame in paused]
             notes.looks_for_files = statements.looks_for_files(pauses, baseline.functions)
@@ -97,6 +100,8 @@ class Inspector(inspection.Inspector):
         self.close()
         self._setup_seconds = self._setup_seconds or time.perf_counter() - self._entered_at
         self._take_baseline()
+        if self._notes.looks_for_files and self._entry.store.left_loop:
+            self._entry.files.require_no_strangers()
         self._resumed_at = self._entry.store.count_steps() if self._entry.store.left_loop else -1
         job = self._entry.job
         is_likely = self._memory.steers or job.process_count > job.size
@@ -187,6 +192,8 @@ class Inspector(inspection.Inspector):
         notes, is_nested = self._notes, self._loops.depth > 1
         if self.must_watch and (changed := self._loops.find_replayed_change()):
             return messages.setup_changes(changed, None)
+        if not (is_nested or self.must_watch) and working_directory() != self._directory:
+            return messages.other_directory(working_directory(), self._directory)
         for creation, version in zip(notes.creations or (), self._versions, strict=False):
             if not (version and pauses and version == statements.version_of(creation, pauses[0])):
                 return messages.library_empties(*creation)
@@ -243,6 +250,8 @@ class Inspector(inspection.Inspector):
         rehearsal = Rehearsal(self._survey, self._enter, self._setup_seconds)
         problem = comparison.find_problem(self._survey, rehearsal, changes, left, constant)
         self._set_up.note_rehearsal()
+        if not problem:
+            self._entry.files.accept_inputs(rehearsal.inputs, not rehearsal.may_use_data)
         return problem
 
     def find_problem(self, occasion: Occasion) -> str | None:

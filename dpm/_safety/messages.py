@@ -113,6 +113,13 @@ def other_length(loop: str, steps: int | None, again: int | None) -> str:
     )
 
 
+def other_directory(real: str, again: str) -> str:
+    return (
+        f"{_AGAIN}, and the next step would then start in the directory {again}, and not in "
+        f"{real}. Call os.chdir before the loop and outside world.once, or go back within each step"
+    )
+
+
 def held_value(function: str, line: Line) -> str:
     return (
         f"the statement that calls {function}(){at(line)} holds other values meanwhile. {_AGAIN}, "

@@ -23,9 +23,10 @@ from dpm._base.errors import Unwinding, UsageError, is_refusal, users_traceback
 from dpm._data.kind import Kind
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
+from dpm._data.kinds.once import Results
 from dpm._data.kinds.state import Values
 from dpm._data.kinds.tally import Tallies
-from dpm._data.store import Store
+from dpm._data.store import Store, walk
 from dpm._files import audit
 from dpm._files.stand_ins import StandIns
 from dpm._fingerprint.declared import objects_in
@@ -154,6 +155,19 @@ class Rehearsal:
         self._stand_ins = StandIns()
         self._destroyed: set[str] = set()  # by the set-up, and not as the function was left
         self._lines: dict[str, messages.Line] = {}  # at which each datum was last used
+        self.inputs: set[str] = set()  # the files that the set-up has read
+        self._directory = audit.working_directory()
+
+    @property
+    def may_use_data(self) -> bool:
+        data = self._real._entry.data
+        return bool(self._lines or data[Blocks].bound or data[Attributes].bound)
+
+    def _hear(self, act: audit.Act) -> None:
+        if act.verb is audit.Verb.READ:
+            self.inputs.add(act.name)
+        else:
+            self._stand_ins.hear(act)
 
     def _copy_for_use(self, kind: Kind[Any], name: str) -> None:
         for frame in users_frames()[:1]:
@@ -170,6 +184,8 @@ class Rehearsal:
             real, again = (it.store.find_loop(path).steps for it in (self._real._entry, entry))
             if real != again:
                 self._problem = messages.other_length(path[-1], real, again)
+        if (directory := audit.working_directory()) != self._directory:
+            self._problem = messages.other_directory(self._directory, directory)
         self._destroyed = set(self._stand_ins.destroyed)
         self._graph = self._survey.take(users_frames()).release()
         buffers = {(Blocks.noun, name) for name in entry.data[Blocks].bound}  # which may be freed
@@ -178,6 +194,7 @@ class Rehearsal:
     def _play(self) -> None:
         entry = self._entry
         self._loops.watch_from_top()
+        os.chdir(self._real._entry.files.home or os.curdir)
         try:
             frames.call_again(self._enter, self._survey.world)
             if entry.unwinding:
@@ -202,12 +219,16 @@ class Rehearsal:
             time.sleep(min(waited / 10, 1e-3))
         return True
 
-    def _check_files(self) -> None:
-        """Several members may have acted on one file, so all finish each part before the next."""
+    def _check_files(self, is_as_first: bool) -> None:
+        """Several members may have acted on one file, so all finish each part before the next.
+
+        A set-up that ``is_as_first`` owes nothing to the steps, and may write another time stamp.
+        """
         job, stand_ins = self._entry.job, self._stand_ins
         if job.agree("rehearsal(files)", 0, stand_ins.has_heard):
             for act in stand_ins.find_lost():
-                if act.path in self._destroyed and not act.is_logging:
+                is_remade = is_as_first and act.verb is audit.Verb.EMPTY
+                if act.path in self._destroyed and not (act.is_logging or is_remade):
                     self._problem = messages.setup_destroys(str(act))
             outputs = self._real._entry.store.outputs
             after_set_up = outputs.remade | outputs.news.remade
@@ -236,9 +257,11 @@ class Rehearsal:
         real, stand_ins = self._real._entry, self._stand_ins
         undo = self._prepare_undo(graph, constant)
         has_failed = False
+        has_skipped = real.data[Results] or any(it.finished for _, it in walk(real.store.loops))
+        may_repeat_itself = not (has_skipped or real.position[1:] or real.files.is_exposed)
         try:
             unspoiled = [it for it in doubted if not spoil(graph, it)]
-            with _silence(), _other_figures(), audit.listening(stand_ins.hear):
+            with _silence(), _other_figures(), audit.listening(self._hear, lambda: True):
                 current.world = self._survey.world
                 try:
                     self._play()
@@ -252,7 +275,7 @@ class Rehearsal:
                     real.refuse(str(self._problem))
                 self._entry.invalidate()
                 self._entry.release(in_step=True)
-            self._check_files()
+            self._check_files(may_repeat_itself and not self.may_use_data)
         finally:
             stand_ins.put_back()
             undo.apply()

@@ -151,11 +151,11 @@ def find_assignment(name: str, pauses: Sequence[Pause]) -> messages.Line | None:
 def _run_calls(
     node: ast.AST, before: int, helpers: dict[str, CodeType], filename: str, is_sure: bool
 ) -> Iterator[Creation]:
-    """Give the calls above that line, and in the helpers called there."""
+    """Give the calls of the statements above that line, and of the helpers called there."""
     for part in ast.iter_child_nodes(node):
         is_guarded = is_sure and isinstance(part, ast.If) and "rank" not in ast.unparse(part.test)
         is_loop = isinstance(part, ast.For) and "steps" in map(_name_of, ast.walk(part.iter))
-        is_later = getattr(part, "lineno", 0) >= before
+        is_later = isinstance(part, ast.stmt) and part.lineno >= before
         if is_guarded or is_loop or is_later or isinstance(part, (ast.FunctionDef, ast.Lambda)):
             continue
         if isinstance(part, ast.Call):
@@ -171,11 +171,13 @@ def _set_up_calls(
 ) -> Iterator[Creation]:
     """Give those of these names. With ``is_sure``, only those that every entry makes."""
     helpers = {fn.__name__: fn.__code__ for fn in functions}
-    codes = [*helpers.values(), *(pause.frame.f_code for pause in pauses)]
+    paused = [pause.frame.f_code for pause in pauses]
+    codes = [*helpers.values(), *paused]
+    helpers = {name: code for name, code in helpers.items() if code not in paused}
     if any(names & sources.names_in(code).attributes for code in codes):
         for frame, line in pauses:
             for body in sources.definitions(frame.f_code):
-                calls = _run_calls(body, line, helpers, frame.f_code.co_filename, is_sure)
+                calls = _run_calls(body, line + 1, helpers, frame.f_code.co_filename, is_sure)
                 yield from (it for it in calls if _name_of(it[0]) in names)
 
 

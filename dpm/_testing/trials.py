@@ -184,7 +184,8 @@ class Trials:
             fn, arguments = copy.deepcopy((fn, arguments), arrays)
         probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
         recorded = functools.partial(_record, self._journal, probed)
-        with payloads.by_value_unless_importable(fn, *given):
+        with payloads.by_value_unless_importable(fn, *given), contextlib.ExitStack() as after:
+            after.callback(os.chdir, os.getcwd())
             report: Report = run(
                 lambda world: recorded(world), comm=comm, **self._options | options
             )

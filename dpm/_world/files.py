@@ -9,18 +9,19 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from dpm import _core
 from dpm._base import checks
+from dpm._base.errors import UsageError
 from dpm._data.store import Store
 from dpm._files import appended, audit, opening
 from dpm._files.audit import Act, Verb
 from dpm._files.buffers import Buffers
-from dpm._files.inputs import Inputs, Place, Step
+from dpm._files.inputs import Inputs, Place, Steps
 from dpm._files.outputs import Outputs
-from dpm._files.protection import Repeated
+from dpm._files.protection import Repeated, now
 from dpm._files.script import is_certain, top_level
 from dpm._fingerprint import digests
 
@@ -60,14 +61,21 @@ class Files:
         self._muted: list[opening.Muted] = []
         self._markers: dict[str, str] = {}  # by the path of their file
         self._last_file: IO[Any] | None = None
-        self._inputs, self._step = Inputs(self._is_scratch), Step(self._is_scratch)
+        self._forget_readings()
+        self._restored_at = 0.0  # from a checkpoint or a snapshot, until the loop opens
+        self.home = ""  # the working directory in which the function was entered
+
+    def _forget_readings(self) -> None:
+        self._inputs = Inputs(self._is_scratch, lambda: self._outputs.since)
+        self._steps = Steps(self._is_scratch)
 
     @property
     def _outputs(self) -> Outputs:
         return self._entry.store.outputs
 
     def _is_scratch(self, path: str) -> bool:
-        return path in map(os.path.realpath, self._entry.store.scratch_paths)
+        names, homes = self._entry.store.scratch_paths, (self.home, audit.working_directory())
+        return any(os.path.normpath(os.path.join(at, it)) == path for it in names for at in homes)
 
     # ---- Following the function ----
 
@@ -82,10 +90,15 @@ class Files:
         self._find_place, self._is_stepping = place, is_stepping
         self._acts, self._set_up, self._firsts, self._opened = {}, [], {}, set()
         self._unmarked = self._buffers.flush(top_level.appended)
-        self._inputs, self._step = Inputs(self._is_scratch), Step(self._is_scratch)
+        self._forget_readings()
+        self.home = audit.working_directory()
         try:
             with audit.listening(self._hear, lambda: self._entry.saves or not is_stepping()):
                 yield
+        except BaseException:
+            with contextlib.suppress(OSError):  # so that the next entry starts where this one did
+                os.chdir(self.home)
+            raise
         finally:
             self._find_place = None
 
@@ -104,10 +117,10 @@ class Files:
         place, outputs = self._find_place(), self._outputs
         if self._is_stepping():
             if self._entry.saves:
-                self._step.hear(act, place)
+                self._steps.hear(act, place)
         elif act.verb is Verb.READ:
             at, is_repeat = None if self._is_in_once else place, bool(self._entry.store.left_loop)
-            self._inputs.note_reading(act, at, outputs.read, outputs.since, is_repeat)
+            self._inputs.note_reading(act, at, outputs.read, is_repeat)
         if act.verb is not Verb.READ:
             self._note_writing(act, place)
 
@@ -140,6 +153,17 @@ class Files:
                 self._firsts[path] = None
                 for journal in self._outputs.journals():
                     journal.add(path, first)
+
+    def require_no_strangers(self) -> None:
+        """A set-up that looks for files must find at a resume or a recovery those that it had."""
+        outputs, restored_at, self._restored_at = self._outputs, self._restored_at, 0.0
+        if not (restored_at and outputs.until) or outputs.accepts_inputs:
+            return
+        if problem := self._inputs.find_stranger(outputs.read, outputs.until, restored_at):
+            raise UsageError(problem)
+
+    def accept_inputs(self, names: Iterable[str], may_differ: bool) -> None:
+        self._inputs.accept(names, may_differ)
 
     def end_set_up(self) -> None:
         """A loop is about to open, and the members will vote on that."""
@@ -253,6 +277,7 @@ class Files:
         if job.rank == 0:
             marks = (journal.read() if journal else {}) | self._outputs.appended
             checks.checked(job, "resume", lambda: appended.cut_back(marks))
+        self._restored_at = now()
         checks.agree(job, "resume()")
 
     # ---- world.open ----

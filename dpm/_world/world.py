@@ -327,9 +327,10 @@ class World:
         value: _T = self._cache[name]
         return value
 
-    def scratch(self, *names: str) -> None:
+    def scratch(self, *names: str | os.PathLike[str]) -> None:
         """Let those variables, such as "self.work", or those files differ after a change."""
-        self._live.inspector.scratch([checks.text(name, "each name of scratch") for name in names])
+        texts = (os.fspath(it) if isinstance(it, os.PathLike) else it for it in names)
+        self._live.inspector.scratch([checks.text(it, "each name of scratch") for it in texts])
 
     def rng(self, seed: int, key: Any = None) -> np.random.Generator:
         """Return a stream of this member and generation alone, or else that of ``key``."""

@@ -16,6 +16,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
 from dpm._data.kinds.state import Values
 from dpm._data.store import Store
+from dpm._files.audit import working_directory
 from dpm._files.outputs import Outputs
 from dpm._files.protection import now
 from dpm._fingerprint import calls
@@ -96,7 +97,7 @@ def _begin_outputs(entry: Entry, checkpoints: loading.Settings | None) -> None:
     old.share(entry.job)
     of_cells = {path: job for path, job in old.opened.items() if not job}
     root = str(checkpoints.root) if checkpoints else None
-    entry.store.outputs = Outputs(since, root, opened=of_cells)
+    entry.store.outputs = Outputs(since, working_directory(), root, opened=of_cells)
 
 
 class JobOptions:

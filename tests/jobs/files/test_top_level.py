@@ -89,7 +89,7 @@ def test_a_recovery_does_not_take_up_an_edited_parameter_file(launcher, size):
     command = [*DPM, "run", "--recover", "-n", size, script]
     (launcher.folder / "rate").write_text("2")
     said = launcher.run(command, n=None, status=1).stderr
-    assert "would read rate again, which has changed" in said
+    assert "would read rate again, which is no longer" in said
     (launcher.folder / "rate").write_text("2")
     assert launcher.run(command, n=None).stdout.split() == ["16"]
 

@@ -1,7 +1,6 @@
 """What the function reads from files, the command line and the environment, through changes."""
 
 import json
-import linecache
 import os
 import shutil
 import sys
@@ -49,12 +48,17 @@ def reads_once(world, edit_at=None):
     return add_up(world, world.once("rate", lambda: int(np.loadtxt("rate"))), edit_at)
 
 
+def reads_a_copy(world, edit_at=None):
+    shutil.copy("rate", copy := f"copy{world.rank}")
+    return add_up(world, int(Path(copy).read_text()), edit_at)
+
+
 def reads_in_init(world, edit_at=None):
     u = world.array("u", (4,), init=lambda a, b: np.full(b - a, np.loadtxt("rate")))
     return add_up(world, 1, edit_at) * world.comm.allreduce(u.local.sum()) / 4
 
 
-@pytest.mark.parametrize("fn", [reads_at_each_entry, reads_once, reads_in_init])
+@pytest.mark.parametrize("fn", [reads_at_each_entry, reads_once, reads_in_init, reads_a_copy])
 def test_a_sweep_by_a_parameter_file_does_not_resume_from_another_run(fn):
     write("rate", "2")
     assert dpm.run(fn, **SAVES) == 16
@@ -112,35 +116,111 @@ def test_a_file_that_is_read_only_once_may_be_edited(fn):
     assert dpm.run(fn, 2, **GROW) == 16
 
 
-def test_a_file_that_is_saved_again_as_it_was_or_only_copied_is_no_edit():
-    def fn(world):
-        if world.rank == 0:
-            shutil.copy("rate", "copy")
-        linecache.checkcache()
-        linecache.getline("rate", 1)
-        return add_up(world, 2, edit_at=2)
-
+def test_a_file_that_is_saved_again_as_it_was_is_no_edit():
     write("rate", "3")
     assert dpm.run(reads_at_each_entry, 2, **GROW) == 24
+
+
+def test_a_script_that_is_copied_for_the_record_may_be_edited():
+    def fn(world):
+        if world.rank == 0:
+            shutil.copy("script.py", "copy.py")
+        return add_up(world, 2)
+
+    for text in "# first", "# second":
+        write("script.py", text)
+        assert dpm.run(fn, **SAVES) == 16
+
+
+def test_a_link_counts_by_what_it_leads_to():
+    write("two", "2"), write("three", "3")
+    on_first(lambda: os.symlink("two", "rate"))
+    assert dpm.run(reads_at_each_entry, **SAVES) == 16
+    on_first(lambda: (os.remove("rate"), os.symlink("three", "rate")))
+    with pytest.raises(dpm.UsageError, match="the file rate differs"):
+        dpm.run(reads_at_each_entry, **SAVES)
+
+
+def looks_for_a_rate(world):
+    return add_up(world, int(Path("rate").read_text()) if os.path.exists("rate") else 2)
+
+
+def tries_for_a_rate(world):
+    try:
+        rate = int(Path("rate").read_text())
+    except FileNotFoundError:
+        rate = 2
+    return add_up(world, rate)
+
+
+@pytest.mark.parametrize("fn", [looks_for_a_rate, tries_for_a_rate])
+def test_an_optional_file_may_not_come_or_go_before_a_resume(fn):
+    assert dpm.run(fn, **SAVES) == dpm.run(fn, **SAVES) == 16
+    on_first(lambda: (Path("rate").write_text("3"), time.sleep(0.05)))  # dates are coarse
+    with pytest.raises(dpm.Error, match=r"would read rate.* (appeared|no longer)"):
+        dpm.run(fn, **SAVES)
+    assert dpm.run(fn, resume="changed", **SAVES) == 6 * 2 + 2 * 3
+
+    elsewhere = SAVES | {"checkpoint": "other"}
+    assert dpm.run(fn, **elsewhere) == 24
+    on_first(lambda: os.remove("rate"))
+    with pytest.raises(dpm.Error, match=r"rate (has gone|again, which is no longer)"):
+        dpm.run(fn, **elsewhere)
+
+
+def works_in_a_folder(world):
+    rate = int(Path("rate").read_text())
+    os.makedirs("out", exist_ok=True)
+    os.chdir("out")
+    s = world.state(total=0)
+    for step in world.steps(8):
+        s.total += rate
+        if world.rank == 0:
+            with open("log", "a") as log:
+                print(step, file=log)
+    return s.total
+
+
+def test_each_entry_starts_in_the_same_directory(folder):
     write("rate", "2")
-    assert dpm.run(fn, **GROW) == 16
+    for _ in range(2):
+        assert dpm.run(works_in_a_folder, **GROW | SAVES) == 16
+        os.chdir(folder)
+        assert on_first(lambda: Path("out/log").read_text().split()) == [*"01234567"]
+    dpm.testing.check_elastic(works_in_a_folder)
+    write("rate", "3")
+    with pytest.raises(dpm.UsageError, match="the file rate differs"):
+        dpm.run(works_in_a_folder, **SAVES)
+
+
+@pytest.mark.parametrize("is_in_step", [False, True])
+def test_a_change_of_directory_that_no_entry_would_repeat_is_refused(is_in_step):
+    def fn(world):
+        world.once("go", lambda: is_in_step or os.chdir("out"))
+        for step in world.steps(8):
+            if is_in_step and step == 0:
+                os.chdir("out")
+
+    on_first(lambda: os.mkdir("out"))
+    with pytest.raises(dpm.UsageError, match=r"would then start in the directory .* not in .*/out"):
+        dpm.run(fn, **GROW)
 
 
 def test_scratch_lets_a_file_differ():
     def fn(world):
-        world.scratch("rate")
+        world.scratch(Path("rate"))
         return reads_at_each_entry(world, 2)
 
     write("rate", "2")
     assert dpm.run(fn, **GROW) == 4 * 2 + 4 * 3
 
 
-def test_a_file_that_the_set_up_makes_for_its_size_is_no_input():
+def test_a_file_that_the_set_up_makes_for_its_size_and_time_is_no_input():
     def fn(world):
         if world.rank == 0:
-            Path("parts").write_text(str(world.size))
+            Path("parts").write_text(f"{world.size} {time.time():.9f}")
         world.comm.Barrier()
-        parts = int(Path("parts").read_text())
+        parts = int(Path("parts").read_text().split()[0])
         assert parts == world.size
         return add_up(world, 2)
 
@@ -177,10 +257,13 @@ def restarts_from_newest(world):
 
 
 def count_and_save(world, u):
+    at = world.context or 2
     for step in world.steps(8):
         u.local[:] += 1
-        if step == 2 and world.rank == 0:
+        if step == at and world.rank == 0:
+            time.sleep(0.05)  # dates are coarse
             np.save("restart.npy", u.local[0])
+            time.sleep(0.05)
     return world.comm.allreduce(u.local.sum())
 
 
@@ -197,6 +280,13 @@ def test_a_restart_file_of_the_programs_own_cannot_set_the_data_back(fn):
         dpm.run(fn, **GROW)
 
 
+@pytest.mark.parametrize("fn", [restarts_by_name, restarts_from_newest, restarts_by_trying])
+def test_nor_can_one_that_is_first_written_after_the_last_save(fn):
+    assert dpm.run(fn, context=7, **SAVES) == 32
+    with pytest.raises(dpm.Error, match=r"would read restart\.npy"):
+        dpm.run(fn, context=7, **SAVES)
+
+
 @pytest.mark.parametrize("first", [None, 1.0])
 def test_a_restart_file_may_give_the_first_values(first):
     def fn(world):
@@ -206,7 +296,8 @@ def test_a_restart_file_may_give_the_first_values(first):
 
     if first:
         on_first(lambda: np.save("restart.npy", first))
-    assert dpm.run(fn, **GROW | SAVES) == 32 + 4 * (first or 0)
+    for _ in range(2):
+        assert dpm.run(fn, **GROW | SAVES) == 32 + 4 * (first or 0)
 
 
 def rewrites(world, target, *scratch):
@@ -223,11 +314,37 @@ def rewrites(world, target, *scratch):
 
 @pytest.mark.parametrize("target", ["seen", "draft"])
 def test_steps_that_keep_their_state_in_a_file_cannot_be_saved(target):
-    with pytest.raises(dpm.Error, match=r"would (empty|replace) seen, which this step has read"):
+    with pytest.raises(dpm.Error, match=r"would (empty|replace) seen, which the steps read"):
         dpm.run(rewrites, target, **SAVES)
     assert Path("seen").read_text() == "[0]"
     assert dpm.run(rewrites, target, **GROW) == [*range(8)]
     assert dpm.run(rewrites, target, "seen", **SAVES) == [*range(8)]
+
+
+def test_nor_can_steps_that_pass_a_value_on_by_a_file():
+    def fn(world):
+        s, name = world.state(total=0), Path(f"note{world.rank}")
+        for step in world.steps(8):
+            if step % 2:
+                s.total += int(name.read_text())
+            else:
+                name.write_text(str(step))
+
+    with pytest.raises(dpm.Error, match="which the steps read"):
+        dpm.run(fn, **SAVES)
+
+
+def test_a_step_may_keep_a_copy_of_a_file_before_it_writes_that():
+    def fn(world):
+        for step in world.steps(8):
+            if world.rank == 0:
+                shutil.copy("last", "before")
+                Path("last").write_text(str(step))
+
+    write("last", "")
+    for _ in range(2):
+        dpm.run(fn, **SAVES)
+        assert on_first(lambda: Path("before").read_text()) == "6"
 
 
 def test_a_step_may_read_and_rewrite_what_it_has_written_itself():
