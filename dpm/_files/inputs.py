@@ -160,6 +160,8 @@ class Steps:
         self._read: dict[str, Act] = {}  # by a step that had not written it; the latest ones
 
     def hear(self, act: Act, place: Place) -> None:
+        if act.path.endswith(".py"):  # code is compared as code
+            return
         if place != self._place:
             self._place, self._written = place, set()
         if act.verb is not Verb.READ:
