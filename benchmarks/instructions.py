@@ -1,5 +1,6 @@
 """The instructions that operations take on one rank, by valgrind. Noise does not move these."""
 
+import gc
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ MARK = "getpgid"  # callgrind writes its counts out at each call of this functio
 
 def counted(work: Callable[[], object]) -> None:
     work()
+    gc.collect()  # or earlier work's garbage is counted
     os.getpgid(0)
     work()
     os.getpgid(0)

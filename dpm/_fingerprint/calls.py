@@ -58,8 +58,7 @@ def variables_of(
 
 def _describe_atom(value: Any) -> str:
     if isinstance(value, (str, bytes)):
-        data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
-        return f"#{type(value).__name__} {digests.of_bytes(data):x}"
+        return digests.spell_string(value)
     if isinstance(value, int) and abs(value) > _LARGEST_SHOWN:
         return "#" + digests.of_text(hex(value))
     return repr(value)

@@ -70,12 +70,19 @@ def spell_summary(summary: Any) -> str:
     return ascii(summary)
 
 
+def spell_string(value: str | bytes) -> str:
+    data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    return f"#{type(value).__name__} {of_bytes(data):x}"
+
+
 def of_node(root: Node) -> str:
     """Hash an object with all its parts. The globals of its functions are left to their scopes."""
     total, numbers, pending = xxhash.xxh3_64(), dict[Node, int](), list[Any]([root])
     while pending:
         part = pending.pop()
-        if type(part) is not Node:
+        if isinstance(part, (str, bytes)):
+            text = spell_string(part)
+        elif type(part) is not Node:
             text = "absent" if part is ABSENT else ascii(part)
         elif part in numbers:
             text = f"the same as {numbers[part]}"
