@@ -48,20 +48,19 @@ def load(length: int) -> None:
 def compute(length: int) -> None:
     def work(world: dpm.World) -> None:
         world.array("u", length, init=lambda start, stop: np.broadcast_to(1.0, stop - start))
-        ended_at = 0.0
-        try:
-            for step in world.steps():
-                if world.generation:
-                    return note("resumed", time.time())
-                if step == 0 and world.rank == 0:
-                    note("running", 0)
-                time.sleep(1e-3)
-                ended_at = time.time()
-        finally:
-            if not world.generation:
-                note("stopped", ended_at)
+        for step in world.steps():
+            if world.generation:
+                return note("resumed", time.time())
+            if step == 0 and world.rank == 0:
+                note("running", 0)
+            time.sleep(1e-3)
+            world.context[:] = [time.time()]
 
-    dpm.run(work)
+    ended_at = [0.0]
+    try:
+        dpm.run(work, context=ended_at)
+    finally:
+        note("stopped", *ended_at)
     time.sleep(1)  # so that the job is there when `dpm resize` gets its answer
 
 

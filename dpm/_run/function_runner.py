@@ -50,6 +50,7 @@ class FunctionRunner:
             inspector.may_resize = bool(
                 program.policy or program.supervisor or inspector.may_hand_over
             )
+            inspector.may_be_asked = program.is_named
             inspector.check_start()
             with loops.watching_files():
                 value = self._call(world)

@@ -104,7 +104,7 @@ class Inspector(inspection.Inspector):
             self._entry.files.require_no_strangers()
         self._resumed_at = self._entry.store.count_steps() if self._entry.store.left_loop else -1
         job = self._entry.job
-        is_likely = self._memory.steers or job.process_count > job.size
+        is_likely = self.may_be_asked or self._memory.steers or job.process_count > job.size
         self.is_cold = is_likely and not self._notes.harmless
         if self.must_watch:
             return False

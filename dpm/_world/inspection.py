@@ -17,6 +17,7 @@ class Inspector:
 
     must_watch = False  # whether checksums have to stand in for a rehearsal
     may_resize = may_hand_over = False  # by the job's own options
+    may_be_asked = False  # for a change, from outside
     may_rehearse = True  # or all members know that none will ask for that in the running loop
     is_cold = False  # a change is likely, and this process has yet to read the loop's source
     is_input_edited = False  # the last problem was no fault of the program's
