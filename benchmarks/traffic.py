@@ -45,7 +45,7 @@ def count(path: str) -> None:
     whole, half = comm.size, comm.size // 2
     cost(whole, {})  # first uses cost more
     plain, from_half = cost(whole, {}), cost(half, {})
-    costs = plain, (cost(whole, {}, 5) - plain) // 10, cost(half, {1: whole}) - from_half
+    costs = plain, (cost(whole, {}, 100) - plain) // 200, cost(half, {1: whole}) - from_half
     everyone = comm.gather([*costs, cost(whole, {1: half}) - plain])
     if everyone:
         print(json.dumps([np.median(everyone, 0).tolist(), np.max(everyone, 0).tolist()]))
