@@ -102,6 +102,9 @@ class Store:
             for path, loop in walk(self.loops)
         )
 
+    def has_finished_loop(self) -> bool:
+        return any(loop.finished for _, loop in walk(self.loops))
+
     def describe_unfired(self) -> str | None:
         left = {key[1] if key[0] == "main" else key: size for key, size in self.schedule.items()}
         return f"these schedule entries never fired: {left}" if left else None

@@ -69,6 +69,13 @@ class Reading(NamedTuple):
     digest: str
 
 
+class Changes(NamedTuple):
+    """Of the files that the set-up would read again."""
+
+    edit: str | None  # describes one that another program has changed
+    has_output: bool  # whether the job itself has written one
+
+
 class Inputs:
     """What one entry has read outside its steps, in a job that began at ``since``."""
 
@@ -77,9 +84,6 @@ class Inputs:
         self._readings: dict[str, Reading] = {}
         self._outputs: set[str] = set()  # those that the job may write, by their real paths
         self._accepted: Digests = {}  # in place of the first ones
-
-    def _is_new(self, path: str) -> bool:
-        return _date(path) > self._since() + _TICKS_SECONDS
 
     def note_reading(self, act: Act, place: Place | None, known: Digests, is_repeat: bool) -> None:
         """``known`` is from the job's earlier entries."""
@@ -92,9 +96,10 @@ class Inputs:
         old, new = known.get(name), digest(name)
         if is_repeat and old not in (None, ANY, new) and not self._is_scratch(name):
             raise UsageError(_describe_change(act))
-        if old is None and not is_repeat and self._is_new(name):
-            old = self._accepted[name] = ANY
-        if new == _MISSING or old == ANY or (old is None and self._is_new(name)):
+        is_jobs = old is None and _date(name) > self._since() + _TICKS_SECONDS
+        if is_jobs and not is_repeat:
+            self._accepted[name] = ANY
+        if is_jobs or new == _MISSING or old == ANY:
             self._outputs.add(act.path)
         self._readings[name] = Reading(act, place, new)
 
@@ -105,24 +110,23 @@ class Inputs:
     def __bool__(self) -> bool:
         return any(it.place is not None for it in self._readings.values())
 
-    def find_changed(self, place: Place) -> Iterator[tuple[Act, bool]]:
-        """Give each reading that would now get something else, and whether the job is the cause."""
+    def find_changes(self, place: Place) -> Changes:
+        edit, has_output = None, False
         for name, it in self._readings.items():
             is_repeated = it.place is not None and place[: len(it.place)] == it.place
             if is_repeated and not self._is_scratch(name) and digest(name) != it.digest:
-                yield it.act, it.act.path in self._outputs
-
-    def find_edit(self, place: Place) -> str | None:
-        edited = (act for act, is_output in self.find_changed(place) if not is_output)
-        return next(map(_describe_change, edited), None)
+                if it.act.path in self._outputs:
+                    has_output = True
+                else:
+                    edit = edit or _describe_change(it.act)
+        return Changes(edit, has_output)
 
     def accept(self, names: Iterable[str], may_differ: bool) -> None:
         """A rehearsal has read those to no ill effect. With ``may_differ`` no content has any."""
         last = {name: it.digest for name, it in self._readings.items()} | self._accepted
         for name in names:
-            if (name in last or len(last) < _MOST_FILES) and last.get(name) != (
-                new := digest(name)
-            ):
+            has_room = name in last or len(last) < _MOST_FILES
+            if has_room and (new := digest(name)) != last.get(name):
                 self._accepted[name] = last[name] = ANY if may_differ else new
 
     def find_stranger(self, known: Digests, saved_at: float, restored_at: float) -> str | None:

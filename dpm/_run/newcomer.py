@@ -5,7 +5,6 @@ and leave the job intact. This module therefore imports no third-party package a
 """
 
 import atexit
-import contextlib
 import os
 import pickle
 import signal
@@ -21,6 +20,7 @@ from dpm._base import mpi_library, time_limits
 from dpm._base.environment import is_own
 from dpm._base.errors import MemberLost, printable
 from dpm._base.stderr import say
+from dpm._files.audit import working_directory
 from dpm._fingerprint import sources
 from dpm._recovery import output_holder
 from dpm._run import user_modules
@@ -31,9 +31,7 @@ _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
 
 def describe_surroundings(problem: str | None) -> bytes:
     environment = {k: v for k, v in os.environ.items() if not is_own(k, False)}
-    directory = None
-    with contextlib.suppress(OSError):  # the core refuses a spawn without one
-        directory = os.getcwd()
+    directory = working_directory() or None  # the core refuses a spawn without one
     main_file = getattr(sys.modules["__main__"], "__file__", None)
     host = os.uname().nodename
     script = main_file, sources.beyond_modules()

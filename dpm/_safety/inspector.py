@@ -231,7 +231,7 @@ class Inspector(inspection.Inspector):
             hashes = self._baseline.hashes  # whatever is large can wait for the real check
             self._find_changes(self._survey.take([it for it, _ in pauses], (), hashes), pauses)
 
-    def _wants_rehearsal(self, occasion: Occasion, has_doubts: bool) -> bool:
+    def _wants_rehearsal(self, occasion: Occasion, has_doubts: bool, reads_output: bool) -> bool:
         set_up, is_nested = self._set_up, self._loops.depth > 1
         if self.must_watch or not self.may_rehearse:
             return False
@@ -239,7 +239,7 @@ class Inspector(inspection.Inspector):
             return True
         if self._notes.lock and not (is_nested or set_up.depends_on_data()):
             return False
-        may_find_output = self._notes.looks_for_files or self._entry.files.reads_output
+        may_find_output = self._notes.looks_for_files or reads_output
         return set_up.is_rehearsal_due(occasion, is_nested or may_find_output)
 
     def _rehearse(self, changes: Found, left: Found) -> str | None:
@@ -271,7 +271,8 @@ class Inspector(inspection.Inspector):
         changes = self._find_changes(graph, pauses) if pauses else []
         left = self._survey.find_needed(graph, self._leftovers.within(graph), pauses)
         has_doubts = bool(changes or left) or (self.may_rehearse and entry.files.is_exposed)
-        is_doubtful = self._wants_rehearsal(occasion, has_doubts)
+        edit, reads_output = entry.files.find_input_changes()
+        is_doubtful = self._wants_rehearsal(occasion, has_doubts, reads_output)
         if not is_doubtful or self._notes.lock:
             problem = (
                 (messages.steps_change(changes) if changes else None)
@@ -281,7 +282,6 @@ class Inspector(inspection.Inspector):
             )
         if is_leaving and entry.have_all_wished and not self.may_rehearse:
             return entry.refuse(problem) if problem else None  # the others hear of it as they leave
-        edit = entry.files.find_edit()
         own = _WRONG if problem else _EDITED if edit else _DOUBTFUL * is_doubtful
         state = job.agree("inspection()", 0, own)
         if state == _DOUBTFUL:

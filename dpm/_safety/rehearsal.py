@@ -26,7 +26,7 @@ from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.once import Results
 from dpm._data.kinds.state import Values
 from dpm._data.kinds.tally import Tallies
-from dpm._data.store import Store, walk
+from dpm._data.store import Store
 from dpm._files import audit
 from dpm._files.stand_ins import StandIns
 from dpm._fingerprint.declared import objects_in
@@ -257,7 +257,7 @@ class Rehearsal:
         real, stand_ins = self._real._entry, self._stand_ins
         undo = self._prepare_undo(graph, constant)
         has_failed = False
-        has_skipped = real.data[Results] or any(it.finished for _, it in walk(real.store.loops))
+        has_skipped = real.data[Results] or real.store.has_finished_loop()
         may_repeat_itself = not (has_skipped or real.position[1:] or real.files.is_exposed)
         try:
             unspoiled = [it for it in doubted if not spoil(graph, it)]

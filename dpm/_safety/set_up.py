@@ -8,7 +8,6 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.once import Results
 from dpm._data.kinds.rows.shares import Shares
-from dpm._data.store import walk
 from dpm._fingerprint import graph
 from dpm._safety import statements
 from dpm._safety.messages import Line
@@ -45,7 +44,7 @@ class SetUp:
             or data[Results]
             or entry.hooks
             or entry.files.is_touched
-            or any(loop.finished for _, loop in walk(entry.store.loops))
+            or entry.store.has_finished_loop()
         )
 
     def _checksum_bound(self) -> Checksums:

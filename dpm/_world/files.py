@@ -19,7 +19,7 @@ from dpm._data.store import Store
 from dpm._files import appended, audit, opening
 from dpm._files.audit import Act, Verb
 from dpm._files.buffers import Buffers
-from dpm._files.inputs import Inputs, Place, Steps
+from dpm._files.inputs import Changes, Inputs, Place, Steps
 from dpm._files.outputs import Outputs
 from dpm._files.protection import Repeated, now
 from dpm._files.script import is_certain, top_level
@@ -203,16 +203,10 @@ class Files:
     def has_inputs(self) -> bool:
         return bool(self._inputs)
 
-    @property
-    def reads_output(self) -> bool:
-        """Whether the set-up has read a file that the job has written since."""
-        place = self._find_place() if self._find_place and self._inputs else None
-        return place is not None and any(it for _, it in self._inputs.find_changed(place))
-
-    def find_edit(self) -> str | None:
-        """Describe a file that the set-up has read, and that another program has changed since."""
-        place = self._find_place() if self._find_place and self._inputs else None
-        return None if place is None else self._inputs.find_edit(place)
+    def find_input_changes(self) -> Changes:
+        if not (self._find_place and self._inputs):
+            return Changes(None, False)
+        return self._inputs.find_changes(self._find_place())
 
     def _find_exposed(self) -> Iterator[tuple[Act, str]]:
         remade = set[str]()  # by a later part of the set-up
