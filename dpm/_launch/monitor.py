@@ -71,7 +71,7 @@ class Monitor:
         self._starting: set[int] = set()  # the pids on this host
         self._end_at = self._repairing_since = math.inf
         self._joined_at = 0.0  # when a process last began or ended a repair
-        self._has_aborted = False
+        self._has_aborted = self._is_over = False
         self.failure: int | None = None  # the exit status, if the program itself has failed
         self.setback: str | None = None  # why another launch is needed
         self.is_finished = False
@@ -98,7 +98,8 @@ class Monitor:
             self._hear_of_death(process)
 
     def _give_up(self, reason: str) -> None:
-        self.setback, self._end_at = self.setback or reason, 0
+        if not self._is_over:  # or it follows from the end that the supervisor has ordered
+            self.setback, self._end_at = self.setback or reason, 0
 
     def _hear(self, process: _Process, news: dict[str, Any]) -> None:
         process.role, process.rank = news.get("role", process.role), news.get("rank", process.rank)
@@ -205,7 +206,8 @@ class Monitor:
                     self._watch_start(now, reaper)
             if self._end_at < math.inf:
                 self.is_ending.set()
-            return now >= self._end_at
+            self._is_over = now >= self._end_at
+            return self._is_over
 
 
 def choose_fault_tolerance(route: Route, spans_hosts: bool) -> bool:

@@ -69,7 +69,7 @@ class Lifeline:
         """Report the end, and wait for the others, as MPI_Finalize would.
 
         An early exit would count as a death. After a failure, it would have the launcher kill the
-        others before they have printed their errors.
+        others before they have printed their errors, even in a script that has not initialised MPI.
         """
         if os.getpid() != self._pid:
             return
@@ -79,8 +79,8 @@ class Lifeline:
         if os.getppid() != self._parent:  # which has lost the output, and may have caused a failure
             self.give_up("a part of the launcher died")
         self.tell(status=status)
-        while _core.tolerates_faults() and not self._connection.poll(0.01):
-            if not mpi_library.load().Is_finalized():
+        while (status or _core.tolerates_faults()) and not self._connection.poll(0.01):
+            if _core.tolerates_faults() and not mpi_library.load().Is_finalized():
                 mpi_library.load().COMM_SELF.Iprobe()  # a last message may still have to leave
 
 

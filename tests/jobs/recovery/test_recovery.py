@@ -1,6 +1,7 @@
 """dpm run --recover. On Open MPI 4 and MPICH every death leads to a relaunch."""
 
 import json
+import multiprocessing
 import os
 import random
 import select
@@ -8,12 +9,15 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 
 import chaos
 import medley
 import pytest
 from dpm import _core
 from dpm._base import mpi_library
+from dpm._base.connections import send_json
+from dpm._launch.monitor import Monitor
 from dpm._recovery.snapshots import choose_partners
 from hypothesis import given
 from hypothesis import strategies as st
@@ -198,6 +202,33 @@ def test_the_first_process_to_fail_does_not_cut_off_the_errors_of_the_rest(launc
     said = launcher.run(words, n=None, status=1).stderr
     assert all(f"the reason of rank {rank}." in said for rank in range(3)), said
     assert "launching again" not in said
+
+
+def test_nor_does_one_that_fails_before_mpi_is_initialised(launcher):
+    script = """
+        import os, time
+
+        rank = int(os.environ.get("PMIX_RANK") or os.environ["PMI_RANK"])
+        time.sleep(0.8 * (rank == 0))
+        raise ValueError(f"the reason of rank {rank}.")
+    """
+    words = [*DPM, "run", "--recover", "-n", 3, launcher.write(script)]
+    said = launcher.run(words, n=None, status=1).stderr
+    assert all(said.count(f"the reason of rank {rank}.") == 1 for rank in range(3)), said
+    assert "launching again" not in said
+
+
+def test_what_follows_from_ending_a_failed_job_is_no_reason_for_a_relaunch():
+    monitor, (ours, theirs) = Monitor(2), multiprocessing.Pipe()
+    hello = {"host": "here", "pid": 1, "is_launched": True}
+    attending = threading.Thread(target=monitor.attend, args=(theirs, hello))
+    attending.start()
+    with ours:
+        send_json(ours, {"status": 7})
+        wait_for(lambda: monitor.failure and monitor.is_over(os.getpid()))
+        send_json(ours, {"give_up": "a part of the launcher died"})
+    attending.join()
+    assert (monitor.failure, monitor.setback) == (7, None)
 
 
 @pytest.mark.parametrize("status", [0, 5])
