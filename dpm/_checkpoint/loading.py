@@ -103,7 +103,9 @@ def _compare(path: Path, manifest: files.Manifest, settings: Settings, values: V
     else:
         found = old_calls.differences(manifest["call"], settings.call, values())
     if "outputs" in manifest and not RUN_OPTIONS.is_relaunch:  # which checks those that it reads
-        found += inputs.differences(manifest["outputs"]["inputs"])
+        found += inputs.differences(
+            manifest["outputs"]["step_inputs"] | manifest["outputs"]["inputs"]
+        )
     if found and not settings.accepts_changes:
         remedy = 'pass resume="changed" to the run, or use `dpm run --resume changed`'
         if RUN_OPTIONS.is_relaunch:
@@ -152,8 +154,7 @@ def load(job: _core.Job, store: Store, settings: Settings, values: Values) -> Lo
     checks.checked(job, "resume", lambda: _resume(path, manifest, store, job))
     checks.agree(job, "resume()")
     if settings.accepts_changes and not RUN_OPTIONS.is_relaunch:
-        store.outputs.read.clear()
-        store.outputs.accepts_inputs = True
+        store.outputs.accept_inputs()
     checks.checked(job, "resume", lambda: _require_outputs(path, store, settings))
     checks.agree(job, "resume()")
     for kind in store.kinds:

@@ -17,6 +17,7 @@ from dpm._base.errors import PACKAGE_FOLDER
 class Verb(enum.Enum):
     READ = "read"
     WRITE = "write"  # in place, or a file that must be new
+    UPDATE = "change"  # in place, with the right to read it
     APPEND = "append to"
     EMPTY = "empty"
     REPLACE = "replace"
@@ -82,7 +83,8 @@ def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
         if _is_reading(event, args):
             path = _absolute(args[0])
             return [] if path.startswith(_SYSTEMS) or os.path.isdir(path) else [(Verb.READ, path)]
-        verb = Verb.APPEND if args[2] & os.O_APPEND else Verb.WRITE
+        verb = Verb.UPDATE if args[2] & os.O_RDWR else Verb.WRITE
+        verb = Verb.APPEND if args[2] & os.O_APPEND else verb
         return [(Verb.EMPTY if args[2] & os.O_TRUNC else verb, _absolute(args[0]))]
     if event == "os.truncate":
         return [(Verb.EMPTY, _absolute(args[0]))] if args[1] == 0 else []

@@ -1,14 +1,13 @@
 """The files that the function reads, on which its answer depends as it does on its arguments."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import xxhash
 from dpm._base.errors import UsageError
-from dpm._files.audit import Act, Verb
+from dpm._files.audit import Act
 
 Place = tuple[tuple[str, int], ...]  # each open phase and running loop, with its next step
 Digests = dict[str, str]  # by the name that the file was opened by, which may be a link's
@@ -16,31 +15,33 @@ Digests = dict[str, str]  # by the name that the file was opened by, which may b
 ANY = "*"  # in place of the digest of a file that may change
 _MISSING = ""
 _MOST_HASHED_BYTES = 32 << 20  # each member may need only its own part of a larger file
-_MOST_FILES = 256  # for each member
 _TICKS_SECONDS = 0.02  # by which a file's date can be ahead of the coarse clock
 
-
-@functools.lru_cache(maxsize=_MOST_FILES)
-def _hash(path: str, *version: int) -> str:
-    with open(path, "rb") as file:
-        return xxhash.xxh3_64_hexdigest(file.read())
+_hashes: dict[str, tuple[tuple[int, ...], str]] = {}  # by path, with the version that was hashed
 
 
 def digest(path: str) -> str:
     try:
         with open(path, "rb") as file:  # over NFS, only a new opening sees a change
             it = os.fstat(file.fileno())
-        if it.st_size > _MOST_HASHED_BYTES:
-            return f"{it.st_size} bytes of {int(it.st_mtime)}"
-        return _hash(path, it.st_ino, it.st_size, it.st_ctime_ns)
+            if it.st_size > _MOST_HASHED_BYTES:
+                return f"{it.st_size} bytes of {it.st_mtime_ns}"
+            version = it.st_ino, it.st_size, it.st_ctime_ns
+            if path not in _hashes or _hashes[path][0] != version:
+                _hashes[path] = version, xxhash.xxh3_64_hexdigest(file.read())
+        return _hashes[path][1]
     except OSError:
         return _MISSING
 
 
-def _date(path: str) -> float:
+def date(path: str) -> float:
     with contextlib.suppress(OSError):
         return os.path.getmtime(path)
     return 0.0
+
+
+def is_newer(path: str, than: float) -> bool:
+    return date(path) > than + _TICKS_SECONDS
 
 
 def merge(into: Digests, news: Mapping[str, str]) -> None:
@@ -82,7 +83,8 @@ class Inputs:
     def __init__(self, is_scratch: Callable[[str], bool], since: Callable[[], float]) -> None:
         self._is_scratch, self._since = is_scratch, since
         self._readings: dict[str, Reading] = {}
-        self._outputs: set[str] = set()  # those that the job may write, by their real paths
+        self._paths: set[str] = set()  # their real ones
+        self._outputs: set[str] = set()  # those of them that the job may write
         self._accepted: Digests = {}  # in place of the first ones
 
     def note_reading(self, act: Act, place: Place | None, known: Digests, is_repeat: bool) -> None:
@@ -91,20 +93,20 @@ class Inputs:
             return
         if earlier := self._readings.get(name):
             self._readings[name] = earlier._replace(place=place) if place == () else earlier
-        if earlier or len(self._readings) >= _MOST_FILES:
             return
         old, new = known.get(name), digest(name)
         if is_repeat and old not in (None, ANY, new) and not self._is_scratch(name):
             raise UsageError(_describe_change(act))
-        is_jobs = old is None and _date(name) > self._since() + _TICKS_SECONDS
+        is_jobs = old is None and is_newer(name, self._since())
         if is_jobs and not is_repeat:
             self._accepted[name] = ANY
         if is_jobs or new == _MISSING or old == ANY:
             self._outputs.add(act.path)
         self._readings[name] = Reading(act, place, new)
+        self._paths.add(act.path)
 
     def note_writing(self, path: str) -> None:
-        if any(it.act.path == path for it in self._readings.values()):
+        if path in self._paths:
             self._outputs.add(path)
 
     def __bool__(self) -> bool:
@@ -125,14 +127,13 @@ class Inputs:
         """A rehearsal has read those to no ill effect. With ``may_differ`` no content has any."""
         last = {name: it.digest for name, it in self._readings.items()} | self._accepted
         for name in names:
-            has_room = name in last or len(last) < _MOST_FILES
-            if has_room and (new := digest(name)) != last.get(name):
+            if (new := digest(name)) != last.get(name):
                 self._accepted[name] = last[name] = ANY if may_differ else new
 
     def find_stranger(self, known: Digests, saved_at: float, restored_at: float) -> str | None:
         """Describe a file that has come or gone since the save, for a set-up that looks."""
         for name, it in self._readings.items():
-            is_new = name not in known and saved_at < _date(name) <= restored_at
+            is_new = name not in known and saved_at < date(name) <= restored_at
             if is_new and it.place is not None and not self._is_scratch(name):
                 return (
                     f"{it.act}, which has appeared since the save. The function is entered again "
@@ -152,36 +153,3 @@ class Inputs:
         found = {name: it.digest for name, it in self._readings.items() if name not in known}
         found |= self._accepted | dict.fromkeys(filter(self._is_scratch, self._readings), ANY)
         return {name: it for name, it in found.items() if known.get(name) not in (it, ANY)}
-
-
-class Steps:
-    """Finds a file in which the steps keep their state, and which no checkpoint takes back."""
-
-    def __init__(self, is_scratch: Callable[[str], bool]) -> None:
-        self._is_scratch = is_scratch
-        self._place: Place = ()
-        self._written: set[str] = set()  # by the present step
-        self._read: dict[str, Act] = {}  # by a step that had not written it; the latest ones
-
-    def hear(self, act: Act, place: Place) -> None:
-        if act.path.endswith(".py"):  # code is compared as code
-            return
-        if place != self._place:
-            self._place, self._written = place, set()
-        if act.verb is not Verb.READ:
-            self._written.add(act.path)
-        elif not (act.is_copying or act.path in self._written) and os.path.exists(act.path):
-            self._read[act.path] = act
-            if len(self._read) > _MOST_FILES:
-                del self._read[next(iter(self._read))]
-        if act.verb is Verb.REMOVE:
-            self._read.pop(act.path, None)
-        reading = self._read.get(act.path) if act.verb in (Verb.EMPTY, Verb.REPLACE) else None
-        if reading and not self._is_scratch(reading.name):
-            raise UsageError(
-                f"{act}, which the steps read (line {reading.lines[0][1]}). A resume or a recovery "
-                "repeats the steps since the save, and they would find later values there. Keep "
-                "those values in world.state and only write the file, or append to it by "
-                "world.open(path). If a repeat does no harm, call "
-                f'world.scratch("{os.path.relpath(reading.name)}")'
-            )

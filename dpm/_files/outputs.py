@@ -20,6 +20,7 @@ FORM = {  # in a manifest
     "appended": {str: {"bytes": _COUNT, "ends": str}},
     "opened": [str],
     "inputs": {str: str},
+    "step_inputs": {str: str},
 }
 
 
@@ -32,6 +33,7 @@ class News:
     appended: Marks = field(default_factory=dict)
     opened: dict[str, float] = field(default_factory=dict)
     read: inputs.Digests = field(default_factory=dict)
+    read_in_steps: inputs.Digests = field(default_factory=dict)
 
 
 @dataclass
@@ -47,6 +49,8 @@ class Outputs:
     # By world.open, each with the `since` of its job. That is 0 for a cluster's cell.
     opened: dict[str, float] = field(default_factory=dict)
     read: inputs.Digests = field(default_factory=dict)  # outside the steps
+    read_in_steps: inputs.Digests = field(default_factory=dict)
+    accepted_at: float = 0.0  # when resume="changed" last took the inputs as they were
     accepts_inputs: bool = False  # that are new since the save, as after resume="changed"
     news: News = field(default_factory=News)
 
@@ -58,6 +62,16 @@ class Outputs:
         """The first serves a recovery, and the last a resume."""
         of_launch = Journal(self.launch_journal, self.home) if self.launch_journal else None
         return [it for it in (of_launch, self.checkpoint_journal) if it]
+
+    @property
+    def input_date(self) -> float:
+        """A later file is the job's own, or has come while it ran."""
+        return max(self.since, self.accepted_at)
+
+    def accept_inputs(self) -> None:
+        """Take each as it now is."""
+        self.read, self.accepts_inputs, self.accepted_at = {}, True, protection.now()
+        self.read_in_steps = {}
 
     def has_opened(self, path: str) -> bool:
         return self.opened.get(path) in (0, self.since)
@@ -76,6 +90,7 @@ class Outputs:
         if not has_any_news:
             return
         own, self.news, marks, read = self.news, News(), Marks(), inputs.Digests()
+        in_steps = inputs.Digests()
         for news in mpi_library.wrap(job.inner).allgather(own):
             self.remade |= {it: max(n, self.remade.get(it, 0)) for it, n in news.remade.items()}
             # The last member to flush a file has seen all of it.
@@ -83,7 +98,9 @@ class Outputs:
             self.exposed |= news.exposed
             self.opened |= news.opened
             inputs.merge(read, news.read)
+            inputs.merge(in_steps, news.read_in_steps)
         self.appended |= marks
+        self.read_in_steps |= in_steps
         self.read |= {
             name: inputs.ANY if os.path.realpath(name) in self.remade else digest
             for name, digest in read.items()
@@ -102,6 +119,7 @@ class Outputs:
                 portable(path) for path, since in self.opened.items() if since == self.since
             ],
             "inputs": {portable(path): digest for path, digest in self.read.items()},
+            "step_inputs": {portable(path): it for path, it in self.read_in_steps.items()},
         }
 
     def adopt(self, saved: dict[str, Any]) -> None:
@@ -110,6 +128,7 @@ class Outputs:
         self.since, self.until = saved["since"], saved["until"]
         self.remade = {full(path): size for path, size in saved["remade"].items()}
         self.read = {full(path): digest for path, digest in saved["inputs"].items()}
+        self.read_in_steps = {full(path): it for path, it in saved["step_inputs"].items()}
         self.exposed = set(map(full, saved["exposed"]))
         self.appended = {full(path): (it["bytes"], it["ends"]) for path, it in marks}
         self.opened = dict.fromkeys(map(full, saved["opened"]), self.since) | {

@@ -13,7 +13,9 @@ COMMAND_LINE = "the command line"
 
 _PARSERS = {"parse_args", "parse_known_args"}
 _WAYS = {"argv", "environ", "getenv"}
-_KEEPING = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.NamedExpr, ast.Return, ast.Lambda
+_REPORTING = {"print", "pprint", "write", "debug", "info", "warning", "warn", "error", "log"}
+_TIMING = {"sleep", "exit", "_exit", "abort", "Abort", "kill", "raise_signal", "stop"}
+_RESIZING = {"resize", "grow", "shrink", "request_resize"}
 _ARRAY_INDICES = "SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX"
 
 
@@ -23,10 +25,22 @@ def _is_parameter(name: str) -> bool:
     return name in _ARRAY_INDICES or not (is_launchs or environment.is_own(name, is_far=True))
 
 
+def _leaves_answer_alone(statement: ast.AST) -> bool:
+    """Whether it only prints, waits, resizes the job or ends it."""
+    match statement:
+        case ast.If(_, body, otherwise):
+            return all(map(_leaves_answer_alone, [*body, *otherwise]))
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name("world"), name))) if name in _RESIZING:
+            return True
+        case ast.Expr(ast.Call(ast.Name(name) | ast.Attribute(_, name))):
+            return name in _REPORTING | _TIMING
+    return isinstance(statement, (ast.Assert, ast.Pass, ast.Raise))
+
+
 def _is_kept(file: sources.File, node: ast.AST) -> bool:
-    """A statement that keeps no value only prints it, waits, or ends the program."""
     statement = next(it for it in file.around(node) if isinstance(it, (ast.stmt, ast.Lambda)))
-    return any(isinstance(it, _KEEPING) for it in ast.walk(statement))
+    assigns = any(isinstance(it, ast.NamedExpr) for it in ast.walk(statement))
+    return assigns or not _leaves_answer_alone(statement)
 
 
 def _key_of(file: sources.File, node: ast.AST) -> ast.AST | None:

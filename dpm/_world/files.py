@@ -19,10 +19,11 @@ from dpm._data.store import Store
 from dpm._files import appended, audit, opening
 from dpm._files.audit import Act, Verb
 from dpm._files.buffers import Buffers
-from dpm._files.inputs import Changes, Inputs, Place, Steps
+from dpm._files.inputs import Changes, Inputs, Place
 from dpm._files.outputs import Outputs
-from dpm._files.protection import Repeated, now
+from dpm._files.protection import Repeated, is_within, now
 from dpm._files.script import is_certain, top_level
+from dpm._files.steps import Steps
 from dpm._fingerprint import digests
 
 if TYPE_CHECKING:
@@ -74,8 +75,12 @@ class Files:
         return self._entry.store.outputs
 
     def _is_scratch(self, path: str) -> bool:
-        names, homes = self._entry.store.scratch_paths, (self.home, audit.working_directory())
-        return any(os.path.normpath(os.path.join(at, it)) == path for it in names for at in homes)
+        """Whether world.scratch has named that file, or a folder above it."""
+        if not (names := self._entry.store.scratch_paths):
+            return False
+        homes = self.home, audit.working_directory()
+        paths = {os.path.normpath(os.path.join(at, it)) for it in names for at in homes}
+        return is_within(path, paths)
 
     # ---- Following the function ----
 
@@ -117,7 +122,7 @@ class Files:
         place, outputs = self._find_place(), self._outputs
         if self._is_stepping():
             if self._entry.saves:
-                self._steps.hear(act, place)
+                self._steps.hear(act, place, outputs)
         elif act.verb is Verb.READ:
             at, is_repeat = None if self._is_in_once else place, bool(self._entry.store.left_loop)
             self._inputs.note_reading(act, at, outputs.read, is_repeat)

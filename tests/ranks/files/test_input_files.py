@@ -80,10 +80,28 @@ def test_a_large_file_counts_by_its_size_and_date():
     def fn(world):
         return add_up(world, int(np.load("large.npy", mmap_mode="r")[-1]))
 
-    on_first(lambda: np.save("large.npy", np.full(5 << 20, 2.0)))
+    def make(rate, date):
+        np.save("large.npy", np.full(5 << 20, rate))
+        os.utime("large.npy", (date, date))
+
+    on_first(lambda: make(2.0, 1000.25))
     assert dpm.run(fn, **SAVES) == dpm.run(fn, **SAVES) == 16
-    on_first(lambda: os.utime("large.npy", (0, 0)))
+    on_first(lambda: make(3.0, 1000.75))
     with pytest.raises(dpm.UsageError, match=r"the file large\.npy differs"):
+        dpm.run(fn, **SAVES)
+
+
+def test_the_last_of_many_files_counts_too():
+    def fn(world, edit_at=None):
+        parts = sum(int(Path(f"part{i}").read_text()) for i in range(1000))
+        return add_up(world, parts + int(Path("rate").read_text()), edit_at)
+
+    on_first(lambda: [Path(f"part{i}").write_text("0") for i in range(1000)])
+    write("rate", "2")
+    assert dpm.run(fn, **SAVES) == 16
+    with pytest.raises(dpm.UsageError, match="would read rate again"):
+        dpm.run(fn, 2, **GROW)
+    with pytest.raises(dpm.UsageError, match="the file rate differs"):
         dpm.run(fn, **SAVES)
 
 
@@ -300,65 +318,6 @@ def test_a_restart_file_may_give_the_first_values(first):
         assert dpm.run(fn, **GROW | SAVES) == 32 + 4 * (first or 0)
 
 
-def rewrites(world, target, *scratch):
-    world.scratch(*scratch)
-    for step in world.steps(8):
-        if world.rank == 0:
-            seen = json.loads(Path("seen").read_text()) if os.path.exists("seen") else []
-            Path(target).write_text(json.dumps(sorted({*seen, step})))
-            if target != "seen":
-                os.replace(target, "seen")
-    world.comm.Barrier()
-    return json.loads(Path("seen").read_text())
-
-
-@pytest.mark.parametrize("target", ["seen", "draft"])
-def test_steps_that_keep_their_state_in_a_file_cannot_be_saved(target):
-    with pytest.raises(dpm.Error, match=r"would (empty|replace) seen, which the steps read"):
-        dpm.run(rewrites, target, **SAVES)
-    assert Path("seen").read_text() == "[0]"
-    assert dpm.run(rewrites, target, **GROW) == [*range(8)]
-    assert dpm.run(rewrites, target, "seen", **SAVES) == [*range(8)]
-
-
-def test_nor_can_steps_that_pass_a_value_on_by_a_file():
-    def fn(world):
-        s, name = world.state(total=0), Path(f"note{world.rank}")
-        for step in world.steps(8):
-            if step % 2:
-                s.total += int(name.read_text())
-            else:
-                name.write_text(str(step))
-
-    with pytest.raises(dpm.Error, match="which the steps read"):
-        dpm.run(fn, **SAVES)
-
-
-def test_a_step_may_keep_a_copy_of_a_file_before_it_writes_that():
-    def fn(world):
-        for step in world.steps(8):
-            if world.rank == 0:
-                shutil.copy("last", "before")
-                Path("last").write_text(str(step))
-
-    write("last", "")
-    for _ in range(2):
-        dpm.run(fn, **SAVES)
-        assert on_first(lambda: Path("before").read_text()) == "6"
-
-
-def test_a_step_may_read_and_rewrite_what_it_has_written_itself():
-    def fn(world):
-        s, name = world.state(total=0), Path(f"work{world.rank}")
-        for step in world.steps(8):
-            name.write_text(str(step))
-            name.write_text(name.read_text() + "0")
-            s.total += int(name.read_text())
-        return s.total
-
-    assert dpm.run(fn, **SAVES) == 280
-
-
 def setting(name):
     return int(os.environ[name])
 
@@ -382,6 +341,19 @@ def by_argument(world):
     return add_up(world, int(sys.argv[1]))
 
 
+def by_call(world):
+    rates = []
+    rates.append(int(sys.argv[1]))
+    return add_up(world, rates[0])
+
+
+def by_condition(world):
+    rates = [2]
+    if os.environ["RATE"] == "3":
+        rates.append(1)
+    return add_up(world, sum(rates))
+
+
 def by_arguments(world):
     (rate,) = map(int, sys.argv[1:])
     return add_up(world, rate)
@@ -394,6 +366,8 @@ def by_arguments(world):
         (by_getenv, r"os.environ\['RATE'\]"),
         (by_helper, r"os.environ\['RATE'\]"),
         (by_argument, r"sys.argv\[1\]"),
+        (by_call, r"sys.argv\[1\]"),
+        (by_condition, r"os.environ\['RATE'\]"),
         (by_arguments, "the command line"),
     ],
 )
