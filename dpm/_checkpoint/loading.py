@@ -103,9 +103,8 @@ def _compare(path: Path, manifest: files.Manifest, settings: Settings, values: V
     else:
         found = old_calls.differences(manifest["call"], settings.call, values())
     if "outputs" in manifest and not RUN_OPTIONS.is_relaunch:  # which checks those that it reads
-        found += inputs.differences(
-            manifest["outputs"]["step_inputs"] | manifest["outputs"]["inputs"]
-        )
+        known = manifest["outputs"]
+        found += inputs.differences(known["step_inputs"] | known["inputs"])
     if found and not settings.accepts_changes:
         remedy = 'pass resume="changed" to the run, or use `dpm run --resume changed`'
         if RUN_OPTIONS.is_relaunch:

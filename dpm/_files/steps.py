@@ -110,9 +110,10 @@ class Steps:
             filename, line = act.lines[0]  # which may have read a header
             if set(lines) - {line} or not _is_only_written(filename, line):
                 raise _refuse(f"{act} in place, and the steps may read it", remedy, name)
-        if act.verb is Verb.REMOVE and self._read.pop(act.path, None):
+        if lines and act.verb is Verb.REMOVE:
             if self._inputs.get(name, ANY) != ANY and date(name) < outputs.input_date:
                 problem = f"{act} or rename it, and it is an input of the steps (line {lines[0]})"
                 raise _refuse(problem, "Do that after the loop", name)
+            del self._read[act.path]
         if name in self._inputs:
             self._set_digest(name, ANY, outputs)

@@ -36,10 +36,7 @@ def is_forced(world, *scratch):
     world.scratch(*scratch)
     s = world.state(total=0)
     for step in world.steps(8):
-        if world.rank == world.size - 1:
-            value = int(Path(f"forcing/{step}").read_text())
-        else:
-            value = 0
+        value = int(Path(f"forcing/{step}").read_text()) if world.rank == world.size - 1 else 0
         s.total += world.comm.allreduce(value)
     return s.total
 
