@@ -86,7 +86,7 @@ class Outputs:
 
     def share(self, job: _core.Job, has_any_news: bool = True) -> None:
         """Make these alike on all members, which have paused. Collective."""
-        self.until, self.exposed, self.accepts_inputs = protection.now(), set(), False
+        self.until, self.exposed, self.accepts_inputs = protection.latest_date(), set(), False
         if not has_any_news:
             return
         own, self.news, marks, read = self.news, News(), Marks(), inputs.Digests()

@@ -16,7 +16,13 @@ Versions = dict[str, tuple[int, float]]  # the size and the date of each file th
 
 
 def now() -> float:
+    """No file that is written from now on has an earlier date."""
     return time.clock_gettime(_COARSE_CLOCK)
+
+
+def latest_date() -> float:
+    """No file has a later one so far. Since Linux 6.13, some are dated by the fine clock."""
+    return time.time()
 
 
 def files_at(path: str) -> Iterator[tuple[str, os.stat_result]]:

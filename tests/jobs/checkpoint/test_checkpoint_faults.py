@@ -1,6 +1,7 @@
 """Checkpoints under kills, full disks and a scheduler's signals."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,10 +15,10 @@ SCRIPT = """
     from mixture import mixture
 
     def each_step(world, step):
-        if "ENDLESS" in os.environ and step >= 3:
+        if os.path.exists("endless") and step >= 3:
             if step == 3 and world.rank == 0:
                 print("running", flush=True)
-            subprocess.run(["sleep", "0.02"], check=os.environ["ENDLESS"] == "dpm run")
+            subprocess.run(["sleep", "0.02"], check=os.path.exists("endless/dpm run"))
 
     {before}
     if result := dpm.run(mixture, {steps}, each_step, checkpoint="saved", {options}):
@@ -91,13 +92,15 @@ def test_a_schedulers_warning_saves_and_stops(launcher, number, how):
     words, n = (
         ([sys.executable, path, 3], 2) if how == "mpiexec" else ([*DPM, "run", path, 2], None)
     )
-    job = launcher.start(words, n, env={"ENDLESS": how})
+    launcher.write("", f"endless/{how}")
+    job = launcher.start(words, n)
     assert job.stdout.readline() == "running\n"
     if how == "mpiexec":
         assert "another job is keeping" in launcher.start(words, 1).communicate()[1]
     job.send_signal(number)
     said = launcher.finish(job, status=75).stderr
     assert said.count("and stopped, as asked") == 1 and "Traceback" not in said
+    shutil.rmtree(launcher.folder / "endless")
     done = launcher.python(path, 1, n=1)
     assert done.stdout == answer(2000) + "\n" and "resuming from" in done.stderr
 

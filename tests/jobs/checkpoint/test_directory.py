@@ -57,14 +57,15 @@ STEPPED = """
     from support import wait_for
 
     def work(world, rate):
-        u = world.array("u", 4)
+        u, name = world.array("u", 4), world.context
         for step in world.steps(4):
             u.local += rate
-            pathlib.Path(f"{sys.argv[1]}-at-{step}").touch()
-            wait_for(pathlib.Path(f"{sys.argv[1]}-may-end-{step}").exists)
+            pathlib.Path(f"{name}-at-{step}").touch()
+            wait_for(pathlib.Path(f"{name}-may-end-{step}").exists)
         return world.comm.allreduce(u.local.sum())
 
-    if total := dpm.run(work, int(sys.argv[2]), checkpoint="saved", checkpoint_every=1):
+    options = dict(context=sys.argv[1], checkpoint="saved", checkpoint_every=1)
+    if total := dpm.run(work, int(sys.argv[2]), **options):
         print(total)
 """
 

@@ -25,6 +25,7 @@ DT = 1
 
 def main(world, species, cell):
     import late
+    world.scratch("edit")
     s = world.state(t=0)
     for step in world.steps(10):
         if step == 7 and os.path.exists("edit"):
