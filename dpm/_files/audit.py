@@ -5,6 +5,7 @@ import enum
 import os
 import stat
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from dpm._base.errors import PACKAGE_FOLDER
 
 class Verb(enum.Enum):
     READ = "read"
+    LIST = "look into"  # a folder
+    QUERY = "query"  # a database, with the right to change it
     WRITE = "write"  # in place, or a file that must be new
     UPDATE = "change"  # in place, with the right to read it
     APPEND = "append to"
@@ -25,7 +28,10 @@ class Verb(enum.Enum):
     REMOVE_TREE = "remove all in"
 
 
+READING = Verb.READ, Verb.LIST, Verb.QUERY
 DESTRUCTIVE = Verb.EMPTY, Verb.REPLACE, Verb.REMOVE, Verb.REMOVE_TREE
+_LISTINGS = "os.listdir", "os.scandir"
+_POOL = "concurrent.futures.thread", "_worker"
 _SYSTEMS = "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib/"
 
 
@@ -36,6 +42,7 @@ class Act(NamedTuple):
     is_logging: bool
     is_copying: bool  # or showing a source, so that what is read does not reach the program
     name: str  # as the path, but for a reading with its links left as they are
+    target: str | None = None  # the new path of what is renamed
 
     def __str__(self) -> str:
         filename, line = self.lines[0]
@@ -73,7 +80,7 @@ def _absolute(path: Any, folder_descriptor: Any = None) -> str:
 
 
 def _is_reading(event: str, args: tuple[Any, ...]) -> bool:
-    return event == "open" and args[2] & os.O_ACCMODE == os.O_RDONLY
+    return event in _LISTINGS or (event == "open" and args[2] & os.O_ACCMODE == os.O_RDONLY)
 
 
 def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
@@ -86,6 +93,11 @@ def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
         verb = Verb.UPDATE if args[2] & os.O_RDWR else Verb.WRITE
         verb = Verb.APPEND if args[2] & os.O_APPEND else verb
         return [(Verb.EMPTY if args[2] & os.O_TRUNC else verb, _absolute(args[0]))]
+    if event in _LISTINGS:
+        return [(Verb.LIST, _absolute(args[0]))]
+    if event == "sqlite3.connect":
+        path = _absolute(os.fsdecode(args[0]).removeprefix("file:").partition("?")[0])
+        return [] if os.path.isdir(path) else [(Verb.QUERY, path)]
     if event == "os.truncate":
         return [(Verb.EMPTY, _absolute(args[0]))] if args[1] == 0 else []
     named = {Verb.REMOVE_TREE if event == "shutil.rmtree" else Verb.REMOVE: args[:2]}
@@ -117,6 +129,8 @@ def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]
             lines.append((filename, frame.f_lineno))
         elif not lines and module == "tempfile":
             break
+        elif not lines and (module, frame.f_code.co_name) == _POOL:  # as by submit(np.load, path)
+            return _find_callers(sys._current_frames().get(threading.main_thread().ident or 0))
         is_logging |= module.startswith("logging")
         frame = frame.f_back
     return lines, is_logging
@@ -125,7 +139,7 @@ def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]
 def _hear(event: str, args: tuple[Any, ...]) -> None:
     if (hear := listener) is None:
         return
-    if (is_reading := _is_reading(event, args)) and not _wants_reads():
+    if _is_reading(event, args) and not _wants_reads():
         return
     lines, is_logging = _find_callers(caller := sys._getframe().f_back)
     is_copying = caller is not None and caller.f_globals.get("__name__") in ("shutil", "tokenize")
@@ -134,8 +148,9 @@ def _hear(event: str, args: tuple[Any, ...]) -> None:
     except (OSError, TypeError, ValueError):  # the call itself will say what is wrong
         return
     for verb, path in found:
-        name = os.path.abspath(os.fsdecode(args[0])) if is_reading else path
-        hear(Act(verb, path, lines, is_logging, is_copying, name))
+        name = os.path.abspath(os.fsdecode(args[0])) if verb is Verb.READ else path
+        target = _absolute(*args[1::2]) if (event, verb) == ("os.rename", Verb.REMOVE) else None
+        hear(Act(verb, path, lines, is_logging, is_copying, name, target))
 
 
 def start(first: Listener | None) -> None:

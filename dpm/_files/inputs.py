@@ -21,7 +21,11 @@ _hashes: dict[str, tuple[tuple[int, ...], str]] = {}  # by path, with the versio
 
 
 def digest(path: str) -> str:
+    """A path that ends in a slash stands for the names in that folder."""
     try:
+        if path.endswith(os.sep):
+            names = sorted(it for it in os.listdir(path) if not it.startswith("."))
+            return xxhash.xxh3_64_hexdigest(ascii(names).encode())
         with open(path, "rb") as file:  # over NFS, only a new opening sees a change
             it = os.fstat(file.fileno())
             if it.st_size > _MOST_HASHED_BYTES:
@@ -32,6 +36,12 @@ def digest(path: str) -> str:
         return _hashes[path][1]
     except OSError:
         return _MISSING
+
+
+def fresh_digest(path: str) -> str:
+    """A write through a memory map may leave the file's dates as they are."""
+    _hashes.pop(path, None)
+    return digest(path)
 
 
 def date(path: str) -> float:
@@ -53,7 +63,8 @@ def differences(saved: Mapping[str, str]) -> Iterator[str]:
     """A file that is missing may be on another host, or no longer needed."""
     for path, old in saved.items():
         if old not in (ANY, _MISSING) and digest(path) not in (old, _MISSING):
-            yield f"the file {os.path.relpath(path)} differs"
+            noun = "list of files in" if path.endswith(os.sep) else "file"
+            yield f"the {noun} {os.path.relpath(path)} differs"
 
 
 def _describe_change(act: Act) -> str:
@@ -138,7 +149,7 @@ class Inputs:
                 return (
                     f"{it.act}, which has appeared since the save. The function is entered again "
                     "as if at its first step, so remove that file, or read it in init= or in "
-                    "world.once(name, fn)"
+                    'world.once(name, fn). If it is a new input, pass resume="changed"'
                 )
         for name, old in known.items():
             is_shared = name.startswith(os.getcwd()) and old not in (ANY, _MISSING)

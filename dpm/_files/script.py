@@ -29,6 +29,7 @@ class TopLevel:
     def __init__(self) -> None:
         self.repeated = Repeated()
         self.appended: set[str] = set()
+        self.updatable: dict[str, Act] = {}  # which it has opened to read and write
         self.runs = 0  # that have begun
         self._lost: list[tuple[Act, str, int, float]] = []  # each file, with its size and date
         self._first_run_at: float | None = None
@@ -41,7 +42,9 @@ class TopLevel:
                 self._inherited = self._inherited._replace(until=now())
 
     def hear(self, act: Act) -> None:
-        if act.is_logging:
+        if act.verb in (Verb.UPDATE, Verb.QUERY):
+            self.updatable[act.path] = act
+        if act.is_logging or act.verb in audit.READING:
             return
         is_new = act.verb in DESTRUCTIVE and not is_within(act.path, self.repeated.destroyed)
         # The script may do as it likes with the output of a run that has ended here.

@@ -2,9 +2,11 @@
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from types import FunctionType
+from typing import NamedTuple
 
 from dpm._base import environment
 from dpm._fingerprint import sources
@@ -17,6 +19,10 @@ _REPORTING = {"print", "pprint", "write", "debug", "info", "warning", "warn", "e
 _TIMING = {"sleep", "exit", "_exit", "abort", "Abort", "kill", "raise_signal", "stop"}
 _RESIZING = {"resize", "grow", "shrink", "request_resize"}
 _ARRAY_INDICES = "SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID", "LSB_JOBINDEX"
+
+
+class Prefix(NamedTuple):
+    text: str
 
 
 def _is_parameter(name: str) -> bool:
@@ -58,6 +64,18 @@ def _key_of(file: sources.File, node: ast.AST) -> ast.AST | None:
     return node
 
 
+def _value_of(key: ast.AST) -> object:
+    """Return a constant's value, or the start of a text that is put together, or else None."""
+    match key:
+        case ast.Constant(value):
+            return value
+        case ast.BinOp(ast.Constant(str(prefix)), ast.Add()) | ast.JoinedStr(
+            [ast.Constant(str(prefix)), *_]
+        ):
+            return Prefix(prefix)
+    return None
+
+
 def _find_reads(fn: FunctionType) -> Iterator[tuple[str, object]]:
     """Give each way in which it reads, with the key if that is written out."""
     code = fn.__code__
@@ -67,7 +85,7 @@ def _find_reads(fn: FunctionType) -> Iterator[tuple[str, object]]:
     for node in (it for body in sources.definitions(code) for it in ast.walk(body)):
         way = getattr(node, "attr", getattr(node, "id", None))
         if file and way in _WAYS and _is_kept(file, node) and (key := _key_of(file, node)):
-            yield str(way), key.value if isinstance(key, ast.Constant) else None
+            yield str(way), _value_of(key)
 
 
 def find(functions: Sequence[FunctionType]) -> dict[str, str | None]:
@@ -76,8 +94,15 @@ def find(functions: Sequence[FunctionType]) -> dict[str, str | None]:
     found: dict[str, str | None] = {}
     reads = [it for fn in functions for it in _find_reads(fn)]
     reads += [("argv", None) for it in names if _PARSERS & it.attributes]
+    if any("expandvars" in it.attributes for it in names):
+        texts = (it for each in names for it in each.texts)
+        reads += [("environ", name) for it in texts for name in re.findall(r"\$\{?(\w+)", it)]
     for way, key in reads:
-        if way != "argv":
+        if way != "argv" and isinstance(key, Prefix):
+            family = filter(_is_parameter, sorted(os.environ))
+            pairs = [(it, os.environ[it]) for it in family if it.startswith(key.text)]
+            found[f"os.environ[{key.text + '*'!r}]"] = ascii(pairs)
+        elif way != "argv":
             guesses = (it for each in names for it in each.texts if it.isupper())
             for name in filter(_is_parameter, [key] if isinstance(key, str) else sorted(guesses)):
                 found[f"os.environ[{name!r}]"] = os.environ.get(name)

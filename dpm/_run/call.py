@@ -77,7 +77,7 @@ def _begin_outputs(comm: Intracomm, outputs: Outputs, has_terms: bool, has_saved
     if not (has_terms or outputs.checkpoints or lifeline.current):
         return None
     if comm.rank == 0 and RUN_OPTIONS.is_relaunch and outputs.launch_journal and not has_saved:
-        appended.cut_back(outputs.journals()[0].read())
+        appended.cut_back(outputs.journals()[0].read()[0], {}, top_level.appended)
     Buffers().flush(top_level.repeated.written)
     comm.Barrier()  # several ranks may have written one file
     remade = {

@@ -262,10 +262,12 @@ class Inspector(inspection.Inspector):
         pauses = self._pauses(frames := users_frames())
         graph = self._survey.take([frame for frame, _ in pauses], self._notes.dead)
         is_leaving = occasion is Occasion.RESIZE
+        state_in_file = entry.files.find_kept_state()
         will_resize = is_leaving or self.may_resize or entry.store.schedule
         problem = (
             self._find_fault(frames, pauses)
             or entry.files.find_threat(self.may_hand_over)
+            or state_in_file
             or (self._find_outdated(graph) if will_resize else None)
         )
         changes = self._find_changes(graph, pauses) if pauses else []

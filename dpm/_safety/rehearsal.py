@@ -166,7 +166,7 @@ class Rehearsal:
     def _hear(self, act: audit.Act) -> None:
         if act.verb is audit.Verb.READ:
             self.inputs.add(act.name)
-        else:
+        elif act.verb not in audit.READING:
             self._stand_ins.hear(act)
 
     def _copy_for_use(self, kind: Kind[Any], name: str) -> None:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from dpm import _core
-from dpm._base import checks
+from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
 from dpm._data.store import Store
 from dpm._files import appended, audit, opening
-from dpm._files.audit import Act, Verb
+from dpm._files.audit import DESTRUCTIVE, READING, Act, Verb
 from dpm._files.buffers import Buffers
 from dpm._files.inputs import Changes, Inputs, Place
 from dpm._files.outputs import Outputs
@@ -59,6 +59,7 @@ class Files:
         self._unmarked: set[str] = set()  # appended files that may have grown since their marks
         self._firsts: dict[str, appended.Mark | None] = {}  # None once it is in the journals
         self._opened: set[str] = set()
+        self._growing: set[str] = set()  # appended to by a step that has not begun them anew
         self._muted: list[opening.Muted] = []
         self._markers: dict[str, str] = {}  # by the path of their file
         self._last_file: IO[Any] | None = None
@@ -68,7 +69,8 @@ class Files:
 
     def _forget_readings(self) -> None:
         self._inputs = Inputs(self._is_scratch, lambda: self._outputs.since)
-        self._steps = Steps(self._is_scratch)
+        self._steps = Steps(self._entry.job, self._is_scratch)
+        self._updatable = dict(top_level.updatable)  # opened outside the steps, to read and write
 
     @property
     def _outputs(self) -> Outputs:
@@ -120,13 +122,17 @@ class Files:
         if act.is_logging or self._find_place is None:
             return
         place, outputs = self._find_place(), self._outputs
-        if self._is_stepping():
+        if act.verb is Verb.LIST:
+            self._steps.note_listing(act.path)
+        elif self._is_stepping():
             if self._entry.saves:
                 self._steps.hear(act, place, outputs)
+        elif act.verb in (Verb.UPDATE, Verb.QUERY):
+            self._updatable[act.path] = act
         elif act.verb is Verb.READ:
             at, is_repeat = None if self._is_in_once else place, bool(self._entry.store.left_loop)
             self._inputs.note_reading(act, at, outputs.read, is_repeat)
-        if act.verb is not Verb.READ:
+        if act.verb not in READING:
             self._note_writing(act, place)
 
     def _note_writing(self, act: Act, place: Place) -> None:
@@ -140,8 +146,23 @@ class Files:
         self._buffers.note_opening(act.path)
         if act.verb is Verb.APPEND:
             self._note_appending(act.path)
-        elif act.path in self._outputs.appended:
-            self._unmarked.add(act.path)
+            if not self._steps.has_begun_anew(act.path, place):
+                self._growing.add(act.path)
+        elif self._outputs.appended:
+            if act.path in self._outputs.appended:
+                self._unmarked.add(act.path)
+            if act.verb in DESTRUCTIVE:
+                self._note_losses(act)
+
+    def _note_losses(self, act: Act) -> None:
+        """A resume from an earlier save would continue those files."""
+        outputs, is_folder = self._outputs, os.path.isdir(act.path)
+        for path in outputs.appended if is_folder else outputs.appended.keys() & {act.path}:
+            is_grown = outputs.appended[path][0] > outputs.remade.get(path, 0)
+            is_needed = path in self._growing if self._is_stepping() else is_grown
+            if is_needed and is_within(path, {act.path}) and not self._is_scratch(path):
+                for journal in outputs.journals():
+                    journal.add_loss(path, None if is_folder else act.target)
 
     def _note_appending(self, path: str) -> None:
         self._unmarked.add(path)
@@ -187,6 +208,10 @@ class Files:
                 self._outputs.news.remade |= acts.end()
             self._acts = {}
         self._write_journals(list(self._firsts))
+        if self._updatable and self._entry.saves:
+            for path in self._buffers.flush(self._updatable):
+                self._steps.hold(self._updatable[path], self._outputs)
+            self._updatable = {}
 
     def _unmute(self) -> None:
         while self._muted:
@@ -212,6 +237,12 @@ class Files:
         if not (self._find_place and self._inputs):
             return Changes(None, False)
         return self._inputs.find_changes(self._find_place())
+
+    def find_kept_state(self) -> str | None:
+        """Describe a file in which the steps keep values that no save holds. Collective."""
+        if not self._entry.saves:
+            return None
+        return self._steps.find_problem(self._outputs, self._buffers.flush)
 
     def _find_exposed(self) -> Iterator[tuple[Act, str]]:
         remade = set[str]()  # by a later part of the set-up
@@ -273,9 +304,18 @@ class Files:
         """Bring the appended files back to the step that has been restored. Collective."""
         job = self._entry.job
         checks.agree(job, "resume(files)")  # so that none is still flushing
+        comm, outputs = mpi_library.wrap(job.inner), self._outputs
+        marks, losses = journal.read() if journal and job.rank == 0 else ({}, {})
+        marks |= outputs.appended
+        absent = comm.bcast([path for path, it in marks.items() if it == appended.ABSENT])
+        held = set[str]().union(*comm.allgather(self._buffers.flush(absent))) if absent else ()
+
+        def cut() -> None:
+            renamed = appended.find_renamed(marks, losses, outputs.accepts_inputs)
+            appended.cut_back(marks, renamed, held)
+
         if job.rank == 0:
-            marks = (journal.read() if journal else {}) | self._outputs.appended
-            checks.checked(job, "resume", lambda: appended.cut_back(marks))
+            checks.checked(job, "resume", cut)
         self._restored_at = now()
         checks.agree(job, "resume()")
 

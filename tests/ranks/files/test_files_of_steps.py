@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import sqlite3
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dpm
@@ -241,3 +243,147 @@ def test_a_step_may_read_and_rewrite_what_it_has_written_itself():
         return s.total
 
     assert dpm.run(fn, **SAVES) == 280
+
+
+PAIR = {"size": max(MPI.COMM_WORLD.size, 2), **SAVES}
+
+
+def test_one_member_may_not_rewrite_what_another_has_read():
+    def fn(world):
+        for _ in world.steps(8):
+            count = int(Path("count").read_text()) if world.rank == 1 else 0
+            count = world.comm.bcast(count, root=1)
+            if world.rank == 0:
+                Path("count").write_text(str(count + 1))
+            world.comm.Barrier()
+
+    write("count", "0")
+    with pytest.raises(dpm.Error, match="would empty count, which the steps read"):
+        dpm.run(fn, **PAIR)
+    assert not list(Path().glob("saved/step*"))
+
+
+def test_one_member_may_hand_a_file_to_another_within_a_step():
+    def fn(world):
+        s = world.state(total=0)
+        for step in world.steps(8):
+            if world.rank == 0:
+                Path("note").write_text(str(step))
+            world.comm.Barrier()
+            s.total += world.comm.allreduce(int(Path("note").read_text()) * (world.rank == 1))
+        return s.total
+
+    assert dpm.run(fn, **PAIR) == dpm.run(fn, **PAIR) == 28
+
+
+def test_a_step_may_not_consume_what_the_step_before_has_left():
+    def fn(world):
+        for step in world.steps(8):
+            if world.rank == 0:
+                if (last := Path(f"field{step - 1}")).exists():
+                    assert last.read_text() == "1"
+                    last.unlink()
+                Path(f"field{step}").write_text("1")
+
+    with pytest.raises(dpm.Error, match="would remove field0 or rename it"):
+        dpm.run(fn, **SAVES)
+    assert Path("field0").exists()
+
+
+def accumulates_in_a_map(world):
+    values = np.load("data.npy", mmap_mode="r+")
+    for step in world.steps(8):
+        if world.rank == 0:
+            values[:] += step
+
+
+def counts_in_an_open_file(world):
+    with open("data.npy", "r+b") as file:
+        for _ in world.steps(8):
+            if world.rank == 0:
+                file.seek(128)
+                count = file.read(1)[0]
+                file.seek(128)
+                file.write(bytes([count + 1]))
+
+
+@pytest.mark.parametrize("fn", [accumulates_in_a_map, counts_in_an_open_file])
+def test_steps_that_update_a_file_which_the_set_up_has_opened_are_not_saved(fn):
+    on_first(lambda: np.save("data.npy", np.zeros(8)))
+    with pytest.raises(dpm.Error, match=r"the steps have changed data\.npy in place"):
+        dpm.run(fn, **SAVES)
+    assert not list(Path().glob("saved/step*"))
+
+
+def test_steps_may_fill_in_or_only_read_a_map_that_the_set_up_has_opened():
+    def fn(world):
+        frames = np.load("frames.npy", mmap_mode="r+")
+        table = np.memmap("table", dtype=float)
+        for step in world.steps(8):
+            if world.rank == 0:
+                frames[step] = table[step]
+        world.comm.Barrier()
+        return frames.tolist()
+
+    on_first(lambda: (np.save("frames.npy", np.zeros(8)), np.arange(8.0).tofile("table")))
+    on_first(lambda: time.sleep(0.05))  # dates are coarse
+    assert dpm.run(fn, **SAVES) == dpm.run(fn, **SAVES) == [*range(8)]
+    on_first(lambda: np.ones(8).tofile("table"))
+    with pytest.raises(dpm.UsageError, match="the file table differs"):
+        dpm.run(fn, **SAVES)
+
+
+def queries(world, statement, *scratch):
+    world.scratch(*scratch)
+    database = sqlite3.connect("results.db")
+    for _ in world.steps(8):
+        if world.rank == 0:
+            database.execute(statement).fetchall()
+            database.commit()
+    database.close()
+    return True
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_steps_that_change_a_database_are_not_saved(journal):
+    def create():
+        database = sqlite3.connect("results.db")
+        database.executescript(f"pragma journal_mode={journal}; create table rows (value)")
+        database.close()
+
+    on_first(create)
+    insert = "insert into rows values (1)"
+    with pytest.raises(dpm.Error, match=r"the steps have changed results\.db in place"):
+        dpm.run(queries, insert, **SAVES)
+    assert dpm.run(queries, "select * from rows", **SAVES)
+    assert dpm.run(queries, insert, "results.db", **SAVES | {"checkpoint": "other"})
+
+
+def test_the_names_in_a_folder_that_the_steps_go_through_are_an_input():
+    def fn(world):
+        s = world.state(total=0)
+        for step in world.steps(8):
+            s.total += int(sorted(Path("forcing").glob("*"))[step].read_text())
+        return s.total
+
+    write_forcing()
+    on_first(lambda: time.sleep(0.05))  # dates are coarse
+    assert dpm.run(fn, **SAVES) == dpm.run(fn, **SAVES) == 16
+    write("forcing/00", "5")
+    with pytest.raises(dpm.UsageError, match="the list of files in forcing differs"):
+        dpm.run(fn, **SAVES)
+
+
+def test_a_file_that_a_thread_reads_ahead_is_an_input():
+    def fn(world):
+        s = world.state(total=0)
+        for step in world.steps(8):
+            with ThreadPoolExecutor(1) as pool:
+                s.total += int(pool.submit(np.loadtxt, f"forcing/{step}").result())
+        return s.total
+
+    write_forcing()
+    assert dpm.run(fn, **SAVES) == 16
+    write("forcing/1", "3")
+    with pytest.raises(dpm.UsageError, match="the file forcing/1 differs"):
+        dpm.run(fn, **SAVES)

@@ -337,6 +337,14 @@ def by_helper(world):
     return add_up(world, setting("RATE"))
 
 
+def by_prefix(world):
+    return add_up(world, sum(int(os.environ[f"RA{it}"]) for it in ["te".upper()]))
+
+
+def by_expansion(world):
+    return add_up(world, int(os.path.expandvars("${RATE}")))
+
+
 def by_argument(world):
     return add_up(world, int(sys.argv[1]))
 
@@ -365,6 +373,8 @@ def by_arguments(world):
         (by_item, r"os.environ\['RATE'\]"),
         (by_getenv, r"os.environ\['RATE'\]"),
         (by_helper, r"os.environ\['RATE'\]"),
+        (by_prefix, r"os.environ\['RA\*'\]"),
+        (by_expansion, r"os.environ\['RATE'\]"),
         (by_argument, r"sys.argv\[1\]"),
         (by_call, r"sys.argv\[1\]"),
         (by_condition, r"os.environ\['RATE'\]"),

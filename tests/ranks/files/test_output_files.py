@@ -279,3 +279,76 @@ def test_an_entry_knows_of_a_threat_as_soon_as_a_step_has_written():
     assert dpm.run(fn, "a", result="all") == (True, None, None)
     *known, threat = dpm.run(fn, "w", result="all")
     assert known == [True, None] and "would empty w0 again" in threat
+
+
+def append(name, word):
+    with open(name, "a") as file:
+        print(word, file=file)
+
+
+def test_a_file_that_was_made_after_the_save_gets_its_header_again():
+    def fn(world):
+        for step in steps(world):
+            if world.rank == 0 and step >= 3:
+                if not os.path.exists("log"):
+                    append("log", "header")
+                append("log", step)
+
+    crash(fn)
+    resume(fn)
+    assert words_in("log") == "header 3 4 5"
+
+
+def test_a_file_that_is_renamed_after_the_loop_is_whole_after_a_second_run():
+    def fn(world):
+        for step in steps(world, 8):
+            if world.rank == 0:
+                append("log.part", step)
+        if world.rank == 0:
+            os.replace("log.part", "log")
+
+    for _ in range(2):
+        resume(fn)
+        assert words_in("log") == "0 1 2 3 4 5 6 7"
+
+
+def test_a_log_that_was_rotated_after_the_save_is_brought_back():
+    def fn(world):
+        for step in steps(world):
+            if world.rank == 0:
+                append("log", step)
+                if step == 3:
+                    os.rename("log", "log.1")
+
+    crash(fn)
+    resume(fn)
+    assert (words_in("log.1"), words_in("log")) == ("0 1 2 3", "4 5")
+
+
+def test_a_resume_does_not_continue_a_file_that_the_job_has_removed():
+    def fn(world):
+        for step in steps(world, 8):
+            if world.rank == 0:
+                append("parts", step)
+        if world.rank == 0:
+            Path("whole").write_text(Path("parts").read_text())
+            os.remove("parts")
+
+    resume(fn)
+    with pytest.raises(dpm.UsageError, match="has removed or rewritten parts since the save"):
+        resume(fn)
+    assert words_in("whole") == "0 1 2 3 4 5 6 7"
+    resume(fn, resume="changed")
+    assert words_in("whole") == "6 7"
+
+
+def test_a_file_that_each_step_begins_anew_may_be_appended_to():
+    def fn(world):
+        for step in steps(world):
+            if world.rank == 0:
+                Path("status").write_text("step ")
+                append("status", step)
+
+    crash(fn)
+    resume(fn)
+    assert words_in("status") == "step 5"
