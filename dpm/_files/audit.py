@@ -52,6 +52,22 @@ class Act(NamedTuple):
 Listener = Callable[[Act], None]
 listener: Listener | None = None
 _wants_reads: Callable[[], bool] = bool
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Keep the program's other threads out of the listener. Never wait for a member within this."""
+    with _lock:
+        yield
 
 
 @contextlib.contextmanager
@@ -150,7 +166,8 @@ def _hear(event: str, args: tuple[Any, ...]) -> None:
     for verb, path in found:
         name = os.path.abspath(os.fsdecode(args[0])) if verb is Verb.READ else path
         target = _absolute(*args[1::2]) if (event, verb) == ("os.rename", Verb.REMOVE) else None
-        hear(Act(verb, path, lines, is_logging, is_copying, name, target))
+        with _lock:
+            hear(Act(verb, path, lines, is_logging, is_copying, name, target))
 
 
 def start(first: Listener | None) -> None:

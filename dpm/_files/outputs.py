@@ -7,7 +7,7 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import mpi_library
-from dpm._files import appended, inputs, protection
+from dpm._files import appended, audit, inputs, protection
 from dpm._files.appended import Journal, Marks
 from dpm._files.protection import Protection
 
@@ -89,8 +89,9 @@ class Outputs:
         self.until, self.exposed, self.accepts_inputs = protection.latest_date(), set(), False
         if not has_any_news:
             return
-        own, self.news, marks, read = self.news, News(), Marks(), inputs.Digests()
-        in_steps = inputs.Digests()
+        with audit.alone():
+            own, self.news = self.news, News()
+        marks, read, in_steps = Marks(), inputs.Digests(), inputs.Digests()
         for news in mpi_library.wrap(job.inner).allgather(own):
             self.remade |= {it: max(n, self.remade.get(it, 0)) for it, n in news.remade.items()}
             # The last member to flush a file has seen all of it.

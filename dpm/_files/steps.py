@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.errors import UsageError
-from dpm._files.audit import DESTRUCTIVE, READING, Act, Verb, working_directory
+from dpm._files.audit import DESTRUCTIVE, READING, Act, Verb, alone, working_directory
 from dpm._files.inputs import ANY, Digests, Place, date, digest, fresh_digest, is_newer
 from dpm._files.outputs import Outputs
 from dpm._files.protection import versions_at
@@ -63,12 +64,20 @@ class Steps:
 
     def __init__(self, job: _core.Job, is_scratch: Callable[[str], bool]) -> None:
         self._job, self._is_scratch = job, is_scratch
+        self._clock_offset = 0.0
         self._inputs: Digests = {}
         self._listed: set[str] = set()  # the folders in which the function has looked for files
         self._carried: dict[str, Carried] = {}
         self._reads: dict[str, Access] = {}  # of which the other members have yet to hear
         self._writes: dict[str, tuple[Access, ...]] = {}  # the first in each step
         self._held: dict[str, tuple[Act, tuple[str, int]]] = {}  # with the content at first
+
+    def set_clock(self) -> None:
+        """The job does not tell other threads the time while it is in use."""
+        self._clock_offset = self._job.now() - time.monotonic()
+
+    def _now(self) -> float:
+        return time.monotonic() + self._clock_offset
 
     def note_listing(self, folder: str) -> None:
         if folder != working_directory():  # where logs and checkpoints appear
@@ -91,7 +100,7 @@ class Steps:
             if problem := self._find_harm(act, is_written):
                 raise UsageError(problem)
             if not is_written:
-                self._note_write(Access(act, place, self._job.now(), _version(act.path)))
+                self._note_write(Access(act, place, self._now(), _version(act.path)))
             self._forget_content(act, outputs)
         elif is_written or act.is_copying:
             pass
@@ -99,7 +108,7 @@ class Steps:
             self.hold(act, outputs)
         elif version := _version(act.path):
             is_input = self._note_input(act.name, outputs) and date(act.path) < outputs.input_date
-            read = self._reads[act.path] = Access(act, place, self._job.now(), version, is_input)
+            read = self._reads[act.path] = Access(act, place, self._now(), version, is_input)
             self._carry(read, writes)
             if os.path.dirname(act.path) in self._listed:
                 self._note_folder(os.path.dirname(act.path) + os.sep, outputs)
@@ -183,22 +192,33 @@ class Steps:
 
     def _compare_members(self) -> str | None:
         """One member may read what another writes. Collective."""
-        job, own, self._reads = self._job, self._reads, {}
+        self.set_clock()
+        with alone():
+            job, own, self._reads = self._job, self._reads, {}
         if job.size == 1 or not job.agree("inspection(files)", 0, bool(own)):
             return None
         comm = mpi_library.wrap(job.inner)
         reads = [it for each in comm.allgather(list(own.values())) for it in each]
-        written = self._writes.keys() & {it.act.path for it in reads}
+        with alone():
+            paths = self._writes.keys() & {it.act.path for it in reads}
+            written = {path: self._writes[path] for path in paths}
         logs: dict[str, list[Sequence[Access]]] = {}
-        for each in comm.allgather({path: self._writes[path] for path in written}):
+        for each in comm.allgather(written):
             for path, log in each.items():
                 logs.setdefault(path, []).append(log)
         problems = (self._judge(it, logs.get(it.act.path, ())) for it in reads)
-        return next(filter(None, problems), None)
+        with alone():
+            return next(filter(None, problems), None)
 
     def find_problem(self, outputs: Outputs, flush: Callable[[list[str]], object]) -> str | None:
         """Collective."""
         problem = self._compare_members()
+        return self._compare_content(outputs, flush) or problem
+
+    @alone()
+    def _compare_content(
+        self, outputs: Outputs, flush: Callable[[list[str]], object]
+    ) -> str | None:
         for name in self._inputs.keys() & {folder + os.sep for folder in self._listed}:
             self._note_input(name, outputs)
         flush(list(self._held))
@@ -208,4 +228,4 @@ class Steps:
                 found = f"the steps have changed {os.path.relpath(path)} in place"
                 found += f", which line {line} of {filename} opens for reading too"
                 return _describe(found, f"{_KEEP_IN_STATE} after the loop", act.name)
-        return problem
+        return None

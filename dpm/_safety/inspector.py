@@ -6,11 +6,13 @@ difference counts only if the rest of the function needs the value.
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.errors import UsageError
 from dpm._data.kind import Kind
@@ -30,6 +32,7 @@ from dpm._safety.rehearsal import Enter, Rehearsal
 from dpm._safety.set_up import SetUp
 from dpm._safety.statements import Site
 from dpm._safety.survey import Survey, users_frames
+from dpm._safety.threads import has_started_any
 from dpm._world import inspection
 from dpm._world.inspection import Occasion
 from dpm._world.world import World
@@ -51,6 +54,8 @@ class Inspector(inspection.Inspector):
         self._survey = Survey(world, memory.variables)
         self._set_up, self._leftovers = SetUp(self._entry), Leftovers()
         self._entered_at, self._setup_seconds = time.perf_counter(), 0.0
+        self._earlier_threads = threading.enumerate()
+        self._has_threads = False  # which the set-up has started, and may never end
         # While an outermost loop runs:
         self._baseline: Graph | None = None
         self._site: Site = ()
@@ -100,6 +105,7 @@ class Inspector(inspection.Inspector):
         self.close()
         self._setup_seconds = self._setup_seconds or time.perf_counter() - self._entered_at
         self._take_baseline()
+        self._has_threads = has_started_any(self._earlier_threads)
         if self._notes.looks_for_files and self._entry.store.left_loop:
             self._entry.files.require_no_strangers()
         self._resumed_at = self._entry.store.count_steps() if self._entry.store.left_loop else -1
@@ -109,7 +115,7 @@ class Inspector(inspection.Inspector):
         if self.must_watch:
             return False
         if not (self._set_up.depends_on_data() or self._set_up.may_differ()):
-            return self._notes.looks_for_files or self._entry.files.has_inputs
+            return self._notes.looks_for_files or self._entry.files.has_inputs or self._has_threads
         self._set_up.end(name)
         return True
 
@@ -242,14 +248,15 @@ class Inspector(inspection.Inspector):
         may_find_output = self._notes.looks_for_files or reads_output
         return set_up.is_rehearsal_due(occasion, is_nested or may_find_output)
 
-    def _rehearse(self, changes: Found, left: Found) -> str | None:
+    def _rehearse(self, changes: Found, left: Found, may_unwind: bool) -> str | None:
         """Collective."""
         assert self._enter
         self._entry.collect()
         constant = {key[0] for key in self._memory.constant_hashes(self._entry.store)}
-        rehearsal = Rehearsal(self._survey, self._enter, self._setup_seconds)
+        rehearsal = Rehearsal(self._survey, self._enter, self._setup_seconds, may_unwind)
         problem = comparison.find_problem(self._survey, rehearsal, changes, left, constant)
         self._set_up.note_rehearsal()
+        self._has_threads &= bool(problem) or not may_unwind
         if not problem:
             self._entry.files.accept_inputs(rehearsal.inputs, not rehearsal.may_use_data)
         return problem
@@ -284,10 +291,13 @@ class Inspector(inspection.Inspector):
             )
         if is_leaving and entry.have_all_wished and not self.may_rehearse:
             return entry.refuse(problem) if problem else None  # the others hear of it as they leave
+        may_unwind = bool(will_resize) or _core.tolerates_faults()
+        if self._has_threads and may_unwind and not (self.must_watch or self._notes.lock):
+            is_doubtful |= self.may_rehearse
         own = _WRONG if problem else _EDITED if edit else _DOUBTFUL * is_doubtful
         state = job.agree("inspection()", 0, own)
         if state == _DOUBTFUL:
-            problem = self._rehearse(changes, left)
+            problem = self._rehearse(changes, left, may_unwind)
             state = job.agree("inspection(rehearsed)", 0, _WRONG * bool(problem))
         self.is_input_edited = state == _EDITED
         if state == _FINE or (self.is_input_edited and not is_leaving):

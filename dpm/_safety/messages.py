@@ -120,6 +120,14 @@ def other_directory(real: str, again: str) -> str:
     )
 
 
+def endless_thread(name: str) -> str:
+    return (
+        f"the function starts the thread {name!r} before its loop, and nothing ends it when dpm "
+        "leaves the loop for a resize or a recovery, so the process could never exit. Put the loop "
+        "into `try:`, and end the thread under `finally:`"
+    )
+
+
 def held_value(function: str, line: Line) -> str:
     return (
         f"the statement that calls {function}(){at(line)} holds other values meanwhile. {_AGAIN}, "

@@ -5,16 +5,11 @@ The running entry waits between two steps meanwhile, and finds everything as it 
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
-import logging
 import os
-import sys
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dpm._base import checks, current, mpi_library
@@ -32,8 +27,9 @@ from dpm._files.stand_ins import StandIns
 from dpm._fingerprint.declared import objects_in
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.graph import Graph
-from dpm._safety import messages
+from dpm._safety import messages, muffling
 from dpm._safety.survey import MOST_OBJECTS, Survey, users_frames
+from dpm._safety.threads import Threads
 from dpm._safety.undo import Undo, spoil
 from dpm._world import frames
 from dpm._world.entry import SWALLOWED, Entry
@@ -105,38 +101,13 @@ class _Loops(Loops):
         raise self._entry.unwinding
 
 
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    level, loggers = logging.root.manager.disable, set(logging.root.manager.loggerDict)
-    logging.disable()
-    try:
-        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-            yield
-    finally:
-        logging.disable(level)
-        for name in logging.root.manager.loggerDict.keys() - loggers:
-            getattr(logging.root.manager.loggerDict[name], "handlers", []).clear()
-
-
-@contextlib.contextmanager
-def _other_figures() -> Iterator[None]:
-    """pyplot draws on whichever figure was made last."""
-    registry = getattr(
-        sys.modules.get("matplotlib._pylab_helpers"), "Gcf", SimpleNamespace(figs={})
-    )
-    figures, registry.figs = registry.figs, type(registry.figs)()
-    try:
-        yield
-    finally:
-        if registry.figs:
-            registry.destroy_all()
-        registry.figs = figures
-
-
 class Rehearsal:
-    """``setup_seconds`` is what the real one took."""
+    """``setup_seconds`` is what the real one took, and ``may_unwind`` if it may be left early."""
 
-    def __init__(self, survey: Survey, enter: Enter, setup_seconds: float) -> None:
+    def __init__(
+        self, survey: Survey, enter: Enter, setup_seconds: float, may_unwind: bool
+    ) -> None:
+        self._may_unwind, self._threads, self._listener = may_unwind, Threads(), audit.listener
         self._enter, self._real = enter, survey.world
         self._patience = max(_LEAST_WAIT_SECONDS, _WAIT_FACTOR * setup_seconds)
         real = survey.world._entry
@@ -164,7 +135,10 @@ class Rehearsal:
         return bool(self._lines or data[Blocks].bound or data[Attributes].bound)
 
     def _hear(self, act: audit.Act) -> None:
-        if act.verb is audit.Verb.READ:
+        if self._threads.is_real():
+            if self._listener:
+                self._listener(act)
+        elif act.verb is audit.Verb.READ:
             self.inputs.add(act.name)
         elif act.verb not in audit.READING:
             self._stand_ins.hear(act)
@@ -261,7 +235,12 @@ class Rehearsal:
         may_repeat_itself = not (has_skipped or real.position[1:] or real.files.is_exposed)
         try:
             unspoiled = [it for it in doubted if not spoil(graph, it)]
-            with _silence(), _other_figures(), audit.listening(self._hear, lambda: True):
+            with (
+                self._threads.following(),
+                muffling.silence(self._threads.is_real),
+                muffling.other_figures(),
+                audit.listening(self._hear, lambda: True),
+            ):
                 current.world = self._survey.world
                 try:
                     self._play()
@@ -275,6 +254,8 @@ class Rehearsal:
                     real.refuse(str(self._problem))
                 self._entry.invalidate()
                 self._entry.release(in_step=True)
+                if self._may_unwind and (thread := self._threads.find_endless(self._patience)):
+                    self._problem = self._problem or messages.endless_thread(thread.name)
             self._check_files(may_repeat_itself and not self.may_use_data)
         finally:
             stand_ins.put_back()

@@ -157,7 +157,7 @@ class Files:
     def _note_losses(self, act: Act) -> None:
         """A resume from an earlier save would continue those files."""
         outputs, is_folder = self._outputs, os.path.isdir(act.path)
-        for path in outputs.appended if is_folder else outputs.appended.keys() & {act.path}:
+        for path in [*outputs.appended] if is_folder else outputs.appended.keys() & {act.path}:
             is_grown = outputs.appended[path][0] > outputs.remade.get(path, 0)
             is_needed = path in self._growing if self._is_stepping() else is_grown
             if is_needed and is_within(path, {act.path}) and not self._is_scratch(path):
@@ -180,6 +180,7 @@ class Files:
                 for journal in self._outputs.journals():
                     journal.add(path, first)
 
+    @audit.alone()
     def require_no_strangers(self) -> None:
         """A set-up that looks for files must find at a resume or a recovery those that it had."""
         outputs, restored_at, self._restored_at = self._outputs, self._restored_at, 0.0
@@ -191,6 +192,7 @@ class Files:
     def accept_inputs(self, names: Iterable[str], may_differ: bool) -> None:
         self._inputs.accept(names, may_differ)
 
+    @audit.alone()
     def end_set_up(self) -> None:
         """A loop is about to open, and the members will vote on that."""
         if self._acts and self._find_place:
@@ -198,8 +200,11 @@ class Files:
             self._acts = {at: it for at, it in self._acts.items() if place[: len(at)] == at}
             self._buffers.flush({path for it in self._acts.values() for path in it.written})
 
+    @audit.alone()
     def begin_steps(self) -> None:
         """All members have ended their set-up, or the part of it that comes before that loop."""
+        if self._entry.saves:
+            self._steps.set_clock()
         if self._entry.store.left_loop is None:
             self._unmute()
         if self._acts:
@@ -233,6 +238,7 @@ class Files:
     def has_inputs(self) -> bool:
         return bool(self._inputs)
 
+    @audit.alone()
     def find_input_changes(self) -> Changes:
         if not (self._find_place and self._inputs):
             return Changes(None, False)
@@ -252,10 +258,12 @@ class Files:
             remade.update(acts.destroyed)
 
     @property
+    @audit.alone()
     def is_exposed(self) -> bool:
         """Whether the set-up would destroy the steps' output, were it to take the same branches."""
         return any(self._find_exposed())
 
+    @audit.alone()
     def find_threat(self, may_hand_over: bool = False) -> str | None:
         """Describe code that would run again, and destroy what the steps have written. Local."""
         outputs = self._outputs
@@ -267,6 +275,7 @@ class Files:
         self._buffers.flush(top_level.repeated.written)
         return top_level.find_threat(outputs.remade | outputs.news.remade)
 
+    @audit.alone()
     def note(self) -> None:
         """Tell the store how the files stand, for the move or the save that comes next."""
         outputs = self._outputs
@@ -290,6 +299,7 @@ class Files:
             with contextlib.suppress(OSError):
                 os.unlink(self._markers.pop(path))
 
+    @audit.alone()
     def close(self) -> None:
         """All members have left the function."""
         if self._entry.is_rehearsal:

@@ -1,7 +1,7 @@
 """Whether a run is the same in another process, as at a resume or a relaunch."""
 
 import pytest
-from support import DPM
+from support import DPM, without_banner
 
 SCRIPT = """
 import collections, dataclasses, enum, os, pathlib, typing
@@ -61,7 +61,8 @@ def test_modules_count_and_the_hash_seed_does_not(launcher):
     launcher.write("script.py|DT = 1|DT = 1  # seconds", "edit")
     command = [*DPM, "run", "--recover", "--resume", "changed", script]
     done = launcher.run(command, n=None)
-    assert done.stdout == "505\n" and done.stderr.count("going on although") == 2
+    assert without_banner(done.stdout) == "505\n"
+    assert done.stderr.count("going on although") == 2
 
 
 @pytest.mark.parametrize(
@@ -75,4 +76,4 @@ def test_modules_count_and_the_hash_seed_does_not(launcher):
 def test_a_relaunch_never_takes_up_an_edit(launcher, options, words):
     launcher.write("script.py|DT = 1|DT = 100", "edit")
     done = launcher.run([*DPM, "run", "--recover", write(launcher, options)], n=None, status=1)
-    assert words in done.stderr and not done.stdout
+    assert words in done.stderr and not without_banner(done.stdout)
