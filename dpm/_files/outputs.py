@@ -76,8 +76,12 @@ class Outputs:
     def has_opened(self, path: str) -> bool:
         return self.opened.get(path) in (0, self.since)
 
+    def has_grown(self, path: str) -> bool:
+        """Whether that appended file has more than the set-up makes."""
+        return self.appended[path][0] > self.remade.get(path, 0)
+
     def protection(self) -> Protection:
-        grown = (it for it, mark in self.appended.items() if mark[0] > self.remade.get(it, 0))
+        grown = filter(self.has_grown, self.appended)
         return Protection(self.since, self.remade, self.until, {*self.exposed, *grown})
 
     @property

@@ -158,8 +158,7 @@ class Files:
         """A resume from an earlier save would continue those files."""
         outputs, is_folder = self._outputs, os.path.isdir(act.path)
         for path in [*outputs.appended] if is_folder else outputs.appended.keys() & {act.path}:
-            is_grown = outputs.appended[path][0] > outputs.remade.get(path, 0)
-            is_needed = path in self._growing if self._is_stepping() else is_grown
+            is_needed = path in self._growing if self._is_stepping() else outputs.has_grown(path)
             if is_needed and is_within(path, {act.path}) and not self._is_scratch(path):
                 for journal in outputs.journals():
                     journal.add_loss(path, None if is_folder else act.target)

@@ -260,7 +260,7 @@ def test_one_member_may_not_rewrite_what_another_has_read():
     write("count", "0")
     with pytest.raises(dpm.Error, match="would empty count, which the steps read"):
         dpm.run(fn, **PAIR)
-    assert not list(Path().glob("saved/step*"))
+    assert not list(Path().glob("saved/dpm-*"))
 
 
 def test_one_member_may_hand_a_file_to_another_within_a_step():
@@ -312,7 +312,7 @@ def test_steps_that_update_a_file_which_the_set_up_has_opened_are_not_saved(fn):
     on_first(lambda: np.save("data.npy", np.zeros(8)))
     with pytest.raises(dpm.Error, match=r"the steps have changed data\.npy in place"):
         dpm.run(fn, **SAVES)
-    assert not list(Path().glob("saved/step*"))
+    assert not list(Path().glob("saved/dpm-*"))
 
 
 def test_steps_may_fill_in_or_only_read_a_map_that_the_set_up_has_opened():
