@@ -25,14 +25,14 @@ from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout
 from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
 from dpm._files import script
 from dpm._fingerprint import sources
-from dpm._run import user_modules
+from dpm._shipping import modules
 
 _pickled_names.install()
 mpi_library.prepare_settings()
 mpi_library.offer_library()
 loading.suit_hydra()
 early_warning.start_noting()
-user_modules.start_watching()
+modules.start_noting()
 sources.remember_script()
 script.start_listening()
 if _RUN_OPTIONS.has_labels:

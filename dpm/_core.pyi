@@ -1,6 +1,6 @@
 """The C core. Communicators are Fortran handles; dpm.h and bindings.h describe the calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, TypeAlias, final
 
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ TASK: Final[int]
 INQUIRE: Final[int]
 WITHDRAW: Final[int]
 RESULT: Final[int]
+APPENDING: Final[int]
 LARGE_BYTES: Final[int]
 ERR_ARGUMENT: Final[int]
 ERR_TYPE: Final[int]
@@ -258,6 +259,48 @@ def rollup(
 def audit_files(listener: Callable[[str, tuple[Any, ...]], None], /) -> None:
     """Have it called for each audit event that opens or removes a file."""
 
+def pack_items(
+    items: Iterable[Any],
+    most: int,
+    progress: bytearray,
+    is_plain: Callable[[type], bool],
+    seal: Callable[[Any], bytes],
+    known: dict[int, Any],
+    /,
+) -> tuple[bytes, bytes, list[type]]:
+    """Take a batch's worth. Gives their bytes, where each starts and the last ends, and classes."""
+
+def unpack_items(
+    data: bytes, classes: list[type], unseal: Callable[[bytes], Any], /
+) -> tuple[list[Any], BaseException | None]:
+    """The values, up to the one that has raised."""
+
+def make_calls(
+    fn: Callable[..., Any] | None,
+    prepare: Callable[[], Callable[..., Any]] | None,
+    style: int,
+    seconds: float,
+    progress: bytearray,
+    data: bytes,
+    classes: list[type],
+    unseal: Callable[[bytes], Any],
+    is_plain: Callable[[type], bool],
+    seal: Callable[[Any], bytes],
+    /,
+) -> tuple[bytes, list[type], BaseException | None]:
+    """Call ``fn``, or what ``prepare`` gives, for each item until one raises or the time is up."""
+
+def make_image(
+    value: Any, bindings: list[tuple[Any, Any]], classify: Callable[[type], int], /
+) -> tuple[object, list[Any]]:
+    """The image, and the objects that it does not cover."""
+
+def set_layout(keys: set[Any] | frozenset[Any], /) -> bytes: ...
+def lay_out_set(target: set[Any] | frozenset[Any], keys: list[Any], layout: bytes, /) -> None: ...
+def are_true_images(images: list[object], /) -> bool: ...
+def watch_pages(start: int, n: int, /) -> bool: ...
+def are_pages_unwritten(start: int, n: int, /) -> bool: ...
+def release_pages(start: int, n: int, /) -> bool: ...
 def create_clock(comm: int, drift_seconds: float, /) -> Clock: ...
 def create_exchanger(comm: int, tag: int, continuous: bool, /) -> Exchanger: ...
 def create_dispatcher(tasks: int, results: int, wakeup: int, /) -> Dispatcher: ...
@@ -266,9 +309,11 @@ def create_stream(socket: int, is_workers: bool, /) -> Stream: ...
 @final
 class Dispatcher:
     def run(self, seconds: float, /) -> None: ...
-    def add(self, worker: int, socket: int, /) -> None: ...
+    def add(self, worker: int, socket: int, most_tasks: int, /) -> None: ...
     def pause(self, worker: int, is_paused: bool, /) -> None: ...
-    def remove(self, worker: int, may_retry: bool, /) -> int: ...
+    def remove(self, worker: int, may_retry: bool, /) -> tuple[int, bool, bytes]:
+        """The fields of a dpm_loss."""
+
     def describe(self) -> tuple[bool, int, list[tuple[int, int, float, bool]]]:
         """Whether the caller is there, the tasks that wait, and each dpm_worker_facts."""
 
@@ -279,7 +324,9 @@ class Stream:
     def send(
         self, kind: int, number: int, detail: int, needs: bytes, parts: list[Any], /
     ) -> None: ...
-    def receive(self) -> tuple[int, int, bytes | _Array]: ...
+    def receive(self) -> tuple[int, int, bytes | _Array | int]:
+        """In place of a payload for which there is no memory, its size."""
+
     def ask(self, kind: int, task: int, /) -> bool: ...
 
 @final

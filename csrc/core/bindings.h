@@ -11,6 +11,7 @@
 #include "farm/stream.h"
 #include "farm/timer.h"
 #include "platform/defaults.h"
+#include "platform/pages.h"
 #include "platform/runtime.h"
 #include "platform/settings.h"
 #include "platform/site.h"

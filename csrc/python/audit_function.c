@@ -1,14 +1,15 @@
-/* An audit hook for the events that list, open or remove a file. Python raises events in id() and
- * other common calls too, so a hook that is written in Python would slow the user's steps. */
+/* An audit hook for the events that list, enter, open or remove a file or a folder. Python raises
+ * events in id() and other common calls too, so a hook that is written in Python would slow the
+ * user's steps. */
 #include "module.h"
 
 #include <string.h>
 
 static bool is_about_a_file(const char *event)
 {
-    static const char *const names[] = {"open",          "os.listdir",     "os.scandir",
-                                        "os.remove",     "os.rename",      "os.truncate",
-                                        "shutil.rmtree", "sqlite3.connect"};
+    static const char *const names[] = {"open",          "os.listdir",      "os.scandir",
+                                        "os.remove",     "os.rename",       "os.truncate",
+                                        "shutil.rmtree", "sqlite3.connect", "os.chdir"};
     if (event[0] != 'o' && event[0] != 's')
         return false;
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)

@@ -126,3 +126,22 @@ PyObject *made_rows(array_maker *maker, int status)
     Py_XDECREF(maker->array);
     return raise_status(status);
 }
+
+bool enlarge(byte_buffer *buffer, size_t more)
+{
+    size_t room = 2 * buffer->room + more + 256;
+    char *data = PyMem_Realloc(buffer->data, room);
+    if (data)
+        *buffer = (byte_buffer){data, buffer->size, room};
+    else
+        PyErr_NoMemory();
+    return data != NULL;
+}
+
+PyObject *finish_bytes(byte_buffer *buffer)
+{
+    PyObject *bytes = PyBytes_FromStringAndSize(buffer->data, (Py_ssize_t)buffer->size);
+    PyMem_Free(buffer->data);
+    *buffer = (byte_buffer){0};
+    return bytes;
+}

@@ -45,9 +45,10 @@ static PyObject *add(dispatcher_object *self, PyObject *args)
 {
     unsigned long long number;
     int socket;
-    if (!PyArg_ParseTuple(args, "Ki", &number, &socket) || !is_usable(self))
+    Py_ssize_t most_tasks;
+    if (!PyArg_ParseTuple(args, "Kin", &number, &socket, &most_tasks) || !is_usable(self))
         return NULL;
-    return none_or_raise(dpm_dispatcher_add(self->dispatcher, number, socket));
+    return none_or_raise(dpm_dispatcher_add(self->dispatcher, number, socket, (size_t)most_tasks));
 }
 
 static PyObject *pause_worker(dispatcher_object *self, PyObject *args)
@@ -64,11 +65,14 @@ static PyObject *remove_worker(dispatcher_object *self, PyObject *args)
 {
     unsigned long long number;
     int may_retry;
-    uint64_t lost;
+    dpm_loss loss;
     if (!PyArg_ParseTuple(args, "Kp", &number, &may_retry) || !is_usable(self))
         return NULL;
-    int status = dpm_dispatcher_remove(self->dispatcher, number, may_retry, &lost);
-    return status == DPM_OK ? PyLong_FromUnsignedLongLong(lost) : raise_status(status);
+    int status = dpm_dispatcher_remove(self->dispatcher, number, may_retry, &loss);
+    if (status != DPM_OK)
+        return raise_status(status);
+    return Py_BuildValue("KNy#", (unsigned long long)loss.task, PyBool_FromLong(loss.is_repeated),
+                         loss.note, (Py_ssize_t)loss.note_bytes);
 }
 
 static PyObject *describe(dispatcher_object *self, PyObject *Py_UNUSED(unused))

@@ -220,6 +220,7 @@ static const struct {
     CONSTANT(INQUIRE),
     CONSTANT(WITHDRAW),
     CONSTANT(RESULT),
+    CONSTANT(APPENDING),
     CONSTANT(LARGE_BYTES),
 };
 
@@ -240,7 +241,10 @@ static int execute(PyObject *module)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) < 0)
             return -1;
     if (PyModule_AddFunctions(module, settings_functions) < 0 ||
-        PyModule_AddFunctions(module, split_functions) < 0)
+        PyModule_AddFunctions(module, split_functions) < 0 ||
+        PyModule_AddFunctions(module, batch_functions) < 0 ||
+        PyModule_AddFunctions(module, set_functions) < 0 ||
+        PyModule_AddFunctions(module, watch_functions) < 0)
         return -1;
     return add_job_methods(state->job_type);
 }

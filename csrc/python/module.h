@@ -82,6 +82,33 @@ const char **to_strings(PyObject *tuple);
 /* Takes over the item. If that is NULL or cannot be added, the list is cleared. */
 void append(PyObject **list, PyObject *item);
 
+/* Bytes that grow. Free `data` with PyMem_Free. */
+typedef struct {
+    char *data;
+    size_t size, room;
+} byte_buffer;
+bool enlarge(byte_buffer *buffer, size_t more);
+
+/* Return the place of that many further bytes, or raise. */
+static inline char *extend(byte_buffer *buffer, size_t bytes)
+{
+    if (buffer->size + bytes >= buffer->room && !enlarge(buffer, bytes))
+        return NULL;
+    buffer->size += bytes;
+    return buffer->data + buffer->size - bytes;
+}
+
+static inline bool add_bytes(byte_buffer *buffer, const void *data, size_t bytes)
+{
+    char *place = extend(buffer, bytes);
+    if (place && bytes)
+        memcpy(place, data, bytes);
+    return place != NULL;
+}
+
+/* Return a bytes object, and free the buffer. */
+PyObject *finish_bytes(byte_buffer *buffer);
+
 /* Text from the core, which may have been cut inside a character. */
 PyObject *decode(const char *text);
 
@@ -99,7 +126,8 @@ PyObject *audit_files(PyObject *module, PyObject *listener);
 /* A split's capsule, and an array of any strides or None. Raises if it returns false. */
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);
 
-extern PyMethodDef settings_functions[], split_functions[];
+extern PyMethodDef settings_functions[], split_functions[], batch_functions[], set_functions[],
+    watch_functions[];
 extern PyType_Spec job_spec, clock_spec, exchanger_spec, dispatcher_spec, stream_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);

@@ -76,7 +76,7 @@ static PyObject *send_frame(stream_object *self, PyObject *args)
     if (!views || !parts) {
         PyErr_NoMemory();
     } else if (held == count) {
-        if (self->timer)
+        if (self->timer && kind == DPM_RESULT)
             header.detail = dpm_timer_stop(self->timer);
         parts[0] = (struct iovec){&header, sizeof header};
         parts[1] = (struct iovec){(void *)needs, (size_t)needs_bytes};
@@ -99,6 +99,19 @@ static bool read_into(stream_object *self, void *target, size_t bytes)
     return is_read;
 }
 
+/* Pass over bytes for which there is no memory, so that the next frame can be read. */
+static PyObject *skip_bytes(stream_object *self, size_t bytes)
+{
+    char unwanted[DPM_LARGE_BYTES];
+    PyErr_Clear();
+    for (size_t left = bytes, piece; left; left -= piece) {
+        piece = left < sizeof unwanted ? left : sizeof unwanted;
+        if (!read_into(self, unwanted, piece))
+            return raise_hangup();
+    }
+    return PyLong_FromSize_t(bytes);
+}
+
 /* A large one is an array of bytes, which is writable, and for which NumPy asks for huge pages. */
 static PyObject *read_bytes(stream_object *self, size_t bytes)
 {
@@ -107,7 +120,7 @@ static PyObject *read_bytes(stream_object *self, size_t bytes)
     PyObject *object =
         is_large ? PyArray_SimpleNew(1, &size, NPY_UINT8) : PyBytes_FromStringAndSize(NULL, size);
     if (!object)
-        return NULL;
+        return skip_bytes(self, bytes);
     void *data = is_large ? PyArray_DATA((PyArrayObject *)object) : PyBytes_AS_STRING(object);
     if (read_into(self, data, bytes))
         return object;

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from dpm._base import errors
+from dpm._base import environment, errors
 
 # The interpreter and the loader read these before a new process can be told anything.
 _EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
@@ -12,7 +12,8 @@ _EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
 
 def python_command(module: str) -> list[str]:
     """Run ``main()`` of one of dpm's modules in an interpreter like this one."""
-    early = [f"{k}={os.environ[k]}" for k in os.environ if k.startswith(_EARLY_VARIABLES)]
+    variables = environment.HASH_SEED | dict(os.environ)
+    early = [f"{k}={variables[k]}" for k in variables if k.startswith(_EARLY_VARIABLES)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # This very dpm, but all else in the usual order, and nothing from the working directory.
     start = (

@@ -22,7 +22,7 @@ _K = TypeVar("_K")
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # What a copy refers to, as one by copy.deepcopy does.
 CODE = type, types.FunctionType, types.ModuleType, types.CodeType, payloads.CACHED, property
-_IMMUTABLE = (
+IMMUTABLE = (
     *(*SCALARS, *CODE, tuple, frozenset, range, slice, types.BuiltinFunctionType, types.MethodType),
     *(np.dtype, np.number, np.bool_, np.datetime64, np.ufunc, type(np.ma.masked), enum.Enum),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, re.Pattern),
@@ -77,7 +77,7 @@ class Footprint(NamedTuple):
 
 def can_change(value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, _IMMUTABLE):
+    if issubclass(kind, IMMUTABLE):
         return False
     if kind.__module__ == "torch" and kind.__name__ in _TORCH_CONSTANTS:
         return False
@@ -94,9 +94,7 @@ class _Surveyor(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if obj is tuple:
             return NotImplemented
-        if isinstance(obj, _IMMUTABLE) and not isinstance(
-            obj, (tuple, frozenset, types.MethodType)
-        ):
+        if isinstance(obj, IMMUTABLE) and not isinstance(obj, (tuple, frozenset, types.MethodType)):
             return tuple, ()
         if span := Span.of(obj):
             self.spans.append(span)

@@ -1,24 +1,31 @@
 """Turning the user's values into bytes and back, and comparing them."""
 
-import contextlib
 import functools
 import io
 import marshal
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import numpy as np
+import xxhash
 from dpm._base.equality import same
 from dpm._base.singledispatch import is_dispatcher
 from numpy.typing import NDArray
 
 loads = pickle.loads
 CACHED = type(functools.cache(len))
+# Beside functions and classes, what ByValue has its own way to pickle.
+SPECIAL = (
+    CodeType,
+    functools.cached_property,
+    functools.singledispatchmethod,
+    weakref.WeakKeyDictionary,
+)
 
 
 def has_name(obj: Any) -> bool:
@@ -30,6 +37,11 @@ def has_name(obj: Any) -> bool:
     for name in getattr(obj, "__qualname__", "").split("."):
         found = getattr(found, name, None)
     return found is obj
+
+
+def is_in_main(obj: Any) -> bool:
+    found = getattr(sys.modules["__main__"], getattr(obj, "__qualname__", ""), None)
+    return found is obj and obj.__module__ == "__main__"
 
 
 def _cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -68,10 +80,9 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def dumps_by_value(value: Any, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
-    """Pickle with the code of what the receiver cannot import, and arrays into ``buffers``."""
-    file = io.BytesIO()
-    ByValue(file, 5, None if buffers is None else buffers.append).dump(value)
+def dumps_by_value(value: Any) -> bytes:
+    """Pickle with the code of what the receiver cannot import."""
+    ByValue(file := io.BytesIO(), 5).dump(value)
     return file.getvalue()
 
 
@@ -81,25 +92,9 @@ def is_importable(name: str) -> bool:
     return top == "__main__" or any(finder.find_spec(top, None) for finder in finders)
 
 
-@contextlib.contextmanager
-def by_value_unless_importable(*values: Any) -> Iterator[None]:
-    """Cover functions whose module was loaded from a file off ``sys.path``, as pytest can do."""
-    names = {getattr(value, "__module__", "__main__") for value in values if callable(value)}
-    names -= cloudpickle.list_registry_pickle_by_value()
-    modules = [sys.modules[name] for name in names if not is_importable(name)]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
-
-
 class ByNameIfPossible(ByValue):
     def reducer_override(self, obj: Any) -> Any:
-        is_code = isinstance(obj, (type, FunctionType, CACHED)) and obj.__module__ == "__main__"
-        if is_code and getattr(sys.modules["__main__"], getattr(obj, "__qualname__", ""), 0) is obj:
+        if isinstance(obj, (type, FunctionType, CACHED)) and is_in_main(obj):
             return NotImplemented
         return super().reducer_override(obj)
 
@@ -135,6 +130,17 @@ def allocate(description: bytes) -> NDArray[Any]:
     ndim = int(np.frombuffer(description, np.int64, 1)[0])
     shape = np.frombuffer(description, np.int64, ndim, 8).tolist()
     return np.ndarray(shape, _dtype_from(description[8 * (ndim + 1) :]))
+
+
+def checksum(value: Any) -> int | None:
+    """Hash a value's pickle without copying its arrays, or give None if it has none."""
+    total = xxhash.xxh3_64()
+    add = lambda data: total.update(pickle.PickleBuffer(data).raw())  # noqa: E731
+    try:
+        pickle.Pickler(SimpleNamespace(write=add), 5, buffer_callback=add).dump(value)
+    except Exception:
+        return None
+    return total.intdigest()
 
 
 def matches(value: Any, pickled: bytes) -> bool:

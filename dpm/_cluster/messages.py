@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dpm._checkpoint.loading import Settings
 from dpm._control.status import ResizeRequest
-from dpm._run.module_reloads import Version
+from dpm._shipping.modules import Version
 
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
 # Each process has a connection for each. Signals get through while a command runs.

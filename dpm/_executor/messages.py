@@ -22,6 +22,8 @@ class Settings(NamedTuple):
     launched: list[Hosts]  # where each worker can be, if the user's launcher started them
     cpus: set[int]
     setup: bytes  # for each new worker
+    most_tasks: int  # of a worker, or 0
+    threads: int  # for each process at first
 
 
 class Tally(NamedTuple):
@@ -56,6 +58,7 @@ class Limit(NamedTuple):
 class Lost(NamedTuple):
     task: int
     reason: str
+    appending: int | None  # the index of the call that had begun to append
 
 
 class Broken(NamedTuple):
@@ -92,3 +95,14 @@ class Stuck(NamedTuple):
 
     task: int
     failure: Any  # a parcels.Failure
+
+
+class Appending(NamedTuple):
+    """From a rank of a group. A worker of one process tells the dispatcher, which is quicker."""
+
+    task: int
+    note: bytes
+
+
+def note_append(index: int, path: str) -> bytes:
+    return f"{index} {path}".encode(errors="replace")

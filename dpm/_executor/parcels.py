@@ -1,98 +1,80 @@
-"""The payloads of tasks and results: pickles, with large arrays beside them.
-
-A task is ``(state, function, items, style, seconds)``. The worker adopts the definition numbered
-``state``, and calls the function for one item after another until it fails or the seconds are up.
-The function is a definition's number, or sealed. The result is ``(values, failure, seconds)``.
-
-Each item and value is *sealed* on its own, so that none shares an object with another, and one
-that cannot be unpickled spoils no other. What is plain stands for itself, and all else is a list
-of a pickle and its buffers.
-"""
+"""The payloads of tasks and results."""
 
 import pickle
 import struct
 from typing import Any, NamedTuple
 
-from dpm._core import LARGE_BYTES
+ONE_ARGUMENT, ARGUMENTS, WITH_KEYWORDS = range(3)  # what an item is, as in batch_functions.c
+INDEX, IS_LAST = range(2)  # the fields of a batch's progress
 
-NUMBERS = frozenset({type(None), bool, int, float, complex})
-ONE_ARGUMENT, ARGUMENTS, WITH_KEYWORDS = range(3)  # what an item is
-BATCH_BYTES = 1 << 18  # at which a batch ends
-
-_TEXTS = str, bytes
-_SHORT = 256
 _ALIGNMENT = 64
 
 
+class Function(NamedTuple):
+    """What the calls of a batch have in common."""
+
+    states: tuple[int, ...]  # the definitions that the worker adopts
+    number: int  # of the function's own
+    can_change: bool  # so that each call must find it as it was
+    names_variables: bool  # so that it is another one in another state
+    streams: dict[int, list[int]]  # by definition, the use of each of its random generators
+
+
+class Task(NamedTuple):
+    """The worker makes one call after another, until one fails or writes, or the time is up."""
+
+    function: Function
+    items: bytes
+    classes: bytes  # sealed, or empty
+    style: int
+    first: int  # the index of the first item in its map
+    seconds: float  # 0 outside a map
+    threads: int  # that a worker's libraries should use, or 0
+
+
 class Failure(NamedTuple):
-    error: Any  # sealed, or None if it cannot be pickled
+    error: bytes | None  # pickled, if it can be
     text: str  # says where, with the traceback
     rank: int
 
 
-class Shipment(NamedTuple):
-    """A value with code that goes by value, and what a worker must know of that code."""
-
-    value: Any
-    classes: dict[int, type]  # by their ids in the caller
-    sources: dict[str, list[str]]  # that are in no file
-    namespaces: dict[int, dict[str, Any]]  # the globals of the functions
-
-
-class Buffers(list[pickle.PickleBuffer]):
-    def take_if_large(self, buffer: pickle.PickleBuffer) -> bool:
-        """A ``buffer_callback``, which returns whether the buffer is to stay in the pickle."""
-        if buffer.raw().nbytes < LARGE_BYTES:
-            return True
-        self.append(pickle.PickleBuffer(buffer.raw()))
-        return False
+class Result(NamedTuple):
+    values: bytes = b""
+    classes: bytes = b""
+    buffers: Any = ()  # of the last value
+    length: int = 0
+    failure: Failure | None = None  # of the call after those
+    seconds: float = 0.0
+    has_written: bool = False
 
 
-def is_plain(value: Any) -> bool:
-    kind = type(value)
-    if kind is tuple:
-        return len(value) < _SHORT and (
-            NUMBERS.issuperset(map(type, value))
-            or all(type(part) is not tuple and is_plain(part) for part in value)
-        )
-    return kind in NUMBERS or (kind in _TEXTS and len(value) < _SHORT)
+def make_progress() -> tuple[bytearray, memoryview]:
+    """Return what the core takes, and a view of its fields."""
+    return (fields := bytearray(16)), memoryview(fields).cast("q")
 
 
-def sealed(pickled: bytes, buffers: Buffers) -> list[Any]:
-    return [pickled if len(pickled) < LARGE_BYTES else pickle.PickleBuffer(pickled), *buffers]
-
-
-def count_bytes(item: Any) -> int:
-    if type(item) is not list:
-        return _SHORT // 2
-    return sum(memoryview(part).nbytes for part in item)
-
-
-def unseal(item: Any) -> Any:
-    return pickle.loads(item[0], buffers=item[1:]) if type(item) is list else item
-
-
-def pack(value: Any) -> list[Any]:
+def pack(result: Result) -> list[Any]:
     """Return the parts of a payload, which refer to the large buffers and do not copy them.
 
     Without such buffers it is the pickle. With them, it starts with a 0, their number and sizes.
     """
-    buffers = Buffers()
-    pickled = pickle.dumps(value, 5, buffer_callback=buffers.take_if_large)
-    if not buffers:
-        return [pickled]
-    sizes = [len(pickled), *(buffer.raw().nbytes for buffer in buffers)]
+    if not result.buffers:
+        return [pickle.dumps(tuple(result), 5)]
+    pickled = pickle.dumps(tuple(result._replace(buffers=())), 5)
+    sizes = [len(pickled), *(buffer.nbytes for buffer in result.buffers)]
     table = struct.pack(f"{2 + len(sizes)}Q", 0, len(sizes), *sizes)
     parts: list[Any] = []
-    for part, size in zip([table, pickled, *buffers], [len(table), *sizes], strict=True):
+    for part, size in zip([table, pickled, *result.buffers], [len(table), *sizes], strict=True):
         parts += part, bytes(-size % _ALIGNMENT)
     return parts
 
 
-def unpack(payload: Any) -> Any:
-    """The arrays in the result use the payload's memory."""
+def unpack(payload: Any) -> Result:
+    """Its buffers use the payload's memory."""
+    if isinstance(payload, int):
+        raise MemoryError(f"this process has no memory for a result of {payload} bytes")
     if payload[0]:
-        return pickle.loads(payload)
+        return Result._make(pickle.loads(payload))
     view, parts = memoryview(payload), []
     (count,) = struct.unpack_from("Q", view, 8)
     end = 8 * (2 + count)
@@ -100,4 +82,4 @@ def unpack(payload: Any) -> Any:
         start = end + -end % _ALIGNMENT
         end = start + size
         parts.append(view[start:end])
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return Result._make(pickle.loads(parts[0]))._replace(buffers=parts[1:])

@@ -100,6 +100,8 @@ def _is_reading(event: str, args: tuple[Any, ...]) -> bool:
 
 
 def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
+    if event == "os.chdir":
+        return []
     if event == "open":
         if isinstance(args[0], int):  # it is open already
             return []
@@ -132,6 +134,14 @@ def _is_users(path: str) -> bool:
         mode = os.stat(path).st_mode
         return stat.S_ISREG(mode) or stat.S_ISDIR(mode)
     return not path.startswith(("/dev/", "/proc/"))
+
+
+def list_changes(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
+    """Return the changes to the user's files that an audit event stands for."""
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        if not _is_reading(event, args):
+            return [it for it in _parse(event, args) if _is_users(it[1])]
+    return []
 
 
 def _find_callers(frame: FrameType | None) -> tuple[list[tuple[str, int]], bool]:

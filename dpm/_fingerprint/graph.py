@@ -36,7 +36,7 @@ import numpy as np
 from dpm._base import tensors
 from dpm._fingerprint import digests, sources
 from dpm._fingerprint.declared import Declared
-from dpm._fingerprint.nodes import ABSENT, ATOMS, Node, cell_identity
+from dpm._fingerprint.nodes import ABSENT, ATOMS, Node, attributes_of, cell_identity
 from numpy.typing import NDArray
 
 _MOST_PARTS = 256  # a larger container counts as one value
@@ -70,26 +70,10 @@ def _is_flat(items: Any) -> bool:
     return kinds <= {tuple, list} and _is_plain(part for item in items for part in item)
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots_of(kind: type) -> list[tuple[str, Any]]:
-    own = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return [(n, it) for each in own for n, it in each.items() if type(it) is MemberDescriptorType]
-
-
 def _is_memo(kind: type, name: str) -> bool:
     """Whether that attribute only remembers what the others imply."""
     is_librarys = "cache" in name and not sources.is_users_module(kind.__module__)
     return is_librarys or isinstance(getattr(kind, name, None), functools.cached_property)
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Return what an instance holds, without running any of its code."""
-    kind: Any = type(value)
-    found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
-    for name, slot in _slots_of(kind):
-        with contextlib.suppress(AttributeError):  # an empty slot
-            found[name] = slot.__get__(value)
-    return found
 
 
 class Graph:

@@ -1,7 +1,9 @@
 """The parts of a fingerprint, and how the way to each is spelled."""
 
+import contextlib
+import functools
 from collections.abc import Iterable
-from types import CodeType
+from types import CodeType, MemberDescriptorType
 from typing import Any
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -34,6 +36,22 @@ class Node:
         self.is_resource = False  # as a file or a communicator is, which no pickle can hold
         self.array: Any = None  # its shape and dtype, if it is one
         self.prefix: str | None = None  # of its variables' names, if it is a scope
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[tuple[str, Any]]:
+    own = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [(n, it) for each in own for n, it in each.items() if type(it) is MemberDescriptorType]
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return what an instance holds, without running any of its code."""
+    kind: Any = type(value)
+    found = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for name, slot in _slots_of(kind):
+        with contextlib.suppress(AttributeError):  # an empty slot
+            found[name] = slot.__get__(value)
+    return found
 
 
 def reached_from(roots: Iterable[Node]) -> list[Node]:

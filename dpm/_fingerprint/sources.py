@@ -8,7 +8,6 @@ import contextlib
 import dis
 import functools
 import inspect
-import itertools
 import linecache
 import os
 import sys
@@ -181,11 +180,23 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
             yield from _with_nested(constant)
 
 
+def _find_chains(steps: list[dis.Instruction], loads: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Return each variable that is loaded so, with the attributes that are then taken in turn."""
+    found: list[list[str]] = []
+    is_open = False
+    for step in steps:
+        is_open = step.opname in loads or (is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+        found += [[]] * (step.opname in loads)
+        if is_open:
+            found[-1].append(step.argval)
+    return list(dict.fromkeys(map(tuple, found)))
+
+
 class Names:
     """What some code names, together with the functions and classes that are defined within it."""
 
     def __init__(self, code: CodeType) -> None:
-        codes = list(_with_nested(code))
+        self.name, codes = code.co_name, list(_with_nested(code))
         steps = [it for each in codes for it in dis.get_instructions(each)]
         steps = [it for it in steps if it.opname != "EXTENDED_ARG"]
         self.attributes = frozenset(name for each in codes for name in each.co_names)
@@ -194,13 +205,16 @@ class Names:
         self.set_elsewhere = {
             it.argval for it in steps if it.opname in ("STORE_ATTR", "STORE_DEREF")
         }
-        self.imports = sorted({it.argval for it in steps if it.opname == "IMPORT_NAME"} - {""})
+        self.import_statements = [  # the level, the module, and what is taken from it
+            (steps[place - 2].argval, it.argval, steps[place - 1].argval or ())
+            for place, it in enumerate(steps)
+            if it.opname == "IMPORT_NAME"
+        ]
+        self.imports = sorted({name for _, name, _ in self.import_statements} - {""})
+        self.chains = _find_chains(steps, ("LOAD_GLOBAL", "LOAD_NAME"))
+        self.closure_chains = _find_chains(steps, ("LOAD_DEREF",))
         # Each global that is loaded, with the attribute that is then taken of it.
-        self.loads = {
-            (it.argval, then.argval if then.opname in ("LOAD_ATTR", "LOAD_METHOD") else None): None
-            for it, then in itertools.pairwise(steps)
-            if it.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-        }
+        self.loads = dict.fromkeys((*chain, None)[:2] for chain in self.chains)
         self.globals = sorted({name for name, _ in self.loads} | self.assigned)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dpm import _core
 from dpm._base import host_lists, mpi_library
 from dpm._base.entry_points import python_command
-from dpm._base.environment import for_new_job, to_export
+from dpm._base.environment import for_new_job, share_threads, threads_for, to_export
 from dpm._base.errors import SpawnError
 from dpm._launch import reaper, starter
 from dpm._launch.slurm import spanning, srun
@@ -83,10 +83,17 @@ def with_own_segments(environment: dict[str, str]) -> tuple[dict[str, str], str 
 
 
 def launch_environment(
-    hosts: host_lists.Hosts, route: Route = DIRECT, base: Mapping[str, str] | None = None
+    hosts: host_lists.Hosts,
+    route: Route = DIRECT,
+    base: Mapping[str, str] | None = None,
+    size: int = 0,
 ) -> dict[str, str]:
-    """Return the environment for a new job's launcher, from ``base`` or else this process's."""
+    """Return the environment for a new job's launcher, from ``base`` or else this process's.
+
+    With a ``size``, that many processes share the cores among their threads.
+    """
     environment = dict(base or for_new_job())
+    environment |= threads_for(environment, share_threads(hosts, size)) if size else {}
     # Without a list, a launcher spreads the job over all the nodes of an allocation.
     lists_hosts = bool(host_lists.far(hosts)) or _core.allocation_spans_hosts()
     by_srun = route.launcher == "srun"

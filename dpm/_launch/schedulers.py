@@ -87,6 +87,12 @@ def allocated() -> Hosts:
     return {}
 
 
+def allocated_cpus() -> Hosts:
+    """As ``allocated``, with a slot for each of the CPUs that Slurm has given a task."""
+    each = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
+    return {name: slots * each for name, slots in allocated().items()}
+
+
 def read_slurm_argument(slurm: object, listed: Hosts) -> list[str] | None:
     """Return the flags for sbatch that ``slurm=`` gives, or None if it asks for no nodes."""
     if slurm is None or slurm is False:

@@ -170,7 +170,8 @@ class _Supervisor:
             program = [*entry_points.python_command("dpm._recovery.lifeline"), *plan.program]
             watcher = self._monitors[number] = Monitor(target.size)
             options = options._replace(supervisor=(self._server.address, number))
-        environment = launcher.launch_environment(target.hosts, route) | options.as_environment()
+        environment = launcher.launch_environment(target.hosts, route, size=target.size)
+        environment |= options.as_environment()
         environment["DPM_LAUNCH"] = str(self._generation + is_successor)
         launcher.listen_on_first_host(environment, target.layout or target.hosts)
         flags: list[str] = []

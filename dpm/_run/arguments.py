@@ -31,6 +31,12 @@ class Arguments(NamedTuple):
         by_place = {f"argument {number}": it for number, it in enumerate(self.args, 1)}
         return by_place | {f"argument {key!r}": self.kwargs[key] for key in sorted(self.kwargs)}
 
+    @classmethod
+    def from_labelled(cls, values: list[Any], keywords: list[str]) -> "Arguments":
+        count = len(values) - len(keywords)
+        named = dict(zip(sorted(keywords), values[count:], strict=True))
+        return cls(tuple(values[:count]), {it: named[it] for it in keywords})
+
     def read_only(self) -> "Arguments":
         """Guard the arrays: a change to one would reach some members and not others."""
         named = {key: _read_only(value) for key, value in self.kwargs.items()}

@@ -29,7 +29,7 @@ from dpm._fingerprint.calls import Call
 from dpm._handover.messages import Terms
 from dpm._policies import flags
 from dpm._recovery import lifeline
-from dpm._run import coupling, identity, scan, succession, uncaught, user_modules
+from dpm._run import coupling, identity, succession, uncaught
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Handover, assemble
 from dpm._run.initializer import call_together
@@ -42,7 +42,7 @@ from dpm._run.options import (
     parse_schedule,
 )
 from dpm._run.outcome import Outcome
-from dpm._run.program import Program, pack_greeting, set_command
+from dpm._run.program import Greeter, Program, set_command
 from dpm._run.progress import is_visible
 
 if TYPE_CHECKING:
@@ -197,7 +197,8 @@ def run(
                 *parse_checkpoint(checkpoint, checkpoint_every),
                 choice(resume, "resume", RESUMES),
             )
-            main_names = scan.scan(fn, arguments.labelled())
+            greeter = Greeter(fn, arguments, initializer)
+            owned.enter_context(greeter.keeping_sources())
             is_coupled = coupling.is_coupled(context, comm)
             if is_coupled and (options.checkpoint or lifeline.current):
                 raise coupling.refuse("checkpoint=" if options.checkpoint else "--recover")
@@ -250,9 +251,7 @@ def run(
         wanted = max([size + spares, *scheduled])
         first = min(size, comm.size)
         # Newcomers call the initializer themselves, so they must not get what it makes here.
-        greeting = (
-            pack_greeting(assemble, program, main_names, initializer) if comm.rank == 0 else ()
-        )
+        greeting = greeter.pack(assemble, program) if comm.rank == 0 else ()
         if initializer is not None:
             call_together(initializer, comm)
         job = _core.create(comm.py2f(), first, _LEAVERS[leavers], keep_root, wanted)
@@ -270,7 +269,6 @@ def run(
         if server:
             server.has_moved = isinstance(outcome.error, HandedOver)
             server.ending = _describe_ending(outcome.error)
-        user_modules.note_changes(user_modules.RUN)
 
     _core.await_departures()
     if comm.rank == 0:

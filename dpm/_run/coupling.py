@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpm._base import mpi_library
 from dpm._base.errors import UsageError
-from dpm._fingerprint.graph import attributes_of
-from dpm._fingerprint.nodes import ATOMS
+from dpm._fingerprint.nodes import ATOMS, attributes_of
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

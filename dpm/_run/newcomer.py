@@ -17,13 +17,13 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import mpi_library, time_limits
-from dpm._base.environment import is_own
+from dpm._base.environment import is_own, share_threads, threads_for
 from dpm._base.errors import MemberLost, printable
 from dpm._base.stderr import say
+from dpm._files import script
 from dpm._files.audit import working_directory
 from dpm._fingerprint import sources
 from dpm._recovery import output_holder
-from dpm._run import user_modules
 
 _LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
@@ -34,15 +34,15 @@ def describe_surroundings(problem: str | None) -> bytes:
     directory = working_directory() or None  # the core refuses a spawn without one
     main_file = getattr(sys.modules["__main__"], "__file__", None)
     host = os.uname().nodename
-    script = main_file, sources.beyond_modules()
-    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, script))
+    code = main_file, sources.beyond_modules()
+    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, code))
 
 
 def _adopt(surroundings: bytearray) -> str | None:
-    problem, host, directory, sys.path[:], sys.argv[:], environment, script = pickle.loads(
+    problem, host, directory, sys.path[:], sys.argv[:], environment, code = pickle.loads(
         surroundings
     )
-    main_file, texts = script
+    main_file, texts = code
     sources.texts.pop("<string>", None)  # this process's own command
     sources.texts.update(texts)
     is_far = host != os.uname().nodename
@@ -61,11 +61,21 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
-    first, _, (assemble, program, main_names), *_ = pickle.loads(pickled, buffers=buffers)
-    if first:  # an initializer's globals, and the values that it gave them
-        first[0].update(first[1])
-    # So that instances of the script's classes pickle here as they do on the owner.
-    vars(sys.modules["__main__"]).update(main_names)
+    count = mpi.Comm.Get_parent().remote_size + mpi.COMM_WORLD.size
+    os.environ |= threads_for(os.environ, share_threads({}, count))  # before NumPy is loaded
+    from dpm._run.arguments import Arguments
+    from dpm._shipping.receiver import Receiver
+
+    receiver = Receiver(has_own_modules=True, is_strict=True)
+    receiver.data, numbers, assemble, program, keywords = pickle.loads(pickled, buffers=buffers)
+    (first, initializer), (state, call), (last, policy) = numbers
+    receiver.adopt(first)
+    if (start := receiver.load(initializer)[0]) is not None:
+        receiver.initialise(start)
+    receiver.adopt(first, last, state)
+    fn, *values = receiver.load(call)
+    arguments = Arguments.from_labelled(values, keywords)
+    program = program._replace(fn=fn, arguments=arguments, policy=receiver.load(policy)[0])
     driver = assemble(job, program)
     driver.warm_up()
     return driver
@@ -126,7 +136,7 @@ def main() -> None:
     _core.initialize()
     # MPI ends after the exit hooks of Python and of its extensions, as it does on the owner.
     atexit.register(_finish, _core.finalize_at_exit)
-    user_modules.stop_watching()
+    script.stop_listening()
     if _core.tolerates_faults():
         output_holder.hold_for_life()
     try:

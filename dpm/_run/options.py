@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dpm._base import checks, exact_pickles, mpi_library, payloads
-from dpm._run import module_changes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -85,7 +84,7 @@ def agree_on_call(
     comm: Intracomm, arguments: dict[str, Any], options: Options | Exception, choices: _T
 ) -> _T:
     """Raise the same error on every rank, or return rank 0's ``choices``."""
-    checksums = [*map(module_changes.checksum, arguments.values())] if comm.size > 1 else []
+    checksums = [*map(payloads.checksum, arguments.values())] if comm.size > 1 else []
     summary = None if isinstance(options, Exception) else pickle.dumps((options, checksums))
     roots_summary, choices = comm.bcast((summary, choices))
     differs = bytearray([summary is None or summary != roots_summary])

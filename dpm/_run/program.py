@@ -1,20 +1,24 @@
 """What every process of a run executes, and how a newcomer gets it."""
 
+import contextlib
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from dpm import _core
-from dpm._base import entry_points, payloads
+from dpm._base import entry_points
 from dpm._base.connections import Address
 from dpm._base.warning import warn
 from dpm._checkpoint.loading import Settings
 from dpm._handover.messages import Terms
-from dpm._run import newcomer, scan, script_state
+from dpm._run import newcomer
 from dpm._run.arguments import Arguments
 from dpm._run.driver import Driver
+from dpm._shipping import modules
+from dpm._shipping.definitions import gather
+from dpm._shipping.sender import Sender, Shipment
 from numpy.typing import NDArray
 
 
@@ -31,29 +35,63 @@ class Program(NamedTuple):
     has_labels: bool = False
 
 
-def pack_greeting(
-    assemble: Callable[..., Driver],
-    program: Program,
-    main_names: dict[str, Any],
-    initializer: Callable[[], object] | None = None,
-) -> tuple[NDArray[np.uint8], ...]:
-    """Pack what newcomers get: the owner's surroundings, the program, and its arrays uncopied."""
-    buffers: list[pickle.PickleBuffer] = []
-    problem, pickled, labelled = None, b"", program.arguments.labelled()
-    labelled |= {"the initializer": initializer, "the policy": program.policy}
-    try:
-        with payloads.by_value_unless_importable(program.fn, *labelled.values()):
-            pickled = script_state.pack_with((assemble, program, main_names), buffers, initializer)
-    except Exception as error:  # this matters only if a spawn is needed
-        buffers.clear()
-        problem = (
-            "The function, with its arguments and the globals that it uses, cannot be pickled "
-            f"for a new process: {type(error).__name__}: {error}"
-        ) + scan.name_unpicklable(program.fn, labelled)
-        warn(f"this run cannot spawn. {problem}")
-    parts: list[Any] = [newcomer.describe_surroundings(problem), pickled]
-    parts += [buffer.raw() for buffer in buffers]
-    return tuple(np.frombuffer(part, np.uint8) for part in parts)
+class Greeter:
+    """Packs what newcomers get. Each launch process makes one, so that all refuse an MPI object."""
+
+    def __init__(
+        self, fn: Callable[..., Any], arguments: Arguments, initializer: Callable[[], object] | None
+    ) -> None:
+        self._sender = Sender(is_lasting=False)
+        self._shipments: list[Shipment] = []
+        self._problem: str | None = None
+        self._ship({"the initializer": initializer})
+        self._ship({"the function": fn, **arguments.labelled()})
+
+    def _ship(self, values: dict[str, Any]) -> None:
+        try:
+            self._shipments.append(self._sender.ship(values))
+        except (TypeError, pickle.PicklingError) as error:  # this matters only if a spawn is needed
+            self._problem = self._problem or _spell_problem(error)
+
+    @contextlib.contextmanager
+    def keeping_sources(self) -> Iterator[None]:
+        """Have this process too import the code that newcomers will, whatever is edited meanwhile."""
+        earlier = dict(modules.given)
+        modules.give(self._sender.versions)
+        try:
+            yield
+        finally:
+            modules.given = earlier
+
+    def pack(
+        self, assemble: Callable[..., Driver], program: Program
+    ) -> tuple[NDArray[np.uint8], ...]:
+        """Return the owner's surroundings, the program, and its arrays uncopied."""
+        bare = program._replace(fn=print, arguments=Arguments((), {}), policy=None)
+        self._ship({"the policy": program.policy})
+        reaches = [it.state.reach for it in self._shipments]
+        for text in dict.fromkeys(it for reach in reaches for it in self._sender.list_edits(reach)):
+            warn(text)
+        refusal = next((it for reach in reaches for it in reach.list_refusals()), None)
+        if problem := self._problem or (refusal and _spell_problem(refusal)):
+            has_initializer = self._shipments and self._shipments[0].packed.needs
+            if self._problem or not has_initializer:  # which may give each process its own
+                warn(f"this run cannot spawn. {problem}")
+        numbers = [(it.state.definition.number, it.definition.number) for it in self._shipments]
+        every = [it for each in self._shipments for it in (each.definition, each.state.definition)]
+        buffers: list[pickle.PickleBuffer] = []
+        content = gather(every), numbers, assemble, bare, list(program.arguments.kwargs)
+        pickled = b"" if self._problem else pickle.dumps(content, 5, buffer_callback=buffers.append)
+        parts: list[Any] = [newcomer.describe_surroundings(self._problem), pickled]
+        parts += [buffer.raw() for buffer in buffers]
+        return tuple(np.frombuffer(part, np.uint8) for part in parts)
+
+
+def _spell_problem(error: Exception) -> str:
+    return (
+        "The function, with its arguments and the globals that it uses, cannot be pickled for a "
+        f"new process: {type(error).__name__}: {error}"
+    )
 
 
 def set_command(job: _core.Job, reserve: int, short: int = 0) -> None:

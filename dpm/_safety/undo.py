@@ -14,8 +14,8 @@ import numpy as np
 from dpm._fingerprint import sources
 from dpm._fingerprint.declared import memory_of
 from dpm._fingerprint.differences import Difference
-from dpm._fingerprint.graph import Graph, attributes_of, is_service
-from dpm._fingerprint.nodes import ABSENT, Node, reached_from
+from dpm._fingerprint.graph import Graph, is_service
+from dpm._fingerprint.nodes import ABSENT, Node, attributes_of, reached_from
 from numpy.typing import NDArray
 
 _SEQUENCES = list, collections.deque, bytearray

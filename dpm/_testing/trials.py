@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-from dpm._base import mpi_library, payloads
+from dpm._base import mpi_library
 from dpm._base.copies import copy_together
 from dpm._base.errors import Stopping
 from dpm._data.history import Change
@@ -184,7 +184,7 @@ class Trials:
             fn, arguments = copy.deepcopy((fn, arguments), arrays)
         probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
         recorded = functools.partial(_record, self._journal, probed)
-        with payloads.by_value_unless_importable(fn, *given), contextlib.ExitStack() as after:
+        with contextlib.ExitStack() as after:
             after.callback(os.chdir, os.getcwd())
             report: Report = run(
                 lambda world: recorded(world), comm=comm, **self._options | options

@@ -31,6 +31,7 @@ typedef struct task {
     dpm_frame *frame;
     TAILQ_ENTRY(task) place; /* in the queue, or among its worker's tasks */
     struct worker *worker;
+    dpm_frame *appending; /* its worker's latest word of that */
     uint32_t deaths;
 } task;
 TAILQ_HEAD(task_list, task);
@@ -40,9 +41,10 @@ typedef struct worker {
     dpm_port port;
     struct task_list tasks;
     size_t task_count, task_bytes, depth; /* the last is how many it may hold */
+    size_t tasks_left;                    /* before it is hung up on, or 0 for no limit */
     dpm_index definitions;                /* bare entries, of those that it has */
     TAILQ_ENTRY(worker) place;
-    bool is_paused, is_listed_as_idle;
+    bool is_paused, is_spent, is_listed_as_idle;
     double idle_since;
 } worker;
 
@@ -67,6 +69,7 @@ static void free_definition(void *record)
 static void free_task(void *record)
 {
     dpm_frame_release(((task *)record)->frame);
+    dpm_frame_release(((task *)record)->appending);
     free(record);
 }
 
@@ -159,7 +162,8 @@ static int assign(dpm_dispatcher *d, worker *w, task *t)
 
 static bool may_send_ahead(const dpm_dispatcher *d, const worker *w, const task *t)
 {
-    if (w->task_count >= w->depth || w->task_count * d->workers.count > d->waiting_count ||
+    if (w->tasks_left || w->task_count >= w->depth ||
+        w->task_count * d->workers.count > d->waiting_count ||
         w->task_bytes + dpm_frame_bytes(t->frame) > AHEAD_BYTES || !TAILQ_EMPTY(&d->idle))
         return false;
     for (size_t i = 0; i < t->frame->header.need_count; i++)
@@ -257,6 +261,11 @@ static int take_from_worker(dpm_dispatcher *d, worker *w, dpm_frame *frame)
         take_back(d, w, 1);
         return dpm_port_queue_header(&w->port, DPM_TAKEN_BACK, 0, 0);
     }
+    if (frame->header.kind == DPM_APPENDING && running) {
+        dpm_frame_release(running->appending);
+        running->appending = frame;
+        frame->holders++;
+    }
     if (frame->header.kind != DPM_RESULT || !running ||
         running->entry.number != frame->header.number)
         return DPM_OK;
@@ -264,6 +273,7 @@ static int take_from_worker(dpm_dispatcher *d, worker *w, dpm_frame *frame)
     w->depth += w->depth < MOST_AHEAD;
     w->depth = fitting < w->depth ? fitting : w->depth;
     drop_task(d, running);
+    w->is_spent = w->tasks_left && --w->tasks_left == 0;
     d->has_news |= w->is_paused && !w->task_count;
     return dpm_port_queue(&d->to_caller, frame);
 }
@@ -287,6 +297,7 @@ static int attend(dpm_dispatcher *d, dpm_port *port, uint32_t events)
     bool has_ended = false;
     if (events & ~(uint32_t)EPOLLOUT)
         DPM_TRY(dpm_port_read(port, false, hear, d, &has_ended));
+    has_ended |= !is_callers(d, port) && worker_of(port)->is_spent;
     if (has_ended) {
         dpm_port_close(port);
         d->has_news = true;
@@ -333,7 +344,7 @@ int dpm_dispatcher_run(dpm_dispatcher *d, double seconds)
 
 /* ---- Workers coming and going ---- */
 
-int dpm_dispatcher_add(dpm_dispatcher *d, uint64_t number, int socket)
+int dpm_dispatcher_add(dpm_dispatcher *d, uint64_t number, int socket, size_t most_tasks)
 {
     worker *w = calloc(1, sizeof *w);
     if (!w) {
@@ -342,6 +353,7 @@ int dpm_dispatcher_add(dpm_dispatcher *d, uint64_t number, int socket)
     }
     w->entry.number = number;
     w->depth = 1;
+    w->tasks_left = most_tasks;
     TAILQ_INIT(&w->tasks);
     int status = dpm_port_open(&w->port, socket, d->poller);
     if (status == DPM_OK)
@@ -362,11 +374,11 @@ void dpm_dispatcher_pause(dpm_dispatcher *d, uint64_t number, bool is_paused)
     }
 }
 
-int dpm_dispatcher_remove(dpm_dispatcher *d, uint64_t number, bool may_retry, uint64_t *lost)
+int dpm_dispatcher_remove(dpm_dispatcher *d, uint64_t number, bool may_retry, dpm_loss *loss)
 {
     worker *w = dpm_index_find(&d->workers, number);
     bool has_ended;
-    *lost = 0;
+    *loss = (dpm_loss){0};
     if (!w)
         return DPM_OK;
     task *blamed = may_retry ? NULL : TAILQ_FIRST(&w->tasks);
@@ -376,10 +388,17 @@ int dpm_dispatcher_remove(dpm_dispatcher *d, uint64_t number, bool may_retry, ui
     dpm_port_close(&w->port);
     update_idleness(d, w);
     task *running = TAILQ_FIRST(&w->tasks);
-    if (running && (running->entry.number == blamed_number ||
-                    (may_retry && running->deaths++ >= running->frame->header.detail))) {
-        *lost = running->entry.number;
-        drop_task(d, running);
+    if (running && (may_retry || running->entry.number == blamed_number)) {
+        dpm_frame *word = running->appending;
+        loss->task = running->entry.number;
+        loss->is_repeated = may_retry && !word && running->deaths++ < running->frame->header.detail;
+        if (word) {
+            size_t bytes = word->header.payload_bytes;
+            loss->note_bytes = bytes < sizeof loss->note ? bytes : sizeof loss->note;
+            memcpy(loss->note, word->needs + word->header.need_count, loss->note_bytes);
+        }
+        if (!loss->is_repeated)
+            drop_task(d, running);
     }
     take_back(d, w, 0);
     dpm_index_take(&d->workers, number);

@@ -21,15 +21,23 @@ void dpm_dispatcher_free(dpm_dispatcher *dispatcher);
  * worker has finished. */
 int dpm_dispatcher_run(dpm_dispatcher *dispatcher, double seconds);
 
-/* Take over a worker's socket. The other calls ignore a number that they do not know. */
-int dpm_dispatcher_add(dpm_dispatcher *dispatcher, uint64_t number, int socket);
+/* Take over a worker's socket, and hang up after `most_tasks` unless that is 0. The other calls
+ * ignore a number that they do not know. */
+int dpm_dispatcher_add(dpm_dispatcher *dispatcher, uint64_t number, int socket, size_t most_tasks);
 
 /* A paused worker finishes what it has, and gets no more. */
 void dpm_dispatcher_pause(dpm_dispatcher *dispatcher, uint64_t number, bool is_paused);
 
-/* Hang up on a worker and forget it. `*lost` is its task that will not be run again, or 0. */
+typedef struct {
+    uint64_t task; /* that the worker was running, or 0 */
+    bool is_repeated;
+    char note[1024]; /* the start of its DPM_APPENDING's payload */
+    size_t note_bytes;
+} dpm_loss;
+
+/* Hang up on a worker and forget it. */
 int dpm_dispatcher_remove(dpm_dispatcher *dispatcher, uint64_t number, bool may_retry,
-                          uint64_t *lost);
+                          dpm_loss *loss);
 
 typedef struct {
     uint64_t number;

@@ -23,6 +23,9 @@ typedef enum {
     /* From a worker, and passed on to the caller. `detail` is the microseconds that it took. */
     DPM_RESULT,
 
+    /* From a worker, whose task is about to append to a file. It is then not run again. */
+    DPM_APPENDING,
+
     /* A worker with quick tasks is sent several ahead. If one of them turns out slow, the worker
      * says so, and skips all tasks until the dispatcher has confirmed that it has taken them back.
      */

@@ -110,7 +110,7 @@ class Cluster:
     ) -> None:
         if initializer is not None:
             checks.function(initializer, "initializer")
-        self._updater = shipping.Updater(initializer)
+        self._shipper = shipping.Shipper(initializer)
         size, reserve = checks.integer(size, "size", 1), checks.integer(reserve, "reserve", 0)
         first, source = _find_hosts(size, reserve, host_lists.parse(hosts or ()), slurm)
         self._dispatcher = Dispatcher(LaunchSettings.here(reserve), first, source)
@@ -180,7 +180,7 @@ class Cluster:
     def _make_task(self, work: Work) -> Task:
         task = self._dispatcher.make_task(work)
         if not isinstance(work, Get):  # which runs none of the caller's code
-            task.update = self._updater.pack()
+            task.update = self._shipper.pack_update()
         return task
 
     def _command(self, work: Work) -> dict[int, bytes | None]:
@@ -205,11 +205,11 @@ class Cluster:
         if sizes and not self._status.may_queue:
             view = self._status.view
             size_limit.check_size(max(sizes.values()), dict(view.hosts), len(view.processes))
-        imports, packed_policy, saving = self._updater.imports, b"", None
-        parcel = shipping.pack("the function, or an argument,", imports, fn, arguments)
+        packed_policy, saving = b"", None
+        parcel = self._shipper.pack_call(fn, arguments)
         if policy is not None:
             checks.function(policy, "policy")
-            packed_policy = shipping.pack("the policy", imports, policy)
+            packed_policy = self._shipper.pack("the policy", policy)
         accepts_changes = choice(resume, "resume", RESUMES) == "changed"
         if root and (call := identity.describe(fn, arguments, is_required=True)):
             saving = Settings(Path(root), every, call, accepts_changes)
@@ -283,8 +283,8 @@ class Cluster:
         chosen = _parse_ranks(ranks)
         if setup and chosen is not None:
             raise ValueError("set-up code runs on all members, so it takes no ranks")
-        definitions = shipping.pack_definitions(
-            compile(source, filename, "exec", dont_inherit=True), self._updater.imports
+        definitions = self._shipper.pack_definitions(
+            compile(source, filename, "exec", dont_inherit=True)
         )
         is_rich = is_notebook()
         self._command(
@@ -322,9 +322,7 @@ class Cluster:
         __tracebackhide__ = True
         if _check_variable(name, may_have_dots=False) == "world":
             raise ValueError("the name 'world' is taken")
-        self._command(
-            Put(name, shipping.pack(f"the value of {name}", self._updater.imports, value))
-        )
+        self._command(Put(name, self._shipper.pack(f"the value of {name}", value)))
 
     __iter__ = None  # or Python would try cluster[0]
 

@@ -106,7 +106,9 @@ class Processes:
         self._log = b""
 
         reserve = min(settings.reserve, (terms.room or sys.maxsize) - target.size)
-        environment = launcher.launch_environment(target.hosts, route, settings.environment) | {
+        environment = launcher.launch_environment(
+            target.hosts, route, settings.environment, target.size + reserve
+        ) | {
             VARIABLE: json.dumps([terms, target.size, reserve, settings.path]),
             "DPM_LAUNCH": str(generation),
             "MPLBACKEND": "module://dpm._cluster.member.backend",

@@ -10,7 +10,7 @@ from dpm._base.stderr import say
 from dpm._checkpoint import loading
 from dpm._checkpoint.saver import Saver
 from dpm._cluster.messages import Call
-from dpm._cluster.shipping import Receiver
+from dpm._cluster.shipping import Unpacker
 from dpm._data.kind import Kind, Names
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
@@ -103,12 +103,12 @@ def _begin_outputs(entry: Entry, checkpoints: loading.Settings | None) -> None:
 class JobOptions:
     """One member's, for as long as the job runs."""
 
-    def __init__(self, job: _core.Job, call: Call, receiver: Receiver, first_change: int) -> None:
+    def __init__(self, job: _core.Job, call: Call, unpacker: Unpacker, first_change: int) -> None:
         self._call = call
-        self._adviser = Adviser(job, receiver.unpack(call.policy)[0]) if call.policy else None
+        self._adviser = Adviser(job, unpacker.unpack(call.policy)) if call.policy else None
 
         def values() -> dict[str, Any]:
-            fn, arguments = receiver.unpack(call.parcel)
+            fn, arguments = unpacker.unpack_call(call.parcel)
             return calls.values_of(fn, *arguments)
 
         self._saver = call.checkpoints and _JobSaver(job, call.checkpoints, values, first_change)

@@ -32,18 +32,19 @@ from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
 from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
+from dpm._files import script
 from dpm._fingerprint.calls import variables_of
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
-from dpm._run import module_reloads, module_sources, user_modules
 from dpm._run.arguments import Arguments
 from dpm._run.assembly import Control, Handover
 from dpm._run.driver import Attempt, Driver
 from dpm._run.outcome import Outcome
-from dpm._run.program import Program, pack_greeting, set_command
+from dpm._run.program import Greeter, Program, set_command
 from dpm._run.watchdog import Watchdog
 from dpm._safety.inspector import Inspector
 from dpm._safety.memory import Memory
+from dpm._shipping import modules
 from dpm._world import frames
 from dpm._world.entry import Declaration, Entry, issue_warnings
 from dpm._world.loops import HAND_OVER, Loops
@@ -68,9 +69,9 @@ class Agenda:
 
     def share_sources(self) -> None:
         """Rank 0's come before the caller's, since a cell may have imported or reloaded them."""
-        module_reloads.adopt_sources(self.prelude.update.versions if self.prelude.update else {})
-        module_sources.adopt(self.sources)
-        self.sources = module_sources.loaded
+        modules.give(self.prelude.update.versions if self.prelude.update else {})
+        modules.given |= self.sources
+        self.sources = modules.loaded
 
 
 def _swap_handles(a: Intracomm, b: Intracomm) -> None:
@@ -179,7 +180,7 @@ class CommandRunner:
         """Whether any member will, so that all must run the set-up code again. Collective."""
         if new.versions == (old.versions if old else {}):
             return False
-        own = any(module_reloads.is_outdated(*item) for item in new.versions.items())
+        own = any(modules.is_outdated(*item) for item in new.versions.items())
         return bool(mpi_library.wrap(self._job.inner).allreduce(own))
 
     def _fill_store(self, entry: Entry) -> None:
@@ -304,13 +305,13 @@ class CommandRunner:
             self._connection.send(Shown(displays.bundle(value, cell.is_rich), True))
 
     def _call(self, entry: Entry, loops: Loops, call: Call) -> None:
-        store, receiver = entry.store, self._namespace.receiver
+        store, unpacker = entry.store, self._namespace.unpacker
         agenda: Agenda = store.agenda
         is_first = agenda.lasting is None
         if agenda.lasting is None:
             agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
         self._owned_outside_call, entry.borrowed = len(entry.owned), agenda.lasting
-        fn, arguments = receiver.unpack(call.parcel)
+        fn, arguments = unpacker.unpack_call(call.parcel)
         args, kwargs = arguments.read_only()
 
         def enter(world: World) -> Any:
@@ -319,7 +320,7 @@ class CommandRunner:
         hooks, observers = list(entry.hooks), loops.observers
         self._bound_outside_call = [(kind, dict(kind.bound)) for kind in store.kinds]
         if self._options is None:
-            self._options = job_options.JobOptions(self._job, call, receiver, agenda.origin[0])
+            self._options = job_options.JobOptions(self._job, call, unpacker, agenda.origin[0])
         try:
             loops.observers = [*self._options.enter(entry, loops, is_first), *observers]
             current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
@@ -331,7 +332,7 @@ class CommandRunner:
             entry.hooks, entry.borrowed, loops.observers = hooks, set(), observers
             entry.end_inspection()
         if entry.rank == 0:
-            self._connection.hold(Value(0, receiver.pack("the result", value)))
+            self._connection.hold(Value(0, unpacker.pack("the result", value)))
 
     def _resize(self, entry: Entry, loops: Loops, request: ResizeRequest | None) -> None:
         """A loop of one step makes the change, and records it as any other."""
@@ -417,7 +418,7 @@ def main() -> None:
     fields, size, reserve, path = json.loads(os.environ.pop(messages.VARIABLE))
     terms, world = Terms(*fields), mpi_library.load().COMM_WORLD
     sys.path[:] = path
-    user_modules.stop_watching()
+    script.stop_listening()
     program = Program(main, Arguments((), {}), False, False, False, terms=terms)
     store = Store(agenda=Agenda(Command(0, None)))
     successor = Successor(terms) if terms.is_successor else None
@@ -425,7 +426,7 @@ def main() -> None:
     if successor:
         job.shift_clock(successor.get_brief(world)[1])
     if job.id == 0:
-        job.set_greeting(pack_greeting(assemble, program, {}))
+        job.set_greeting(Greeter(main, program.arguments, None).pack(assemble, program))
         set_command(job, reserve)
     driver = assemble(job, program, successor)
     if successor and job.rank >= 0:

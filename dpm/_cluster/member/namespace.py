@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import functools
-import pickle
 import sys
 import types
 from typing import Any
@@ -11,8 +10,9 @@ from typing import Any
 from dpm._base.stderr import say
 from dpm._cluster.messages import Cell, Put
 from dpm._cluster.prelude import Prelude
-from dpm._cluster.shipping import Receiver, remember_source
-from dpm._run import module_reloads
+from dpm._cluster.shipping import Unpacker
+from dpm._shipping import modules
+from dpm._shipping.interpreter_settings import remember_source
 from dpm._world.frames import call_function
 
 
@@ -31,7 +31,7 @@ class Namespace:
     def __init__(self) -> None:
         self.module = types.ModuleType("__main__")
         self.variables = vars(self.module)
-        self.receiver = Receiver(self.variables)
+        self.unpacker = Unpacker(self.variables)
         self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
         self._defined: dict[str, bytes] = {}
         self._update = b""
@@ -41,34 +41,31 @@ class Namespace:
     def catch_up(self, prelude: Prelude) -> None:
         """Apply the latest Update. A failed setting is only printed, or all commands would fail."""
         parcel, initializer, versions = prelude.update or (b"", b"", {})
-        module_reloads.adopt_sources(versions)
-        if initializer and not self._is_initialised:
-            self.receiver.initialise(initializer)
-            self._is_initialised = True
         if parcel != self._update:
             self._update = parcel
-            outdated = {
-                name for name, it in versions.items() if module_reloads.is_outdated(name, it)
-            }
+            outdated = {name for name, it in versions.items() if modules.is_outdated(name, it)}
             try:
-                pickle.loads(parcel)
+                self.unpacker.update(parcel)
             except Exception as error:
                 say(f"what the caller has set in its modules did not all arrive: {error!r}")
             if outdated:
                 self._follow_reload(outdated)
+        if initializer and not self._is_initialised:
+            self.unpacker.initialise(initializer)
+            self._is_initialised = True
 
-    def _follow_reload(self, modules: set[str]) -> None:
+    def _follow_reload(self, names: set[str]) -> None:
         """Replace what `from module import name` has bound, here and in the caller's functions."""
         self._defined.clear()
         for name, value in list(self.variables.items()):
-            if isinstance(value, (type, types.FunctionType)) and value.__module__ in modules:
+            if isinstance(value, (type, types.FunctionType)) and value.__module__ in names:
                 home = sys.modules.get(value.__module__)
                 self.variables[name] = getattr(home, value.__qualname__, value)
 
     def define(self, definitions: dict[str, bytes]) -> None:
         for name, parcel in definitions.items():
             if self._defined.get(name) != parcel or name not in self.variables:
-                self.receiver.define({name: self.receiver.unpack(parcel)[0]})
+                self.unpacker.define({name: self.unpacker.unpack(parcel)})
                 self._defined[name] = parcel
 
     def execute(self, cell: Cell) -> Any:
@@ -80,7 +77,7 @@ class Namespace:
         return last and call_function(eval, last, self.variables)
 
     def put(self, put: Put) -> None:
-        self.variables[put.name] = self.receiver.unpack(put.parcel)[0]
+        self.variables[put.name] = self.unpacker.unpack(put.parcel)
         self._received[put.name] = put.parcel, id(self.variables[put.name])
 
     def _has(self, put: Put) -> bool:
@@ -96,7 +93,7 @@ class Namespace:
         if first not in self.variables:
             return None
         value = functools.reduce(getattr, attributes, self.variables[first])
-        return self.receiver.pack(name, value)
+        return self.unpacker.pack(name, value)
 
     def replay(self, prelude: Prelude) -> None:
         """Bring a newcomer up to date, and give every member fresh handles."""

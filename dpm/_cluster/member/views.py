@@ -78,7 +78,7 @@ class Views(Observer):
             self._entry.collect()
         try:
             whole = self._entry.data[found[0]].whole(job, found[1])
-            return self._namespace.receiver.pack(name, whole)
+            return self._namespace.unpacker.pack(name, whole)
         except (MemoryError, TypeError) as error:  # which is no reason to end a job
             if not is_refusal(error):
                 raise

@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import math
 import os
+import pickle
 import sys
 import time
 import weakref
@@ -14,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from dpm._base import checks, connections, host_lists, loading, size_limit
-from dpm._base.errors import Error
+from dpm._base import checks, connections, environment, host_lists, loading, size_limit
+from dpm._base.errors import Error, UsageError
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._cluster.caller.ipython import hold_weakly
 from dpm._control import registry
@@ -27,6 +28,7 @@ from dpm._executor.messages import Settings
 from dpm._launch import schedulers
 
 _T = TypeVar("_T")
+_RETRIES = 2
 
 _ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()  # their threads hold the open ones
 
@@ -76,7 +78,9 @@ class Executor(concurrent.futures.Executor):
         ranks: The processes of each worker, which all run the task.
         hosts: Where workers may be, as in "a:4,b:4"; by default the allocation, or this host.
         slurm: True, or flags for sbatch, to get nodes from Slurm and give them back.
-        retries: How often a task is run again after its worker has died.
+        retries: How often a task is run again after its worker has died. By default twice,
+            but never if it had begun to append to a file.
+        max_tasks_per_child: After that many tasks a worker is replaced.
         initializer: Called with ``initargs`` in each new worker.
     """
 
@@ -88,16 +92,18 @@ class Executor(concurrent.futures.Executor):
         ranks: int = 1,
         hosts: str | Iterable[str] | None = None,
         slurm: bool | str | None = None,
-        retries: int = 2,
+        retries: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
     ) -> None:
         most = _optional(max_workers, "max_workers", 1)
         least = _optional(min_workers, "min_workers", 0)
         if most and least and least > most:
             raise ValueError(f"min_workers is {least}, which is above max_workers of {most}")
         self._ranks = ranks = checks.integer(ranks, "ranks", 1)
-        self._retries = checks.integer(retries, "retries", 0)
+        self._retries = _RETRIES if retries is None else checks.integer(retries, "retries", 0)
+        self._most_tasks = _optional(max_tasks_per_child, "max_tasks_per_child", 1) or 0
         if initializer is not None:
             checks.function(initializer, "initializer")
         listed = host_lists.parse(() if hosts is None else hosts)
@@ -105,12 +111,17 @@ class Executor(concurrent.futures.Executor):
 
         groups = launched.gather(ranks, has_own_hosts=bool(listed) or sbatch_args is not None)
         cpus = _usable_cpus()
+        if groups and self._most_tasks:
+            raise UsageError(
+                "the launcher's processes cannot be replaced, as max_tasks_per_child asks. Run the "
+                "script with plain python"
+            )
         if groups:
             most = min(most or len(groups), len(groups))
             least = least and min(least, most)
             listed = host_lists.parse(map(host_lists.spell, groups))
         else:
-            listed = listed or schedulers.allocated()
+            listed = listed or schedulers.allocated_cpus()
             if sbatch_args is not None and not (most or listed):
                 raise ValueError("with slurm=, give max_workers: there are no slots to count yet")
             most = most or max((sum(listed.values()) or len(cpus)) // ranks, least or 1)
@@ -119,11 +130,13 @@ class Executor(concurrent.futures.Executor):
         connections.require_reach(host_lists.far(listed))
 
         name = RUN_OPTIONS.name or _default_name()
-        setup = packing.pack_setup(initializer, tuple(initargs))
-        is_chosen = RUN_OPTIONS.name is not None
-        self._ledger = ledger = Ledger(
-            Settings(name, is_chosen, least, most, ranks, listed, sbatch_args, groups, cpus, setup)
-        )
+        packer = packing.TaskPacker(initializer, tuple(initargs))
+        setup, packer.setup = pickle.dumps((retries is None, packer.setup)), b""
+        is_chosen, threads = RUN_OPTIONS.name is not None, 1
+        if sbatch_args is None and not host_lists.far(listed):
+            threads = environment.share_threads(listed, most * ranks)
+        fields = name, is_chosen, least, most, ranks, listed, sbatch_args, groups, cpus, setup
+        self._ledger = ledger = Ledger(Settings(*fields, self._most_tasks, threads), packer)
         _ledgers.add(ledger)
         hold_weakly(type(self))
         weakref.finalize(self, ledger.close).atexit = False
@@ -167,22 +180,19 @@ class Executor(concurrent.futures.Executor):
     ) -> concurrent.futures.Future[_T]:
         """Have a worker call ``fn(*args, **kwargs)``, and return the future of its result."""
         ledger = self._ledger
-        future, needed = TaskFuture(ledger), list[packing.Definition]()
+        packer, future = ledger.require_open(), TaskFuture(ledger)
+        style, item = (
+            (parcels.WITH_KEYWORDS, (args, kwargs)) if kwargs else (parcels.ARGUMENTS, args)
+        )
+        try:
+            items = packer.pack_items(packer.pack_function(fn), [item], 1, may_fail=True)
+        except Exception as error:
+            future.set_exception(error)
+            return future
         with ledger.lock:
             ledger.require_open()
             ledger.link.output.follow_caller()
-            packer = ledger.packer
-            try:
-                packer.begin(is_thorough=ledger.is_idle)
-                function = packer.refer_to(fn, needed)
-                item = packer.seal((args, kwargs) if kwargs else args, needed)
-                needed.append(state := packer.refresh_state())
-            except Exception as error:
-                future.set_exception(error)
-            else:
-                style = parcels.WITH_KEYWORDS if kwargs else parcels.ARGUMENTS
-                task = state.number, function, [item], style, 0.0
-                ledger.enter(future, task, needed, self._retries)
+            ledger.enter(future, items, range(1), self._retries, style, 0, 0.0)
         return future
 
     def map(
@@ -239,7 +249,7 @@ class Executor(concurrent.futures.Executor):
         chunksize = _optional(chunksize, "chunksize", 1)
         buffersize = _optional(buffersize, "buffersize", 1)
         # Ranks could not agree where a batch ends, and a death in one makes calls run again.
-        if self._ranks > 1 or not (self._retries or chunksize):
+        if self._ranks > 1 or (not chunksize and (self._most_tasks or not self._retries)):
             chunksize = 1
         options = mapping.Options(
             style, self._retries, chunksize, buffersize, not unordered, progress, deadline

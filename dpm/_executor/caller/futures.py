@@ -1,17 +1,16 @@
-"""A task's future, and turning what comes back into a result or an error."""
+"""A task's future, and turning what comes back into results or an error."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from dpm import _core
 from dpm._base.errors import MemberError
 from dpm._cluster.caller.ipython import name_cells
 from dpm._executor import parcels
-
-if TYPE_CHECKING:
-    from dpm._executor.caller.packing import Definition
 
 
 class Queue(Protocol):
@@ -19,14 +18,24 @@ class Queue(Protocol):
     def withdraw(self, task: TaskFuture) -> bool: ...
 
 
-def error_from(failure: parcels.Failure) -> BaseException:
+def _error_from(failure: parcels.Failure) -> BaseException:
     """Return the task's own exception, caused by one with its traceback, or else only that."""
     remote = MemberError(name_cells(failure.text), failure.rank)
-    with contextlib.suppress(Exception):  # many exceptions cannot be made again from their args
-        if isinstance(error := parcels.unseal(failure.error), BaseException):
+    with contextlib.suppress(Exception):
+        if isinstance(error := pickle.loads(failure.error or b""), BaseException):
             error.__cause__ = remote
             return error
     return remote
+
+
+def open_result(result: parcels.Result) -> tuple[list[Any], BaseException | None]:
+    """Return the values, and the error of the call after those."""
+    buffers = iter(result.buffers)
+    classes = pickle.loads(result.classes) if result.classes else []
+    values, error = _core.unpack_items(
+        result.values, classes, lambda sealed: pickle.loads(sealed, buffers=buffers)
+    )
+    return values, _error_from(result.failure) if error is None and result.failure else error
 
 
 class TaskFuture(Future[Any]):
@@ -34,7 +43,8 @@ class TaskFuture(Future[Any]):
 
     number = 0
     is_withdrawn = False
-    definitions: list[Definition] | None = None  # held until the task is over
+    held: Any = None  # until the task is over
+    appending: int | None = None  # the call that had begun to append when its worker died
 
     def __init__(self, queue: Queue) -> None:
         super().__init__()
@@ -49,13 +59,9 @@ class TaskFuture(Future[Any]):
             self.set_running_or_notify_cancel()  # which wakes wait() and as_completed()
         return self.is_withdrawn and super().cancel()
 
-    def deliver(self, values: list[Any], failure: parcels.Failure | None, seconds: float) -> None:
-        if failure:
-            self.set_exception(error_from(failure))
-            return
+    def deliver(self, result: parcels.Result) -> None:
         try:
-            value = parcels.unseal(values[0])
-        except BaseException as error:
-            self.set_exception(error)
-        else:
-            self.set_result(value)
+            values, error = open_result(result)
+        except BaseException as problem:
+            error = problem
+        self.set_exception(error) if error is not None else self.set_result(values[0])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import logging
 import os
+import pickle
 import select
 import threading
 import time
@@ -15,11 +15,12 @@ from concurrent.futures import BrokenExecutor, CancelledError, InvalidStateError
 from typing import Any, Protocol
 
 from dpm import _core
+from dpm._base import environment, host_lists
 from dpm._base.errors import MemberLost, SpawnError, UsageError
 from dpm._executor import parcels
 from dpm._executor.caller.futures import TaskFuture
 from dpm._executor.caller.manager_link import ManagerLink
-from dpm._executor.caller.packing import Definition, TaskPacker
+from dpm._executor.caller.packing import Items, TaskPacker
 from dpm._executor.messages import (
     Abandon,
     Broken,
@@ -32,9 +33,9 @@ from dpm._executor.messages import (
     Stuck,
     Tally,
 )
+from dpm._shipping.definitions import Definition
 
 _TALLY_SECONDS = 0.1
-_LARGE_PER_WORKER = 2  # tasks with large arguments of which the manager has a copy
 
 
 class Source(Protocol):
@@ -45,12 +46,17 @@ class Source(Protocol):
 
 
 class Ledger:
-    """``lock`` guards the packer, the sending and the books. No callback runs under it."""
+    """``lock`` guards the sending and the books. No callback runs under it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, packer: TaskPacker) -> None:
         self.lock = threading.RLock()
-        self.packer = TaskPacker(self._send_definition)
-        self.most = settings.most
+        self._packer: TaskPacker | None = packer
+        self._forgotten = packer.sender.catalogue.forgotten
+        self.most, self._settings, self._threads_each = (
+            settings.most,
+            settings._replace(setup=b""),
+            0,
+        )
         self.sources: set[Source] = set()
         self.done_count = 0
         self.is_closing = False
@@ -60,8 +66,6 @@ class Ledger:
         self.link = ManagerLink(settings)
         self._numbers = itertools.count(1)
         self._pending: dict[int, TaskFuture] = {}
-        self._backlog: collections.OrderedDict[int, tuple[Any, ...]] = collections.OrderedDict()
-        self._large: set[int] = set()
         self._is_cut_off = self._has_said_close = False
         self._ended = threading.Event()
         self._threads = [
@@ -75,13 +79,14 @@ class Ledger:
     def is_idle(self) -> bool:
         return not (self._pending or self.sources)
 
-    def require_open(self) -> None:
+    def require_open(self) -> TaskPacker:
         if self.pid != os.getpid():
             raise UsageError("an executor cannot be used in a fork of the process that made it")
         if self.broken:
             raise BrokenExecutor(self.broken.reason)
-        if self.is_closing:
+        if (packer := self._packer) is None or self.is_closing:
             raise RuntimeError("cannot schedule new futures after shutdown")
+        return packer
 
     # Sending, under the lock.
 
@@ -92,47 +97,41 @@ class Ledger:
             except EOFError:  # the control thread fails all that is pending
                 self._is_cut_off = True
 
-    def _send_definition(self, number: int, parts: list[Any]) -> None:
-        self._forget()
-        self._send(_core.DEFINE, number, 0, b"", parts)
+    def define(self, definitions: Iterable[Definition]) -> None:
+        """Send those that the dispatcher lacks. An array's bytes are read here."""
+        for each in definitions:
+            for it in () if each.is_sent else (*each.uses, each):
+                if not it.is_sent:
+                    self._forget()
+                    self._send(_core.DEFINE, it.number, 0, b"", [it.data])
+                    it.is_sent, it.data = True, b""
 
     def _forget(self) -> None:
-        while self.packer.forgotten:
-            self._send(_core.FORGET, self.packer.forgotten.popleft(), 0, b"", [])
+        while self._forgotten:
+            self._send(_core.FORGET, self._forgotten.popleft(), 0, b"", [])
 
     def enter(
-        self, future: TaskFuture, task: tuple[Any, ...], needed: list[Definition], retries: int
+        self, future: TaskFuture, items: Items, calls: range, retries: int, *options: Any
     ) -> None:
-        parts, needs = parcels.pack(task), b"".join([it.needs for it in needed])
+        """Send some of the items. ``options`` are a task's style, first index and seconds."""
+        needed = items.definitions + items.arrays * (calls.stop == items.length)
+        self.define(needed)
+        data = items.data[items.starts[calls.start] : items.starts[calls.stop]]
+        task = tuple(items.function), data, items.classes, *options, self._threads_each
+        needs = b"".join([it.needs for it in needed])
         number = future.number = next(self._numbers)
-        future.definitions = needed
+        future.held = needed, items.keeps
         try:
             self._pending[number] = future
-            if self._backlog or len(parts) > 1:
-                self._backlog[number] = retries, needs, parts
-                self._send_backlog()
-            else:
-                self._send(_core.TASK, number, retries, needs, parts)
+            self._send(_core.TASK, number, retries, needs, [pickle.dumps(task, 5)])
         except BaseException:  # an interrupt, after which nobody has the future
             self._strike(number)
             raise
 
-    def _send_backlog(self) -> None:
-        while self._backlog and len(self._large) < _LARGE_PER_WORKER * self.most:
-            number, (retries, needs, parts) = self._backlog.popitem(last=False)
-            if len(parts) > 1:
-                self._large.add(number)
-            self._send(_core.TASK, number, retries, needs, parts)
-
     def _strike(self, number: int) -> TaskFuture | None:
         """Whoever gets the future must settle it."""
         if future := self._pending.pop(number, None):
-            future.definitions = None
-        if self._large:
-            with self.lock:
-                self._backlog.pop(number, None)
-                self._large.discard(number)
-                self._send_backlog()
+            future.held = None
         return future
 
     # Questions about a task.
@@ -141,7 +140,7 @@ class Ledger:
         if task.number not in self._pending or self._is_cut_off or self.pid != os.getpid():
             return False
         try:
-            return task.number in self._backlog or self.link.tasks.ask(kind, task.number)
+            return self.link.tasks.ask(kind, task.number)
         except EOFError:
             return False
 
@@ -195,17 +194,18 @@ class Ledger:
 
     # The threads.
 
-    def _fail(self, number: int, error: BaseException) -> None:
+    def _fail(self, number: int, error: BaseException, appending: int | None = None) -> None:
         if future := self._strike(number):
             self.done_count += 1
+            future.appending = appending
             with _settling():
                 future.set_exception(error)
 
-    def _deliver(self, number: int, result: tuple[Any, ...]) -> None:
+    def _deliver(self, number: int, result: parcels.Result) -> None:
         if future := self._strike(number):
-            self.done_count += len(result[0]) + bool(result[1])
+            self.done_count += result.length + bool(result.failure)
             try:
-                future.deliver(*result)
+                future.deliver(result)
             except BaseException:
                 with _settling():
                     raise
@@ -216,7 +216,10 @@ class Ledger:
             while True:
                 _, number, payload = results.receive()
                 output.show()
-                self._deliver(number, parcels.unpack(payload))
+                try:
+                    self._deliver(number, parcels.unpack(payload))
+                except MemoryError as error:
+                    self._fail(number, error)
                 del payload
                 if self.is_closing:
                     self._close_if_idle()
@@ -230,13 +233,16 @@ class Ledger:
             case Started():
                 self.started.set()
             case Limit(most):
-                with self.lock:
-                    self.most = most
-                    self._send_backlog()
-            case Lost(task, reason):
-                self._fail(task, MemberLost(reason))
+                self.most, hosts = most, self._settings.hosts
+                is_fixed = self._settings.launched or self._settings.sbatch_args is not None
+                if not (is_fixed or host_lists.far(hosts)):
+                    self._threads_each = environment.share_threads(
+                        hosts, most * self._settings.ranks
+                    )
+            case Lost(task, reason, appending):
+                self._fail(task, MemberLost(reason), appending)
             case Stuck(task, failure):
-                self._deliver(task, ([], failure, 0.0))
+                self._deliver(task, parcels.Result(failure=failure))
             case Broken():
                 self.broken = message
 
@@ -253,7 +259,7 @@ class Ledger:
             if time.monotonic() >= told_at + _TALLY_SECONDS:
                 with self.lock:
                     self._forget()
-                    held = len(self._backlog) + sum(it.count_held() for it in self.sources)
+                    held = sum(it.count_held() for it in self.sources)
                 if (tally := Tally(held, self.done_count)) != told:
                     self.link.tell(told := tally)
                 told_at = time.monotonic()
@@ -276,7 +282,7 @@ class Ledger:
         with self.lock:
             self._is_cut_off = self.is_closing = True
             self.link.close()
-            self.packer = TaskPacker(self._send_definition)  # the old one holds the user's values
+            self._packer = None  # it holds the user's values
 
         def error() -> Exception:
             return BrokenExecutor(self.broken.reason) if self.broken else CancelledError()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import connections, entry_points
-from dpm._base.environment import for_new_job
+from dpm._base.environment import for_new_job, threads_for
 from dpm._base.errors import SpawnError
 from dpm._executor.caller.output import Output
 from dpm._executor.messages import Settings
@@ -30,7 +31,7 @@ class ManagerLink:
         try:
             self._process = subprocess.Popen(
                 [*command, *map(str, descriptors)],
-                env=for_new_job(),
+                env=for_new_job() | threads_for(os.environ, settings.threads),
                 stdin=subprocess.DEVNULL,
                 stdout=self.output.write_ends.get("stdout"),
                 stderr=self.output.write_ends.get("stderr"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,15 +14,16 @@ from concurrent.futures import TimeoutError as ResultTimeout
 from typing import Any, NamedTuple
 
 from dpm._base.errors import MemberLost
+from dpm._base.stderr import say
 from dpm._executor import parcels
 from dpm._executor.caller import bar
-from dpm._executor.caller.futures import TaskFuture, error_from
+from dpm._executor.caller.futures import TaskFuture, open_result
 from dpm._executor.caller.ledger import Ledger
-from dpm._executor.caller.packing import Definition
+from dpm._executor.caller.packing import Items
 
 _BATCH_SECONDS = 2e-3  # that a batch should take
 _BUDGET_SECONDS = 10e-3  # after which a worker hands the rest of a batch back
-_MOST_IN_BATCH = 8192
+_FEWEST_PACKED, _MOST_IN_BATCH = 64, 1 << 15
 _BATCHES_PER_WORKER = 4  # that are sent and not answered
 
 
@@ -36,36 +38,29 @@ class Options(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Items that follow one another, and have yet to be sent."""
+    """Calls that follow one another."""
 
-    start: int  # among all of the map's items
-    items: list[Any]
-    first: int = 0  # in the list; those before have gone
+    start: int  # among all of the map's
+    items: Items
+    calls: range  # among those items
     is_suspect: bool = False  # they were in a batch when its worker died
+
+    def cut(self, first: int, stop: int | None = None) -> _Run:
+        return self._replace(start=self.start + first, calls=self.calls[first:stop])
 
 
 class _Batch(TaskFuture):
-    def __init__(self, ledger: Ledger, start: int, items: list[Any]) -> None:
+    def __init__(self, ledger: Ledger, run: _Run) -> None:
         super().__init__(ledger)
-        self.start, self.items = start, items
+        self.run = run
 
-    def deliver(self, values: list[Any], failure: parcels.Failure | None, seconds: float) -> None:
-        error = error_from(failure) if failure else None
-        covered = len(values) + bool(failure)
-        if list in map(type, values):
-            for index, value in enumerate(values):
-                try:
-                    values[index] = parcels.unseal(value)
-                except BaseException as problem:
-                    values, error = values[:index], problem
-                    break
-        self.set_result((_Outcome(values, error, covered), seconds))
+    def deliver(self, result: parcels.Result) -> None:
+        self.set_result(result)
 
 
 class _Outcome(NamedTuple):
-    values: list[Any]
-    error: BaseException | None  # of the item after those
-    covered: int  # the number of items that it stands for
+    result: parcels.Result | BaseException
+    covered: int  # the number of calls that it stands for
 
 
 class Mapping:
@@ -73,29 +68,31 @@ class Mapping:
 
     def __init__(self, ledger: Ledger, fn: Any, items: Iterator[Any], options: Options) -> None:
         self._ledger, self._items, self._options = ledger, items, options
+        self._packer = ledger.require_open()  # which also keeps the results' classes alive
         self._changed = threading.Condition(ledger.lock)
         self._waiting: list[_Run] = []  # a heap
         self._sent: set[_Batch] = set()
         self._outcomes: dict[int, _Outcome] = {}  # by the place of the first item
         self._taken_count = self._held_count = self._done_count = 0
         self._size = options.chunksize or 1
+        self._most = options.chunksize or _MOST_IN_BATCH
         self._end: BaseException | None = None
-        self._needed: list[Definition] = []
-        self._function: Any = None
-        first = list(itertools.islice(items, options.buffersize))
+        try:
+            self._function = self._packer.pack_function(fn)
+        except Exception as error:
+            self._outcomes[0] = _Outcome(error, 1)
+            self._taken_count = len(list(itertools.islice(items, 1)))
+            return
         with ledger.lock:
-            ledger.require_open()
-            try:
-                ledger.packer.begin(is_thorough=True)
-                self._function = ledger.packer.refer_to(fn, self._needed, is_shared=True)
-                self._state = ledger.packer.refresh_state()
-            except Exception as error:
-                self._outcomes[0], self._taken_count = _Outcome([], error, 1), min(len(first), 1)
-            else:
-                self._add(first)
+            ledger.define(self._function.definitions)
+        try:
+            self._take(options.buffersize or sys.maxsize)
+        except BaseException:
+            self.cancel(CancelledError())
+            raise
 
     def count_held(self) -> int:
-        return self._held_count + sum(len(batch.items) - 1 for batch in self._sent)
+        return self._held_count + sum(len(batch.run.calls) - 1 for batch in self._sent)
 
     def cancel(self, error: BaseException) -> None:
         """Start no more. The reader gets the error where the results end."""
@@ -103,22 +100,17 @@ class Mapping:
             self._end = self._end or error
             self._waiting.clear()
             self._held_count = 0
-            sent = sorted(self._sent, key=lambda batch: batch.start)
+            sent = sorted(self._sent, key=lambda batch: batch.run.start)
             self._send_more()
         for batch in sent:
             batch.cancel()
 
     # Under the lock.
 
-    def _add(self, items: list[Any]) -> None:
-        self._hold(_Run(self._taken_count, items))
-        self._taken_count += len(items)
-        self._send_more()
-
     def _hold(self, run: _Run) -> None:
-        if run.first < len(run.items) and not self._end:
+        if run.calls and not self._end:
             heapq.heappush(self._waiting, run)
-            self._held_count += len(run.items) - run.first
+            self._held_count += len(run.calls)
 
     def _send_more(self) -> None:
         ledger = self._ledger
@@ -135,69 +127,52 @@ class Mapping:
                 ledger.sources.discard(self)
             self._changed.notify_all()
 
-    def _seal(self, items: list[Any], needed: list[Definition]) -> list[Any]:
-        """Seal as many as make a batch. Raises if that is none."""
-        if parcels.NUMBERS.issuperset(map(type, items)):
-            return items
-        sealed, size = list[Any](), 0
-        for item in items:
-            try:
-                sealed.append(self._ledger.packer.seal(item, needed))
-            except Exception:
-                if sealed:
-                    break
-                raise
-            size += parcels.count_bytes(sealed[-1])
-            if size >= parcels.BATCH_BYTES and not self._options.chunksize:
-                break
-        return sealed
-
     def _send_batch(self) -> None:
         ledger, options = self._ledger, self._options
         share = max(self._held_count // (2 * ledger.most), 1)  # so that all end together
         run = heapq.heappop(self._waiting)
-        self._held_count -= len(run.items) - run.first
-        size = 1 if run.is_suspect else options.chunksize or min(self._size, share)
-        items, needed = run.items[run.first : run.first + size], list[Definition]()
-        try:
-            ledger.packer.begin(is_thorough=False)
-            sealed = self._seal(items, needed)
-            state = ledger.packer.refresh_state() if needed else self._state
-        except Exception as error:
-            self._finish(run.start, _Outcome([], error, 1))
-            sealed = []
-        count = max(len(sealed), 1)
-        run.items[run.first : run.first + count] = [None] * count
-        self._hold(run._replace(start=run.start + count, first=run.first + count))
-        if not sealed:
-            return
-        batch = _Batch(ledger, run.start, items[:count])
+        self._held_count -= len(run.calls)
+        size = 1 if run.is_suspect else self._size if options.chunksize else min(self._size, share)
+        self._hold(run.cut(size))
+        batch = _Batch(ledger, run := run.cut(0, size))
         batch.add_done_callback(self._hear)
         budget = math.inf if options.chunksize else _BUDGET_SECONDS
-        task = state.number, self._function, sealed, options.style, budget
-        retries = options.retries - run.is_suspect if count == 1 else 0
-        ledger.enter(batch, task, [*{*needed, *self._needed, state}], retries)
+        retries = options.retries - run.is_suspect if len(run.calls) == 1 else 0
+        ledger.enter(batch, run.items, run.calls, retries, options.style, run.start, budget)
         self._sent.add(batch)
 
     def _finish(self, start: int, outcome: _Outcome) -> None:
         self._outcomes[start] = outcome
         self._done_count += outcome.covered
 
+    def _hear_loss(self, run: _Run, error: MemberLost, appending: int | None) -> None:
+        """The calls before the one that was running have written nothing, or the batch had ended."""
+        if appending is None:
+            say(f"{str(error).partition(' in this task')[0]}, so its batch of calls runs again")
+            self._ledger.done_count -= 1
+            self._hold(run._replace(is_suspect=True))
+        else:
+            self._hold(run.cut(0, appending))
+            self._finish(run.start + appending, _Outcome(error, 1))
+            self._hold(run.cut(appending + 1))
+
     def _hear(self, batch: Any) -> None:
         with self._changed:
             self._sent.discard(batch)
-            error = CancelledError() if batch.cancelled() else batch.exception()
-            if isinstance(error, MemberLost) and len(batch.items) > 1 and self._options.retries:
-                self._ledger.done_count -= 1
-                self._hold(_Run(batch.start, batch.items, is_suspect=True))
+            error, run = CancelledError() if batch.cancelled() else batch.exception(), batch.run
+            if isinstance(error, MemberLost) and len(run.calls) > 1 and self._options.retries:
+                self._hear_loss(run, error, batch.appending)
             elif error:
-                self._finish(batch.start, _Outcome([], self._end or error, len(batch.items)))
+                self._finish(run.start, _Outcome(self._end or error, len(run.calls)))
             else:
-                outcome, seconds = batch.result()
-                self._finish(batch.start, outcome)
-                self._hold(_Run(batch.start + outcome.covered, batch.items, outcome.covered))
-                fitting = int(_BATCH_SECONDS * outcome.covered / max(seconds, 1e-9))
-                self._size = max(min(fitting, 2 * self._size, _MOST_IN_BATCH), 1)
+                result = batch.result()
+                covered = result.length + bool(result.failure)
+                self._finish(run.start, _Outcome(result, covered))
+                self._hold(run.cut(covered)._replace(is_suspect=False))
+                fitting = int(_BATCH_SECONDS * covered / max(result.seconds, 1e-9))
+                most = 1 if result.has_written else 2 * max(self._size, covered)
+                most = min(most, 2 * covered) if covered < len(run.calls) else most
+                self._size = max(min(self._options.chunksize or fitting, most, self._most), 1)
             self._send_more()
 
     # In the reader's thread.
@@ -218,11 +193,30 @@ class Mapping:
             if outcome:
                 return outcome
 
-    def _take_more(self, count: int) -> None:
-        if items := list(itertools.islice(self._items, count)):
+    def _take(self, count: int) -> None:
+        """Pack items as they are now. The iterator is the user's code, so no lock is held."""
+        while count:
+            most = max(3 * self._taken_count, _FEWEST_PACKED)
+            most = min(most, _MOST_IN_BATCH)
+            most = min(most + -most % (self._options.chunksize or 1), count)
+            items = self._packer.pack_items(self._function, self._items, most, may_fail=False)
+            if not items.length:
+                return
             with self._changed:
                 self._ledger.require_open()
-                self._add(items)
+                self._ledger.define(items.definitions + items.arrays)
+                self._hold(_Run(self._taken_count, items, range(items.length)))
+                self._taken_count += items.length
+                self._send_more()
+            count -= items.length
+
+    def _open(self, outcome: _Outcome) -> tuple[list[Any], BaseException | None, int]:
+        """The values come last first, so that each can be let go of as it is yielded."""
+        if isinstance(outcome.result, BaseException):
+            return [], outcome.result, outcome.covered
+        values, error = open_result(outcome.result)
+        values.reverse()
+        return values, error, outcome.covered
 
     def results(self, owner: object) -> Iterator[Any]:
         """The generator keeps its ``owner`` alive."""
@@ -230,14 +224,13 @@ class Mapping:
         try:
             with bar.open_bar(self._options.shows_progress, total) as draw:
                 while place < self._taken_count:
-                    values, error, count = self._await_outcome(place, draw)
-                    yield from values
-                    if error:
+                    values, error, count = self._open(self._await_outcome(place, draw))
+                    yield from map(list.pop, itertools.repeat(values, len(values)))
+                    if error is not None:
                         raise error
-                    del values
                     place += count
                     if self._options.buffersize:
-                        self._take_more(count)
+                        self._take(count)
         except KeyboardInterrupt:
             self.cancel(CancelledError())
             self._ledger.abandon(list(self._sent))

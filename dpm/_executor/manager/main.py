@@ -263,6 +263,11 @@ class Manager:
                 self._hear_foreman(connection, request["number"])
             elif request["role"] == "worker":
                 self._greet_worker(connection, request["number"])
+            elif request["role"] == "appending":
+                self._post(
+                    self._staff.note_appending, request["number"], connection.recv()
+                ).result()
+                connection.send(None)
             else:
                 self._post(self._give_up, request["number"], connection.recv())
 

@@ -191,7 +191,7 @@ class Sizer:
             is_near = foreman.forks and not host_lists.far(foreman.layout)
             stays = not self.is_closing and (is_near or foreman.is_users)
             if foreman.is_available and not (foreman.workers or stays):
-                foreman.dismiss()
+                foreman.dismiss(None if foreman.forks else math.inf)  # a group may have threads
         if self._source:
             if self._wish != self.wanted * self._ranks:
                 self._wish = self.wanted * self._ranks

@@ -15,8 +15,9 @@ from typing import Any
 from dpm import _core
 from dpm._base import connections, time_limits
 from dpm._base.host_lists import Hosts
+from dpm._base.stderr import say
 from dpm._executor.manager.foremen import Foreman, describe_status
-from dpm._executor.messages import Lost, Ready, Settings, Start
+from dpm._executor.messages import Appending, Lost, Ready, Settings, Start
 from dpm._launch import launcher
 
 STARTING, ACTIVE, LEAVING, ENDING = "starting", "active", "leaving", "ending"
@@ -31,6 +32,7 @@ class Worker:
     processes: list[tuple[str, int]] = field(default_factory=list)
     task: int = 0
     idle_seconds: float = 0.0
+    appending: Appending | None = None
 
     @property
     def layout(self) -> Hosts:
@@ -57,7 +59,7 @@ class Staff:
         self.waiting_count = 0
         # The starts that have failed on each host since one succeeded there, and why.
         self.failures: dict[str, list[str]] = collections.defaultdict(list)
-        self._forks = settings.ranks == 1
+        self._forks, self._most_tasks = settings.ranks == 1, settings.most_tasks
         self._dispatcher, self._address, self._tell_caller = dispatcher, address, tell_caller
         self._worker_numbers = itertools.count(1)
         self._foreman_numbers = itertools.count(len(self.foremen) + 1)
@@ -93,10 +95,10 @@ class Staff:
         worker.state = ACTIVE
         self._dispatcher.pause(worker.number, False)
 
-    def _release(self, worker: Worker, may_retry: bool, seconds: float) -> int:
+    def _release(self, worker: Worker, may_retry: bool, seconds: float) -> None:
         worker.state, worker.task = ENDING, 0
         worker.deadline = time.monotonic() + seconds
-        return self._dispatcher.remove(worker.number, may_retry)
+        self._dispatcher.remove(worker.number, may_retry)
 
     def kill(self, worker: Worker) -> None:
         """End it now. Any task that it has is given up."""
@@ -124,7 +126,7 @@ class Staff:
             worker = self.workers.get(number)
             if worker and worker.state == STARTING:
                 worker.state, worker.processes = ACTIVE, ready.processes
-                self._dispatcher.add(number, os.dup(connection.fileno()))
+                self._dispatcher.add(number, os.dup(connection.fileno()), self._most_tasks)
                 for host in worker.layout:
                     self.failures.pop(host, None)
 
@@ -135,12 +137,28 @@ class Staff:
         if worker.state == STARTING:
             for host in worker.layout:
                 self.failures[host].append(f"a new worker on {worker.where} {fate}")
-        if task := self._dispatcher.remove(number, True):
+        running = {it[0]: it[1] for it in self._dispatcher.describe()[2]}.get(number)
+        own = (
+            worker.appending.note if worker.appending and worker.appending.task == running else b""
+        )
+        task, is_repeated, note = self._dispatcher.remove(number, not own)
+        death = f"worker {number} on {worker.where} {fate}"
+        if is_repeated:
+            say(f"{death}, so its task runs again")
+        elif task:
             self._abandoned.discard(task)
-            reason = (
-                f"worker {number} on {worker.where} {fate} in this task, which has no retry left"
-            )
-            self._tell_caller(Lost(task, reason))
+            index, _, path = (own or note).decode(errors="replace").partition(" ")
+            reason = f"{death} in this task, which has no retry left"
+            if path:
+                reason = (
+                    f"{death} in this task, which had begun to append to {path}. Running it again "
+                    "could double that output: pass retries= to the executor if that does no harm"
+                )
+            self._tell_caller(Lost(task, reason, int(index) if path else None))
+
+    def note_appending(self, number: int, appending: Appending) -> None:
+        if worker := self.workers.get(number):
+            worker.appending = appending
 
     def note_hangup(self, foreman: Foreman) -> None:
         foreman.has_hung_up = True
@@ -161,9 +179,9 @@ class Staff:
                 self._abandoned.discard(task)
                 self.kill(worker)
             elif has_gone and worker.state != ENDING:  # it is buried when its status is known
-                worker.state, worker.deadline = ENDING, now + grace
+                worker.state, worker.deadline = ENDING, now + grace if task else math.inf
             elif worker.state == LEAVING and not task:
-                self._release(worker, True, grace)
+                self._release(worker, True, math.inf)  # its threads may still be at work
         for worker in [it for it in self.workers.values() if now > it.deadline]:
             worker.foreman.kill(worker.number)
             limit = "did not start in time (DPM_SPAWN_TIMEOUT sets the limit)"

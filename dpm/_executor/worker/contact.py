@@ -17,7 +17,7 @@ from dpm._base import connections, mpi_library, time_limits
 from dpm._base.errors import Error
 from dpm._executor import parcels
 from dpm._executor.messages import VARIABLE
-from dpm._run import user_modules
+from dpm._files import script
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -42,7 +42,7 @@ class WorkersWorld:
 def prepare_process() -> tuple[connections.Address, int]:
     """Begin a process that the manager has launched. Returns its address, and our number."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    user_modules.stop_watching()
+    script.stop_listening()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     address, number = json.loads(os.environ.pop(VARIABLE))
@@ -60,11 +60,8 @@ def connect(address: connections.Address, role: str, number: int) -> Connection[
     return connection
 
 
-def take_frames(
-    connection: Connection[Any, Any], handle: Callable[[int, int, Any], Any | None]
-) -> None:
+def take_frames(stream: _core.Stream, handle: Callable[[int, int, Any], Any | None]) -> None:
     """Until the manager hangs up, pass on each frame, and send any result back."""
-    stream = _core.create_stream(connection.fileno(), True)
     with contextlib.suppress(EOFError):
         while True:
             kind, number, payload = stream.receive()

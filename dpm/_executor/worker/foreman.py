@@ -18,7 +18,7 @@ from typing import Any
 from dpm import _core
 from dpm._base import connections, current
 from dpm._base.environment import for_new_job
-from dpm._executor.messages import Ended, Ready, Start
+from dpm._executor.messages import Ended, Ready, Start, note_append
 from dpm._executor.worker import contact
 from dpm._executor.worker.tasks import Runner
 
@@ -29,15 +29,18 @@ _ENDED_AND_KEPT = os.WEXITED | os.WNOHANG | os.WNOWAIT  # so that its pid is not
 def _work(address: connections.Address, number: int) -> None:
     if generator := sys.modules.get("numpy.random"):
         generator.seed()
-    current.world, runner = contact.WorkersWorld(), Runner(number)
+
+    def tell_of_append(index: int, path: str) -> None:
+        stream.send(_core.APPENDING, 0, 0, b"", [note_append(index, path)])
 
     def handle(kind: int, task: int, payload: Any) -> Any:
         return runner.run(payload) if kind == _core.TASK else runner.note(kind, task, payload)
 
+    current.world, runner = contact.WorkersWorld(), Runner(number, tell_of_append)
     with contextlib.suppress(*contact.HANGUPS), contact.connect(address, "worker", number) as link:
         problem = runner.set_up(link.recv_bytes())
         link.send(Ready([(socket.gethostname(), os.getpid())], problem))
-        contact.take_frames(link, handle)
+        contact.take_frames(stream := _core.create_stream(link.fileno(), True), handle)
 
 
 def _kill(pid: int) -> None:

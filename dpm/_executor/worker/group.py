@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.connections import Address
-from dpm._executor.messages import Ended, Ready, Stuck
+from dpm._executor.messages import Appending, Ended, Ready, Stuck, note_append
+from dpm._executor.parcels import Result
 from dpm._executor.worker import contact
-from dpm._executor.worker.tasks import Result, Runner
+from dpm._executor.worker.tasks import Runner
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -38,7 +39,7 @@ class Group:
     def __init__(self, comm: Intracomm, address: Address) -> None:
         self._plain, self._comm = comm, mpi_library.large(comm.py2f())
         self._address = address
-        self._worker, self._runner = 0, Runner(0)
+        self._worker = self._task = 0
 
     def serve(self, foreman: int) -> None:
         """Be one worker after another, until the manager hangs up."""
@@ -69,7 +70,9 @@ class Group:
                 number = manager.recv().worker
                 with contact.connect(self._address, "worker", number) as link:
                     link.send(self._do_together("_set_up", number, link.recv_bytes()))
-                    contact.take_frames(link, lambda *frame: self._do_together("_handle", *frame))
+                    stream = _core.create_stream(link.fileno(), True)
+                    contact.take_frames(stream, lambda *frame: self._do_together("_handle", *frame))
+                    del stream
                 manager.send(Ended(number, 0))
         self._share(None)
 
@@ -87,8 +90,14 @@ class Group:
         completes(arrival)
         return self._comm.gather(value) or []
 
+    def _tell_of_append(self, index: int, path: str) -> None:
+        with contact.connect(self._address, "appending", self._worker) as manager:
+            manager.send(Appending(self._task, note_append(index, path)))
+            manager.recv()
+
     def _set_up(self, number: int, setup: bytes) -> Ready:
-        self._worker, self._runner = number, Runner(number, self._comm.rank, self._comm.size)
+        self._worker = number
+        self._runner = Runner(number, self._tell_of_append, self._comm.rank, self._comm.size)
         current.world = contact.WorkersWorld(self._plain.Dup())  # the initializer may keep it
         problem = self._runner.set_up(setup)
         reports = self._gather(((socket.gethostname(), os.getpid()), problem), 0, problem)
@@ -101,12 +110,13 @@ class Group:
             return None
         comm = self._plain.Dup()  # so that no task gets the messages of another
         current.world = contact.WorkersWorld(comm)
-        values, failure, seconds = self._runner.run(payload)
-        failure = next(filter(None, self._gather(failure, number, failure)), None)
+        self._task = number
+        result = self._runner.run(payload)
+        failure = next(filter(None, self._gather(result.failure, number, result.failure)), None)
         if comm:
             mpi_library.drop_strays(comm)
             comm.Free()
-        return ([] if failure else values), failure, seconds
+        return Result(failure=failure) if failure else result
 
 
 def main() -> None:

@@ -1,46 +1,26 @@
-"""Running tasks in one process: its definitions, its initializer, and the calls."""
+"""Running tasks in one process: its initializer, and the calls."""
 
 import contextlib
-import io
+import functools
 import os
 import pickle
 import socket
 import sys
 import time
-import weakref
+from collections.abc import Callable
 from typing import Any
 
 from dpm import _core
-from dpm._base import payloads
+from dpm._base import environment
 from dpm._base.errors import users_traceback
-from dpm._cluster import shipping
-from dpm._executor import parcels, references
-from dpm._run import module_changes
-from dpm._run.initializer import globals_of
+from dpm._executor import parcels
+from dpm._executor.parcels import INDEX, IS_LAST, Result
+from dpm._executor.worker.writes import Writes
+from dpm._shipping import interpreter_settings, results
+from dpm._shipping.receiver import Receiver
+from dpm._shipping.watch import Watch
 
-Result = tuple[list[Any], parcels.Failure | None, float]
-
-_callers_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
-
-
-class _Returner(payloads.ByValue):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj in _callers_classes:
-            return references.shipped_class, (_callers_classes[obj],)
-        return super().reducer_override(obj)
-
-
-def _seal(value: Any) -> Any:
-    if parcels.is_plain(value):
-        return value
-    buffers = parcels.Buffers()
-    with contextlib.suppress(Exception):  # what has no name takes the slower way
-        return parcels.sealed(
-            pickle.dumps(value, 5, buffer_callback=buffers.take_if_large), buffers
-        )
-    buffers.clear()
-    _Returner(file := io.BytesIO(), 5, buffers.take_if_large).dump(value)
-    return parcels.sealed(file.getvalue(), buffers)
+_listen = functools.cache(Writes)  # an audit hook is never removed
 
 
 def flush_output() -> None:
@@ -52,115 +32,161 @@ def flush_output() -> None:
 
 
 class Runner:
-    def __init__(self, worker: int, rank: int = 0, size: int = 1) -> None:
-        self._rank = rank
+    """``tell_of_append`` takes the index of a call in its batch, and the file."""
+
+    def __init__(
+        self, worker: int, tell_of_append: Callable[[int, str], None], rank: int = 0, size: int = 1
+    ) -> None:
+        self._rank, self._tell_of_append, self._pid = rank, tell_of_append, os.getpid()
         self._where = f"in worker {worker} on {socket.gethostname()}"
         if size > 1:
             self._where = f"on rank {rank} of {size} {self._where}"
-        self._packed: dict[int, Any] = {}  # definitions that no task has used yet
-        self._definitions: dict[int, Any] = {}
-        self._state = 0
-        self._initialised: tuple[str, dict[str, Any]] = "", {}  # a module, and its new globals
-        self._pid = os.getpid()
-        references.find_definition = self._find
-
-    def _open(self, sealed: Any) -> Any:
-        shipment = parcels.unseal(sealed)
-        if type(shipment) is not parcels.Shipment:
-            return shipment
-        _callers_classes.update({kind: number for number, kind in shipment.classes.items()})
-        for filename, lines in shipment.sources.items():
-            shipping.remember_source(filename, lines)
-        module, initialised = self._initialised
-        # Each function brings the caller's globals, which no initializer has touched.
-        for namespace in shipment.namespaces.values():
-            if namespace.get("__name__") == module:
-                namespace.update(initialised)
-        return shipment.value
-
-    def _find(self, number: int) -> Any:
-        if number not in self._definitions:
-            self._definitions[number] = self._open(parcels.unpack(self._packed[number]))
-            del self._packed[number]
-        return self._definitions[number]
+        self._receiver = Receiver(has_own_modules=True)
+        self._progress, self._fields = parcels.make_progress()
+        self._writes = _listen()
+        self._writes.on_write, self._writes.on_moving = self._note_write, self._note_move
+        self._guards_appends = self._is_running = self._has_written = self._has_lent = False
+        self._lent: dict[int, Watch] = {}  # values that the next call must find as they were
+        self._watches: dict[int, Watch] = {}  # of the functions
+        self._states: dict[int, tuple[int, ...]] = {}  # in which each was unpickled
+        self._buffers: list[memoryview] = []
 
     def set_up(self, setup: bytes) -> str | None:
         """Return the traceback, if it fails."""
+        receiver = self._receiver
         try:
-            state, call = pickle.loads(setup)
-            pickle.loads(state)
-            initializer, arguments = self._open(call)
+            self._guards_appends, packed = pickle.loads(setup)
+            receiver.data, state, number, own = pickle.loads(packed)
+            receiver.adopt(state)
+            initializer, arguments = receiver.load(number)
             if initializer is not None:
-                self._initialise(initializer, arguments)
+                receiver.initialise(initializer, *arguments)
+            for it in own:
+                self.note(_core.FORGET, it, None)
+            self._writes.forget_closed()
         except BaseException as error:
             return f"{self._where}:\n{users_traceback(error).rstrip()}"
         finally:
             flush_output()
         return None
 
-    def _initialise(self, initializer: Any, arguments: tuple[Any, ...]) -> None:
-        variables = globals_of(initializer)
-        module = variables.get("__name__", "")
-        is_copy = variables is not getattr(sys.modules.get(module), "__dict__", None)
-        own = dict(variables) if is_copy else {}
-        sums = {name: module_changes.checksum(value) for name, value in own.items()}
-        initializer(*arguments)
-        if is_copy:
-            changed = {
-                name: value
-                for name, value in variables.items()
-                if name not in own
-                or own[name] is not value
-                or sums[name] != module_changes.checksum(value)
-            }
-            self._initialised = module, changed
-
     def note(self, kind: int, number: int, payload: Any) -> None:
         """Take a frame that is not a task."""
         if kind == _core.DEFINE:
-            self._packed[number] = payload
+            self._receiver.data.setdefault(number, payload)
         else:
-            self._packed.pop(number, None)
-            self._definitions.pop(number, None)
+            self._receiver.forget(number)
+            self._watches.pop(number, None)
+            self._states.pop(number, None)
+
+    # ---- What a call does, beside giving a value ----
+
+    def _note_write(self, appended: str | None) -> None:
+        if self._is_running and os.getpid() == self._pid:
+            self._fields[IS_LAST] = self._has_written = True
+            if appended and self._guards_appends:
+                self._tell_of_append(self._fields[INDEX], appended)
+
+    def _note_move(self) -> None:
+        if self._is_running:
+            self._fields[IS_LAST] = True
+            self._receiver.disturb(interpreter_settings.DIRECTORY)
+
+    def _note_loan(self, number: int) -> None:
+        """An argument is also a global, or a part of the function."""
+        if number not in self._lent and number not in self._watches:
+            self._receiver.keep_pristine(number)
+            self._lent[number] = Watch(self._receiver.load(number))
+            self._fields[IS_LAST] |= not self._has_lent
+            self._has_lent = True
+
+    def _undo_changes(self, function: parcels.Function) -> None:
+        changed = {number for number, watch in self._lent.items() if watch.has_changed()}
+        if function.number in self._watches and self._watches[function.number].has_changed():
+            changed.add(function.number)
+            del self._watches[function.number]
+        if changed:
+            self._receiver.reload(changed)
+            self._lent.clear()
+
+    def _prepare(self, task: parcels.Task) -> Any:
+        """Return the function, with all as the next call must find it."""
+        receiver, function = self._receiver, task.function
+        self._undo_changes(function)
+        receiver.streams, receiver.index = function.streams, task.first + self._fields[INDEX]
+        receiver.on_borrow = None
+        receiver.adopt(*function.states)
+        if function.names_variables and self._states.get(function.number) != function.states:
+            self._states[function.number] = function.states
+            receiver.loaded.pop(function.number, None)
+        is_new = function.number not in receiver.loaded
+        (fn,) = receiver.load(function.number)
+        for number in function.streams:
+            receiver.restart_streams(number)
+        if is_new and function.can_change:
+            self._watches[function.number] = Watch(fn)
+        for number in receiver.loaded[function.number].borrowed:
+            self._note_loan(number)
+        receiver.on_borrow = self._note_loan
+        if self._writes.open_for_appending:
+            self._note_write(min(self._writes.open_for_appending))
+        return fn
+
+    def _take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _core.LARGE_BYTES:
+            return True
+        self._buffers.append(buffer.raw())
+        self._fields[IS_LAST] = True  # it has not been copied, and the next call might change it
+        return False
+
+    def _seal(self, value: Any) -> bytes:
+        return b"" if self._rank else results.Pickler(self._take_buffer).dumps(value)
 
     def _describe(self, error: BaseException) -> parcels.Failure:
-        sealed = None
+        pickled = None
         with contextlib.suppress(Exception):
-            sealed = _seal(error)
+            pickled = results.Pickler().dumps(error)
         text = f"the task failed {self._where}:\n{users_traceback(error).rstrip()}"
-        return parcels.Failure(sealed, text, self._rank)
+        return parcels.Failure(pickled, text, self._rank)
+
+    def _make_calls(self, task: parcels.Task) -> Result:
+        function, unseal, writes = task.function, self._receiver.unseal, self._writes
+        if task.threads:
+            environment.limit_threads(task.threads)
+        fn, self._is_running = self._prepare(task), True
+        needs_care = (
+            function.can_change or function.streams or self._has_lent or writes.open_for_appending
+        )
+        prepare = functools.partial(self._prepare, task) if needs_care else None
+        classes = unseal(task.classes) if task.classes else []
+        written, started = task.seconds and writes.count(), time.perf_counter()
+        values, classes, error = _core.make_calls(
+            *(fn, prepare, task.style, task.seconds, self._progress),
+            *(task.items, classes, unseal, results.is_plain, self._seal),
+        )
+        seconds, self._is_running = time.perf_counter() - started, False
+        flush_output()
+        has_written = self._has_written or written != (task.seconds and writes.count())
+        failure = None if error is None else self._describe(error)
+        pickled = results.Pickler().dumps(classes) if classes else b""
+        buffers = () if failure else self._buffers
+        return Result(values, pickled, buffers, self._fields[INDEX], failure, seconds, has_written)
 
     def run(self, payload: Any) -> Result:
-        values, failure, size = list[Any](), None, 0
-        now, numbers = time.perf_counter, parcels.NUMBERS
-        started = now()
+        self._fields[INDEX], self._has_written, self._buffers, task = 0, False, [], None
         try:
-            state, function, items, style, seconds = parcels.unpack(payload)
-            if state != self._state:
-                self._state = 0
-                pickle.loads(self._find(state))
-                self._state = state
-            fn = self._find(function) if type(function) is int else parcels.unseal(function)
-            deadline = (started := now()) + seconds
-            for item in items:
-                if type(item) is list:
-                    item = parcels.unseal(item)
-                if style == parcels.ONE_ARGUMENT:
-                    value = fn(item)
-                else:
-                    value = fn(*item) if style == parcels.ARGUMENTS else fn(*item[0], **item[1])
-                if type(value) not in numbers:
-                    value = _seal(value) if self._rank == 0 else None
-                    size += parcels.count_bytes(value)
-                    # A large array has not been copied, and the next call might change it.
-                    if size >= parcels.BATCH_BYTES or (type(value) is list and len(value) > 1):
-                        deadline = 0
-                values.append(value)
-                if now() > deadline:
-                    break
+            if isinstance(payload, int):
+                raise MemoryError(f"there is no memory for a task of {payload} bytes")
+            function, *rest = pickle.loads(payload)
+            task = parcels.Task(parcels.Function._make(function), *rest)
+            result = self._make_calls(task)
         except BaseException as error:
-            failure = self._describe(error)
-        flush_output()
+            result = Result(failure=self._describe(error))
         if os.getpid() != self._pid:  # the task has forked, and this is the child
-            os._exit(bool(failure))
-        return values, failure, now() - started
+            os._exit(bool(result.failure))
+        self._is_running = False
+        if task and self._lent:
+            self._undo_changes(task.function)
+        self._lent.clear()
+        self._writes.forget_closed()
+        return result

@@ -17,8 +17,7 @@ from dpm._fingerprint.flow.values import (
     is_abstract,
     is_constant,
 )
-from dpm._fingerprint.graph import attributes_of
-from dpm._fingerprint.nodes import ABSENT, Slot
+from dpm._fingerprint.nodes import ABSENT, Slot, attributes_of
 
 
 class Assignments(Expressions):

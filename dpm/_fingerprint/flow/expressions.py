@@ -26,8 +26,7 @@ from dpm._fingerprint.flow.values import (
     is_clock,
     is_constant,
 )
-from dpm._fingerprint.graph import attributes_of
-from dpm._fingerprint.nodes import ABSENT, Slot
+from dpm._fingerprint.nodes import ABSENT, Slot, attributes_of
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

@@ -24,8 +24,7 @@ from dpm._fingerprint.flow.values import (
     is_abstract,
     is_constant,
 )
-from dpm._fingerprint.graph import attributes_of
-from dpm._fingerprint.nodes import ABSENT
+from dpm._fingerprint.nodes import ABSENT, attributes_of
 
 _DEEPEST_CALL, _MOST_CALLS = 12, 2000
 _SWAPPED_STEPS = 3  # after which arrays that change places have each been in every one

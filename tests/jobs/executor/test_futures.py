@@ -119,16 +119,26 @@ def test_any_exception_is_only_the_tasks(pool, kind):
 
 
 def test_an_exception_that_cannot_travel_still_tells_its_story(pool):
-    class Odd(Exception):
-        def __init__(self, a, b):
-            super().__init__(f"{a} and {b}")
+    def fail():
+        raise ValueError("locked", threading.Lock())
 
-    def fail(is_odd):
-        raise Odd(1, 2) if is_odd else ValueError("locked", threading.Lock())
+    with pytest.raises(dpm.MemberError, match="ValueError: \\('locked'"):
+        pool.submit(fail).result()
 
-    for is_odd, text in (True, "Odd: 1 and 2"), (False, "ValueError: \\('locked'"):
-        with pytest.raises(dpm.MemberError, match=text):
-            pool.submit(fail, is_odd).result()
+
+@pytest.mark.parametrize("base", [Exception, KeyError, OSError])
+@pytest.mark.parametrize("facts", [(7,), (7, 1e9)])
+def test_an_exception_is_not_made_again_from_its_message(pool, base, facts):
+    class Diverged(base):
+        def __init__(self, *facts):
+            super().__init__(f"diverged at {facts}")
+            self.facts = facts
+
+    def fail():
+        raise Diverged(*facts)
+
+    for error in pool.submit(fail).exception(), pool.submit(lambda x: x, Diverged(*facts)).result():
+        assert (type(error), str(error), error.facts) == (Diverged, str(Diverged(*facts)), facts)
 
 
 class FailsToLoad:

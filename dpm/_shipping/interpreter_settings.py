@@ -5,19 +5,33 @@ Each setting is a function with its arguments, and calling it makes another proc
 
 import contextlib
 import fcntl
+import linecache
 import locale
 import logging
 import os
 import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from dpm._base import user_files
+from dpm._base.environment import is_own
+from dpm._files.audit import working_directory
+from dpm._shipping import modules
+from dpm._shipping.watch import Watch
 
 Setting = tuple[str, Callable[..., Any], tuple[Any, ...]]  # first, its name for the user
 
+SOURCES, PRESETS, DIRECTORY = "the modules' sources", "the modules' values", "the directory"
+_ENVIRONMENT, _PATH, _ARGUMENTS = "the environment", "sys.path", "sys.argv"
+EARLY = _ENVIRONMENT, DIRECTORY, _PATH, _ARGUMENTS, PRESETS, SOURCES  # the rest may break an import
+NOT_YET = object()  # what a setting returns if it must be tried again with the next state
+
+_given_path: list[str] = []
+_first_values: dict[str, str | None] = {}  # of the environment's variables that have been set
+_own_variables: set[str] = set()
 # Their handlers collect the output of this process alone, and are none of the user's set-up.
 _HARNESSES = ("_pytest.", "traitlets.")
 _carried: dict[tuple[str, int], logging.Handler] = {}
@@ -47,12 +61,17 @@ def _set_logging(levels: dict[int, str], disabled: int, captures: bool) -> None:
     logging.captureWarnings(captures)
 
 
-def _set_logger(name: str, level: int, propagate: bool, disabled: bool, handlers: int) -> None:
+def _set_logger(
+    name: str, is_modules: bool, level: int, propagate: bool, disabled: bool, handlers: int
+) -> object:
+    if is_modules and name not in logging.root.manager.loggerDict:
+        return NOT_YET  # its import may make it of a class of its own
     logger = logging.getLogger(name)
     logger.setLevel(level)
     logger.propagate, logger.disabled = propagate, disabled
     for key in [key for key in _carried if key[0] == name and key[1] >= handlers]:
         logger.removeHandler(_carried.pop(key))
+    return None
 
 
 def _set_loggers_filters(name: str, filters: list[Any]) -> None:
@@ -123,7 +142,11 @@ def _logging() -> Iterator[Setting]:
         state = logger.level, logger.propagate, logger.disabled, len(handlers)
         if name in _configured or logger is root or logger.filters or state != (0, True, False, 0):
             _configured.add(name)
-            yield f"the logger {name!r}", _set_logger, (name, *state)
+            is_modules = name.partition(".")[0] in sys.modules and logger is not root
+            is_special = is_modules and type(logger) is not logging.Logger
+            yield f"the logger {name!r}", _set_logger, (name, is_special, *state)
+            if is_special and not any(isinstance(it, logging.FileHandler) for it in handlers):
+                continue
             if not _is_librarys(logger):
                 what = f"a filter of the logger {name!r}"
                 yield what, _set_loggers_filters, (name, logger.filters)
@@ -136,21 +159,94 @@ def _call_with_keywords(fn: Callable[..., Any], keywords: dict[str, Any]) -> Non
     fn(**keywords)
 
 
-def settings() -> Iterator[Setting]:
+def remember_source(filename: str, lines: list[str]) -> None:
+    """For code that is in no file, as a notebook's is."""
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+def set_presets(presets: Any) -> None:
+    modules.presets = presets
+
+
+def _set_path(path: list[str]) -> None:
+    """What this process has added itself stays."""
+    sys.path[:] = [
+        *(it for it in sys.path if it not in (*_given_path, *path) and _given_path),
+        *path,
+    ]
+    _given_path[:] = path
+    sys.path_importer_cache.clear()  # a module may have been written since
+
+
+def _set_arguments(arguments: list[str]) -> None:
+    sys.argv[:] = arguments
+
+
+def _set_environment(changes: dict[str, str | None]) -> None:
+    for name in changes:
+        _first_values.setdefault(name, os.environ.get(name))
+    for name, value in (_first_values | changes).items():
+        if name not in _own_variables:
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+    time.tzset()
+
+
+def describe() -> dict[str, str]:
+    listed = {what: repr(args) for what, _, args in list_all(os.environ) if what != _PATH}
+    return listed | {f"${name}": value for name, value in os.environ.items()}
+
+
+def keep_changes(before: dict[str, str]) -> set[str]:
+    """Return the settings that differ from an earlier description. Its variables stay by themselves."""
+    changed = {what for what, _ in describe().items() ^ before.items()}
+    _own_variables.update(what[1:] for what in changed if what[0] == "$")
+    return changed
+
+
+def _probe() -> tuple[Any, ...]:
+    limits = sys.getrecursionlimit(), logging.root.manager.disable
+    return (
+        working_directory(),
+        limits,
+        np.geterr(),
+        np.get_printoptions(),
+        locale.setlocale(locale.LC_ALL),
+    )
+
+
+def watch() -> Watch:
+    """Cover the settings that programs do change as they go."""
+    known = logging.root.manager.loggerDict
+    loggers = [logging.root, *(it for it in known.values() if isinstance(it, logging.Logger))]
+    bindings = [
+        (known, None),
+        (vars(warnings), "filters"),
+        (vars(sys), "path"),
+        (vars(sys), "argv"),
+    ]
+    bindings += [(vars(it), "level") for it in loggers]
+    bindings += [(it.handlers, None) for it in loggers if not _is_librarys(it)]
+    probes: list[Callable[[], Any]] = [_probe]
+    if decimal := sys.modules.get("decimal"):
+        probes.append(lambda: ((it := decimal.getcontext()).prec, it.rounding))
+    return Watch([sys.path, sys.argv, warnings.filters, os.environ._data], bindings, probes)  # type: ignore[attr-defined]
+
+
+def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
+    """Of the environment it gives what has changed, since a new process begins with the first."""
+    names = {name for name, _ in os.environ.items() ^ first_environment.items()}
+    changes = {it: os.environ.get(it) for it in sorted(names) if not is_own(it, is_far=False)}
+    yield _ENVIRONMENT, _set_environment, (changes,)
+    yield DIRECTORY, os.chdir, (working_directory() or ".",)
+    yield _PATH, _set_path, (list(sys.path),)
+    yield _ARGUMENTS, _set_arguments, (list(sys.argv),)
     yield "the recursion limit", sys.setrecursionlimit, (sys.getrecursionlimit(),)
     if hasattr(sys, "get_int_max_str_digits"):
         yield "the limit on digits", sys.set_int_max_str_digits, (sys.get_int_max_str_digits(),)
     yield "the locale", locale.setlocale, (locale.LC_ALL, locale.setlocale(locale.LC_ALL))
     yield "np.seterr", _call_with_keywords, (np.seterr, np.geterr())
     yield "np.seterrcall", np.seterrcall, (np.geterrcall(),)
-    yield (
-        "NumPy's print options",
-        _call_with_keywords,
-        (
-            np.set_printoptions,
-            np.get_printoptions(),
-        ),
-    )
+    yield "NumPy's print options", _call_with_keywords, (np.set_printoptions, np.get_printoptions())
     if decimal := sys.modules.get("decimal"):
         context = decimal.getcontext().copy()
         context.clear_flags()

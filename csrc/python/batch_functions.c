@@ -1,0 +1,155 @@
+/* Batches of calls: packing their items, making the calls, and unpacking the results. */
+#include "items.h"
+
+#include <time.h>
+
+enum { ONE_ARGUMENT, ARGUMENTS, WITH_KEYWORDS };
+
+/* Shared with the Python that a batch calls. */
+typedef struct {
+    int64_t index;   /* of the present item */
+    int64_t is_last; /* set to end the batch after that item */
+} progress;
+
+static int to_progress(PyObject *array, void *target)
+{
+    if (!import_numpy())
+        return 0;
+    if (!PyByteArray_Check(array) || PyByteArray_GET_SIZE(array) != sizeof(progress)) {
+        PyErr_SetString(PyExc_TypeError, "expected a bytearray of two 64-bit integers");
+        return 0;
+    }
+    *(progress **)target = memset(PyByteArray_AS_STRING(array), 0, sizeof(progress));
+    return 1;
+}
+
+/* Return the error that has been raised, or None. */
+static PyObject *catch_error(void)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    if (!type)
+        Py_RETURN_NONE;
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback)
+        PyException_SetTraceback(error, traceback);
+    Py_DECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+static PyObject *pack_items(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *source;
+    Py_ssize_t most;
+    progress *at;
+    item_writer writer = {0};
+    if (!PyArg_ParseTuple(args, "OnO&OOO!", &source, &most, to_progress, &at, &writer.is_plain,
+                          &writer.seal, &PyDict_Type, &writer.known))
+        return NULL;
+    PyObject *items = PyObject_GetIter(source);
+    if (!items || !(writer.classes = PyList_New(0))) {
+        Py_XDECREF(items);
+        return NULL;
+    }
+    byte_buffer starts = {0};
+    bool goes_on = true;
+    while (add_bytes(&starts, &(uint64_t){writer.bytes.size}, sizeof(uint64_t)) && goes_on) {
+        PyObject *item = PyIter_Next(items);
+        bool is_written = item && write_item(&writer, item);
+        Py_XDECREF(item);
+        if (!is_written)
+            break;
+        goes_on = ++at->index < most && !at->is_last && writer.bytes.size < BATCH_BYTES;
+    }
+    Py_DECREF(items);
+    if (!PyErr_Occurred())
+        return Py_BuildValue("NNN", finish_bytes(&writer.bytes), finish_bytes(&starts),
+                             writer.classes);
+    PyMem_Free(writer.bytes.data);
+    PyMem_Free(starts.data);
+    Py_DECREF(writer.classes);
+    return NULL;
+}
+
+static PyObject *unpack_items(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    item_reader reader = {0};
+    Py_ssize_t bytes;
+    if (!PyArg_ParseTuple(args, "y#O!O", &reader.next, &bytes, &PyList_Type, &reader.classes,
+                          &reader.unseal) ||
+        !import_numpy())
+        return NULL;
+    reader.end = reader.next + bytes;
+    PyObject *values = PyList_New(0);
+    for (PyObject *value; values && reader.next < reader.end && (value = read_item(&reader));)
+        append(&values, value);
+    close_reader(&reader);
+    return values ? Py_BuildValue("NN", values, catch_error()) : NULL;
+}
+
+static PyObject *call_with(PyObject *fn, PyObject *item, int style)
+{
+    PyObject *args = item, *keywords = NULL;
+    if (style == ONE_ARGUMENT)
+        return PyObject_CallOneArg(fn, item);
+    if (style == WITH_KEYWORDS && !PyArg_ParseTuple(item, "OO!", &args, &PyDict_Type, &keywords))
+        return NULL;
+    if (PyTuple_Check(args))
+        return PyObject_Call(fn, args, keywords);
+    return PyErr_Format(PyExc_TypeError, "a call's arguments must be a tuple");
+}
+
+/* It ticks every few milliseconds, and reading it costs less than the shortest call. */
+static double rough_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static bool make_call(PyObject *fn, PyObject *prepare, int style, item_reader *reader,
+                      item_writer *writer)
+{
+    PyObject *called = prepare == Py_None ? Py_NewRef(fn) : PyObject_CallNoArgs(prepare);
+    PyObject *item = called ? read_item(reader) : NULL;
+    PyObject *value = item ? call_with(called, item, style) : NULL;
+    Py_XDECREF(item);
+    bool is_made = value && write_item(writer, value);
+    Py_XDECREF(value);
+    Py_XDECREF(called);
+    return is_made;
+}
+
+static PyObject *make_calls(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *fn, *prepare;
+    int style;
+    double seconds;
+    Py_ssize_t bytes;
+    progress *at;
+    item_reader reader = {0};
+    item_writer writer = {0};
+    if (!PyArg_ParseTuple(args, "OOidO&y#O!OOO", &fn, &prepare, &style, &seconds, to_progress, &at,
+                          &reader.next, &bytes, &PyList_Type, &reader.classes, &reader.unseal,
+                          &writer.is_plain, &writer.seal) ||
+        !(writer.classes = PyList_New(0)))
+        return NULL;
+    reader.end = reader.next + bytes;
+    double deadline = rough_seconds() + seconds;
+    while (reader.next < reader.end && make_call(fn, prepare, style, &reader, &writer)) {
+        at->index++;
+        if (at->is_last || writer.bytes.size >= BATCH_BYTES || rough_seconds() > deadline)
+            break;
+    }
+    PyObject *error = catch_error();
+    close_reader(&reader);
+    return Py_BuildValue("NNN", finish_bytes(&writer.bytes), writer.classes, error);
+}
+
+PyMethodDef batch_functions[] = {
+    {"pack_items", pack_items, METH_VARARGS, NULL},
+    {"unpack_items", unpack_items, METH_VARARGS, NULL},
+    {"make_calls", make_calls, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

@@ -1,0 +1,1 @@
+"""The one way in which code and values reach another process."""

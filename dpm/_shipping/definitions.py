@@ -1,0 +1,65 @@
+"""What is sent once under a number, and then named by that number. A definition never changes."""
+
+import collections
+import enum
+import pickle
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from dpm._shipping.places import Place
+
+ROOT = -1  # in place of an object's index in a pickle
+
+
+class Action(enum.IntEnum):
+    """What a receiver does at a place. Each entry is an action, a place and a payload."""
+
+    PUT = enum.auto()  # a pickle of a number or a short text
+    SET = enum.auto()  # the definition of a value
+    MERGE = enum.auto()  # the same, but a library's own object stays if it is equal
+    LOAD = enum.auto()  # the same, for its effect alone
+    IMPORT = enum.auto()  # a submodule
+    DELETE = enum.auto()
+    MATCH = enum.auto()  # its own value must have that label, and keeps only those steps
+    REFUSE = enum.auto()  # the error that says why the value was not sent
+
+
+Entry = tuple[Action, Place, Any]
+
+
+class Definition:
+    """The bytes of a large array, or a sealed value. Receivers keep it while this object lives."""
+
+    def __init__(
+        self,
+        number: int,
+        data: bytes | pickle.PickleBuffer,
+        uses: Iterable["Definition"],
+        forgotten: collections.deque[int],
+    ) -> None:
+        self.number, self.data, self.is_sent = number, data, False
+        self.uses: dict[Definition, None] = {}  # directly or not
+        for other in uses:
+            self.uses |= {**other.uses, other: None}
+        self.needs = struct.pack(f"{len(self.uses) + 1}Q", *(it.number for it in self.uses), number)
+        self._forgotten = forgotten
+
+    def __del__(self) -> None:
+        if self.is_sent:
+            self._forgotten.append(self.number)
+
+
+def gather(definitions: Iterable[Definition]) -> dict[int, Any]:
+    """Return the data of those and of all that they use."""
+    return {it.number: it.data for each in definitions for it in (*each.uses, each)}
+
+
+def seal(pickled: bytes, buffers: list[int], has_references: bool) -> bytes:
+    """Add the numbers of a pickle's buffers. One that is negative must be copied for each use."""
+    return pickled + struct.pack(f"={len(buffers)}qI?", *buffers, len(buffers), has_references)
+
+
+def read_seal(sealed: Any) -> tuple[tuple[int, ...], bool]:
+    count, has_references = struct.unpack_from("=I?", sealed, -5)
+    return struct.unpack_from(f"={count}q", sealed, -5 - 8 * count), has_references

@@ -1,0 +1,146 @@
+"""What a shipped pickle calls, to make code again and to find what its receiver has already."""
+
+import builtins
+import enum
+import functools
+import importlib
+import pickle
+import sys
+import threading
+import weakref
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from cloudpickle import cloudpickle as tracker
+from dpm import _core
+from dpm._base import user_files
+from dpm._shipping import generators, places, scopes
+
+receiver: Any = None  # that is unpickling
+# The classes that have come by value. They go back as the keys under which cloudpickle knows them,
+# because a copy's methods would replace those of the class itself.
+keys_of_classes: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+
+
+def find(*place: Any) -> Any:
+    return receiver.find(place)
+
+
+def known_class(key: str) -> Any:
+    return tracker._DYNAMIC_CLASS_TRACKER_BY_ID[key]
+
+
+def namespace(name: str, is_module: bool, attributes: dict[str, Any]) -> ModuleType:
+    """Return a module for the globals of functions that the receiver cannot import."""
+    module = ModuleType(name)
+    if is_module and receiver.has_own_modules:
+        module = sys.modules.setdefault(name, module)
+    vars(module).update(attributes, __builtins__=builtins)
+    return module
+
+
+def function(code: CodeType, module: ModuleType, *cells: CellType) -> FunctionType:
+    return FunctionType(code, vars(module), None, None, cells)
+
+
+def cell() -> CellType:
+    return CellType()
+
+
+def fill(target: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        object.__setattr__(target, name, value)
+
+
+def empty_class(key: str, meta: type, name: str, bases: tuple[type, ...], body: Any) -> Any:
+    """Its attributes follow as variables. So do the effects of the user's hooks, which never run."""
+    if (made := tracker._DYNAMIC_CLASS_TRACKER_BY_ID.get(key)) is None:
+        is_users = lambda it: it in keys_of_classes or user_files.is_users(it.__module__)  # noqa: E731
+        hooked = {it for base in bases for it in base.__mro__ if "__init_subclass__" in vars(it)}
+        hooks = {it: vars(it)["__init_subclass__"] for it in filter(is_users, hooked)}
+        librarys: Any = next(it for it in meta.__mro__ if not is_users(it))
+        prepared = librarys.__prepare__(name, bases)
+        prepared.update(body)
+        try:
+            for base in hooks:
+                places.put(base, "__init_subclass__", places.ABSENT)
+            made = librarys.__new__(meta, name, bases, prepared)
+            librarys.__init__(made, name, bases, prepared)
+        finally:
+            for base, hook in hooks.items():
+                places.put(base, "__init_subclass__", hook)
+    keys_of_classes[made] = key
+    return tracker._lookup_class_or_track(key, made)
+
+
+_members: weakref.WeakKeyDictionary[type, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def enum_member(kind: type[enum.Enum], name: str, value: Any, base: Any, *data: Any) -> Any:
+    members, key = _members.setdefault(kind, {}), name or value
+    if key not in members:
+        members[key] = base.__new__(kind, *data)
+        vars(members[key]).update(_name_=name, _value_=value)
+    return members[key]
+
+
+def assign(holder: Any, step: places.Step, value: Any) -> None:
+    if isinstance(holder, type) and step == scopes.REGISTERED:
+        for kind in value:
+            holder.register(kind)  # type: ignore[attr-defined]
+    elif isinstance(holder, type) and step == scopes.SUBCLASSES:
+        places.put(holder, step, classmethod(functools.partial(_subclasses, holder, value)))
+    else:
+        places.put(holder, step, value)
+
+
+def _subclasses(owner: type, listed: list[type], kind: type) -> list[type]:
+    """Stands in for ``__subclasses__``, so that it gives the sender's, in their order."""
+    return list(listed) if kind is owner else type.__subclasses__(kind)
+
+
+def exception(kind: Any, base: Any, *args: Any) -> Any:
+    """Its own ``__init__`` may take other arguments than those that it has kept."""
+    error = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def list_sets(value: Any) -> list[Any]:
+    if type(value) is CodeType:
+        return [it for constant in value.co_consts for it in list_sets(constant)]
+    return [value] if type(value) in (set, frozenset) and len(value) > 1 else []
+
+
+def order_sets(value: Any, orders: list[tuple[Any, list[tuple[list[Any], bytes]]]]) -> Any:
+    for holder, listed in orders:
+        for it, (keys, layout) in zip(list_sets(holder), listed, strict=False):
+            own = {key: key for key in it}
+            if len(own) == len(keys) == len(it) and own.keys() == set(keys):
+                _core.lay_out_set(it, [own[key] for key in keys], layout)
+    return value
+
+
+def lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def writable(make: Any, args: tuple[Any, ...]) -> Any:
+    return make(*args).copy("K")
+
+
+def generator(pickled: bytes, home: str | None, use: int | None) -> Any:
+    """Without a ``use``, each task that has it will bring one."""
+    made = generators.find_global(home) if home else pickle.loads(pickled)
+    receiver.note_generator(made, pickled, use)
+    return made
+
+
+def proxy(key: bytes, make: Any, args: tuple[Any, ...]) -> Any:
+    """A proxy of multiprocessing's reaches its manager by the key of its process."""
+    importlib.import_module("multiprocessing").current_process().authkey = key
+    return make(*args)
+
+
+def fail(error: BaseException) -> None:
+    raise error

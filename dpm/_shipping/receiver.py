@@ -1,0 +1,374 @@
+"""Making a process's variables and settings those of a sender's state."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+from dpm._base import payloads
+from dpm._base.errors import UsageError
+from dpm._base.stderr import say
+from dpm._fingerprint.graph import checksum
+from dpm._fingerprint.nodes import ABSENT
+from dpm._shipping import definitions, generators, interpreter_settings, modules, places, rebuilding
+from dpm._shipping.definitions import ROOT, Action, Entry
+from dpm._shipping.own_changes import OwnChanges
+from dpm._shipping.places import Place
+from dpm._shipping.variables import label
+from dpm._shipping.watch import Watch, version_of
+
+_USES = """getattribute setattr call bool len iter getitem setitem contains enter str float index
+eq lt gt add radd sub rsub mul rmul truediv rtruediv pow array"""
+
+
+def _stand_in(error: Exception) -> Any:
+    """Return what raises at any use, for a value that the code may never use."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise type(error)(*error.args)
+
+    return type("NotSent", (), {f"__{name}__": refuse for name in _USES.split()})()
+
+
+class _Loaded:
+    def __init__(self) -> None:
+        self.value: Any = None
+        self.objects: Any = None  # the unpickler, and then its memo
+        self.generators: list[tuple[Any, bytes]] = []
+        self.borrowed: set[int] = set()  # the definitions that it refers into
+        self.cache_mark: int | None = None
+
+    def find(self, index: int) -> Any:
+        return self.value if index == ROOT else self.list_objects()[index]
+
+    def list_objects(self) -> dict[int, Any]:
+        if isinstance(self.objects, pickle.Unpickler):
+            self.objects = self.objects.memo.copy()
+        return self.objects  # type: ignore[no-any-return]
+
+
+class _Unpickler(pickle.Unpickler):
+    persistent_load: Any
+
+
+class Receiver:
+    """With a ``parent``, it has a script of its own, and the parent's modules.
+
+    If ``is_strict``, it raises at once for a module's value that the code names and cannot have.
+    """
+
+    def __init__(
+        self, has_own_modules: bool, is_strict: bool = False, parent: Receiver | None = None
+    ) -> None:
+        self.has_own_modules, self._is_strict, self._parent = has_own_modules, is_strict, parent
+        self.data: dict[int, Any] = {}
+        self.own: OwnChanges = parent.own if parent else OwnChanges()
+        self.replaced: list[tuple[Any, Any]] | None = None  # each old value, with the new one
+        self.loaded: dict[int, _Loaded] = {}
+        self.on_borrow: Callable[[int], None] | None = None
+        self.streams: dict[int, list[int]] = {}  # the present call's, as in parcels.Function
+        self.index = 0
+        self._holders: set[int] = set()  # the definitions of the script's modules and classes
+        self._loading: list[_Loaded] = []
+        self._copied: set[int] = set()  # arrays that no variable may have as they came
+        self._shared: dict[int, tuple[Any, int]] = {}
+        self._of_logging: list[tuple[str, int]] = []
+        self._state: tuple[int, ...] = ()
+        self._rows: dict[Place, tuple[tuple[Entry, ...], bool]] = {}
+        self._applied: dict[Any, Any] = {}
+        self._is_applying = False
+        if not parent:
+            rebuilding.receiver, modules.around_import = self, self._around_import
+
+    def forget(self, number: int) -> None:
+        self.data.pop(number, None)
+        self.loaded.pop(number, None)
+        self._copied.discard(number)
+        self._shared.pop(number, None)
+
+    # ---- Unpickling ----
+
+    def _bytes(self, number: int) -> Any:
+        if isinstance(data := self.data[abs(number)], int):
+            raise MemoryError(f"there is no memory for a value of {data} bytes")
+        return (
+            np.frombuffer(data, np.uint8).copy() if number < 0 or number in self._copied else data
+        )
+
+    def _shared_bytes(self, number: int) -> Any:
+        """Functions that are bound to one array share a copy, until a call changes it."""
+        if number > 0:
+            return self._bytes(number)
+        copy, version = self._shared.get(-number, (None, 0))
+        if copy is None or version_of(copy.data) != version:
+            copy = self._bytes(number)
+            self._shared[-number] = copy, version_of(copy.data)
+        return copy
+
+    def _refer(self, reference: tuple[int | None, Any]) -> Any:
+        number, index = reference
+        if number is None:
+            return self.find(index)
+        found = self._load(number).find(index)
+        self._loading[-1].borrowed.add(number)
+        if self.on_borrow and len(self._loading) == 1:
+            self.on_borrow(number)
+        return found
+
+    def _open(self, sealed: Any, keeps_objects: bool) -> _Loaded:
+        numbers, has_references = definitions.read_seal(sealed)
+        buffers = map(self._shared_bytes if keeps_objects else self._bytes, numbers)
+        outer, made = rebuilding.receiver, _Loaded()
+        self._loading.append(made)
+        rebuilding.receiver = self
+        try:
+            if keeps_objects or has_references:
+                made.objects = _Unpickler(io.BytesIO(sealed), buffers=buffers)
+                made.objects.persistent_load = self._refer
+            made.value = (
+                made.objects.load() if made.objects else pickle.loads(sealed, buffers=buffers)
+            )
+        finally:
+            rebuilding.receiver = outer
+            self._loading.pop()
+        return made
+
+    def unseal(self, sealed: Any) -> Any:
+        return self._open(sealed, False).value
+
+    def _load(self, number: int) -> _Loaded:
+        if self._parent and number in self._parent.loaded and number in self._parent.list_shared():
+            return self._parent.loaded[number]
+        if number not in self.loaded:
+            self.loaded[number] = self._open(self._bytes(number), True)
+            self.restart_streams(number)
+        return self.loaded[number]
+
+    def list_shared(self) -> set[int]:
+        """Return the definitions whose objects the modules hold."""
+        rows = (entries for place, (entries, _) in self._rows.items() if type(place[0]) is str)
+        own = {it[2] for entries in rows for it in entries if it[0] in (Action.SET, Action.MERGE)}
+        return own.union(*(self.loaded[it].borrowed for it in own & self.loaded.keys()))
+
+    def load(self, number: int) -> Any:
+        return self._load(number).value
+
+    def _holder(self, root: int | str) -> Any:
+        if isinstance(root, str):
+            return sys.modules.get(root) or importlib.import_module(root)
+        self._holders.add(root)
+        return self.load(root)
+
+    def find(self, place: Place) -> Any:
+        if (found := places.get(self._holder(place[0]), *place[1:])) is ABSENT:
+            raise UsageError(f"this process has no {self._spell(place)}, as its sender has")
+        return found
+
+    def _spell(self, place: Place) -> str:
+        return places.spell(self._holder(place[0]).__name__, place[1:])
+
+    def note_generator(self, generator: Any, pickled: bytes, use: int | None) -> None:
+        if use is None:
+            self._loading[-1].generators.append((generator, pickled))
+        else:
+            generators.restart(generator, pickled, use)
+
+    def restart_streams(self, number: int) -> None:
+        held = self.loaded[number].generators if number in self.loaded else ()
+        for (generator, pickled), use in zip(held, self.streams.get(number, ()), strict=False):
+            if id(generator) not in self.own.generators:
+                generators.restart(generator, pickled, use, self.index)
+
+    def keep_pristine(self, number: int) -> None:
+        """Let a later ``reload`` give a definition's arrays as they are now."""
+        for it in set(definitions.read_seal(self.data[number])[0]) - self._copied:
+            if it > 0:
+                self._copied.add(it)
+                self.data[it] = self._bytes(it)
+
+    def reload(self, numbers: set[int]) -> None:
+        """Have those made anew when they are next needed, and all that refers into them."""
+        while more := {n for n, it in self.loaded.items() if it.borrowed & numbers} - numbers:
+            numbers = numbers | more
+        for number in numbers:
+            self.loaded.pop(number, None)
+        for place, entries in list(self._applied.items()):
+            if type(place) is tuple and any(
+                type(it[2]) is int and it[2] in numbers for it in entries
+            ):
+                del self._applied[place]
+                self._state = ()
+
+    # ---- Variables ----
+
+    def _merge(self, old: Any, number: int) -> Any:
+        """A library may hold its object in other places too."""
+        new = self.load(number)
+        if (
+            type(old) is not type(new)
+            or (differs := checksum(old) != checksum(new))
+            and callable(new)
+        ):
+            return new
+        if differs and type(old) in (dict, set):
+            old.clear()
+            old.update(new)
+        elif differs and type(old) is list:
+            old[:] = new
+        elif differs and getattr(new, "__dict__", None) and not isinstance(new, np.ndarray):
+            vars(old).update(vars(new))
+        elif differs:
+            return new
+        self.loaded[number].value = old
+        return old
+
+    def _act(self, action: Action, place: Place, payload: Any) -> None:
+        holder, step = places.get(self._holder(place[0]), *place[1:-1]), place[-1]
+        old = new = places.get(holder, step)
+        if action is Action.REFUSE:
+            raise type(payload)(*payload.args)
+        if action is Action.IMPORT:
+            importlib.import_module(payload)
+        elif action is Action.LOAD:
+            self.load(payload)
+        elif action is Action.MATCH:
+            if label(old) != payload[0]:
+                raise UsageError(
+                    f"{self._spell(place)} cannot be sent to another process, and the import there "
+                    "gives another value. Set it inside the function, or in an initializer"
+                )
+            for extra in reversed(
+                [it for it in places.parts_of(old) or () if it not in payload[1]]
+            ):
+                places.put(old, extra, ABSENT)
+        elif action is Action.MERGE:
+            new = self._merge(old, payload)
+        else:
+            new = pickle.loads(payload) if action is Action.PUT else payload and self.load(payload)
+            new = ABSENT if action is Action.DELETE else new
+        if new is not old and not self.own.keeps(place, old, new):
+            rebuilding.assign(holder, step, new)
+            if self.replaced is not None:
+                self.replaced.append((old, new))
+
+    def _apply(self, place: Place, entries: tuple[Entry, ...], is_named: bool) -> None:
+        is_scripts = type(place[0]) is int
+        for entry in entries:
+            try:
+                if not self.own.covers(entry[1]):
+                    self._act(*entry)
+            except Exception as error:
+                if is_named and (is_scripts or self._is_strict or place[0] not in sys.modules):
+                    raise
+                with contextlib.suppress(Exception):
+                    if not isinstance(error, UsageError):
+                        error = UsageError(f"{self._spell(entry[1])} did not arrive: {error!r}")
+                    places.put(self.find(entry[1][:-1]), entry[1][-1], _stand_in(error))
+                break
+        self.own.put_back(place, self._holder)
+        self._applied[place] = entries
+
+    def _apply_rows(self) -> None:
+        """A variable may import a module, whose variables then follow, or which changes others."""
+        self._is_applying, count = True, -1
+        try:
+            while count != (count := len(sys.modules)):
+                for place, (entries, is_named) in self._rows.items():
+                    is_due = is_named or type(place[0]) is int or place[0] in sys.modules
+                    if is_due and self._applied.get(place) != entries:
+                        self._apply(place, entries, is_named)
+        finally:
+            self._is_applying = False
+
+    @contextlib.contextmanager
+    def _around_import(self) -> Iterator[None]:
+        """The sender's values hold the effects of its own imports, so those here are undone."""
+        watches, applied = {}, self._applied if self._is_applying else ()
+        for place in [it for it in applied if type(it) is tuple and it[0] in modules.imported]:
+            holder = places.get(modules.imported[place[0]].module, *place[1:-1])
+            if holder is not ABSENT and not callable(value := places.get(holder, place[-1])):
+                watches[place] = Watch(value, [(vars(holder), place[-1])])
+        for name in modules.presets.keys() & sys.modules.keys():
+            modules.preset(name, lambda it: it[:2] in self._applied or self.own.covers(it))
+        modules.around_import = contextlib.nullcontext
+        try:
+            yield
+        finally:
+            modules.around_import = self._around_import
+        for place in [place for place, watch in watches.items() if watch.has_changed()]:
+            self.reload({it[2] for it in self._applied.pop(place, ()) if it[0] is Action.SET})
+        for what, _ in self._of_logging:  # the import may have made loggers, and handlers
+            self._applied.pop(what, None)
+        if not self._is_applying:
+            self._apply_rows()
+            self._set(self._of_logging)
+
+    # ---- States ----
+
+    def _set(self, listed: list[tuple[str, int]]) -> None:
+        for what, number in listed:
+            if self._applied.get(what) != number and what not in self.own.settings:
+                try:
+                    outcome = self.unseal(self._bytes(number))
+                except Exception as error:
+                    if what in interpreter_settings.EARLY:
+                        raise
+                    outcome = say(f"{what} could not be set in a new process: {error!r}")
+                self._applied[what] = None if outcome is interpreter_settings.NOT_YET else number
+                if (
+                    what == interpreter_settings.SOURCES and outcome
+                ):  # which has run those modules again
+                    self._applied = {k: v for k, v in self._applied.items() if k[0] not in outcome}
+
+    def disturb(self, what: str) -> None:
+        """Have that setting made again, since the code has changed it."""
+        self._applied.pop(what, None)
+        self._state = ()
+
+    def adopt(self, *numbers: int) -> bool:
+        """Where the states differ, the last counts. Returns whether there was anything to do."""
+        if numbers == self._state:
+            return False
+        self._state, states = (), [self.load(it) for it in numbers]
+        self._rows = {it[0]: it[1:] for _, rows, _, _ in states for it in rows}
+        self._of_logging = [it for it in states[-1][2] if "the logger " in it[0]]
+        self._set(states[-1][0])
+        modules.awaited |= {it[0] for it in self._rows if type(it[0]) is str}
+        roots = {it[0]: None for it, (_, is_named) in self._rows.items() if is_named}
+        if missing := [it for it in roots if type(it) is str and it not in sys.modules]:
+            self._is_applying = True
+            try:
+                with self._around_import():
+                    for name in missing:
+                        importlib.import_module(name)
+            finally:
+                self._is_applying = False
+        self._apply_rows()
+        for _, _, late, caches in states:
+            self._set(late)
+            for number, mark in caches.items():
+                self._renew_caches(self.loaded.get(number), mark)
+        self._state = numbers
+        return True
+
+    def _renew_caches(self, loaded: _Loaded | None, mark: int) -> None:
+        if loaded and loaded.cache_mark not in (None, mark):
+            for it in loaded.list_objects().values():
+                if type(it) is payloads.CACHED:
+                    it.cache_clear()
+        if loaded:
+            loaded.cache_mark = mark
+
+    def list_holders(self) -> dict[int, Any]:
+        return {it: self.load(it) for it in self._holders if it in self.data}
+
+    def initialise(self, fn: Callable[..., object], *args: Any) -> None:
+        """Call an initializer. What it changes stays this process's own."""
+        streams = [it for each in self.loaded.values() for it, _ in each.generators]
+        self.own.record(self.list_holders(), streams, fn, args)

@@ -1,0 +1,205 @@
+"""Packing a value together with the state of its process that the value can reach."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from dpm._base.errors import UsageError
+from dpm._base.warning import warn
+from dpm._fingerprint.nodes import ABSENT, ATOMS
+from dpm._shipping import definitions, interpreter_settings, modules, own_values, packer, places
+from dpm._shipping.catalogue import Catalogue
+from dpm._shipping.definitions import ROOT, Definition
+from dpm._shipping.packer import Known, Packer
+from dpm._shipping.reach import Reach
+from dpm._shipping.scopes import Need
+from dpm._shipping.variables import Variables, name_culprit
+from dpm._shipping.watch import Watch
+
+_MOST_STATES = 256
+
+
+class State(NamedTuple):
+    """The variables and settings that some code needs, as they were at one moment."""
+
+    definition: Definition
+    reach: Reach
+    watch: Watch
+    roots: Known  # the values of those variables, which an argument may be too
+    generators: list[tuple[int, list[Any]]]  # by the definition that holds them
+
+
+class Shipment(NamedTuple):
+    definition: Definition
+    packed: Packer
+    state: State
+
+
+def _list_presets() -> dict[str, list[tuple[places.Place, Any]]]:
+    """Return the numbers, texts and paths that have replaced those of the user's imports."""
+    found: dict[str, list[tuple[places.Place, Any]]] = {}
+    for name, it in list(modules.imported.items()):
+        for place, old in it.baseline.items():
+            value = ABSENT if isinstance(old, type) else places.get(it.module, *place[1:])
+            is_simple = type(value) in ATOMS or type(value).__module__.startswith("pathlib")
+            if is_simple and not own_values.is_as_imported(place, value):
+                found.setdefault(name, []).append((place, value))
+    return found
+
+
+class Sender:
+    """Hold ``lock`` to use one that several threads share."""
+
+    def __init__(self, *, is_for_tasks: bool = False, is_lasting: bool = True) -> None:
+        self.lock = threading.RLock()
+        self.catalogue = Catalogue(is_for_tasks, is_lasting)
+        self.variables = Variables(self.catalogue)
+        self.versions: dict[str, modules.Version] = {}
+        self._states: dict[Any, State] = {}
+        self._retirements = self._module_count = -1
+        self._environment = dict(os.environ)
+        self._settings: dict[str, tuple[bytes, Definition, list[Need]]] = {}
+        self._settings_watch: Watch | None = None
+        self._reached_modules: set[str] = set()
+        self._warned: set[str] = set()
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            warn(text)
+
+    def _set(self, what: str, *call: Any) -> None:
+        try:
+            packed, sealed = self.variables.pack(packer.Call(*call), packer.VARIABLE, {})
+        except Exception as error:
+            self.warn_once(
+                f"{what} cannot be sent to new processes, which will go without it: {error}. "
+                "Set it inside the function, or when a module is imported"
+            )
+            return
+        if self._settings.get(what, (None,))[0] != sealed:
+            definition = self.catalogue.define(sealed, packed.uses)
+            self._settings[what] = sealed, definition, list(packed.needs)
+            self._states.clear()
+
+    def _refresh(self) -> None:
+        if self._module_count != len(sys.modules):
+            self._module_count, self._settings_watch = len(sys.modules), None
+            modules.note_the_rest()
+        if self._settings_watch and not self._settings_watch.has_changed():
+            return
+        self._refresh_modules()
+        for what, fn, args in interpreter_settings.list_all(self._environment):
+            self._set(what, fn, *args)
+        self._settings_watch = interpreter_settings.watch()
+        self._settings_watch.include(Watch(bindings=[(modules.latest, 0)]))
+
+    def _refresh_modules(self) -> None:
+        present = {name: it.version for name, it in modules.imported.items()}
+        if not present.items() <= self.versions.items() or not self._settings:
+            self.versions = self.versions | present
+            self.variables.own_names = own_values.find_names()
+            self._set(interpreter_settings.SOURCES, modules.bring_up_to, self.versions)
+
+    def list_edits(self, reach: Reach) -> list[str]:
+        """Return a warning for each module that is older than its file."""
+        return [
+            f"{modules.imported[name].file} has been edited since it was imported, so all "
+            f"processes run its old code. importlib.reload({name}) gives the new code to a "
+            "cluster or an executor"
+            for name in sorted(reach.modules & modules.imported.keys())
+            if modules.imported[name].is_edited()
+        ]
+
+    def state_for(self, needs: Iterable[Need], is_whole: bool = True) -> State:
+        """Unless ``is_whole``, it holds only the script's variables."""
+        self._refresh()
+        if self._retirements != self.variables.retirements or len(self._states) > _MOST_STATES:
+            self._states.clear()
+        state = self._states.get(key := (*needs, is_whole))
+        if state is None or state.watch.has_changed():
+            state = self._make_state(list(key[:-1]), is_whole)  # type: ignore[arg-type]
+            if self._retirements != self.variables.retirements:
+                self._states.clear()
+            self._states[key], self._retirements = state, self.variables.retirements
+        return state
+
+    def _make_state(self, needs: list[Need], is_whole: bool) -> State:
+        own = [need for _, _, its in self._settings.values() for need in its] if is_whole else []
+        reach = Reach(self.variables, needs + own)
+        if unimported := reach.unimported.keys() - self.versions.keys():
+            self.versions = self.versions | {it: reach.unimported[it] for it in unimported}
+            self._set(interpreter_settings.SOURCES, modules.bring_up_to, self.versions)
+        if not reach.modules <= self._reached_modules or reach.unimported:
+            self._reached_modules |= reach.modules
+            self._set(
+                interpreter_settings.PRESETS, interpreter_settings.set_presets, _list_presets()
+            )
+        for name in reach.files:
+            if len(known := linecache.cache.get(name, ())) == 4 and known[1] is None:  # type: ignore[misc]
+                self._set(
+                    f"the source of {name}", interpreter_settings.remember_source, name, known[2]
+                )  # type: ignore[misc]
+        rows = reach.list_rows(is_whole)
+        for place, entries, is_named in rows:
+            for action, _, error in entries if type(place[0]) is str and not is_named else ():
+                if action is Action.REFUSE:
+                    self.warn_once(f"{error}. Using it there will raise")
+        uses = [it for variable in reach.sent for it in variable.definitions]
+        early, late = list[Any](), list[Any]()
+        for what, (_, definition, _) in self._settings.items():
+            is_source = what.removeprefix("the source of ") in reach.files
+            if is_source or (is_whole and not what.startswith("the source of ")):
+                (early if what in interpreter_settings.EARLY else late).append(
+                    (what, definition.number)
+                )
+                uses.append(definition)
+        early.sort(key=lambda it: interpreter_settings.EARLY.index(it[0]))
+        pickled = pickle.dumps((early, rows, late, reach.list_caches()), 5)
+        definition = self.catalogue.define(definitions.seal(pickled, [], False), uses)
+        roots = {
+            id(it.value): found
+            for it in reach.sent
+            if (found := self.variables.known.get(id(it.value))) and not callable(it.value)
+            if found[1] is None or found[2] == ROOT
+        }
+        streams = [(d.number, its) for it in reach.sent for d, its in it.generators]
+        return State(definition, reach, reach.watch, roots, streams)
+
+    def ship(
+        self, values: dict[str, Any], needs: Iterable[Need] = (), is_whole: bool = True
+    ) -> Shipment:
+        """Pack a tuple of the values. The keys name them in the error, if one cannot be pickled."""
+        self._refresh()
+        value = tuple(values.values())
+        try:
+            packed, sealed = self.variables.pack(value, packer.FUNCTION, {})
+        except Exception as error:
+            self._refuse_mpi_objects(values.items())
+            raise self.variables.explain(error, values) from None
+        state = self.state_for([*needs, *packed.needs], is_whole)
+        known = state.roots if self.catalogue.is_for_tasks else self.variables.known
+        if known and not known.keys().isdisjoint(packed.memo.copy()):
+            packed, sealed = self.variables.pack(value, packer.FUNCTION, known)
+            state = self.state_for([*needs, *packed.needs], is_whole)
+        self._refuse_mpi_objects(values.items() if packed.mpi_object else ())
+        self._refuse_mpi_objects(state.reach.mpi_holders)
+        return Shipment(self.catalogue.define(sealed, packed.uses), packed, state)
+
+    def _refuse_mpi_objects(self, suspects: Iterable[tuple[str, Any]]) -> None:
+        find = self.variables.find_mpi_object
+        for where, value in () if self.catalogue.is_for_tasks else suspects:
+            if (found := find(value)) is not None:
+                where = name_culprit(value, where, lambda it: find(it) is not None)
+                raise UsageError(
+                    f"{where} holds an MPI object ({type(found).__name__}), which would mean "
+                    "something else in a new process. Use world.comm, or in helper code "
+                    "dpm.current_world().comm; and take the rank and the size from the world "
+                    "too. For launch processes alone, pass it as context="
+                )
