@@ -49,7 +49,7 @@ class Imported:
     def __init__(self, module: ModuleType, source: bytes | None) -> None:
         self.module, self.file = module, str(file_of(module))
         self.environment = dict(os.environb) if b"environ" in (source or b"") else None
-        self.baseline = places.flatten(module, (module.__name__,), signer)
+        self.baseline = places.flatten(module, (module.__name__,), signer, signer is not sign)
         self._begin_version(source or self._read())
 
     def _read(self) -> bytes:

@@ -46,7 +46,7 @@ class OwnChanges:
 
         def flatten() -> dict[Place, Any]:
             every = holders | {name: it.module for name, it in modules.imported.items()}
-            each = (places.flatten(holder, (root,), sign) for root, holder in every.items())
+            each = (places.flatten(holder, (root,), sign, True) for root, holder in every.items())
             return {place: it for found in each for place, it in found.items()}
 
         def list_states() -> dict[int, tuple[Any, bytes]]:
@@ -93,7 +93,7 @@ class OwnChanges:
             if place[: len(variable)] == variable:
                 holder = places.get(find_holder(place[0]), *place[1:-1])
                 if holder is not ABSENT and (
-                    len(place) == len(variable) or places.parts_of(holder) is not None
+                    len(place) == len(variable) or (isinstance(holder, dict) or places.parts_of(holder) is not None)
                 ):
                     places.put(holder, place[-1], value)
 
@@ -107,6 +107,6 @@ class OwnChanges:
 
         def differs(value: Any) -> bool:
             holder = type("", (), {} if value is ABSENT else {place[-1]: value})
-            return bool(_list_differences(first, places.flatten(holder, place[:-1], sign)))
+            return bool(_list_differences(first, places.flatten(holder, place[:-1], sign, True)))
 
         return type(place[-1]) is str and differs(old) and not differs(new)

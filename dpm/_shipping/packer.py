@@ -54,7 +54,8 @@ def _list_markers(kind: type) -> dict[int, tuple[ModuleType, str]]:
 
 class Packer(Pickler):
     def __init__(self, catalogue: Catalogue, role: int, known: Known | None = None) -> None:
-        super().__init__(self._take_buffer)
+        itself: Any = weakref.proxy(self)  # a cycle would keep the value alive
+        super().__init__(functools.partial(Packer._take_buffer, itself))
         self._catalogue, self.role, self._known = catalogue, role, known
         self.needs: dict[Need, None] = {}
         self.uses: list[Definition] = []
@@ -67,7 +68,7 @@ class Packer(Pickler):
         self.mpi_object: Any = None
         self._plain_modules: set[int] = set()  # whose uses the code shows
         if known:
-            self.persistent_id = self._refer
+            self.persistent_id = functools.partial(Packer._refer, itself)
 
     def seal(self, value: Any) -> bytes:
         self._plain_modules.add(id(value) if self.role <= MODULES_VARIABLE else 0)

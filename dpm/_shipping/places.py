@@ -24,8 +24,11 @@ def is_pythons(name: Any) -> bool:
     return isinstance(name, str) and (name[:1] == "_" == name[-1:] or name == "_abc_impl")
 
 
-def parts_of(value: Any, is_record: bool = False) -> dict[Step, Any] | None:
-    """Return what a container, a closure or an instance of the user's holds, or else None."""
+def parts_of(value: Any, is_thorough: bool = False) -> dict[Step, Any] | None:
+    """Return what a container, a closure or an instance of the user's holds, or else None.
+
+    Unless ``is_thorough``, a dict must be small and have plain keys.
+    """
     kind, parts = type(value), dict[Step, Any]()
     if kind is FunctionType:
         for index, cell in enumerate(value.__closure__ or ()):
@@ -33,11 +36,12 @@ def parts_of(value: Any, is_record: bool = False) -> dict[Step, Any] | None:
                 parts[index] = cell.cell_contents
         return {**parts, **vars(value)}
     if issubclass(kind, (dict, list)):
-        if len(value) > _MOST_PARTS or not (kind is list or ATOMS.issuperset(map(type, value))):
+        is_simple = len(value) <= _MOST_PARTS and (kind is list or ATOMS.issuperset(map(type, value)))
+        if not (is_simple or (is_thorough and issubclass(kind, dict))):
             return None
         items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
         parts = {(key,): part for key, part in items}
-    is_record |= kind in (SimpleNamespace, argparse.Namespace)
+    is_record = kind in (SimpleNamespace, argparse.Namespace)
     if not issubclass(kind, (type, tuple, enum.Enum)) and (
         is_record or user_files.is_users(kind.__module__)
     ):
@@ -45,7 +49,7 @@ def parts_of(value: Any, is_record: bool = False) -> dict[Step, Any] | None:
     return parts if issubclass(kind, (dict, list)) else None
 
 
-def flatten(holder: Any, place: Place, sign: Callable[[Any], Any]) -> dict[Place, Any]:
+def flatten(holder: Any, place: Place, sign: Callable[[Any], Any], is_thorough: bool) -> dict[Place, Any]:
     """Give by place what a module or a class holds: the type of what has parts, else its sign."""
     found: dict[Place, Any] = {}
     home = holder.__name__ if isinstance(holder, ModuleType) else None
@@ -58,7 +62,7 @@ def flatten(holder: Any, place: Place, sign: Callable[[Any], Any]) -> dict[Place
             if kind not in ATOMS and id(value) not in seen and len(outer) < _DEEPEST:
                 seen.add(id(value))
                 is_own_class = issubclass(kind, type) and value.__module__ == home
-                inner = dict[Step, Any](vars(value)) if is_own_class else parts_of(value)
+                inner = dict[Step, Any](vars(value)) if is_own_class else parts_of(value, is_thorough)
             if inner is not None:
                 pending.append(((*outer, step), inner))
             found[(*outer, step)] = kind if inner is not None else sign(value)

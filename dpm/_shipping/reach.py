@@ -34,6 +34,7 @@ class Reach:
         self._variables, self._catalogue = variables, variables.catalogue
         self.found: dict[Variable, bool] = {}  # each after what it needs
         self.modules: set[str] = set()
+        self.wholes: set[Place] = set()  # the modules and classes of which it has all variables
         self.files: set[str] = set()
         self.unimported: dict[str, modules.Version] = {}
         self.watch = Watch()
@@ -105,6 +106,7 @@ class Reach:
 
     def _list_names(self, scope: Scope) -> list[str]:
         self.watch.include(Watch(bindings=[(scope.variables, None)]))
+        self.wholes.add(scope.place)
         known = modules.imported.get(scope.place[0])
         imported = (it[-1] for it in known.baseline if it[:-1] == scope.place) if known else ()
         return list({**scope.variables, **scope.sent_names, **dict.fromkeys(imported)})

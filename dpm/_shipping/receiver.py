@@ -82,6 +82,7 @@ class Receiver:
         self._state: tuple[int, ...] = ()
         self._rows: dict[Place, tuple[tuple[Entry, ...], bool]] = {}
         self._applied: dict[Any, Any] = {}
+        self._added: set[Place] = set()  # which an import or an empty class does not have
         self._is_applying = False
         if not parent:
             rebuilding.receiver, modules.around_import = self, self._around_import
@@ -143,18 +144,12 @@ class Receiver:
         return self._open(sealed, False).value
 
     def _load(self, number: int) -> _Loaded:
-        if self._parent and number in self._parent.loaded and number in self._parent.list_shared():
-            return self._parent.loaded[number]
+        if self._parent and number in self._parent.data and number not in self._holders:
+            return self._parent._load(number)
         if number not in self.loaded:
             self.loaded[number] = self._open(self._bytes(number), True)
             self.restart_streams(number)
         return self.loaded[number]
-
-    def list_shared(self) -> set[int]:
-        """Return the definitions whose objects the modules hold."""
-        rows = (entries for place, (entries, _) in self._rows.items() if type(place[0]) is str)
-        own = {it[2] for entries in rows for it in entries if it[0] in (Action.SET, Action.MERGE)}
-        return own.union(*(self.loaded[it].borrowed for it in own & self.loaded.keys()))
 
     def load(self, number: int) -> Any:
         return self._load(number).value
@@ -254,6 +249,8 @@ class Receiver:
             new = ABSENT if action is Action.DELETE else new
         if new is not old and not self.own.keeps(place, old, new):
             rebuilding.assign(holder, step, new)
+            is_variable = place in self._rows and (type(place[0]) is str or isinstance(holder, type))
+            self._added.update([place] * (old is ABSENT and is_variable))
             if self.replaced is not None:
                 self.replaced.append((old, new))
 
@@ -264,11 +261,14 @@ class Receiver:
                 if not self.own.covers(entry[1]):
                     self._act(*entry)
             except Exception as error:
-                if is_named and (is_scripts or self._is_strict or place[0] not in sys.modules):
+                if is_named and (is_scripts or place[0] not in sys.modules):
                     raise
+                if not (is_scripts or isinstance(error, UsageError)):
+                    name = places.spell(entry[1][0], entry[1][1:])
+                    error = UsageError(f"{name} cannot be unpickled in another process: {error!r}")
+                if is_named and self._is_strict:
+                    raise error from None
                 with contextlib.suppress(Exception):
-                    if not isinstance(error, UsageError):
-                        error = UsageError(f"{self._spell(entry[1])} did not arrive: {error!r}")
                     places.put(self.find(entry[1][:-1]), entry[1][-1], _stand_in(error))
                 break
         self.own.put_back(place, self._holder)
@@ -336,7 +336,7 @@ class Receiver:
         if numbers == self._state:
             return False
         self._state, states = (), [self.load(it) for it in numbers]
-        self._rows = {it[0]: it[1:] for _, rows, _, _ in states for it in rows}
+        self._rows = {it[0]: it[1:] for _, rows, *_ in states for it in rows}
         self._of_logging = [it for it in states[-1][2] if "the logger " in it[0]]
         self._set(states[-1][0])
         modules.awaited |= {it[0] for it in self._rows if type(it[0]) is str}
@@ -349,8 +349,13 @@ class Receiver:
                         importlib.import_module(name)
             finally:
                 self._is_applying = False
+        for place in self._added - self._rows.keys():  # by a later state than this one
+            if any(place[:-1] in wholes for *_, wholes in states):
+                self._added.remove(place)
+                self._applied.pop(place, None)
+                places.put(self.find(place[:-1]), place[-1], ABSENT)
         self._apply_rows()
-        for _, _, late, caches in states:
+        for _, _, late, caches, _ in states:
             self._set(late)
             for number, mark in caches.items():
                 self._renew_caches(self.loaded.get(number), mark)

@@ -15,7 +15,7 @@ from dpm._base.warning import warn
 from dpm._fingerprint.nodes import ABSENT, ATOMS
 from dpm._shipping import definitions, interpreter_settings, modules, own_values, packer, places
 from dpm._shipping.catalogue import Catalogue
-from dpm._shipping.definitions import ROOT, Definition
+from dpm._shipping.definitions import ROOT, Action, Definition
 from dpm._shipping.packer import Known, Packer
 from dpm._shipping.reach import Reach
 from dpm._shipping.scopes import Need
@@ -161,7 +161,7 @@ class Sender:
                 )
                 uses.append(definition)
         early.sort(key=lambda it: interpreter_settings.EARLY.index(it[0]))
-        pickled = pickle.dumps((early, rows, late, reach.list_caches()), 5)
+        pickled = pickle.dumps((early, rows, late, reach.list_caches(), reach.wholes), 5)
         definition = self.catalogue.define(definitions.seal(pickled, [], False), uses)
         roots = {
             id(it.value): found

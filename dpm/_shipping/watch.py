@@ -36,6 +36,8 @@ _serials = itertools.count()
 def _classify(kind: type) -> int:
     if issubclass(kind, (*_HOLDERS, np.ndarray)):
         return _REFERENCES
+    if str(kind.__module__).partition(".")[0] == "dpm" or kind in weakref.ProxyTypes:
+        return _CONSTANT
     if issubclass(kind, (logging.Logger, *footprints.IMMUTABLE)) or (
         is_service(kind) and kind.__module__ != "weakref"
     ):

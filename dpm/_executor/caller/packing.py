@@ -144,7 +144,8 @@ class TaskPacker:
                 except Exception as error:
                     if may_fail:
                         raise
-                    return seal(packer.Call(rebuilding.fail, error.with_traceback(None)))
+                    failing = packer.Call(rebuilding.fail, error.with_traceback(None))
+                    packed, sealed = sender.variables.pack(failing, packer.ARGUMENTS, {})
             needs.update(packed.needs)
             keeps.extend(packed.proxies)
             (arrays if packed.buffers else uses).extend(packed.uses)

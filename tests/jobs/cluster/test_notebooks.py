@@ -34,7 +34,8 @@ def test_each_notebook_runs(manager, name, pictures, phrases):
     NotebookClient(notebook, timeout=100, km=manager).execute(cleanup_kc=True)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == pictures
-    assert not [output for output in outputs if output.get("name") == "stderr"]
+    said = "".join(output["text"] for output in outputs if output.get("name") == "stderr")
+    assert len(said.splitlines()) == said.count("its task runs again") == 2 * ("farm" in name)
     assert [phrase for phrase in phrases if phrase not in texts_of(outputs)] == []
 
 

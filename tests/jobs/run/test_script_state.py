@@ -153,13 +153,13 @@ def test_a_module_that_was_imported_before_dpm(launcher):
 def test_a_cluster_follows_changes_between_commands(launcher):
     launcher.write("DT = 1\nORDER = 1\nCONFIG = {}\nLOG = None", "params.py")
     script = """
-        import os, threading, dpm, numpy as np, params
+        import os, dpm, numpy as np, params
 
         def fn(world):
             return world.comm.gather((params.DT, params.ORDER, params.CONFIG, np.geterr()["over"]))
 
         with dpm.Cluster(1) as cluster:
-            params.DT, params.CONFIG["added"], params.LOG = 2, 1, threading.Lock()
+            params.DT, params.CONFIG["added"], params.LOG = 2, 1, open(os.devnull, "w")
             cluster.execute("import params; dt = params.DT; params.ORDER = 3", setup=True)
             assert cluster["dt"] == [2]
             params.DT = 4
@@ -279,18 +279,23 @@ def test_what_cannot_be_sent_is_named_at_the_start_and_the_run_goes_on(launcher)
         params.BRITTLE = params.Brittle()
         logging.getLogger("sim").addHandler(logging.handlers.QueueHandler(queue.Queue()))
         print(dpm.run(lambda world: world.comm.gather(params.DT), size=2))
+        for use in lambda world: params.LOG, lambda world: params.BRITTLE:
+            try:
+                dpm.run(use, size=2)
+            except dpm.SpawnError as error:
+                print("params.LOG cannot be sent" in str(error), "params.BRITTLE" in str(error))
         params.LOG.close()
     """
     done = launcher.python(script, n=None, env=launcher.library_path())
-    assert done.stdout == "[2, 2]\n"
+    assert done.stdout == "[2, 2]\nTrue False\nFalse True\n"
     expected = [
         "the global variable 'LOCK' that helper() uses: make that inside the function",
         "entered",
         "the attribute Solver.steps",
         "(QueueHandler) of the logger 'sim' cannot be sent",
+        "(QueueHandler) of the logger 'sim' cannot be sent",
         "params.LOG cannot be sent",
-        "params.COMM cannot be sent",
-        "params.BRITTLE could not be set in a new process",
+        "(QueueHandler) of the logger 'sim' cannot be sent",
     ]
     lines = [line for line in done.stderr.splitlines() if not line.startswith(" ")]
     for words, line in zip(expected, lines, strict=True):
