@@ -45,6 +45,7 @@ LAUNCHES = [
     ("clock.py", 2),
     ("cluster.py", 0),
     ("executor.py", 0),
+    ("small_tasks.py", 0),
     ("checkpoint.py", 2),
     ("recovery.py", 0),
     ("node_hours.py", 0),

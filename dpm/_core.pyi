@@ -276,8 +276,9 @@ def unpack_items(
     """The values, up to the one that has raised."""
 
 def make_calls(
-    fn: Callable[..., Any] | None,
-    prepare: Callable[[], Callable[..., Any]] | None,
+    fn: Callable[..., Any],
+    prepare: Callable[[], Callable[..., Any]],
+    guard: list[list[object]],
     style: int,
     seconds: float,
     progress: bytearray,
@@ -288,7 +289,10 @@ def make_calls(
     seal: Callable[[Any], bytes],
     /,
 ) -> tuple[bytes, list[type], BaseException | None]:
-    """Call ``fn``, or what ``prepare`` gives, for each item until one raises or the time is up."""
+    """Call ``fn`` for each item, until one raises or the time is up.
+
+    Between two calls ``prepare`` gives it anew, unless ``guard`` holds images that are true.
+    """
 
 def make_image(
     value: Any, bindings: list[tuple[Any, Any]], classify: Callable[[type], int], /
@@ -298,6 +302,9 @@ def make_image(
 def set_layout(keys: set[Any] | frozenset[Any], /) -> bytes: ...
 def lay_out_set(target: set[Any] | frozenset[Any], keys: list[Any], layout: bytes, /) -> None: ...
 def are_true_images(images: list[object], /) -> bool: ...
+def working_directory() -> str:
+    """Empty if it has been removed."""
+
 def watch_pages(start: int, n: int, /) -> bool: ...
 def are_pages_unwritten(start: int, n: int, /) -> bool: ...
 def release_pages(start: int, n: int, /) -> bool: ...

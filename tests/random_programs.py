@@ -159,7 +159,11 @@ class Writer:
     def function(self):
         task = f"@task{self.chance.randrange(3)}"
         forms = [task, task, f"functools.partial({task}, ARGUMENT)", "@counter({n})"]
-        forms += ["@Derived({n}).push", "@MODEL.push", f"(lambda a: lambda *x: {task}(a, *x))(ARGUMENT)"]
+        forms += [
+            "@Derived({n}).push",
+            "@MODEL.push",
+            f"(lambda a: lambda *x: {task}(a, *x))(ARGUMENT)",
+        ]
         return self.fill(self.chance.choice(forms)).replace("ARGUMENT", self.argument())
 
     def submission(self):

@@ -108,41 +108,50 @@ static double rough_seconds(void)
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-static bool make_call(PyObject *fn, PyObject *prepare, int style, item_reader *reader,
-                      item_writer *writer)
+/* The function is used again if the guard holds a list of images, and those are true. */
+static bool renew(PyObject **fn, PyObject *prepare, PyObject *guard)
 {
-    PyObject *called = prepare == Py_None ? Py_NewRef(fn) : PyObject_CallNoArgs(prepare);
-    PyObject *item = called ? read_item(reader) : NULL;
+    if (PyList_GET_SIZE(guard) && are_true(PyList_GET_ITEM(guard, 0)))
+        return true;
+    Py_XSETREF(*fn, PyErr_Occurred() ? NULL : PyObject_CallNoArgs(prepare));
+    return *fn != NULL;
+}
+
+static bool make_call(PyObject *called, int style, item_reader *reader, item_writer *writer)
+{
+    PyObject *item = read_item(reader);
     PyObject *value = item ? call_with(called, item, style) : NULL;
     Py_XDECREF(item);
     bool is_made = value && write_item(writer, value);
     Py_XDECREF(value);
-    Py_XDECREF(called);
     return is_made;
 }
 
 static PyObject *make_calls(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *fn, *prepare;
+    PyObject *fn, *prepare, *guard;
     int style;
     double seconds;
     Py_ssize_t bytes;
     progress *at;
     item_reader reader = {0};
     item_writer writer = {0};
-    if (!PyArg_ParseTuple(args, "OOidO&y#O!OOO", &fn, &prepare, &style, &seconds, to_progress, &at,
-                          &reader.next, &bytes, &PyList_Type, &reader.classes, &reader.unseal,
-                          &writer.is_plain, &writer.seal) ||
+    if (!PyArg_ParseTuple(args, "OOO!idO&y#O!OOO", &fn, &prepare, &PyList_Type, &guard, &style,
+                          &seconds, to_progress, &at, &reader.next, &bytes, &PyList_Type,
+                          &reader.classes, &reader.unseal, &writer.is_plain, &writer.seal) ||
         !(writer.classes = PyList_New(0)))
         return NULL;
     reader.end = reader.next + bytes;
     double deadline = rough_seconds() + seconds;
-    while (reader.next < reader.end && make_call(fn, prepare, style, &reader, &writer)) {
+    Py_INCREF(fn);
+    while (reader.next < reader.end && (!at->index || renew(&fn, prepare, guard)) &&
+           make_call(fn, style, &reader, &writer)) {
         at->index++;
         if (at->is_last || writer.bytes.size >= BATCH_BYTES || rough_seconds() > deadline)
             break;
     }
     PyObject *error = catch_error();
+    Py_XDECREF(fn);
     close_reader(&reader);
     return Py_BuildValue("NNN", finish_bytes(&writer.bytes), writer.classes, error);
 }

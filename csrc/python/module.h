@@ -122,6 +122,7 @@ PyObject *create_dispatcher(PyObject *module, PyObject *args);
 PyObject *create_stream(PyObject *module, PyObject *args);
 PyObject *rollup(PyObject *module, PyObject *args);
 PyObject *audit_files(PyObject *module, PyObject *listener);
+bool are_true(PyObject *images); /* a list from make_image; false also if it has raised */
 
 /* A split's capsule, and an array of any strides or None. Raises if it returns false. */
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);

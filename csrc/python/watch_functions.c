@@ -203,24 +203,36 @@ static PyObject *make_image(PyObject *Py_UNUSED(module), PyObject *args)
 static bool is_true_image(PyObject *image)
 {
     tracer t = {0};
-    Py_ssize_t bytes;
-    PyObject *bindings, *objects, *held;
-    if (!PyArg_ParseTuple(image, "y#O!O!O", &t.next, &bytes, &PyList_Type, &bindings, &PyList_Type,
-                          &objects, &held))
+    if (!PyTuple_Check(image) || PyTuple_GET_SIZE(image) != 4)
         return false;
-    t.end = t.next + bytes;
+    PyObject *bindings = PyTuple_GET_ITEM(image, 1), *objects = PyTuple_GET_ITEM(image, 2);
+    t.next = PyBytes_AS_STRING(PyTuple_GET_ITEM(image, 0));
+    t.end = t.next + PyBytes_GET_SIZE(PyTuple_GET_ITEM(image, 0));
     bool is_same = trace_bindings(&t, bindings);
     for (Py_ssize_t i = 0; is_same && i < PyList_GET_SIZE(objects); i++)
         is_same = t.next < t.end && trace_object(&t, PyList_GET_ITEM(objects, i), t.next[0] != 0);
     return is_same && t.next == t.end;
 }
 
-static PyObject *are_true_images(PyObject *Py_UNUSED(module), PyObject *images)
+bool are_true(PyObject *images)
 {
     Py_ssize_t count = PyList_Size(images), i = 0;
     while (i < count && is_true_image(PyList_GET_ITEM(images, i)))
         i++;
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(i == count);
+    return i == count;
+}
+
+static PyObject *are_true_images(PyObject *Py_UNUSED(module), PyObject *images)
+{
+    bool is_same = are_true(images);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_same);
+}
+
+/* os.getcwd gives up the GIL, and getting it back can cost more than a whole submit. */
+static PyObject *working_directory(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    char path[PATH_MAX];
+    return PyUnicode_DecodeFSDefault(getcwd(path, sizeof path) ? path : "");
 }
 
 static PyObject *on_pages(PyObject *args, bool (*act)(uintptr_t start, size_t bytes))
@@ -249,6 +261,7 @@ static PyObject *release_pages(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef watch_functions[] = {
     {"make_image", make_image, METH_VARARGS, NULL},
     {"are_true_images", are_true_images, METH_O, NULL},
+    {"working_directory", working_directory, METH_NOARGS, NULL},
     {"watch_pages", watch_pages, METH_VARARGS, NULL},
     {"are_pages_unwritten", are_pages_unwritten, METH_VARARGS, NULL},
     {"release_pages", release_pages, METH_VARARGS, NULL},

@@ -30,7 +30,7 @@ def _refuse_call(problem: str, /, *args: Any, **kwargs: Any) -> None:
 
 class Shipper:
     def __init__(self, initializer: Callable[[], object] | None) -> None:
-        self._sender = Sender()
+        self._sender = Sender(has_initializer=initializer is not None)
         self._needs: dict[Need, None] = {}  # of modules, by any code so far
         self._latest: tuple[State | None, bytes] = None, b""
         self._initializer = b""

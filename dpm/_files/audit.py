@@ -80,13 +80,6 @@ def listening(new: Listener | None, wants_reads: Callable[[], bool] = bool) -> I
         listener, _wants_reads = earlier
 
 
-def working_directory() -> str:
-    """Return "" if it has been removed."""
-    with contextlib.suppress(OSError):
-        return os.getcwd()
-    return ""
-
-
 def _absolute(path: Any, folder_descriptor: Any = None) -> str:
     if isinstance(path, int):
         return os.path.realpath(f"/proc/self/fd/{path}")

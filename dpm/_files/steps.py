@@ -9,7 +9,8 @@ from typing import NamedTuple
 from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.errors import UsageError
-from dpm._files.audit import DESTRUCTIVE, READING, Act, Verb, alone, working_directory
+from dpm._core import working_directory
+from dpm._files.audit import DESTRUCTIVE, READING, Act, Verb, alone
 from dpm._files.inputs import ANY, Digests, Place, date, digest, fresh_digest, is_newer
 from dpm._files.outputs import Outputs
 from dpm._files.protection import versions_at

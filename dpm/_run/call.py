@@ -18,9 +18,9 @@ from dpm._checkpoint import folder, loading
 from dpm._checkpoint.loading import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
+from dpm._core import working_directory
 from dpm._data.store import Store
 from dpm._files import appended
-from dpm._files.audit import working_directory
 from dpm._files.buffers import Buffers
 from dpm._files.outputs import Outputs
 from dpm._files.protection import now

@@ -20,8 +20,8 @@ from dpm._base import mpi_library, time_limits
 from dpm._base.environment import is_own, share_threads, threads_for
 from dpm._base.errors import MemberLost, printable
 from dpm._base.stderr import say
+from dpm._core import working_directory
 from dpm._files import script
-from dpm._files.audit import working_directory
 from dpm._fingerprint import sources
 from dpm._recovery import output_holder
 

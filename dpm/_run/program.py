@@ -41,7 +41,7 @@ class Greeter:
     def __init__(
         self, fn: Callable[..., Any], arguments: Arguments, initializer: Callable[[], object] | None
     ) -> None:
-        self._sender = Sender(is_lasting=False)
+        self._sender = Sender(is_lasting=False, has_initializer=initializer is not None)
         self._shipments: list[Shipment] = []
         self._problem: str | None = None
         self._ship({"the initializer": initializer})

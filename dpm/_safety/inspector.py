@@ -15,9 +15,9 @@ from typing import Any
 from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.errors import UsageError
+from dpm._core import working_directory
 from dpm._data.kind import Kind
 from dpm._data.store import walk
-from dpm._files.audit import working_directory
 from dpm._fingerprint import differences, origins
 from dpm._fingerprint.calls import variables_of
 from dpm._fingerprint.flow import liveness

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from dpm import _core
 from dpm._base import checks, current, mpi_library
 from dpm._base.copies import copy_together
 from dpm._base.errors import Unwinding, UsageError, is_refusal, users_traceback
@@ -127,7 +128,7 @@ class Rehearsal:
         self._destroyed: set[str] = set()  # by the set-up, and not as the function was left
         self._lines: dict[str, messages.Line] = {}  # at which each datum was last used
         self.inputs: set[str] = set()  # the files that the set-up has read
-        self._directory = audit.working_directory()
+        self._directory = _core.working_directory()
 
     @property
     def may_use_data(self) -> bool:
@@ -158,7 +159,7 @@ class Rehearsal:
             real, again = (it.store.find_loop(path).steps for it in (self._real._entry, entry))
             if real != again:
                 self._problem = messages.other_length(path[-1], real, again)
-        if (directory := audit.working_directory()) != self._directory:
+        if (directory := _core.working_directory()) != self._directory:
             self._problem = messages.other_directory(self._directory, directory)
         self._destroyed = set(self._stand_ins.destroyed)
         self._graph = self._survey.take(users_frames()).release()

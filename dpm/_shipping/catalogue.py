@@ -31,6 +31,7 @@ class Catalogue:
         self.is_for_tasks, self.is_lasting = is_for_tasks, is_lasting
         self.forgotten = collections.deque[int]()  # the definitions that nothing uses any more
         self.uses_of_call: dict[int, int] = {}  # a call's arguments may be pickled twice
+        self.known: packer.Known = {}  # the objects that variables hold
         self._numbers = itertools.count(1)
         self._scopes: dict[int, Scope] = {}  # by the id of the class, or of the module's dict
         self._librarys: dict[int, tuple[Any, dict[Need, None]]] = {}
@@ -101,9 +102,10 @@ class Catalogue:
             }
             body |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
             bases = () if typing.is_typeddict(kind) else kind.__bases__
+            meta = None if type(kind) in map(type, bases) else type(kind)  # it may have no name
             key = tracker._get_or_create_tracker_id(kind)
             self._define_holder(
-                scope, rebuilding.empty_class, key, type(kind), kind.__name__, bases, body
+                scope, rebuilding.empty_class, key, meta, kind.__name__, bases, body
             )
             home = sys.modules.get(kind.__module__)
             if home and vars(home).get(kind.__name__) is kind:  # for pickles that go by name

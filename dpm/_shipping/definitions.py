@@ -9,6 +9,7 @@ from typing import Any
 
 from dpm._shipping.places import Place
 
+REFERS, HAS_SEQUEL = 1, 2  # the flags of a seal: to other definitions; a second pickle
 ROOT = -1  # in place of an object's index in a pickle
 
 
@@ -17,11 +18,10 @@ class Action(enum.IntEnum):
 
     PUT = enum.auto()  # a pickle of a number or a short text
     SET = enum.auto()  # the definition of a value
-    MERGE = enum.auto()  # the same, but a library's own object stays if it is equal
     LOAD = enum.auto()  # the same, for its effect alone
     IMPORT = enum.auto()  # a submodule
     DELETE = enum.auto()
-    MATCH = enum.auto()  # its own value must have that label, and keeps only those steps
+    AS_IMPORTED = enum.auto()  # the sender has left it so, and a cell's change wins
     REFUSE = enum.auto()  # the error that says why the value was not sent
 
 
@@ -55,11 +55,11 @@ def gather(definitions: Iterable[Definition]) -> dict[int, Any]:
     return {it.number: it.data for each in definitions for it in (*each.uses, each)}
 
 
-def seal(pickled: bytes, buffers: list[int], has_references: bool) -> bytes:
+def seal(pickled: bytes, buffers: list[int], flags: int) -> bytes:
     """Add the numbers of a pickle's buffers. One that is negative must be copied for each use."""
-    return pickled + struct.pack(f"={len(buffers)}qI?", *buffers, len(buffers), has_references)
+    return pickled + struct.pack(f"={len(buffers)}qIB", *buffers, len(buffers), flags)
 
 
-def read_seal(sealed: Any) -> tuple[tuple[int, ...], bool]:
-    count, has_references = struct.unpack_from("=I?", sealed, -5)
-    return struct.unpack_from(f"={count}q", sealed, -5 - 8 * count), has_references
+def read_seal(sealed: Any) -> tuple[tuple[int, ...], int]:
+    count, flags = struct.unpack_from("=IB", sealed, -5)
+    return struct.unpack_from(f"={count}q", sealed, -5 - 8 * count), flags

@@ -10,6 +10,10 @@ from typing import Any
 import numpy as np
 from dpm._shipping.watch import owner_of
 
+_UNSHARED = (
+    "writes to this array would not reach the memory that it shares. Send a copy of it, or a plain "
+    "np.memmap of a file that has a name"
+)
 # For each map: its first address, and its file, offset and mode; or None if it is a private copy.
 _known: weakref.WeakKeyDictionary[mmap.mmap, tuple[int, str, int, str] | None]
 _known = weakref.WeakKeyDictionary()
@@ -25,6 +29,10 @@ def _look_up(memory: mmap.mmap) -> tuple[int, str, int, str] | None:
     return None
 
 
+def is_shared(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and reduce(array) is not NotImplemented
+
+
 def _open(kind: type, path: str, mode: str, bounds: range, first: int, *layout: Any) -> Any:
     shape, dtype, strides = layout
     mapped = np.memmap(path, np.uint8, mode, bounds.start, len(bounds))  # type: ignore[call-overload]
@@ -37,6 +45,8 @@ def _open(kind: type, path: str, mode: str, bounds: range, first: int, *layout: 
 def reduce(array: Any) -> Any:
     """Serve as a ``reducer_override`` for arrays."""
     memory = owner_of(array)
+    if hasattr(memory, "_wrapper") and array.flags.writeable:  # of multiprocessing
+        raise pickle.PicklingError(_UNSHARED)
     if not isinstance(memory, mmap.mmap) or not array.size:
         return NotImplemented
     if memory not in _known or not os.path.exists((_known[memory] or (0, "/"))[1]):
@@ -48,10 +58,7 @@ def reduce(array: Any) -> Any:
     if not os.path.isfile(path) or type(array) not in (np.ndarray, np.memmap):
         if mode == "r":
             return NotImplemented
-        raise pickle.PicklingError(
-            "writes to this array would not reach the memory that it shares. Send a copy of it, or "
-            "a plain np.memmap of a file that has a name"
-        )
+        raise pickle.PicklingError(_UNSHARED)
     reaches = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
     first = offset + array.ctypes.data - start
     low = first + sum(min(it, 0) for it in reaches)

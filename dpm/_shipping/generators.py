@@ -9,7 +9,7 @@ import pickle
 import sys
 from typing import Any
 
-_KINDS = {"Random", "Generator", "RandomState", "BitGenerator"}
+_KINDS = {"Random", "Generator", "RandomState", "BitGenerator", "SeedSequence"}
 _GLOBALS = {"random": "_inst", "numpy.random.mtrand": "_rand"}  # behind those modules' functions
 
 _uses: dict[int, list[Any]] = {}  # by id, each generator that was sent, and how often
@@ -17,8 +17,11 @@ _most_kept = 64
 
 
 def is_generator(kind: type) -> bool:
-    is_librarys = str(kind.__module__).startswith(("random", "numpy.random", "torch._C"))
-    return is_librarys and any(base.__name__ in _KINDS for base in kind.__mro__)
+    homes = "random", "numpy.random", "torch._C"
+    is_one = any(
+        it.__name__ in _KINDS and str(it.__module__).startswith(homes) for it in kind.__mro__
+    )
+    return is_one and kind.__name__ != "SystemRandom"
 
 
 def list_globals() -> dict[str, Any]:
@@ -49,15 +52,22 @@ def count_use(generator: Any) -> int:
     return int(record[1])
 
 
+def save(generator: Any) -> bytes:
+    bits = getattr(generator, "bit_generator", generator)
+    return pickle.dumps(bits.state if hasattr(bits, "spawn_key") else bits.__reduce__()[2])
+
+
 def restart(generator: Any, pickled: bytes, use: int, index: int = 0) -> None:
     """Begin the stream of a use, and of the call with that index in it."""
     bits = getattr(generator, "bit_generator", generator)
-    if not (use or index):
-        origin = pickle.loads(pickled)
-        bits.__setstate__(getattr(origin, "bit_generator", origin).__reduce__()[2])
-        return
     digest = hashlib.sha1(b"%b %d %d" % (pickled, use, index), usedforsecurity=False).digest()
-    if hasattr(bits, "manual_seed"):
+    if hasattr(bits, "spawn_key"):  # a seed, of which only the children must differ
+        skipped = int.from_bytes(digest[:4], "little") >> 1 if use or index else 0
+        state = pickle.loads(pickled)
+        bits.__init__(**state | {"n_children_spawned": state["n_children_spawned"] + skipped})
+    elif not (use or index):
+        bits.__setstate__(pickle.loads(pickled))
+    elif hasattr(bits, "manual_seed"):
         bits.manual_seed(int.from_bytes(digest[:8], "little"))
     elif hasattr(bits, "seed"):
         bits.seed(digest if hasattr(bits, "getstate") else list(memoryview(digest).cast("I")))

@@ -5,10 +5,12 @@ Each setting is a function with its arguments, and calling it makes another proc
 
 import contextlib
 import fcntl
+import functools
 import linecache
 import locale
 import logging
 import os
+import pickle
 import sys
 import time
 import warnings
@@ -16,10 +18,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from dpm._base import user_files
+from dpm import _core
+from dpm._base import payloads, user_files
 from dpm._base.environment import is_own
-from dpm._files.audit import working_directory
-from dpm._shipping import modules
+from dpm._shipping import library_settings, modules
 from dpm._shipping.watch import Watch
 
 Setting = tuple[str, Callable[..., Any], tuple[Any, ...]]  # first, its name for the user
@@ -27,11 +29,13 @@ Setting = tuple[str, Callable[..., Any], tuple[Any, ...]]  # first, its name for
 SOURCES, PRESETS, DIRECTORY = "the modules' sources", "the modules' values", "the directory"
 _ENVIRONMENT, _PATH, _ARGUMENTS = "the environment", "sys.path", "sys.argv"
 EARLY = _ENVIRONMENT, DIRECTORY, _PATH, _ARGUMENTS, PRESETS, SOURCES  # the rest may break an import
+_OF_A_LIBRARY, _FILTERS = "the settings of ", "the warning filters"
 NOT_YET = object()  # what a setting returns if it must be tried again with the next state
 
 _given_path: list[str] = []
 _first_values: dict[str, str | None] = {}  # of the environment's variables that have been set
 _own_variables: set[str] = set()
+_own_filters: list[Any] = []
 # Their handlers collect the output of this process alone, and are none of the user's set-up.
 _HARNESSES = ("_pytest.", "traitlets.")
 _carried: dict[tuple[str, int], logging.Handler] = {}
@@ -48,6 +52,7 @@ class _ByName(type):
 
 def _set_filters(filters: list[tuple[Any, ...]]) -> None:
     warnings.resetwarnings()
+    warnings.filters.extend(_own_filters)  # type: ignore[attr-defined]
     for action, message, (home, name), module, line in filters:
         category = getattr(sys.modules.get(home), name, None) if home != "__main__" else None
         category = category or _ByName(name, (Warning,), {"__module__": home})
@@ -164,8 +169,23 @@ def remember_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 
 
-def set_presets(presets: Any) -> None:
-    modules.presets = presets
+def set_presets(pickled: bytes, files: set[str]) -> None:
+    modules.presets, modules.senders_files = pickle.loads(pickled), files
+
+
+def _set_library(name: str, pickled: bytes) -> object:
+    """Unpickling the values may import the library, so that waits too."""
+    if name not in sys.modules:
+        modules.awaited.add(name)
+        return NOT_YET
+    library_settings.write(name, pickle.loads(pickled))
+    return None
+
+
+def _set_decimal(context: Any) -> None:
+    """In place, since a module may hold the context."""
+    for name in "prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps":
+        setattr(sys.modules["decimal"].getcontext(), name, getattr(context, name))
 
 
 def _set_path(path: list[str]) -> None:
@@ -191,27 +211,32 @@ def _set_environment(changes: dict[str, str | None]) -> None:
     time.tzset()
 
 
-def describe() -> dict[str, str]:
-    listed = {what: repr(args) for what, _, args in list_all(os.environ) if what != _PATH}
-    return listed | {f"${name}": value for name, value in os.environ.items()}
+def follows_imports(what: str) -> bool:
+    """Whether the setting must be made again after an import."""
+    return what.startswith(_OF_A_LIBRARY) or "the logger " in what
 
 
-def keep_changes(before: dict[str, str]) -> set[str]:
-    """Return the settings that differ from an earlier description. Its variables stay by themselves."""
-    changed = {what for what, _ in describe().items() ^ before.items()}
-    _own_variables.update(what[1:] for what in changed if what[0] == "$")
-    return changed
+@contextlib.contextmanager
+def keeping_changes(own: set[str]) -> Iterator[None]:
+    """What is changed within this stays. Settings that stay as a whole are added to ``own``."""
+
+    def describe() -> dict[str, str]:
+        listed = (it for it in list_all(os.environ) if not it[0].startswith(in_parts))
+        return {what: repr(args) for what, _, args in listed}
+
+    in_parts = _PATH, _FILTERS, _OF_A_LIBRARY
+    before, variables, filters = describe(), dict(os.environ), list(warnings.filters)
+    libraries = library_settings.read_all()
+    yield
+    own.update(what for what, _ in describe().items() ^ before.items())
+    _own_variables.update(name for name, _ in os.environ.items() ^ variables.items())
+    _own_filters.extend(it for it in warnings.filters if it not in filters)
+    library_settings.keep_changes(libraries)
 
 
 def _probe() -> tuple[Any, ...]:
     limits = sys.getrecursionlimit(), logging.root.manager.disable
-    return (
-        working_directory(),
-        limits,
-        np.geterr(),
-        np.get_printoptions(),
-        locale.setlocale(locale.LC_ALL),
-    )
+    return _core.working_directory(), limits, np.get_printoptions(), locale.setlocale(locale.LC_ALL)
 
 
 def watch() -> Watch:
@@ -220,16 +245,21 @@ def watch() -> Watch:
     loggers = [logging.root, *(it for it in known.values() if isinstance(it, logging.Logger))]
     bindings = [
         (known, None),
+        (sys.modules, None),
+        (modules.latest, 0),
         (vars(warnings), "filters"),
-        (vars(sys), "path"),
-        (vars(sys), "argv"),
     ]
-    bindings += [(vars(it), "level") for it in loggers]
+    bindings += [(vars(sys), "path"), (vars(sys), "argv"), *((vars(it), "level") for it in loggers)]
     bindings += [(it.handlers, None) for it in loggers if not _is_librarys(it)]
+    held = [sys.path, sys.argv, warnings.filters, os.environ._data]  # type: ignore[attr-defined]
     probes: list[Callable[[], Any]] = [_probe]
+    for name in library_settings.read_all():
+        library, module = library_settings.LIBRARIES[name], sys.modules[name]
+        held += [library.held(module)] if library.held else []
+        probes += [] if library.held else [functools.partial(library.read, module)]
     if decimal := sys.modules.get("decimal"):
-        probes.append(lambda: ((it := decimal.getcontext()).prec, it.rounding))
-    return Watch([sys.path, sys.argv, warnings.filters, os.environ._data], bindings, probes)  # type: ignore[attr-defined]
+        probes.append(lambda: ((it := decimal.getcontext()).prec, it.rounding, it.traps.copy()))
+    return Watch(held, bindings, probes)
 
 
 def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
@@ -237,24 +267,25 @@ def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
     names = {name for name, _ in os.environ.items() ^ first_environment.items()}
     changes = {it: os.environ.get(it) for it in sorted(names) if not is_own(it, is_far=False)}
     yield _ENVIRONMENT, _set_environment, (changes,)
-    yield DIRECTORY, os.chdir, (working_directory() or ".",)
+    yield DIRECTORY, os.chdir, (_core.working_directory() or ".",)
     yield _PATH, _set_path, (list(sys.path),)
     yield _ARGUMENTS, _set_arguments, (list(sys.argv),)
     yield "the recursion limit", sys.setrecursionlimit, (sys.getrecursionlimit(),)
     if hasattr(sys, "get_int_max_str_digits"):
         yield "the limit on digits", sys.set_int_max_str_digits, (sys.get_int_max_str_digits(),)
     yield "the locale", locale.setlocale, (locale.LC_ALL, locale.setlocale(locale.LC_ALL))
-    yield "np.seterr", _call_with_keywords, (np.seterr, np.geterr())
+    for name, values in library_settings.read_all().items():
+        yield f"{_OF_A_LIBRARY}{name}", _set_library, (name, payloads.dumps_by_value(values))
     yield "np.seterrcall", np.seterrcall, (np.geterrcall(),)
     yield "NumPy's print options", _call_with_keywords, (np.set_printoptions, np.get_printoptions())
     if decimal := sys.modules.get("decimal"):
         context = decimal.getcontext().copy()
         context.clear_flags()
-        yield "the decimal context", decimal.setcontext, (context,)
+        yield "the decimal context", _set_decimal, (context,)
     yield from _logging()
     filters = [
         (action, message, (category.__module__, category.__name__), module, line)
         for action, message, categories, module, line in warnings.filters
         for category in (categories if isinstance(categories, tuple) else [categories])
     ]
-    yield "the warning filters", _set_filters, (filters,)
+    yield _FILTERS, _set_filters, (filters,)

@@ -5,20 +5,24 @@ the sender has run. ``import dpm`` loads this, so it cannot import NumPy.
 """
 
 import contextlib
+import enum
+import functools
 import importlib
+import io
 import itertools
 import os
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from dpm._base.user_files import file_of, is_users_file
-from dpm._fingerprint.nodes import ATOMS
+from dpm._fingerprint.nodes import ABSENT, ATOMS
 from dpm._fingerprint.sources import texts
 from dpm._shipping import places
 from dpm._shipping.places import Place
@@ -27,7 +31,11 @@ HUGE_BYTES = 1 << 24  # a member keeps its own array of that size, if the import
 
 _SETS_ATTRIBUTE = re.compile(rb"^(\w+)\.(\w+) *=", re.MULTILINE)
 
+_NO_ORIGINALS = (FunctionType, MethodType, ModuleType, type, tuple, frozenset, enum.Enum)
+_NO_ORIGINALS += property, staticmethod, classmethod, type(functools.cache(len))  # type: ignore[assignment]
+
 _numbers = itertools.count()
+_places: dict[int, tuple[Place, Callable[[], Any], bool]] = {}  # of the originals, by id
 
 
 class Version(NamedTuple):
@@ -45,12 +53,35 @@ def sign(value: Any) -> Any:
     return id(value), type(value)
 
 
+def _hold(value: Any) -> Callable[[], Any]:
+    """An array or a file that the script has replaced must not be kept alive."""
+    return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+
+
+def find_place(value: Any) -> tuple[Place, bool] | None:
+    """Return where an import has made that object, and whether its parts have places too."""
+    found = _places.get(id(value))
+    return (found[0], found[2]) if found and found[1]() is value else None
+
+
 class Imported:
     def __init__(self, module: ModuleType, source: bytes | None) -> None:
         self.module, self.file = module, str(file_of(module))
-        self.environment = dict(os.environb) if b"environ" in (source or b"") else None
-        self.baseline = places.flatten(module, (module.__name__,), signer, signer is not sign)
+        self.baseline: dict[Place, Any] = {}  # the type of what has parts, or else a sign
+        self.set_elsewhere: list[Place] = []  # in other modules, by its import
+        self._originals: dict[Place, Callable[[], Any]] = {}
+        for place, value, has_parts in places.walk(module, (module.__name__,), signer is not sign):
+            self.baseline[place] = type(value) if has_parts else signer(value)
+            if type(value) not in ATOMS and not isinstance(value, _NO_ORIGINALS):
+                held = _hold(value)
+                self._originals[place] = held
+                if find_place(value) is None:
+                    _places[id(value)] = place, held, has_parts
         self._begin_version(source or self._read())
+
+    def find_original(self, place: Place) -> Any:
+        found = self._originals[place]() if place in self._originals else None
+        return ABSENT if found is None else found
 
     def _read(self) -> bytes:
         with contextlib.suppress(OSError):
@@ -83,8 +114,10 @@ given: dict[str, bytes] = {}  # for the first import of each file. A reload read
 signer: Callable[[Any], Any] = sign
 # A receiver's: what it does around an import, the modules that it awaits, and first values.
 around_import: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+on_import: Callable[[str], object] = str
 awaited: set[str] = set()
 presets: dict[str, list[tuple[Place, Any]]] = {}
+senders_files: set[str] = set()
 
 _known: dict[str, int] = {}  # the number of each module's version that this process was given
 _looked_at: dict[str, Any] = {}  # a copy of sys.modules
@@ -94,10 +127,14 @@ _importing = threading.local()
 def _note(name: str, module: ModuleType, source: bytes | None) -> None:
     # This may run the user's code, as in __len__, and must not make an import fail.
     with contextlib.suppress(Exception):
+        if name in imported:  # a reload makes new originals
+            for key in [key for key, it in _places.items() if it[0][0] == name]:
+                del _places[key]
         imported[name] = Imported(module, source)
         for holder, attribute in _SETS_ATTRIBUTE.findall(source or b""):
             if other := imported.get(getattr(vars(module).get(holder.decode()), "__name__", "")):
                 place = other.module.__name__, attribute.decode()
+                imported[name].set_elsewhere.append(place)
                 other.baseline[place] = signer(vars(other.module)[place[1]])
 
 
@@ -112,6 +149,18 @@ def note_the_rest() -> None:
             _note(name, module, None)
     _looked_at.clear()
     _looked_at.update(present)
+
+
+def list_open_files() -> set[str]:
+    """Return those that the user's imports have opened or mapped for writing."""
+    held = [it() for _, it, _ in list(_places.values())]
+    paths = [
+        it.name
+        for it in held
+        if isinstance(it, io.IOBase) and not it.closed and it.writable() and hasattr(it, "name")
+    ]
+    paths += [it.filename for it in held if type(it).__name__ == "memmap" and "+" in it.mode]
+    return {os.path.realpath(it) for it in paths if isinstance(it, (str, os.PathLike))}
 
 
 def preset(name: str, is_spared: Callable[[Place], bool] = lambda place: False) -> None:
@@ -134,16 +183,20 @@ class _Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         __tracebackhide__ = True
-        is_outermost = not getattr(_importing, "is_active", False)
-        with around_import() if is_outermost else contextlib.nullcontext():
-            _importing.is_active = True
+        outer = getattr(_importing, "names", ())
+        with contextlib.nullcontext() if outer else around_import():
+            _importing.names = *outer, self.name
             try:
                 super().exec_module(module)
             finally:
-                _importing.is_active = not is_outermost
+                _importing.names = outer
             if is_users_file(self.path):
                 _note(self.name, module, loaded[self.path])
             preset(self.name)
+            if any(
+                _known.get(it) == -1 for it in outer
+            ):  # an import that the sender has yet to make
+                on_import(self.name)
 
 
 class _Finder:

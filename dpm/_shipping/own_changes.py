@@ -1,7 +1,7 @@
 """What a receiver has changed itself, and keeps when the sender's values arrive."""
 
+import contextlib
 import functools
-import pickle
 import sys
 from collections.abc import Callable, Iterable
 from types import FunctionType
@@ -37,7 +37,7 @@ class OwnChanges:
         self.generators: dict[int, Any] = {}  # that the initializer has seeded or drawn from
         self.heeds_cells = False
         self._values: dict[Place, Any] = {}
-        self._seen: set[Place] = set()
+        self._tails: dict[Place, list[Any]] = {}  # what it has appended to lists
 
     def record(
         self, holders: dict[Any, Any], streams: Iterable[Any], fn: Any, args: tuple[Any, ...]
@@ -46,35 +46,43 @@ class OwnChanges:
 
         def flatten() -> dict[Place, Any]:
             every = holders | {name: it.module for name, it in modules.imported.items()}
-            each = (places.flatten(holder, (root,), sign, True) for root, holder in every.items())
+            each = (places.flatten(holder, (root,), sign) for root, holder in every.items())
             return {place: it for found in each for place, it in found.items()}
 
         def list_states() -> dict[int, tuple[Any, bytes]]:
             every = [*streams, *generators.list_globals().values()]
-            return {id(it): (it, pickle.dumps(it)) for it in every}
+            return {id(it): (it, generators.save(it)) for it in every}
 
         modules.note_the_rest()
         known, before, states = set(modules.imported), flatten(), list_states()
-        chosen, signer, modules.signer = interpreter_settings.describe(), modules.signer, sign
+        signer, modules.signer = modules.signer, sign
         try:
-            fn(*args)
+            with interpreter_settings.keeping_changes(self.settings):
+                fn(*args)
         finally:
             modules.signer = signer
         for name in modules.imported.keys() - known:
             before |= modules.imported[name].baseline
-        changed = _list_differences(before, flatten())
+        changed, assigned = _list_differences(before, after := flatten()), set[Place]()
         while isinstance(fn, functools.partial):
             fn = fn.func
         if isinstance(fn := getattr(fn, "__func__", fn), FunctionType):  # even to an equal value
             root = next(
                 (n for n, it in holders.items() if vars(it) is fn.__globals__), fn.__module__
             )
-            changed |= {(root, name) for name in sources.names_in(fn.__code__).assigned}
-        for place in sorted(changed, key=len):
-            self._values[place] = places.get(
-                holders.get(place[0]) or sys.modules[place[0]], *place[1:]
+            assigned = {(root, name) for name in sources.names_in(fn.__code__).assigned}
+        for place in sorted(changed | assigned, key=len):
+            value = places.get(holders.get(place[0]) or sys.modules[place[0]], *place[1:])
+            is_list = before.get(place) is list is type(value) and place not in assigned
+            old = (
+                {at: it for at, it in before.items() if at[: len(place)] == place}
+                if is_list
+                else {}
             )
-        self.settings = interpreter_settings.keep_changes(chosen)
+            if old and all(same_atoms(it, after.get(at, ABSENT)) for at, it in old.items()):
+                self._tails[place] = value[sum(at[:-1] == place for at in old) :]
+            else:
+                self._values[place] = value
         self.generators = {
             key: it
             for key, (it, state) in list_states().items()
@@ -87,26 +95,22 @@ class OwnChanges:
             place[:n] in self._values for n in range(2, len(place) + 1)
         )
 
-    def put_back(self, variable: Place, find_holder: Callable[[Any], Any]) -> None:
-        """Make the initializer's changes in a variable that has just arrived."""
+    def put_back(self, find_holder: Callable[[Any], Any]) -> None:
+        """Make the initializer's changes again, in the values that have arrived since."""
+        for place, tail in self._tails.items():
+            listed = places.get(find_holder(place[0]), *place[1:])
+            if type(listed) is list and not set(map(id, tail)) <= set(map(id, listed)):
+                listed += tail
         for place, value in self._values.items():
-            if place[: len(variable)] == variable:
-                holder = places.get(find_holder(place[0]), *place[1:-1])
-                if holder is not ABSENT and (
-                    len(place) == len(variable) or (isinstance(holder, dict) or places.parts_of(holder) is not None)
-                ):
-                    places.put(holder, place[-1], value)
+            with contextlib.suppress(Exception):  # what held it is gone
+                places.put(places.get(find_holder(place[0]), *place[1:-1]), place[-1], value)
 
-    def keeps(self, place: Place, old: Any, new: Any) -> bool:
-        """Whether a cell has changed a module's variable that the sender has left as it was."""
-        if not self.heeds_cells or place in self._seen or place[0] not in modules.imported:
+    def keeps(self, place: Place) -> bool:
+        """Whether a cell has changed a module's variable before the sender's first came."""
+        if not self.heeds_cells or place[0] not in modules.imported:
             return False
-        self._seen.add(place)
-        baseline = modules.imported[place[0]].baseline
-        first = {it: sign for it, sign in baseline.items() if it[: len(place)] == place}
-
-        def differs(value: Any) -> bool:
-            holder = type("", (), {} if value is ABSENT else {place[-1]: value})
-            return bool(_list_differences(first, places.flatten(holder, place[:-1], sign, True)))
-
-        return type(place[-1]) is str and differs(old) and not differs(new)
+        noted = modules.imported[place[0]]
+        value = places.get(noted.module, *place[1:])
+        holder = type("", (), {} if value is ABSENT else {place[-1]: value})
+        first = {at: it for at, it in noted.baseline.items() if at[: len(place)] == place}
+        return bool(_list_differences(first, places.flatten(holder, place[:-1], sign)))

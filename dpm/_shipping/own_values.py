@@ -4,74 +4,126 @@ import ast
 import functools
 import os
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from dpm._base.environment import is_own
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT, same_atoms
-from dpm._shipping import modules
+from dpm._shipping import modules, places
 from dpm._shipping.places import Place
 
 _OF_THE_PROCESS = frozenset(
-    """getpid current_process gethostname getfqdn uname Get_processor_name COMM_WORLD cpu_count
-    sched_getaffinity mkdtemp mkstemp TemporaryDirectory NamedTemporaryFile ctypes CDLL cffi
-    load_library""".split()  # noqa: SIM905
+    """getpid current_process gethostname getfqdn uname Get_processor_name COMM_WORLD ctypes CDLL
+    cffi load_library""".split()  # noqa: SIM905
 )
-_OF_THE_ENVIRONMENT = frozenset({"environ", "getenv"})
-_DEFINITIONS = ast.FunctionDef, ast.ClassDef
+# Under mpiexec each member has its own of these too. A worker has the caller's, as a fork would.
+OF_A_MEMBER = frozenset("mkdtemp mkstemp TemporaryDirectory NamedTemporaryFile uuid1 uuid4".split())  # noqa: SIM905
+# These count if an initializer may have changed the environment, or a launcher has.
+OF_THE_ENVIRONMENT = frozenset({"environ", "getenv"})
 
 
-def _names(node: ast.AST) -> set[str]:
-    return {getattr(it, "id", None) or getattr(it, "attr", "") for it in ast.walk(node)} - {""}
+class _Flow(NamedTuple):
+    read: set[str]
+    target: str  # the name of a variable, a function, an attribute or a key
+
+
+def _last_name(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name
+    return _last_name(node.value) if isinstance(node, (ast.Subscript, ast.Starred)) else None
+
+
+def _split(target: str | None, value: ast.AST) -> Iterator[_Flow]:
+    """A dict's item or a keyword is a target of its own."""
+    parts: list[tuple[str | None, ast.AST]] = []
+    if isinstance(value, ast.Dict):
+        keys = (getattr(it, "value", None) for it in value.keys)
+        parts = [
+            (k if type(k) is str else target, v) for k, v in zip(keys, value.values, strict=True)
+        ]
+    elif isinstance(value, ast.Call):
+        parts = [(target, it) for it in (value.func, *value.args)]
+        parts += [(it.arg or target, it.value) for it in value.keywords]
+    elif target:
+        names = (getattr(it, "id", None) or getattr(it, "attr", "") for it in ast.walk(value))
+        yield _Flow({*names} - {""}, target)
+    for name, part in parts:
+        yield from _split(name, part)
 
 
 @functools.lru_cache(maxsize=1024)
-def _list_flows(file: sources.File) -> list[tuple[set[str], set[str]]]:
-    """For each definition and lasting assignment, the names that it reads and that it sets."""
-    flows = []
-    shared = {name for it in ast.walk(file.tree) if type(it) is ast.Global for name in it.names}
+def _list_flows(file: sources.File) -> list[_Flow]:
+    flows = list[_Flow]()
     for node in ast.walk(file.tree):
-        if isinstance(node, _DEFINITIONS):
-            flows.append((_names(node), {node.name}))
-        elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
-            is_local = any(isinstance(it, ast.FunctionDef) for it in file.around(node))
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            parts = [it for target in targets for it in getattr(target, "elts", [target])]
-            parts = [it.value if isinstance(it, ast.Subscript) else it for it in parts]
-            names = {it.id for it in parts if isinstance(it, ast.Name)}
-            attributes = {it.attr for it in parts if isinstance(it, ast.Attribute)}
-            flows.append((_names(node.value), attributes | (names & shared if is_local else names)))
+        match node:
+            case ast.Assign(targets, value):
+                for it in (it for each in targets for it in getattr(each, "elts", [each])):
+                    flows += _split(_last_name(it), value)
+            case ast.AnnAssign(target, _, ast.AST() as value) | ast.AugAssign(target, _, value):
+                flows += _split(_last_name(target), value)
+            case ast.Return(ast.AST() as value):
+                flows += _split(
+                    next(it.name for it in file.around(node) if hasattr(it, "args")), value
+                )  # type: ignore[attr-defined]
+            case ast.Expr(ast.Call(ast.Attribute(holder, "append" | "update" | "add")) as call):
+                flows += _split(_last_name(holder), call)
     return flows
 
 
-def _has_other_environment(module: modules.Imported) -> bool:
-    """Whether a variable that it names has changed since its import."""
-    differing = os.environb.items() ^ (module.environment or os.environb).items()
-    return any(name in module.version.source for name, _ in differing)
+@functools.lru_cache(maxsize=4096)
+def _list_words(text: bytes | str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", os.fsdecode(text)))
 
 
-def find_names(file_name: str | None = None) -> set[str]:
-    """Return the names that come from the process, in the user's modules or else in that file."""
-    found = set[str]()
-    users = [(it.file, _has_other_environment(it)) for it in modules.imported.values()]
-    for name, is_outdated in [(file_name, False)] if file_name else users:
-        seeds = found | _OF_THE_PROCESS | (set() if is_outdated else _OF_THE_ENVIRONMENT)
-        if seeds.isdisjoint(_list_words(name, len(sources.text_of(name)))):
-            continue
-        flows = _list_flows(file) if (file := sources.file_named(name)) else []
-        while more := {it for read, made in flows if read & seeds for it in made} - seeds:
-            seeds |= more
-            found |= more
+def find_names(file_name: str, more_seeds: frozenset[str] | set[str] = frozenset()) -> set[str]:
+    """Return the names in a file whose values come from the process, or from those seeds."""
+    words = _list_words(sources.text_of(file_name))
+    seeds = _OF_THE_PROCESS | more_seeds
+    if "environ" in words or "getenv" in words:
+        seeds |= OF_THE_ENVIRONMENT if any(is_own(it, is_far=True) for it in words) else set()
+    file = None if seeds.isdisjoint(words) else sources.file_named(file_name)
+    flows, found = _list_flows(file) if file else [], set[str]()
+    while more := {it.target for it in flows if it.read & seeds} - found:
+        found |= more
+        seeds |= more
+    return found | (more_seeds & words)
+
+
+def find_all_names(seeds: frozenset[str]) -> dict[str, set[str]]:
+    """Return those of each of the user's modules. One that names another shares names with it."""
+    found: dict[str, set[str]] = {}
+    for name, module in list(modules.imported.items()):
+        words = _list_words(sources.text_of(module.file))
+        named = [it for it in found if found[it] and it.rpartition(".")[2] in words]
+        theirs = words.intersection(it for other in named for it in found[other])
+        theirs -= {
+            it
+            for it in theirs
+            if it not in vars(module.module) and not _is_taken(module, named, it)
+        }
+        found[name] = find_names(module.file, seeds | theirs)
+        for place in module.set_elsewhere:
+            found.setdefault(place[0], set()).update(found[name].intersection(place[1:]))
     return found
 
 
-@functools.lru_cache(maxsize=4096)
-def _list_words(file_name: str, length: int) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", os.fsdecode(sources.text_of(file_name))))
+def _is_taken(module: modules.Imported, others: list[str], name: str) -> bool:
+    return any(f"{it.rpartition('.')[2]}.{name}".encode() in module.version.source for it in others)
 
 
 def is_as_imported(place: Place, value: object) -> bool:
-    """Whether the module's import has put that very value there, as far as one can know."""
+    """Whether the module's import has put that very value there."""
     baseline = modules.imported[place[0]].baseline if place[0] in modules.imported else {}
-    if (old := baseline.get(place, ABSENT)) is not ABSENT:
-        return old is type(value) or same_atoms(old, modules.sign(value))
-    outer = next(filter(baseline.__contains__, (place[:n] for n in range(len(place), 1, -1))), None)
-    return not baseline or (outer is not None and not isinstance(baseline[outer], type))
+    old = baseline.get(place, ABSENT)
+    return old is not ABSENT and (old is type(value) or same_atoms(old, modules.sign(value)))
+
+
+def is_untouched(place: Place) -> bool:
+    """Whether that holds for a variable's value and for all its parts."""
+    noted = modules.imported.get(place[0])
+    if noted is None or (value := places.get(noted.module, *place[1:])) is ABSENT:
+        return False
+    found = places.walk(type("", (), {place[-1]: value}), place[:-1], is_thorough=False)
+    return all(is_as_imported(at, it) for at, it, _ in found)

@@ -7,14 +7,17 @@ attributes. Those are variables, which are sent apart and only when they have ch
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import enum
 import functools
 import importlib
 import io
+import operator
 import pickle
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +26,10 @@ from dpm import _core
 from dpm._base import footprints, payloads
 from dpm._base.singledispatch import is_dispatcher
 from dpm._fingerprint import sources
+from dpm._fingerprint.nodes import ATOMS
 from dpm._shipping import definitions, file_maps, generators, places, rebuilding, scopes
-from dpm._shipping.definitions import Definition
-from dpm._shipping.results import Pickler, Reducer
+from dpm._shipping.definitions import HAS_SEQUEL, REFERS, Definition
+from dpm._shipping.results import Pickler, Reducer, find_alias, note_named
 from dpm._shipping.scopes import Need
 
 if TYPE_CHECKING:
@@ -35,28 +39,43 @@ if TYPE_CHECKING:
 # bound to, or the arguments of one call.
 VARIABLE, MODULES_VARIABLE, FUNCTION, ARGUMENTS = range(4)
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_MOST_FOR_A_VIEW = 8  # times its size, which a base may have
 _WITH_SETS = frozenset({set, frozenset, CodeType})
 _OF_FUNCTIONS = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __dict__"
 
 # By an object's id: that object, and the definition and the index at which a receiver has it. Or
-# None and its place, if the receiver has made it itself.
-Known = dict[int, tuple[Any, Definition | None, Any]]
+# None and its place, for an original that holds what refers to it.
+Reference = tuple[Any, Definition | None, Any]
+Known = dict[int, Reference]
 
 
 @functools.lru_cache(maxsize=1024)
-def _list_markers(kind: type) -> dict[int, tuple[ModuleType, str]]:
-    """A library's empty instances, such as ``dataclasses.MISSING``, are known by identity alone."""
-    if sources.is_users_module(kind.__module__) or not (home := sys.modules.get(kind.__module__)):
+def _list_singletons(kind: type) -> dict[int, tuple[str, str]]:
+    """Return the instances of a library's class that it keeps as variables beside that class."""
+    if sources.is_users_module(home := str(kind.__module__)) or home == "builtins":
         return {}
-    own = ((name, it) for name, it in list(vars(home).items()) if type(it) is kind)
-    return {id(it): (home, name) for name, it in own if getattr(it, "__dict__", None) == {}}
+    homes = (sys.modules[it] for it in (home.partition(".")[0], home) if it in sys.modules)
+    held = ((module, name, it) for module in homes for name, it in list(vars(module).items()))
+    return {id(it): (module.__name__, name) for module, name, it in held if type(it) is kind}
+
+
+def find_singleton(obj: Any) -> tuple[str, str] | None:
+    place = _list_singletons(type(obj)).get(id(obj))
+    return place if place and vars(sys.modules[place[0]]).get(place[1]) is obj else None
 
 
 class Packer(Pickler):
-    def __init__(self, catalogue: Catalogue, role: int, known: Known | None = None) -> None:
+    """``resolve`` gives the reference to an object that a receiver has elsewhere, or None."""
+
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        role: int,
+        resolve: Callable[[Any], Reference | None] | None = None,
+    ) -> None:
         itself: Any = weakref.proxy(self)  # a cycle would keep the value alive
         super().__init__(functools.partial(Packer._take_buffer, itself))
-        self._catalogue, self.role, self._known = catalogue, role, known
+        self._catalogue, self.role, self._resolve = catalogue, role, resolve
         self.needs: dict[Need, None] = {}
         self.uses: list[Definition] = []
         self.buffers: list[int] = []
@@ -64,29 +83,34 @@ class Packer(Pickler):
         self.bindings: list[tuple[Any, str]] = []  # by which it names functions
         self.generators: list[Any] = []
         self.copied: dict[int, Any] = {}  # the functions that go by value
-        self.has_cache = False
+        self.bases: list[Any] = []
+        self.has_cache = self.compiles = False
         self.mpi_object: Any = None
         self._plain_modules: set[int] = set()  # whose uses the code shows
-        if known:
+        self.held: dict[int, tuple[int, Any]] = {}  # by id, each object with its index
+        if resolve:
             self.persistent_id = functools.partial(Packer._refer, itself)
 
     def seal(self, value: Any) -> bytes:
         self._plain_modules.add(id(value) if self.role <= MODULES_VARIABLE else 0)
-        whole = value if self.role == ARGUMENTS else Call(rebuilding.order_sets, value, _Sets(self))
-        return definitions.seal(self.dumps(whole), self.buffers, bool(self.references))
+        pickled = self.dumps(value)
+        self.held = self.memo.copy() if self.role != ARGUMENTS else {}
+        holders = (it for _, it in self.held.values() if type(it) in _WITH_SETS)
+        orders = [(it, order) for it in holders if (order := _read_orders(it))]
+        if orders:  # a second pickle, which can refer into the first
+            pickled = self.dumps(Call(rebuilding.order_sets, orders))
+        flags = bool(self.references) * REFERS + bool(orders) * HAS_SEQUEL
+        return definitions.seal(pickled, self.buffers, flags)
 
     def list_objects(self) -> dict[int, tuple[int, Any]]:
-        """Return by id, with its index in the pickle, each object that has an identity to keep."""
+        """Return those of ``held`` that have an identity to keep."""
+        copied = self.copied
         return {
-            key: it
-            for key, it in self.memo.copy().items()
-            if type(it[1]) not in footprints.SCALARS
-            and type(it[1]) is not pickle.PickleBuffer
-            and (key in self.copied or footprints.can_change(it[1]))
+            key: it for key, it in self.held.items() if _can_change(type(it[1])) or key in copied
         }
 
     def _refer(self, obj: Any) -> Any:
-        if not (self._known and (found := self._known.get(id(obj)))):
+        if type(obj) in ATOMS or not (self._resolve and (found := self._resolve(obj))):
             return None
         _, definition, index = found
         self.references.append(id(obj))
@@ -113,9 +137,13 @@ class Packer(Pickler):
             return cls._mpi
         if kind in _LOCKS or issubclass(kind, (io.TextIOWrapper, threading.Condition)):
             return cls._resource
+        if kind is threading.local:
+            return cls._local
         if kind is CellType:
             return cls._cell
-        return super().choose_reducer(kind) or (cls._marker if _list_markers(kind) else None)
+        if kind.__name__.endswith("Dispatcher") and hasattr(kind, "recompile"):
+            return cls._compiled
+        return super().choose_reducer(kind) or (cls._marker if _list_singletons(kind) else None)
 
     def _holder(self, scope: scopes.Scope) -> Any:
         if not scope.definition:
@@ -129,19 +157,36 @@ class Packer(Pickler):
             self.needs[scope, ()] = None
         return self._holder(scope)
 
-    def _class(self, kind: type) -> Any:
-        if (scope := self._catalogue.scope_of(kind)).origin > scopes.PACKAGE:
+    def _class(self, kind: Any) -> Any:
+        if type(kind) in copyreg.dispatch_table:
+            return NotImplemented
+        if (
+            type(kind).__module__ == "_ctypes"
+            and not payloads.has_name(kind)
+            and "_type_" in vars(kind)
+        ):
+            is_array = hasattr(kind, "_length_")
             return (
-                NotImplemented if scope.place[1:] else payloads.ByValue.reducer_override(self, kind)
+                (operator.mul, (kind._type_, kind._length_))
+                if is_array
+                else (rebuilding.pointer, (kind._type_,))
             )
-        self.needs[scope, ()] = None
-        return self._holder(scope) if scope.definition else NotImplemented
+        if not payloads.has_name(kind) and (place := find_alias(kind)):
+            return rebuilding.imported, place
+        if (scope := self._catalogue.scope_of(kind)).origin <= scopes.PACKAGE:
+            self.needs[scope, ()] = None
+            return self._holder(scope) if scope.definition else NotImplemented
+        if not scope.place[1:]:
+            return payloads.ByValue.reducer_override(self, kind)
+        return note_named(kind)
 
     def _function(self, fn: Any) -> Any:
         catalogue = self._catalogue
         if (needs := catalogue.needs_of_librarys(fn)) is not None:
             self.needs |= needs
-            return NotImplemented
+            return note_named(fn)
+        if place := find_alias(fn):
+            return rebuilding.imported, place
         home, name = sys.modules.get(fn.__module__), getattr(fn, "__qualname__", "")
         if self.role >= FUNCTION and home and vars(home).get(name) is fn:
             scope = catalogue.scope_of(home)
@@ -182,16 +227,46 @@ class Packer(Pickler):
         return rebuilding.enum_member, arguments, vars(member), None, None, rebuilding.fill
 
     def _marker(self, obj: Any) -> Any:
-        found = _list_markers(type(obj)).get(id(obj))
-        return (getattr, found) if found else NotImplemented
+        """An empty one, such as ``dataclasses.MISSING``, is known by its identity alone."""
+        place = getattr(obj, "__dict__", None) == {} and find_singleton(obj)
+        return (rebuilding.imported, place) if place else NotImplemented
+
+    def _compiled(self, dispatcher: Any) -> Any:
+        """Numba's own pickle would take along the globals as they are now, and for good."""
+        self.has_cache = self.compiles = True
+        states = dispatcher._reduce_states()
+        states["sigs"] = [] if states["can_compile"] else states["sigs"]
+        return rebuilding.compiled, (type(dispatcher), states)
+
+    def _local(self, obj: Any) -> Any:
+        return threading.local, (), dict(vars(obj)), None, None, rebuilding.set_all
 
     def _array(self, array: Any) -> Any:
-        if (reduced := file_maps.reduce(array)) is not NotImplemented:
+        is_view = isinstance(array, np.ndarray) and array.base is not None
+        if is_view and (reduced := file_maps.reduce(array)) is not NotImplemented:
             return reduced
+        if is_view and self._takes_base(array, base := array.base):
+            self.bases.append(base)
+            offset = array.ctypes.data - base.ctypes.data
+            layout = array.shape, array.dtype, array.strides
+            return rebuilding.view, (base, array.flags.writeable, offset, *layout)
         reduced = super()._array(array)
         is_frozen = type(array) is np.ndarray and not array.flags.writeable and len(reduced) == 2
         is_tasks = self._catalogue.is_for_tasks and self.role == ARGUMENTS
         return (rebuilding.writable, reduced) if is_frozen and is_tasks else reduced
+
+    def _takes_base(self, view: Any, base: Any) -> bool:
+        """A view stays one, unless that would send far more than any variable needs."""
+        if self.role == ARGUMENTS or not (type(view) is type(base) is np.ndarray and view.size):
+            return False
+        if (
+            not base.flags.forc
+            or base.dtype.hasobject
+            or not (base.dtype.isnative and base.flags.owndata)
+        ):
+            return False
+        is_near = base.nbytes <= max(_MOST_FOR_A_VIEW * view.nbytes, 1 << 24)
+        return is_near or (id(base) in self._catalogue.known and self._resolve is not None)
 
     def _generator(self, generator: Any) -> Any:
         home = generators.home_of(generator)
@@ -203,7 +278,14 @@ class Packer(Pickler):
         if use == 0 and not home:
             return NotImplemented
         self.generators.append(generator)
-        return rebuilding.generator, (pickle.dumps(generator), home, use)
+        made = Call(generators.find_global, home) if home else self._hide(generator)
+        return rebuilding.generator, (made, generators.save(generator), use)
+
+    def _hide(self, generator: Any) -> Reduced:
+        """The parts of a library's generator are generators too, and must not count again."""
+        if sources.is_users_module(type(generator).__module__):
+            return Reduced(generator.__reduce_ex__(5))
+        return Call(pickle.loads, pickle.dumps(generator))
 
     def _mpi(self, obj: Any) -> Any:
         mpi = sys.modules["mpi4py.MPI"]
@@ -217,7 +299,10 @@ class Packer(Pickler):
         return NotImplemented
 
     def _resource(self, obj: Any) -> Any:
-        if self.role != MODULES_VARIABLE or obj is sys.stdout or obj is sys.stderr:
+        is_tasks_lock = (
+            self.role == VARIABLE and self._catalogue.is_for_tasks and type(obj) in _LOCKS
+        )
+        if not (is_tasks_lock or self.role == MODULES_VARIABLE) or obj in (sys.stdout, sys.stderr):
             return NotImplemented
         if type(obj) in _LOCKS:
             return rebuilding.lock, (_LOCKS[type(obj)] is threading.RLock,)
@@ -229,26 +314,25 @@ def _mpi_handles() -> tuple[type, ...]:
     return (mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message) if mpi else ()
 
 
-class Call:
+class Reduced:
+    def __init__(self, reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+class Call(Reduced):
     """Unpickling it makes the call."""
 
     def __init__(self, fn: Any, *args: Any) -> None:
         self._reduced = fn, args
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduced
+
+def _read_orders(holder: Any) -> list[tuple[list[Any], bytes]]:
+    return [(list(it), _core.set_layout(it)) for it in rebuilding.list_sets(holder)]
 
 
-class _Sets:
-    """Pickled last, it gives the order of each set that came before it."""
-
-    def __init__(self, packer: Packer) -> None:
-        self._packer = weakref.proxy(packer)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        held = (it for _, it in self._packer.memo.copy().values() if type(it) in _WITH_SETS)
-        orders = {
-            id(it): (it, [(list(s), _core.set_layout(s)) for s in rebuilding.list_sets(it)])
-            for it in held
-        }
-        return list, ([it for it in orders.values() if it[1]],)
+@functools.lru_cache(maxsize=4096)
+def _can_change(kind: type) -> bool:
+    return not issubclass(kind, (*footprints.IMMUTABLE, pickle.PickleBuffer, Reduced))

@@ -3,10 +3,9 @@
 ``import dpm`` loads this, so it cannot import NumPy.
 """
 
-import argparse
 import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -21,7 +20,11 @@ _MOST_PARTS, _DEEPEST = 1000, 6  # beyond which a value counts as one
 
 def is_pythons(name: Any) -> bool:
     """Whether the name is of the kind that Python, or a metaclass, gives to its own attributes."""
-    return isinstance(name, str) and (name[:1] == "_" == name[-1:] or name == "_abc_impl")
+    return (
+        isinstance(name, str)
+        and name != "__defaults__"
+        and (name[:1] == "_" == name[-1:] or name == "_abc_impl")
+    )
 
 
 def parts_of(value: Any, is_thorough: bool = False) -> dict[Step, Any] | None:
@@ -34,14 +37,19 @@ def parts_of(value: Any, is_thorough: bool = False) -> dict[Step, Any] | None:
         for index, cell in enumerate(value.__closure__ or ()):
             with contextlib.suppress(ValueError):  # an empty cell
                 parts[index] = cell.cell_contents
-        return {**parts, **vars(value)}
+        return {**parts, **vars(value), "__defaults__": value.__defaults__}
     if issubclass(kind, (dict, list)):
-        is_simple = len(value) <= _MOST_PARTS and (kind is list or ATOMS.issuperset(map(type, value)))
+        is_simple = len(value) <= _MOST_PARTS and (
+            kind is list or ATOMS.issuperset(map(type, value))
+        )
         if not (is_simple or (is_thorough and issubclass(kind, dict))):
             return None
         items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
         parts = {(key,): part for key, part in items}
-    is_record = kind in (SimpleNamespace, argparse.Namespace)
+    is_record = kind is SimpleNamespace or (kind.__module__, kind.__name__) == (
+        "argparse",
+        "Namespace",
+    )
     if not issubclass(kind, (type, tuple, enum.Enum)) and (
         is_record or user_files.is_users(kind.__module__)
     ):
@@ -49,24 +57,35 @@ def parts_of(value: Any, is_thorough: bool = False) -> dict[Step, Any] | None:
     return parts if issubclass(kind, (dict, list)) else None
 
 
-def flatten(holder: Any, place: Place, sign: Callable[[Any], Any], is_thorough: bool) -> dict[Place, Any]:
-    """Give by place what a module or a class holds: the type of what has parts, else its sign."""
-    found: dict[Place, Any] = {}
+def walk(holder: Any, place: Place, is_thorough: bool) -> Iterator[tuple[Place, Any, bool]]:
+    """Give each value that a module or a class holds, with its place and whether its parts follow."""
     home = holder.__name__ if isinstance(holder, ModuleType) else None
     pending, seen = [(place, dict[Step, Any](vars(holder)))], set[int]()
     for outer, parts in pending:
         for step, value in parts.items():
             kind, inner = type(value), None
-            if is_pythons(step):
+            if type(step) is str and step[:1] == "_" and is_pythons(step):
                 continue
-            if kind not in ATOMS and id(value) not in seen and len(outer) < _DEEPEST:
+            is_bare = kind is FunctionType and not (
+                value.__closure__ or value.__defaults__ or vars(value)
+            )
+            if not (kind in ATOMS or is_bare or id(value) in seen or len(outer) >= _DEEPEST):
                 seen.add(id(value))
-                is_own_class = issubclass(kind, type) and value.__module__ == home
-                inner = dict[Step, Any](vars(value)) if is_own_class else parts_of(value, is_thorough)
+                if issubclass(kind, type):
+                    inner = dict[Step, Any](vars(value)) if value.__module__ == home else None
+                elif kind is tuple and len(value) <= _MOST_PARTS:
+                    inner = {(index,): it for index, it in enumerate(value)}
+                elif is_thorough or len(pending) < _MOST_PARTS:
+                    inner = parts_of(value, is_thorough)
             if inner is not None:
                 pending.append(((*outer, step), inner))
-            found[(*outer, step)] = kind if inner is not None else sign(value)
-    return found
+            yield (*outer, step), value, inner is not None and kind is not tuple
+
+
+def flatten(holder: Any, place: Place, sign: Callable[[Any], Any]) -> dict[Place, Any]:
+    """Give by place the type of each value that has parts, and the sign of any other."""
+    found = walk(holder, place, is_thorough=True)
+    return {at: type(it) if has_parts else sign(it) for at, it, has_parts in found}
 
 
 def get(holder: Any, *steps: Step) -> Any:
@@ -74,12 +93,17 @@ def get(holder: Any, *steps: Step) -> Any:
     for step in steps:
         try:
             if isinstance(step, tuple):
-                holder = (dict if isinstance(holder, dict) else list).__getitem__(holder, step[0])
+                base = next(it for it in (dict, list, tuple) if isinstance(holder, it))
+                holder = base.__getitem__(holder, step[0])
             elif isinstance(step, int):
                 holder = holder.__closure__[step].cell_contents
+            elif isinstance(holder, (type, ModuleType)):
+                holder = vars(holder)[step]
             else:
-                holder = (vars if isinstance(holder, type) else attributes_of)(holder)[step]
-        except (LookupError, TypeError, ValueError, AttributeError):
+                holder = (
+                    holder.__defaults__ if step == "__defaults__" else attributes_of(holder)[step]
+                )
+        except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
             return ABSENT
     return holder
 

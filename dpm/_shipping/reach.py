@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from dpm._base.errors import UsageError
-from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT
 from dpm._fingerprint.sources import Names
 from dpm._shipping import modules, places, scopes
@@ -132,6 +132,15 @@ class Reach:
         self._later += [(scope, (name,)) for name in sorted(names.assigned)]
         if any(chain[0] in _BY_TEXT and chain[0] not in scope.variables for chain in names.chains):
             yield scope, ()
+        by_name = {"import_module", "__import__"} & names.attributes or (
+            "sys",
+            "modules",
+        ) in names.chains
+        if by_name and scope.origin <= scopes.USERS:
+            self._later += [(None, (scopes.LATE, it, names)) for it in modules.imported]
+            self._later += [(scope, ())] * (("sys", "modules") in names.chains)
+        quoted = (it for text in sorted(names.texts) for it in re.findall(r"@(\w+)", text))
+        self._later += [(scope, (it,)) for it in quoted if it in scope.variables]  # for pandas
 
     def _import(self, _: str, name: str, names: Names) -> Iterator[Need]:
         """The receiver gets that module's variables once it has imported it itself."""
@@ -177,18 +186,8 @@ class Reach:
         return [(self._describe(it), it.value) for it in holders]
 
     def _refusals(self, variable: Variable) -> Iterator[Entry]:
-        scope = variable.scope
         for place, value, error in variable.failures:
-            if (
-                scope.holder
-                and not scope.origin
-                and hasattr(type(value), "__get__")
-                and not sources.is_users_module(type(value).__module__)
-                and not callable(value)
-                and type(scope.holder) is not type
-            ):
-                continue  # the metaclass has made it
-            if not scope.origin:
+            if type(place[0]) is int:
                 refusal = self._variables.explain(error, {self._describe(variable): value})
                 yield Action.REFUSE, place, refusal
                 continue

@@ -4,17 +4,20 @@ import builtins
 import enum
 import functools
 import importlib
-import pickle
 import sys
 import threading
+import uuid
 import weakref
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from cloudpickle import cloudpickle as tracker
 from dpm import _core
 from dpm._base import user_files
-from dpm._shipping import generators, places, scopes
+from dpm._shipping import places, scopes
+
+PLAIN_BYTES = type("Plain", (), {}).__basicsize__  # of an instance that is no more than its dict
 
 receiver: Any = None  # that is unpickling
 # The classes that have come by value. They go back as the keys under which cloudpickle knows them,
@@ -24,6 +27,10 @@ keys_of_classes: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionar
 
 def find(*place: Any) -> Any:
     return receiver.find(place)
+
+
+def imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
 
 
 def known_class(key: str) -> Any:
@@ -52,12 +59,13 @@ def fill(target: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(target, name, value)
 
 
-def empty_class(key: str, meta: type, name: str, bases: tuple[type, ...], body: Any) -> Any:
+def empty_class(key: str, meta: Any, name: str, bases: tuple[type, ...], body: Any) -> Any:
     """Its attributes follow as variables. So do the effects of the user's hooks, which never run."""
     if (made := tracker._DYNAMIC_CLASS_TRACKER_BY_ID.get(key)) is None:
         is_users = lambda it: it in keys_of_classes or user_files.is_users(it.__module__)  # noqa: E731
         hooked = {it for base in bases for it in base.__mro__ if "__init_subclass__" in vars(it)}
         hooks = {it: vars(it)["__init_subclass__"] for it in filter(is_users, hooked)}
+        meta = meta or max(map(type, bases), key=lambda it: len(it.__mro__))
         librarys: Any = next(it for it in meta.__mro__ if not is_users(it))
         prepared = librarys.__prepare__(name, bases)
         prepared.update(body)
@@ -112,13 +120,12 @@ def list_sets(value: Any) -> list[Any]:
     return [value] if type(value) in (set, frozenset) and len(value) > 1 else []
 
 
-def order_sets(value: Any, orders: list[tuple[Any, list[tuple[list[Any], bytes]]]]) -> Any:
+def order_sets(orders: list[tuple[Any, list[tuple[list[Any], bytes]]]]) -> None:
     for holder, listed in orders:
         for it, (keys, layout) in zip(list_sets(holder), listed, strict=False):
             own = {key: key for key in it}
             if len(own) == len(keys) == len(it) and own.keys() == set(keys):
                 _core.lay_out_set(it, [own[key] for key in keys], layout)
-    return value
 
 
 def lock(is_reentrant: bool) -> Any:
@@ -129,11 +136,31 @@ def writable(make: Any, args: tuple[Any, ...]) -> Any:
     return make(*args).copy("K")
 
 
-def generator(pickled: bytes, home: str | None, use: int | None) -> Any:
+def generator(made: Any, state: bytes, use: int | None) -> Any:
     """Without a ``use``, each task that has it will bring one."""
-    made = generators.find_global(home) if home else pickle.loads(pickled)
-    receiver.note_generator(made, pickled, use)
+    receiver.note_generator(made, state, use)
     return made
+
+
+def compiled(kind: Any, states: dict[str, Any]) -> Any:
+    return kind._rebuild(**states | {"uuid": str(uuid.uuid4())})
+
+
+def view(base: Any, is_writable: bool, offset: int, *layout: Any) -> Any:
+    shape, dtype, strides = layout
+    made: Any = np.ndarray(
+        shape, dtype, base.reshape(-1, order="A").view(np.uint8), offset, strides
+    )
+    made.flags.writeable &= is_writable
+    return made
+
+
+def pointer(target: type) -> Any:
+    return importlib.import_module("ctypes").POINTER(target)
+
+
+def set_all(target: Any, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
 
 
 def proxy(key: bytes, make: Any, args: tuple[Any, ...]) -> Any:

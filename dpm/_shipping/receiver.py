@@ -14,13 +14,20 @@ import numpy as np
 from dpm._base import payloads
 from dpm._base.errors import UsageError
 from dpm._base.stderr import say
-from dpm._fingerprint.graph import checksum
+from dpm._files import audit
 from dpm._fingerprint.nodes import ABSENT
-from dpm._shipping import definitions, generators, interpreter_settings, modules, places, rebuilding
+from dpm._shipping import (
+    definitions,
+    generators,
+    interpreter_settings,
+    modules,
+    originals,
+    places,
+    rebuilding,
+)
 from dpm._shipping.definitions import ROOT, Action, Entry
 from dpm._shipping.own_changes import OwnChanges
 from dpm._shipping.places import Place
-from dpm._shipping.variables import label
 from dpm._shipping.watch import Watch, version_of
 
 _USES = """getattribute setattr call bool len iter getitem setitem contains enter str float index
@@ -36,6 +43,14 @@ def _stand_in(error: Exception) -> Any:
     return type("NotSent", (), {f"__{name}__": refuse for name in _USES.split()})()
 
 
+def _spare_senders_files(act: audit.Act) -> None:
+    if act.verb is audit.Verb.EMPTY and act.path in modules.senders_files and not act.is_logging:
+        raise UsageError(
+            f"{act} as a new process imports that module, and the script is writing to it. Open "
+            "the file in the script, or name it after os.getpid()"
+        )
+
+
 class _Loaded:
     def __init__(self) -> None:
         self.value: Any = None
@@ -43,6 +58,7 @@ class _Loaded:
         self.generators: list[tuple[Any, bytes]] = []
         self.borrowed: set[int] = set()  # the definitions that it refers into
         self.cache_mark: int | None = None
+        self.refilled: Place | None = None  # of the original that it is
 
     def find(self, index: int) -> Any:
         return self.value if index == ROOT else self.list_objects()[index]
@@ -71,14 +87,15 @@ class Receiver:
         self.own: OwnChanges = parent.own if parent else OwnChanges()
         self.replaced: list[tuple[Any, Any]] | None = None  # each old value, with the new one
         self.loaded: dict[int, _Loaded] = {}
-        self.on_borrow: Callable[[int], None] | None = None
+        self.on_borrow: Callable[[int, Any], None] | None = None
         self.streams: dict[int, list[int]] = {}  # the present call's, as in parcels.Function
         self.index = 0
         self._holders: set[int] = set()  # the definitions of the script's modules and classes
         self._loading: list[_Loaded] = []
         self._copied: set[int] = set()  # arrays that no variable may have as they came
         self._shared: dict[int, tuple[Any, int]] = {}
-        self._of_logging: list[tuple[str, int]] = []
+        self._after_imports: list[tuple[str, int]] = []
+        self._refills: dict[Place, int] = {}
         self._state: tuple[int, ...] = ()
         self._rows: dict[Place, tuple[tuple[Entry, ...], bool]] = {}
         self._applied: dict[Any, Any] = {}
@@ -86,6 +103,7 @@ class Receiver:
         self._is_applying = False
         if not parent:
             rebuilding.receiver, modules.around_import = self, self._around_import
+            modules.on_import = self._apply_rows
 
     def forget(self, number: int) -> None:
         self.data.pop(number, None)
@@ -115,26 +133,28 @@ class Receiver:
     def _refer(self, reference: tuple[int | None, Any]) -> Any:
         number, index = reference
         if number is None:
-            return self.find(index)
+            return originals.keep(index)
         found = self._load(number).find(index)
         self._loading[-1].borrowed.add(number)
         if self.on_borrow and len(self._loading) == 1:
-            self.on_borrow(number)
+            self.on_borrow(number, found)
         return found
 
     def _open(self, sealed: Any, keeps_objects: bool) -> _Loaded:
-        numbers, has_references = definitions.read_seal(sealed)
+        numbers, flags = definitions.read_seal(sealed)
         buffers = map(self._shared_bytes if keeps_objects else self._bytes, numbers)
         outer, made = rebuilding.receiver, _Loaded()
         self._loading.append(made)
         rebuilding.receiver = self
         try:
-            if keeps_objects or has_references:
+            if keeps_objects or flags:
                 made.objects = _Unpickler(io.BytesIO(sealed), buffers=buffers)
                 made.objects.persistent_load = self._refer
             made.value = (
                 made.objects.load() if made.objects else pickle.loads(sealed, buffers=buffers)
             )
+            if flags & definitions.HAS_SEQUEL:
+                made.objects.load()
         finally:
             rebuilding.receiver = outer
             self._loading.pop()
@@ -147,12 +167,25 @@ class Receiver:
         if self._parent and number in self._parent.data and number not in self._holders:
             return self._parent._load(number)
         if number not in self.loaded:
-            self.loaded[number] = self._open(self._bytes(number), True)
+            self.loaded[number] = made = self._open(self._bytes(number), True)
+            if made.refilled and self._refills.setdefault(made.refilled, number) != number:
+                self.reload({self._refills[made.refilled]})  # the same object, as it was
+                self._refills[made.refilled] = number
             self.restart_streams(number)
         return self.loaded[number]
 
     def load(self, number: int) -> Any:
         return self._load(number).value
+
+    def load_afresh(self, number: int) -> Any:
+        self.loaded.pop(number, None)
+        if not self._is_strict:  # an original may take the copy's parts, and be refilled again
+            self.keep_pristine(number)
+        self._loading[-1].borrowed.add(number)
+        return self.load(number)
+
+    def note_refill(self, place: Place) -> None:
+        self._loading[-1].refilled = place
 
     def _holder(self, root: int | str) -> Any:
         if isinstance(root, str):
@@ -187,6 +220,12 @@ class Receiver:
                 self._copied.add(it)
                 self.data[it] = self._bytes(it)
 
+    def with_borrowed(self, numbers: set[int]) -> set[int]:
+        found = list(numbers)
+        for number in found:
+            found += self.loaded[number].borrowed.difference(found) if number in self.loaded else ()
+        return set(found)
+
     def reload(self, numbers: set[int]) -> None:
         """Have those made anew when they are next needed, and all that refers into them."""
         while more := {n for n, it in self.loaded.items() if it.borrowed & numbers} - numbers:
@@ -202,27 +241,6 @@ class Receiver:
 
     # ---- Variables ----
 
-    def _merge(self, old: Any, number: int) -> Any:
-        """A library may hold its object in other places too."""
-        new = self.load(number)
-        if (
-            type(old) is not type(new)
-            or (differs := checksum(old) != checksum(new))
-            and callable(new)
-        ):
-            return new
-        if differs and type(old) in (dict, set):
-            old.clear()
-            old.update(new)
-        elif differs and type(old) is list:
-            old[:] = new
-        elif differs and getattr(new, "__dict__", None) and not isinstance(new, np.ndarray):
-            vars(old).update(vars(new))
-        elif differs:
-            return new
-        self.loaded[number].value = old
-        return old
-
     def _act(self, action: Action, place: Place, payload: Any) -> None:
         holder, step = places.get(self._holder(place[0]), *place[1:-1]), place[-1]
         old = new = places.get(holder, step)
@@ -232,24 +250,14 @@ class Receiver:
             importlib.import_module(payload)
         elif action is Action.LOAD:
             self.load(payload)
-        elif action is Action.MATCH:
-            if label(old) != payload[0]:
-                raise UsageError(
-                    f"{self._spell(place)} cannot be sent to another process, and the import there "
-                    "gives another value. Set it inside the function, or in an initializer"
-                )
-            for extra in reversed(
-                [it for it in places.parts_of(old) or () if it not in payload[1]]
-            ):
-                places.put(old, extra, ABSENT)
-        elif action is Action.MERGE:
-            new = self._merge(old, payload)
         else:
             new = pickle.loads(payload) if action is Action.PUT else payload and self.load(payload)
             new = ABSENT if action is Action.DELETE else new
-        if new is not old and not self.own.keeps(place, old, new):
+        if new is not old:
             rebuilding.assign(holder, step, new)
-            is_variable = place in self._rows and (type(place[0]) is str or isinstance(holder, type))
+            is_variable = place in self._rows and (
+                type(place[0]) is str or isinstance(holder, type)
+            )
             self._added.update([place] * (old is ABSENT and is_variable))
             if self.replaced is not None:
                 self.replaced.append((old, new))
@@ -257,6 +265,10 @@ class Receiver:
     def _apply(self, place: Place, entries: tuple[Entry, ...], is_named: bool) -> None:
         is_scripts = type(place[0]) is int
         for entry in entries:
+            if entry[0] is Action.AS_IMPORTED:
+                if place not in self._applied and self.own.keeps(place):
+                    break
+                continue
             try:
                 if not self.own.covers(entry[1]):
                     self._act(*entry)
@@ -271,20 +283,26 @@ class Receiver:
                 with contextlib.suppress(Exception):
                     places.put(self.find(entry[1][:-1]), entry[1][-1], _stand_in(error))
                 break
-        self.own.put_back(place, self._holder)
         self._applied[place] = entries
 
-    def _apply_rows(self) -> None:
+    def _apply_rows(self, module: str | None = None) -> None:
         """A variable may import a module, whose variables then follow, or which changes others."""
-        self._is_applying, count = True, -1
+        was_applying, self._is_applying, count = self._is_applying, True, -1
         try:
             while count != (count := len(sys.modules)):
                 for place, (entries, is_named) in self._rows.items():
                     is_due = is_named or type(place[0]) is int or place[0] in sys.modules
-                    if is_due and self._applied.get(place) != entries:
+                    if (
+                        is_due
+                        and module in (None, place[0])
+                        and self._applied.get(place) != entries
+                    ):
                         self._apply(place, entries, is_named)
+            self.own.put_back(
+                lambda root: self._holder(root) if root in self.data or type(root) is str else None
+            )
         finally:
-            self._is_applying = False
+            self._is_applying = was_applying
 
     @contextlib.contextmanager
     def _around_import(self) -> Iterator[None]:
@@ -298,16 +316,25 @@ class Receiver:
             modules.preset(name, lambda it: it[:2] in self._applied or self.own.covers(it))
         modules.around_import = contextlib.nullcontext
         try:
-            yield
+            with (
+                audit.listening(_spare_senders_files)
+                if modules.senders_files
+                else contextlib.nullcontext()
+            ):
+                yield
         finally:
             modules.around_import = self._around_import
         for place in [place for place, watch in watches.items() if watch.has_changed()]:
-            self.reload({it[2] for it in self._applied.pop(place, ()) if it[0] is Action.SET})
-        for what, _ in self._of_logging:  # the import may have made loggers, and handlers
+            self.reload(
+                self.with_borrowed(
+                    {it[2] for it in self._applied.pop(place, ()) if it[0] is Action.SET}
+                )
+            )
+        for what, _ in self._after_imports:  # it may have made loggers, or be a library's
             self._applied.pop(what, None)
         if not self._is_applying:
             self._apply_rows()
-            self._set(self._of_logging)
+            self._set(self._after_imports)
 
     # ---- States ----
 
@@ -337,7 +364,9 @@ class Receiver:
             return False
         self._state, states = (), [self.load(it) for it in numbers]
         self._rows = {it[0]: it[1:] for _, rows, *_ in states for it in rows}
-        self._of_logging = [it for it in states[-1][2] if "the logger " in it[0]]
+        self._after_imports = [
+            it for it in states[-1][2] if interpreter_settings.follows_imports(it[0])
+        ]
         self._set(states[-1][0])
         modules.awaited |= {it[0] for it in self._rows if type(it[0]) is str}
         roots = {it[0]: None for it, (_, is_named) in self._rows.items() if is_named}
@@ -364,9 +393,11 @@ class Receiver:
 
     def _renew_caches(self, loaded: _Loaded | None, mark: int) -> None:
         if loaded and loaded.cache_mark not in (None, mark):
-            for it in loaded.list_objects().values():
+            for it in [loaded.value, *loaded.list_objects().values()]:
                 if type(it) is payloads.CACHED:
                     it.cache_clear()
+                elif not isinstance(it, type) and hasattr(type(it), "recompile"):
+                    it.recompile()
         if loaded:
             loaded.cache_mark = mark
 

@@ -12,15 +12,39 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from dpm._base import array_pickles, payloads
+from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import attributes_of
-from dpm._shipping import rebuilding
+from dpm._shipping import rebuilding, scopes
 
 Reducer = Callable[[Any, Any], Any]
 _PICKLING = (
     *("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"),
     *("__getnewargs__", "__getnewargs_ex__", "__new__", "__slots__"),
 )
-_PLAIN_BYTES = type("Plain", (), {}).__basicsize__
+
+
+_named: dict[int, Any] = {}  # the libraries' functions and classes that need only their names
+
+
+@functools.cache
+def _is_large(module: str) -> bool:
+    return scopes.origin_of(sys.modules[module]) > scopes.PACKAGE
+
+
+def note_named(code: Any) -> Any:
+    file = getattr(getattr(code, "__code__", None), "co_filename", "<frozen")
+    if _is_large(code.__module__) and not sources.is_users_file(file):
+        _named[id(code)] = code
+    return NotImplemented
+
+
+def find_alias(code: Any) -> tuple[str, str] | None:
+    """Return where a library offers a function or a class that it has made as it was imported."""
+    home = sys.modules.get(str(code.__module__).partition(".")[0])
+    file = getattr(getattr(code, "__code__", None), "co_filename", "<frozen")
+    if home is None or sources.is_users_module(home.__name__) or sources.is_users_file(file):
+        return None
+    return next(((home.__name__, k) for k, it in list(vars(home).items()) if it is code), None)
 
 
 @functools.lru_cache(maxsize=1)
@@ -41,7 +65,7 @@ def is_plain(kind: type) -> bool:
         kind.__dictoffset__ != 0
         and not any(own)
         and kind not in _list_reducers(len(copyreg.dispatch_table))
-        and kind.__basicsize__ <= _PLAIN_BYTES
+        and kind.__basicsize__ <= rebuilding.PLAIN_BYTES
     )
 
 
@@ -57,6 +81,8 @@ class Pickler(payloads.ByValue):
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in _named:
+            return NotImplemented
         reducer = _choose(type(self), type(obj))
         return reducer(self, obj) if reducer else NotImplemented
 
@@ -66,7 +92,7 @@ class Pickler(payloads.ByValue):
             return cls._class
         if kind in (FunctionType, payloads.CACHED):
             return cls._function
-        if issubclass(kind, np.ndarray) or kind.__module__.startswith("torch"):
+        if issubclass(kind, np.ndarray) or str(kind.__module__).startswith("torch"):
             return cls._array
         if issubclass(kind, BaseException):
             return cls._exception
@@ -77,11 +103,21 @@ class Pickler(payloads.ByValue):
     def _class(self, kind: type) -> Any:
         if key := rebuilding.keys_of_classes.get(kind):
             return rebuilding.known_class, (key,)
-        return NotImplemented if payloads.has_name(kind) else super().reducer_override(kind)
+        if payloads.has_name(kind):
+            return note_named(kind)
+        if place := find_alias(kind):
+            return rebuilding.imported, place
+        return (
+            NotImplemented
+            if type(kind) in copyreg.dispatch_table
+            else super().reducer_override(kind)
+        )
 
     def _function(self, fn: Any) -> Any:
         is_scripts = rebuilding.receiver and rebuilding.receiver.has_own_modules
-        if payloads.has_name(fn) or (is_scripts and payloads.is_in_main(fn)):
+        if payloads.has_name(fn):
+            return note_named(fn)
+        if is_scripts and payloads.is_in_main(fn):
             return NotImplemented
         return super().reducer_override(fn)
 

@@ -8,21 +8,30 @@ import pickle
 import sys
 import threading
 from collections.abc import Iterable
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from dpm._base.errors import UsageError
 from dpm._base.warning import warn
-from dpm._fingerprint.nodes import ABSENT, ATOMS
-from dpm._shipping import definitions, interpreter_settings, modules, own_values, packer, places
+from dpm._fingerprint.nodes import ABSENT
+from dpm._shipping import (
+    definitions,
+    interpreter_settings,
+    modules,
+    originals,
+    own_values,
+    packer,
+    places,
+)
 from dpm._shipping.catalogue import Catalogue
-from dpm._shipping.definitions import ROOT, Action, Definition
+from dpm._shipping.definitions import Action, Definition
 from dpm._shipping.packer import Known, Packer
 from dpm._shipping.reach import Reach
 from dpm._shipping.scopes import Need
 from dpm._shipping.variables import Variables, name_culprit
 from dpm._shipping.watch import Watch
 
-_MOST_STATES = 256
+_MOST_STATES, _LARGEST_PRESET = 256, 1 << 16
 
 
 class State(NamedTuple):
@@ -33,6 +42,7 @@ class State(NamedTuple):
     watch: Watch
     roots: Known  # the values of those variables, which an argument may be too
     generators: list[tuple[int, list[Any]]]  # by the definition that holds them
+    key: tuple[Any, ...]
 
 
 class Shipment(NamedTuple):
@@ -42,13 +52,15 @@ class Shipment(NamedTuple):
 
 
 def _list_presets() -> dict[str, list[tuple[places.Place, Any]]]:
-    """Return the numbers, texts and paths that have replaced those of the user's imports."""
+    """Return the plain values that have replaced those of the user's imports."""
     found: dict[str, list[tuple[places.Place, Any]]] = {}
     for name, it in list(modules.imported.items()):
-        for place, old in it.baseline.items():
-            value = ABSENT if isinstance(old, type) else places.get(it.module, *place[1:])
-            is_simple = type(value) in ATOMS or type(value).__module__.startswith("pathlib")
-            if is_simple and not own_values.is_as_imported(place, value):
+        for place in it.baseline:
+            value = places.get(it.module, *place[1:])
+            if value is ABSENT or own_values.is_as_imported(place, value):
+                continue
+            is_small = sys.getsizeof(value) < _LARGEST_PRESET
+            if is_small and (originals.is_data(value) or isinstance(value, PurePath)):
                 found.setdefault(name, []).append((place, value))
     return found
 
@@ -56,13 +68,17 @@ def _list_presets() -> dict[str, list[tuple[places.Place, Any]]]:
 class Sender:
     """Hold ``lock`` to use one that several threads share."""
 
-    def __init__(self, *, is_for_tasks: bool = False, is_lasting: bool = True) -> None:
+    def __init__(
+        self, *, is_for_tasks: bool = False, is_lasting: bool = True, has_initializer: bool
+    ) -> None:
+        self._seeds = own_values.OF_THE_ENVIRONMENT if has_initializer else frozenset()
+        self._seeds |= frozenset() if is_for_tasks else own_values.OF_A_MEMBER
         self.lock = threading.RLock()
         self.catalogue = Catalogue(is_for_tasks, is_lasting)
         self.variables = Variables(self.catalogue)
         self.versions: dict[str, modules.Version] = {}
         self._states: dict[Any, State] = {}
-        self._retirements = self._module_count = -1
+        self._retirements = -1
         self._environment = dict(os.environ)
         self._settings: dict[str, tuple[bytes, Definition, list[Need]]] = {}
         self._settings_watch: Watch | None = None
@@ -89,22 +105,19 @@ class Sender:
             self._states.clear()
 
     def _refresh(self) -> None:
-        if self._module_count != len(sys.modules):
-            self._module_count, self._settings_watch = len(sys.modules), None
-            modules.note_the_rest()
         if self._settings_watch and not self._settings_watch.has_changed():
             return
+        modules.note_the_rest()
         self._refresh_modules()
         for what, fn, args in interpreter_settings.list_all(self._environment):
             self._set(what, fn, *args)
         self._settings_watch = interpreter_settings.watch()
-        self._settings_watch.include(Watch(bindings=[(modules.latest, 0)]))
 
     def _refresh_modules(self) -> None:
         present = {name: it.version for name, it in modules.imported.items()}
         if not present.items() <= self.versions.items() or not self._settings:
             self.versions = self.versions | present
-            self.variables.own_names = own_values.find_names()
+            self.variables.own_names = own_values.find_all_names(self._seeds)
             self._set(interpreter_settings.SOURCES, modules.bring_up_to, self.versions)
 
     def list_edits(self, reach: Reach) -> list[str]:
@@ -124,13 +137,21 @@ class Sender:
             self._states.clear()
         state = self._states.get(key := (*needs, is_whole))
         if state is None or state.watch.has_changed():
-            state = self._make_state(list(key[:-1]), is_whole)  # type: ignore[arg-type]
+            state = self._make_state(key)
             if self._retirements != self.variables.retirements:
                 self._states.clear()
             self._states[key], self._retirements = state, self.variables.retirements
         return state
 
-    def _make_state(self, needs: list[Need], is_whole: bool) -> State:
+    def is_current(self, state: State) -> bool:
+        self._refresh()
+        is_kept = (
+            self._retirements == self.variables.retirements and self._states.get(state.key) is state
+        )
+        return is_kept and not state.watch.has_changed()
+
+    def _make_state(self, key: tuple[Any, ...]) -> State:
+        *needs, is_whole = key
         own = [need for _, _, its in self._settings.values() for need in its] if is_whole else []
         reach = Reach(self.variables, needs + own)
         if unimported := reach.unimported.keys() - self.versions.keys():
@@ -139,7 +160,10 @@ class Sender:
         if not reach.modules <= self._reached_modules or reach.unimported:
             self._reached_modules |= reach.modules
             self._set(
-                interpreter_settings.PRESETS, interpreter_settings.set_presets, _list_presets()
+                interpreter_settings.PRESETS,
+                interpreter_settings.set_presets,
+                pickle.dumps(_list_presets()),
+                modules.list_open_files(),
             )
         for name in reach.files:
             if len(known := linecache.cache.get(name, ())) == 4 and known[1] is None:  # type: ignore[misc]
@@ -162,15 +186,13 @@ class Sender:
                 uses.append(definition)
         early.sort(key=lambda it: interpreter_settings.EARLY.index(it[0]))
         pickled = pickle.dumps((early, rows, late, reach.list_caches(), reach.wholes), 5)
-        definition = self.catalogue.define(definitions.seal(pickled, [], False), uses)
-        roots = {
-            id(it.value): found
-            for it in reach.sent
-            if (found := self.variables.known.get(id(it.value))) and not callable(it.value)
-            if found[1] is None or found[2] == ROOT
-        }
+        definition = self.catalogue.define(definitions.seal(pickled, [], 0), uses)
+        roots: Known = {}
+        for it in reach.sent if self.catalogue.is_for_tasks else ():
+            found = None if callable(it.value) else self.variables.known.get(id(it.value))
+            roots |= it.identities | ({id(it.value): found} if found else {})
         streams = [(d.number, its) for it in reach.sent for d, its in it.generators]
-        return State(definition, reach, reach.watch, roots, streams)
+        return State(definition, reach, reach.watch, roots, streams, key)
 
     def ship(
         self, values: dict[str, Any], needs: Iterable[Need] = (), is_whole: bool = True
@@ -185,7 +207,7 @@ class Sender:
             raise self.variables.explain(error, values) from None
         state = self.state_for([*needs, *packed.needs], is_whole)
         known = state.roots if self.catalogue.is_for_tasks else self.variables.known
-        if known and not known.keys().isdisjoint(packed.memo.copy()):
+        if known and not known.keys().isdisjoint(packed.held):
             packed, sealed = self.variables.pack(value, packer.FUNCTION, known)
             state = self.state_for([*needs, *packed.needs], is_whole)
         self._refuse_mpi_objects(values.items() if packed.mpi_object else ())

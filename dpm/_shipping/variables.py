@@ -3,47 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import pickle
 import re
 import sys
-from collections.abc import Callable
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
+import threading
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
-from dpm._base import footprints
+from dpm._base import footprints, payloads
 from dpm._base.errors import UsageError
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT, ATOMS
-from dpm._shipping import generators, modules, own_values, packer, places, scopes
+from dpm._shipping import (
+    file_maps,
+    generators,
+    modules,
+    originals,
+    own_values,
+    packer,
+    places,
+    scopes,
+)
 from dpm._shipping.catalogue import Catalogue
 from dpm._shipping.definitions import ROOT, Action, Definition, Entry
-from dpm._shipping.packer import Known, Packer
+from dpm._shipping.packer import Call, Known, Packer, Reference
 from dpm._shipping.places import Place
 from dpm._shipping.scopes import Need, Scope
 from dpm._shipping.watch import Watch
 
 _LONGEST_INLINE = 256
-_DEEPEST = 8
-_CACHES = re.compile("cache|memo", re.IGNORECASE)
+# What a library keeps under such a private name describes its own process.
+_OF_THE_PROCESS = re.compile("cache|memo(?!ry)|init|load|ready|start|lock|count", re.IGNORECASE)
 _METHODS = FunctionType, staticmethod, classmethod, property, functools.cached_property
-_WRAPPERS = functools.partialmethod, functools.singledispatchmethod
-
-
-def label(value: Any) -> Any:
-    """What a receiver's own value must have in common with the sender's."""
-    if type(value) is FunctionType:
-        return value.__code__.co_name, value.__code__.co_firstlineno
-    return modules.sign(value) if type(value) is np.ndarray else type(value).__qualname__
-
-
-def is_data(value: Any) -> bool:
-    if type(value) in (tuple, list, set, frozenset, dict):
-        parts = [*value, *value.values()] if type(value) is dict else value
-        return ATOMS.issuperset(map(type, parts)) or all(is_data(it) for it in parts)
-    is_numpys = type(value) is np.ndarray or isinstance(value, np.generic)
-    return type(value) in ATOMS or (is_numpys and not value.dtype.hasobject)
 
 
 def _list_suspects(value: Any) -> list[tuple[str, Any]]:
@@ -82,9 +77,19 @@ class Variable:
         self.generators: list[tuple[Definition, list[Any]]] = []
         self.caches: list[Definition] = []
         self.failures: list[tuple[Place, Any, Exception]] = []
+        self.bases: list[Any] = []  # the arrays of which it holds views
         self.mpi_object: Any = None
         self.has_instances = self.is_retired = False
         self.watch: Watch | None = None
+
+    @functools.cached_property
+    def identities(self) -> Known:
+        """Its objects that are equal only to themselves."""
+        return {
+            k: it
+            for k, it in self.known.items()
+            if type(it[0]).__eq__ is object.__eq__ and not callable(it[0])
+        }
 
     def is_current(self) -> bool:
         if self.is_retired or (self.watch and self.watch.has_changed()):
@@ -97,12 +102,12 @@ class Variables:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
-        self.known: Known = {}
+        self.known = catalogue.known
         self.retirements = 0
-        self.own_names: set[str] = set()
+        self.own_names: dict[str, set[str]] = {}  # by module
         self._latest: dict[Place, Variable] = {}
         self._owners: dict[int, Variable] = {}
-        self._sealed: dict[Place, tuple[bytes, Definition]] = {}
+        self._sealed: dict[Any, tuple[bytes, Definition]] = {}
 
     def _retire(self, variable: Variable) -> None:
         self.retirements += 1
@@ -122,176 +127,265 @@ class Variables:
         if scope.origin > scopes.USERS:
             self._carry_librarys(made)
         elif not (scope.holder and self._is_of_the_class_itself(made)):
-            self._carry(made, made.place, made.value)
+            self._carry(made)
         if self.catalogue.is_lasting:
-            is_held = made.known or made.failures or made.definitions[bool(scope.definition) :]
+            is_held = made.failures or made.definitions[bool(scope.definition) :]
             is_relatives = isinstance(scope.variables, scopes.Relatives)
             probes = [functools.partial(scope.variables.get, name)] * is_relatives
-            made.watch = Watch(made.value if is_held else None, [(scope.variables, name)], probes)
+            made.watch = Watch(
+                (made.value, *made.bases) if is_held else None, [(scope.variables, name)], probes
+            )
         return made
 
     def _is_of_the_class_itself(self, variable: Variable) -> bool:
         """Whether making or importing the class gives it that attribute."""
-        value, name = variable.value, variable.name
+        scope, value, name = variable.scope, variable.value, variable.name
         if isinstance(value, (MemberDescriptorType, GetSetDescriptorType)):
             return True
-        if name == scopes.SUBCLASSES:
-            return False
-        if variable.scope.origin == scopes.SCRIPT or isinstance(value, _METHODS + _WRAPPERS):
-            inner = getattr(value, "__func__", value)
-            home = vars(inner).get("__wrapped__", inner) if type(inner) is FunctionType else None
-            is_added = home and self.catalogue.scope_of_globals(inner.__globals__).origin > 1
-            return bool(variable.scope.origin and is_added and places.is_pythons(name))
-        is_librarys = not sources.is_users_module(type(value).__module__)
-        is_descriptor = is_librarys and hasattr(type(value), "__get__") and not callable(value)
+        if type(value).__name__ == "CField" or not scope.origin or name == scopes.SUBCLASSES:
+            return type(value).__name__ == "CField"
+        if type(inner := getattr(value, "__func__", value)) is FunctionType:
+            origin = self.catalogue.scope_of_globals(inner.__globals__).origin
+            return origin > scopes.USERS and places.is_pythons(name)
         return (
             places.is_pythons(name)
-            or is_descriptor
-            or isinstance(value, variable.scope.holder)
-            and hasattr(value, "_name_")
+            or isinstance(scope.holder, enum.EnumMeta)
+            and name in scope.holder.__members__
         )
 
-    def pack(self, value: Any, role: int, known: Known) -> tuple[Packer, bytes]:
-        """Pickle it, with references to the ``known`` objects that it holds."""
-        first = Packer(self.catalogue, role, known if id(value) in known else None)
-        try:
-            sealed = first.seal(value)
-        except Exception:
-            if not self._look_at_homes(first, value) and known.keys().isdisjoint(first.memo.copy()):
-                raise
-            first, known = Packer(self.catalogue, role, self.known), self.known
-            sealed = first.seal(value)
-        shared = [*first.references, *(known.keys() & first.memo.copy().keys() if known else ())]
-        owners = {self._owners[it] for it in shared if known is self.known}
-        stale = [it for it in owners if not it.is_current()]
-        for owner in stale:
+    def _find_current(self, obj: Any) -> Reference | None:
+        if (owner := self._owners.get(id(obj))) and not owner.is_current():
             self._retire(owner)
-        if stale or len(shared) > len(first.references):
-            first = Packer(self.catalogue, role, known)
-            sealed = first.seal(value)
-        for owner in self.list_owners(first):
-            first.needs[owner.scope, (owner.name,)] = None
-        return first, sealed
+        return self.known.get(id(obj))
 
-    def list_owners(self, packed: Packer) -> list[Variable]:
-        return list({self._owners[it]: None for it in packed.references if it in self._owners})
+    def pack(self, value: Any, role: int, known: Known) -> tuple[Packer, bytes]:
+        """Pickle a function or arguments, with references to the ``known`` objects among them."""
+        resolve = self._find_current if known is self.known else lambda it: known.get(id(it))
+        packed = Packer(self.catalogue, role, resolve if id(value) in known else None)
+        try:
+            sealed = packed.seal(value)
+            if (
+                not known
+                or id(value) in known
+                or known.keys().isdisjoint(packed.held or packed.memo.copy())
+            ):
+                return self._with_owners(packed), sealed
+        except Exception:  # an import may give a receiver what cannot be pickled
+            packed = Packer(self.catalogue, role, self._find_at_home)
+        else:
+            packed = Packer(self.catalogue, role, resolve)
+        sealed = packed.seal(value)
+        return self._with_owners(packed), sealed
 
-    def _look_at_homes(self, failed: Packer, value: Any) -> bool:
-        """After ``from module import name``, the receiver may make the object by that import."""
-        held = {id(value), *failed.memo.copy(), *failed.copied} - self.known.keys()
-        held |= {id(it) for _, it in _list_suspects(value)}
-        homes = [
-            (self.catalogue.scope_of(it.module), name)
-            for it in (
-                list(modules.imported.values()) if failed.role != packer.MODULES_VARIABLE else ()
-            )
-            for name, part in vars(it.module).items()
-            if id(part) in held and type(part) not in ATOMS and not places.is_pythons(name)
-        ]
-        return any([self.look(*it).known for it in homes if it[0].origin == scopes.USERS])
+    def _find_at_home(self, obj: Any) -> Reference | None:
+        if found := modules.find_place(obj):
+            self.look(self.catalogue.scope_of(sys.modules[found[0][0]]), found[0][1])
+        return self._find_current(obj) if found else None
+
+    def _with_owners(self, packed: Packer) -> Packer:
+        for owner in {self._owners[it]: None for it in packed.references if it in self._owners}:
+            packed.needs[owner.scope, (owner.name,)] = None
+        return packed
 
     def _own(self, variable: Variable, known: Known) -> None:
-        known = {key: it for key, it in known.items() if key not in self.known}
         variable.known |= known
         self.known |= known
         self._owners |= dict.fromkeys(known, variable)
 
-    def _send(self, variable: Variable, place: Place, value: Any, action: Action) -> None:
-        if value is ABSENT:
-            variable.entries.append((Action.DELETE, place, None))
-            return
-        if type(value) in ATOMS and sys.getsizeof(value) < _LONGEST_INLINE:
-            variable.entries.append((Action.PUT, place, pickle.dumps(value)))
-            return
-        role = packer.MODULES_VARIABLE if variable.scope.origin else packer.VARIABLE
-        packed, sealed = self.pack(value, role, self.known)
-        if self._sealed.get(place, (None,))[0] != sealed:  # or the receiver would lose its changes
-            self._sealed[place] = sealed, self.catalogue.define(sealed, packed.uses)
-        definition, objects = self._sealed[place][1], packed.list_objects()
-        variable.entries.append((action, place, definition.number))
+    def _resolve(self, variable: Variable, copied: Any, obj: Any) -> Reference | None:
+        owner = self._owners.get(id(obj))
+        if obj is copied or (owner and (owner is variable or owner in variable.owners)):
+            return None if obj is copied else self.known[id(obj)]
+        if found := self._find_current(obj):
+            variable.owners.append(self._owners[id(obj)])
+            return found
+        if home := modules.find_place(obj):
+            return self._send_original(variable, obj, *home)
+        place = footprints.can_change(obj) and packer.find_singleton(obj)
+        return self._send_original(variable, obj, place, False) if place else None
+
+    def _define(
+        self,
+        variable: Variable,
+        key: Any,
+        value: Any,
+        copied: Any = None,
+        uses: Iterable[Definition] = (),
+    ) -> tuple[Definition, Packer]:
+        """If its pickle is the last one under that key, a receiver keeps what it has."""
+        role = packer.MODULES_VARIABLE if variable.scope.origin or key[1] else packer.VARIABLE
+        packed = Packer(self.catalogue, role, functools.partial(self._resolve, variable, copied))
+        try:
+            sealed = packed.seal(value)
+        finally:
+            variable.mpi_object = variable.mpi_object or packed.mpi_object
+        if self._sealed.get(key, (None,))[0] != sealed:
+            self._sealed[key] = sealed, self.catalogue.define(sealed, [*packed.uses, *uses])
+        definition = self._sealed[key][1]
         variable.definitions.append(definition)
-        variable.needs |= packed.needs
-        variable.owners += (it for it in self.list_owners(packed) if it is not variable)
+        variable.needs |= self._with_owners(packed).needs
         variable.generators += [(definition, packed.generators)] * bool(packed.generators)
         variable.caches += [definition] * packed.has_cache
-        variable.mpi_object = variable.mpi_object or packed.mpi_object
-        kinds = {type(it) for _, it in packed.memo.copy().values()}
+        kinds = {type(it) for _, it in packed.held.values()}
         variable.has_instances |= any(it and it.holder in kinds for it, _ in packed.needs)
-        variable.has_instances |= any(it.has_instances for it in variable.owners)
-        known = {
-            key: (it, definition, ROOT if it is value else n) for key, (n, it) in objects.items()
-        }
-        self._own(variable, known)  # type: ignore[arg-type]
+        variable.has_instances |= packed.compiles
+        variable.bases += packed.bases
+        is_adopted = copied is None or isinstance(
+            copied, (dict, list, set)
+        )  # or it may never be loaded
+        objects = (
+            it for it in packed.list_objects().items() if is_adopted and it[1][1] is not copied
+        )
+        self._own(
+            variable, {k: (it, definition, ROOT if it is value else n) for k, (n, it) in objects}
+        )
+        return definition, packed
 
-    def _is_each_processs_own(self, variable: Variable, place: Place, value: Any) -> bool:
-        if not variable.scope.origin or id(value) in self.known:
-            return False
-        if callable(value) and not isinstance(value, (type, *_METHODS, *footprints.CODE)):
-            is_own = bool(self.catalogue.needs_of(value)) and not isinstance(value, MethodType)
-        elif type(value) is np.ndarray:
-            is_own = value.nbytes >= modules.HUGE_BYTES and not self.catalogue.is_for_tasks
+    def _is_each_processs_own(self, place: Place, value: Any) -> bool:
+        steps = (it[0] if type(it) is tuple else it for it in place[1:])
+        is_named = not self.own_names.get(place[0], set()).isdisjoint(steps)
+        return (
+            is_named and type(value) is not FunctionType and own_values.is_as_imported(place, value)
+        )
+
+    def _send_original(
+        self, variable: Variable, obj: Any, place: Place, has_parts: bool
+    ) -> Reference | None:
+        with contextlib.suppress(pickle.PicklingError):
+            if file_maps.is_shared(obj):
+                return None
+        self._own(variable, {id(obj): (obj, None, place)})
+        if has_parts and (parts := places.parts_of(obj)) is not None:
+            definition = self._send_parts(variable, obj, place, parts)
         else:
-            is_own = not (callable(value) or self.own_names.isdisjoint(place[1:]))
-            is_own &= places.parts_of(value) is not None or not footprints.can_change(value)
-        return is_own and value is not ABSENT and own_values.is_as_imported(place, value)
+            definition = self._send_whole(variable, obj, place)
+        self._own(variable, {id(obj): (obj, definition, ROOT)})
+        return self.known[id(obj)]
 
-    def _carry(self, variable: Variable, place: Place, value: Any) -> None:
-        """What cannot be sent whole is sent part by part, into what the receiver has imported."""
-        error = None
-        if not self._is_each_processs_own(variable, place, value):
-            try:
-                return self._send(variable, place, value, Action.SET)
-            except Exception as caught:
-                error = caught.with_traceback(None)
-        parts = places.parts_of(value) if variable.scope.origin and len(place) < _DEEPEST else None
-        if parts is None and error:
-            variable.mpi_object = variable.mpi_object or self.find_mpi_object(value)
-            if not (variable.scope.origin and own_values.is_as_imported(place, value)):
-                return variable.failures.append((place, value, error))
-        if parts is not None or type(value) is np.ndarray:
-            variable.entries.append((Action.MATCH, place, (label(value), tuple(parts or ()))))
-        if type(value) not in ATOMS:
-            self._own(variable, {id(value): (value, None, place)})
-        variable.needs |= dict.fromkeys(self.catalogue.needs_of(value) if callable(value) else ())
+    def _send_parts(
+        self, variable: Variable, obj: Any, place: Place, parts: dict[Any, Any]
+    ) -> Definition:
+        def define() -> Definition:
+            call = Call(originals.refill_parts, place, type(obj), list(parts), sent)
+            return self._define(variable, (place, "parts"), call)[0]
+
+        is_own = lambda step, it: (
+            not footprints.can_change(it) and self._is_each_processs_own((*place, step), it)
+        )  # noqa: E731
+        sent = {step: it for step, it in parts.items() if not is_own(step, it)}
+        variable.has_instances |= sources.is_users_module(type(obj).__module__)
         with contextlib.suppress(Exception):
-            variable.needs[self.catalogue.scope_of(type(value)), ()] = None
-        for step, part in (parts or {}).items():
-            self._carry(variable, (*place, step), part)
-        return None
+            return define()
+        for step, part in list(sent.items()):
+            try:
+                self._define(variable, (place, "trial"), part)
+            except Exception as error:
+                variable.failures.append(
+                    ((*place, step), sent.pop(step), error.with_traceback(None))
+                )
+                del parts[step]
+        return define()
+
+    def _send_whole(self, variable: Variable, obj: Any, place: Place) -> Definition:
+        """What cannot be pickled stays as the receiver's import has made it."""
+        call, uses = Call(originals.keep, place), list[Definition]()
+        is_huge = type(obj) is np.ndarray and obj.nbytes >= modules.HUGE_BYTES
+        if (
+            callable(obj)
+            and (needs := self.catalogue.needs_of(obj))
+            and not isinstance(obj, functools.partial)
+        ):
+            variable.needs |= dict.fromkeys(needs)  # a compiler's or a decorator's
+            definition = self._define(variable, (place, "whole"), call)[0]
+            variable.caches.append(definition)
+            return definition
+        if is_huge and not self.catalogue.is_for_tasks and own_values.is_as_imported(place, obj):
+            call = Call(originals.keep, place, modules.sign(obj))
+        elif isinstance(obj, (dict, list)) or not self._is_each_processs_own(place, obj):
+            with contextlib.suppress(Exception):
+                copy, packed = self._define(variable, (place, "copy"), obj, obj)
+                is_open = type(obj) in (dict, list, set, threading.local) or packed.generators
+                plain = {
+                    k: v for k, v in getattr(obj, "__dict__", {}).items() if originals.is_data(v)
+                }
+                plain = {
+                    k: pickle.loads(pickle.dumps(v))
+                    for k, v in plain.items()
+                    if sys.getsizeof(v) < _LONGEST_INLINE
+                }
+                call = Call(
+                    originals.refill,
+                    place,
+                    None if is_open else originals.fingerprint(obj),
+                    copy.number,
+                    plain,
+                )
+                uses = [copy]
+        return self._define(variable, (place, "whole"), call, uses=uses)[0]
+
+    def _send(self, variable: Variable, action: Action = Action.SET) -> None:
+        place, value = variable.place, variable.value
+        if value is ABSENT:
+            variable.entries.append((Action.DELETE, place, None))
+        elif type(value) in ATOMS and sys.getsizeof(value) < _LONGEST_INLINE:
+            variable.entries.append((Action.PUT, place, pickle.dumps(value)))
+        else:
+            number = self._define(variable, (place, ""), value)[0].number
+            variable.has_instances |= any(it.has_instances for it in variable.owners)
+            if type(value) is variable.scope.holder:  # a singleton's __new__ asks for it
+                variable.entries.append((Action.PUT, place, pickle.dumps(None)))
+            variable.entries.append((action, place, number))
+
+    def _carry(self, variable: Variable) -> None:
+        place, value = variable.place, variable.value
+        if not footprints.can_change(value) and self._is_each_processs_own(place, value):
+            return
+        if variable.scope.origin and self.catalogue.is_lasting and not self.catalogue.is_for_tasks:
+            variable.entries += [(Action.AS_IMPORTED, place, None)] * own_values.is_untouched(place)
+        try:
+            self._send(variable)
+        except Exception as error:
+            if not (variable.scope.origin and own_values.is_as_imported(place, value)):
+                variable.failures.append((place, value, error.with_traceback(None)))
+            variable.needs |= dict.fromkeys(
+                self.catalogue.needs_of(value) if callable(value) else ()
+            )
 
     def _carry_librarys(self, variable: Variable) -> None:
-        """A library's code stays its own. So does what it keeps to itself, but for plain settings."""
+        """Of a large package only plain data goes along, and what the user has put in."""
         scope, name, value = variable.scope, variable.name, variable.value
-        if value is ABSENT or places.is_pythons(name) and not callable(value):
-            return
         if scopes.is_module(value):
-            if value.__name__ == f"{scope.name}.{name}":
-                variable.entries.append((Action.IMPORT, variable.place, value.__name__))
+            is_own = value.__name__ == f"{scope.name}.{name}"
+            variable.entries += [(Action.IMPORT, variable.place, value.__name__)] * is_own
             return
-        is_users = sources.is_users_file(
-            getattr(getattr(value, "__code__", 0), "co_filename", "<frozen")
+        code, is_small = getattr(value, "__code__", None), scope.origin == scopes.PACKAGE
+        is_code = isinstance(value, (*_METHODS, *footprints.CODE)) or hasattr(
+            type(value), "__get__"
         )
-        if type(drawn := getattr(value, "__self__", None)) and generators.home_of(drawn):
-            return self._send(variable, variable.place, value, Action.LOAD)
-        if (callable(value) or isinstance(value, _METHODS)) and not is_users:
-            is_class = isinstance(value, type) and scope.origin == scopes.PACKAGE
-            with contextlib.suppress(Exception):
-                needs = (
-                    [(self.catalogue.scope_of(value), ())]
-                    if is_class
-                    else self.catalogue.needs_of(value)
-                )
-                variable.needs |= dict.fromkeys(needs)
-            return
         with contextlib.suppress(Exception):
-            if name.startswith("_"):
-                is_wanted = is_data(value) and type(value) is not bool and not _CACHES.search(name)
-            else:
-                is_wanted = scope.origin == scopes.PACKAGE or is_data(value)
-            is_wanted &= scope.origin != scopes.PLATFORM and not hasattr(type(value), "__get__")
-            home = sys.modules[scope.place[0]].__file__
-            if is_users or (is_wanted and name not in own_values.find_names(home)):
-                self._send(variable, variable.place, value, Action.MERGE)
+            if callable(value) and generators.home_of(getattr(value, "__self__", None)):
+                self._send(variable, Action.LOAD)
+            elif isinstance(code, CodeType) and sources.is_users_file(code.co_filename):
+                self._send(variable)
+            elif is_code and is_small and not scope.holder and payloads.has_name(value):
+                self._send(variable)  # the script may have chosen another
+            elif is_code:
+                variable.needs |= dict.fromkeys(self.catalogue.needs_of(value))
+            elif self._is_setting(variable):
+                if footprints.can_change(value) and not self._find_current(value):
+                    self._send_original(variable, value, variable.place, has_parts=False)
+                self._send(variable)
+
+    def _is_setting(self, variable: Variable) -> bool:
+        scope, name, value = variable.scope, variable.name, variable.value
+        if value is ABSENT or scope.origin == scopes.PLATFORM or places.is_pythons(name):
+            return False
+        if name.startswith("_") and _OF_THE_PROCESS.search(name):
+            return False
+        is_wanted = scope.origin == scopes.PACKAGE or originals.is_data(value)
+        return is_wanted and name not in own_values.find_names(
+            str(sys.modules[scope.place[0]].__file__)
+        )
 
     def find_mpi_object(self, value: Any) -> Any:
         tried = Packer(self.catalogue, packer.VARIABLE)
@@ -304,7 +398,7 @@ class Variables:
 
         def is_bad(part: Any) -> bool:
             with contextlib.suppress(Exception):
-                return not self.pack(part, packer.VARIABLE, {})
+                return not self.pack(part, packer.FUNCTION, {})
             return True
 
         bad = (name_culprit(it, where, is_bad) for where, it in values.items() if is_bad(it))

@@ -158,13 +158,20 @@ class Watch:
     ) -> None:
         image, rest = _core.make_image(value, list(bindings), _classify)
         probes = [*probes, *(functools.partial(_sum, it) for it in rest)]
-        self._images, self._probes = [image], [(probe, probe()) for probe in probes]
+        self.images, self._probes = [image], [(probe, probe()) for probe in probes]
 
     def include(self, other: "Watch") -> None:
-        self._images += other._images
+        self.images += other.images
         self._probes += other._probes
 
+    @property
+    def has_probes(self) -> bool:
+        return bool(self._probes)
+
     def has_changed(self) -> bool:
-        if not _core.are_true_images(self._images):
+        if not _core.are_true_images(self.images):
             return True
-        return any(probe() != before for probe, before in self._probes)
+        for probe, before in self._probes:  # noqa: SIM110 (each submit pays for this)
+            if probe() != before:
+                return True
+        return False

@@ -80,7 +80,7 @@ class Files:
         """Whether world.scratch has named that file, or a folder above it."""
         if not (names := self._entry.store.scratch_paths):
             return False
-        homes = self.home, audit.working_directory()
+        homes = self.home, _core.working_directory()
         paths = {os.path.normpath(os.path.join(at, it)) for it in names for at in homes}
         return is_within(path, paths)
 
@@ -98,7 +98,7 @@ class Files:
         self._acts, self._set_up, self._firsts, self._opened = {}, [], {}, set()
         self._unmarked = self._buffers.flush(top_level.appended)
         self._forget_readings()
-        self.home = audit.working_directory()
+        self.home = _core.working_directory()
         try:
             with audit.listening(self._hear, lambda: self._entry.saves or not is_stepping()):
                 yield

@@ -11,12 +11,12 @@ from dpm._checkpoint import loading
 from dpm._checkpoint.saver import Saver
 from dpm._cluster.messages import Call
 from dpm._cluster.shipping import Unpacker
+from dpm._core import working_directory
 from dpm._data.kind import Kind, Names
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
 from dpm._data.kinds.state import Values
 from dpm._data.store import Store
-from dpm._files.audit import working_directory
 from dpm._files.outputs import Outputs
 from dpm._files.protection import now
 from dpm._fingerprint import calls

@@ -23,7 +23,7 @@ def _error_from(failure: parcels.Failure) -> BaseException:
     remote = MemberError(name_cells(failure.text), failure.rank)
     with contextlib.suppress(Exception):
         if isinstance(error := pickle.loads(failure.error or b""), BaseException):
-            error.__cause__ = remote
+            object.__setattr__(error, "__cause__", remote)  # its class may be frozen
             return error
     return remote
 

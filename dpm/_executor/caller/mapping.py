@@ -84,7 +84,7 @@ class Mapping:
             self._taken_count = len(list(itertools.islice(items, 1)))
             return
         with ledger.lock:
-            ledger.define(self._function.definitions)
+            ledger.define(self._function.packed.definitions)
         try:
             self._take(options.buffersize or sys.maxsize)
         except BaseException:

@@ -22,20 +22,24 @@ class _Packed:
     """A function. It lasts no longer than its tasks, unless it holds nothing of the user's."""
 
     def __init__(self, fn: Any, shipment: Shipment, definition: Definition) -> None:
-        packed = shipment.packed
-        self.fn, self.definition, self.needs = fn, definition, list(packed.needs)
-        self.generators, self.bindings = packed.generators, packed.bindings
-        self.objects = packed.list_objects()
-        self.borrows = bool(packed.references)
-        self.state, self.known = shipment.state, shipment.state.roots
-        self.known = self.known | {k: (it, definition, n) for k, (n, it) in self.objects.items()}
+        packed, state = shipment.packed, shipment.state
+        objects = packed.list_objects()
+        self.fn, self.state, self.bindings = fn, state, packed.bindings
+        self.known = state.roots | {k: (it, definition, n) for k, (n, it) in objects.items()}
+        self.generators = [*state.generators, (definition.number, packed.generators)]
+        self.has_generators = bool(state.generators or packed.generators)
+        self.definitions = [state.definition, definition]
+        can_change = bool(objects or packed.references)
+        states = (state.definition.number,)
+        self.parcel = parcels.Function(
+            states, definition.number, can_change, bool(self.bindings), {}
+        )
         self.watch: Watch | None = None
 
 
 class Function(NamedTuple):
     packed: _Packed
     parcel: parcels.Function
-    definitions: list[Definition]
 
 
 class Items(NamedTuple):
@@ -60,7 +64,7 @@ def _count_uses(held: Iterable[tuple[int, list[Any]]]) -> dict[int, list[int]]:
 
 class TaskPacker:
     def __init__(self, initializer: Callable[..., Any] | None, initargs: tuple[Any, ...]) -> None:
-        self.sender = sender = Sender(is_for_tasks=True)
+        self.sender = sender = Sender(is_for_tasks=True, has_initializer=initializer is not None)
         first = sender.ship({"the initializer": initializer, "initargs": initargs})
         self._needs = list(first.packed.needs)  # what it has made may use them in any task
         data = definitions.gather([first.definition, first.state.definition])
@@ -78,9 +82,9 @@ class TaskPacker:
         definition = self._kept.pop(sealed, (shipment.definition,))[0]
         was_pending = key in self._functions
         made = self._functions[key] = _Packed(fn, shipment, definition)
-        is_light = not (made.objects or made.borrows or isinstance(fn, MethodType))
+        is_light = not (made.parcel.can_change or isinstance(fn, MethodType))
         if is_light or was_pending:
-            made.watch = Watch(None if is_light else fn, made.bindings)
+            made.watch = Watch(None if is_light else (fn, shipment.packed.bases), made.bindings)
         self._kept[sealed] = definition, made if is_light else None
         if shipment.packed.buffers or len(sealed) >= _core.LARGE_BYTES:  # type: ignore[arg-type]
             large = [
@@ -95,33 +99,24 @@ class TaskPacker:
         return made
 
     def pack_function(self, fn: Any) -> Function:
-        sender, key = (
-            self.sender,
-            (id(fn.__self__), id(fn.__func__)) if type(fn) is MethodType else id(fn),
-        )
+        sender = self.sender
+        key = (id(fn.__self__), id(fn.__func__)) if type(fn) is MethodType else id(fn)
         with sender.lock:
             packed = self._functions.get(key)
-            is_same = packed and packed.watch and not packed.watch.has_changed()
             if not (
-                packed and is_same and packed.state is sender.state_for(self._needs + packed.needs)
+                packed
+                and packed.watch
+                and not packed.watch.has_changed()
+                and sender.is_current(packed.state)
             ):
                 packed = self._keep(key, sender.ship({"": fn}, self._needs), fn)
             if packed.state is not self._state:
                 self._state = packed.state
                 for text in sender.list_edits(packed.state.reach):
                     sender.warn_once(text)
-            state, definition = packed.state, packed.definition
-            streams = {}
-            if state.generators or packed.generators:
-                streams = _count_uses([*state.generators, (definition.number, packed.generators)])
-        parcel = parcels.Function(
-            (state.definition.number,),
-            definition.number,
-            bool(packed.objects),
-            bool(packed.bindings),
-            streams,
-        )
-        return Function(packed, parcel, [state.definition, definition])
+            if not packed.has_generators:
+                return Function(packed, packed.parcel)
+            return Function(packed, packed.parcel._replace(streams=_count_uses(packed.generators)))
 
     def pack_items(
         self, function: Function, items: Iterable[Any], most: int, may_fail: bool
@@ -168,7 +163,7 @@ class TaskPacker:
             memoryview(starts).cast("Q"),
             sealed,
             parcel,
-            function.definitions + uses,
+            function.packed.definitions + uses,
             arrays,
             keeps,
         )

@@ -45,8 +45,9 @@ class Runner:
         self._progress, self._fields = parcels.make_progress()
         self._writes = _listen()
         self._writes.on_write, self._writes.on_moving = self._note_write, self._note_move
-        self._guards_appends = self._is_running = self._has_written = self._has_lent = False
-        self._lent: dict[int, Watch] = {}  # values that the next call must find as they were
+        self._guards_appends = self._is_running = self._has_written = False
+        self._lent: list[tuple[int, Watch]] = []  # what the next call must find as it was
+        self._guard: list[Any] = []  # as make_calls takes it
         self._watches: dict[int, Watch] = {}  # of the functions
         self._states: dict[int, tuple[int, ...]] = {}  # in which each was unpickled
         self._buffers: list[memoryview] = []
@@ -92,22 +93,22 @@ class Runner:
             self._fields[IS_LAST] = True
             self._receiver.disturb(interpreter_settings.DIRECTORY)
 
-    def _note_loan(self, number: int) -> None:
+    def _note_loan(self, number: int, borrowed: Any) -> None:
         """An argument is also a global, or a part of the function."""
-        if number not in self._lent and number not in self._watches:
-            self._receiver.keep_pristine(number)
-            self._lent[number] = Watch(self._receiver.load(number))
-            self._fields[IS_LAST] |= not self._has_lent
-            self._has_lent = True
+        if number not in self._watches:
+            for it in self._receiver.with_borrowed({number}):
+                self._receiver.keep_pristine(it)
+            self._lent.append((number, Watch(borrowed)))
+            self._guard.clear()
 
     def _undo_changes(self, function: parcels.Function) -> None:
-        changed = {number for number, watch in self._lent.items() if watch.has_changed()}
+        changed = {number for number, watch in self._lent if watch.has_changed()}
+        self._lent.clear()
         if function.number in self._watches and self._watches[function.number].has_changed():
             changed.add(function.number)
             del self._watches[function.number]
         if changed:
-            self._receiver.reload(changed)
-            self._lent.clear()
+            self._receiver.reload(self._receiver.with_borrowed(changed))
 
     def _prepare(self, task: parcels.Task) -> Any:
         """Return the function, with all as the next call must find it."""
@@ -123,11 +124,15 @@ class Runner:
         (fn,) = receiver.load(function.number)
         for number in function.streams:
             receiver.restart_streams(number)
-        if is_new and function.can_change:
+        if function.can_change and (is_new or function.number not in self._watches):
             self._watches[function.number] = Watch(fn)
-        for number in receiver.loaded[function.number].borrowed:
-            self._note_loan(number)
-        receiver.on_borrow = self._note_loan
+            for number in receiver.with_borrowed({function.number}) - {function.number}:
+                receiver.keep_pristine(number)
+        receiver.on_borrow, watch = self._note_loan, self._watches.get(function.number)
+        is_simple = not (function.streams or self._writes.open_for_appending)
+        self._guard[:] = (
+            [watch.images if watch else []] * is_simple * (not watch or not watch.has_probes)
+        )
         if self._writes.open_for_appending:
             self._note_write(min(self._writes.open_for_appending))
         return fn
@@ -150,18 +155,15 @@ class Runner:
         return parcels.Failure(pickled, text, self._rank)
 
     def _make_calls(self, task: parcels.Task) -> Result:
-        function, unseal, writes = task.function, self._receiver.unseal, self._writes
+        unseal, writes = self._receiver.unseal, self._writes
         if task.threads:
             environment.limit_threads(task.threads)
         fn, self._is_running = self._prepare(task), True
-        needs_care = (
-            function.can_change or function.streams or self._has_lent or writes.open_for_appending
-        )
-        prepare = functools.partial(self._prepare, task) if needs_care else None
+        prepare = functools.partial(self._prepare, task)
         classes = unseal(task.classes) if task.classes else []
         written, started = task.seconds and writes.count(), time.perf_counter()
         values, classes, error = _core.make_calls(
-            *(fn, prepare, task.style, task.seconds, self._progress),
+            *(fn, prepare, self._guard, task.style, task.seconds, self._progress),
             *(task.items, classes, unseal, results.is_plain, self._seal),
         )
         seconds, self._is_running = time.perf_counter() - started, False
@@ -185,8 +187,7 @@ class Runner:
         if os.getpid() != self._pid:  # the task has forked, and this is the child
             os._exit(bool(result.failure))
         self._is_running = False
-        if task and self._lent:
+        if task and (self._lent or task.function.can_change):  # another function may be next
             self._undo_changes(task.function)
-        self._lent.clear()
         self._writes.forget_closed()
         return result
