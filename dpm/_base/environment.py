@@ -52,7 +52,7 @@ def to_export(environment: Mapping[str, str]) -> list[str]:
 
 
 def share_threads(hosts: host_lists.Hosts, count: int) -> int:
-    """Return the threads for each of that many processes. Of a far host only its slots are known."""
+    """Return the threads for each of that many processes. A far host's cores are not known."""
     for_each_slot = int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
     if host_lists.far(hosts):
         return max(for_each_slot * sum(hosts.values()) // max(count, sum(hosts.values())), 1)

@@ -23,7 +23,6 @@ class Settings(NamedTuple):
     cpus: set[int]
     setup: bytes  # for each new worker
     most_tasks: int  # of a worker, or 0
-    threads: int  # for each process at first
 
 
 class Tally(NamedTuple):

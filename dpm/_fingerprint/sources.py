@@ -214,7 +214,7 @@ class Names:
         self.chains = _find_chains(steps, ("LOAD_GLOBAL", "LOAD_NAME"))
         self.closure_chains = _find_chains(steps, ("LOAD_DEREF",))
         # Each global that is loaded, with the attribute that is then taken of it.
-        self.loads = dict.fromkeys((*chain, None)[:2] for chain in self.chains)
+        self.loads = dict.fromkeys((name, next(iter(rest), None)) for name, *rest in self.chains)
         self.globals = sorted({name for name, _ in self.loads} | self.assigned)
 
 

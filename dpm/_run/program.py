@@ -55,7 +55,7 @@ class Greeter:
 
     @contextlib.contextmanager
     def keeping_sources(self) -> Iterator[None]:
-        """Have this process too import the code that newcomers will, whatever is edited meanwhile."""
+        """Have this process import the code that newcomers will, whatever is edited meanwhile."""
         earlier = dict(modules.given)
         modules.give(self._sender.versions)
         try:

@@ -21,6 +21,7 @@ from dpm._shipping.definitions import Definition
 from dpm._shipping.scopes import Need, Scope
 
 _HEAP_TYPE = 1 << 9
+_WRAPPED = "__func__", "fget", "py_func", "__wrapped__"
 _MOST_RECENT = 4  # large arguments that are remembered, in case they come again
 
 
@@ -114,7 +115,7 @@ class Catalogue:
         return scope
 
     def relatives_of(self, scope: Scope) -> Scope:
-        """Return a scope with the subclasses of a class, which Python keeps out of its attributes."""
+        """Return a scope with a class's subclasses, which are none of its attributes."""
         if scope.relatives is None:
             scope.relatives = Scope(
                 scope.holder, scopes.Relatives(scope.holder), scope.origin, scope.name
@@ -137,8 +138,7 @@ class Catalogue:
     def needs_of(self, fn: Any) -> list[Need]:
         """Return what a function needs, or the one that a decorator or a compiler has wrapped."""
         if type(fn) is not FunctionType:
-            names = "__func__", "fget", "py_func", "__wrapped__"
-            inner = (getattr(fn, it, None) if it in dir(fn) else None for it in names)
+            inner = (getattr(fn, it, None) for it in _WRAPPED if it in dir(fn))
             return next((self.needs_of(it) for it in inner if type(it) is FunctionType), [])
         scope, code = self.scope_of_globals(fn.__globals__), fn.__code__
         if scope.origin > scopes.PACKAGE:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Library(NamedTuple):
-    """Each function takes the module. ``held`` gives what a watch can look into, if there is any."""
+    """Each function takes the module. ``held`` gives what a watch can look into."""
 
     read: Callable[[Any], dict[str, Any]]
     write: Callable[[Any, str, Any], object]

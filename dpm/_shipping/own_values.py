@@ -64,9 +64,8 @@ def _list_flows(file: sources.File) -> list[_Flow]:
             case ast.AnnAssign(target, _, ast.AST() as value) | ast.AugAssign(target, _, value):
                 flows += _split(_last_name(target), value)
             case ast.Return(ast.AST() as value):
-                flows += _split(
-                    next(it.name for it in file.around(node) if hasattr(it, "args")), value
-                )  # type: ignore[attr-defined]
+                owner = next(it for it in file.around(node) if hasattr(it, "args"))
+                flows += _split(getattr(owner, "name", None), value)
             case ast.Expr(ast.Call(ast.Attribute(holder, "append" | "update" | "add")) as call):
                 flows += _split(_last_name(holder), call)
     return flows

@@ -41,7 +41,7 @@ VARIABLE, MODULES_VARIABLE, FUNCTION, ARGUMENTS = range(4)
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _MOST_FOR_A_VIEW = 8  # times its size, which a base may have
 _WITH_SETS = frozenset({set, frozenset, CodeType})
-_OF_FUNCTIONS = "__name__ __qualname__ __module__ __doc__ __defaults__ __kwdefaults__ __dict__"
+_OF_FUNCTIONS = [f"__{it}__" for it in "name qualname module doc dict defaults kwdefaults".split()]  # noqa: SIM905
 
 # By an object's id: that object, and the definition and the index at which a receiver has it. Or
 # None and its place, for an original that holds what refers to it.
@@ -60,7 +60,8 @@ def _list_singletons(kind: type) -> dict[int, tuple[str, str]]:
 
 
 def find_singleton(obj: Any) -> tuple[str, str] | None:
-    place = _list_singletons(type(obj)).get(id(obj))
+    kind: Any = type(obj)
+    place = _list_singletons(kind).get(id(obj))
     return place if place and vars(sys.modules[place[0]]).get(place[1]) is obj else None
 
 
@@ -105,9 +106,8 @@ class Packer(Pickler):
     def list_objects(self) -> dict[int, tuple[int, Any]]:
         """Return those of ``held`` that have an identity to keep."""
         copied = self.copied
-        return {
-            key: it for key, it in self.held.items() if _can_change(type(it[1])) or key in copied
-        }
+        held: Any = self.held.items()
+        return {key: it for key, it in held if _can_change(type(it[1])) or key in copied}
 
     def _refer(self, obj: Any) -> Any:
         if type(obj) in ATOMS or not (self._resolve and (found := self._resolve(obj))):
@@ -126,7 +126,7 @@ class Packer(Pickler):
         return False
 
     @classmethod
-    def choose_reducer(cls, kind: type) -> Reducer | None:
+    def choose_reducer(cls, kind: Any) -> Reducer | None:
         if issubclass(kind, ModuleType):
             return cls._module
         if issubclass(kind, enum.Enum):
@@ -204,9 +204,9 @@ class Packer(Pickler):
         scope = catalogue.scope_of_globals(fn.__globals__)
         cells = fn.__closure__ or ()
         self._plain_modules.update(id(places.get(fn, n)) for n in range(len(cells)))
-        state = {name: getattr(fn, name) for name in _OF_FUNCTIONS.split()}
+        state = {name: it for name in _OF_FUNCTIONS if (it := getattr(fn, name))}
         with contextlib.suppress(NameError):  # one that is worked out on demand
-            state["__annotations__"] = fn.__annotations__
+            state |= {"__annotations__": fn.__annotations__} if fn.__annotations__ else {}
         find, place = self._holder(scope)  # which is not thereby needed as a whole
         arguments = fn.__code__, Call(find, *place), *cells
         return rebuilding.function, arguments, state, None, None, rebuilding.fill

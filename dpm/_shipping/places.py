@@ -53,17 +53,19 @@ def parts_of(value: Any, is_thorough: bool = False) -> dict[Step, Any] | None:
     if not issubclass(kind, (type, tuple, enum.Enum)) and (
         is_record or user_files.is_users(kind.__module__)
     ):
-        return {**parts, **attributes_of(value)}
+        parts.update(attributes_of(value).items())
+        return parts
     return parts if issubclass(kind, (dict, list)) else None
 
 
 def walk(holder: Any, place: Place, is_thorough: bool) -> Iterator[tuple[Place, Any, bool]]:
-    """Give each value that a module or a class holds, with its place and whether its parts follow."""
+    """Give each value in a module or a class, with its place and whether its parts follow."""
     home = holder.__name__ if isinstance(holder, ModuleType) else None
     pending, seen = [(place, dict[Step, Any](vars(holder)))], set[int]()
     for outer, parts in pending:
         for step, value in parts.items():
-            kind, inner = type(value), None
+            kind = type(value)
+            inner: dict[Step, Any] | None = None
             if type(step) is str and step[:1] == "_" and is_pythons(step):
                 continue
             is_bare = kind is FunctionType and not (
@@ -72,7 +74,7 @@ def walk(holder: Any, place: Place, is_thorough: bool) -> Iterator[tuple[Place, 
             if not (kind in ATOMS or is_bare or id(value) in seen or len(outer) >= _DEEPEST):
                 seen.add(id(value))
                 if issubclass(kind, type):
-                    inner = dict[Step, Any](vars(value)) if value.__module__ == home else None
+                    inner = dict(vars(value).items()) if value.__module__ == home else None
                 elif kind is tuple and len(value) <= _MOST_PARTS:
                     inner = {(index,): it for index, it in enumerate(value)}
                 elif is_thorough or len(pending) < _MOST_PARTS:
@@ -119,7 +121,7 @@ def put(holder: Any, step: Step, value: Any) -> None:
     elif isinstance(step, tuple):
         holder.pop(step[0]) if value is ABSENT else holder.update({step[0]: value})
     else:
-        guards = (vars(it).get("__setattr__") for it in type(holder).__mro__)
+        guards: Any = (vars(it).get("__setattr__") for it in type(holder).__mro__)
         base = next(it for it in guards if hasattr(it, "__objclass__")).__objclass__
         base.__delattr__(holder, step) if value is ABSENT else base.__setattr__(holder, step, value)
 

@@ -66,7 +66,7 @@ class Reach:
         if not any("__subclasses__" in it.attributes for it in self._codes):
             return []
         needs = [(self._catalogue.relatives_of(it), (scopes.SUBCLASSES,)) for it in self._classes]
-        return [it for it in needs if it not in self._edges]  # type: ignore[misc]
+        return [it for it in needs if it not in self._edges]
 
     def _expand(self, scope: Scope | None, detail: Any) -> Iterator[Need]:
         if scope is None and detail[0] == scopes.PERHAPS:
@@ -237,7 +237,8 @@ class Reach:
 
     def list_caches(self) -> dict[int, int]:
         """Return for each definition with a cache a number that changes with what it depends on."""
-        found, by_need = {}, {(it.scope, (it.name,)): it for it in self.found}
+        found: dict[int, int] = {}
+        by_need: dict[Need, Variable] = {(it.scope, (it.name,)): it for it in self.found}
         for start, variable in by_need.items():
             needs: list[Need] = [start] if variable.caches else []
             seen = set(needs)
@@ -246,6 +247,6 @@ class Reach:
                 seen |= fresh
             entries = frozenset(
                 it for need in seen & by_need.keys() for it in by_need[need].entries
-            )  # type: ignore[index]
+            )
             found |= {it.number: hash(entries) for it in variable.caches}
         return found

@@ -15,6 +15,7 @@ import numpy as np
 from cloudpickle import cloudpickle as tracker
 from dpm import _core
 from dpm._base import user_files
+from dpm._fingerprint.nodes import ABSENT
 from dpm._shipping import places, scopes
 
 PLAIN_BYTES = type("Plain", (), {}).__basicsize__  # of an instance that is no more than its dict
@@ -59,19 +60,22 @@ def fill(target: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(target, name, value)
 
 
+def _is_users(kind: type) -> bool:
+    return kind in keys_of_classes or user_files.is_users(kind.__module__)
+
+
 def empty_class(key: str, meta: Any, name: str, bases: tuple[type, ...], body: Any) -> Any:
-    """Its attributes follow as variables. So do the effects of the user's hooks, which never run."""
+    """Its attributes follow as variables, like the effects of the user's hooks, which don't run."""
     if (made := tracker._DYNAMIC_CLASS_TRACKER_BY_ID.get(key)) is None:
-        is_users = lambda it: it in keys_of_classes or user_files.is_users(it.__module__)  # noqa: E731
         hooked = {it for base in bases for it in base.__mro__ if "__init_subclass__" in vars(it)}
-        hooks = {it: vars(it)["__init_subclass__"] for it in filter(is_users, hooked)}
+        hooks = {it: vars(it)["__init_subclass__"] for it in filter(_is_users, hooked)}
         meta = meta or max(map(type, bases), key=lambda it: len(it.__mro__))
-        librarys: Any = next(it for it in meta.__mro__ if not is_users(it))
+        librarys: Any = next(it for it in meta.__mro__ if not _is_users(it))
         prepared = librarys.__prepare__(name, bases)
         prepared.update(body)
         try:
             for base in hooks:
-                places.put(base, "__init_subclass__", places.ABSENT)
+                places.put(base, "__init_subclass__", ABSENT)
             made = librarys.__new__(meta, name, bases, prepared)
             librarys.__init__(made, name, bases, prepared)
         finally:

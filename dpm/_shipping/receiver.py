@@ -346,11 +346,10 @@ class Receiver:
                 except Exception as error:
                     if what in interpreter_settings.EARLY:
                         raise
-                    outcome = say(f"{what} could not be set in a new process: {error!r}")
+                    say(f"{what} could not be set in a new process: {error!r}")
+                    outcome = None
                 self._applied[what] = None if outcome is interpreter_settings.NOT_YET else number
-                if (
-                    what == interpreter_settings.SOURCES and outcome
-                ):  # which has run those modules again
+                if what == interpreter_settings.SOURCES and outcome:  # the modules that ran again
                     self._applied = {k: v for k, v in self._applied.items() if k[0] not in outcome}
 
     def disturb(self, what: str) -> None:

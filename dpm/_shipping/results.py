@@ -83,7 +83,7 @@ class Pickler(payloads.ByValue):
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in _named:
             return NotImplemented
-        reducer = _choose(type(self), type(obj))
+        reducer = _choose(type(self), type(obj))  # type: ignore[arg-type]
         return reducer(self, obj) if reducer else NotImplemented
 
     @classmethod

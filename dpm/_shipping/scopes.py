@@ -67,7 +67,11 @@ def origin_of(module: Any) -> int:
         return SCRIPT
     file = user_files.file_of(module) or next(iter(vars(module).get("__path__", ())), "") + "/"
     if file == "/":
-        return PLATFORM if module.__spec__ or "." in name or top in _PLATFORM else SCRIPT
+        return (
+            PLATFORM
+            if getattr(module, "__spec__", None) or "." in name or top in _PLATFORM
+            else SCRIPT
+        )
     if user_files.is_users_file(file) and not payloads.is_importable(name):
         return SCRIPT
     if sources.is_users_file(file) and file.endswith((".py", "/")):

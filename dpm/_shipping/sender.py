@@ -31,6 +31,7 @@ from dpm._shipping.scopes import Need
 from dpm._shipping.variables import Variables, name_culprit
 from dpm._shipping.watch import Watch
 
+_SOURCE = "the source of "
 _MOST_STATES, _LARGEST_PRESET = 256, 1 << 16
 
 
@@ -166,10 +167,9 @@ class Sender:
                 modules.list_open_files(),
             )
         for name in reach.files:
-            if len(known := linecache.cache.get(name, ())) == 4 and known[1] is None:  # type: ignore[misc]
-                self._set(
-                    f"the source of {name}", interpreter_settings.remember_source, name, known[2]
-                )  # type: ignore[misc]
+            known: Any = linecache.cache.get(name, ())
+            if len(known) == 4 and known[1] is None:  # as of a notebook's cell
+                self._set(_SOURCE + name, interpreter_settings.remember_source, name, known[2])
         rows = reach.list_rows(is_whole)
         for place, entries, is_named in rows:
             for action, _, error in entries if type(place[0]) is str and not is_named else ():
@@ -178,8 +178,8 @@ class Sender:
         uses = [it for variable in reach.sent for it in variable.definitions]
         early, late = list[Any](), list[Any]()
         for what, (_, definition, _) in self._settings.items():
-            is_source = what.removeprefix("the source of ") in reach.files
-            if is_source or (is_whole and not what.startswith("the source of ")):
+            is_source = what.removeprefix(_SOURCE) in reach.files
+            if is_source or (is_whole and not what.startswith(_SOURCE)):
                 (early if what in interpreter_settings.EARLY else late).append(
                     (what, definition.number)
                 )
@@ -198,7 +198,6 @@ class Sender:
         self, values: dict[str, Any], needs: Iterable[Need] = (), is_whole: bool = True
     ) -> Shipment:
         """Pack a tuple of the values. The keys name them in the error, if one cannot be pickled."""
-        self._refresh()
         value = tuple(values.values())
         try:
             packed, sealed = self.variables.pack(value, packer.FUNCTION, {})

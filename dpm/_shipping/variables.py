@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import functools
 import pickle
 import re
@@ -86,9 +85,9 @@ class Variable:
     def identities(self) -> Known:
         """Its objects that are equal only to themselves."""
         return {
-            k: it
-            for k, it in self.known.items()
-            if type(it[0]).__eq__ is object.__eq__ and not callable(it[0])
+            key: it
+            for key, it in self.known.items()
+            if not (callable(it[0]) or any("__eq__" in vars(k) for k in type(it[0]).__mro__[:-1]))
         }
 
     def is_current(self) -> bool:
@@ -147,11 +146,7 @@ class Variables:
         if type(inner := getattr(value, "__func__", value)) is FunctionType:
             origin = self.catalogue.scope_of_globals(inner.__globals__).origin
             return origin > scopes.USERS and places.is_pythons(name)
-        return (
-            places.is_pythons(name)
-            or isinstance(scope.holder, enum.EnumMeta)
-            and name in scope.holder.__members__
-        )
+        return places.is_pythons(name) or name in getattr(scope.holder, "_member_map_", ())
 
     def _find_current(self, obj: Any) -> Reference | None:
         if (owner := self._owners.get(id(obj))) and not owner.is_current():
@@ -171,6 +166,7 @@ class Variables:
             ):
                 return self._with_owners(packed), sealed
         except Exception:  # an import may give a receiver what cannot be pickled
+            modules.note_the_rest()
             packed = Packer(self.catalogue, role, self._find_at_home)
         else:
             packed = Packer(self.catalogue, role, resolve)
@@ -248,6 +244,10 @@ class Variables:
             is_named and type(value) is not FunctionType and own_values.is_as_imported(place, value)
         )
 
+    def _stays(self, place: Place, value: Any) -> bool:
+        """What can change is an original instead, so that its other names find it."""
+        return not footprints.can_change(value) and self._is_each_processs_own(place, value)
+
     def _send_original(
         self, variable: Variable, obj: Any, place: Place, has_parts: bool
     ) -> Reference | None:
@@ -269,10 +269,7 @@ class Variables:
             call = Call(originals.refill_parts, place, type(obj), list(parts), sent)
             return self._define(variable, (place, "parts"), call)[0]
 
-        is_own = lambda step, it: (
-            not footprints.can_change(it) and self._is_each_processs_own((*place, step), it)
-        )  # noqa: E731
-        sent = {step: it for step, it in parts.items() if not is_own(step, it)}
+        sent = {step: it for step, it in parts.items() if not self._stays((*place, step), it)}
         variable.has_instances |= sources.is_users_module(type(obj).__module__)
         with contextlib.suppress(Exception):
             return define()
@@ -338,7 +335,7 @@ class Variables:
 
     def _carry(self, variable: Variable) -> None:
         place, value = variable.place, variable.value
-        if not footprints.can_change(value) and self._is_each_processs_own(place, value):
+        if self._stays(place, value):
             return
         if variable.scope.origin and self.catalogue.is_lasting and not self.catalogue.is_for_tasks:
             variable.entries += [(Action.AS_IMPORTED, place, None)] * own_values.is_untouched(place)

@@ -42,18 +42,18 @@ def _classify(kind: type) -> int:
         is_service(kind) and kind.__module__ != "weakref"
     ):
         return _CONSTANT
-    is_python = lambda it: it.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE  # noqa: E731
-    native = next(it for it in kind.__mro__ if not is_python(it) or _has_fields(it))
+    native = next(filter(_is_native, kind.__mro__))
     if native in (object, dict, list):
         return _REFERENCES
     is_transparent = str(native.__module__).partition(".")[0] in _TRANSPARENT
     return _WITH_FIELDS if is_transparent and native not in (bytearray, memoryview) else _OPAQUE
 
 
-def _has_fields(kind: type) -> bool:
-    """Whether a class that an extension has made at run time has fields of its own."""
-    slots = vars(kind).get("__slots__", ())
-    return kind.__basicsize__ - (kind.__base__ or kind).__basicsize__ > 8 * (len(slots) + 2)
+def _is_native(kind: type) -> bool:
+    """An extension may make a class as Python does, but then gives it fields of its own."""
+    room = kind.__basicsize__ - (kind.__base__ or kind).__basicsize__
+    has_fields = room > 8 * (len(vars(kind).get("__slots__", ())) + 2)
+    return has_fields or kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
 
 
 class _Memory:

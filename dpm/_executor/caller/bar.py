@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from dpm._cluster.caller import ipython, screen
+from dpm._cluster.caller import ipython
 
 SECONDS = 0.1  # between two drawings
 Draw = Callable[[int], object]  # takes the number of tasks that are done
@@ -12,6 +12,8 @@ Draw = Callable[[int], object]  # takes the number of tasks that are done
 
 @contextlib.contextmanager
 def _in_notebook(total: int | None) -> Iterator[Draw]:
+    from dpm._cluster.caller import screen
+
     done, drawn_at = 0, 0.0
 
     def bundle() -> dict[str, str]:

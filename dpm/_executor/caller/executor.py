@@ -24,6 +24,7 @@ from dpm._executor import launched, parcels
 from dpm._executor.caller import mapping, packing
 from dpm._executor.caller.futures import TaskFuture
 from dpm._executor.caller.ledger import Ledger
+from dpm._executor.caller.manager_link import ManagerLink
 from dpm._executor.messages import Settings
 from dpm._launch import schedulers
 
@@ -130,13 +131,19 @@ class Executor(concurrent.futures.Executor):
         connections.require_reach(host_lists.far(listed))
 
         name = RUN_OPTIONS.name or _default_name()
-        packer = packing.TaskPacker(initializer, tuple(initargs))
-        setup, packer.setup = pickle.dumps((retries is None, packer.setup)), b""
         is_chosen, threads = RUN_OPTIONS.name is not None, 1
         if sbatch_args is None and not host_lists.far(listed):
             threads = environment.share_threads(listed, most * ranks)
+        link = ManagerLink(name, threads)
+        try:
+            packer = packing.TaskPacker(initializer, tuple(initargs))
+        except BaseException:
+            link.close()
+            link.wait()
+            raise
+        setup, packer.setup = pickle.dumps((retries is None, packer.setup)), b""
         fields = name, is_chosen, least, most, ranks, listed, sbatch_args, groups, cpus, setup
-        self._ledger = ledger = Ledger(Settings(*fields, self._most_tasks, threads), packer)
+        self._ledger = ledger = Ledger(link, Settings(*fields, self._most_tasks), packer)
         _ledgers.add(ledger)
         hold_weakly(type(self))
         weakref.finalize(self, ledger.close).atexit = False

@@ -15,9 +15,10 @@ from concurrent.futures import BrokenExecutor, CancelledError, InvalidStateError
 from typing import Any, Protocol
 
 from dpm import _core
-from dpm._base import environment, host_lists
+from dpm._base import connections, environment, host_lists
 from dpm._base.errors import MemberLost, SpawnError, UsageError
 from dpm._executor import parcels
+from dpm._executor.arena import Arena
 from dpm._executor.caller.futures import TaskFuture
 from dpm._executor.caller.manager_link import ManagerLink
 from dpm._executor.caller.packing import Items, TaskPacker
@@ -48,7 +49,7 @@ class Source(Protocol):
 class Ledger:
     """``lock`` guards the sending and the books. No callback runs under it."""
 
-    def __init__(self, settings: Settings, packer: TaskPacker) -> None:
+    def __init__(self, link: ManagerLink, settings: Settings, packer: TaskPacker) -> None:
         self.lock = threading.RLock()
         self._packer: TaskPacker | None = packer
         self._forgotten = packer.sender.catalogue.forgotten
@@ -63,7 +64,10 @@ class Ledger:
         self.pid = os.getpid()
         self.opened, self.started = threading.Event(), threading.Event()
         self.broken: Broken | None = None
-        self.link = ManagerLink(settings)
+        self.link = link
+        link.tell(settings)
+        is_all_here = connections.chosen_address() is None and not settings.launched
+        self._arena = Arena.open() if is_all_here else None
         self._numbers = itertools.count(1)
         self._pending: dict[int, TaskFuture] = {}
         self._is_cut_off = self._has_said_close = False
@@ -103,12 +107,16 @@ class Ledger:
             for it in () if each.is_sent else (*each.uses, each):
                 if not it.is_sent:
                     self._forget()
-                    self._send(_core.DEFINE, it.number, 0, b"", [it.data])
+                    is_array = isinstance(it.data, pickle.PickleBuffer)
+                    stored = is_array and self._arena and self._arena.store(it.number, it.data)  # type: ignore[arg-type]
+                    self._send(_core.DEFINE, it.number, 0, b"", [stored or it.data])
                     it.is_sent, it.data = True, b""
 
     def _forget(self) -> None:
         while self._forgotten:
-            self._send(_core.FORGET, self._forgotten.popleft(), 0, b"", [])
+            self._send(_core.FORGET, number := self._forgotten.popleft(), 0, b"", [])
+            if self._arena:
+                self._arena.free(number)
 
     def enter(
         self, future: TaskFuture, items: Items, calls: range, retries: int, *options: Any
@@ -282,7 +290,7 @@ class Ledger:
         with self.lock:
             self._is_cut_off = self.is_closing = True
             self.link.close()
-            self._packer = None  # it holds the user's values
+            self._arena = self._packer = None  # it holds the user's values
 
         def error() -> Exception:
             return BrokenExecutor(self.broken.reason) if self.broken else CancelledError()

@@ -16,12 +16,13 @@ from dpm._base import connections, entry_points
 from dpm._base.environment import for_new_job, threads_for
 from dpm._base.errors import SpawnError
 from dpm._executor.caller.output import Output
-from dpm._executor.messages import Settings
 
 
 class ManagerLink:
-    def __init__(self, settings: Settings) -> None:
-        self.name = settings.name
+    """The manager waits to be told its Settings."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self.name = name
         self.address: connections.Address | None = None
         self.output = Output()
         self._telling = threading.Lock()
@@ -31,7 +32,7 @@ class ManagerLink:
         try:
             self._process = subprocess.Popen(
                 [*command, *map(str, descriptors)],
-                env=for_new_job() | threads_for(os.environ, settings.threads),
+                env=for_new_job() | threads_for(os.environ, threads),
                 stdin=subprocess.DEVNULL,
                 stdout=self.output.write_ends.get("stdout"),
                 stderr=self.output.write_ends.get("stderr"),
@@ -47,7 +48,6 @@ class ManagerLink:
         self._sockets = own[:2]
         self.tasks, self.results = (_core.create_stream(it.fileno(), False) for it in own[:2])
         self.control: Connection[Any, Any] = Connection(own[2].detach())
-        self.tell(settings)
 
     def tell(self, message: Any) -> None:
         with self._telling, contextlib.suppress(OSError):  # its end is noticed on reading
@@ -69,7 +69,7 @@ class ManagerLink:
         return self._process.wait()
 
     def close(self) -> None:
-        """Call it once the manager has ended, and nothing uses the streams."""
+        """Nothing may use the streams any more."""
         self.output.close()
         with self._telling:
             self.control.close()

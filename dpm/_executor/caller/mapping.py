@@ -146,7 +146,7 @@ class Mapping:
         self._done_count += outcome.covered
 
     def _hear_loss(self, run: _Run, error: MemberLost, appending: int | None) -> None:
-        """The calls before the one that was running have written nothing, or the batch had ended."""
+        """The calls before the running one have written no file, or the batch had ended."""
         if appending is None:
             say(f"{str(error).partition(' in this task')[0]}, so its batch of calls runs again")
             self._ledger.done_count -= 1

@@ -23,9 +23,9 @@ class _Packed:
 
     def __init__(self, fn: Any, shipment: Shipment, definition: Definition) -> None:
         packed, state = shipment.packed, shipment.state
-        objects = packed.list_objects()
+        self._objects = objects = packed.list_objects()
+        self._known = state.roots
         self.fn, self.state, self.bindings = fn, state, packed.bindings
-        self.known = state.roots | {k: (it, definition, n) for k, (n, it) in objects.items()}
         self.generators = [*state.generators, (definition.number, packed.generators)]
         self.has_generators = bool(state.generators or packed.generators)
         self.definitions = [state.definition, definition]
@@ -35,6 +35,13 @@ class _Packed:
             states, definition.number, can_change, bool(self.bindings), {}
         )
         self.watch: Watch | None = None
+
+    def list_known(self) -> packer.Known:
+        """Return the objects that an argument may share with the function or with its globals."""
+        if self._objects:
+            own = {k: (it, self.definitions[1], n) for k, (n, it) in self._objects.items()}
+            self._known, self._objects = self._known | own, {}
+        return self._known
 
 
 class Function(NamedTuple):
@@ -122,7 +129,7 @@ class TaskPacker:
         self, function: Function, items: Iterable[Any], most: int, may_fail: bool
     ) -> Items:
         """Take a batch's worth. Unless it ``may_fail``, an item's error is raised by its call."""
-        sender, known = self.sender, function.packed.known
+        sender, known = self.sender, function.packed.list_known()
         needs, uses, arrays, keeps = (
             dict[Need, None](),
             list[Definition](),

@@ -13,7 +13,7 @@ from typing import Any
 from dpm import _core
 from dpm._base import environment
 from dpm._base.errors import users_traceback
-from dpm._executor import parcels
+from dpm._executor import arena, parcels
 from dpm._executor.parcels import INDEX, IS_LAST, Result
 from dpm._executor.worker.writes import Writes
 from dpm._shipping import interpreter_settings, results
@@ -74,7 +74,8 @@ class Runner:
     def note(self, kind: int, number: int, payload: Any) -> None:
         """Take a frame that is not a task."""
         if kind == _core.DEFINE:
-            self._receiver.data.setdefault(number, payload)
+            if number not in self._receiver.data:
+                self._receiver.data[number] = arena.fetch(payload)
         else:
             self._receiver.forget(number)
             self._watches.pop(number, None)
