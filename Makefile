@@ -41,6 +41,7 @@ matrix:
 	DPM_MPI=mpich $(MAKE) test MARKS=
 	DPM_MPI=conda $(MAKE) sanitize
 	$(MAKE) libraries browser
+	$(RUN) $(PYTEST) -rs tests/cpython
 	$(RUN) $(PYTEST) tests/installs
 
 lint:

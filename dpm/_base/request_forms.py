@@ -16,7 +16,7 @@ _FORMS: dict[str, dict[str, Any]] = {
     "resize": {"size": _COUNT, "refit": range(4), "hosts": {host_lists.NAME: range(1, 10**6)}},
     "join": _PROCESS | {"role": re.compile("stdout|stderr|signals|messages")},  # a cluster
     "relay": {"launch": _COUNT, "host": str, "path": str, "key": str},  # of a cluster
-    "work": {"role": re.compile("foreman|worker|stuck"), "number": _COUNT},  # an executor
+    "work": {"role": re.compile("foreman|worker|stuck|appending"), "number": _COUNT},  # an executor
     "stop": {},
     "post": {},  # a supervisor
     "data": {},  # a member that is handing over

@@ -234,9 +234,15 @@ def keeping_changes(own: set[str]) -> Iterator[None]:
     library_settings.keep_changes(libraries)
 
 
-def _probe() -> tuple[Any, ...]:
-    limits = sys.getrecursionlimit(), logging.root.manager.disable
-    return _core.working_directory(), limits, np.get_printoptions(), locale.setlocale(locale.LC_ALL)
+def _list_probes() -> list[Callable[[], Any]]:
+    """Each submit calls them. NumPy's own getters are slow, and from 2.1 read these variables."""
+    probes = [_core.working_directory, sys.getrecursionlimit]
+    probes.append(functools.partial(sys.modules["_locale"].setlocale, locale.LC_ALL))
+    try:
+        core: Any = sys.modules["numpy._core"]
+        return [*probes, core.umath._extobj_contextvar.get, core.printoptions.format_options.get]
+    except (KeyError, AttributeError):
+        return [*probes, np.geterr, np.get_printoptions]
 
 
 def watch() -> Watch:
@@ -249,16 +255,18 @@ def watch() -> Watch:
         (modules.latest, 0),
         (vars(warnings), "filters"),
     ]
-    bindings += [(vars(sys), "path"), (vars(sys), "argv"), *((vars(it), "level") for it in loggers)]
+    logging.root.isEnabledFor(-1)  # whose answer it forgets when any level changes
+    bindings += [(vars(sys), "path"), (vars(sys), "argv"), (logging.root._cache, -1)]  # type: ignore[attr-defined]
     bindings += [(it.handlers, None) for it in loggers if not _is_librarys(it)]
     held = [sys.path, sys.argv, warnings.filters, os.environ._data]  # type: ignore[attr-defined]
-    probes: list[Callable[[], Any]] = [_probe]
-    for name in library_settings.read_all():
+    probes = _list_probes()
+    for name in library_settings.read_all().keys() - {"numpy"}:
         library, module = library_settings.LIBRARIES[name], sys.modules[name]
         held += [library.held(module)] if library.held else []
         probes += [] if library.held else [functools.partial(library.read, module)]
     if decimal := sys.modules.get("decimal"):
-        probes.append(lambda: ((it := decimal.getcontext()).prec, it.rounding, it.traps.copy()))
+        probes.append(decimal.getcontext)
+        held.append(decimal.getcontext())
     return Watch(held, bindings, probes)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dpm._base.environment import is_own
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT, same_atoms
+from dpm._fingerprint.origins import pairs
 from dpm._shipping import modules, places
 from dpm._shipping.places import Place
 
@@ -59,8 +60,8 @@ def _list_flows(file: sources.File) -> list[_Flow]:
     for node in ast.walk(file.tree):
         match node:
             case ast.Assign(targets, value):
-                for it in (it for each in targets for it in getattr(each, "elts", [each])):
-                    flows += _split(_last_name(it), value)
+                for target, part in (it for each in targets for it in pairs(each, value)):
+                    flows += _split(_last_name(target), part)
             case ast.AnnAssign(target, _, ast.AST() as value) | ast.AugAssign(target, _, value):
                 flows += _split(_last_name(target), value)
             case ast.Return(ast.AST() as value):

@@ -19,7 +19,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from dpm import _core
@@ -105,9 +105,8 @@ class Packer(Pickler):
 
     def list_objects(self) -> dict[int, tuple[int, Any]]:
         """Return those of ``held`` that have an identity to keep."""
-        copied = self.copied
-        held: Any = self.held.items()
-        return {key: it for key, it in held if _can_change(type(it[1])) or key in copied}
+        copied, can_change = self.copied, cast(Any, _can_change)
+        return {k: it for k, it in self.held.items() if can_change(type(it[1])) or k in copied}
 
     def _refer(self, obj: Any) -> Any:
         if type(obj) in ATOMS or not (self._resolve and (found := self._resolve(obj))):

@@ -22,7 +22,7 @@ _CONSTANT, _REFERENCES, _WITH_FIELDS, _OPAQUE = range(4)  # as in watch_function
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # Their objects keep no state in memory of their own, apart from arrays.
 _TRANSPARENT = frozenset(
-    "builtins collections _collections functools itertools _random numpy pandas".split()  # noqa: SIM905
+    "builtins collections _collections decimal functools itertools _random numpy pandas".split()  # noqa: SIM905
 )
 _HOLDERS = tuple, frozenset, FunctionType, MethodType, BuiltinFunctionType, property
 # With these, a device may write to memory without the kernel's knowledge.

@@ -11,6 +11,7 @@ import textwrap
 import uuid
 from pathlib import Path
 
+import dpm
 import pytest
 from kernels import Kernel
 from network import Network, can_make_hosts
@@ -144,6 +145,16 @@ def here(launcher, monkeypatch):
     monkeypatch.chdir(launcher.folder)
     yield launcher
     assert all_gone(launcher.processes())
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    """Two workers, which the tests of a file share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DPM_DIR", str(tmp_path_factory.mktemp("names")))
+        made = dpm.Executor(2)
+    with made:
+        yield made
 
 
 @pytest.fixture

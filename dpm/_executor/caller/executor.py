@@ -192,7 +192,7 @@ class Executor(concurrent.futures.Executor):
             (parcels.WITH_KEYWORDS, (args, kwargs)) if kwargs else (parcels.ARGUMENTS, args)
         )
         try:
-            items = packer.pack_items(packer.pack_function(fn), [item], 1, may_fail=True)
+            items = packer.pack_call(fn, item)
         except Exception as error:
             future.set_exception(error)
             return future

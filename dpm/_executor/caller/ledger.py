@@ -122,7 +122,9 @@ class Ledger:
         self, future: TaskFuture, items: Items, calls: range, retries: int, *options: Any
     ) -> None:
         """Send some of the items. ``options`` are a task's style, first index and seconds."""
-        needed = items.definitions + items.arrays * (calls.stop == items.length)
+        needed = items.definitions
+        if items.arrays and calls.stop == items.length:
+            needed = needed + items.arrays
         self.define(needed)
         data = items.data[items.starts[calls.start] : items.starts[calls.stop]]
         task = tuple(items.function), data, items.classes, *options, self._threads_each

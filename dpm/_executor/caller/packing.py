@@ -5,7 +5,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterable
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from dpm import _core
 from dpm._executor import parcels
@@ -63,6 +63,14 @@ class Items(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.starts) - 1
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def _refuse(value: Any) -> NoReturn:
+    raise _NotPlain
 
 
 def _count_uses(held: Iterable[tuple[int, list[Any]]]) -> dict[int, list[int]]:
@@ -124,6 +132,17 @@ class TaskPacker:
             if not packed.has_generators:
                 return Function(packed, packed.parcel)
             return Function(packed, packed.parcel._replace(streams=_count_uses(packed.generators)))
+
+    def pack_call(self, fn: Any, item: Any) -> Items:
+        function = self.pack_function(fn)
+        packed = function.packed
+        try:  # most calls have plain arguments, and this is the quick way
+            data, _, _ = _core.pack_items(
+                [item], 1, bytearray(16), _refuse, _refuse, packed.list_known()
+            )
+        except _NotPlain:
+            return self.pack_items(function, [item], 1, may_fail=True)
+        return Items(data, (0, len(data)), b"", function.parcel, packed.definitions, [], packed)
 
     def pack_items(
         self, function: Function, items: Iterable[Any], most: int, may_fail: bool

@@ -114,7 +114,8 @@ class Runner:
     def _prepare(self, task: parcels.Task) -> Any:
         """Return the function, with all as the next call must find it."""
         receiver, function = self._receiver, task.function
-        self._undo_changes(function)
+        if self._lent or function.can_change:
+            self._undo_changes(function)
         receiver.streams, receiver.index = function.streams, task.first + self._fields[INDEX]
         receiver.on_borrow = None
         receiver.adopt(*function.states)
@@ -130,12 +131,8 @@ class Runner:
             for number in receiver.with_borrowed({function.number}) - {function.number}:
                 receiver.keep_pristine(number)
         receiver.on_borrow, watch = self._note_loan, self._watches.get(function.number)
-        is_simple = not (function.streams or self._writes.open_for_appending)
-        self._guard[:] = (
-            [watch.images if watch else []] * is_simple * (not watch or not watch.has_probes)
-        )
-        if self._writes.open_for_appending:
-            self._note_write(min(self._writes.open_for_appending))
+        is_simple = not (function.streams or (watch and watch.has_probes))
+        self._guard[:] = [watch.images if watch else []] if is_simple else []
         return fn
 
     def _take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
@@ -162,9 +159,11 @@ class Runner:
         fn, self._is_running = self._prepare(task), True
         prepare = functools.partial(self._prepare, task)
         classes = unseal(task.classes) if task.classes else []
+        if writes.open_for_appending:  # so any call may append unheard
+            self._note_write(min(writes.open_for_appending))
         written, started = task.seconds and writes.count(), time.perf_counter()
         values, classes, error = _core.make_calls(
-            *(fn, prepare, self._guard, task.style, task.seconds, self._progress),
+            *(fn, prepare, self._guard, task.style, -1 if self._has_written else task.seconds, self._progress),
             *(task.items, classes, unseal, results.is_plain, self._seal),
         )
         seconds, self._is_running = time.perf_counter() - started, False
@@ -190,5 +189,6 @@ class Runner:
         self._is_running = False
         if task and (self._lent or task.function.can_change):  # another function may be next
             self._undo_changes(task.function)
-        self._writes.forget_closed()
+        if self._writes.open_for_appending:
+            self._writes.forget_closed()
         return result

@@ -33,7 +33,7 @@ class Writes:
 
     def forget_closed(self) -> None:
         paths = set()
-        for descriptor in os.listdir("/proc/self/fd") if self.open_for_appending else ():
+        for descriptor in os.listdir("/proc/self/fd"):
             with contextlib.suppress(OSError):
                 paths.add(os.readlink(f"/proc/self/fd/{descriptor}"))
         self.open_for_appending &= paths

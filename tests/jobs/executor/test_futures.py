@@ -257,6 +257,7 @@ def test_an_initializer_that_crashes_is_a_spawn_error(here):
         ({"max_workers": 1.5}, TypeError, "max_workers must be an integer"),
         ({"max_workers": 10**6}, ValueError, "DPM_MAX_SIZE"),
         ({"max_workers": 1, "min_workers": 2}, ValueError, "above max_workers"),
+        ({"max_tasks_per_child": 0}, ValueError, "max_tasks_per_child must be at least 1"),
         ({"ranks": 0}, ValueError, "ranks must be at least 1"),
         ({"retries": -1}, ValueError, "retries must be at least 0"),
         ({"initializer": 3}, TypeError, "initializer must be a function"),

@@ -25,6 +25,13 @@ def test_sbatch_gives_dpm_run_its_size(in_slurm, launcher):
     assert worlds == [" ".join(["node0"] * size) for size in (3, 1, 4)] + ["right"]
 
 
+def test_an_executor_has_a_worker_for_each_cpu_of_a_task(in_slurm, launcher):
+    launcher.write("import dpm\nwith dpm.Executor() as pool:\n    print(pool.size)")
+    submit = f'sbatch --cpus-per-task=4 --output=out --wrap "$0 script.py"; {UNTIL_DONE}'
+    in_slurm("bash", "-c", submit, sys.executable)
+    assert (launcher.folder / "out").read_text() == "4\n"
+
+
 def test_an_allocation_of_several_nodes_gives_dpm_run_its_hosts(in_slurm, launcher):
     script = {1: "world.grow(1, 'host2')", 2: "world.drain('host1')", 3: "world.grow(1)", "last": 4}
     command = shlex.join(["dpm", "run", str(PLATE), f"script={script}"])

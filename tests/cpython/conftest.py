@@ -1,0 +1,1 @@
+from jobs.conftest import here, launcher  # noqa: F401

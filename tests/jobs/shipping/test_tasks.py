@@ -1,0 +1,373 @@
+"""A task gives what the same call gives on a deep copy of its caller's state."""
+
+import functools
+import multiprocessing
+import os
+import random
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+MODULE = """
+    import ctypes, functools, logging, os, threading
+    import numpy as np
+
+    class OwnLogger(logging.Logger):
+        def prepare(self):
+            self.setLevel(logging.INFO)
+
+    logging.setLoggerClass(OwnLogger)
+    log = logging.getLogger("model")
+    logging.setLoggerClass(logging.Logger)
+    log.prepare()
+
+    K, PARAMS, REGISTRY, MISSING = 1, {"k": 1}, [], object()
+    WORK = np.zeros(4)
+    INNER = WORK[1:-1]
+    POINTER = ctypes.POINTER(ctypes.c_double)
+    STAMP, PID = os.urandom(8), os.getpid()
+    LOG = None
+
+    def rate(*_):
+        return 10 * K * PARAMS["k"]
+
+    def is_default(x=MISSING):
+        return x is MISSING
+
+    @functools.cache
+    def cached():
+        return K
+"""
+# Each leaves `got` and `right`.
+PROGRAMS = {
+    "a sweep of maps over a class's attribute and a module's": """
+        class Params:
+            dt = 1
+        def slow(_):
+            time.sleep(0.005)
+            return Params.dt, model.K, getattr(Params, "late", 0)
+        maps = []
+        for Params.dt, model.K in (1, 4), (2, 5):
+            maps.append(pool.map(slow, range(30)))
+        Params.late = 1
+        maps.append(pool.map(slow, range(30)))
+        got, right = [set(it) for it in maps], [{(1, 4, 0)}, {(2, 5, 0)}, {(2, 5, 1)}]
+    """,
+    "a name that was imported is the module's object": """
+        from model import PARAMS, rate
+        def case(k):
+            PARAMS["k"] = k
+            return rate()
+        got, right = list(pool.map(case, [2, 3, 4])), [20, 30, 40]
+    """,
+    "functions and classes have the same globals": """
+        VISCOSITY = 1
+        class Pipe:
+            def drag(self):
+                return 2 * VISCOSITY
+        def case(pipe, viscosity):
+            global VISCOSITY
+            VISCOSITY = viscosity
+            return pipe.drag()
+        got, right = [pool.submit(case, Pipe(), it).result() for it in (2, 3)], [4, 6]
+    """,
+    "subclasses, enums and hooks": """
+        import enum
+        class Force:
+            made = []
+            def __init_subclass__(cls, size):
+                cls.size = size
+                Force.made.append(size)
+        class Gravity(Force, size=2): pass
+        class Drag(Force, size=3): pass
+        class Gas(enum.Enum):
+            HELIUM = 4.0, 1.67
+            def __init__(self, mass, gamma):
+                self.mass = mass
+        def look(gas, _):
+            return gas, gas.mass, [it.size for it in Force.__subclasses__()], Force.made
+        got = pool.submit(look, Gas.HELIUM, Drag()).result()
+        right = Gas.HELIUM, 4, [2, 3], [2, 3]
+    """,
+    "a singleton and a structure": """
+        import ctypes
+        class Config:
+            _instance = None
+            def __new__(cls):
+                cls._instance = cls._instance or super().__new__(cls)
+                return cls._instance
+        class Pair(ctypes.Structure):
+            _fields_ = [("x", ctypes.c_double * 2)]
+        Config().dt = 3
+        got = pool.submit(lambda: (Config().dt, Pair((1, 2)).x[1], model.POINTER.__name__)).result()
+        right = 3, 2, "LP_c_double"
+    """,
+    "views stay views": """
+        TABLE = np.zeros((2, 2))
+        ROW = TABLE[1]
+        model.WORK[1] = 5
+        def fill():
+            TABLE[...], model.WORK[2] = 1, 7
+            return ROW.sum(), model.INNER.sum()
+        got, right = pool.submit(fill).result(), (2, 12)
+    """,
+    "an argument is the global that it was": """
+        class Material: pass
+        DENSITY = {(steel := Material()): 7.8}
+        calls = (lambda it: DENSITY[it], steel), (model.is_default, model.MISSING)
+        got, right = [pool.submit(*it).result() for it in calls], [7.8, True]
+    """,
+    "a cache follows what it depends on": """
+        got, right = [pool.submit(model.cached).result() for model.K in (1, 2, 3)], [1, 2, 3]
+    """,
+    "a module has the caller's values, but its own pid": """
+        got = pool.submit(lambda: (model.STAMP, model.PID == os.getpid(), model.log.level)).result()
+        right = model.STAMP, True, 20
+    """,
+    "an import does not register twice": """
+        text = "import model; model.REGISTRY.append('p'); f = lambda: model.REGISTRY"
+        open("plugin.py", "w").write(text)
+        pool.submit(lambda: model.REGISTRY).result()
+        import plugin
+        got, right = [pool.submit(plugin.f).result() for _ in range(4)], [["p"]] * 4
+    """,
+    "a module that only the task imports sees what the caller has set": """
+        open("derived.py", "w").write("from model import K, WORK; N = K * len(WORK)")
+        model.K, model.WORK = 2, np.zeros(9)
+        def late():
+            import derived
+            return derived.N
+        got, right = pool.submit(late).result(), 18
+    """,
+    "the directory, the environment and settings": """
+        import decimal
+        def look():
+            found = os.getcwd(), os.getenv("CASE"), np.geterr()["over"], decimal.getcontext().prec
+            os.chdir("/")
+            return found
+        got, right = [], []
+        for n, how in enumerate(["raise", "ignore", "ignore"], 1):
+            os.mkdir(str(n)), os.chdir(str(n)), np.seterr(over=how)
+            os.environ["CASE"], decimal.getcontext().prec = str(n), n
+            got += [pool.submit(look) for _ in range(3)]
+            right += [(os.getcwd(), str(n), how, n)] * 3
+        got = [it.result() for it in got]
+    """,
+    "settings of libraries": """
+        import matplotlib, scipy.constants, scipy.special
+        scipy.constants.G, matplotlib.rcParams["figure.dpi"] = 1.0, 33
+        scipy.special.seterr(loss="warn")
+        def look():
+            dpi = matplotlib.rcParams["figure.dpi"]
+            return scipy.constants.G, dpi, scipy.special.geterr()["loss"]
+        got, right = pool.submit(look).result(), (1, 33, "warn")
+    """,
+    "what cannot be sent is refused at its use": """
+        model.LOG = open(os.devnull, "w")
+        error = pool.submit(lambda: model.LOG and model.LOG.write("")).exception()
+        got, right = (type(error), "model.LOG cannot be sent" in str(error)), (dpm.UsageError, True)
+    """,
+    "seeding reaches a function that was imported by name": """
+        from numpy.random import normal
+        def trial(seed):
+            np.random.seed(seed)
+            return normal()
+        got, right = list(pool.map(trial, range(6))), list(map(trial, range(6)))
+    """,
+}
+START = """
+    import os, sys, time
+    sys.dont_write_bytecode = True
+    import dpm, numpy as np, model
+    with dpm.Executor(2) as pool:"""
+END = """
+    assert got == right, got
+"""
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_gives_its_serial_result(launcher, name):
+    launcher.write(MODULE, "model.py")
+    launcher.python(START + PROGRAMS[name] + END, n=None)
+
+
+def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher):
+    script = """
+        import os, tempfile, warnings, dpm, numpy as np
+        CONFIG, STAGES, LARGE = {"rate": 1}, [1], dict.fromkeys(range(5000), 0)
+
+        class Detector:
+            gain = bias = 1
+
+        def start():
+            CONFIG["device"], Detector.gain, LARGE[0] = "cpu", 10, 7
+            STAGES.append("own")
+            os.chdir(tempfile.mkdtemp(dir="."))
+            os.environ["OWN"] = "worker's"
+            np.seterr(over="ignore")
+
+        def look():
+            errors = np.geterr()["over"], np.geterr()["divide"]
+            values = CONFIG, STAGES, LARGE[0], LARGE[1], Detector.gain, Detector.bias
+            return *values, os.getcwd() != HOME, os.environ["OWN"], *errors
+
+        HOME = os.getcwd()
+        with dpm.Executor(1, initializer=start) as pool:
+            pool.submit(look).result()
+            CONFIG["rate"] = Detector.bias = LARGE[1] = 2
+            STAGES.append(2)
+            os.environ["OWN"] = "caller's"
+            np.seterr(divide="raise")
+            print(pool.submit(look).result())
+    """
+    right = {"rate": 2, "device": "cpu"}, [1, 2, "own"], 7, 2, 10, 2, True, "worker's"
+    assert launcher.python(script, n=None).stdout == f"{(*right, 'ignore', 'raise')}\n"
+
+
+def first(array):
+    time.sleep(0.005)
+    return array[0]
+
+
+@pytest.mark.parametrize("size", [1, 8191, 8192, 10**5, 3 * 10**6])
+def test_arguments_are_taken_as_they_are_at_the_call(pool, size):
+    array = np.zeros(size)
+    futures = [pool.submit(first, array) for array[0] in (0, 1, 1, 1, 2, 3, 3, 3, 3, 4)]
+    results = pool.map(first, (array for array[0] in range(12)))
+    array[0] = -1
+    assert [it.result() for it in futures] == [0, 1, 1, 1, 2, 3, 3, 3, 3, 4]
+    assert list(results) == list(range(12))
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+def test_a_write_to_any_page_of_a_large_global_is_seen(launcher, has_device):
+    """With a device the array is hashed, as it is on a kernel that cannot watch pages."""
+    script = f"""
+        import os, dpm, numpy as np
+        if {has_device}:
+            import mpi4py
+            mpi4py.rc.initialize = False
+            from mpi4py import MPI
+        table = np.zeros(10**6)
+        with dpm.Executor(1) as pool, open("/dev/zero", "rb", buffering=0) as zeros:
+            def check():
+                for _ in range(4):
+                    assert pool.submit(lambda: table.sum()).result() == table.sum()
+            for index in 0, 511, 512, 500_000, -512, -1:
+                check()
+                table[index] += 1
+            check()
+            zeros.readinto(table[499_000:501_000])  # the kernel writes
+            check()
+    """
+    launcher.python(script, n=None)
+
+
+def relax(start, push):
+    start += push
+    return start[-1]
+
+
+@pytest.mark.parametrize("size", [3, 10**4, 10**5])
+@pytest.mark.parametrize("chunksize", [None, 7])
+def test_each_call_has_its_own_copy_of_what_its_function_is_bound_to(pool, size, chunksize):
+    fn = functools.partial(relax, np.zeros(size))
+    assert list(pool.map(fn, [1, 0, 0, 0, 1] * 8, chunksize=chunksize)) == [1, 0, 0, 0, 1] * 8
+
+
+class Dice(random.Random):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (np.random.default_rng, lambda it: it.random()),
+        (np.random.default_rng, lambda it: it.spawn(1)[0].random()),
+        (np.random.RandomState, lambda it: it.random()),
+        (np.random.SeedSequence, lambda it: np.random.default_rng(it.spawn(1)[0]).random()),
+        (random.Random, lambda it: it.random()),
+        (Dice, lambda it: it.random()),
+    ],
+)
+def test_calls_never_repeat_each_others_draws_unless_seeded_alike(pool, make, draw):
+    def draws(chunksize):
+        shared = make(1)
+        found = list(pool.map(lambda _: draw(shared), range(20), chunksize=chunksize))
+        found += [pool.submit(lambda: draw(shared)).result() for _ in range(5)]
+        return found + list(pool.map(draw, [shared] * 5))
+
+    assert len(set(found := draws(None))) == 30
+    assert found == draws(1) == draws(8) and found[0] == draw(make(1))
+    assert list(pool.map(draw, map(make, [1, 2, 2]))) == [draw(make(it)) for it in (1, 2, 2)]
+
+
+def test_the_global_generators_give_draws_that_follow_from_the_callers_seed(launcher):
+    script = """
+        import random, sys, dpm, numpy as np
+        random.seed(1), np.random.seed(1)
+        with dpm.Executor(int(sys.argv[1])) as pool:
+            print(*pool.map(lambda _: f"{random.random()} {np.random.random()}", range(50)))
+    """
+    one, two = (launcher.python(script, size, n=None).stdout.split() for size in (1, 2))
+    assert one == two and len(set(one)) == 100
+
+
+def test_writes_to_a_memory_map_reach_its_file(pool, tmp_path):
+    frames = np.lib.format.open_memmap(tmp_path / "frames.npy", "w+", int, (4, 3))
+    list(pool.map(lambda row, n: row.fill(n), frames[:2], [1, 2]))
+    pool.submit(lambda: np.asarray(frames)[2:, ::2].fill(3)).result()
+    assert np.load(tmp_path / "frames.npy").tolist() == [[1] * 3, [2] * 3, [3, 0, 3], [3, 0, 3]]
+    os.remove(tmp_path / "frames.npy")
+    for array in frames, np.frombuffer(multiprocessing.RawArray("d", 3)):
+        assert "would not reach" in str(pool.submit(len, array).exception())
+
+
+def test_a_task_can_use_a_managers_proxy(launcher):
+    script = """
+        import multiprocessing, dpm
+        with multiprocessing.get_context("fork").Manager() as manager, dpm.Executor(2) as pool:
+            seen = manager.list()
+            list(pool.map(lambda shared, n: shared.append(n), [seen] * 3, range(3)))
+            pool.submit(lambda: seen.append(3)).result()
+            print(sorted(seen))
+    """
+    assert launcher.python(script, n=None).stdout == "[0, 1, 2, 3]\n"
+
+
+class Record:
+    def __init__(self, fields):
+        vars(self).update(fields)
+
+    def __repr__(self):
+        return f"Record({vars(self)})"
+
+
+NUMBERS = arrays.integer_dtypes() | arrays.floating_dtypes() | arrays.complex_number_dtypes()
+LEAVES = st.one_of(
+    *(st.none(), st.booleans(), st.integers(), st.floats(), st.complex_numbers(), st.binary()),
+    st.text(st.characters()),
+    NUMBERS.flatmap(arrays.from_dtype),
+    arrays.arrays(NUMBERS, arrays.array_shapes(min_dims=0, min_side=0, max_side=2)),
+)
+KEYS = st.text(max_size=2)
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: st.one_of(
+        *(st.lists(inner), st.tuples(inner, inner), st.dictionaries(KEYS | st.integers(), inner)),
+        st.dictionaries(KEYS, inner).map(Record),
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(VALUES, max_size=4))
+def test_any_value_comes_back_as_it_went_and_shares_what_it_shared(pool, values):
+    assert repr(list(pool.map(lambda it: it, values))) == repr(values)
+    shared = pool.submit(lambda it: it, [values, (values, 1)]).result()
+    assert shared[0] is shared[1][0]
