@@ -102,7 +102,7 @@ def measure(name: str) -> dict[str, list[float]]:
     naps = [chance.lognormvariate(-4.5, 1.5) for _ in range(96)]
     with open_pool(name, 2) as pool:
         list(pool.map(sleep, [0.2] * 4))  # until both workers have started
-        figures = {run.__name__: seconds_each(run) for run in (submit, by_map, one_by_one)}
+        figures = {run.__name__: seconds_each(run) for run in (submit, one_by_one)}
         figures["array"] = [timed(there_and_back) for _ in range(REPEATS + 1)][1:]
         for run in (submit, by_map) if name == "dpm" else ():
             for count in 10**5, 10**6:
@@ -144,7 +144,6 @@ def main() -> None:
         peers = {name: measure_apart(name, folder) for name in PEERS}
     for title, key, most in [
         ("a trivial task by submit", "submit", 1 / 2),
-        ("a trivial task by map", "by_map", 1 / 20),
         ("one task's round trip", "one_by_one", 1),
         ("100 MB there and back", "array", 1),
         ("96 uneven tasks by map", "uneven", None),

@@ -8,7 +8,7 @@ import pickle
 import sys
 import typing
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -16,8 +16,15 @@ import numpy as np
 from cloudpickle import cloudpickle as tracker
 from dpm._base import payloads
 from dpm._fingerprint import sources
-from dpm._shipping import generators, packer, places, rebuilding, scopes, watch
-from dpm._shipping.definitions import Definition
+from dpm._shipping import generators, places, rebuilding, scopes, watch
+from dpm._shipping.definitions import (
+    ARGUMENTS,
+    FUNCTION,
+    VARIABLE,
+    Call,
+    Definition,
+    Known,
+)
 from dpm._shipping.scopes import Need, Scope
 
 _HEAP_TYPE = 1 << 9
@@ -28,11 +35,14 @@ _MOST_RECENT = 4  # large arguments that are remembered, in case they come again
 class Catalogue:
     """If ``is_lasting``, its values may change between one sending and the next."""
 
-    def __init__(self, is_for_tasks: bool, is_lasting: bool) -> None:
+    def __init__(
+        self, make_packer: Callable[..., Any], is_for_tasks: bool, is_lasting: bool
+    ) -> None:
+        self._make_packer = make_packer
         self.is_for_tasks, self.is_lasting = is_for_tasks, is_lasting
         self.forgotten = collections.deque[int]()  # the definitions that nothing uses any more
         self.uses_of_call: dict[int, int] = {}  # a call's arguments may be pickled twice
-        self.known: packer.Known = {}  # the objects that variables hold
+        self.known: Known = {}  # the objects that variables hold
         self._numbers = itertools.count(1)
         self._scopes: dict[int, Scope] = {}  # by the id of the class, or of the module's dict
         self._librarys: dict[int, tuple[Any, dict[Need, None]]] = {}
@@ -50,11 +60,11 @@ class Catalogue:
     def define_bytes(self, data: memoryview, role: int) -> tuple[Definition, bool]:
         """Return its definition, and whether calls share that, so that each must copy it."""
         span = np.frombuffer(data, np.uint8).ctypes.data, data.nbytes
-        is_shared = self.is_for_tasks and role >= packer.FUNCTION
+        is_shared = self.is_for_tasks and role >= FUNCTION
         before = self._recent.pop(span, self) if is_shared else None  # which this keeps alive
         is_new = before is self
         made = None
-        if not (role == packer.ARGUMENTS and is_new):
+        if not (role == ARGUMENTS and is_new):
             key = span, is_shared, self.is_lasting and watch.version_of(data)
             made = self._arrays.get(key) or self.define(pickle.PickleBuffer(data))
             self._arrays[key] = made
@@ -65,8 +75,8 @@ class Catalogue:
         return (made, is_shared) if made else (self.define(pickle.PickleBuffer(data)), False)
 
     def _define_holder(self, scope: Scope, *call: Any) -> None:
-        pickler = packer.Packer(self, packer.VARIABLE)
-        scope.definition = self.define(pickler.seal(packer.Call(*call)), pickler.uses)
+        pickler = self._make_packer(self, VARIABLE)
+        scope.definition = self.define(pickler.seal(Call(*call)), pickler.uses)
         scope.place, scope.needs = (scope.definition.number,), list(pickler.needs)
 
     def scope_of_globals(self, variables: dict[str, Any]) -> Scope:

@@ -11,6 +11,9 @@ from dpm._shipping.places import Place
 
 REFERS, HAS_SEQUEL = 1, 2  # the flags of a seal: to other definitions; a second pickle
 ROOT = -1  # in place of an object's index in a pickle
+# What the value is: that of a script's variable, of a module's, a function with all that it is
+# bound to, or the arguments of one call.
+VARIABLE, MODULES_VARIABLE, FUNCTION, ARGUMENTS = range(4)
 
 
 class Action(enum.IntEnum):
@@ -48,6 +51,27 @@ class Definition:
     def __del__(self) -> None:
         if self.is_sent:
             self._forgotten.append(self.number)
+
+
+# By an object's id: that object, and the definition and the index at which a receiver has it. Or
+# None and its place, for an original that holds what refers to it.
+Reference = tuple[Any, Definition | None, Any]
+Known = dict[int, Reference]
+
+
+class Reduced:
+    def __init__(self, reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+class Call(Reduced):
+    """Unpickling it makes the call."""
+
+    def __init__(self, fn: Any, *args: Any) -> None:
+        self._reduced = fn, args
 
 
 def gather(definitions: Iterable[Definition]) -> dict[int, Any]:

@@ -19,7 +19,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 from dpm import _core
@@ -28,25 +28,26 @@ from dpm._base.singledispatch import is_dispatcher
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ATOMS
 from dpm._shipping import definitions, file_maps, generators, places, rebuilding, scopes
-from dpm._shipping.definitions import HAS_SEQUEL, REFERS, Definition
+from dpm._shipping.catalogue import Catalogue
+from dpm._shipping.definitions import (
+    ARGUMENTS,
+    FUNCTION,
+    HAS_SEQUEL,
+    MODULES_VARIABLE,
+    REFERS,
+    VARIABLE,
+    Call,
+    Definition,
+    Reduced,
+    Reference,
+)
 from dpm._shipping.results import Pickler, Reducer, find_alias, note_named
 from dpm._shipping.scopes import Need
 
-if TYPE_CHECKING:
-    from dpm._shipping.catalogue import Catalogue
-
-# What the value is: that of a script's variable, of a module's, a function with all that it is
-# bound to, or the arguments of one call.
-VARIABLE, MODULES_VARIABLE, FUNCTION, ARGUMENTS = range(4)
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _MOST_FOR_A_VIEW = 8  # times its size, which a base may have
 _WITH_SETS = frozenset({set, frozenset, CodeType})
 _OF_FUNCTIONS = [f"__{it}__" for it in "name qualname module doc dict defaults kwdefaults".split()]  # noqa: SIM905
-
-# By an object's id: that object, and the definition and the index at which a receiver has it. Or
-# None and its place, for an original that holds what refers to it.
-Reference = tuple[Any, Definition | None, Any]
-Known = dict[int, Reference]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -311,21 +312,6 @@ class Packer(Pickler):
 def _mpi_handles() -> tuple[type, ...]:
     mpi = sys.modules.get("mpi4py.MPI")
     return (mpi.Comm, mpi.Group, mpi.Win, mpi.File, mpi.Request, mpi.Message) if mpi else ()
-
-
-class Reduced:
-    def __init__(self, reduced: Any) -> None:
-        self._reduced = reduced
-
-    def __reduce__(self) -> Any:
-        return self._reduced
-
-
-class Call(Reduced):
-    """Unpickling it makes the call."""
-
-    def __init__(self, fn: Any, *args: Any) -> None:
-        self._reduced = fn, args
 
 
 def _read_orders(holder: Any) -> list[tuple[list[Any], bytes]]:

@@ -20,12 +20,18 @@ from dpm._shipping import (
     modules,
     originals,
     own_values,
-    packer,
     places,
 )
 from dpm._shipping.catalogue import Catalogue
-from dpm._shipping.definitions import Action, Definition
-from dpm._shipping.packer import Known, Packer
+from dpm._shipping.definitions import (
+    FUNCTION,
+    VARIABLE,
+    Action,
+    Call,
+    Definition,
+    Known,
+)
+from dpm._shipping.packer import Packer
 from dpm._shipping.reach import Reach
 from dpm._shipping.scopes import Need
 from dpm._shipping.variables import Variables, name_culprit
@@ -75,7 +81,7 @@ class Sender:
         self._seeds = own_values.OF_THE_ENVIRONMENT if has_initializer else frozenset()
         self._seeds |= frozenset() if is_for_tasks else own_values.OF_A_MEMBER
         self.lock = threading.RLock()
-        self.catalogue = Catalogue(is_for_tasks, is_lasting)
+        self.catalogue = Catalogue(Packer, is_for_tasks, is_lasting)
         self.variables = Variables(self.catalogue)
         self.versions: dict[str, modules.Version] = {}
         self._states: dict[Any, State] = {}
@@ -93,7 +99,7 @@ class Sender:
 
     def _set(self, what: str, *call: Any) -> None:
         try:
-            packed, sealed = self.variables.pack(packer.Call(*call), packer.VARIABLE, {})
+            packed, sealed = self.variables.pack(Call(*call), VARIABLE, {})
         except Exception as error:
             self.warn_once(
                 f"{what} cannot be sent to new processes, which will go without it: {error}. "
@@ -200,14 +206,14 @@ class Sender:
         """Pack a tuple of the values. The keys name them in the error, if one cannot be pickled."""
         value = tuple(values.values())
         try:
-            packed, sealed = self.variables.pack(value, packer.FUNCTION, {})
+            packed, sealed = self.variables.pack(value, FUNCTION, {})
         except Exception as error:
             self._refuse_mpi_objects(values.items())
             raise self.variables.explain(error, values) from None
         state = self.state_for([*needs, *packed.needs], is_whole)
         known = state.roots if self.catalogue.is_for_tasks else self.variables.known
         if known and not known.keys().isdisjoint(packed.held):
-            packed, sealed = self.variables.pack(value, packer.FUNCTION, known)
+            packed, sealed = self.variables.pack(value, FUNCTION, known)
             state = self.state_for([*needs, *packed.needs], is_whole)
         self._refuse_mpi_objects(values.items() if packed.mpi_object else ())
         self._refuse_mpi_objects(state.reach.mpi_holders)

@@ -28,8 +28,19 @@ from dpm._shipping import (
     scopes,
 )
 from dpm._shipping.catalogue import Catalogue
-from dpm._shipping.definitions import ROOT, Action, Definition, Entry
-from dpm._shipping.packer import Call, Known, Packer, Reference
+from dpm._shipping.definitions import (
+    FUNCTION,
+    MODULES_VARIABLE,
+    ROOT,
+    VARIABLE,
+    Action,
+    Call,
+    Definition,
+    Entry,
+    Known,
+    Reference,
+)
+from dpm._shipping.packer import Packer
 from dpm._shipping.places import Place
 from dpm._shipping.scopes import Need, Scope
 from dpm._shipping.watch import Watch
@@ -209,7 +220,7 @@ class Variables:
         uses: Iterable[Definition] = (),
     ) -> tuple[Definition, Packer]:
         """If its pickle is the last one under that key, a receiver keeps what it has."""
-        role = packer.MODULES_VARIABLE if variable.scope.origin or key[1] else packer.VARIABLE
+        role = MODULES_VARIABLE if variable.scope.origin or key[1] else VARIABLE
         packed = Packer(self.catalogue, role, functools.partial(self._resolve, variable, copied))
         try:
             sealed = packed.seal(value)
@@ -385,7 +396,7 @@ class Variables:
         )
 
     def find_mpi_object(self, value: Any) -> Any:
-        tried = Packer(self.catalogue, packer.VARIABLE)
+        tried = Packer(self.catalogue, VARIABLE)
         with contextlib.suppress(Exception):
             tried.seal(value)
         return tried.mpi_object
@@ -395,7 +406,7 @@ class Variables:
 
         def is_bad(part: Any) -> bool:
             with contextlib.suppress(Exception):
-                return not self.pack(part, packer.FUNCTION, {})
+                return not self.pack(part, FUNCTION, {})
             return True
 
         bad = (name_culprit(it, where, is_bad) for where, it in values.items() if is_bad(it))

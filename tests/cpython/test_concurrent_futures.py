@@ -17,24 +17,24 @@ from cpython.adapter import ProcessPoolExecutor
 from support import ROOT
 
 REASONS = {
-    "it reads private attributes of ProcessPoolExecutor, or a private class": """
-        context_manager_shutdown del_shutdown processes_terminate shutdown_no_wait saturation
-        idle_process_reuse_multiple idle_process_reuse_one killed_child max_tasks_per_child
-        max_tasks_per_child_defaults_to_spawn_context traceback shutdown_deadlock_pickle
-        gh105829_should_not_deadlock_if_wakeup_pipe_full python_finalization_error
-        crash_big_data""",
+    "it reads private parts of ProcessPoolExecutor that have no counterpart": """
+        del_shutdown shutdown_no_wait max_tasks_per_child_defaults_to_spawn_context traceback
+        shutdown_deadlock_pickle gh105829_should_not_deadlock_if_wakeup_pipe_full
+        python_finalization_error""",
+    "it expects workers to start on demand": "idle_process_reuse_multiple idle_process_reuse_one",
     "it expects the whole pool to break, and dpm fails only that task": """
         crash_at_task_unpickle crash_during_result_pickle_on_worker error_at_task_unpickle
         crash_during_func_exec_on_worker error_during_result_unpickle_in_result_handler
-        exit_at_task_unpickle exit_during_result_unpickle_in_result_handler shutdown_deadlock""",
+        exit_at_task_unpickle exit_during_result_unpickle_in_result_handler shutdown_deadlock
+        killed_child crash_big_data""",
     "it expects CPython's own words in an error": "max_workers_negative",
     "it passes a multiprocessing.Queue, which only multiprocessing's children can have": """
         FailingInitializerTest.test_initializer""",
 }
 NOT_APPLICABLE = {name: reason for reason, names in REASONS.items() for name in names.split()}
 PATCH = (
-    "import concurrent.futures as cf, cpython.adapter\n"
-    "cf.ProcessPoolExecutor = cpython.adapter.ProcessPoolExecutor\n"
+    "import concurrent.futures as cf\n"
+    "cf.__getattr__ = lambda name: getattr(__import__('cpython.adapter').adapter, name)\n"
 )
 
 

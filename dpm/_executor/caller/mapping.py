@@ -8,7 +8,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from concurrent.futures import TimeoutError as ResultTimeout
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from dpm._executor.caller.packing import Items
 _BATCH_SECONDS = 2e-3  # that a batch should take
 _BUDGET_SECONDS = 10e-3  # after which a worker hands the rest of a batch back
 _FEWEST_PACKED, _MOST_IN_BATCH = 64, 1 << 15
+_NUMBER_BYTES = 9  # as an item
 _BATCHES_PER_WORKER = 4  # that are sent and not answered
 
 
@@ -210,13 +211,15 @@ class Mapping:
                 self._send_more()
             count -= items.length
 
-    def _open(self, outcome: _Outcome) -> tuple[list[Any], BaseException | None, int]:
-        """The values come last first, so that each can be let go of as it is yielded."""
-        if isinstance(outcome.result, BaseException):
-            return [], outcome.result, outcome.covered
-        values, error = open_result(outcome.result)
+    def _open(self, outcome: _Outcome) -> tuple[Iterable[Any], BaseException | None, int]:
+        """Each value is let go of as it is yielded, unless all are as small as numbers."""
+        if isinstance(result := outcome.result, BaseException):
+            return (), result, outcome.covered
+        values, error = open_result(result)
+        if len(result.values) <= _NUMBER_BYTES * len(values):
+            return values, error, outcome.covered
         values.reverse()
-        return values, error, outcome.covered
+        return map(list.pop, itertools.repeat(values, len(values))), error, outcome.covered
 
     def results(self, owner: object) -> Iterator[Any]:
         """The generator keeps its ``owner`` alive."""
@@ -225,7 +228,7 @@ class Mapping:
             with bar.open_bar(self._options.shows_progress, total) as draw:
                 while place < self._taken_count:
                     values, error, count = self._open(self._await_outcome(place, draw))
-                    yield from map(list.pop, itertools.repeat(values, len(values)))
+                    yield from values
                     if error is not None:
                         raise error
                     place += count

@@ -9,8 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from dpm import _core
 from dpm._executor import parcels
-from dpm._shipping import definitions, generators, packer, rebuilding, results
-from dpm._shipping.definitions import Definition
+from dpm._shipping import definitions, generators, rebuilding, results
+from dpm._shipping.definitions import (
+    ARGUMENTS,
+    Call,
+    Definition,
+    Known,
+)
 from dpm._shipping.scopes import Need
 from dpm._shipping.sender import Sender, Shipment, State
 from dpm._shipping.watch import Watch
@@ -36,7 +41,7 @@ class _Packed:
         )
         self.watch: Watch | None = None
 
-    def list_known(self) -> packer.Known:
+    def list_known(self) -> Known:
         """Return the objects that an argument may share with the function or with its globals."""
         if self._objects:
             own = {k: (it, self.definitions[1], n) for k, (n, it) in self._objects.items()}
@@ -161,12 +166,12 @@ class TaskPacker:
             with sender.lock:
                 sender.catalogue.uses_of_call.clear()
                 try:
-                    packed, sealed = sender.variables.pack(item, packer.ARGUMENTS, known)
+                    packed, sealed = sender.variables.pack(item, ARGUMENTS, known)
                 except Exception as error:
                     if may_fail:
                         raise
-                    failing = packer.Call(rebuilding.fail, error.with_traceback(None))
-                    packed, sealed = sender.variables.pack(failing, packer.ARGUMENTS, {})
+                    failing = Call(rebuilding.fail, error.with_traceback(None))
+                    packed, sealed = sender.variables.pack(failing, ARGUMENTS, {})
             needs.update(packed.needs)
             keeps.extend(packed.proxies)
             (arrays if packed.buffers else uses).extend(packed.uses)

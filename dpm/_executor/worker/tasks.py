@@ -163,7 +163,14 @@ class Runner:
             self._note_write(min(writes.open_for_appending))
         written, started = task.seconds and writes.count(), time.perf_counter()
         values, classes, error = _core.make_calls(
-            *(fn, prepare, self._guard, task.style, -1 if self._has_written else task.seconds, self._progress),
+            *(
+                fn,
+                prepare,
+                self._guard,
+                task.style,
+                -1 if self._has_written else task.seconds,
+                self._progress,
+            ),
             *(task.items, classes, unseal, results.is_plain, self._seal),
         )
         seconds, self._is_running = time.perf_counter() - started, False
