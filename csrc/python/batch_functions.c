@@ -48,7 +48,8 @@ static PyObject *pack_items(PyObject *Py_UNUSED(module), PyObject *args)
                           &writer.seal, &PyDict_Type, &writer.known))
         return NULL;
     PyObject *items = PyObject_GetIter(source);
-    if (!items || !(writer.classes = PyList_New(0))) {
+    writer.classes = items ? PyList_New(0) : NULL;
+    if (!writer.classes) {
         Py_XDECREF(items);
         return NULL;
     }
@@ -82,8 +83,12 @@ static PyObject *unpack_items(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     reader.end = reader.next + bytes;
     PyObject *values = PyList_New(0);
-    for (PyObject *value; values && reader.next < reader.end && (value = read_item(&reader));)
+    while (values && reader.next < reader.end) {
+        PyObject *value = read_item(&reader);
+        if (!value)
+            break;
         append(&values, value);
+    }
     close_reader(&reader);
     return values ? Py_BuildValue("NN", values, catch_error()) : NULL;
 }
@@ -138,8 +143,10 @@ static PyObject *make_calls(PyObject *Py_UNUSED(module), PyObject *args)
     item_writer writer = {0};
     if (!PyArg_ParseTuple(args, "OOO!idO&y#O!OOO", &fn, &prepare, &PyList_Type, &guard, &style,
                           &seconds, to_progress, &at, &reader.next, &bytes, &PyList_Type,
-                          &reader.classes, &reader.unseal, &writer.is_plain, &writer.seal) ||
-        !(writer.classes = PyList_New(0)))
+                          &reader.classes, &reader.unseal, &writer.is_plain, &writer.seal))
+        return NULL;
+    writer.classes = PyList_New(0);
+    if (!writer.classes)
         return NULL;
     reader.end = reader.next + bytes;
     double deadline = rough_seconds() + seconds;

@@ -67,9 +67,12 @@ static PyObject *fill_dict(item_reader *r, PyObject *dict, Py_ssize_t count, int
 static PyObject *read_sequence(item_reader *r, bool is_list, Py_ssize_t count, int depth)
 {
     PyObject *sequence = is_list ? PyList_New(count) : PyTuple_New(count);
-    for (Py_ssize_t i = 0; sequence && i < count; i++)
-        if (!(PySequence_Fast_ITEMS(sequence)[i] = read_value(r, depth + 1)))
+    for (Py_ssize_t i = 0; sequence && i < count; i++) {
+        PyObject *part = read_value(r, depth + 1);
+        PySequence_Fast_ITEMS(sequence)[i] = part;
+        if (!part)
             Py_CLEAR(sequence);
+    }
     return sequence;
 }
 

@@ -136,7 +136,7 @@ static bool write_value(item_writer *w, PyObject *value, int depth)
         return put_bytes(w, ITEM_TEXT, text, size);
     }
     if (value == Py_None || PyBool_Check(value))
-        return put(w, value == Py_None ? ITEM_NONE : ITEM_BOOL, &(char){value == Py_True}, 1);
+        return put(w, value == Py_None ? ITEM_NONE : ITEM_BOOL, &(bool){value == Py_True}, 1);
     if (PyBytes_CheckExact(value))
         return put_bytes(w, ITEM_BYTES, PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value));
     if (PyComplex_CheckExact(value))

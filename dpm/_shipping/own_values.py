@@ -15,11 +15,13 @@ from dpm._shipping import modules, places
 from dpm._shipping.places import Place
 
 _OF_THE_PROCESS = frozenset(
-    """getpid current_process gethostname getfqdn uname Get_processor_name COMM_WORLD ctypes CDLL
-    cffi load_library""".split()  # noqa: SIM905
+    """getpid current_process gethostname getfqdn uname Get_processor_name ctypes CDLL cffi
+    load_library""".split()  # noqa: SIM905
 )
 # Under mpiexec each member has its own of these too. A worker has the caller's, as a fork would.
 OF_A_MEMBER = frozenset("mkdtemp mkstemp TemporaryDirectory NamedTemporaryFile uuid1 uuid4".split())  # noqa: SIM905
+# A newcomer's holds only its own batch, so for that the owner's values are better.
+OF_A_LAUNCH = frozenset({"COMM_WORLD"})
 # These count if an initializer may have changed the environment, or a launcher has.
 OF_THE_ENVIRONMENT = frozenset({"environ", "getenv"})
 

@@ -79,6 +79,7 @@ class Sender:
         self, *, is_for_tasks: bool = False, is_lasting: bool = True, has_initializer: bool
     ) -> None:
         self._seeds = own_values.OF_THE_ENVIRONMENT if has_initializer else frozenset()
+        self._seeds |= own_values.OF_A_LAUNCH if is_lasting else frozenset()
         self._seeds |= frozenset() if is_for_tasks else own_values.OF_A_MEMBER
         self.lock = threading.RLock()
         self.catalogue = Catalogue(Packer, is_for_tasks, is_lasting)

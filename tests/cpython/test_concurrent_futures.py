@@ -21,7 +21,8 @@ REASONS = {
         del_shutdown shutdown_no_wait max_tasks_per_child_defaults_to_spawn_context traceback
         shutdown_deadlock_pickle gh105829_should_not_deadlock_if_wakeup_pipe_full
         python_finalization_error""",
-    "it expects workers to start on demand": "idle_process_reuse_multiple idle_process_reuse_one",
+    "it expects workers to start on demand": """
+        idle_process_reuse_multiple idle_process_reuse_one processes_terminate""",
     "it expects the whole pool to break, and dpm fails only that task": """
         crash_at_task_unpickle crash_during_result_pickle_on_worker error_at_task_unpickle
         crash_during_func_exec_on_worker error_during_result_unpickle_in_result_handler

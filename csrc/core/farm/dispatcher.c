@@ -273,7 +273,8 @@ static int take_from_worker(dpm_dispatcher *d, worker *w, dpm_frame *frame)
     w->depth += w->depth < MOST_AHEAD;
     w->depth = fitting < w->depth ? fitting : w->depth;
     drop_task(d, running);
-    w->is_spent = w->tasks_left && --w->tasks_left == 0;
+    w->is_spent = w->tasks_left == 1;
+    w->tasks_left -= w->tasks_left > 0;
     d->has_news |= w->is_paused && !w->task_count;
     return dpm_port_queue(&d->to_caller, frame);
 }
