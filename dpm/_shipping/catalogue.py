@@ -27,7 +27,6 @@ from dpm._shipping.definitions import (
 )
 from dpm._shipping.scopes import Need, Scope
 
-_HEAP_TYPE = 1 << 9
 _WRAPPED = "__func__", "fget", "py_func", "__wrapped__"
 _MOST_RECENT = 4  # large arguments that are remembered, in case they come again
 
@@ -105,7 +104,7 @@ class Catalogue:
             scope.place = kind.__module__, *kind.__qualname__.split(".")
             related = (*kind.__bases__, type(kind)) if origin <= scopes.PACKAGE else ()
             scope.needs = [(self.scope_of(it), ()) for it in related]
-        elif not kind.__flags__ & _HEAP_TYPE:
+        elif watch.is_built_in(kind):
             scope.origin = scopes.PLATFORM
         else:
             body = {

@@ -21,6 +21,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
+import cloudpickle
 import numpy as np
 from dpm import _core
 from dpm._base import footprints, payloads
@@ -144,6 +145,14 @@ class Packer(Pickler):
         if kind.__name__.endswith("Dispatcher") and hasattr(kind, "recompile"):
             return cls._compiled
         return super().choose_reducer(kind) or (cls._marker if _list_singletons(kind) else None)
+
+    @classmethod
+    def knows(cls, kind: type) -> bool:
+        """Whether it has its own way to pickle the class's instances."""
+        is_special = cls.choose_reducer(kind) not in (None, cls._resource, cls._marker)
+        return is_special or (
+            kind in cloudpickle.Pickler.dispatch_table and kind is not io.TextIOWrapper
+        )
 
     def _holder(self, scope: scopes.Scope) -> Any:
         if not scope.definition:

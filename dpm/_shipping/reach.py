@@ -176,13 +176,16 @@ class Reach:
         scope, name = variable.scope, variable.name
         if scope.holder:
             return f"the attribute {scope.holder.__name__}.{name}"
-        name = f"{scope.name}.{name}" if scope.origin else name
+        is_bare = not scope.origin or any(name in it.globals for it in self._codes)
+        name = name if is_bare else f"{scope.name}.{name}"
         users = (it.name for it in self._codes if variable.name in it.attributes)
         return f"the global variable {name!r} that {next(users, 'the function')}() uses"
 
     @functools.cached_property
     def mpi_holders(self) -> list[tuple[str, Any]]:
-        holders = (it for it, is_named in self.found.items() if is_named and it.mpi_object)
+        holders = (
+            it for it, is_named in self.found.items() if is_named and (it.mpi_object or it.failures)
+        )
         return [(self._describe(it), it.value) for it in holders]
 
     def _refusals(self, variable: Variable) -> Iterator[Entry]:

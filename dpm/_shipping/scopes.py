@@ -26,6 +26,7 @@ SCRIPT, USERS, PACKAGE, LARGE_PACKAGE, PLATFORM = range(5)
 SUBCLASSES, REGISTERED = "__subclasses__", "_abc_registry"
 _MOST_MODULES = 30  # of an installed package whose code is followed
 _PLATFORM = {*sys.stdlib_module_names, "dpm", "numpy", "mpi4py", "cloudpickle"}
+homes: set[str] = set()  # the modules of the functions that were given to dpm
 
 
 class Scope:
@@ -66,12 +67,9 @@ def origin_of(module: Any) -> int:
     if any(f"{name}.".startswith(f"{it}.") for it in cloudpickle.list_registry_pickle_by_value()):
         return SCRIPT
     file = user_files.file_of(module) or next(iter(vars(module).get("__path__", ())), "") + "/"
-    if file == "/":
-        return (
-            PLATFORM
-            if getattr(module, "__spec__", None) or "." in name or top in _PLATFORM
-            else SCRIPT
-        )
+    if file == "/":  # built in, or put there by another module's import
+        is_home = name in homes and top not in _PLATFORM
+        return SCRIPT if is_home and not payloads.is_importable(name) else PLATFORM
     if user_files.is_users_file(file) and not payloads.is_importable(name):
         return SCRIPT
     if sources.is_users_file(file) and file.endswith((".py", "/")):

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterable
 from pathlib import PurePath
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from dpm._base.errors import UsageError
@@ -21,6 +22,7 @@ from dpm._shipping import (
     originals,
     own_values,
     places,
+    scopes,
 )
 from dpm._shipping.catalogue import Catalogue
 from dpm._shipping.definitions import (
@@ -206,6 +208,7 @@ class Sender:
     ) -> Shipment:
         """Pack a tuple of the values. The keys name them in the error, if one cannot be pickled."""
         value = tuple(values.values())
+        scopes.homes.update(it.__module__ for it in value if isinstance(it, (type, FunctionType)))
         try:
             packed, sealed = self.variables.pack(value, FUNCTION, {})
         except Exception as error:
@@ -224,7 +227,8 @@ class Sender:
         find = self.variables.find_mpi_object
         for where, value in () if self.catalogue.is_for_tasks else suspects:
             if (found := find(value)) is not None:
-                where = name_culprit(value, where, lambda it: find(it) is not None)
+                inner = name_culprit(value, where, lambda it: find(it) is not None)
+                where = where if inner.startswith("the attribute") else inner
                 raise UsageError(
                     f"{where} holds an MPI object ({type(found).__name__}), which would mean "
                     "something else in a new process. Use world.comm, or in helper code "

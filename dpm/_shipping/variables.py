@@ -396,7 +396,20 @@ class Variables:
         )
 
     def find_mpi_object(self, value: Any) -> Any:
-        tried = Packer(self.catalogue, VARIABLE)
+        """It looks past whatever cannot be pickled."""
+
+        def pass_over(obj: Any) -> Reference | None:
+            try:
+                if not (
+                    Packer.knows(type(obj))
+                    or isinstance(obj, (list, tuple, dict, set, pickle.PickleBuffer))
+                ):
+                    obj.__reduce_ex__(5)
+            except Exception:
+                return obj, None, ()
+            return None
+
+        tried = Packer(self.catalogue, VARIABLE, pass_over)
         with contextlib.suppress(Exception):
             tried.seal(value)
         return tried.mpi_object

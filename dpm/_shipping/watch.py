@@ -49,11 +49,15 @@ def _classify(kind: type) -> int:
     return _WITH_FIELDS if is_transparent and native not in (bytearray, memoryview) else _OPAQUE
 
 
+def is_built_in(kind: type) -> bool:
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+
+
 def _is_native(kind: type) -> bool:
     """An extension may make a class as Python does, but then gives it fields of its own."""
     room = kind.__basicsize__ - (kind.__base__ or kind).__basicsize__
     has_fields = room > 8 * (len(vars(kind).get("__slots__", ())) + 2)
-    return has_fields or kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+    return has_fields or is_built_in(kind)
 
 
 class _Memory:
