@@ -91,14 +91,18 @@ class Packer(Pickler):
         self.mpi_object: Any = None
         self._plain_modules: set[int] = set()  # whose uses the code shows
         self.held: dict[int, tuple[int, Any]] = {}  # by id, each object with its index
+        self._sets: list[Any] = []
         if resolve:
             self.persistent_id = functools.partial(Packer._refer, itself)
 
     def seal(self, value: Any) -> bytes:
         self._plain_modules.add(id(value) if self.role <= MODULES_VARIABLE else 0)
         pickled = self.dumps(value)
-        self.held = self.memo.copy() if self.role != ARGUMENTS else {}
-        holders = (it for _, it in self.held.values() if type(it) in _WITH_SETS)
+        is_looked_into = self.role < FUNCTION or (
+            self.role == FUNCTION and self._catalogue.is_for_tasks
+        )
+        self.held = self.memo.copy() if is_looked_into else {}  # which takes long
+        holders = [it for _, it in self.held.values() if type(it) in _WITH_SETS] or self._sets
         orders = [(it, order) for it in holders if (order := _read_orders(it))]
         if orders:  # a second pickle, which can refer into the first
             pickled = self.dumps(Call(rebuilding.order_sets, orders))
@@ -111,7 +115,10 @@ class Packer(Pickler):
         return {k: it for k, it in self.held.items() if can_change(type(it[1])) or k in copied}
 
     def _refer(self, obj: Any) -> Any:
-        if type(obj) in ATOMS or not (self._resolve and (found := self._resolve(obj))):
+        if type(obj) in ATOMS:
+            return None
+        if not (self._resolve and (found := self._resolve(obj))):
+            self._sets += [obj] if type(obj) in _WITH_SETS and self.role == FUNCTION else ()
             return None
         _, definition, index = found
         self.references.append(id(obj))

@@ -216,7 +216,7 @@ class Sender:
             raise self.variables.explain(error, values) from None
         state = self.state_for([*needs, *packed.needs], is_whole)
         known = state.roots if self.catalogue.is_for_tasks else self.variables.known
-        if known and not known.keys().isdisjoint(packed.held):
+        if not self.catalogue.is_for_tasks or not known.keys().isdisjoint(packed.held):
             packed, sealed = self.variables.pack(value, FUNCTION, known)
             state = self.state_for([*needs, *packed.needs], is_whole)
         self._refuse_mpi_objects(values.items() if packed.mpi_object else ())

@@ -167,14 +167,11 @@ class Variables:
     def pack(self, value: Any, role: int, known: Known) -> tuple[Packer, bytes]:
         """Pickle a function or arguments, with references to the ``known`` objects among them."""
         resolve = self._find_current if known is self.known else lambda it: known.get(id(it))
-        packed = Packer(self.catalogue, role, resolve if id(value) in known else None)
+        is_sure = known is self.known or id(value) in known
+        packed = Packer(self.catalogue, role, resolve if is_sure else None)
         try:
             sealed = packed.seal(value)
-            if (
-                not known
-                or id(value) in known
-                or known.keys().isdisjoint(packed.held or packed.memo.copy())
-            ):
+            if is_sure or not known or known.keys().isdisjoint(packed.held or packed.memo.copy()):
                 return self._with_owners(packed), sealed
         except Exception:  # an import may give a receiver what cannot be pickled
             modules.note_the_rest()
