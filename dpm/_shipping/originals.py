@@ -5,7 +5,9 @@ array, a library's internals, a C pointer. Such an object is an *original*, and 
 """
 
 import contextlib
+import copy
 import importlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from dpm._fingerprint.graph import checksum
 from dpm._fingerprint.nodes import ABSENT, ATOMS
 from dpm._shipping import modules, places, rebuilding
 from dpm._shipping.places import Place, Step
+
+_LARGEST_SETTING = 256
+_ARRAYS = np.ndarray, np.memmap
 
 
 def is_data(value: Any) -> bool:
@@ -26,6 +31,14 @@ def is_data(value: Any) -> bool:
 
 def fingerprint(value: Any) -> int:
     return checksum(np.asarray(value) if type(value) is np.memmap else value)
+
+
+def list_settings(value: Any) -> dict[str, Any]:
+    """Return copies of an object's small and plain attributes."""
+    found = getattr(value, "__dict__", {}).items()
+    return {
+        k: copy.deepcopy(v) for k, v in found if sys.getsizeof(v) < _LARGEST_SETTING and is_data(v)
+    }
 
 
 def _look_up(place: Place) -> Any:
@@ -70,6 +83,17 @@ def refill_parts(place: Place, kind: type, steps: list[Step], parts: dict[Step, 
     return own
 
 
+def _is_mutable_record(value: Any) -> bool:
+    """One that hashes by its value, as a unit does, may be a constant of its library."""
+    kind: Any = type(value)
+    is_mutable = kind.__hash__ in (None, object.__hash__)
+    return (
+        is_mutable
+        and bool(getattr(value, "__dict__", None))
+        and kind.__basicsize__ <= rebuilding.PLAIN_BYTES
+    )
+
+
 def _overwrite(own: Any, new: Any) -> Any:
     """Return the own object with the new one's content, or else the new one."""
     if type(own) is not type(new):
@@ -85,23 +109,20 @@ def _overwrite(own: Any, new: Any) -> Any:
         own.update(new)
     elif isinstance(own, (list, bytearray)):
         own[:] = new
-    elif getattr(new, "__dict__", None) and type(new).__basicsize__ <= rebuilding.PLAIN_BYTES:
+    elif _is_mutable_record(new):
         vars(own).update(vars(new))
     else:
         return new
     return own
 
 
-_ARRAYS = np.ndarray, np.memmap
-
-
-def refill(place: Place, digest: int | None, copy: int, settings: dict[str, Any]) -> Any:
-    """``copy`` is the definition of the sender's. ``settings`` are its plain attributes."""
+def refill(place: Place, digest: int | None, number: int, settings: dict[str, Any]) -> Any:
+    """``number`` is the definition of the sender's. ``settings`` are its plain attributes."""
     own, may_change = _claim(place)
     if not may_change or (digest is not None and fingerprint(own) == digest):
         return own
     try:
-        return _overwrite(own, rebuilding.receiver.load_afresh(copy))
+        return _overwrite(own, rebuilding.receiver.load_afresh(number))
     except Exception as error:
         if own is ABSENT or not settings:
             raise _refuse(place, f"unpickling it raises {error!r}") from None

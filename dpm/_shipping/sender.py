@@ -25,6 +25,7 @@ from dpm._shipping import (
     scopes,
 )
 from dpm._shipping.catalogue import Catalogue
+from dpm._shipping.culprits import name_culprit
 from dpm._shipping.definitions import (
     FUNCTION,
     VARIABLE,
@@ -36,7 +37,7 @@ from dpm._shipping.definitions import (
 from dpm._shipping.packer import Packer
 from dpm._shipping.reach import Reach
 from dpm._shipping.scopes import Need
-from dpm._shipping.variables import Variables, name_culprit
+from dpm._shipping.variables import Variables
 from dpm._shipping.watch import Watch
 
 _SOURCE = "the source of "

@@ -8,8 +8,8 @@ import pickle
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
+from collections.abc import Iterable
+from types import CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from dpm._shipping import (
     scopes,
 )
 from dpm._shipping.catalogue import Catalogue
+from dpm._shipping.culprits import name_culprit
 from dpm._shipping.definitions import (
     FUNCTION,
     MODULES_VARIABLE,
@@ -48,31 +49,6 @@ from dpm._shipping.watch import Watch
 _LONGEST_INLINE = 256
 # What a library keeps under such a private name describes its own process.
 _OF_THE_PROCESS = re.compile("cache|memo(?!ry)|init|load|ready|start|lock|count", re.IGNORECASE)
-_METHODS = FunctionType, staticmethod, classmethod, property, functools.cached_property
-
-
-def _list_suspects(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, FunctionType):
-        name, cells = value.__name__, enumerate(value.__code__.co_freevars)
-        found = [(f"the variable {it!r} that {name}() closes over", n) for n, it in cells]
-        defaults = f"a default argument of {name}()", (value.__defaults__, value.__kwdefaults__)
-        return [*((where, places.get(value, n)) for where, n in found), defaults]
-    if isinstance(value, (MethodType, functools.partial)):
-        names = "__self__", "__func__", "func", "args", "keywords"
-        return [("", getattr(value, name, None)) for name in names]
-    parts = places.parts_of(list(value) if isinstance(value, tuple) else value) or {}
-    where = f"the attribute {type(value).__name__}."
-    return [(where + step if type(step) is str else "", it) for step, it in parts.items()]
-
-
-def name_culprit(value: Any, where: str, is_bad: Callable[[Any], bool]) -> str:
-    """Name the innermost part of a bad value that is bad itself."""
-    seen = {id(value): value}
-    while True:
-        suspects = ((at, it) for at, it in _list_suspects(value) if id(it) not in seen)
-        if not (found := next((it for it in suspects if is_bad(it[1])), None)):
-            return where
-        where, value = found[0] or where, seen.setdefault(id(found[1]), found[1])
 
 
 class Variable:
@@ -150,10 +126,11 @@ class Variables:
     def _is_of_the_class_itself(self, variable: Variable) -> bool:
         """Whether making or importing the class gives it that attribute."""
         scope, value, name = variable.scope, variable.value, variable.name
-        if isinstance(value, (MemberDescriptorType, GetSetDescriptorType)):
+        is_field = type(value).__name__ == "CField"  # of a ctypes.Structure
+        if is_field or isinstance(value, (MemberDescriptorType, GetSetDescriptorType)):
             return True
-        if type(value).__name__ == "CField" or not scope.origin or name == scopes.SUBCLASSES:
-            return type(value).__name__ == "CField"
+        if scope.origin == scopes.SCRIPT or name == scopes.SUBCLASSES:
+            return False
         if type(inner := getattr(value, "__func__", value)) is FunctionType:
             origin = self.catalogue.scope_of_globals(inner.__globals__).origin
             return origin > scopes.USERS and places.is_pythons(name)
@@ -191,15 +168,17 @@ class Variables:
             packed.needs[owner.scope, (owner.name,)] = None
         return packed
 
-    def _own(self, variable: Variable, known: Known) -> None:
-        variable.known |= known
-        self.known |= known
-        self._owners |= dict.fromkeys(known, variable)
+    def _own(self, variable: Variable, reference: Reference) -> None:
+        key = id(reference[0])
+        variable.known[key] = self.known[key] = reference
+        self._owners[key] = variable
 
     def _resolve(self, variable: Variable, copied: Any, obj: Any) -> Reference | None:
         owner = self._owners.get(id(obj))
-        if obj is copied or (owner and (owner is variable or owner in variable.owners)):
-            return None if obj is copied else self.known[id(obj)]
+        if obj is copied:
+            return None
+        if owner and (owner is variable or owner in variable.owners):
+            return self.known[id(obj)]
         if found := self._find_current(obj):
             variable.owners.append(self._owners[id(obj)])
             return found
@@ -234,15 +213,10 @@ class Variables:
         variable.has_instances |= any(it and it.holder in kinds for it, _ in packed.needs)
         variable.has_instances |= packed.compiles
         variable.bases += packed.bases
-        is_adopted = copied is None or isinstance(
-            copied, (dict, list, set)
-        )  # or it may never be loaded
-        objects = (
-            it for it in packed.list_objects().items() if is_adopted and it[1][1] is not copied
-        )
-        self._own(
-            variable, {k: (it, definition, ROOT if it is value else n) for k, (n, it) in objects}
-        )
+        if copied is None or isinstance(copied, (dict, list, set)):  # any other may never be loaded
+            for index, it in packed.list_objects().values():
+                if it is not copied:
+                    self._own(variable, (it, definition, ROOT if it is value else index))
         return definition, packed
 
     def _is_each_processs_own(self, place: Place, value: Any) -> bool:
@@ -262,12 +236,12 @@ class Variables:
         with contextlib.suppress(pickle.PicklingError):
             if file_maps.is_shared(obj):
                 return None
-        self._own(variable, {id(obj): (obj, None, place)})
+        self._own(variable, (obj, None, place))
         if has_parts and (parts := places.parts_of(obj)) is not None:
             definition = self._send_parts(variable, obj, place, parts)
         else:
             definition = self._send_whole(variable, obj, place)
-        self._own(variable, {id(obj): (obj, definition, ROOT)})
+        self._own(variable, (obj, definition, ROOT))
         return self.known[id(obj)]
 
     def _send_parts(
@@ -310,20 +284,9 @@ class Variables:
             with contextlib.suppress(Exception):
                 copy, packed = self._define(variable, (place, "copy"), obj, obj)
                 is_open = type(obj) in (dict, list, set, threading.local) or packed.generators
-                plain = {
-                    k: v for k, v in getattr(obj, "__dict__", {}).items() if originals.is_data(v)
-                }
-                plain = {
-                    k: pickle.loads(pickle.dumps(v))
-                    for k, v in plain.items()
-                    if sys.getsizeof(v) < _LONGEST_INLINE
-                }
+                digest = None if is_open else originals.fingerprint(obj)
                 call = Call(
-                    originals.refill,
-                    place,
-                    None if is_open else originals.fingerprint(obj),
-                    copy.number,
-                    plain,
+                    originals.refill, place, digest, copy.number, originals.list_settings(obj)
                 )
                 uses = [copy]
         return self._define(variable, (place, "whole"), call, uses=uses)[0]
@@ -364,9 +327,7 @@ class Variables:
             variable.entries += [(Action.IMPORT, variable.place, value.__name__)] * is_own
             return
         code, is_small = getattr(value, "__code__", None), scope.origin == scopes.PACKAGE
-        is_code = isinstance(value, (*_METHODS, *footprints.CODE)) or hasattr(
-            type(value), "__get__"
-        )
+        is_code = isinstance(value, footprints.CODE) or hasattr(type(value), "__get__")
         with contextlib.suppress(Exception):
             if callable(value) and generators.home_of(getattr(value, "__self__", None)):
                 self._send(variable, Action.LOAD)
@@ -388,9 +349,8 @@ class Variables:
         if name.startswith("_") and _OF_THE_PROCESS.search(name):
             return False
         is_wanted = scope.origin == scopes.PACKAGE or originals.is_data(value)
-        return is_wanted and name not in own_values.find_names(
-            str(sys.modules[scope.place[0]].__file__)
-        )
+        file = str(sys.modules[scope.place[0]].__file__)
+        return is_wanted and name not in own_values.find_names(file)
 
     def find_mpi_object(self, value: Any) -> Any:
         """It looks past whatever cannot be pickled."""

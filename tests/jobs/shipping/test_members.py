@@ -55,6 +55,12 @@ CASES = {
         "import dpm\nfrom params import f as value",
         105,
     ),
+    "a library's constant is replaced, not overwritten": (
+        "import ipaddress; LOW = ipaddress.ip_network('10.0.0.0/30'); NET = LOW",
+        "import ipaddress, params; params.LOW = ipaddress.ip_network('10.0.0.0/29')\n"
+        "value = lambda: 10 * params.LOW.num_addresses + params.NET.num_addresses",
+        84,
+    ),
     "a large package": (
         "",
         "import dpm, scipy.constants; scipy.constants.G = 1\nvalue = lambda: scipy.constants.G",
