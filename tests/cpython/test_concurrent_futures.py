@@ -35,6 +35,7 @@ REASONS = {
 NOT_APPLICABLE = {name: reason for reason, names in REASONS.items() for name in names.split()}
 PATCH = (
     "import concurrent.futures as cf\n"
+    "from concurrent.futures import ThreadPoolExecutor\n"  # before its lazy import is replaced
     "cf.__getattr__ = lambda name: getattr(__import__('cpython.adapter').adapter, name)\n"
 )
 
