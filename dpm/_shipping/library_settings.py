@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from dpm._shipping.originals import is_data
+
 
 class Library(NamedTuple):
     """Each function takes the module. ``held`` gives what a watch can look into."""
@@ -21,7 +23,24 @@ def _flatten(options: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _read_units(units: Any) -> dict[str, Any]:
     registry = units.get_current_unit_registry()
-    return {"equivalencies": list(registry.equivalencies)}
+    others = [it for it in registry.all_units if it.name not in vars(units)]
+    return {"equivalencies": list(registry.equivalencies), "units": sorted(others, key=str)}
+
+
+def _set_units(units: Any, key: str, value: list[Any]) -> None:
+    (units.add_enabled_units if key == "units" else units.set_enabled_equivalencies)(value)
+
+
+def _read_plots(matplotlib: Any) -> dict[str, Any]:
+    """A backend goes along only if it draws into files, since no other process has a window."""
+    found = {k: v for k, v in dict.items(matplotlib.rcParams) if k != "interactive"}
+    if str(found["backend"]).lower() not in ("agg", "cairo", "pdf", "pgf", "ps", "svg"):
+        del found["backend"]
+    return found
+
+
+def _set_plots(matplotlib: Any, key: str, value: Any) -> None:
+    matplotlib.use(value) if key == "backend" else matplotlib.rcParams.update({key: value})
 
 
 def _list_science_states(state: Any) -> dict[str, Any]:
@@ -40,11 +59,7 @@ LIBRARIES = {
         lambda m, k, v: m.set_option(k, v),
         lambda m: m._config.config._global_config,
     ),
-    "matplotlib": Library(
-        lambda m: {k: v for k, v in dict.items(m.rcParams) if k not in ("backend", "interactive")},
-        lambda m, k, v: m.rcParams.update({k: v}),
-        lambda m: m.rcParams,
-    ),
+    "matplotlib": Library(_read_plots, _set_plots, lambda m: m.rcParams),
     "sklearn": Library(lambda m: m.get_config(), lambda m, k, v: m.set_config(**{k: v})),
     "scipy.special": Library(lambda m: m.geterr(), lambda m, k, v: m.seterr(**{k: v})),
     "torch": Library(
@@ -54,10 +69,18 @@ LIBRARIES = {
     "jax": Library(
         lambda m: {"jax_enable_x64": m.config.jax_enable_x64}, lambda m, k, v: m.config.update(k, v)
     ),
-    "astropy.units": Library(_read_units, lambda m, k, v: m.set_enabled_equivalencies(v)),
+    "astropy.units": Library(_read_units, _set_units, lambda m: m.core._unit_registries),
     "astropy.utils.state": Library(
         lambda m: {k: it._value for k, it in _list_science_states(m).items() if "cosmology" in k},
         _set_science_state,
+    ),
+    "dask.config": Library(
+        lambda m: {k: v for k, v in _flatten(m.config) if is_data(v) and k != "scheduler"},
+        lambda m, k, v: m.set({k: v}),
+        lambda m: m.config,
+    ),
+    "csv": Library(
+        lambda m: {"limit": m.field_size_limit()}, lambda m, k, v: m.field_size_limit(v)
     ),
     "numpy": Library(lambda m: m.geterr(), lambda m, k, v: m.seterr(**{k: v})),
 }

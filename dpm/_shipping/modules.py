@@ -10,6 +10,7 @@ import functools
 import importlib
 import io
 import itertools
+import linecache
 import os
 import re
 import sys
@@ -79,6 +80,15 @@ class Imported:
                     _places[id(value)] = place, held, has_parts
         self._begin_version(source or self._read())
 
+    def disown(self, place: Place) -> None:
+        """The script has set it before dpm could look, so the import has made another."""
+        for table in self.baseline, self._originals:
+            for at in [at for at in table if at[:2] == place]:
+                del table[at]
+        for key in [key for key, it in _places.items() if it[0][:2] == place]:
+            del _places[key]
+        self.baseline[place] = ABSENT
+
     def find_original(self, place: Place) -> Any:
         found = self._originals[place]() if place in self._originals else None
         return ABSENT if found is None else found
@@ -113,7 +123,7 @@ loaded: dict[str, bytes] = {}  # the source that this process has run, by the na
 given: dict[str, bytes] = {}  # for the first import of each file. A reload reads the file
 signer: Callable[[Any], Any] = sign
 # A receiver's: what it does around an import, the modules that it awaits, and first values.
-around_import: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+around_import: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 on_import: Callable[[str], object] = str
 awaited: set[str] = set()
 presets: dict[str, list[tuple[Place, Any]]] = {}
@@ -184,7 +194,7 @@ class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         __tracebackhide__ = True
         outer = getattr(_importing, "names", ())
-        with contextlib.nullcontext() if outer else around_import():
+        with contextlib.nullcontext() if outer else around_import(self.name):
             _importing.names = *outer, self.name
             try:
                 super().exec_module(module)
@@ -214,6 +224,40 @@ class _Finder:
 def start_noting() -> None:
     note_the_rest()
     sys.meta_path.insert(0, _Finder)
+    main, frame = vars(sys.modules["__main__"]), sys._getframe()
+    while frame.f_globals is not main and frame.f_back:
+        frame = frame.f_back
+    above = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno] if imported else ()
+    for holder, attribute in _SETS_ATTRIBUTE.findall("".join(above).encode()):
+        if noted := imported.get(getattr(main.get(holder.decode()), "__name__", "")):
+            noted.disown((noted.module.__name__, attribute.decode()))
+
+
+def is_senders(name: str | None) -> bool:
+    """Whether the sender has imported it."""
+    return _known.get(str(name), -1) >= 0
+
+
+def unload_own_users(changed: set[str], spared: set[str]) -> set[str]:
+    """Forget each module that the sender has not imported, if it names one of the ``changed``.
+
+    Returns all the modules that those name.
+    """
+
+    def list_named(name: str) -> set[str]:
+        source = imported[name].version.source
+        return {it for it in imported if it != name and it.rpartition(".")[2].encode() in source}
+
+    own = {it: list_named(it) for it in imported.keys() - spared if changed and not is_senders(it)}
+    outdated = set[str]()
+    while more := {it for it in own if own[it] & (changed | outdated)} - outdated:
+        outdated |= more
+    for name in outdated:
+        loaded.pop(imported.pop(name).file, None)
+        sys.modules.pop(name, None)
+        parent, _, last = name.rpartition(".")
+        getattr(sys.modules.get(parent), "__dict__", {}).pop(last, None)
+    return {it for name in outdated for it in own[name]}
 
 
 def is_outdated(name: str, version: Version) -> bool:

@@ -5,6 +5,7 @@ array, a library's internals, a C pointer. Such an object is an *original*, and 
 """
 
 import contextlib
+import contextvars
 import copy
 import importlib
 import sys
@@ -109,6 +110,8 @@ def _overwrite(own: Any, new: Any) -> Any:
         own.update(new)
     elif isinstance(own, (list, bytearray)):
         own[:] = new
+    elif isinstance(own, contextvars.ContextVar):
+        rebuilding.set_in_context(own, rebuilding.read_context(new))
     elif _is_mutable_record(new):
         vars(own).update(vars(new))
     else:
@@ -119,6 +122,8 @@ def _overwrite(own: Any, new: Any) -> Any:
 def refill(place: Place, digest: int | None, number: int, settings: dict[str, Any]) -> Any:
     """``number`` is the definition of the sender's. ``settings`` are its plain attributes."""
     own, may_change = _claim(place)
+    if not may_change and place in rebuilding.receiver.own.altered:
+        rebuilding.receiver.own.check(place, rebuilding.receiver.load_afresh(number))
     if not may_change or (digest is not None and fingerprint(own) == digest):
         return own
     try:

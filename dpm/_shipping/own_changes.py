@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from dpm._base import payloads
+from dpm._base.errors import UsageError
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT, ATOMS, same_atoms
 from dpm._shipping import generators, interpreter_settings, modules, places
@@ -36,6 +37,7 @@ class OwnChanges:
         self.settings: set[str] = set()
         self.generators: dict[int, Any] = {}  # that the initializer has seeded or drawn from
         self.heeds_cells = False
+        self.altered: dict[Place, Any] = {}  # the first sign of what it has changed inside
         self._values: dict[Place, Any] = {}
         self._tails: dict[Place, list[Any]] = {}  # what it has appended to lists
 
@@ -44,7 +46,7 @@ class OwnChanges:
     ) -> None:
         """Call ``fn``. ``holders`` are the script's modules and classes, by their numbers."""
 
-        def flatten() -> dict[Place, Any]:
+        def flatten(sign: Callable[[Any], Any] = sign) -> dict[Place, Any]:
             every = holders | {name: it.module for name, it in modules.imported.items()}
             each = (places.flatten(holder, (root,), sign) for root, holder in every.items())
             return {place: it for found in each for place, it in found.items()}
@@ -55,6 +57,7 @@ class OwnChanges:
 
         modules.note_the_rest()
         known, before, states = set(modules.imported), flatten(), list_states()
+        identities = flatten(id)
         signer, modules.signer = modules.signer, sign
         try:
             with interpreter_settings.keeping_changes(self.settings):
@@ -83,6 +86,9 @@ class OwnChanges:
                 self._tails[place] = value[sum(at[:-1] == place for at in old) :]
             else:
                 self._values[place] = value
+                is_inside = identities.get(place) == id(value) and place not in assigned
+                if is_inside and not generators.is_generator(type(value)):
+                    self.altered[place] = before[place]
         self.generators = {
             key: it
             for key, (it, state) in list_states().items()
@@ -95,12 +101,25 @@ class OwnChanges:
             place[:n] in self._values for n in range(2, len(place) + 1)
         )
 
+    def check(self, place: Place, arrived: Any) -> None:
+        """Refuse the sender's change inside a value, if the initializer has made another."""
+        own = self._values[place]
+        if arrived is not own and sign(arrived) not in (self.altered[place], sign(own)):
+            name = places.spell(place[0] if type(place[0]) is str else "__main__", place[1:])
+            raise UsageError(
+                f"both the initializer and the script have changed {name} in place, and dpm cannot "
+                "merge the changes. Let the initializer assign a new value to a variable of its own"
+            )
+
     def put_back(self, find_holder: Callable[[Any], Any]) -> None:
         """Make the initializer's changes again, in the values that have arrived since."""
         for place, tail in self._tails.items():
             listed = places.get(find_holder(place[0]), *place[1:])
             if type(listed) is list and not set(map(id, tail)) <= set(map(id, listed)):
                 listed += tail
+        for place in self.altered:
+            if (arrived := places.get(find_holder(place[0]), *place[1:])) is not ABSENT:
+                self.check(place, arrived)
         for place, value in self._values.items():
             with contextlib.suppress(Exception):  # what held it is gone
                 places.put(places.get(find_holder(place[0]), *place[1:-1]), place[-1], value)

@@ -31,6 +31,10 @@ class _Flow(NamedTuple):
     target: str  # the name of a variable, a function, an attribute or a key
 
 
+def defaults_of(function: str) -> str:
+    return f"the defaults of {function}"
+
+
 def _last_name(node: ast.AST) -> str | None:
     match node:
         case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
@@ -66,6 +70,9 @@ def _list_flows(file: sources.File) -> list[_Flow]:
                     flows += _split(_last_name(target), part)
             case ast.AnnAssign(target, _, ast.AST() as value) | ast.AugAssign(target, _, value):
                 flows += _split(_last_name(target), value)
+            case ast.FunctionDef(name, arguments):
+                for default in filter(None, (*arguments.defaults, *arguments.kw_defaults)):
+                    flows += _split(defaults_of(name), default)
             case ast.Return(ast.AST() as value):
                 owner = next(it for it in file.around(node) if hasattr(it, "args"))
                 flows += _split(getattr(owner, "name", None), value)

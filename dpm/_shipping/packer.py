@@ -7,7 +7,9 @@ attributes. Those are variables, which are sent apart and only when they have ch
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copyreg
+import decimal
 import enum
 import functools
 import importlib
@@ -18,7 +20,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, cast
 
 import cloudpickle
@@ -28,7 +30,16 @@ from dpm._base import footprints, payloads
 from dpm._base.singledispatch import is_dispatcher
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ATOMS
-from dpm._shipping import definitions, file_maps, generators, places, rebuilding, scopes
+from dpm._shipping import (
+    caches,
+    definitions,
+    file_maps,
+    generators,
+    places,
+    rebuilding,
+    scopes,
+    users_settings,
+)
 from dpm._shipping.catalogue import Catalogue
 from dpm._shipping.definitions import (
     ARGUMENTS,
@@ -145,10 +156,13 @@ class Packer(Pickler):
             return cls._mpi
         if kind in _LOCKS or issubclass(kind, (io.TextIOWrapper, threading.Condition)):
             return cls._resource
-        if kind is threading.local:
-            return cls._local
-        if kind is CellType:
-            return cls._cell
+        own = {threading.local: cls._local, CellType: cls._cell, BuiltinFunctionType: cls._built_in}
+        own |= {
+            contextvars.ContextVar: cls._context_variable,
+            decimal.Context: cls._decimal_context,
+        }
+        if kind in own:
+            return own[kind]
         if kind.__name__.endswith("Dispatcher") and hasattr(kind, "recompile"):
             return cls._compiled
         return super().choose_reducer(kind) or (cls._marker if _list_singletons(kind) else None)
@@ -156,7 +170,12 @@ class Packer(Pickler):
     @classmethod
     def knows(cls, kind: type) -> bool:
         """Whether it has its own way to pickle the class's instances."""
-        is_special = cls.choose_reducer(kind) not in (None, cls._resource, cls._marker)
+        is_special = cls.choose_reducer(kind) not in (
+            None,
+            cls._resource,
+            cls._marker,
+            cls._built_in,
+        )
         return is_special or (
             kind in cloudpickle.Pickler.dispatch_table and kind is not io.TextIOWrapper
         )
@@ -213,7 +232,7 @@ class Packer(Pickler):
         self.copied[id(fn)] = fn
         if type(fn) is not FunctionType:
             self.has_cache = True
-            return payloads.reduce_cached(fn)
+            return caches.reduce(fn) if catalogue.is_for_tasks else payloads.reduce_cached(fn)
         if is_dispatcher(fn):
             fn._clear_cache()  # type: ignore[attr-defined]  # or all that it has seen would go along
         self.needs |= dict.fromkeys(catalogue.needs_of(fn))
@@ -256,6 +275,27 @@ class Packer(Pickler):
 
     def _local(self, obj: Any) -> Any:
         return threading.local, (), dict(vars(obj)), None, None, rebuilding.set_all
+
+    def _context_variable(self, variable: Any) -> Any:
+        default = []
+        with contextlib.suppress(LookupError):
+            default.append(contextvars.Context().run(variable.get))
+        made, values = (variable.name, *default), rebuilding.read_context(variable)
+        return rebuilding.context_variable, made, values, None, None, rebuilding.set_in_context
+
+    def _decimal_context(self, context: Any) -> Any:
+        is_live = self.role <= MODULES_VARIABLE and context is decimal.getcontext()
+        return (decimal.getcontext, ()) if is_live else NotImplemented
+
+    def _built_in(self, fn: Any) -> Any:
+        """The user may have put a wrapper in its place."""
+        home = sys.modules.get(fn.__module__) if scopes.is_module(fn.__self__) else None
+        is_displaced = home and getattr(home, fn.__name__, fn) is not fn
+        return (
+            (users_settings.find_displaced, (fn.__module__, fn.__name__))
+            if is_displaced
+            else NotImplemented
+        )
 
     def _array(self, array: Any) -> Any:
         is_view = isinstance(array, np.ndarray) and array.base is not None

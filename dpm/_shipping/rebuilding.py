@@ -1,6 +1,7 @@
 """What a shipped pickle calls, to make code again and to find what its receiver has already."""
 
 import builtins
+import contextvars
 import enum
 import functools
 import importlib
@@ -130,6 +131,28 @@ def order_sets(orders: list[tuple[Any, list[tuple[list[Any], bytes]]]]) -> None:
             own = {key: key for key in it}
             if len(own) == len(keys) == len(it) and own.keys() == set(keys):
                 _core.lay_out_set(it, [own[key] for key in keys], layout)
+
+
+_tokens: dict[Any, Any] = {}  # of the first setting of each ContextVar
+
+
+def context_variable(name: str, *default: Any) -> Any:
+    return (
+        contextvars.ContextVar(name, default=default[0])
+        if default
+        else contextvars.ContextVar(name)
+    )
+
+
+def read_context(variable: Any) -> list[Any]:
+    return [] if (value := variable.get(ABSENT)) is ABSENT else [value]
+
+
+def set_in_context(variable: Any, values: list[Any]) -> None:
+    if values:
+        _tokens.setdefault(variable, variable.set(*values))
+    elif variable in _tokens:
+        variable.reset(_tokens.pop(variable))
 
 
 def lock(is_reentrant: bool) -> Any:

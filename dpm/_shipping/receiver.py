@@ -17,9 +17,11 @@ from dpm._base.stderr import say
 from dpm._files import audit
 from dpm._fingerprint.nodes import ABSENT
 from dpm._shipping import (
+    caches,
     definitions,
     generators,
     interpreter_settings,
+    log_settings,
     modules,
     originals,
     places,
@@ -94,7 +96,8 @@ class Receiver:
         self._loading: list[_Loaded] = []
         self._copied: set[int] = set()  # arrays that no variable may have as they came
         self._shared: dict[int, tuple[Any, int]] = {}
-        self._after_imports: list[tuple[str, int]] = []
+        self._late: list[tuple[str, int, str | None]] = []  # the settings that follow imports
+        self._initializers_modules: set[str] = set()
         self._refills: dict[Place, int] = {}
         self._state: tuple[int, ...] = ()
         self._rows: dict[Place, tuple[tuple[Entry, ...], bool]] = {}
@@ -269,6 +272,8 @@ class Receiver:
                 if place not in self._applied and self.own.keeps(place):
                     break
                 continue
+            if entry[0] is Action.SET and entry[1] in self.own.altered:
+                self.own.check(entry[1], self.load(entry[2]))
             try:
                 if not self.own.covers(entry[1]):
                     self._act(*entry)
@@ -304,16 +309,32 @@ class Receiver:
         finally:
             self._is_applying = was_applying
 
+    def _list_applied(self) -> list[Place]:
+        """Return the places of the user's modules that have been set."""
+        return [it for it in self._applied if type(it) is tuple and it[0] in modules.imported]
+
+    def _undo(self, changed: list[Place]) -> None:
+        for place in changed:
+            entries = self._applied.pop(place, ())
+            self.reload(self.with_borrowed({it[2] for it in entries if it[0] is Action.SET}))
+
+    def _unload_outdated(self) -> None:
+        """Have a task import again what only tasks import, if it may have used other values."""
+        due = (at for at, it in self._rows.items() if self._applied.get(at) != it[0])
+        changed = {it[0] for it in due if it[0] in modules.imported}
+        if used := modules.unload_own_users(changed, self._initializers_modules):
+            self._undo([it for it in self._list_applied() if it[0] in used])
+
     @contextlib.contextmanager
-    def _around_import(self) -> Iterator[None]:
+    def _around_import(self, name: str | None = None) -> Iterator[None]:
         """The sender's values hold the effects of its own imports, so those here are undone."""
-        watches, applied = {}, self._applied if self._is_applying else ()
-        for place in [it for it in applied if type(it) is tuple and it[0] in modules.imported]:
+        watches, is_senders = {}, self._is_applying or modules.is_senders(name)
+        for place in self._list_applied() if is_senders else ():
             holder = places.get(modules.imported[place[0]].module, *place[1:-1])
             if holder is not ABSENT and not callable(value := places.get(holder, place[-1])):
                 watches[place] = Watch(value, [(vars(holder), place[-1])])
-        for name in modules.presets.keys() & sys.modules.keys():
-            modules.preset(name, lambda it: it[:2] in self._applied or self.own.covers(it))
+        for other in modules.presets.keys() & sys.modules.keys():
+            modules.preset(other, lambda it: it[:2] in self._applied or self.own.covers(it))
         modules.around_import = contextlib.nullcontext
         try:
             with (
@@ -324,31 +345,31 @@ class Receiver:
                 yield
         finally:
             modules.around_import = self._around_import
-        for place in [place for place, watch in watches.items() if watch.has_changed()]:
-            self.reload(
-                self.with_borrowed(
-                    {it[2] for it in self._applied.pop(place, ()) if it[0] is Action.SET}
-                )
-            )
-        for what, _ in self._after_imports:  # it may have made loggers, or be a library's
-            self._applied.pop(what, None)
+        self._undo([place for place, watch in watches.items() if watch.has_changed()])
+        for what, _, _ in self._late if is_senders else ():  # the import may have set it too
+            if interpreter_settings.follows_imports(what):
+                self._applied.pop(what, None)
         if not self._is_applying:
             self._apply_rows()
-            self._set(self._after_imports)
+            self._set(self._late)
 
     # ---- States ----
 
-    def _set(self, listed: list[tuple[str, int]]) -> None:
-        for what, number in listed:
-            if self._applied.get(what) != number and what not in self.own.settings:
+    def _set(self, listed: list[tuple[str, int, str | None]]) -> None:
+        for what, number, module in listed:
+            if module and module not in sys.modules:
+                modules.awaited.add(module)
+            elif self._applied.get(what) != number and what not in self.own.settings:
+                self._applied[what] = number  # setting it may import, which comes back here
                 try:
                     outcome = self.unseal(self._bytes(number))
                 except Exception as error:
-                    if what in interpreter_settings.EARLY:
-                        raise
-                    say(f"{what} could not be set in a new process: {error!r}")
-                    outcome = None
-                self._applied[what] = None if outcome is interpreter_settings.NOT_YET else number
+                    problem, outcome = f"{what} could not be set in a new process: {error!r}", None
+                    if not log_settings.is_one(what):
+                        self._applied.pop(what, None)
+                        raise error if what in interpreter_settings.EARLY else UsageError(problem)
+                    say(problem)
+                self._applied[what] = None if outcome is log_settings.NOT_YET else number
                 if what == interpreter_settings.SOURCES and outcome:  # the modules that ran again
                     self._applied = {k: v for k, v in self._applied.items() if k[0] not in outcome}
 
@@ -363,10 +384,10 @@ class Receiver:
             return False
         self._state, states = (), [self.load(it) for it in numbers]
         self._rows = {it[0]: it[1:] for _, rows, *_ in states for it in rows}
-        self._after_imports = [
-            it for it in states[-1][2] if interpreter_settings.follows_imports(it[0])
-        ]
+        self._late = states[-1][2]
         self._set(states[-1][0])
+        if self.has_own_modules:
+            self._unload_outdated()
         modules.awaited |= {it[0] for it in self._rows if type(it[0]) is str}
         roots = {it[0]: None for it, (_, is_named) in self._rows.items() if is_named}
         if missing := [it for it in roots if type(it) is str and it not in sys.modules]:
@@ -383,9 +404,9 @@ class Receiver:
                 self._applied.pop(place, None)
                 places.put(self.find(place[:-1]), place[-1], ABSENT)
         self._apply_rows()
-        for _, _, late, caches, _ in states:
+        for _, _, late, marks, _ in states:
             self._set(late)
-            for number, mark in caches.items():
+            for number, mark in marks.items():
                 self._renew_caches(self.loaded.get(number), mark)
         self._state = numbers
         return True
@@ -394,7 +415,7 @@ class Receiver:
         if loaded and loaded.cache_mark not in (None, mark):
             for it in [loaded.value, *loaded.list_objects().values()]:
                 if type(it) is payloads.CACHED:
-                    it.cache_clear()
+                    caches.reset(it)
                 elif not isinstance(it, type) and hasattr(type(it), "recompile"):
                     it.recompile()
         if loaded:
@@ -407,3 +428,4 @@ class Receiver:
         """Call an initializer. What it changes stays this process's own."""
         streams = [it for each in self.loaded.values() for it, _ in each.generators]
         self.own.record(self.list_holders(), streams, fn, args)
+        self._initializers_modules = set(modules.imported)

@@ -18,6 +18,7 @@ from dpm._fingerprint.nodes import ABSENT
 from dpm._shipping import (
     definitions,
     interpreter_settings,
+    log_settings,
     modules,
     originals,
     own_values,
@@ -34,6 +35,7 @@ from dpm._shipping.definitions import (
     Definition,
     Known,
 )
+from dpm._shipping.interpreter_settings import Setting
 from dpm._shipping.packer import Packer
 from dpm._shipping.reach import Reach
 from dpm._shipping.scopes import Need
@@ -91,7 +93,7 @@ class Sender:
         self._states: dict[Any, State] = {}
         self._retirements = -1
         self._environment = dict(os.environ)
-        self._settings: dict[str, tuple[bytes, Definition, list[Need]]] = {}
+        self._settings: dict[str, tuple[bytes, Definition, list[Need], str | None]] = {}
         self._settings_watch: Watch | None = None
         self._reached_modules: set[str] = set()
         self._warned: set[str] = set()
@@ -101,35 +103,35 @@ class Sender:
             self._warned.add(text)
             warn(text)
 
-    def _set(self, what: str, *call: Any) -> None:
+    def _set(self, setting: Setting) -> None:
+        what, fn, args, module = setting
         try:
-            packed, sealed = self.variables.pack(Call(*call), VARIABLE, {})
+            packed, sealed = self.variables.pack(Call(fn, *args), VARIABLE, {})
         except Exception as error:
-            self.warn_once(
-                f"{what} cannot be sent to new processes, which will go without it: {error}. "
-                "Set it inside the function, or when a module is imported"
-            )
-            return
+            problem = f"{what} cannot be sent to new processes: {error}. Set it inside the function, or in an initializer"
+            if log_settings.is_one(what):  # on which no result depends
+                return self.warn_once(problem)
+            raise pickle.PicklingError(problem) from None
         if self._settings.get(what, (None,))[0] != sealed:
             definition = self.catalogue.define(sealed, packed.uses)
-            self._settings[what] = sealed, definition, list(packed.needs)
+            self._settings[what] = sealed, definition, list(packed.needs), module
             self._states.clear()
 
     def _refresh(self) -> None:
         if self._settings_watch and not self._settings_watch.has_changed():
             return
         modules.note_the_rest()
-        self._refresh_modules()
-        for what, fn, args in interpreter_settings.list_all(self._environment):
-            self._set(what, fn, *args)
-        self._settings_watch = interpreter_settings.watch()
-
-    def _refresh_modules(self) -> None:
         present = {name: it.version for name, it in modules.imported.items()}
         if not present.items() <= self.versions.items() or not self._settings:
-            self.versions = self.versions | present
             self.variables.own_names = own_values.find_all_names(self._seeds)
-            self._set(interpreter_settings.SOURCES, modules.bring_up_to, self.versions)
+            self._add_versions(present)
+        for setting in interpreter_settings.list_all(self._environment):
+            self._set(setting)
+        self._settings_watch = interpreter_settings.watch()
+
+    def _add_versions(self, versions: dict[str, modules.Version]) -> None:
+        self.versions = self.versions | versions
+        self._set(Setting(interpreter_settings.SOURCES, modules.bring_up_to, (self.versions,)))
 
     def list_edits(self, reach: Reach) -> list[str]:
         """Return a warning for each module that is older than its file."""
@@ -163,23 +165,22 @@ class Sender:
 
     def _make_state(self, key: tuple[Any, ...]) -> State:
         *needs, is_whole = key
-        own = [need for _, _, its in self._settings.values() for need in its] if is_whole else []
+        own = [need for _, _, its, _ in self._settings.values() for need in its] if is_whole else []
         reach = Reach(self.variables, needs + own)
         if unimported := reach.unimported.keys() - self.versions.keys():
-            self.versions = self.versions | {it: reach.unimported[it] for it in unimported}
-            self._set(interpreter_settings.SOURCES, modules.bring_up_to, self.versions)
+            self._add_versions({it: reach.unimported[it] for it in unimported})
         if not reach.modules <= self._reached_modules or reach.unimported:
             self._reached_modules |= reach.modules
+            presets = pickle.dumps(_list_presets()), modules.list_open_files()
             self._set(
-                interpreter_settings.PRESETS,
-                interpreter_settings.set_presets,
-                pickle.dumps(_list_presets()),
-                modules.list_open_files(),
+                Setting(interpreter_settings.PRESETS, interpreter_settings.set_presets, presets)
             )
         for name in reach.files:
             known: Any = linecache.cache.get(name, ())
             if len(known) == 4 and known[1] is None:  # as of a notebook's cell
-                self._set(_SOURCE + name, interpreter_settings.remember_source, name, known[2])
+                self._set(
+                    Setting(_SOURCE + name, interpreter_settings.remember_source, (name, known[2]))
+                )
         rows = reach.list_rows(is_whole)
         for place, entries, is_named in rows:
             for action, _, error in entries if type(place[0]) is str and not is_named else ():
@@ -187,11 +188,11 @@ class Sender:
                     self.warn_once(f"{error}. Using it there will raise")
         uses = [it for variable in reach.sent for it in variable.definitions]
         early, late = list[Any](), list[Any]()
-        for what, (_, definition, _) in self._settings.items():
+        for what, (_, definition, _, module) in self._settings.items():
             is_source = what.removeprefix(_SOURCE) in reach.files
             if is_source or (is_whole and not what.startswith(_SOURCE)):
                 (early if what in interpreter_settings.EARLY else late).append(
-                    (what, definition.number)
+                    (what, definition.number, module)
                 )
                 uses.append(definition)
         early.sort(key=lambda it: interpreter_settings.EARLY.index(it[0]))

@@ -184,6 +184,8 @@ class Variables:
             return found
         if home := modules.find_place(obj):
             return self._send_original(variable, obj, *home)
+        if obj is sys.path or obj is sys.argv:  # which follow the sender's as settings
+            return obj, None, ("sys", "path" if obj is sys.path else "argv")
         place = footprints.can_change(obj) and packer.find_singleton(obj)
         return self._send_original(variable, obj, place, False) if place else None
 
@@ -222,9 +224,10 @@ class Variables:
     def _is_each_processs_own(self, place: Place, value: Any) -> bool:
         steps = (it[0] if type(it) is tuple else it for it in place[1:])
         is_named = not self.own_names.get(place[0], set()).isdisjoint(steps)
-        return (
-            is_named and type(value) is not FunctionType and own_values.is_as_imported(place, value)
-        )
+        if type(value) is FunctionType:
+            is_named = own_values.defaults_of(value.__name__) in self.own_names.get(place[0], ())
+            return is_named and own_values.is_untouched(place)
+        return is_named and own_values.is_as_imported(place, value)
 
     def _stays(self, place: Place, value: Any) -> bool:
         """What can change is an original instead, so that its other names find it."""
@@ -307,6 +310,9 @@ class Variables:
     def _carry(self, variable: Variable) -> None:
         place, value = variable.place, variable.value
         if self._stays(place, value):
+            variable.needs |= dict.fromkeys(
+                self.catalogue.needs_of(value) if callable(value) else ()
+            )
             return
         if variable.scope.origin and self.catalogue.is_lasting and not self.catalogue.is_for_tasks:
             variable.entries += [(Action.AS_IMPORTED, place, None)] * own_values.is_untouched(place)

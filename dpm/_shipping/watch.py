@@ -1,5 +1,6 @@
 """Noticing that a value is no longer what it was, in far less time than pickling it takes."""
 
+import contextvars
 import functools
 import itertools
 import logging
@@ -15,7 +16,7 @@ import cloudpickle
 import numpy as np
 import xxhash
 from dpm import _core
-from dpm._base import array_pickles, footprints, tensors
+from dpm._base import array_pickles, footprints, payloads, tensors
 from dpm._fingerprint.graph import is_service
 
 _CONSTANT, _REFERENCES, _WITH_FIELDS, _OPAQUE = range(4)  # as in watch_functions.c
@@ -24,7 +25,15 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _TRANSPARENT = frozenset(
     "builtins collections _collections decimal functools itertools _random numpy pandas".split()  # noqa: SIM905
 )
-_HOLDERS = tuple, frozenset, FunctionType, MethodType, BuiltinFunctionType, property
+_HOLDERS = (
+    tuple,
+    frozenset,
+    FunctionType,
+    MethodType,
+    BuiltinFunctionType,
+    property,
+    payloads.CACHED,
+)
 # With these, a device may write to memory without the kernel's knowledge.
 _DEVICES = frozenset({"mpi4py.MPI", "torch", "cupy", "jax", "numba.cuda", "pycuda", "pyopencl"})
 _LEAST_PAGED_BYTES = 1 << 18
@@ -126,6 +135,8 @@ def _forget(key: int) -> None:
 
 def _sum(value: Any) -> Any:
     """Return what changes with a value that an image does not cover."""
+    if type(value) is contextvars.ContextVar:
+        return _sum([value.get(None)])
     if tensors.is_tensor(value):
         storage = value.untyped_storage()
         form = value.shape, value.stride(), value.storage_offset(), value.requires_grad

@@ -61,6 +61,17 @@ CASES = {
         "value = lambda: 10 * params.LOW.num_addresses + params.NET.num_addresses",
         84,
     ),
+    "a value that only a large package reads": (
+        "",
+        "import dpm, scipy.constants as c; c.physical_constants['own'] = 5, '', 0\n"
+        "value = lambda: c.value('own')",
+        5,
+    ),
+    "an alias made above import dpm": (
+        "import numpy; A, B = numpy.zeros(2), numpy.zeros(2)\ndef f():\n B[0] = 4\n return A[0]",
+        "import params\nparams.A = params.B\nimport dpm\nvalue = params.f",
+        4,
+    ),
     "a large package": (
         "",
         "import dpm, scipy.constants; scipy.constants.G = 1\nvalue = lambda: scipy.constants.G",
@@ -108,6 +119,13 @@ def test_a_newcomer_that_would_differ_is_not_admitted(launcher, module, top, wor
     script = f"import dpm, params\n{top}\nvalue = lambda: params.LOG is None{JOB}{ENDINGS['run']}"
     said = launcher.python(script, n=None, status=1).stderr
     assert "SpawnError" in said and words in said
+
+
+def test_what_cannot_be_sent_is_refused_if_it_was_set_above_import_dpm(launcher):
+    launcher.write("LOG = open('a', 'a')", "params.py")
+    top = "import params\nparams.LOG = open('b', 'a')\nvalue = lambda: params.LOG.name == 'b'"
+    said = launcher.python(top + JOB + ENDINGS["run"], n=None, status=1).stderr
+    assert "params.LOG cannot be sent" in said
 
 
 @pytest.mark.parametrize("n", [1, 2])

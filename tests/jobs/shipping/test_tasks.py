@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 MODULE = """
-    import ctypes, functools, logging, os, threading
+    import contextvars, ctypes, functools, logging, os, threading
     import numpy as np
 
     class OwnLogger(logging.Logger):
@@ -31,6 +31,10 @@ MODULE = """
     POINTER = ctypes.POINTER(ctypes.c_double)
     STAMP, PID = os.urandom(8), os.getpid()
     LOG = None
+    MODE = contextvars.ContextVar('mode', default=0)
+
+    def tag(own=os.getpid()):
+        return own == os.getpid(), K
 
     def rate(*_):
         return 10 * K * PARAMS["k"]
@@ -166,6 +170,121 @@ PROGRAMS = {
             return scipy.constants.G, dpi, scipy.special.geterr()["loss"]
         got, right = pool.submit(look).result(), (1, 33, "warn")
     """,
+    "what the script sets in a library, and no task names": """
+        import builtins, csv, functools, io, math, tempfile, pandas as pd, PIL.Image, dask
+        from scipy import constants as c
+        FACTOR = 3
+        PIL.Image.MAX_IMAGE_PIXELS = 10
+        tempfile.tempdir = os.getcwd()
+        c.physical_constants["own"] = 5, "", 0
+        pd.Series.thrice = lambda self: FACTOR * self.sum()
+        builtins.print = functools.partial(print, end="!")
+        os.umask(0o077), csv.field_size_limit(99), dask.config.set({"array.chunk-size": "1 MiB"})
+        def look():
+            import dask.config
+            from PIL import Image
+            print(1, file=(out := io.StringIO()))
+            try:
+                Image.new("1", (9, 9)).crop((0, 0, 8, 8))
+            except Image.DecompressionBombError:
+                size = dask.config.get("array.chunk-size")
+                return (
+                    tempfile.gettempdir(), c.value("own"), pd.Series([2]).thrice(), out.getvalue(),
+                    os.umask(0o077), csv.field_size_limit(), size,
+                )
+        got, right = [pool.submit(look).result()], [look()]
+        PIL.Image.MAX_IMAGE_PIXELS = None
+        got, right = [*got, pool.submit(look).result()], [*right, None]
+        assert right[0][1:4] == (5, 6, "1!")
+    """,
+    "a library's setter": """
+        sys.path.append("site-packages")
+        import large
+        large.set_options(order=4)
+        large.set_level(2)
+        got, right = pool.submit(lambda: large.compute()).result(), 8
+    """,
+    "a backend and units that were added": """
+        import matplotlib, astropy.units as u
+        matplotlib.use("svg")
+        u.add_enabled_units([u.def_unit("span", 9 * u.m), u.imperial.mile])
+        def look():
+            return matplotlib.get_backend(), u.Unit("span").to("m"), round(u.Unit("mile").to("m"))
+        got, right = pool.submit(look).result(), ("svg", 9, 1609)
+    """,
+    "a setting that cannot be sent is refused": """
+        import socket, PIL.Image
+        PIL.Image.MAX_IMAGE_PIXELS = socket.socket()
+        got = "PIL.Image.MAX_IMAGE_PIXELS cannot be sent" in str(pool.submit(abs, 1).exception())
+        PIL.Image.MAX_IMAGE_PIXELS = 1
+        got, right = (got, pool.submit(abs, -1).result()), (True, 1)
+    """,
+    "context variables": """
+        import contextvars
+        OWN, got = contextvars.ContextVar("own"), []
+        look = lambda: got.append(pool.submit(lambda: (model.MODE.get(), OWN.get(0))).result())
+        look()
+        tokens = model.MODE.set(1), OWN.set(2)
+        look()
+        for token in tokens:
+            token.var.reset(token)
+        look()
+        right = [(0, 0), (1, 2), (0, 0)]
+    """,
+    "the interpreter's own objects under other names": """
+        import decimal
+        from sys import path
+        context = decimal.getcontext()
+        def look():
+            context.prec = 3
+            return str(decimal.Decimal(1) / 3), path is sys.path
+        got, right = pool.submit(look).result(), ("0.333", True)
+    """,
+    "a default that is each process's own": """
+        model.K = 2
+        got, right = pool.submit(model.tag).result(), (True, 2)
+    """,
+    "a cache keeps what the caller has worked out": """
+        import functools
+        got, right = [], []
+        for size, typed in (None, False), (None, True), (8, False), (8, True):
+            @functools.lru_cache(size, typed)
+            def draw(*args, **kwargs):
+                return os.urandom(8)
+            def look():
+                return draw(), draw(1), draw((1, 2.5)), draw(1, "b", c=3, d=None), draw(c=1)
+            for _ in range(2):
+                draw.cache_clear()
+                right.append(look())
+                got.append(pool.submit(look).result())
+        model.cached()
+        model.K = 2
+        got, right = (got, pool.submit(model.cached).result()), (right, 1)
+    """,
+    "a module that only tasks import follows the values that it has used": """
+        with open("plugin.py", "w") as file:
+            file.write("import model; model.REGISTRY.append('plugin'); TWICE = 2 * model.K")
+        def look(_):
+            import plugin
+            return (*model.REGISTRY, plugin.TWICE)
+        got = [set(pool.map(look, range(9)))]
+        model.REGISTRY.append("own")
+        got.append(set(pool.map(look, range(9))))
+        model.K = 2
+        got.append(set(pool.map(look, range(9))))
+        import plugin
+        got.append(set(pool.map(look, range(9))))
+        right = [{("plugin", 2)}, {("own", "plugin", 2)}, *[{("own", "plugin", 4)}] * 2]
+    """,
+    "a late import of what the caller has imported registers once": """
+        with open("plugin.py", "w") as file:
+            file.write("import model; model.REGISTRY.append('plugin')")
+        import plugin
+        def look(_):
+            import plugin
+            return tuple(model.REGISTRY)
+        got, right = set(pool.map(look, range(9))), {("plugin",)}
+    """,
     "what cannot be sent is refused at its use": """
         model.LOG = open(os.devnull, "w")
         error = pool.submit(lambda: model.LOG and model.LOG.write("")).exception()
@@ -179,6 +298,14 @@ PROGRAMS = {
         got, right = list(pool.map(trial, range(6))), list(map(trial, range(6)))
     """,
 }
+LARGE = """
+    for n in range(40):
+        __import__(f"large.part{n}")
+    _options, _level = {"order": 1, "name": "a"}, [1]
+    set_options, get_options = _options.update, _options.copy
+    set_level, get_level = _level.append, lambda: _level[-1]
+    compute = lambda: _options["order"] * _level[-1]
+"""
 START = """
     import os, sys, time
     sys.dont_write_bytecode = True
@@ -192,6 +319,9 @@ END = """
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_gives_its_serial_result(launcher, name):
     launcher.write(MODULE, "model.py")
+    launcher.write(LARGE, "site-packages/large/__init__.py")
+    for n in range(40):
+        launcher.write("", f"site-packages/large/part{n}.py")
     launcher.python(START + PROGRAMS[name] + END, n=None)
 
 
@@ -226,6 +356,29 @@ def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher
     """
     right = {"rate": 2, "device": "cpu"}, [1, 2, "own"], 7, 2, 10, 2, True, "worker's"
     assert launcher.python(script, n=None).stdout == f"{(*right, 'ignore', 'raise')}\n"
+
+
+@pytest.mark.parametrize("name", ["TABLE", "HELD['table']", "model.WORK"])
+def test_an_array_that_both_the_initializer_and_the_caller_change_is_refused(launcher, name):
+    launcher.write(MODULE, "model.py")
+    script = f"""
+        import dpm, numpy as np, model
+        TABLE, HELD = np.zeros(4), dict(table=np.zeros(4), other=1)
+
+        def start():
+            {name}[0] = 1
+
+        with dpm.Executor(1, initializer=start) as pool:
+            look = lambda: pool.submit(lambda: {name}.sum())
+            HELD["other"] = 2
+            print(look().result())
+            {name}[1] = 2
+            print(look().exception())
+            {name}[1] = 0
+            print(look().result())
+    """
+    first, refusal, last = launcher.python(script, n=None).stdout.splitlines()
+    assert (first, last) == ("1.0", "1.0") and f"have changed {name} in place" in refusal
 
 
 def first(array):
