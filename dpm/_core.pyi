@@ -281,6 +281,7 @@ def make_calls(
     guard: list[list[object]],
     style: int,
     seconds: float,
+    write_counts: int,
     progress: bytearray,
     data: bytes,
     classes: list[type],
@@ -288,9 +289,10 @@ def make_calls(
     is_plain: Callable[[type], bool],
     seal: Callable[[Any], bytes],
     /,
-) -> tuple[bytes, list[type], BaseException | None]:
-    """Call ``fn`` for each item, until one raises or the time is up.
+) -> tuple[bytes, list[type], BaseException | None, bool]:
+    """Call ``fn`` for each item, until one raises or writes, or the time is up.
 
+    ``write_counts`` is a descriptor of /proc/self/io, or -1. The last result says if a call wrote.
     Between two calls ``prepare`` gives it anew, unless ``guard`` holds images that are true.
     """
 

@@ -1,7 +1,11 @@
 /* Batches of calls: packing their items, making the calls, and unpacking the results. */
 #include "items.h"
 
+#include <math.h>
 #include <time.h>
+#include <unistd.h>
+
+#define LONGEST_UNHEARD 2e-6 /* seconds of a call, in which it can hardly have written */
 
 enum { ONE_ARGUMENT, ARGUMENTS, WITH_KEYWORDS };
 
@@ -105,12 +109,32 @@ static PyObject *call_with(PyObject *fn, PyObject *item, int style)
     return PyErr_Format(PyExc_TypeError, "a call's arguments must be a tuple");
 }
 
-/* It ticks every few milliseconds, and reading it costs less than the shortest call. */
-static double rough_seconds(void)
+static double now_seconds(void)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* Linux counts a process's writes, also those of C code, of a child and of print. */
+typedef struct {
+    int descriptor; /* of /proc/self/io, or -1 */
+    long long count;
+    double seconds; /* the least that reading it has taken */
+} write_counter;
+
+static bool has_written(write_counter *counter)
+{
+    char text[256] = {0};
+    if (counter->descriptor < 0)
+        return false;
+    double started = now_seconds();
+    bool is_read = pread(counter->descriptor, text, sizeof text - 1, 0) > 0;
+    const char *line = is_read ? strstr(text, "syscw:") : NULL;
+    long long before = counter->count;
+    counter->count = line ? strtoll(line + strlen("syscw:"), NULL, 10) : before;
+    counter->seconds = fmin(counter->seconds, now_seconds() - started);
+    return counter->count != before;
 }
 
 /* The function is used again if the guard holds a list of images, and those are true. */
@@ -141,26 +165,38 @@ static PyObject *make_calls(PyObject *Py_UNUSED(module), PyObject *args)
     progress *at;
     item_reader reader = {0};
     item_writer writer = {0};
-    if (!PyArg_ParseTuple(args, "OOO!idO&y#O!OOO", &fn, &prepare, &PyList_Type, &guard, &style,
-                          &seconds, to_progress, &at, &reader.next, &bytes, &PyList_Type,
-                          &reader.classes, &reader.unseal, &writer.is_plain, &writer.seal))
+    write_counter writes = {.seconds = LONGEST_UNHEARD};
+    if (!PyArg_ParseTuple(args, "OOO!idiO&y#O!OOO", &fn, &prepare, &PyList_Type, &guard, &style,
+                          &seconds, &writes.descriptor, to_progress, &at, &reader.next, &bytes,
+                          &PyList_Type, &reader.classes, &reader.unseal, &writer.is_plain,
+                          &writer.seal))
         return NULL;
     writer.classes = PyList_New(0);
     if (!writer.classes)
         return NULL;
     reader.end = reader.next + bytes;
-    double deadline = rough_seconds() + seconds;
+    has_written(&writes);
+    double last = now_seconds(), deadline = last + seconds;
+    bool wrote = false;
     Py_INCREF(fn);
     while (reader.next < reader.end && (!at->index || renew(&fn, prepare, guard)) &&
            make_call(fn, style, &reader, &writer)) {
         at->index++;
-        if (at->is_last || writer.bytes.size >= BATCH_BYTES || rough_seconds() > deadline)
+        double now = now_seconds();
+        if (now - last > writes.seconds) { /* a write takes about as long as that reading */
+            wrote = has_written(&writes);
+            now = now_seconds();
+        }
+        if (wrote || at->is_last || writer.bytes.size >= BATCH_BYTES || now > deadline)
             break;
+        last = now;
     }
+    wrote = wrote || has_written(&writes);
     PyObject *error = catch_error();
     Py_XDECREF(fn);
     close_reader(&reader);
-    return Py_BuildValue("NNN", finish_bytes(&writer.bytes), writer.classes, error);
+    return Py_BuildValue("NNNN", finish_bytes(&writer.bytes), writer.classes, error,
+                         PyBool_FromLong(wrote));
 }
 
 PyMethodDef batch_functions[] = {

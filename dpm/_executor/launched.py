@@ -17,7 +17,7 @@ from dpm._base.connections import Address
 from dpm._base.errors import Timeout, UsageError
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._executor.worker.group import Group, completes
+from dpm._executor.worker.waiting import completes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -61,6 +61,8 @@ def _meet() -> Intracomm:
 
 
 def _serve(comm: Intracomm) -> NoReturn:
+    from dpm._executor.worker.group import Group  # which rank 0 need not load
+
     mpi = mpi_library.load()
     while completes(comm.Ibarrier()) and (call := comm.bcast(None)):
         address, ranks = call

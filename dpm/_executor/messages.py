@@ -20,7 +20,6 @@ class Settings(NamedTuple):
     hosts: Hosts
     sbatch_args: list[str] | None
     launched: list[Hosts]  # where each worker can be, if the user's launcher started them
-    cpus: set[int]
     setup: bytes  # for each new worker
     most_tasks: int  # of a worker, or 0
 

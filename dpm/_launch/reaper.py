@@ -235,6 +235,26 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     return status if status >= 0 else 128 - status
 
 
+def keep_fork(parent: int) -> None:
+    """Return in a fork. This process stays behind as its reaper, and exits with its status."""
+    prctl, heard, started_at = ctypes.CDLL(None).prctl, {*SIGNALS, signal.SIGCHLD}, time.time()
+    signal.pthread_sigmask(signal.SIG_BLOCK, heard)
+    prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, 0, 0, 0)
+    if not (child := os.fork()):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        return
+    while os.getppid() == parent and signal.sigwait(heard) in (signal.SIGCHLD, signal.SIGUSR1):
+        _reap_orphans(child)
+        if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            break
+    os.kill(child, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    _kill_the_rest()
+    _remove_abandoned_files(started_at)
+    os._exit(status if status >= 0 else 128 - status)
+
+
 if __name__ == "__main__":
     parent_pid, fields = json.loads(sys.argv[1])
     sys.exit(_keep(sys.argv[2:], parent_pid, fields and Orders(*fields)))

@@ -14,7 +14,7 @@ import numpy as np
 from dpm._base import array_pickles, payloads
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import attributes_of
-from dpm._shipping import rebuilding, scopes
+from dpm._shipping import data_frames, rebuilding, scopes
 
 Reducer = Callable[[Any, Any], Any]
 _PICKLING = (
@@ -94,6 +94,8 @@ class Pickler(payloads.ByValue):
             return cls._function
         if issubclass(kind, np.ndarray) or str(kind.__module__).startswith("torch"):
             return cls._array
+        if data_frames.is_one(kind):
+            return lambda _, frame: data_frames.reduce(frame)
         if issubclass(kind, BaseException):
             return cls._exception
         if issubclass(kind, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dpm._base import checks, connections, environment, host_lists, loading, size_limit
 from dpm._base.errors import Error, UsageError
@@ -21,12 +21,14 @@ from dpm._base.run_options import RUN_OPTIONS
 from dpm._cluster.caller.ipython import hold_weakly
 from dpm._control import registry
 from dpm._executor import launched, parcels
-from dpm._executor.caller import mapping, packing
+from dpm._executor.caller import mapping
 from dpm._executor.caller.futures import TaskFuture
-from dpm._executor.caller.ledger import Ledger
 from dpm._executor.caller.manager_link import ManagerLink
 from dpm._executor.messages import Settings
 from dpm._launch import schedulers
+
+if TYPE_CHECKING:
+    from dpm._executor.caller.ledger import Ledger
 
 _T = TypeVar("_T")
 _RETRIES = 2
@@ -131,19 +133,22 @@ class Executor(concurrent.futures.Executor):
         connections.require_reach(host_lists.far(listed))
 
         name = RUN_OPTIONS.name or _default_name()
-        is_chosen, threads = RUN_OPTIONS.name is not None, 1
-        if sbatch_args is None and not host_lists.far(listed):
-            threads = environment.share_threads(listed, most * ranks)
-        link = ManagerLink(name, threads)
-        try:
-            packer = packing.TaskPacker(initializer, tuple(initargs))
+        is_near = sbatch_args is None and not host_lists.far(listed)
+        threads = environment.share_threads(listed, most * ranks) if is_near else 1
+        link = ManagerLink(name, threads, cpus, is_near and ranks == 1 and not groups)
+        try:  # these load while the manager starts
+            from dpm._executor.caller.ledger import Ledger
+            from dpm._executor.caller.packing import TaskPacker
+
+            packer = TaskPacker(initializer, tuple(initargs))
         except BaseException:
             link.close()
             link.wait()
             raise
         setup, packer.setup = pickle.dumps((retries is None, packer.setup)), b""
-        fields = name, is_chosen, least, most, ranks, listed, sbatch_args, groups, cpus, setup
-        self._ledger = ledger = Ledger(link, Settings(*fields, self._most_tasks), packer)
+        fields = name, RUN_OPTIONS.name is not None, least, most, ranks, listed, sbatch_args, groups
+        settings = Settings(*fields, setup, self._most_tasks)
+        self._ledger = ledger = Ledger(link, settings, packer, is_near and not groups)
         _ledgers.add(ledger)
         hold_weakly(type(self))
         weakref.finalize(self, ledger.close).atexit = False

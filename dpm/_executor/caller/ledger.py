@@ -15,7 +15,7 @@ from concurrent.futures import BrokenExecutor, CancelledError, InvalidStateError
 from typing import Any, Protocol
 
 from dpm import _core
-from dpm._base import connections, environment, host_lists
+from dpm._base import connections, environment
 from dpm._base.errors import MemberLost, SpawnError, UsageError
 from dpm._executor import parcels
 from dpm._executor.arena import Arena
@@ -49,15 +49,14 @@ class Source(Protocol):
 class Ledger:
     """``lock`` guards the sending and the books. No callback runs under it."""
 
-    def __init__(self, link: ManagerLink, settings: Settings, packer: TaskPacker) -> None:
+    def __init__(
+        self, link: ManagerLink, settings: Settings, packer: TaskPacker, shares_cores: bool
+    ) -> None:
         self.lock = threading.RLock()
         self._packer: TaskPacker | None = packer
         self._forgotten = packer.sender.catalogue.forgotten
-        self.most, self._settings, self._threads_each = (
-            settings.most,
-            settings._replace(setup=b""),
-            0,
-        )
+        self.most, self._threads_each, self._ranks = settings.most, 0, settings.ranks
+        self._shares_cores = shares_cores
         self.sources: set[Source] = set()
         self.done_count = 0
         self.is_closing = False
@@ -243,12 +242,9 @@ class Ledger:
             case Started():
                 self.started.set()
             case Limit(most):
-                self.most, hosts = most, self._settings.hosts
-                is_fixed = self._settings.launched or self._settings.sbatch_args is not None
-                if not (is_fixed or host_lists.far(hosts)):
-                    self._threads_each = environment.share_threads(
-                        hosts, most * self._settings.ranks
-                    )
+                self.most = most
+                if self._shares_cores:
+                    self._threads_each = environment.share_threads({}, most * self._ranks)
             case Lost(task, reason, appending):
                 self._fail(task, MemberLost(reason), appending)
             case Stuck(task, failure):

@@ -21,17 +21,17 @@ from dpm._executor.caller.output import Output
 class ManagerLink:
     """The manager waits to be told its Settings."""
 
-    def __init__(self, name: str, threads: int) -> None:
+    def __init__(self, name: str, threads: int, cpus: set[int], has_near_workers: bool) -> None:
         self.name = name
         self.address: connections.Address | None = None
         self.output = Output()
         self._telling = threading.Lock()
         own, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         descriptors = [sock.fileno() for sock in theirs]
-        command = entry_points.python_command("dpm._executor.manager.main")
+        command = entry_points.python_command("dpm._executor.start")
         try:
             self._process = subprocess.Popen(
-                [*command, *map(str, descriptors)],
+                [*command, json.dumps([descriptors, sorted(cpus), has_near_workers])],
                 env=for_new_job() | threads_for(os.environ, threads),
                 stdin=subprocess.DEVNULL,
                 stdout=self.output.write_ends.get("stdout"),

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import heapq
 import itertools
 import math
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from concurrent.futures import TimeoutError as ResultTimeout
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dpm._base.errors import MemberLost
 from dpm._base.stderr import say
 from dpm._executor import parcels
 from dpm._executor.caller import bar
 from dpm._executor.caller.futures import TaskFuture, open_result
-from dpm._executor.caller.ledger import Ledger
-from dpm._executor.caller.packing import Items
+
+if TYPE_CHECKING:
+    from dpm._executor.caller.ledger import Ledger
+    from dpm._executor.caller.packing import Items
 
 _BATCH_SECONDS = 2e-3  # that a batch should take
 _BUDGET_SECONDS = 10e-3  # after which a worker hands the rest of a batch back
@@ -62,6 +65,16 @@ class _Batch(TaskFuture):
 class _Outcome(NamedTuple):
     result: parcels.Result | BaseException
     covered: int  # the number of calls that it stands for
+
+
+class _Results(itertools.chain[Any]):
+    """Like a generator, but no Python runs for each value."""
+
+    batches: Generator[Iterable[Any], None, None]
+
+    def close(self) -> None:
+        self.batches.close()
+        collections.deque(self, 0)
 
 
 class Mapping:
@@ -222,13 +235,18 @@ class Mapping:
         return map(list.pop, itertools.repeat(values, len(values))), error, outcome.covered
 
     def results(self, owner: object) -> Iterator[Any]:
-        """The generator keeps its ``owner`` alive."""
+        """The iterator keeps its ``owner`` alive."""
+        made: Any = _Results.from_iterable(batches := self._yield_batches(owner))
+        made.batches = batches
+        return made  # type: ignore[no-any-return]
+
+    def _yield_batches(self, owner: object) -> Generator[Iterable[Any], None, None]:
         place, total = 0, None if self._options.buffersize else self._taken_count
         try:
             with bar.open_bar(self._options.shows_progress, total) as draw:
                 while place < self._taken_count:
                     values, error, count = self._open(self._await_outcome(place, draw))
-                    yield from values
+                    yield values
                     if error is not None:
                         raise error
                     place += count

@@ -16,6 +16,7 @@ from dpm._base import connections, entry_points, host_lists, time_limits
 from dpm._base.environment import for_new_job
 from dpm._base.host_lists import Hosts
 from dpm._executor.messages import VARIABLE, Kill
+from dpm._executor.start import EarlyForeman
 from dpm._launch import launcher
 
 
@@ -39,7 +40,7 @@ class Foreman:
         self.has_hung_up = False
         self._connection: Connection[Any, Any] | None = None
         self._unsent: list[Any] = []
-        self._launch: subprocess.Popen[bytes] | None = None
+        self._launch: subprocess.Popen[bytes] | EarlyForeman | None = None
         self._end_at = math.inf
 
     @property
@@ -61,6 +62,10 @@ class Foreman:
             count = sum(self.layout.values())
             command = launcher.launch_command(count, command, environment, route=route)
         self._launch = subprocess.Popen(launcher.kept(command), env=environment)
+
+    def adopt(self, early: EarlyForeman, address: connections.Address) -> None:
+        self._launch = early
+        early.begin(json.dumps([address, self.number]))
 
     def attach(self, connection: Connection[Any, Any]) -> None:
         self._connection = connection

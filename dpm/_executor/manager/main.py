@@ -9,9 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import queue
-import resource
-import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +25,7 @@ from dpm._executor import messages
 from dpm._executor.manager.foremen import describe_status
 from dpm._executor.manager.sizer import Sizer
 from dpm._executor.manager.staff import ACTIVE, LEAVING, STARTING, Staff
+from dpm._executor.start import EarlyForeman
 from dpm._launch.host_source import HostSource
 
 _TURN_SECONDS = 0.05
@@ -70,9 +68,8 @@ class Manager:
 
     # In the main thread.
 
-    def run(self) -> None:
+    def run(self, early: EarlyForeman | None) -> None:
         settings = self._settings
-        os.sched_setaffinity(0, settings.cpus)
         with contextlib.ExitStack() as owned:
             self._server = connections.Server(self._serve, connections.chosen_address())
             owned.callback(self._server.close)
@@ -82,7 +79,7 @@ class Manager:
 
                 self._source = SlurmNodes(settings.sbatch_args)
                 owned.callback(self._source.close)
-            self._staff = Staff(settings, self._dispatcher, address, self.tell)
+            self._staff = Staff(settings, self._dispatcher, address, self.tell, early)
             self._sizer = Sizer(settings, self._staff, self._source)
             try:
                 entry = registry.Registration(settings.name, address, settings.is_name_chosen)
@@ -272,17 +269,11 @@ class Manager:
                 self._post(self._give_up, request["number"], connection.recv())
 
 
-def main() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    *sockets, control = descriptors = list(map(int, sys.argv[1:]))
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # it has a socket for each worker
+def manage(descriptors: list[int], early: EarlyForeman | None) -> None:
+    *sockets, control = descriptors
     with contextlib.suppress(EOFError):  # the caller has died
         manager = Manager(sockets, Connection(control))
         try:
-            manager.run()
+            manager.run(early)
         except (Error, ValueError) as error:
             manager.tell(messages.Broken(str(error), error))
-    os._exit(0)  # its threads wait for ever

@@ -1,6 +1,7 @@
 """How many workers there should be, and where. Each turn brings the staff nearer to that."""
 
 import math
+import os
 import socket
 import time
 from concurrent.futures import Future
@@ -36,7 +37,7 @@ class Sizer:
         self.is_closing = False
         self._staff, self._source, self._ranks = staff, source, settings.ranks
         self._is_launched = bool(settings.launched)
-        self._listed = settings.hosts or {socket.gethostname(): len(settings.cpus)}
+        self._listed = settings.hosts or {socket.gethostname(): len(os.sched_getaffinity(0))}
         self._patience = _ON_SLURM if source else _ON_OWN_HOSTS
         self._queued_since = math.inf
         self._barred: dict[str, str] = {}  # each host, with the reason

@@ -13,11 +13,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm import _core
-from dpm._base import connections, time_limits
+from dpm._base import connections, host_lists, time_limits
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
 from dpm._executor.manager.foremen import Foreman, describe_status
 from dpm._executor.messages import Appending, Lost, Ready, Settings, Start
+from dpm._executor.start import EarlyForeman
 from dpm._launch import launcher
 
 STARTING, ACTIVE, LEAVING, ENDING = "starting", "active", "leaving", "ending"
@@ -50,7 +51,9 @@ class Staff:
         dispatcher: _core.Dispatcher,
         address: connections.Address,
         tell_caller: Callable[[Any], None],
+        early: EarlyForeman | None,
     ) -> None:
+        self._early = early
         self.workers: dict[int, Worker] = {}
         self.foremen = {
             number: Foreman(number, layout, forks=False)
@@ -80,7 +83,11 @@ class Staff:
         foreman = next(fitting, None) if self._forks else None
         if foreman is None:
             foreman = Foreman(next(self._foreman_numbers), layout, self._forks)
-            foreman.launch(self._address, route)
+            if self._early and not host_lists.far(layout):
+                foreman.adopt(self._early, self._address)
+                self._early = None
+            else:
+                foreman.launch(self._address, route)
             self.foremen[foreman.number] = foreman
         self.start_under(foreman)
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import socket
-import time
 from typing import TYPE_CHECKING, Any
 
 from dpm import _core
@@ -16,23 +14,12 @@ from dpm._executor.messages import Appending, Ended, Ready, Stuck, note_append
 from dpm._executor.parcels import Result
 from dpm._executor.worker import contact
 from dpm._executor.worker.tasks import Runner
+from dpm._executor.worker.waiting import completes
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+    from mpi4py.MPI import Intracomm
 
-_LONGEST_NAP = 5e-3
 _FAILURE_SECONDS = 2.0  # that a rank which has raised waits for the others
-
-
-def completes(request: Request, seconds: float = math.inf) -> bool:
-    """Wait without using a core, and be late by no more than a tenth."""
-    started = time.monotonic()
-    while not request.Test():
-        waited = time.monotonic() - started
-        if waited > seconds:
-            return False
-        time.sleep(min(waited / 10, _LONGEST_NAP))
-    return True
 
 
 class Group:

@@ -161,21 +161,15 @@ class Runner:
         classes = unseal(task.classes) if task.classes else []
         if writes.open_for_appending:  # so any call may append unheard
             self._note_write(min(writes.open_for_appending))
-        written, started = task.seconds and writes.count(), time.perf_counter()
-        values, classes, error = _core.make_calls(
-            *(
-                fn,
-                prepare,
-                self._guard,
-                task.style,
-                -1 if self._has_written else task.seconds,
-                self._progress,
-            ),
-            *(task.items, classes, unseal, results.is_plain, self._seal),
+        budget, started = -1 if self._has_written else task.seconds, time.perf_counter()
+        limits = budget, writes.counts if task.seconds else -1, self._progress
+        items = task.items, classes, unseal, results.is_plain, self._seal
+        values, classes, error, has_written = _core.make_calls(
+            fn, prepare, self._guard, task.style, *limits, *items
         )
         seconds, self._is_running = time.perf_counter() - started, False
         flush_output()
-        has_written = self._has_written or written != (task.seconds and writes.count())
+        has_written |= self._has_written
         failure = None if error is None else self._describe(error)
         pickled = results.Pickler().dumps(classes) if classes else b""
         buffers = () if failure else self._buffers

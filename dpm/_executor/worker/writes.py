@@ -19,7 +19,7 @@ class Writes:
         self.on_write: Callable[[str | None], None] = lambda path: None
         self.on_moving: Callable[[], None] = lambda: None
         self.open_for_appending: set[str] = set()
-        self._counts = os.open(_COUNTS, os.O_RDONLY) if os.access(_COUNTS, os.R_OK) else None
+        self.counts = os.open(_COUNTS, os.O_RDONLY) if os.access(_COUNTS, os.R_OK) else -1
         _core.audit_files(self._hear)
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
@@ -37,7 +37,3 @@ class Writes:
             with contextlib.suppress(OSError):
                 paths.add(os.readlink(f"/proc/self/fd/{descriptor}"))
         self.open_for_appending &= paths
-
-    def count(self) -> bytes:
-        """Linux counts a process's writes, also those of C code, of a child and of print."""
-        return b"" if self._counts is None else os.pread(self._counts, 256, 0).split()[7]

@@ -41,17 +41,21 @@ def test_only_the_call_that_was_running_is_repeated_and_dpm_says_so(
     assert capfd.readouterr().err.count("runs again") == 1
 
 
-def test_quick_calls_that_print_are_not_batched(launcher):
-    script = """
-        import os, dpm
+@pytest.mark.parametrize("every", [1, 699])
+@pytest.mark.parametrize("output", ["print(n)", "ctypes.CDLL(None).dprintf(1, b'%d ', n)"])
+def test_a_death_does_not_repeat_what_earlier_calls_have_printed(launcher, output, every):
+    script = f"""
+        import ctypes, os, dpm
         def say(n):
             if n == 700 and not os.path.exists("died"):
                 os.mkdir("died"), os._exit(1)
-            print(n)
+            if n % {every} == 0:
+                {output}
         with dpm.Executor(1) as pool:
             list(pool.map(say, range(1000)))
     """
-    assert launcher.python(script, n=None).stdout.split() == list(map(str, range(1000)))
+    said = launcher.python(script, n=None).stdout.split()
+    assert said == list(map(str, range(0, 1000, every)))
 
 
 @pytest.mark.parametrize(("ranks", "every"), [(1, 1), (1, 100), (2, 1)])

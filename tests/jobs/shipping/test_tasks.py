@@ -219,6 +219,15 @@ PROGRAMS = {
         PIL.Image.MAX_IMAGE_PIXELS = 1
         got, right = (got, pool.submit(abs, -1).result()), (True, 1)
     """,
+    "pandas' frames that share memory until one is written": """
+        import pandas as pd
+        whole = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]})
+        column, same = whole["a"], whole.copy(deep=False)
+        def write():
+            column.iloc[0] = same.iloc[1, 1] = 100
+            return whole.sum().sum()
+        got, right = pool.submit(write).result(), write()
+    """,
     "context variables": """
         import contextvars
         OWN, got = contextvars.ContextVar("own"), []
@@ -468,6 +477,21 @@ def test_the_global_generators_give_draws_that_follow_from_the_callers_seed(laun
     """
     one, two = (launcher.python(script, size, n=None).stdout.split() for size in (1, 2))
     assert one == two and len(set(one)) == 100
+
+
+def test_a_data_frame_comes_back_as_it_went(pool):
+    import pandas as pd
+
+    columns = {"a": [1, 2], "text": ["x", None], "b": [3, 4], "kind": pd.Categorical(["u", "v"])}
+    times = pd.date_range("2020", periods=2, tz="UTC")
+    plain = pd.DataFrame(columns | {"time": times, "maybe": pd.array([1, None])})
+    noted = plain.copy()
+    noted.attrs["unit"] = "m"
+    frames = [plain, noted, plain.T, plain[::-1], plain[:0], plain[[]], plain.set_index(times)]
+    frames += [plain.rename_axis(index="i"), plain.rename_axis(columns="c"), plain[["a", "a"]]]
+    for got, right in zip(pool.map(lambda it: it, frames), frames, strict=True):
+        pd.testing.assert_frame_equal(got, right, check_index_type=True, check_column_type=True)
+        assert got.attrs == right.attrs
 
 
 def test_writes_to_a_memory_map_reach_its_file(pool, tmp_path):
