@@ -331,8 +331,17 @@ class Stream:
     """Its calls raise EOFError once the dispatcher has hung up."""
 
     def send(
-        self, kind: int, number: int, detail: int, needs: bytes, parts: list[Any], /
-    ) -> None: ...
+        self,
+        kind: int,
+        number: int,
+        detail: int,
+        needs: bytes,
+        parts: list[Any],
+        may_wait: bool = False,
+        /,
+    ) -> None:
+        """A small frame that ``may_wait`` goes with the next."""
+
     def receive(self) -> tuple[int, int, bytes | _Array | int]:
         """In place of a payload for which there is no memory, its size."""
 

@@ -171,6 +171,8 @@ bool write_item(item_writer *w, PyObject *item)
 {
     size_t start = w->bytes.size;
     w->limit = start + DPM_LARGE_BYTES;
+    if ((PyLong_CheckExact(item) || PyFloat_CheckExact(item)) && write_value(w, item, 0))
+        return true;
     do {
         w->sharable_count = 0;
         int collects = PyGC_Disable(); /* or a finalizer could change what is being read */

@@ -8,6 +8,7 @@ typedef struct {
     dpm_timer *timer;
     pid_t pid; /* a fork has no timer's thread */
     dpm_stream stream;
+    byte_buffer held; /* frames that go with the next, which saves a system call each */
 } stream_object;
 
 PyObject *create_stream(PyObject *module, PyObject *args)
@@ -30,6 +31,7 @@ static void deallocate(stream_object *self)
     PyTypeObject *type = Py_TYPE(self);
     if (self->pid == getpid())
         dpm_timer_free(self->timer);
+    PyMem_Free(self->held.data);
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -53,6 +55,23 @@ static bool send_parts(int socket, struct iovec *parts, size_t count)
     return is_sent;
 }
 
+/* The first part is left for the frames that are held. */
+static PyObject *send_or_hold(stream_object *self, struct iovec *parts, size_t count, bool holds)
+{
+    size_t before = self->held.size;
+    for (size_t i = 1; holds && i < count; i++) {
+        if (!add_bytes(&self->held, parts[i].iov_base, parts[i].iov_len)) {
+            self->held.size = before;
+            return NULL;
+        }
+    }
+    if (holds)
+        Py_RETURN_NONE;
+    parts[0] = (struct iovec){self->held.data, before};
+    self->held.size = 0;
+    return send_parts(self->stream.socket, parts, count) ? Py_NewRef(Py_None) : raise_hangup();
+}
+
 static PyObject *send_frame(stream_object *self, PyObject *args)
 {
     unsigned kind, detail;
@@ -60,17 +79,18 @@ static PyObject *send_frame(stream_object *self, PyObject *args)
     const char *needs;
     Py_ssize_t needs_bytes, held = 0;
     PyObject *payload, *result = NULL;
-    if (!PyArg_ParseTuple(args, "IKIy#O!", &kind, &number, &detail, &needs, &needs_bytes,
-                          &PyList_Type, &payload))
+    int may_wait = 0;
+    if (!PyArg_ParseTuple(args, "IKIy#O!|p", &kind, &number, &detail, &needs, &needs_bytes,
+                          &PyList_Type, &payload, &may_wait))
         return NULL;
     Py_ssize_t count = PyList_GET_SIZE(payload);
     Py_buffer *views = PyMem_Calloc((size_t)count + 1, sizeof *views);
-    struct iovec *parts = PyMem_Calloc((size_t)count + 2, sizeof *parts);
+    struct iovec *parts = PyMem_Calloc((size_t)count + 3, sizeof *parts);
     dpm_header header = {kind, detail, number, (size_t)needs_bytes / sizeof(uint64_t), 0};
     for (; views && parts && held < count; held++) {
         if (PyObject_GetBuffer(PyList_GET_ITEM(payload, held), &views[held], PyBUF_SIMPLE) < 0)
             break;
-        parts[held + 2] = (struct iovec){views[held].buf, (size_t)views[held].len};
+        parts[held + 3] = (struct iovec){views[held].buf, (size_t)views[held].len};
         header.payload_bytes += (size_t)views[held].len;
     }
     if (!views || !parts) {
@@ -78,10 +98,10 @@ static PyObject *send_frame(stream_object *self, PyObject *args)
     } else if (held == count) {
         if (self->timer && kind == DPM_RESULT)
             header.detail = dpm_timer_stop(self->timer);
-        parts[0] = (struct iovec){&header, sizeof header};
-        parts[1] = (struct iovec){(void *)needs, (size_t)needs_bytes};
-        result = send_parts(self->stream.socket, parts, (size_t)count + 2) ? Py_NewRef(Py_None)
-                                                                           : raise_hangup();
+        parts[1] = (struct iovec){&header, sizeof header};
+        parts[2] = (struct iovec){(void *)needs, (size_t)needs_bytes};
+        bool holds = may_wait && self->held.size + header.payload_bytes < DPM_LARGE_BYTES;
+        result = send_or_hold(self, parts, (size_t)count + 3, holds);
     }
     while (views && held)
         PyBuffer_Release(&views[--held]);

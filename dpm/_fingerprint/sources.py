@@ -107,7 +107,7 @@ class File:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: bytes | str) -> File | None:
+def parse(text: bytes | str) -> File | None:
     try:
         return File(ast.parse(text)) if text else None
     except (SyntaxError, ValueError, SyntaxWarning, DeprecationWarning):
@@ -115,7 +115,7 @@ def _parse(text: bytes | str) -> File | None:
 
 
 def file_named(filename: str) -> File | None:
-    return _parse(text_of(filename))
+    return parse(text_of(filename))
 
 
 def parameters(node: ast.FunctionDef | ast.Lambda) -> list[str]:

@@ -9,7 +9,7 @@ import sys
 import typing
 import weakref
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,14 @@ class Catalogue:
         pickler = self._make_packer(self, VARIABLE)
         scope.definition = self.define(pickler.seal(Call(*call)), pickler.uses)
         scope.place, scope.needs = (scope.definition.number,), list(pickler.needs)
+
+    def define_code(self, scope: Scope, code: CodeType) -> Definition:
+        """Return that of the code with its globals, which each closure of it has in common."""
+        if (key := (code, code.co_filename)) not in scope.codes:
+            pickler = self._make_packer(self, VARIABLE)
+            sealed = pickler.seal(pickler.bind(scope, code))
+            scope.codes[key] = self.define(sealed, pickler.uses)
+        return scope.codes[key]
 
     def scope_of_globals(self, variables: dict[str, Any]) -> Scope:
         if (scope := self._scopes.get(id(variables))) is None:

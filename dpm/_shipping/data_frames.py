@@ -49,7 +49,9 @@ def _reduce_quickly(frame: Any) -> Any:
 def reduce(frame: Any) -> Any:
     """A copy would go on sharing, but without the note that it must stop at a write."""
     pandas = sys.modules["pandas"]
-    copies_on_write = pandas.__version__ >= "3" or getattr(pandas.options.mode, "copy_on_write", 0) is True
+    copies_on_write = (
+        pandas.__version__ >= "3" or getattr(pandas.options.mode, "copy_on_write", 0) is True
+    )
     if copies_on_write and any(it.refs.has_reference() for it in frame._mgr.blocks):
         return type(frame).copy, (Reduced(_reduce_quickly(frame)),)
     return NotImplemented if frame.attrs else _reduce_quickly(frame)  # those may refer to it

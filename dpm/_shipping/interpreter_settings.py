@@ -29,6 +29,7 @@ class Setting(NamedTuple):
     fn: Callable[..., Any]
     args: tuple[Any, ...]
     module: str | None = None  # it waits until the receiver has imported that
+    is_needed: bool = True  # or else it is left out, with a warning, if it cannot be sent
 
 
 SOURCES, PRESETS, DIRECTORY = "the modules' sources", "the modules' values", "the directory"
@@ -131,8 +132,8 @@ def _list_probes() -> list[Callable[[], Any]]:
     probes = [_core.working_directory, sys.getrecursionlimit]
     probes.append(functools.partial(sys.modules["_locale"].setlocale, locale.LC_ALL))
     try:
-        core: Any = sys.modules["numpy._core"]
-        return [*probes, core.umath._extobj_contextvar.get, core.printoptions.format_options.get]
+        errors = sys.modules["numpy._core.umath"]._extobj_contextvar
+        return [*probes, errors.get, sys.modules["numpy._core.printoptions"].format_options.get]
     except (KeyError, AttributeError):
         return [*probes, np.geterr, np.get_printoptions]
 
@@ -168,17 +169,16 @@ def watch() -> Watch:
 
 def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
     """Of the environment it gives what has changed, since a new process begins with the first."""
-    yield from (
-        Setting(*it) for it in (*_list_platforms(first_environment), *log_settings.list_all())
-    )
+    yield from (Setting(*it) for it in _list_platforms(first_environment))
+    yield from (Setting(*it, None, False) for it in log_settings.list_all())
     for name, values in library_settings.read_all().items():
         yield Setting(f"{_OF_A_LIBRARY}{name}", library_settings.write, (name, values), name)
-    for key in users_settings.list_keys():
+    for key, is_sure in users_settings.list_keys().items():
         if (value := users_settings.read(key)) is not ABSENT:
             awaited = (
                 None if key.module.partition(".")[0] in sys.stdlib_module_names else key.module
             )
-            yield Setting(f"{_SET}{key}", users_settings.write, (key, value), awaited)
+            yield Setting(f"{_SET}{key}", users_settings.write, (key, value), awaited, is_sure)
 
 
 def _list_platforms(first_environment: Mapping[str, str]) -> Iterator[tuple[Any, ...]]:

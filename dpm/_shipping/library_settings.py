@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from dpm._fingerprint import sources
 from dpm._shipping.originals import is_data
 
 
@@ -52,12 +53,36 @@ def _set_science_state(state: Any, name: str, value: Any) -> None:
     _list_science_states(state)[name]._value = value
 
 
+def _list_accessible(pandas: Any) -> dict[str, Any]:
+    return {"dataframe": pandas.DataFrame, "series": pandas.Series, "index": pandas.Index}
+
+
+def _read_pandas(pandas: Any) -> dict[Any, Any]:
+    """An option's key is a text, and that of an accessor of the user's a pair."""
+    kinds = _list_accessible(pandas).items()
+    found = (
+        ((k, name), getattr(it, name, None)) for k, it in kinds for name in sorted(it._accessors)
+    )
+    accessors = {k: it for k, it in found if it and sources.is_users_module(it.__module__)}
+    return dict(_flatten(pandas._config.config._global_config)) | accessors
+
+
+def _set_pandas(pandas: Any, key: Any, value: Any) -> None:
+    if type(key) is str:
+        pandas.set_option(key, value)
+    else:
+        getattr(pandas.api.extensions, f"register_{key[0]}_accessor")(key[1])(value)
+
+
 LIBRARIES = {
     "mpmath": Library(lambda m: {"prec": m.mp.prec}, lambda m, k, v: setattr(m.mp, k, v)),
     "pandas": Library(
-        lambda m: dict(_flatten(m._config.config._global_config)),
-        lambda m, k, v: m.set_option(k, v),
-        lambda m: m._config.config._global_config,
+        _read_pandas,
+        _set_pandas,
+        lambda m: [
+            m._config.config._global_config,
+            *(it._accessors for it in _list_accessible(m).values()),
+        ],
     ),
     "matplotlib": Library(_read_plots, _set_plots, lambda m: m.rcParams),
     "sklearn": Library(lambda m: m.get_config(), lambda m, k, v: m.set_config(**{k: v})),

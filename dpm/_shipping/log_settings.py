@@ -93,7 +93,7 @@ def _users_handlers(logger: logging.Logger) -> list[logging.Handler]:
     ]
 
 
-def list_all() -> Iterator[tuple[Any, ...]]:
+def list_all() -> Iterator[tuple[str, Any, tuple[Any, ...]]]:
     root = logging.getLogger()
     levels = dict(logging._levelToName)
     captures = warnings.showwarning.__module__ == "logging"

@@ -206,6 +206,9 @@ class Packer(Pickler):
                 if is_array
                 else (rebuilding.pointer, (kind._type_,))
             )
+        if rebuilding.is_compiled_class(kind):
+            self.has_cache = self.compiles = True
+            return rebuilding.compiled_class, (kind.__base__, dict(kind.class_type.struct))
         if not payloads.has_name(kind) and (place := find_alias(kind)):
             return rebuilding.imported, place
         if (scope := self._catalogue.scope_of(kind)).origin <= scopes.PACKAGE:
@@ -242,12 +245,21 @@ class Packer(Pickler):
         state = {name: it for name in _OF_FUNCTIONS if (it := getattr(fn, name))}
         with contextlib.suppress(NameError):  # one that is worked out on demand
             state |= {"__annotations__": fn.__annotations__} if fn.__annotations__ else {}
+        if self.role >= FUNCTION and catalogue.is_for_tasks:  # closures come by the thousand
+            self.uses.append(shared := catalogue.define_code(scope, fn.__code__))
+            bound: Any = shared.number
+        else:
+            bound = self.bind(scope, fn.__code__)
+        return rebuilding.function, (bound, *cells), state, None, None, rebuilding.fill
+
+    def bind(self, scope: scopes.Scope, code: CodeType) -> tuple[CodeType, Call]:
         find, place = self._holder(scope)  # which is not thereby needed as a whole
-        arguments = fn.__code__, Call(find, *place), *cells
-        return rebuilding.function, arguments, state, None, None, rebuilding.fill
+        return code, Call(find, *place)
 
     def _cell(self, cell: CellType) -> Any:
         with contextlib.suppress(ValueError):  # an empty one
+            if type(cell.cell_contents) in ATOMS:
+                return rebuilding.cell, (cell.cell_contents,)
             state = {"cell_contents": cell.cell_contents}
             return rebuilding.cell, (), state, None, None, rebuilding.fill
         return rebuilding.cell, ()

@@ -48,12 +48,14 @@ def namespace(name: str, is_module: bool, attributes: dict[str, Any]) -> ModuleT
     return module
 
 
-def function(code: CodeType, module: ModuleType, *cells: CellType) -> FunctionType:
+def function(bound: tuple[CodeType, ModuleType] | int, *cells: CellType) -> FunctionType:
+    """``bound`` may be the number of its definition."""
+    code, module = receiver.load(bound) if isinstance(bound, int) else bound
     return FunctionType(code, vars(module), None, None, cells)
 
 
-def cell() -> CellType:
-    return CellType()
+def cell(*contents: Any) -> CellType:
+    return CellType(*contents)
 
 
 def fill(target: Any, attributes: dict[str, Any]) -> None:
@@ -171,6 +173,14 @@ def generator(made: Any, state: bytes, use: int | None) -> Any:
 
 def compiled(kind: Any, states: dict[str, Any]) -> Any:
     return kind._rebuild(**states | {"uuid": str(uuid.uuid4())})
+
+
+def is_compiled_class(value: Any) -> bool:
+    return type(value).__name__ == "JitClassType"
+
+
+def compiled_class(plain: type, fields: dict[str, Any]) -> Any:
+    return importlib.import_module("numba.experimental").jitclass(plain, fields)
 
 
 def view(base: Any, is_writable: bool, offset: int, *layout: Any) -> Any:

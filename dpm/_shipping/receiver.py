@@ -367,7 +367,7 @@ class Receiver:
                     problem, outcome = f"{what} could not be set in a new process: {error!r}", None
                     if not log_settings.is_one(what):
                         self._applied.pop(what, None)
-                        raise error if what in interpreter_settings.EARLY else UsageError(problem)
+                        raise UsageError(problem) from error
                     say(problem)
                 self._applied[what] = None if outcome is log_settings.NOT_YET else number
                 if what == interpreter_settings.SOURCES and outcome:  # the modules that ran again
@@ -407,19 +407,22 @@ class Receiver:
         for _, _, late, marks, _ in states:
             self._set(late)
             for number, mark in marks.items():
-                self._renew_caches(self.loaded.get(number), mark)
+                self._renew_caches(number, mark)
         self._state = numbers
         return True
 
-    def _renew_caches(self, loaded: _Loaded | None, mark: int) -> None:
-        if loaded and loaded.cache_mark not in (None, mark):
+    def _renew_caches(self, number: int, mark: int) -> None:
+        if (loaded := self.loaded.get(number)) and loaded.cache_mark not in (None, mark):
             for it in [loaded.value, *loaded.list_objects().values()]:
                 if type(it) is payloads.CACHED:
                     caches.reset(it)
+                elif rebuilding.is_compiled_class(it):
+                    self.reload({number})
+                    self._apply_rows()
                 elif not isinstance(it, type) and hasattr(type(it), "recompile"):
                     it.recompile()
-        if loaded:
-            loaded.cache_mark = mark
+        if number in self.loaded:
+            self.loaded[number].cache_mark = mark
 
     def list_holders(self) -> dict[int, Any]:
         return {it: self.load(it) for it in self._holders if it in self.data}

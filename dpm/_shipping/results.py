@@ -60,6 +60,8 @@ def _choose(pickler: Any, kind: type) -> Reducer | None:
 
 def is_plain(kind: type) -> bool:
     """Whether an instance's pickle would hold no more than its ``__dict__``."""
+    if _choose(Pickler, kind):
+        return False
     own = (vars(base).get(name, ()) for base in kind.__mro__[:-1] for name in _PICKLING)
     return (
         kind.__dictoffset__ != 0

@@ -37,6 +37,7 @@ class Scope:
         self.needs: list[Need] = []  # of a class, such as its bases
         self.relatives: Scope | None = None
         self.sent_names: dict[str, None] = {}
+        self.codes: dict[tuple[CodeType, str], Definition] = {}
         self.needs_of_code: dict[tuple[CodeType, str], list[Need]] = {}
 
 

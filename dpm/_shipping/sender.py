@@ -18,7 +18,6 @@ from dpm._fingerprint.nodes import ABSENT
 from dpm._shipping import (
     definitions,
     interpreter_settings,
-    log_settings,
     modules,
     originals,
     own_values,
@@ -104,12 +103,13 @@ class Sender:
             warn(text)
 
     def _set(self, setting: Setting) -> None:
-        what, fn, args, module = setting
+        what, fn, args, module, is_needed = setting
         try:
             packed, sealed = self.variables.pack(Call(fn, *args), VARIABLE, {})
         except Exception as error:
-            problem = f"{what} cannot be sent to new processes: {error}. Set it inside the function, or in an initializer"
-            if log_settings.is_one(what):  # on which no result depends
+            remedy = "Set it inside the function, or in an initializer"
+            problem = f"{what} cannot be sent to new processes: {error}. {remedy}"
+            if not is_needed:
                 return self.warn_once(problem)
             raise pickle.PicklingError(problem) from None
         if self._settings.get(what, (None,))[0] != sealed:

@@ -8,7 +8,6 @@ import ast
 import contextlib
 import functools
 import importlib
-import operator
 import os
 import re
 import sys
@@ -16,17 +15,16 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dpm._base import footprints
+from dpm._base import footprints, payloads
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT
 from dpm._shipping import modules, places, scopes
 
-_IMPORT = re.compile(r"(?:from +([\w.]+) +import|import) +(\([^)]*\)|[\w., ]+)")
-_NAME = re.compile(r"([\w.]+)(?: +as +(\w+))?")
-_STEP = r"""\.\w+|\[(?:"[^"\\\n]*"|'[^'\\\n]*'|\d+)\]"""
-_CHAIN = rf"(?<![\w.])(\w+)((?:{_STEP})*)"
-_USE = re.compile(rf"{_CHAIN}(?: *[-+*/|]?=(?!=)|(?=\.(?:update|append|add|register)\()|(\())")
-_BY_NAME = re.compile(rf"""(?:setattr|patch\.object)\(\s*{_CHAIN}, *["'](\w+)["']""")
+_IMPORTED = re.compile(r"import (?:\([^)]*\)|.*)")
+_MAY_SET = re.compile(
+    r"""(?<![\w.])(?<!\w: )(?=(\w+)(?:[.[][^\n=()]*=[^=]|[\w.]*\.(?:set|update|append)|\())"""
+)
+_ASSIGNED, _FILLED, _CALLED = range(3)  # how a chain is used
 # What these hold belongs to one process, or travels as one of the interpreter's settings.
 _OF_THE_PROCESS = frozenset(
     """asyncio decimal dpm logging mpi4py multiprocessing os pytest signal sys threading
@@ -43,24 +41,55 @@ class Key(NamedTuple):
         return places.spell(self.module, self.steps)
 
 
-def _split(steps: str) -> places.Place:
-    each = re.findall(_STEP, steps)
-    return tuple(it[1:] if it[0] == "." else tuple(ast.literal_eval(it)) for it in each)
+def _read_chain(node: ast.AST) -> places.Place:
+    """Return a name and its steps. The name is empty if the node is no such chain."""
+    match node:
+        case ast.Name(name):
+            return (name,)
+        case ast.Attribute(holder, name):
+            return *_read_chain(holder), name
+        case ast.Subscript(holder, ast.Constant(key)):
+            return *_read_chain(holder), (key,)
+    return ("",)
+
+
+def _list_uses(node: ast.AST) -> Iterator[tuple[places.Place, int]]:
+    match node:
+        case ast.Subscript(holder, key, ast.Store()) if not isinstance(key, ast.Constant):
+            yield _read_chain(holder), _FILLED
+        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+            yield _read_chain(node), _ASSIGNED
+        case ast.Call(ast.Attribute(holder, "update" | "append")):
+            yield _read_chain(holder), _FILLED
+        case ast.Call(fn, arguments) if type(last := _read_chain(fn)[-1]) is str:
+            name = getattr(next(iter(arguments[1:]), None), "value", None)
+            if last in ("setattr", "object") and type(name) is str:  # or mock's patch.object
+                yield (*_read_chain(arguments[0]), name), _ASSIGNED
+            elif last.startswith("set"):
+                yield _read_chain(fn), _CALLED
 
 
 @functools.lru_cache(maxsize=4096)
-def _scan(source: bytes | str) -> tuple[dict[str, str], set[tuple[str, str, bool]]]:
-    """Return what each imported name stands for, and each chain that is set or calls a setter."""
-    text, names = os.fsdecode(source), {}
-    for home, listed in _IMPORT.findall(text):
-        for name, alias in _NAME.findall(listed):
-            whole = f"{home}.{name}" if home else name if alias else name.partition(".")[0]
-            names[alias or name.partition(".")[0]] = whole
-    uses = {(name, f"{steps}.{last}", False) for name, steps, last in _BY_NAME.findall(text)}
-    for name, steps, call in _USE.findall(text):
-        if (name + steps).rpartition(".")[2].startswith("set") if call else steps:
-            uses.add((name, steps, bool(call)))
+def _scan(source: bytes | str) -> tuple[dict[str, str], list[tuple[places.Place, int, bool]]]:
+    """Return what each imported name stands for, and each use, with whether it is in a function."""
+    names, uses, file = {}, [], sources.parse(source)
+    for node in ast.walk(file.tree) if file else ():
+        if isinstance(node, (ast.Import, ast.ImportFrom)) and not getattr(node, "level", 0):
+            for it in node.names:
+                top = it.name if it.asname else it.name.partition(".")[0]
+                names[it.asname or top] = f"{getattr(node, 'module', '')}.{top}".lstrip(".")
+        for chain, how in _list_uses(node):
+            uses.append((chain, how, any(hasattr(it, "returns") for it in file.around(node))))  # type: ignore[union-attr]
     return names, uses
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_set(source: bytes) -> bool:
+    """Parsing all the modules of a large program would take seconds."""
+    text = os.fsdecode(source)
+    names = {"setattr", *re.findall(r"\w+", " ".join(_IMPORTED.findall(text)))}
+    found = (it for it in _MAY_SET.finditer(text) if it[1] in names)
+    return any(it[1].startswith("set") or text[it.end(1)] != "(" for it in found)
 
 
 def _follow(holder: Any, steps: places.Place) -> Any:
@@ -69,7 +98,7 @@ def _follow(holder: Any, steps: places.Place) -> Any:
     return holder
 
 
-def _make_key(whole: str, steps: places.Place, is_call: bool) -> Key | None:
+def _make_key(whole: str, steps: places.Place, how: int) -> Key | None:
     module, *names = whole.split(".")
     steps = *names, *steps
     if module in _OF_THE_PROCESS or module not in sys.modules:
@@ -81,8 +110,9 @@ def _make_key(whole: str, steps: places.Place, is_call: bool) -> Key | None:
         held = vars(sys.modules[module]).get(steps[0])
         if not (steps[1:] and footprints.can_change(held)) or places.parts_of(held) is not None:
             return None
-    if not is_call:
-        return Key(module, steps, None)
+    if how != _CALLED:
+        key = Key(module, steps, None)
+        return key if how == _ASSIGNED or type(read(key)) in (dict, list) else None
     # A platform's getter may start something, and each process has its own share of threads.
     if origin == scopes.PLATFORM or re.search("thread|worker|state|device", steps[-1], re.I):
         return None
@@ -102,47 +132,50 @@ def read(key: Key) -> Any:
         return ABSENT
 
 
-def list_keys() -> Iterator[Key]:
-    """A notebook's cells share their imports."""
-    groups = [[it.version.source] for it in list(modules.imported.values())]
-    for texts in [*groups, sources.beyond_modules().values()]:
+def list_keys() -> dict[Key, bool]:
+    """Return for each whether the user is sure to have set it. Cells share their imports."""
+    each = (it.version.source for it in list(modules.imported.values()))
+    groups: list[Any] = [[it] for it in each if _may_set(it)]
+    found: dict[Key, bool] = {}
+    for texts in *groups, sources.beyond_modules().values():
         scans = list(map(_scan, texts))
-        names = functools.reduce(operator.or_, (it for it, _ in scans), dict[str, str]())
-        for name, steps, is_call in sorted(
-            it for _, uses in scans for it in uses if it[0] in names
-        ):
+        names = {name: whole for imports, _ in scans for name, whole in imports.items()}
+        for (name, *steps), how, is_in_function in (it for _, uses in scans for it in uses):
             with contextlib.suppress(Exception):
-                if key := _make_key(names[name], _split(steps), is_call):
-                    yield key
+                if name in names and (key := _make_key(names[name], tuple(steps), how)):
+                    found[key] = found.get(key) or not (is_in_function or texts in groups)
+    return found
 
 
 given: dict[Key, Any] = {}  # a receiver's, as they were when it had set them
-displaced: dict[tuple[str, Any], Any] = {}  # the library's own, which a replacement may call
+displaced: dict[places.Place, Any] = {}  # the library's own, which a replacement may call
 
 
 def find_displaced(module: str, name: str) -> Any:
     return displaced.get((module, name)) or getattr(importlib.import_module(module), name)
 
 
+def _change(key: Key, old: Any, value: Any) -> None:
+    holder, last = _follow(sys.modules[key.module], key.steps[:-1]), key.steps[-1]
+    if key.getter and type(value) is dict:
+        getattr(holder, last)(**{k: v for k, v in value.items() if repr(v) != repr(old.get(k))})
+    elif key.getter:
+        getattr(holder, last)(value)
+    elif type(old) is type(value) is dict:  # in place, since others may hold it
+        old.update(value)
+    elif type(old) is type(value) is list:
+        old[:] = value
+    elif type(last) is tuple:
+        holder[last[0]] = value
+    else:
+        setattr(holder, last, value)
+
+
 def write(key: Key, value: Any) -> None:
-    holder, last = _follow(importlib.import_module(key.module), key.steps[:-1]), key.steps[-1]
-    old = read(key)
-    displaced.setdefault((key.module, *key.steps), old)
-    with warnings.catch_warnings():  # the sender has had them
-        warnings.simplefilter("ignore")
-        if not key.getter:
-            if type(old) is type(value) is dict:  # others may hold it
-                old.update(value)
-            elif type(old) is type(value) is list:
-                old[:] = value
-            else:
-                (
-                    operator.setitem(holder, *last, value)
-                    if type(last) is tuple
-                    else setattr(holder, last, value)
-                )
-        elif type(value) is dict:
-            getattr(holder, last)(**{k: v for k, v in value.items() if repr(v) != repr(old.get(k))})
-        elif repr(value) != repr(old):
-            getattr(holder, last)(value)
+    importlib.import_module(key.module)
+    displaced.setdefault((key.module, *key.steps), old := read(key))
+    if old is ABSENT or payloads.checksum(old) != (payloads.checksum(value) or -1):
+        with warnings.catch_warnings():  # the sender has had them
+            warnings.simplefilter("ignore")
+            _change(key, old, value)
     given[key] = repr(read(key))

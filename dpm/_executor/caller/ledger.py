@@ -93,10 +93,18 @@ class Ledger:
 
     # Sending, under the lock.
 
-    def _send(self, kind: int, number: int, retries: int, needs: bytes, parts: list[Any]) -> None:
+    def _send(
+        self,
+        kind: int,
+        number: int,
+        retries: int,
+        needs: bytes,
+        parts: list[Any],
+        may_wait: bool = False,
+    ) -> None:
         if not self._is_cut_off:
             try:
-                self.link.tasks.send(kind, number, retries, needs, parts)
+                self.link.tasks.send(kind, number, retries, needs, parts, may_wait)
             except EOFError:  # the control thread fails all that is pending
                 self._is_cut_off = True
 
@@ -105,15 +113,15 @@ class Ledger:
         for each in definitions:
             for it in () if each.is_sent else (*each.uses, each):
                 if not it.is_sent:
-                    self._forget()
+                    self._forget(may_wait=True)
                     is_array = isinstance(it.data, pickle.PickleBuffer)
                     stored = is_array and self._arena and self._arena.store(it.number, it.data)  # type: ignore[arg-type]
-                    self._send(_core.DEFINE, it.number, 0, b"", [stored or it.data])
+                    self._send(_core.DEFINE, it.number, 0, b"", [stored or it.data], may_wait=True)
                     it.is_sent, it.data = True, b""
 
-    def _forget(self) -> None:
+    def _forget(self, may_wait: bool = False) -> None:
         while self._forgotten:
-            self._send(_core.FORGET, number := self._forgotten.popleft(), 0, b"", [])
+            self._send(_core.FORGET, number := self._forgotten.popleft(), 0, b"", [], may_wait)
             if self._arena:
                 self._arena.free(number)
 

@@ -162,10 +162,10 @@ class Runner:
         if writes.open_for_appending:  # so any call may append unheard
             self._note_write(min(writes.open_for_appending))
         budget, started = -1 if self._has_written else task.seconds, time.perf_counter()
-        limits = budget, writes.counts if task.seconds else -1, self._progress
+        limits = task.style, budget, writes.counts if task.seconds else -1, self._progress
         items = task.items, classes, unseal, results.is_plain, self._seal
         values, classes, error, has_written = _core.make_calls(
-            fn, prepare, self._guard, task.style, *limits, *items
+            *(fn, prepare, self._guard, *limits, *items)
         )
         seconds, self._is_running = time.perf_counter() - started, False
         flush_output()

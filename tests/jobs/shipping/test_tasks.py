@@ -197,6 +197,21 @@ PROGRAMS = {
         got, right = [*got, pool.submit(look).result()], [*right, None]
         assert right[0][1:4] == (5, 6, "1!")
     """,
+    "what only looks like a setting": """
+        import typing, matplotlib.pyplot as plt, matplotlib
+        kind: typing.Literal["a"] = "a"
+        plt.rcParams.update({"figure.dpi": 50})  # and not typing.Optional["b"] = 1
+        look = lambda: (plt.rcParams is matplotlib.rcParams, plt.rcParams["figure.dpi"])
+        got, right = pool.submit(look).result(), (True, 50)
+    """,
+    "what a module's function has set in a library": """
+        with open("tuning.py", "w") as file:
+            file.write("def tune():\\n from PIL import Image as I\\n I.MAX_IMAGE_PIXELS, _ = 7, 0")
+        import tuning
+        tuning.tune()
+        look = lambda: vars(__import__("PIL.Image").Image)["MAX_IMAGE" + "_PIXELS"]
+        got, right = pool.submit(look).result(), 7
+    """,
     "a library's setter": """
         sys.path.append("site-packages")
         import large
@@ -227,6 +242,31 @@ PROGRAMS = {
             column.iloc[0] = same.iloc[1, 1] = 100
             return whole.sum().sum()
         got, right = pool.submit(write).result(), write()
+    """,
+    "an accessor of pandas'": """
+        import pandas as pd
+        @pd.api.extensions.register_series_accessor("own")
+        class Own:
+            def __init__(self, series):
+                self.total = model.K * series.sum()
+        model.K = 2
+        got, right = pool.submit(lambda it: it.own.total, pd.Series([1, 2])).result(), 6
+    """,
+    "a class that Numba compiles": """
+        from numba.experimental import jitclass
+        with open("boxes.py", "w") as file:
+            file.write("import numba.experimental as e\\n@e.jitclass\\nclass Box:\\n n: int\\n")
+            file.write(" def __init__(self): self.n = 5")
+        import boxes
+        @jitclass
+        class Bag:
+            n: int
+            def __init__(self, n):
+                self.n = n * SCALE
+        got = []
+        for SCALE in 1, 2, 3:
+            got += set(pool.map(lambda n: Bag(n).n + boxes.Box().n, [7] * 4))
+        right = [12, 19, 26]
     """,
     "context variables": """
         import contextvars
