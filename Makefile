@@ -22,6 +22,7 @@ test:
 # The extension under AddressSanitizer, and the core's threads under ThreadSanitizer.
 sanitize:
 	$(RUN) scripts/with-asan $(LAUNCH) -n 2 $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 tests/ranks
+	$(RUN) scripts/with-asan $(PYTEST) tests/jobs/shipping/test_oracle.py tests/jobs/shipping/test_tasks.py
 	$(RUN) $(PYTEST) tests/jobs/core/thread_sanitizer.py
 
 # The examples that need PETSc, mpi4py-fft and a parallel h5py, which come from conda-forge.

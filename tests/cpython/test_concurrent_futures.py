@@ -33,11 +33,13 @@ REASONS = {
         FailingInitializerTest.test_initializer""",
 }
 NOT_APPLICABLE = {name: reason for reason, names in REASONS.items() for name in names.split()}
-PATCH = (
-    "import concurrent.futures as cf\n"
-    "from concurrent.futures import ThreadPoolExecutor\n"  # before its lazy import is replaced
-    "cf.__getattr__ = lambda name: getattr(__import__('cpython.adapter').adapter, name)\n"
-)
+PATCH = """import concurrent.futures as cf
+def look_up(name, own=cf.__getattr__):
+    if name == "ProcessPoolExecutor":
+        return __import__("cpython.adapter").adapter.ProcessPoolExecutor
+    return own(name)
+cf.__getattr__ = look_up
+"""
 
 
 def link_to_suite():

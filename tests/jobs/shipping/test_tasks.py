@@ -489,7 +489,11 @@ class Dice(random.Random):
     ("make", "draw"),
     [
         (np.random.default_rng, lambda it: it.random()),
-        (np.random.default_rng, lambda it: it.spawn(1)[0].random()),
+        pytest.param(
+            np.random.default_rng,
+            lambda it: it.spawn(1)[0].random(),
+            marks=pytest.mark.skipif(np.__version__ < "2", reason="a deep copy loses the seed"),
+        ),
         (np.random.RandomState, lambda it: it.random()),
         (np.random.SeedSequence, lambda it: np.random.default_rng(it.spawn(1)[0]).random()),
         (random.Random, lambda it: it.random()),
