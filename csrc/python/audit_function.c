@@ -1,15 +1,16 @@
-/* An audit hook for the events that list, enter, open or remove a file or a folder. Python raises
- * events in id() and other common calls too, so a hook that is written in Python would slow the
- * user's steps. */
+/* An audit hook for the events that list, enter, open, make or remove a file or a folder. Python
+ * raises events in id() and other common calls too, so a hook that is written in Python would slow
+ * the user's steps. */
 #include "module.h"
 
 #include <string.h>
 
 static bool is_about_a_file(const char *event)
 {
-    static const char *const names[] = {"open",          "os.listdir",      "os.scandir",
-                                        "os.remove",     "os.rename",       "os.truncate",
-                                        "shutil.rmtree", "sqlite3.connect", "os.chdir"};
+    static const char *const names[] = {
+        "open",        "os.listdir",    "os.scandir",      "os.remove", "os.rename",
+        "os.truncate", "shutil.rmtree", "sqlite3.connect", "os.chdir",  "os.mkdir",
+        "os.rmdir",    "os.link",       "os.symlink"};
     if (event[0] != 'o' && event[0] != 's')
         return false;
     for (size_t i = 0; i < sizeof names / sizeof *names; i++)

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
+_DEBUG_SIGNAL = "UCX_DEBUG_SIGNO"
 _HOOKS = "UCX_MEM_MMAP_HOOK_MODE"
 _PINNING_DEVICES = "/dev/infiniband", "/dev/nvidiactl", "/dev/kfd", "/dev/knem", "/dev/xpmem"
 
@@ -43,13 +44,14 @@ def _needs_ucx_hooks() -> bool:
 def without_ucx_hooks() -> Iterator[None]:
     """Where libmpi is linked to UCX, that spins for 0.4 s as it loads, to hook mmap.
 
-    The hooks serve only those of UCX's transports that pin memory for a device.
+    The hooks serve only those of UCX's transports that pin memory for a device. UCX would also
+    take SIGHUP for its debugging, so that a script would outlive its terminal.
     """
-    skips = not _needs_ucx_hooks()
-    if skips:
-        os.environ[_HOOKS] = "none"
+    added = {} if _needs_ucx_hooks() else {_HOOKS: "none"}
+    added |= {} if _DEBUG_SIGNAL in os.environ else {_DEBUG_SIGNAL: "0"}
+    os.environ |= added
     try:
         yield
     finally:
-        if skips:
-            del os.environ[_HOOKS]
+        for name in added:
+            del os.environ[name]

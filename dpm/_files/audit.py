@@ -30,6 +30,7 @@ class Verb(enum.Enum):
 
 READING = Verb.READ, Verb.LIST, Verb.QUERY
 DESTRUCTIVE = Verb.EMPTY, Verb.REPLACE, Verb.REMOVE, Verb.REMOVE_TREE
+NAMINGS = "os.mkdir", "os.rmdir", "os.link", "os.symlink"  # which lose no data
 _LISTINGS = "os.listdir", "os.scandir"
 _POOL = "concurrent.futures.thread", "_worker"
 _SYSTEMS = "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib/"
@@ -93,7 +94,7 @@ def _is_reading(event: str, args: tuple[Any, ...]) -> bool:
 
 
 def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
-    if event == "os.chdir":
+    if event == "os.chdir" or event in NAMINGS:
         return []
     if event == "open":
         if isinstance(args[0], int):  # it is open already

@@ -31,7 +31,7 @@ def _list_entries(cached: Any) -> Iterator[Entry]:
         count = next((n for n, it in enumerate(key) if it is mark), len(key) // (1 + is_typed))
         pairs = key[count + 1 :][: (len(key) - count * (1 + is_typed)) // (2 + is_typed) * 2]
         arguments = key[:count], dict(zip(pairs[::2], pairs[1::2], strict=True))
-        if is_data(arguments) and (is_data(result) or payloads.checksum(result) is not None):
+        if is_data([key, result]) or payloads.checksum([arguments, result]) is not None:
             yield *arguments, result
 
 

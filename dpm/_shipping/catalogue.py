@@ -16,7 +16,7 @@ import numpy as np
 from cloudpickle import cloudpickle as tracker
 from dpm._base import payloads
 from dpm._fingerprint import sources
-from dpm._shipping import generators, places, rebuilding, scopes, watch
+from dpm._shipping import generators, places, rebuilding, results, scopes, watch
 from dpm._shipping.definitions import (
     ARGUMENTS,
     FUNCTION,
@@ -50,6 +50,11 @@ class Catalogue:
 
     def define(self, data: Any, uses: Iterable[Definition] = ()) -> Definition:
         return Definition(next(self._numbers), data, uses, self.forgotten)
+
+    def forget_names(self) -> None:
+        """The user may have put another function in the place of a library's."""
+        self._librarys.clear()
+        results.named.clear()
 
     def count_use(self, generator: Any) -> int:
         if id(generator) not in self.uses_of_call:

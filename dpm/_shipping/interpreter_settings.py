@@ -5,6 +5,8 @@ Each setting is a function with its arguments, and calling it makes another proc
 
 import contextlib
 import functools
+import importlib
+import itertools
 import linecache
 import locale
 import os
@@ -21,6 +23,7 @@ from dpm import _core
 from dpm._base.environment import is_own
 from dpm._fingerprint.nodes import ABSENT, ATOMS
 from dpm._shipping import library_settings, log_settings, modules, users_settings
+from dpm._shipping.originals import is_data
 from dpm._shipping.watch import Watch
 
 
@@ -60,10 +63,6 @@ def _set_filters(filters: list[tuple[Any, ...]]) -> None:
         warnings.filters.append((action, message, category, module, line))  # type: ignore[attr-defined]
 
 
-def _call_with_keywords(fn: Callable[..., Any], keywords: dict[str, Any]) -> None:
-    fn(**keywords)
-
-
 def remember_source(filename: str, lines: list[str]) -> None:
     """For code that is in no file, as a notebook's is."""
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
@@ -73,18 +72,11 @@ def set_presets(pickled: bytes, files: set[str]) -> None:
     modules.presets, modules.senders_files = pickle.loads(pickled), files
 
 
-def _set_decimal(context: Any) -> None:
-    """In place, since a module may hold the context."""
-    for name in "prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps":
-        setattr(sys.modules["decimal"].getcontext(), name, getattr(context, name))
-
-
 def _set_path(path: list[str]) -> None:
     """What this process has added itself stays."""
-    sys.path[:] = [
-        *(it for it in sys.path if it not in (*_given_path, *path) and _given_path),
-        *path,
-    ]
+    own = [it for it in sys.path if it not in (*_given_path, *path)] if _given_path else []
+    ahead = list(itertools.takewhile(own.__contains__, sys.path))
+    sys.path[:] = *ahead, *path, *own[len(ahead) :]
     _given_path[:] = path
     sys.path_importer_cache.clear()  # a module may have been written since
 
@@ -124,7 +116,7 @@ def keeping_changes(own: set[str]) -> Iterator[None]:
     _own_filters.extend(it for it in warnings.filters if it not in filters)
     library_settings.keep_changes(libraries)
     given = users_settings.given.items()
-    own.update(f"{_SET}{key}" for key, it in given if it != repr(users_settings.read(key)))
+    own.update(f"{_SET}{key}" for key, it in given if it[0] != repr(users_settings.read(key)))
 
 
 def _list_probes() -> list[Callable[[], Any]]:
@@ -160,7 +152,6 @@ def watch() -> Watch:
         probes += [] if library.held else [functools.partial(library.read, module)]
     if decimal := sys.modules.get("decimal"):
         probes.append(decimal.getcontext)
-        held.append(decimal.getcontext())
     for key in users_settings.list_keys():
         held.append(users_settings.read(key))
         probes.append(functools.partial(_sign, key))
@@ -173,12 +164,16 @@ def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
     yield from (Setting(*it, None, False) for it in log_settings.list_all())
     for name, values in library_settings.read_all().items():
         yield Setting(f"{_OF_A_LIBRARY}{name}", library_settings.write, (name, values), name)
-    for key, is_sure in users_settings.list_keys().items():
-        if (value := users_settings.read(key)) is not ABSENT:
-            awaited = (
-                None if key.module.partition(".")[0] in sys.stdlib_module_names else key.module
-            )
-            yield Setting(f"{_SET}{key}", users_settings.write, (key, value), awaited, is_sure)
+    for key, setters in users_settings.list_keys().items():
+        what, value = f"{_SET}{key}", users_settings.read(key)
+        awaited = None if key.module.partition(".")[0] in sys.stdlib_module_names else key.module
+        if len(setters) == 1 and min(setters) in modules.imported and not is_data(value):
+            yield Setting(what, importlib.import_module, (min(setters),), awaited)
+        elif value is ABSENT:
+            yield Setting(what, users_settings.remove, (key,), key.module)
+        else:
+            is_needed = users_settings.A_FUNCTION not in setters  # which may be an initializer
+            yield Setting(what, users_settings.write, (key, value), awaited, is_needed)
 
 
 def _list_platforms(first_environment: Mapping[str, str]) -> Iterator[tuple[Any, ...]]:
@@ -194,11 +189,6 @@ def _list_platforms(first_environment: Mapping[str, str]) -> Iterator[tuple[Any,
     yield "the locale", locale.setlocale, (locale.LC_ALL, locale.setlocale(locale.LC_ALL))
     yield "the umask", os.umask, (_read_umask(),)
     yield "np.seterrcall", np.seterrcall, (np.geterrcall(),)
-    yield "NumPy's print options", _call_with_keywords, (np.set_printoptions, np.get_printoptions())
-    if decimal := sys.modules.get("decimal"):
-        context = decimal.getcontext().copy()
-        context.clear_flags()
-        yield "the decimal context", _set_decimal, (context,)
     filters = [
         (action, message, (category.__module__, category.__name__), module, line)
         for action, message, categories, module, line in warnings.filters

@@ -74,6 +74,18 @@ def _set_pandas(pandas: Any, key: Any, value: Any) -> None:
         getattr(pandas.api.extensions, f"register_{key[0]}_accessor")(key[1])(value)
 
 
+def _read_decimal(decimal: Any) -> dict[str, Any]:
+    context, names = decimal.getcontext(), ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+    return {it: getattr(context, it) for it in names} | {"traps": dict(context.traps)}
+
+
+def _set_numpy(numpy: Any, key: str, value: Any) -> None:
+    if key in numpy.geterr():
+        numpy.seterr(**{key: value})
+    else:  # a call that leaves out the formatter would reset it
+        numpy.set_printoptions(**numpy.get_printoptions() | {key: value})
+
+
 LIBRARIES = {
     "mpmath": Library(lambda m: {"prec": m.mp.prec}, lambda m, k, v: setattr(m.mp, k, v)),
     "pandas": Library(
@@ -107,7 +119,21 @@ LIBRARIES = {
     "csv": Library(
         lambda m: {"limit": m.field_size_limit()}, lambda m, k, v: m.field_size_limit(v)
     ),
-    "numpy": Library(lambda m: m.geterr(), lambda m, k, v: m.seterr(**{k: v})),
+    "calendar": Library(
+        lambda m: {"first": m.firstweekday()}, lambda m, k, v: m.setfirstweekday(v)
+    ),
+    "decimal": Library(
+        _read_decimal, lambda m, k, v: setattr(m.getcontext(), k, v), lambda m: m.getcontext()
+    ),
+    "matplotlib.colors": Library(  # seaborn's themes change those with names of one letter
+        lambda m: {k: m.get_named_colors_mapping()[k] for k in "bgrcmyk"},
+        lambda m, k, v: m.get_named_colors_mapping().__setitem__(k, v),
+    ),
+    "sympy.core.parameters": Library(
+        lambda m: dict(vars(m.global_parameters)),
+        lambda m, k, v: setattr(m.global_parameters, k, v),
+    ),
+    "numpy": Library(lambda m: m.geterr() | m.get_printoptions(), _set_numpy),
 }
 
 _own: dict[str, set[str]] = {}  # the keys that an initializer has set

@@ -126,7 +126,3 @@ def list_bindings() -> list[tuple[Any, Any]]:
     logging.root.isEnabledFor(-1)  # whose answer it forgets when any level changes
     lists = [(it.handlers, None) for it in loggers if not _is_librarys(it)]
     return [(known, None), (logging.root._cache, -1), *lists]  # type: ignore[attr-defined]
-
-
-def is_one(what: str) -> bool:
-    return "the log" in what

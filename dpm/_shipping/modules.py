@@ -200,6 +200,9 @@ class _Loader(SourceFileLoader):
                 super().exec_module(module)
             finally:
                 _importing.names = outer
+            package, _, last = self.name.rpartition(".")
+            if not outer and package in sys.modules:  # as Python will, but only after the settings
+                vars(sys.modules[package]).setdefault(last, module)
             if is_users_file(self.path):
                 _note(self.name, module, loaded[self.path])
             preset(self.name)

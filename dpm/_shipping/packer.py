@@ -156,13 +156,18 @@ class Packer(Pickler):
             return cls._mpi
         if kind in _LOCKS or issubclass(kind, (io.TextIOWrapper, threading.Condition)):
             return cls._resource
-        own = {threading.local: cls._local, CellType: cls._cell, BuiltinFunctionType: cls._built_in}
+        own = {
+            threading.local: cls._local,
+            CellType: cls._cell,
+            BuiltinFunctionType: cls._named,
+            np.ufunc: cls._named,
+        }
         own |= {
             contextvars.ContextVar: cls._context_variable,
             decimal.Context: cls._decimal_context,
         }
-        if kind in own:
-            return own[kind]
+        if kind in own or kind.__name__ == "_ArrayFunctionDispatcher":
+            return own.get(kind, cls._named)
         if kind.__name__.endswith("Dispatcher") and hasattr(kind, "recompile"):
             return cls._compiled
         return super().choose_reducer(kind) or (cls._marker if _list_singletons(kind) else None)
@@ -174,7 +179,7 @@ class Packer(Pickler):
             None,
             cls._resource,
             cls._marker,
-            cls._built_in,
+            cls._named,
         )
         return is_special or (
             kind in cloudpickle.Pickler.dispatch_table and kind is not io.TextIOWrapper
@@ -223,6 +228,8 @@ class Packer(Pickler):
         if (needs := catalogue.needs_of_librarys(fn)) is not None:
             self.needs |= needs
             return note_named(fn)
+        if (displaced := users_settings.reduce_displaced(fn)) is not NotImplemented:
+            return displaced
         if place := find_alias(fn):
             return rebuilding.imported, place
         home, name = sys.modules.get(fn.__module__), getattr(fn, "__qualname__", "")
@@ -299,15 +306,8 @@ class Packer(Pickler):
         is_live = self.role <= MODULES_VARIABLE and context is decimal.getcontext()
         return (decimal.getcontext, ()) if is_live else NotImplemented
 
-    def _built_in(self, fn: Any) -> Any:
-        """The user may have put a wrapper in its place."""
-        home = sys.modules.get(fn.__module__) if scopes.is_module(fn.__self__) else None
-        is_displaced = home and getattr(home, fn.__name__, fn) is not fn
-        return (
-            (users_settings.find_displaced, (fn.__module__, fn.__name__))
-            if is_displaced
-            else NotImplemented
-        )
+    def _named(self, fn: Any) -> Any:
+        return users_settings.reduce_displaced(fn)
 
     def _array(self, array: Any) -> Any:
         is_view = isinstance(array, np.ndarray) and array.base is not None

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from cloudpickle import cloudpickle as tracker
 from dpm import _core
-from dpm._base import user_files
+from dpm._base import payloads, user_files
 from dpm._fingerprint.nodes import ABSENT
-from dpm._shipping import places, scopes
+from dpm._shipping import modules, places, scopes
 
 PLAIN_BYTES = type("Plain", (), {}).__basicsize__  # of an instance that is no more than its dict
 
@@ -110,8 +110,18 @@ def assign(holder: Any, step: places.Step, value: Any) -> None:
 
 
 def _subclasses(owner: type, listed: list[type], kind: type) -> list[type]:
-    """Stands in for ``__subclasses__``, so that it gives the sender's, in their order."""
-    return list(listed) if kind is owner else type.__subclasses__(kind)
+    """Stands in for ``__subclasses__``, so that it gives the sender's first, in their order."""
+    present: list[type] = type.__subclasses__(kind)
+    own = (
+        it
+        for it in present
+        if not (it in listed or it in keys_of_classes or modules.is_senders(it.__module__))
+    )
+    return (
+        [*listed, *(it for it in own if payloads.has_name(it) or "<locals>" in it.__qualname__)]
+        if kind is owner
+        else present
+    )
 
 
 def exception(kind: Any, base: Any, *args: Any) -> Any:

@@ -59,7 +59,7 @@ class Receiver(Loader):
     ) -> None:
         super().__init__(has_own_modules, is_strict, parent)
         self.replaced: list[tuple[Any, Any]] | None = None  # each old value, with the new one
-        self._late: list[tuple[str, int, str | None]] = []  # the settings that follow imports
+        self._late: list[tuple[str, int, str | None, bool]] = []  # the settings that follow imports
         self._initializers_modules: set[str] = set()
         self._state: tuple[int, ...] = ()
         self._rows: dict[Place, tuple[tuple[Entry, ...], bool]] = {}
@@ -184,7 +184,7 @@ class Receiver(Loader):
         finally:
             modules.around_import = self._around_import
         self._undo([place for place, watch in watches.items() if watch.has_changed()])
-        for what, _, _ in self._late if is_senders else ():  # the import may have set it too
+        for what, *_ in self._late if is_senders else ():  # the import may have set it too
             if interpreter_settings.follows_imports(what):
                 self._applied.pop(what, None)
         if not self._is_applying:
@@ -193,17 +193,17 @@ class Receiver(Loader):
 
     # ---- States ----
 
-    def _set(self, listed: list[tuple[str, int, str | None]]) -> None:
-        for what, number, module in listed:
+    def _set(self, listed: list[tuple[str, int, str | None, bool]]) -> None:
+        for what, number, module, is_needed in listed:
             if module and module not in sys.modules:
-                modules.awaited.add(module)
+                modules.awaited |= {module, module.partition(".")[0]}  # so not amid its package
             elif self._applied.get(what) != number and what not in self.own.settings:
                 self._applied[what] = number  # setting it may import, which comes back here
                 try:
                     outcome = self.unseal(self._bytes(number))
                 except Exception as error:
                     problem, outcome = f"{what} could not be set in a new process: {error!r}", None
-                    if not log_settings.is_one(what):
+                    if is_needed:
                         self._applied.pop(what, None)
                         raise UsageError(problem) from error
                     say(problem)

@@ -23,7 +23,7 @@ _PICKLING = (
 )
 
 
-_named: dict[int, Any] = {}  # the libraries' functions and classes that need only their names
+named: dict[int, Any] = {}  # the libraries' functions and classes that need only their names
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def _is_large(module: str) -> bool:
 def note_named(code: Any) -> Any:
     file = getattr(getattr(code, "__code__", None), "co_filename", "<frozen")
     if _is_large(code.__module__) and not sources.is_users_file(file):
-        _named[id(code)] = code
+        named[id(code)] = code
     return NotImplemented
 
 
@@ -83,7 +83,7 @@ class Pickler(payloads.ByValue):
         return self._file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in _named:
+        if id(obj) in named:
             return NotImplemented
         reducer = _choose(type(self), type(obj))  # type: ignore[arg-type]
         return reducer(self, obj) if reducer else NotImplemented

@@ -92,7 +92,9 @@ class Sender:
         self._states: dict[Any, State] = {}
         self._retirements = -1
         self._environment = dict(os.environ)
-        self._settings: dict[str, tuple[bytes, Definition, list[Need], str | None]] = {}
+        self._settings: dict[
+            str, tuple[bytes, Definition, list[Need], tuple[str | None, bool]]
+        ] = {}
         self._settings_watch: Watch | None = None
         self._reached_modules: set[str] = set()
         self._warned: set[str] = set()
@@ -114,13 +116,14 @@ class Sender:
             raise pickle.PicklingError(problem) from None
         if self._settings.get(what, (None,))[0] != sealed:
             definition = self.catalogue.define(sealed, packed.uses)
-            self._settings[what] = sealed, definition, list(packed.needs), module
+            self._settings[what] = sealed, definition, list(packed.needs), (module, is_needed)
             self._states.clear()
 
     def _refresh(self) -> None:
         if self._settings_watch and not self._settings_watch.has_changed():
             return
         modules.note_the_rest()
+        self.catalogue.forget_names()
         present = {name: it.version for name, it in modules.imported.items()}
         if not present.items() <= self.versions.items() or not self._settings:
             self.variables.own_names = own_values.find_all_names(self._seeds)
@@ -188,11 +191,11 @@ class Sender:
                     self.warn_once(f"{error}. Using it there will raise")
         uses = [it for variable in reach.sent for it in variable.definitions]
         early, late = list[Any](), list[Any]()
-        for what, (_, definition, _, module) in self._settings.items():
+        for what, (_, definition, _, terms) in self._settings.items():
             is_source = what.removeprefix(_SOURCE) in reach.files
             if is_source or (is_whole and not what.startswith(_SOURCE)):
                 (early if what in interpreter_settings.EARLY else late).append(
-                    (what, definition.number, module)
+                    (what, definition.number, *terms)
                 )
                 uses.append(definition)
         early.sort(key=lambda it: interpreter_settings.EARLY.index(it[0]))

@@ -13,6 +13,8 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from dpm._base import footprints, payloads
@@ -24,10 +26,11 @@ _IMPORTED = re.compile(r"import (?:\([^)]*\)|.*)")
 _MAY_SET = re.compile(
     r"""(?<![\w.])(?<!\w: )(?=(\w+)(?:[.[][^\n=()]*=[^=]|[\w.]*\.(?:set|update|append)|\())"""
 )
+A_FUNCTION, _CALL = "a function", "()"  # what may set a key; and a step
 _ASSIGNED, _FILLED, _CALLED = range(3)  # how a chain is used
 # What these hold belongs to one process, or travels as one of the interpreter's settings.
 _OF_THE_PROCESS = frozenset(
-    """asyncio decimal dpm logging mpi4py multiprocessing os pytest signal sys threading
+    """asyncio dpm logging mpi4py multiprocessing os pytest signal sys threading
     warnings""".split()  # noqa: SIM905
 )
 
@@ -38,7 +41,7 @@ class Key(NamedTuple):
     getter: str | None  # if the last step is a function that sets it
 
     def __str__(self) -> str:
-        return places.spell(self.module, self.steps)
+        return places.spell(self.module, self.steps).replace(".()", "()")
 
 
 def _read_chain(node: ast.AST) -> places.Place:
@@ -50,23 +53,29 @@ def _read_chain(node: ast.AST) -> places.Place:
             return *_read_chain(holder), name
         case ast.Subscript(holder, ast.Constant(key)):
             return *_read_chain(holder), (key,)
+        case ast.Call(fn, [], []) if str((chain := _read_chain(fn))[-1]).startswith("get"):
+            return *chain, _CALL
     return ("",)
 
 
 def _list_uses(node: ast.AST) -> Iterator[tuple[places.Place, int]]:
     match node:
-        case ast.Subscript(holder, key, ast.Store()) if not isinstance(key, ast.Constant):
+        case ast.Subscript(holder, key, ast.Store() | ast.Del()) if type(key) is not ast.Constant:
             yield _read_chain(holder), _FILLED
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
             yield _read_chain(node), _ASSIGNED
         case ast.Call(ast.Attribute(holder, "update" | "append")):
             yield _read_chain(holder), _FILLED
-        case ast.Call(fn, arguments) if type(last := _read_chain(fn)[-1]) is str:
-            name = getattr(next(iter(arguments[1:]), None), "value", None)
-            if last in ("setattr", "object") and type(name) is str:  # or mock's patch.object
-                yield (*_read_chain(arguments[0]), name), _ASSIGNED
-            elif last.startswith("set"):
-                yield _read_chain(fn), _CALLED
+        case ast.Call(fn, arguments):
+            *chain, last = _read_chain(fn)
+            first, second = (getattr(it, "value", None) for it in [*arguments, None, None][:2])
+            if last in ("setattr", "object") and type(second) is str:  # or mock's patch.object
+                yield (*_read_chain(arguments[0]), second), _ASSIGNED
+            elif chain[-1:] == ["patch"] and last == "dict" and arguments:
+                yield _read_chain(arguments[0]), _FILLED
+            elif not chain or str(last).startswith("set"):
+                yield (*chain, last), _CALLED
+                yield from [((*chain, first), _ASSIGNED)] if chain and type(first) is str else ()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -94,21 +103,26 @@ def _may_set(source: bytes) -> bool:
 
 def _follow(holder: Any, steps: places.Place) -> Any:
     for step in steps:
-        holder = holder[step[0]] if type(step) is tuple else getattr(holder, step)
+        if type(step) is tuple:
+            holder = holder[step[0]]
+        else:
+            holder = holder() if step == _CALL else getattr(holder, step)
     return holder
 
 
 def _make_key(whole: str, steps: places.Place, how: int) -> Key | None:
     module, *names = whole.split(".")
     steps = *names, *steps
-    if module in _OF_THE_PROCESS or module not in sys.modules:
+    is_setter = str(steps[-1]).startswith("set")
+    if module in _OF_THE_PROCESS or module not in sys.modules or (how == _CALLED and not is_setter):
         return None
     while steps[1:] and scopes.is_module(inner := vars(sys.modules[module]).get(steps[0])):
         module, steps = inner.__name__, steps[1:]  # type: ignore[union-attr]
     origin = scopes.origin_of(sys.modules[module])
     if origin <= scopes.USERS:  # only a library's object may hide what was set from its pickle
         held = vars(sys.modules[module]).get(steps[0])
-        if not (steps[1:] and footprints.can_change(held)) or places.parts_of(held) is not None:
+        is_open = type(held) is ContextVar or places.parts_of(held) is not None
+        if is_open or not (steps[1:] and footprints.can_change(held)):
             return None
     if how != _CALLED:
         key = Key(module, steps, None)
@@ -132,37 +146,57 @@ def read(key: Key) -> Any:
         return ABSENT
 
 
-def list_keys() -> dict[Key, bool]:
-    """Return for each whether the user is sure to have set it. Cells share their imports."""
-    each = (it.version.source for it in list(modules.imported.values()))
-    groups: list[Any] = [[it] for it in each if _may_set(it)]
-    found: dict[Key, bool] = {}
-    for texts in *groups, sources.beyond_modules().values():
+def list_keys() -> dict[Key, set[str]]:
+    """Return with each the modules whose top level sets it, and perhaps A_FUNCTION."""
+    each = ((name, it.version.source) for name, it in list(modules.imported.items()))
+    groups: dict[str, Any] = {name: [it] for name, it in each if _may_set(it)}
+    groups["__main__"] = sources.beyond_modules().values()  # cells share their imports
+    found: dict[Key, set[str]] = {}
+    for module, texts in groups.items():
         scans = list(map(_scan, texts))
         names = {name: whole for imports, _ in scans for name, whole in imports.items()}
         for (name, *steps), how, is_in_function in (it for _, uses in scans for it in uses):
             with contextlib.suppress(Exception):
                 if name in names and (key := _make_key(names[name], tuple(steps), how)):
-                    found[key] = found.get(key) or not (is_in_function or texts in groups)
+                    found.setdefault(key, set()).add(A_FUNCTION if is_in_function else module)
     return found
 
 
-given: dict[Key, Any] = {}  # a receiver's, as they were when it had set them
-displaced: dict[places.Place, Any] = {}  # the library's own, which a replacement may call
+given: dict[Key, tuple[str, set[Any]]] = {}  # to a receiver: its text then, and a dict's keys
+_displaced: dict[tuple[int, Any], Any] = {}  # by the id of its holder and its name
 
 
-def find_displaced(module: str, name: str) -> Any:
-    return displaced.get((module, name)) or getattr(importlib.import_module(module), name)
+def _find_displaced(module: str, *steps: str) -> Any:
+    holder = _follow(importlib.import_module(module), steps[:-1])
+    return _displaced.get((id(holder), steps[-1])) or getattr(holder, steps[-1])
+
+
+def _is_users(fn: Any) -> bool:
+    return type(fn) is FunctionType and sources.is_users_file(fn.__code__.co_filename)
+
+
+def reduce_displaced(fn: Any) -> Any:
+    """The user may have put a wrapper in the place of a library's function, which calls it."""
+    module = getattr(fn, "__module__", "numpy")  # which a ufunc may lack
+    if module is None or sources.is_users_module(module):
+        return NotImplemented
+    steps = tuple(getattr(fn, "__qualname__", fn.__name__).split("."))
+    present = read(Key(module, steps, None))
+    is_replaced = (type(present) is functools.partial or _is_users(present)) and not _is_users(fn)
+    return (_find_displaced, (module, *steps)) if is_replaced else NotImplemented
 
 
 def _change(key: Key, old: Any, value: Any) -> None:
     holder, last = _follow(sys.modules[key.module], key.steps[:-1]), key.steps[-1]
+    _displaced.setdefault((id(holder), last), old)
     if key.getter and type(value) is dict:
         getattr(holder, last)(**{k: v for k, v in value.items() if repr(v) != repr(old.get(k))})
     elif key.getter:
         getattr(holder, last)(value)
     elif type(old) is type(value) is dict:  # in place, since others may hold it
         old.update(value)
+        for gone in given[key][1] - value.keys() if key in given else ():
+            old.pop(gone, None)
     elif type(old) is type(value) is list:
         old[:] = value
     elif type(last) is tuple:
@@ -173,9 +207,13 @@ def _change(key: Key, old: Any, value: Any) -> None:
 
 def write(key: Key, value: Any) -> None:
     importlib.import_module(key.module)
-    displaced.setdefault((key.module, *key.steps), old := read(key))
-    if old is ABSENT or payloads.checksum(old) != (payloads.checksum(value) or -1):
+    if (old := read(key)) is ABSENT or payloads.checksum(old) != (payloads.checksum(value) or -1):
         with warnings.catch_warnings():  # the sender has had them
             warnings.simplefilter("ignore")
             _change(key, old, value)
-    given[key] = repr(read(key))
+    given[key] = repr(read(key)), set(value) if type(value) is dict else set()
+
+
+def remove(key: Key) -> None:
+    if given.pop(key, None) and not key.getter:
+        places.put(_follow(sys.modules[key.module], key.steps[:-1]), key.steps[-1], ABSENT)

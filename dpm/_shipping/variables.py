@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import pickle
 import re
@@ -47,6 +48,7 @@ from dpm._shipping.scopes import Need, Scope
 from dpm._shipping.watch import Watch
 
 _LONGEST_INLINE = 256
+_OPEN = dict, list, set, threading.local, contextvars.ContextVar  # which are always refilled
 # What a library keeps under such a private name describes its own process.
 _OF_THE_PROCESS = re.compile("cache|memo(?!ry)|init|load|ready|start|lock|count", re.IGNORECASE)
 
@@ -286,7 +288,7 @@ class Variables:
         elif isinstance(obj, (dict, list)) or not self._is_each_processs_own(place, obj):
             with contextlib.suppress(Exception):
                 copy, packed = self._define(variable, (place, "copy"), obj, obj)
-                is_open = type(obj) in (dict, list, set, threading.local) or packed.generators
+                is_open = type(obj) in _OPEN or packed.generators
                 digest = None if is_open else originals.fingerprint(obj)
                 call = Call(
                     originals.refill, place, digest, copy.number, originals.list_settings(obj)

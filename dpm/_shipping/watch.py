@@ -47,8 +47,9 @@ def _classify(kind: type) -> int:
         return _REFERENCES
     if str(kind.__module__).partition(".")[0] == "dpm" or kind in weakref.ProxyTypes:
         return _CONSTANT
+    holds_values = kind.__module__ == "weakref" or str(kind.__module__).startswith("matplotlib")
     if issubclass(kind, (logging.Logger, *footprints.IMMUTABLE)) or (
-        is_service(kind) and kind.__module__ != "weakref"
+        is_service(kind) and not holds_values
     ):
         return _CONSTANT
     native = next(filter(_is_native, kind.__mro__))

@@ -37,7 +37,7 @@ class _Packed:
         can_change = bool(objects or packed.references)
         states = (state.definition.number,)
         self.parcel = parcels.Function(
-            states, definition.number, can_change, bool(self.bindings), {}
+            states, definition.number, can_change, bool(self.bindings or packed.has_cache), {}
         )
         self.watch: Watch | None = None
 

@@ -25,6 +25,8 @@ class Writes:
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "os.chdir":
             self.on_moving()
+        elif event in audit.NAMINGS:
+            self.on_write(None)
         for verb, path in audit.list_changes(event, args):
             is_logging = sys._getframe(1).f_globals.get("__name__", "").startswith("logging")
             is_appending = verb is audit.Verb.APPEND and not is_logging

@@ -131,3 +131,24 @@ def test_map_lets_go_of_a_result_once_it_has_yielded_it(pool):
         kept = weakref.ref(result)
         del result
         assert kept() is None
+
+
+def test_a_death_does_not_repeat_calls_that_have_made_a_folder(here, tmp_path):
+    def work(n):
+        if n == 300 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        os.mkdir(tmp_path / str(n))
+        return n
+
+    with dpm.Executor(1) as pool:
+        assert list(pool.map(work, range(400))) == list(range(400))
+
+
+def test_a_script_ends_with_its_terminal(launcher):
+    script = """
+        import os, signal, time, dpm
+        dpm.Executor(1).submit(time.sleep, 100)
+        os.kill(os.getpid(), signal.SIGHUP)
+    """
+    launcher.python(script, n=None, status=-signal.SIGHUP)

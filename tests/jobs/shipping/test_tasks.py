@@ -39,6 +39,12 @@ MODULE = """
     def rate(*_):
         return 10 * K * PARAMS["k"]
 
+    def set_mode(mode):
+        return MODE.set(mode)
+
+    class Base:
+        pass
+
     def is_default(x=MISSING):
         return x is MISSING
 
@@ -268,12 +274,89 @@ PROGRAMS = {
             got += set(pool.map(lambda n: Bag(n).n + boxes.Box().n, [7] * 4))
         right = [12, 19, 26]
     """,
+    "matplotlib's values change between submits": """
+        import matplotlib.colors, matplotlib.pyplot as plt
+        norm, got = matplotlib.colors.Normalize(0, 1), []
+        def look():
+            return plt.Line2D([], []).get_linewidth(), norm.vmax, matplotlib.colors.to_hex("r")
+        for n in 2, 3, 4:
+            plt.rc("lines", linewidth=n), norm.autoscale([0, n])
+            matplotlib.colors.get_named_colors_mapping().update(r=f"#00000{n}")
+            got.append(pool.submit(look).result())
+        right = [(n, n, f"#00000{n}") for n in (2, 3, 4)]
+    """,
+    "a compiled function follows its globals": """
+        import numba
+        scale, got = numba.njit(lambda x: K * x), []
+        for K in 1, 2, 3:
+            got.append(pool.submit(scale, 10).result())
+        right = [10, 20, 30]
+    """,
+    "a subclass that only a task imports": """
+        with open("plugin.py", "w") as file:
+            file.write("import model\\nclass Late(model.Base): pass")
+        class Early(model.Base):
+            pass
+        def look():
+            import plugin
+            return [it.__name__ for it in model.Base.__subclasses__()]
+        got, right = pool.submit(look).result(), ["Early", "Late"]
+    """,
+    "a cached method keeps its results": """
+        import functools
+        class Cell:
+            k = 2
+            @functools.cache
+            def twice(self):
+                return 2 * self.k
+        (cell := Cell()).twice()
+        cell.k = 5
+        got, right = pool.submit(lambda: cell.twice()).result(), 4
+    """,
+    "a patch that calls what it replaces": """
+        import math
+        pool.submit(lambda: np.mean([math.sqrt(1)])).result()
+        mean, sqrt = np.mean, math.sqrt
+        np.mean, math.sqrt = lambda x: mean(x) + 1, lambda x: sqrt(x) + 1
+        got, right = pool.submit(lambda: np.mean([math.sqrt(4)])).result(), 4
+    """,
+    "a setting is taken back": """
+        import calendar, decimal, scipy.constants as c
+        from unittest import mock
+        def look():
+            week, table = calendar.monthcalendar(2024, 1)[0], __import__("scipy").constants
+            return week[0], hasattr(np, "own"), table.find("own one"), decimal.Context().prec
+        np.own, decimal.DefaultContext.prec = 1, 5
+        calendar.setfirstweekday(6)
+        with mock.patch.dict(c.physical_constants, {"own one": (1, "", 0)}):
+            known = lambda: len(c.physical_constants)
+            got = [pool.submit(look).result(), pool.submit(known).result()]
+            right = [look(), known()]
+        del np.own
+        got += pool.submit(look).result(), pool.submit(known).result()
+        right += look(), known()
+    """,
+    "a module sets in a library what cannot be sent": """
+        with open("tuning.py", "w") as file:
+            file.write("import socket, PIL.Image; PIL.Image.LINK = socket.socket()")
+        import tuning
+        look = lambda: hasattr(__import__("PIL.Image").Image, "LINK")
+        got, right = pool.submit(look).result(), True
+    """,
+    "a setting waits until its package is whole": """
+        import sympy
+        def look():
+            import sympy.abc
+            return str(sympy.abc.x + sympy.abc.x)
+        with sympy.evaluate(False):
+            got, right = pool.submit(look).result(), "x + x"
+    """,
     "context variables": """
         import contextvars
         OWN, got = contextvars.ContextVar("own"), []
         look = lambda: got.append(pool.submit(lambda: (model.MODE.get(), OWN.get(0))).result())
         look()
-        tokens = model.MODE.set(1), OWN.set(2)
+        tokens = model.set_mode(1), OWN.set(2)
         look()
         for token in tokens:
             token.var.reset(token)
@@ -376,7 +459,7 @@ def test_a_program_gives_its_serial_result(launcher, name):
 
 def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher):
     script = """
-        import os, tempfile, warnings, dpm, numpy as np
+        import os, sys, tempfile, dpm, numpy as np
         CONFIG, STAGES, LARGE = {"rate": 1}, [1], dict.fromkeys(range(5000), 0)
 
         class Detector:
@@ -388,15 +471,20 @@ def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher
             os.chdir(tempfile.mkdtemp(dir="."))
             os.environ["OWN"] = "worker's"
             np.seterr(over="ignore")
+            np.set_printoptions(precision=2)
+            sys.path.append("last")
 
         def look():
-            errors = np.geterr()["over"], np.geterr()["divide"]
+            errors = np.geterr()["over"], np.geterr()["divide"], str(np.array([1e-9, 1 / 3]))
+            assert (sys.path[0], sys.path[-1]) == ("first", "last")
             values = CONFIG, STAGES, LARGE[0], LARGE[1], Detector.gain, Detector.bias
             return *values, os.getcwd() != HOME, os.environ["OWN"], *errors
 
         HOME = os.getcwd()
         with dpm.Executor(1, initializer=start) as pool:
-            pool.submit(look).result()
+            pool.submit(look).exception()
+            np.set_printoptions(suppress=True)
+            sys.path.insert(0, "first")
             CONFIG["rate"] = Detector.bias = LARGE[1] = 2
             STAGES.append(2)
             os.environ["OWN"] = "caller's"
@@ -404,7 +492,9 @@ def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher
             print(pool.submit(look).result())
     """
     right = {"rate": 2, "device": "cpu"}, [1, 2, "own"], 7, 2, 10, 2, True, "worker's"
-    assert launcher.python(script, n=None).stdout == f"{(*right, 'ignore', 'raise')}\n"
+    assert (
+        launcher.python(script, n=None).stdout == f"{(*right, 'ignore', 'raise', '[0.   0.33]')}\n"
+    )
 
 
 @pytest.mark.parametrize("name", ["TABLE", "HELD['table']", "model.WORK"])
