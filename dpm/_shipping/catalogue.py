@@ -56,6 +56,12 @@ class Catalogue:
         self._librarys.clear()
         results.named.clear()
 
+    def forget_classes(self) -> None:
+        """One that a reload has replaced can no longer go by its name."""
+        for key, it in list(self._scopes.items()):
+            if it.holder and it.origin == scopes.USERS and not payloads.has_name(it.holder):
+                del self._scopes[key]
+
     def count_use(self, generator: Any) -> int:
         if id(generator) not in self.uses_of_call:
             self.uses_of_call[id(generator)] = generators.count_use(generator)

@@ -22,7 +22,7 @@ import numpy as np
 from dpm import _core
 from dpm._base.environment import is_own
 from dpm._fingerprint.nodes import ABSENT, ATOMS
-from dpm._shipping import library_settings, log_settings, modules, users_settings
+from dpm._shipping import library_settings, log_settings, modules, registrations, users_settings
 from dpm._shipping.originals import is_data
 from dpm._shipping.watch import Watch
 
@@ -94,6 +94,10 @@ def _set_environment(changes: dict[str, str | None]) -> None:
     time.tzset()
 
 
+def is_of_precision(what: str) -> bool:
+    return what.removeprefix(_OF_A_LIBRARY) in library_settings.OF_PRECISION
+
+
 def follows_imports(what: str) -> bool:
     """Whether the setting must be made again after an import."""
     return what.startswith(_OF_A_LIBRARY) or "the logger " in what
@@ -145,7 +149,7 @@ def watch() -> Watch:
     bindings = [(sys.modules, None), (modules.latest, 0), (vars(warnings), "filters")]
     bindings += [(vars(sys), "path"), (vars(sys), "argv"), (linecache.cache, None)]
     held = [sys.path, sys.argv, warnings.filters, os.environ._data]  # type: ignore[attr-defined]
-    probes = _list_probes()
+    probes = _list_probes() + registrations.list_probes()
     for name in library_settings.read_all().keys() - {"numpy"}:
         library, module = library_settings.LIBRARIES[name], sys.modules[name]
         held += [library.held(module)] if library.held else []
@@ -162,6 +166,7 @@ def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
     """Of the environment it gives what has changed, since a new process begins with the first."""
     yield from (Setting(*it) for it in _list_platforms(first_environment))
     yield from (Setting(*it, None, False) for it in log_settings.list_all())
+    yield from (Setting(*it, False) for it in registrations.list_all())
     for name, values in library_settings.read_all().items():
         yield Setting(f"{_OF_A_LIBRARY}{name}", library_settings.write, (name, values), name)
     for key, setters in users_settings.list_keys().items():

@@ -1,11 +1,11 @@
 """Settings that well-known libraries keep to themselves, and that change what they compute."""
 
 import copy
+import enum
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dpm._fingerprint import sources
 from dpm._shipping.originals import is_data
 
 
@@ -53,25 +53,8 @@ def _set_science_state(state: Any, name: str, value: Any) -> None:
     _list_science_states(state)[name]._value = value
 
 
-def _list_accessible(pandas: Any) -> dict[str, Any]:
-    return {"dataframe": pandas.DataFrame, "series": pandas.Series, "index": pandas.Index}
-
-
-def _read_pandas(pandas: Any) -> dict[Any, Any]:
-    """An option's key is a text, and that of an accessor of the user's a pair."""
-    kinds = _list_accessible(pandas).items()
-    found = (
-        ((k, name), getattr(it, name, None)) for k, it in kinds for name in sorted(it._accessors)
-    )
-    accessors = {k: it for k, it in found if it and sources.is_users_module(it.__module__)}
-    return dict(_flatten(pandas._config.config._global_config)) | accessors
-
-
-def _set_pandas(pandas: Any, key: Any, value: Any) -> None:
-    if type(key) is str:
-        pandas.set_option(key, value)
-    else:
-        getattr(pandas.api.extensions, f"register_{key[0]}_accessor")(key[1])(value)
+def _read_jax(jax: Any) -> dict[str, Any]:
+    return {k: v for k, v in jax.config.values.items() if is_data(v) or isinstance(v, enum.Enum)}
 
 
 def _read_decimal(decimal: Any) -> dict[str, Any]:
@@ -89,12 +72,9 @@ def _set_numpy(numpy: Any, key: str, value: Any) -> None:
 LIBRARIES = {
     "mpmath": Library(lambda m: {"prec": m.mp.prec}, lambda m, k, v: setattr(m.mp, k, v)),
     "pandas": Library(
-        _read_pandas,
-        _set_pandas,
-        lambda m: [
-            m._config.config._global_config,
-            *(it._accessors for it in _list_accessible(m).values()),
-        ],
+        lambda m: dict(_flatten(m._config.config._global_config)),
+        lambda m, k, v: m.set_option(k, v),
+        lambda m: m._config.config._global_config,
     ),
     "matplotlib": Library(_read_plots, _set_plots, lambda m: m.rcParams),
     "sklearn": Library(lambda m: m.get_config(), lambda m, k, v: m.set_config(**{k: v})),
@@ -103,9 +83,7 @@ LIBRARIES = {
         lambda m: {"dtype": str(m.get_default_dtype()).removeprefix("torch.")},
         lambda m, k, v: m.set_default_dtype(getattr(m, v)),
     ),
-    "jax": Library(
-        lambda m: {"jax_enable_x64": m.config.jax_enable_x64}, lambda m, k, v: m.config.update(k, v)
-    ),
+    "jax": Library(_read_jax, lambda m, k, v: m.config.update(k, v)),
     "astropy.units": Library(_read_units, _set_units, lambda m: m.core._unit_registries),
     "astropy.utils.state": Library(
         lambda m: {k: it._value for k, it in _list_science_states(m).items() if "cosmology" in k},
@@ -135,6 +113,7 @@ LIBRARIES = {
     ),
     "numpy": Library(lambda m: m.geterr() | m.get_printoptions(), _set_numpy),
 }
+OF_PRECISION = "jax", "mpmath", "torch"  # which decide what an import or an unpickling makes
 
 _own: dict[str, set[str]] = {}  # the keys that an initializer has set
 

@@ -30,6 +30,7 @@ from dpm._shipping.places import Place
 
 HUGE_BYTES = 1 << 24  # a member keeps its own array of that size, if the import made them alike
 
+AUTORELOAD = "IPython.extensions.autoreload"
 _SETS_ATTRIBUTE = re.compile(rb"^(\w+)\.(\w+) *=", re.MULTILINE)
 
 _NO_ORIGINALS = (FunctionType, MethodType, ModuleType, type, tuple, frozenset, enum.Enum)
@@ -100,7 +101,7 @@ class Imported:
 
     def _list_patchable(self) -> list[int]:
         """IPython's %autoreload may replace code and constants, and not run the module."""
-        if "IPython.extensions.autoreload" not in sys.modules:
+        if AUTORELOAD not in sys.modules:
             return []
         values = list(vars(self.module).values())
         values += [part for it in values if isinstance(it, type) for part in vars(it).values()]
@@ -125,6 +126,7 @@ signer: Callable[[Any], Any] = sign
 # A receiver's: what it does around an import, the modules that it awaits, and first values.
 around_import: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 on_import: Callable[[str], object] = str
+on_awaited: Callable[[str], object] = str
 awaited: set[str] = set()
 presets: dict[str, list[tuple[Place, Any]]] = {}
 senders_files: set[str] = set()
@@ -206,6 +208,7 @@ class _Loader(SourceFileLoader):
             if is_users_file(self.path):
                 _note(self.name, module, loaded[self.path])
             preset(self.name)
+            on_awaited(self.name)
             if any(
                 _known.get(it) == -1 for it in outer
             ):  # an import that the sender has yet to make

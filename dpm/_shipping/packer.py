@@ -243,6 +243,7 @@ class Packer(Pickler):
         if type(fn) is not FunctionType:
             self.has_cache = True
             return caches.reduce(fn) if catalogue.is_for_tasks else payloads.reduce_cached(fn)
+        fill = rebuilding.fill_dispatcher if is_dispatcher(fn) else rebuilding.fill
         if is_dispatcher(fn):
             fn._clear_cache()  # type: ignore[attr-defined]  # or all that it has seen would go along
         self.needs |= dict.fromkeys(catalogue.needs_of(fn))
@@ -257,7 +258,7 @@ class Packer(Pickler):
             bound: Any = shared.number
         else:
             bound = self.bind(scope, fn.__code__)
-        return rebuilding.function, (bound, *cells), state, None, None, rebuilding.fill
+        return rebuilding.function, (bound, *cells), state, None, None, fill
 
     def bind(self, scope: scopes.Scope, code: CodeType) -> tuple[CodeType, Call]:
         find, place = self._holder(scope)  # which is not thereby needed as a whole

@@ -63,6 +63,12 @@ def fill(target: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(target, name, value)
 
 
+def fill_dispatcher(fn: Any, attributes: dict[str, Any]) -> None:
+    """Its cache may be the receiver's own, with choices from before a registration."""
+    fill(fn, attributes)
+    fn._clear_cache()
+
+
 def _is_users(kind: type) -> bool:
     return kind in keys_of_classes or user_files.is_users(kind.__module__)
 

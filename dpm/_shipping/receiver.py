@@ -68,7 +68,7 @@ class Receiver(Loader):
         self._is_applying = False
         if not parent:
             rebuilding.receiver, modules.around_import = self, self._around_import
-            modules.on_import = self._apply_rows
+            modules.on_import, modules.on_awaited = self._apply_rows, self._set_precision
 
     def reload(self, numbers: set[int]) -> set[int]:
         numbers = super().reload(numbers)
@@ -195,9 +195,8 @@ class Receiver(Loader):
 
     def _set(self, listed: list[tuple[str, int, str | None, bool]]) -> None:
         for what, number, module, is_needed in listed:
-            if module and module not in sys.modules:
-                modules.awaited |= {module, module.partition(".")[0]}  # so not amid its package
-            elif self._applied.get(what) != number and what not in self.own.settings:
+            is_due = module is None or module in sys.modules
+            if is_due and self._applied.get(what) != number and what not in self.own.settings:
                 self._applied[what] = number  # setting it may import, which comes back here
                 try:
                     outcome = self.unseal(self._bytes(number))
@@ -211,6 +210,10 @@ class Receiver(Loader):
                 if what == interpreter_settings.SOURCES and outcome:  # the modules that ran again
                     self._applied = {k: v for k, v in self._applied.items() if k[0] not in outcome}
 
+    def _set_precision(self, module: str | None = None) -> None:
+        due = (it for it in self._late if module in (None, it[2]))
+        self._set([it for it in due if interpreter_settings.is_of_precision(it[0])])
+
     def disturb(self, what: str) -> None:
         """Have that setting made again, since the code has changed it."""
         self._applied.pop(what, None)
@@ -223,7 +226,10 @@ class Receiver(Loader):
         self._state, states = (), [self.load(it) for it in numbers]
         self._rows = {it[0]: it[1:] for _, rows, *_ in states for it in rows}
         self._late = states[-1][2]
+        for _, _, module, _ in self._late:  # with its package, so as not to be set amid that
+            modules.awaited |= {module, module.partition(".")[0]} if module else set()
         self._set(states[-1][0])
+        self._set_precision()
         if self.has_own_modules:
             self._unload_outdated()
         modules.awaited |= {it[0] for it in self._rows if type(it[0]) is str}

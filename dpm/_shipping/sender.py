@@ -22,6 +22,7 @@ from dpm._shipping import (
     originals,
     own_values,
     places,
+    registrations,
     scopes,
 )
 from dpm._shipping.catalogue import Catalogue
@@ -90,7 +91,7 @@ class Sender:
         self.variables = Variables(self.catalogue)
         self.versions: dict[str, modules.Version] = {}
         self._states: dict[Any, State] = {}
-        self._retirements = -1
+        self._retirements, self.reloads = -1, 0
         self._environment = dict(os.environ)
         self._settings: dict[
             str, tuple[bytes, Definition, list[Need], tuple[str | None, bool]]
@@ -106,8 +107,9 @@ class Sender:
 
     def _set(self, setting: Setting) -> None:
         what, fn, args, module, is_needed = setting
+        role = FUNCTION if fn is registrations.repeat else VARIABLE  # so not a function's copy
         try:
-            packed, sealed = self.variables.pack(Call(fn, *args), VARIABLE, {})
+            packed, sealed = self.variables.pack(Call(fn, *args), role, {})
         except Exception as error:
             remedy = "Set it inside the function, or in an initializer"
             problem = f"{what} cannot be sent to new processes: {error}. {remedy}"
@@ -116,7 +118,8 @@ class Sender:
             raise pickle.PicklingError(problem) from None
         if self._settings.get(what, (None,))[0] != sealed:
             definition = self.catalogue.define(sealed, packed.uses)
-            self._settings[what] = sealed, definition, list(packed.needs), (module, is_needed)
+            needs = [it if is_needed else (None, (scopes.PERHAPS, it)) for it in packed.needs]
+            self._settings[what] = sealed, definition, needs, (module, is_needed)
             self._states.clear()
 
     def _refresh(self) -> None:
@@ -124,8 +127,13 @@ class Sender:
             return
         modules.note_the_rest()
         self.catalogue.forget_names()
+        for it in list(modules.imported.values()) if modules.AUTORELOAD in sys.modules else ():
+            it.is_edited()
         present = {name: it.version for name, it in modules.imported.items()}
         if not present.items() <= self.versions.items() or not self._settings:
+            if any(0 <= self.versions.get(k, it).number != it.number for k, it in present.items()):
+                self.reloads += 1
+                self.variables.forget_all()
             self.variables.own_names = own_values.find_all_names(self._seeds)
             self._add_versions(present)
         for setting in interpreter_settings.list_all(self._environment):
@@ -214,6 +222,7 @@ class Sender:
         """Pack a tuple of the values. The keys name them in the error, if one cannot be pickled."""
         value = tuple(values.values())
         scopes.homes.update(it.__module__ for it in value if isinstance(it, (type, FunctionType)))
+        self._refresh()
         try:
             packed, sealed = self.variables.pack(value, FUNCTION, {})
         except Exception as error:

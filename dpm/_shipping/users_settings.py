@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -44,16 +44,16 @@ class Key(NamedTuple):
         return places.spell(self.module, self.steps).replace(".()", "()")
 
 
-def _read_chain(node: ast.AST) -> places.Place:
+def read_chain(node: ast.AST) -> places.Place:
     """Return a name and its steps. The name is empty if the node is no such chain."""
     match node:
         case ast.Name(name):
             return (name,)
         case ast.Attribute(holder, name):
-            return *_read_chain(holder), name
+            return *read_chain(holder), name
         case ast.Subscript(holder, ast.Constant(key)):
-            return *_read_chain(holder), (key,)
-        case ast.Call(fn, [], []) if str((chain := _read_chain(fn))[-1]).startswith("get"):
+            return *read_chain(holder), (key,)
+        case ast.Call(fn, [], []) if str((chain := read_chain(fn))[-1]).startswith("get"):
             return *chain, _CALL
     return ("",)
 
@@ -61,18 +61,18 @@ def _read_chain(node: ast.AST) -> places.Place:
 def _list_uses(node: ast.AST) -> Iterator[tuple[places.Place, int]]:
     match node:
         case ast.Subscript(holder, key, ast.Store() | ast.Del()) if type(key) is not ast.Constant:
-            yield _read_chain(holder), _FILLED
+            yield read_chain(holder), _FILLED
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-            yield _read_chain(node), _ASSIGNED
+            yield read_chain(node), _ASSIGNED
         case ast.Call(ast.Attribute(holder, "update" | "append")):
-            yield _read_chain(holder), _FILLED
+            yield read_chain(holder), _FILLED
         case ast.Call(fn, arguments):
-            *chain, last = _read_chain(fn)
+            *chain, last = read_chain(fn)
             first, second = (getattr(it, "value", None) for it in [*arguments, None, None][:2])
             if last in ("setattr", "object") and type(second) is str:  # or mock's patch.object
-                yield (*_read_chain(arguments[0]), second), _ASSIGNED
+                yield (*read_chain(arguments[0]), second), _ASSIGNED
             elif chain[-1:] == ["patch"] and last == "dict" and arguments:
-                yield _read_chain(arguments[0]), _FILLED
+                yield read_chain(arguments[0]), _FILLED
             elif not chain or str(last).startswith("set"):
                 yield (*chain, last), _CALLED
                 yield from [((*chain, first), _ASSIGNED)] if chain and type(first) is str else ()
@@ -146,6 +146,10 @@ def read(key: Key) -> Any:
         return ABSENT
 
 
+def list_imported(texts: Iterable[bytes | str]) -> dict[str, str]:
+    return {name: whole for text in texts for name, whole in _scan(text)[0].items()}
+
+
 def list_keys() -> dict[Key, set[str]]:
     """Return with each the modules whose top level sets it, and perhaps A_FUNCTION."""
     each = ((name, it.version.source) for name, it in list(modules.imported.items()))
@@ -153,9 +157,8 @@ def list_keys() -> dict[Key, set[str]]:
     groups["__main__"] = sources.beyond_modules().values()  # cells share their imports
     found: dict[Key, set[str]] = {}
     for module, texts in groups.items():
-        scans = list(map(_scan, texts))
-        names = {name: whole for imports, _ in scans for name, whole in imports.items()}
-        for (name, *steps), how, is_in_function in (it for _, uses in scans for it in uses):
+        names = list_imported(texts)
+        for (name, *steps), how, is_in_function in (it for text in texts for it in _scan(text)[1]):
             with contextlib.suppress(Exception):
                 if name in names and (key := _make_key(names[name], tuple(steps), how)):
                     found.setdefault(key, set()).add(A_FUNCTION if is_in_function else module)

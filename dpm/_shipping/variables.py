@@ -104,6 +104,14 @@ class Variables:
             if self._owners.get(key) is variable:
                 del self.known[key], self._owners[key]
 
+    def forget_all(self) -> None:
+        """After a reload, a pickle that is the same stands for other classes and objects."""
+        for variable in self._latest.values():
+            self._retire(variable)
+        self._latest.clear()
+        self._sealed.clear()
+        self.catalogue.forget_classes()
+
     def look(self, scope: Scope, name: str) -> Variable:
         old = self._latest.get((*scope.place, name))
         if old and old.is_current():

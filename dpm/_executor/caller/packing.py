@@ -95,10 +95,14 @@ class TaskPacker:
         self._functions = weakref.WeakValueDictionary[Any, _Packed]()
         self._kept = collections.OrderedDict[Any, tuple[Definition, _Packed | None]]()
         self._state: State | None = None
+        self._reloads = 0
 
     def _keep(self, key: Any, shipment: Shipment, fn: Any) -> _Packed:
         """A worker need not unpickle again a function whose pickle is the same."""
         sealed = shipment.definition.data
+        if self._reloads != self.sender.reloads:
+            self._reloads = self.sender.reloads
+            self._kept.clear()
         definition = self._kept.pop(sealed, (shipment.definition,))[0]
         was_pending = key in self._functions
         made = self._functions[key] = _Packed(fn, shipment, definition)

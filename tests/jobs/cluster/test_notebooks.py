@@ -148,6 +148,19 @@ def test_a_cluster_that_was_shown_or_has_failed_ends_when_it_is_replaced(kernel)
     assert all_gone(kernel.pids, within=0)
 
 
+def test_autoreload_reaches_the_instances_in_every_worker(kernel, here):
+    here.write("class Model:\n    def go(self):\n        return 1", "model.py")
+    kernel.run("%load_ext autoreload\n%autoreload 2\nimport dpm, model, time")
+    kernel.run(
+        "pool, it = dpm.Executor(2), model.Model()\ngo = lambda: time.sleep(0.05) or it.go()"
+    )
+    cell = "print({it.result() for it in [pool.submit(go) for _ in range(4)]})"
+    assert kernel.run(cell) == "{1}\n"
+    here.write("class Model:\n    def go(self):\n        return 22", "model.py")
+    assert kernel.run(cell) == "{22}\n"
+    kernel.run("pool.shutdown()")
+
+
 def test_autoreload_reaches_the_members(kernel, here):
     here.write("def f(world):\n    return 1", "model.py")
     kernel.run("%load_ext autoreload\n%autoreload 2\nimport model")

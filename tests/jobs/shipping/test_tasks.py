@@ -249,15 +249,6 @@ PROGRAMS = {
             return whole.sum().sum()
         got, right = pool.submit(write).result(), write()
     """,
-    "an accessor of pandas'": """
-        import pandas as pd
-        @pd.api.extensions.register_series_accessor("own")
-        class Own:
-            def __init__(self, series):
-                self.total = model.K * series.sum()
-        model.K = 2
-        got, right = pool.submit(lambda it: it.own.total, pd.Series([1, 2])).result(), 6
-    """,
     "a class that Numba compiles": """
         from numba.experimental import jitclass
         with open("boxes.py", "w") as file:
@@ -350,6 +341,41 @@ PROGRAMS = {
             return str(sympy.abc.x + sympy.abc.x)
         with sympy.evaluate(False):
             got, right = pool.submit(look).result(), "x + x"
+    """,
+    "a reload changes a method, and old instances keep theirs": """
+        import importlib
+        old, got = model.Base(), []
+        for n in 1, 2:
+            with open("model.py", "a") as file:
+                file.write(f"\\nclass Base:\\n    def go(self): return {n}\\n")
+            importlib.reload(model)
+            new = model.Base()
+            look = lambda _: (model.Base().go(), new.go(), hasattr(old, "go"))
+            got += *set(pool.map(look, range(9))), pool.submit(new.go).result()
+        right = [(1, 1, False), 1, (2, 2, False), 2]
+    """,
+    "a module's dispatcher gets another function": """
+        with open("kinds.py", "w") as file:
+            file.write("import functools\\nname = functools.singledispatch(lambda it: 'any')")
+        import kinds
+        look = lambda _: kinds.name(1)
+        got = [set(pool.map(look, range(9)))]
+        kinds.name.register(int, lambda it: "int")
+        got, right = [*got, set(pool.map(look, range(9)))], [{"any"}, {"int"}]
+    """,
+    "registrations by a module": """
+        with open("style.py", "w") as file:
+            file.write("import matplotlib as m, matplotlib.colors as c\\n")
+            file.write("m.colormaps.register(c.ListedColormap(['r', 'b'], name='own'))")
+        import style, matplotlib
+        got, right = pool.submit(lambda: matplotlib.colormaps["own"].N).result(), 2
+    """,
+    "a precision holds for what an import computes": """
+        import mpmath
+        mpmath.mp.dps = 40
+        with open("third.py", "w") as file:
+            file.write("import mpmath\\nTHIRD = str(mpmath.mpf(1) / 3)")
+        got, right = pool.submit(lambda: __import__("third").THIRD).result(), "0." + 40 * "3"
     """,
     "context variables": """
         import contextvars
@@ -455,6 +481,37 @@ def test_a_program_gives_its_serial_result(launcher, name):
     for n in range(40):
         launcher.write("", f"site-packages/large/part{n}.py")
     launcher.python(START + PROGRAMS[name] + END, n=None)
+
+
+def test_what_the_script_has_registered_with_a_library_is_registered_in_a_worker(launcher):
+    script = """
+        import atexit, csv, numbers, sqlite3, dpm, numba.extending, numpy as np, pandas as pd
+
+        @pd.api.extensions.register_series_accessor("own")
+        class Own:
+            def __init__(self, series):
+                self.total = series.sum()
+
+        @numba.extending.register_jitable
+        def more(x):
+            return x + 1
+
+        def look():
+            stored = sqlite3.connect(":memory:").execute("select ?", [np.int64(3)]).fetchone()[0]
+            compiled, is_number = numba.njit(lambda: more(3))(), issubclass(Own, numbers.Number)
+            total = int(pd.Series([2]).own.total)
+            return total, stored, compiled, is_number, csv.list_dialects()[3:]
+
+        atexit.register(print, "once")
+        sqlite3.register_adapter(np.int64, int)
+        pool = dpm.Executor(1)
+        print(pool.submit(look).result())
+        numbers.Number.register(Own)
+        csv.register_dialect("bars", delimiter="|")
+        print(pool.submit(look).result())
+    """
+    right = "(2, 3, 4, False, [])", "(2, 3, 4, True, ['bars'])", "once"
+    assert tuple(launcher.python(script, n=None).stdout.splitlines()) == right
 
 
 def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher):
