@@ -43,7 +43,7 @@ def beyond_modules() -> dict[str, bytes | str]:
     """Return the texts that a new process would not find: the script's, and a notebook's cells."""
     known = [it for it in list(linecache.cache.values()) if len(it) == 4 and it[1] is None]
     found: dict[str, bytes | str] = {it[3]: "".join(it[2]) for it in known}
-    return found | {name: texts[name] for name in _script_names}
+    return found | {name: texts[name] for name in _script_names if name in texts}
 
 
 def adopt_home(fn: Any) -> None:

@@ -108,10 +108,9 @@ def keeping_changes(own: set[str]) -> Iterator[None]:
     """What is changed within this stays. Settings that stay as a whole are added to ``own``."""
 
     def describe() -> dict[str, str]:
-        listed = (it for it in list_all(os.environ) if not it.what.startswith(in_parts))
-        return {it.what: repr(it.args) for it in listed}
+        listed = *_list_platforms(os.environ), *log_settings.list_all()
+        return {what: repr(args) for what, _, args in listed if what not in (_PATH, _FILTERS)}
 
-    in_parts = _PATH, _FILTERS, _OF_A_LIBRARY, _SET
     before, variables, filters = describe(), dict(os.environ), list(warnings.filters)
     libraries = library_settings.read_all()
     yield

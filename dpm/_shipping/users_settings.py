@@ -11,7 +11,6 @@ import importlib
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FunctionType
@@ -211,9 +210,7 @@ def _change(key: Key, old: Any, value: Any) -> None:
 def write(key: Key, value: Any) -> None:
     importlib.import_module(key.module)
     if (old := read(key)) is ABSENT or payloads.checksum(old) != (payloads.checksum(value) or -1):
-        with warnings.catch_warnings():  # the sender has had them
-            warnings.simplefilter("ignore")
-            _change(key, old, value)
+        _change(key, old, value)
     given[key] = repr(read(key)), set(value) if type(value) is dict else set()
 
 
