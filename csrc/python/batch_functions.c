@@ -1,11 +1,8 @@
 /* Batches of calls: packing their items, making the calls, and unpacking the results. */
 #include "items.h"
 
-#include <math.h>
 #include <time.h>
 #include <unistd.h>
-
-#define LONGEST_UNHEARD 2e-6 /* seconds of a call, in which it can hardly have written */
 
 enum { ONE_ARGUMENT, ARGUMENTS, WITH_KEYWORDS };
 
@@ -109,31 +106,47 @@ static PyObject *call_with(PyObject *fn, PyObject *item, int style)
     return PyErr_Format(PyExc_TypeError, "a call's arguments must be a tuple");
 }
 
-static double now_seconds(void)
+/* It ticks every few milliseconds, and reading it costs less than the shortest call. */
+static double rough_seconds(void)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+/* A fine time, in no particular unit. */
+static uint64_t ticks(void)
+{
+#ifdef __x86_64__
+    return __builtin_ia32_rdtsc();
+#else
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+#endif
 }
 
 /* Linux counts a process's writes, also those of C code, of a child and of print. */
 typedef struct {
     int descriptor; /* of /proc/self/io, or -1 */
     long long count;
-    double seconds; /* the least that reading it has taken */
 } write_counter;
+
+/* The least that reading that count has taken. No call that writes is much quicker. */
+static uint64_t quickest_count = UINT64_MAX;
 
 static bool has_written(write_counter *counter)
 {
     char text[256] = {0};
     if (counter->descriptor < 0)
         return false;
-    double started = now_seconds();
+    uint64_t started = ticks();
     bool is_read = pread(counter->descriptor, text, sizeof text - 1, 0) > 0;
+    uint64_t taken = ticks() - started;
+    quickest_count = taken < quickest_count ? taken : quickest_count;
     const char *line = is_read ? strstr(text, "syscw:") : NULL;
     long long before = counter->count;
     counter->count = line ? strtoll(line + strlen("syscw:"), NULL, 10) : before;
-    counter->seconds = fmin(counter->seconds, now_seconds() - started);
     return counter->count != before;
 }
 
@@ -165,7 +178,7 @@ static PyObject *make_calls(PyObject *Py_UNUSED(module), PyObject *args)
     progress *at;
     item_reader reader = {0};
     item_writer writer = {0};
-    write_counter writes = {.seconds = LONGEST_UNHEARD};
+    write_counter writes = {0};
     if (!PyArg_ParseTuple(args, "OOO!idiO&y#O!OOO", &fn, &prepare, &PyList_Type, &guard, &style,
                           &seconds, &writes.descriptor, to_progress, &at, &reader.next, &bytes,
                           &PyList_Type, &reader.classes, &reader.unseal, &writer.is_plain,
@@ -176,18 +189,19 @@ static PyObject *make_calls(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     reader.end = reader.next + bytes;
     has_written(&writes);
-    double last = now_seconds(), deadline = last + seconds;
+    double deadline = rough_seconds() + seconds;
+    uint64_t last = ticks();
     bool wrote = false;
     Py_INCREF(fn);
     while (reader.next < reader.end && (!at->index || renew(&fn, prepare, guard)) &&
            make_call(fn, style, &reader, &writer)) {
         at->index++;
-        double now = now_seconds();
-        if (now - last > writes.seconds) { /* a write takes about as long as that reading */
+        uint64_t now = ticks();
+        if (now - last > quickest_count) {
             wrote = has_written(&writes);
-            now = now_seconds();
+            now = ticks();
         }
-        if (wrote || at->is_last || writer.bytes.size >= BATCH_BYTES || now > deadline)
+        if (wrote || at->is_last || writer.bytes.size >= BATCH_BYTES || rough_seconds() > deadline)
             break;
         last = now;
     }

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import numpy as np
+from dpm import _core
 from dpm._shipping.definitions import Reduced
 
 
@@ -21,10 +22,22 @@ def _make_labels(labels: tuple[str, ...], storage: str) -> Any:
     return pandas.array(labels, pandas.StringDtype(storage, np.nan))
 
 
+def _pack(values: Any) -> Any:
+    """The pickle of a small array takes far longer than its bytes do."""
+    is_small = type(values) is np.ndarray and 0 < values.nbytes < _core.LARGE_BYTES
+    if is_small and values.dtype.isbuiltin == 1 and values.dtype.kind in "biufc":
+        return values.shape, values.dtype.char, bytearray(values.tobytes())
+    return values
+
+
+def _unpack(values: Any) -> Any:
+    return np.ndarray(*values) if type(values) is tuple else values
+
+
 def _make(index: Any, labels: tuple[str, ...], storage: str, *blocks: Any) -> Any:
     names, pandas = _make_labels(labels, storage).copy(), sys.modules["pandas"]
     index = pandas.RangeIndex.from_range(range(*index)) if type(index) is tuple else index
-    pairs = [(values, np.array(places, np.intp)) for values, places in blocks]
+    pairs = [(_unpack(values), np.array(places, np.intp)) for values, places in blocks]
     columns = pandas.Index._simple_new(names)
     return pandas.api.internals.create_dataframe_from_blocks(pairs, index, columns)
 
@@ -42,7 +55,7 @@ def _reduce_quickly(frame: Any) -> Any:
         return _restore, (type(frame), frame.__getstate__())
     if type(index) is pandas.RangeIndex and index.name is None:
         index = index.start, index.stop, index.step
-    blocks = [(it.values, it.mgr_locs.as_array.tolist()) for it in frame._mgr.blocks]
+    blocks = [(_pack(it.values), it.mgr_locs.as_array.tolist()) for it in frame._mgr.blocks]
     return _make, (index, tuple(np.asarray(columns.array).tolist()), columns.dtype.storage, *blocks)
 
 

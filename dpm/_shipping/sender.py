@@ -118,7 +118,8 @@ class Sender:
             raise pickle.PicklingError(problem) from None
         if self._settings.get(what, (None,))[0] != sealed:
             definition = self.catalogue.define(sealed, packed.uses)
-            needs = [it if is_needed else (None, (scopes.PERHAPS, it)) for it in packed.needs]
+            users = (it for it in packed.needs if not it[0] or it[0].origin <= scopes.USERS)
+            needs = [it if is_needed else (None, (scopes.PERHAPS, it)) for it in users]
             self._settings[what] = sealed, definition, needs, (module, is_needed)
             self._states.clear()
 
@@ -157,6 +158,9 @@ class Sender:
     def state_for(self, needs: Iterable[Need], is_whole: bool = True) -> State:
         """Unless ``is_whole``, it holds only the script's variables."""
         self._refresh()
+        return self._find_state(needs, is_whole)
+
+    def _find_state(self, needs: Iterable[Need], is_whole: bool) -> State:
         if self._retirements != self.variables.retirements or len(self._states) > _MOST_STATES:
             self._states.clear()
         state = self._states.get(key := (*needs, is_whole))
@@ -228,11 +232,11 @@ class Sender:
         except Exception as error:
             self._refuse_mpi_objects(values.items())
             raise self.variables.explain(error, values) from None
-        state = self.state_for([*needs, *packed.needs], is_whole)
+        state = self._find_state([*needs, *packed.needs], is_whole)
         known = state.roots if self.catalogue.is_for_tasks else self.variables.known
         if not self.catalogue.is_for_tasks or not known.keys().isdisjoint(packed.held):
             packed, sealed = self.variables.pack(value, FUNCTION, known)
-            state = self.state_for([*needs, *packed.needs], is_whole)
+            state = self._find_state([*needs, *packed.needs], is_whole)
         self._refuse_mpi_objects(values.items() if packed.mpi_object else ())
         self._refuse_mpi_objects(state.reach.mpi_holders)
         return Shipment(self.catalogue.define(sealed, packed.uses), packed, state)
