@@ -17,7 +17,7 @@ from dpm._base.connections import Address
 from dpm._base.errors import Timeout, UsageError
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._executor.worker.waiting import completes
+from dpm._executor.waiting import completes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request

@@ -1,35 +1,14 @@
 """How the manager's process begins. It forks this host's foreman, so that both load at once."""
 
-import contextlib
 import json
 import os
 import resource
 import signal
 import sys
 
+from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.messages import VARIABLE
 from dpm._launch import reaper
-
-
-class EarlyForeman:
-    """The manager's handle on it, with what that needs of a Popen."""
-
-    def __init__(self, pid: int, pipe: int) -> None:
-        self._pid, self._pipe = pid, pipe
-        self._status: int | None = None
-
-    def begin(self, introduction: str) -> None:
-        with contextlib.suppress(BrokenPipeError), open(self._pipe, "w") as pipe:
-            pipe.write(introduction)
-
-    def poll(self, options: int = os.WNOHANG) -> int | None:
-        if self._status is None and (ended := os.waitpid(self._pid, options))[0]:
-            self._status = os.waitstatus_to_exitcode(ended[1])
-        return self._status
-
-    def terminate(self) -> None:
-        if self._status is None:
-            os.kill(self._pid, signal.SIGTERM)
 
 
 def _be_foreman(manager: int, pipe: int) -> None:

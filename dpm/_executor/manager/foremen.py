@@ -15,8 +15,8 @@ from dpm import _core
 from dpm._base import connections, entry_points, host_lists, time_limits
 from dpm._base.environment import for_new_job
 from dpm._base.host_lists import Hosts
+from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.messages import VARIABLE, Kill
-from dpm._executor.start import EarlyForeman
 from dpm._launch import launcher
 
 

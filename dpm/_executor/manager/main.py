@@ -22,10 +22,10 @@ from dpm._base.errors import Error, SpawnError, UsageError
 from dpm._base.stderr import say
 from dpm._control import registry, status
 from dpm._executor import messages
+from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.manager.foremen import describe_status
 from dpm._executor.manager.sizer import Sizer
 from dpm._executor.manager.staff import ACTIVE, LEAVING, STARTING, Staff
-from dpm._executor.start import EarlyForeman
 from dpm._launch.host_source import HostSource
 
 _TURN_SECONDS = 0.05

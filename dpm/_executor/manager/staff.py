@@ -16,9 +16,9 @@ from dpm import _core
 from dpm._base import connections, host_lists, time_limits
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
+from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.manager.foremen import Foreman, describe_status
 from dpm._executor.messages import Appending, Lost, Ready, Settings, Start
-from dpm._executor.start import EarlyForeman
 from dpm._launch import launcher
 
 STARTING, ACTIVE, LEAVING, ENDING = "starting", "active", "leaving", "ending"

@@ -12,9 +12,9 @@ from dpm._base import current, mpi_library
 from dpm._base.connections import Address
 from dpm._executor.messages import Appending, Ended, Ready, Stuck, note_append
 from dpm._executor.parcels import Result
+from dpm._executor.waiting import completes
 from dpm._executor.worker import contact
 from dpm._executor.worker.tasks import Runner
-from dpm._executor.worker.waiting import completes
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
