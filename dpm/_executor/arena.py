@@ -5,6 +5,7 @@ once, in memory that is used again and again.
 """
 
 import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -15,12 +16,14 @@ from typing import Any
 import numpy as np
 
 _BLOCK_BYTES, _BLOCKS, _MOST_BLOCKS = 1 << 16, 1024, 256  # the last is for one array
+_CLOSE_ON_EXEC = 1
 _MARK = b"in the arena"  # with which no sealed value ends
 
 
 class Arena:
     def __init__(self) -> None:
-        self._descriptor = os.memfd_create("dpm arguments")
+        # conda's Python is built for a C library so old that it has no os.memfd_create.
+        self._descriptor = ctypes.CDLL(None).memfd_create(b"dpm arguments", _CLOSE_ON_EXEC)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         os.ftruncate(self._descriptor, _BLOCKS * _BLOCK_BYTES)
         self._memory = mmap.mmap(self._descriptor, 0)
@@ -30,8 +33,8 @@ class Arena:
 
     @classmethod
     def open(cls) -> "Arena | None":
-        """Return None if another process could not open it."""
-        with contextlib.suppress(OSError):
+        """Return None if the system has none, or another process could not open it."""
+        with contextlib.suppress(OSError, AttributeError):
             return cls() if os.stat(f"/proc/{os.getpid()}/fd").st_uid == os.getuid() else None
         return None
 

@@ -115,3 +115,20 @@ RESUMED = """
 
 def test_equal_tensors_are_the_same_at_a_resume(launcher):
     launcher.python(RESUMED)
+
+
+def test_a_task_has_the_scripts_settings(launcher):
+    script = """
+        import dpm, torch
+
+        def look():
+            return torch.ones(1).dtype, torch.is_grad_enabled(), torch.backends.cudnn.benchmark
+
+        with dpm.Executor(1) as pool:
+            for dtype, flag in (torch.float64, False), (torch.float32, True):
+                torch.set_default_dtype(dtype)
+                torch.set_grad_enabled(flag)
+                torch.backends.cudnn.benchmark = not flag
+                assert pool.submit(look).result() == (dtype, flag, not flag)
+    """
+    launcher.python(script, n=None)
