@@ -14,7 +14,7 @@ import pickle
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -143,7 +143,7 @@ def _read_umask() -> int:
     return int(Path("/proc/self/status").read_bytes().partition(b"Umask:")[2].split()[0], 8)
 
 
-def watch() -> Watch:
+def watch(keys: Iterable[users_settings.Key]) -> Watch:
     """Cover the settings that programs do change as they go."""
     bindings = [(sys.modules, None), (modules.latest, 0), (vars(warnings), "filters")]
     bindings += [(vars(sys), "path"), (vars(sys), "argv"), (linecache.cache, None)]
@@ -155,20 +155,22 @@ def watch() -> Watch:
         probes += [] if library.held else [functools.partial(library.read, module)]
     if decimal := sys.modules.get("decimal"):
         probes.append(decimal.getcontext)
-    for key in users_settings.list_keys():
+    for key in keys:
         held.append(users_settings.read(key))
         probes.append(functools.partial(_sign, key))
     return Watch(held, bindings + log_settings.list_bindings(), probes)
 
 
-def list_all(first_environment: Mapping[str, str]) -> Iterator[Setting]:
+def list_all(
+    first_environment: Mapping[str, str], keys: dict[users_settings.Key, set[str]]
+) -> Iterator[Setting]:
     """Of the environment it gives what has changed, since a new process begins with the first."""
     yield from (Setting(*it) for it in _list_platforms(first_environment))
     yield from (Setting(*it, None, False) for it in log_settings.list_all())
     yield from (Setting(*it, False) for it in registrations.list_all())
     for name, values in library_settings.read_all().items():
         yield Setting(f"{_OF_A_LIBRARY}{name}", library_settings.write, (name, values), name)
-    for key, setters in users_settings.list_keys().items():
+    for key, setters in keys.items():
         what, value = f"{_SET}{key}", users_settings.read(key)
         awaited = None if key.module.partition(".")[0] in sys.stdlib_module_names else key.module
         if len(setters) == 1 and min(setters) in modules.imported and not is_data(value):

@@ -161,8 +161,6 @@ class Packer(Pickler):
             CellType: cls._cell,
             BuiltinFunctionType: cls._named,
             np.ufunc: cls._named,
-        }
-        own |= {
             contextvars.ContextVar: cls._context_variable,
             decimal.Context: cls._decimal_context,
         }
@@ -243,8 +241,9 @@ class Packer(Pickler):
         if type(fn) is not FunctionType:
             self.has_cache = True
             return caches.reduce(fn) if catalogue.is_for_tasks else payloads.reduce_cached(fn)
-        fill = rebuilding.fill_dispatcher if is_dispatcher(fn) else rebuilding.fill
+        fill = rebuilding.fill
         if is_dispatcher(fn):
+            fill = rebuilding.fill_dispatcher
             fn._clear_cache()  # type: ignore[attr-defined]  # or all that it has seen would go along
         self.needs |= dict.fromkeys(catalogue.needs_of(fn))
         scope = catalogue.scope_of_globals(fn.__globals__)

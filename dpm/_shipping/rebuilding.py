@@ -63,10 +63,10 @@ def fill(target: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(target, name, value)
 
 
-def fill_dispatcher(fn: Any, attributes: dict[str, Any]) -> None:
+def fill_dispatcher(target: Any, attributes: dict[str, Any]) -> None:
     """Its cache may be the receiver's own, with choices from before a registration."""
-    fill(fn, attributes)
-    fn._clear_cache()
+    fill(target, attributes)
+    target._clear_cache()
 
 
 def _is_users(kind: type) -> bool:
@@ -118,16 +118,11 @@ def assign(holder: Any, step: places.Step, value: Any) -> None:
 def _subclasses(owner: type, listed: list[type], kind: type) -> list[type]:
     """Stands in for ``__subclasses__``, so that it gives the sender's first, in their order."""
     present: list[type] = type.__subclasses__(kind)
-    own = (
-        it
-        for it in present
-        if not (it in listed or it in keys_of_classes or modules.is_senders(it.__module__))
-    )
-    return (
-        [*listed, *(it for it in own if payloads.has_name(it) or "<locals>" in it.__qualname__)]
-        if kind is owner
-        else present
-    )
+    if kind is not owner:
+        return present
+    sent = {*listed, *keys_of_classes}
+    own = (it for it in present if it not in sent and not modules.is_senders(it.__module__))
+    return [*listed, *(it for it in own if payloads.has_name(it) or "<locals>" in it.__qualname__)]
 
 
 def exception(kind: Any, base: Any, *args: Any) -> Any:

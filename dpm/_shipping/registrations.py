@@ -42,7 +42,9 @@ def _list_acts(statement: ast.stmt, names: dict[str, str]) -> Iterator[_Act]:
     for node in [statement.value] if is_call else getattr(statement, "decorator_list", ()):  # type: ignore[attr-defined]
         call = node if isinstance(node, ast.Call) else None
         name, *rest = users_settings.read_chain(call.func if call else node)
-        library, *steps = names.get(name, "atexit").split(".") + rest
+        if name not in names:
+            continue
+        library, *steps = names[name].split(".") + rest
         if steps and _VERB.search(str(steps[-1])) and library not in ("atexit", "os", "typing"):
             text = f"{ast.unparse(node)} {target or ''}".rstrip()
             yield _Act(library, tuple(steps), call, target, text, statement.end_lineno or 0)

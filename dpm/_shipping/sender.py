@@ -24,6 +24,7 @@ from dpm._shipping import (
     places,
     registrations,
     scopes,
+    users_settings,
 )
 from dpm._shipping.catalogue import Catalogue
 from dpm._shipping.culprits import name_culprit
@@ -137,9 +138,10 @@ class Sender:
                 self.variables.forget_all()
             self.variables.own_names = own_values.find_all_names(self._seeds)
             self._add_versions(present)
-        for setting in interpreter_settings.list_all(self._environment):
+        keys = users_settings.list_keys()
+        for setting in interpreter_settings.list_all(self._environment, keys):
             self._set(setting)
-        self._settings_watch = interpreter_settings.watch()
+        self._settings_watch = interpreter_settings.watch(keys)
 
     def _add_versions(self, versions: dict[str, modules.Version]) -> None:
         self.versions = self.versions | versions

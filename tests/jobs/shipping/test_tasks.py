@@ -533,13 +533,13 @@ def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher
 
         def look():
             errors = np.geterr()["over"], np.geterr()["divide"], str(np.array([1e-9, 1 / 3]))
-            assert (sys.path[0], sys.path[-1]) == ("first", "last")
             values = CONFIG, STAGES, LARGE[0], LARGE[1], Detector.gain, Detector.bias
-            return *values, os.getcwd() != HOME, os.environ["OWN"], *errors
+            paths = sys.path[0], sys.path[-1]
+            return *values, os.getcwd() != HOME, os.environ["OWN"], *errors, *paths
 
         HOME = os.getcwd()
         with dpm.Executor(1, initializer=start) as pool:
-            pool.submit(look).exception()
+            pool.submit(look).result()
             np.set_printoptions(suppress=True)
             sys.path.insert(0, "first")
             CONFIG["rate"] = Detector.bias = LARGE[1] = 2
@@ -549,9 +549,8 @@ def test_what_an_initializer_sets_stays_and_the_rest_follows_the_caller(launcher
             print(pool.submit(look).result())
     """
     right = {"rate": 2, "device": "cpu"}, [1, 2, "own"], 7, 2, 10, 2, True, "worker's"
-    assert (
-        launcher.python(script, n=None).stdout == f"{(*right, 'ignore', 'raise', '[0.   0.33]')}\n"
-    )
+    right += "ignore", "raise", "[0.   0.33]", "first", "last"
+    assert launcher.python(script, n=None).stdout == f"{right}\n"
 
 
 @pytest.mark.parametrize("name", ["TABLE", "HELD['table']", "model.WORK"])
