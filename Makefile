@@ -1,6 +1,6 @@
 # scripts/with-env gets Open MPI if there is none, and installs dpm into .env/.
 RUN = scripts/with-env
-LAUNCH = mpiexec $(if $(filter mpich,$(DPM_MPI)),,--oversubscribe)
+LAUNCH = mpiexec $(if $(filter mpich intel,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
 .PHONY: demo test sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean

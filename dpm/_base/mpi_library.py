@@ -31,6 +31,11 @@ def is_for_open_mpi() -> bool:
     return bool(_core.library()[2])
 
 
+def is_for_intel_mpi() -> bool:
+    """Whether the library is Intel MPI, which can stand in for the MPICH of a build."""
+    return _core.library()[1].startswith("Intel(R) MPI")
+
+
 _shown_since_import = contextlib.ExitStack()
 
 
