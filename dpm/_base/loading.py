@@ -18,8 +18,8 @@ def is_singleton() -> bool:
 
 
 def is_under_hydra() -> bool:
-    """Whether MPICH's launcher started this process."""
-    return "HYDI_CONTROL_FD" in os.environ
+    """Whether MPICH's or Intel's launcher started this process."""
+    return "HYDI_CONTROL_FD" in os.environ or "HYDRA_BSTRAP_PGID" in os.environ
 
 
 def suit_hydra() -> None:

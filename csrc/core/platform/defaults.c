@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "platform/connect.h"
 #include "platform/library.h"
+#include "platform/mpich.h"
 #include "platform/settings.h"
 #include "platform/site.h"
 #include "platform/workarounds.h"
@@ -100,8 +101,16 @@ static void skip_networks(void)
         dpm_add_setting("OMPI_MCA_btl", narrowed);
 }
 
+/* Intel MPI gets ready for spawns only if it is told to, in parents and children alike. */
+static void enable_spawns(dpm_setter *set, void *target)
+{
+    if (dpm_has_loaded_intel_mpi() && wants_defaults() && !getenv("I_MPI_SPAWN"))
+        set("I_MPI_SPAWN", "on", target);
+}
+
 void dpm_choose_for_launcher(bool on_one_host, dpm_setter *set, void *target)
 {
+    enable_spawns(set, target);
     if (DPM_IS_MPICH || !wants_defaults())
         return;
     /* Open MPI 5 refuses loopback if a host has more, and PMIx would copy this to its programs. */
@@ -143,6 +152,10 @@ static void choose_for_process(void)
         prepare_own_launcher();
     if (!wants_defaults())
         return;
+    /* On one host that setting also chooses the fabric, and MPI_Init hangs if the other programs of
+     * a launch have another. Under srun, which may have such programs too, nothing can spawn. */
+    if (dpm_has_loaded_intel_mpi() && dpm_is_under_hydra() && !dpm_is_among_programs_on_one_host())
+        enable_spawns(add_setting, NULL);
     /* MPICH does not notice when processes outnumber the cores, and spins through their turns. */
     if (DPM_IS_MPICH && !dpm_getenv("MPIR_CVAR_POLLS_BEFORE_YIELD"))
         dpm_add_setting("MPIR_CVAR_POLLS_BEFORE_YIELD", "1");
@@ -227,6 +240,32 @@ static int require_timely_choice(void)
                     "OMPI_MCA_btl_tcp_if_include=lo before the launch");
 }
 
+static bool is_on_for_intel(const char *value)
+{
+    return value && (strcasecmp(value, "on") == 0 || strcasecmp(value, "yes") == 0 ||
+                     strcasecmp(value, "enable") == 0 || strcasecmp(value, "true") == 0 ||
+                     strcmp(value, "1") == 0);
+}
+
+static int require_intel_to_spawn(void)
+{
+    const char *choice = dpm_getenv("I_MPI_SPAWN"), *fabrics = getenv("I_MPI_FABRICS");
+    if (fabrics && strcasecmp(fabrics, "shm") == 0)
+        return dpm_fail(DPM_ERR_SPAWN, "Intel MPI cannot spawn with I_MPI_FABRICS=shm. Unset it, "
+                                       "or set it to shm:ofi");
+    if (is_on_for_intel(choice))
+        return DPM_OK;
+    if (choice)
+        return dpm_fail(DPM_ERR_SPAWN,
+                        "Intel MPI cannot spawn with I_MPI_SPAWN=%s. Unset it, or set it to on",
+                        choice);
+    return dpm_fail(DPM_ERR_SPAWN,
+                    "Intel MPI has started without I_MPI_SPAWN=on, and cannot spawn. Set that "
+                    "before the launch. dpm sets it only for a launch of one program, in which "
+                    "`import dpm` is above `from mpi4py import MPI` (in C, dpm_init stands in "
+                    "place of MPI_Init), and not with DPM_MPI_DEFAULTS=off");
+}
+
 /* Shared memory cannot reach a spawned process. */
 static bool lacks_network(void)
 {
@@ -242,6 +281,8 @@ int dpm_require_spawn_settings(void)
 {
     DPM_TRY(require_no_srun());
     DPM_TRY(require_timely_choice());
+    if (dpm_has_loaded_intel_mpi())
+        return require_intel_to_spawn();
     if (!lacks_network())
         return DPM_OK;
     return dpm_fail(DPM_ERR_SPAWN,

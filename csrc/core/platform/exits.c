@@ -59,6 +59,15 @@ bool dpm_has_left(void)
     return leaver == getpid();
 }
 
+/* Intel MPI's leaver sends the owner a last message, which any probe takes in. */
+static void answer_leavers(void)
+{
+    int is_finalised = 0, has_message = 0;
+    MPI_Finalized(&is_finalised);
+    if (!is_finalised)
+        MPI_Iprobe(0, MPI_ANY_TAG, MPI_COMM_WORLD, &has_message, MPI_STATUS_IGNORE);
+}
+
 static int test_departed(void *unused, bool *done)
 {
     (void)unused;
@@ -67,6 +76,8 @@ static int test_departed(void *unused, bool *done)
         departure_count--;
     *done = departure_count == 0;
     pthread_mutex_unlock(&departures_lock);
+    if (!*done && dpm_uses(DPM_ANSWER_LEAVERS))
+        answer_leavers();
     return DPM_OK;
 }
 

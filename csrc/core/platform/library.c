@@ -1,9 +1,35 @@
 #include "platform/library.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
+
+static char library_version[MPI_MAX_LIBRARY_VERSION_STRING];
+
+static void read_version(void)
+{
+    int length = 0;
+    MPI_Get_library_version(library_version, &length);
+}
+
+static bool is_named(const char *name)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_version);
+    return strncmp(library_version, name, strlen(name)) == 0;
+}
+
+bool dpm_has_loaded_mpich(void)
+{
+    return DPM_IS_MPICH && is_named("MPICH");
+}
+
+bool dpm_has_loaded_intel_mpi(void)
+{
+    return DPM_IS_MPICH && is_named("Intel(R) MPI");
+}
 
 const char *dpm_mpi_path(void)
 {

@@ -14,6 +14,11 @@ enum { DPM_OPEN_MPI_MAJOR = OMPI_MAJOR_VERSION, DPM_IS_MPICH = 0 };
 enum { DPM_OPEN_MPI_MAJOR = 0, DPM_IS_MPICH = 1 };
 #endif
 
+/* Whether the loaded library is MPICH or Intel MPI. A build for either, or for the standard ABI,
+ * can run with both. */
+bool dpm_has_loaded_mpich(void);
+bool dpm_has_loaded_intel_mpi(void);
+
 /* The file of the loaded MPI library, or "". */
 const char *dpm_mpi_path(void);
 

@@ -8,13 +8,69 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+
+bool dpm_is_under_hydra(void)
+{
+    return getenv("HYDI_CONTROL_FD") || getenv("HYDRA_BSTRAP_PGID");
+}
+
+static FILE *open_in_proc(long pid, const char *part)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%ld/%s", pid, part);
+    return fopen(path, "re");
+}
+
+/* Returns the parent, or 0, and says whether the process itself is a launcher. */
+static long read_stat(long pid, bool *is_launcher)
+{
+    char text[512] = "";
+    FILE *file = open_in_proc(pid, "stat");
+    if (!file)
+        return 0;
+    const char *name_end = fgets(text, sizeof text, file) ? strrchr(text, ')') : NULL;
+    fclose(file);
+    *is_launcher = strstr(text, " (mpiexec") != NULL;
+    return name_end ? strtol(name_end + strlen(") S"), NULL, 10) : 0;
+}
+
+static bool lists_programs(long launcher)
+{
+    FILE *file = open_in_proc(launcher, "cmdline");
+    if (!file)
+        return false;
+    char *word = NULL;
+    size_t room = 0;
+    bool lists = false;
+    while (!lists && getdelim(&word, &room, '\0', file) > 0)
+        lists = strcmp(word, ":") == 0 || strcmp(word, "-configfile") == 0;
+    free(word);
+    fclose(file);
+    return lists;
+}
+
+/* Before MPI_Init, only the launcher's command line tells. */
+bool dpm_is_among_programs_on_one_host(void)
+{
+    const char *size = getenv("PMI_SIZE"), *local_size = getenv("MPI_LOCALNRANKS");
+    if (getenv("PMI_SPAWNED") || !size || !local_size || strcmp(size, local_size) != 0)
+        return false;
+    for (long pid = getppid(); pid > 0;) {
+        bool is_launcher = false;
+        long parent = read_stat(pid, &is_launcher);
+        if (is_launcher)
+            return lists_programs(pid);
+        pid = parent;
+    }
+    return false;
+}
 
 static bool is_proxy_started_by_srun(void)
 {
-    char path[64], name[32] = "";
+    char name[32] = "";
     const char *task = getenv("SLURM_TASK_PID");
-    snprintf(path, sizeof path, "/proc/%s/comm", task ? task : "0");
-    FILE *file = fopen(path, "r");
+    FILE *file = open_in_proc(task ? strtol(task, NULL, 10) : 0, "comm");
     if (!file)
         return false;
     bool is_proxy = fgets(name, sizeof name, file) && strcmp(name, "hydra_pmi_proxy\n") == 0;

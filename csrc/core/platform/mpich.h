@@ -6,6 +6,12 @@
 
 #include <stdbool.h>
 
+/* Whether MPICH's or Intel's launcher has started this process. */
+bool dpm_is_under_hydra(void);
+
+/* Whether this is a launch of several programs, all on the host of its Hydra. */
+bool dpm_is_among_programs_on_one_host(void);
+
 /* Refuse a spawn that would hang. */
 int dpm_require_hydra_to_spawn(bool is_far);
 

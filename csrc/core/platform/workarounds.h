@@ -22,6 +22,7 @@ typedef enum {
     DPM_SPAWN_GUARD,
     DPM_QUOTE_ARGUMENTS,
     DPM_LONG_PORTS,
+    DPM_ANSWER_LEAVERS,
     DPM_WORKAROUND_COUNT
 } dpm_workaround;
 

@@ -83,7 +83,7 @@ int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan)
     call->count = plan->count;
     call->is_far = plan->is_far;
     /* The launcher may have more hosts than the job knows of, and would use their free slots. */
-    if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE") || getenv("HYDI_CONTROL_FD"))
+    if (plan->across_hosts || getenv("OMPI_COMM_WORLD_SIZE") || dpm_is_under_hydra())
         name_host(call, plan);
     if (!plan->is_far)
         dpm_wrapper_open(&call->log);
