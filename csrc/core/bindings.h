@@ -4,6 +4,7 @@
 #define DPM_BINDINGS_H
 
 #include "base/error.h"
+#include "base/handles.h"
 #include "base/transfer.h"
 #include "base/wait.h"
 #include "data/calls.h"

@@ -409,8 +409,14 @@ int dpm_exchanger_cancel_together(dpm_exchanger *exchanger);
  * A rank with bad names takes part with none, and alone gets the error. */
 int dpm_handshake(MPI_Comm comm, const char *const *names, int count, MPI_Comm *groups);
 
-/* The same with Fortran handles. */
-int dpm_handshake_fortran(MPI_Fint comm, const char *const *names, int count, MPI_Fint *groups);
+/* The same with Fortran handles. MPI's standard ABI has no MPI_Fint, and there they are those of
+ * MPI_Comm_toint. */
+#if defined(MPI_ABI_VERSION) && MPI_ABI_VERSION > 0
+typedef int dpm_fint;
+#else
+typedef MPI_Fint dpm_fint;
+#endif
+int dpm_handshake_fortran(dpm_fint comm, const char *const *names, int count, dpm_fint *groups);
 
 /* ---- Tree rollup ---- */
 

@@ -82,7 +82,7 @@ int to_comm(PyObject *handle, void *comm)
         raise_status(status);
         return 0;
     }
-    *(MPI_Comm *)comm = MPI_Comm_f2c((MPI_Fint)number);
+    *(MPI_Comm *)comm = dpm_comm_from_handle((dpm_fint)number);
     return 1;
 }
 

@@ -109,7 +109,8 @@ static PyObject *close_job(job_object *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *take_comm(job_object *self, PyObject *Py_UNUSED(unused))
 {
-    return is_usable(self) ? PyLong_FromLong(MPI_Comm_c2f(dpm_job_take_comm(self->job))) : NULL;
+    return is_usable(self) ? PyLong_FromLong(dpm_comm_to_handle(dpm_job_take_comm(self->job)))
+                           : NULL;
 }
 
 static PyObject *job_clock(job_object *self, PyObject *Py_UNUSED(unused))

@@ -65,15 +65,16 @@ GETTER(is_asker, PyBool_FromLong(dpm_job_is_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(FACTS.process_count))
 GETTER(has_joiners, PyBool_FromLong(FACTS.has_joiners))
 GETTER(has_leavers, PyBool_FromLong(FACTS.has_leavers))
-GETTER(inner, PyLong_FromLong(MPI_Comm_c2f(FACTS.inner)))
-GETTER(pool, PyLong_FromLong(MPI_Comm_c2f(FACTS.pool)))
+GETTER(inner, PyLong_FromLong(dpm_comm_to_handle(FACTS.inner)))
+GETTER(pool, PyLong_FromLong(dpm_comm_to_handle(FACTS.pool)))
 
 /* Python may make communicators from it. */
 static PyObject *get_transit(job_object *self, void *Py_UNUSED(closure))
 {
     int status;
     BLOCKING(status, dpm_finish_comm(WORLD));
-    return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(FACTS.transit)) : raise_status(status);
+    return status == DPM_OK ? PyLong_FromLong(dpm_comm_to_handle(FACTS.transit))
+                            : raise_status(status);
 }
 
 static PyGetSetDef attributes[] = {

@@ -85,7 +85,7 @@ static PyObject *survivors(PyObject *Py_UNUSED(module), PyObject *handle)
     if (!to_comm(handle, (void *)&comm))
         return NULL;
     WITHOUT_GIL(status, dpm_survivors(comm, &living));
-    return status == DPM_OK ? PyLong_FromLong(MPI_Comm_c2f(living)) : raise_status(status);
+    return status == DPM_OK ? PyLong_FromLong(dpm_comm_to_handle(living)) : raise_status(status);
 }
 
 static PyObject *report_crashes(PyObject *Py_UNUSED(module), PyObject *is_wanted)
@@ -140,7 +140,7 @@ static PyObject *handshake(PyObject *Py_UNUSED(module), PyObject *args)
     const char **names = to_strings(words);
     if (!names)
         return NULL;
-    MPI_Fint *groups = PyMem_Calloc((size_t)count, sizeof *groups);
+    dpm_fint *groups = PyMem_Calloc((size_t)count, sizeof *groups);
     WITHOUT_GIL(status, dpm_handshake_fortran(comm, names, count, groups));
     PyObject *handles = status == DPM_OK ? PyList_New(0) : raise_status(status);
     for (int i = 0; handles && groups && i < count; i++)

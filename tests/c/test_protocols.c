@@ -1,6 +1,7 @@
 /* Exchange, exchanger, rollup, handshake and clock, each against a plain answer. */
 #include "check.h"
 
+#include "base/handles.h"
 #include "base/wait.h"
 #include "protocols/clock.h"
 #include "protocols/exchange.h"
@@ -212,12 +213,12 @@ static void test_rollup_timeout(void)
 static void test_handshake(void)
 {
     const char *names[] = {"all", rank % 2 ? "odd" : "even", "all"};
-    MPI_Fint groups[3];
-    OK(dpm_handshake_fortran(MPI_Comm_c2f(MPI_COMM_WORLD), names, 3, groups));
+    dpm_fint groups[3];
+    OK(dpm_handshake_fortran(dpm_comm_to_handle(MPI_COMM_WORLD), names, 3, groups));
     CHECK(groups[0] == groups[2]);
     for (int i = 0; i < 2; i++) {
         int members;
-        MPI_Comm group = MPI_Comm_f2c(groups[i]);
+        MPI_Comm group = dpm_comm_from_handle(groups[i]);
         MPI_Comm_size(group, &members);
         CHECK(members == (i ? (size + 1 - rank % 2) / 2 : size));
         MPI_Comm_free(&group);

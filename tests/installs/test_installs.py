@@ -95,6 +95,24 @@ def test_git_url_on_the_newest_python_beside_pypis_mpi(shell, git_url, debian_mp
     assert "If the MPI that it was built for is gone" in said
 
 
+def test_mpichs_library_for_the_standard_abi(shell, sdist):
+    prefix = shell.conda("create", "conda", "pip", "mpich>=5")
+    mpicc = prefix / "bin/mpicc_abi"
+    building = {"MPICC": str(mpicc), "MPICH_CC": "cc"}
+    said = shell.pip(prefix, "-v", sdist, **building)
+    assert not re.search(r"^\s*csrc/.*warning:", said, re.MULTILINE)
+
+    # mpi4py's wheel has no extension for that ABI. Optimising a build of it takes minutes.
+    from_source = ["--force-reinstall", "--no-cache-dir", "--no-binary", "mpi4py", "mpi4py"]
+    shell.pip(prefix, *from_source, CFLAGS="-O0", **building)
+    assert "libmpi_abi" in examine(shell, prefix, prefix)["MPI"]
+
+    flags = [*shell.run(prefix / "bin/dpm", "config").split(), f"-Wl,-rpath,{prefix}/lib"]
+    source = ROOT / "examples/diffusion.c"
+    shell.run(mpicc, "-Wall", "-Werror", source, *flags, "-o", "diffusion", **building)
+    shell.job(prefix / "bin/mpiexec", "-n", "2", "./diffusion")
+
+
 USES_PETSC = """
 import dpm
 

@@ -3,6 +3,7 @@
  * Cost: for each group, one reduction, two broadcasts and a split. */
 #include "base/checks.h"
 #include "base/error.h"
+#include "base/handles.h"
 #include "base/private_comm.h"
 
 #include <limits.h>
@@ -119,13 +120,13 @@ int dpm_handshake(MPI_Comm comm, const char *const *names, int count, MPI_Comm *
     return status;
 }
 
-int dpm_handshake_fortran(MPI_Fint comm, const char *const *names, int count, MPI_Fint *groups)
+int dpm_handshake_fortran(dpm_fint comm, const char *const *names, int count, dpm_fint *groups)
 {
     DPM_TRY(dpm_require_mpi());
     MPI_Comm *made = groups && count > 0 ? calloc((size_t)count, sizeof(MPI_Comm)) : NULL;
-    int status = dpm_handshake(MPI_Comm_f2c(comm), names, count, made);
+    int status = dpm_handshake(dpm_comm_from_handle(comm), names, count, made);
     for (int i = 0; groups && i < count; i++)
-        groups[i] = MPI_Comm_c2f(made ? made[i] : MPI_COMM_NULL);
+        groups[i] = dpm_comm_to_handle(made ? made[i] : MPI_COMM_NULL);
     free(made);
     return status;
 }
