@@ -105,7 +105,13 @@ def mpi_flags() -> tuple[list[str], list[str]]:
         shown = subprocess.check_output([*shlex.split(mpicc), "-show"], text=True)
     except (OSError, subprocess.CalledProcessError):
         stop(f"`{mpicc}` does not run")
-    flags = shlex.split(shown)[1:]
+    # The wrapper in Intel's wheels does not know its folder, and its shell has eaten an $ORIGIN.
+    prefix = Path(shutil.which(shlex.split(mpicc)[0]) or mpicc).resolve().parent.parent
+    flags = [
+        flag.replace("I_MPI_SUBSTITUTE_INSTALLDIR", str(prefix))
+        for flag in shlex.split(shown)[1:]
+        if not flag.startswith("-Wl,-rpath,$:")
+    ]
     # Debian's openmpi-bin has the wrapper without the headers.
     folders = values_of("-I", flags)
     if folders and not any(Path(each, "mpi.h").exists() for each in [*folders, "/usr/include"]):

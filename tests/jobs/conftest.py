@@ -32,7 +32,7 @@ def users_environment():
     """No MPI settings and no activated environment."""
     settings = ("OMPI_", "PRTE_", "PMIX_", "MPIR_CVAR_")
     if can_isolate():  # otherwise scripts/with-env keeps MPICH on loopback with these
-        settings += ("HYDRA_", "UCX_", "FI_")
+        settings += ("HYDRA_", "UCX_", "FI_", "I_MPI_")
     kept = {k: v for k, v in os.environ.items() if not k.startswith(settings)}
     kept.pop("PYTHONUNBUFFERED", None)  # or the ranks' lines could mix
     kept["PATH"] = "/usr/sbin:/usr/bin:/sbin:/bin"
