@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from dpm import _core
+from dpm._base import mpi_library
 
 ROOT = Path(__file__).resolve().parent.parent
 DPM = [sys.executable, "-m", "dpm"]
@@ -16,6 +17,7 @@ MPICC = os.environ.get("MPICC", "mpicc")
 MPIEXEC = os.environ.get("MPIEXEC", "mpiexec")
 MPI_LIBRARY = Path(_core.library()[0]).resolve()
 IS_MPICH = not _core.library()[2]
+IS_INTEL_MPI = mpi_library.is_for_intel_mpi()  # which counts as MPICH too
 EXITS_EARLY = not IS_MPICH  # otherwise every leaver parks until the job ends
 
 

@@ -71,6 +71,12 @@ static const struct {
     [DPM_ANSWER_LEAVERS] = {"answer-leavers", 0, 0, INTEL_MPI,
                             "A leaver spins in MPI_Finalize until the owner next calls MPI. Probes "
                             "for a message while it waits for leavers."},
+    [DPM_LOST_CHILD] = {"lost-child", 0, 0, INTEL_MPI,
+                        "MPI_Finalize waits for ever for a child that has died after MPI_Init. "
+                        "Ends the job at that death, with the cause."},
+    [DPM_ABORT_BY_SIGNAL] = {"abort-by-signal", 0, 0, INTEL_MPI,
+                             "MPI_Abort waits for the lock that a stuck spawn holds. Ends the job "
+                             "by killing the owner."},
 };
 
 static bool is_turned_off(const char *name)

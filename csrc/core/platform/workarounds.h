@@ -23,6 +23,8 @@ typedef enum {
     DPM_QUOTE_ARGUMENTS,
     DPM_LONG_PORTS,
     DPM_ANSWER_LEAVERS,
+    DPM_LOST_CHILD,
+    DPM_ABORT_BY_SIGNAL,
     DPM_WORKAROUND_COUNT
 } dpm_workaround;
 

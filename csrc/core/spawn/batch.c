@@ -9,6 +9,7 @@
 #include "spawn/wrapper_shell.h"
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -145,12 +146,15 @@ static void release(dpm_batch *batch)
 
 static int abandon(dpm_batch *batch, batch_stage stage);
 
-/* Another thread is stuck in MPI with a lock that every later call may need. */
+/* Another thread is stuck in MPI with a lock that every later call may need, or MPI_Finalize would
+ * never return. */
 static void end_job(void)
 {
     fprintf(stderr, "dpm: %s. That ends the job, because MPI would wait for ever\n",
             dpm_error_message());
     fflush(NULL);
+    if (dpm_uses(DPM_ABORT_BY_SIGNAL))
+        kill(getpid(), SIGKILL);
     MPI_Abort(MPI_COMM_WORLD, 1); /* the one call that does not wait for the lock */
 }
 
@@ -349,7 +353,8 @@ int dpm_batch_wait(dpm_batch *batch, const dpm_process **newcomers, int *count, 
         /* Open MPI may be asking the launcher for a dead child's address, which never comes. */
         for (double end = dpm_seconds() + 1; batch->is_connecting && dpm_seconds() < end;)
             dpm_wakeup_sleep(NULL, 2e-3);
-        if (batch->is_connecting || (!batch->has_spawned && !can_make_communicators()))
+        if (batch->is_connecting || dpm_uses(DPM_LOST_CHILD) ||
+            (!batch->has_spawned && !can_make_communicators()))
             end_job();
         return status;
     }

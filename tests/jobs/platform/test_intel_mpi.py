@@ -3,10 +3,9 @@
 import sys
 
 import pytest
-from dpm._base import mpi_library
-from support import DPM, needs
+from support import DPM, IS_INTEL_MPI, needs
 
-pytestmark = needs(mpi_library.is_for_intel_mpi(), "Intel MPI's settings")
+pytestmark = needs(IS_INTEL_MPI, "Intel MPI's settings")
 
 GROWS = """
 import os, dpm

@@ -4,7 +4,14 @@ import shutil
 import sys
 
 import pytest
-from support import IS_MPICH, MPIEXEC, needs_to_outlive_a_lost_spawn, only_on_mpich
+from support import (
+    IS_INTEL_MPI,
+    IS_MPICH,
+    MPIEXEC,
+    needs,
+    needs_to_outlive_a_lost_spawn,
+    only_on_mpich,
+)
 
 SPAWNER = """
     import sys, dpm
@@ -76,6 +83,7 @@ def test_a_child_that_ends_after_mpi_init_ends_the_job_with_the_cause(launcher, 
     assert f"{ENDINGS[ending]} before it joined" in said
 
 
+@needs(not IS_INTEL_MPI, "a way to tell a child that has finalised from one that has died")
 def test_a_child_that_finalises_without_joining_leaves_the_job_intact(launcher):
     done = launcher.python(launcher.write(SPAWNER), "from mpi4py import MPI")
     assert "exited with status 0" in done.stdout and "size 3" in done.stdout
@@ -130,6 +138,6 @@ def test_growing_and_regrowing_with_no_free_slot(launcher):
         print(dpm.run(fn, schedule={1: 2, 2: 1, 3: 2, 4: 1, 5: 3, 6: 2, 7: 3}))
     """
     flags = ["-hosts"] if IS_MPICH else ["--allow-run-as-root", "--host"]
-    exact = [shutil.which(MPIEXEC), *flags, "localhost:1", "-n", 1]
+    exact = [shutil.which(MPIEXEC), *flags, "localhost" if IS_INTEL_MPI else "localhost:1", "-n", 1]
     done = launcher.run([*exact, sys.executable, launcher.write(script)], n=None)
     assert done.stdout == "[2, 1, 2, 1, 3, 2, 3]\n"
