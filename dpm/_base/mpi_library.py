@@ -135,7 +135,16 @@ def load() -> Any:
     check_build()
     path, version, _ = _core.library()
     with _naming_library(path), _keeping_sigusr1(), _shown_since_import:
-        from mpi4py import MPI
+        try:
+            from mpi4py import MPI
+        except ImportError as error:
+            if not os.path.basename(path).startswith("libmpi_abi"):
+                raise
+            raise ImportError(
+                f"dpm uses MPI's standard ABI, from {path}, and mpi4py did not load: {error}. Build "
+                "it for that ABI with MPICC=mpicc_abi pip install --force-reinstall --no-cache-dir "
+                "--no-binary mpi4py mpi4py"
+            ) from error
 
     if name_in(version) != name_in(MPI.Get_library_version()):
         raise ImportError(
