@@ -3,7 +3,7 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich intel,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
+.PHONY: demo test ranks sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -13,11 +13,13 @@ ON_RANKS = tests/ranks
 JOBS = tests/jobs
 MARKS = not slow
 PYTEST = pytest -q --color=no
-test:
+test: ranks
+	$(RUN) $(PYTEST) -m "$(MARKS)" $(JOBS)
+
+ranks:
 	for n in $(RANKS); do \
 		$(MPIEXEC) -n $$n $(PYTEST) -p dpm.pytest_plugin --mpi-timeout 120 $(ON_RANKS) || exit; \
 	done
-	$(RUN) $(PYTEST) -m "$(MARKS)" $(JOBS)
 
 # The extension under AddressSanitizer, and the core's threads under ThreadSanitizer.
 sanitize:
@@ -40,6 +42,9 @@ matrix:
 	DPM_MPI=conda $(MAKE) test MARKS= JOBS="tests/jobs tests/slow"
 	DPM_MPI=debian $(MAKE) test MARKS=
 	DPM_MPI=mpich $(MAKE) test MARKS=
+	DPM_MPI=intel $(MAKE) test MARKS= \
+		JOBS="tests/jobs/platform/test_intel_mpi.py tests/jobs/world/test_spawn_faults.py"
+	DPM_MPI=conda PYTHON=newest $(MAKE) ranks
 	DPM_MPI=conda $(MAKE) sanitize
 	$(MAKE) libraries browser
 	$(RUN) $(PYTEST) -rs tests/cpython
