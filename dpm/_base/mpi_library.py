@@ -141,9 +141,9 @@ def load() -> Any:
             if not os.path.basename(path).startswith("libmpi_abi"):
                 raise
             raise ImportError(
-                f"dpm uses MPI's standard ABI, from {path}, and mpi4py did not load: {error}. Build "
-                "it for that ABI with MPICC=mpicc_abi pip install --force-reinstall --no-cache-dir "
-                "--no-binary mpi4py mpi4py"
+                f"dpm uses MPI's standard ABI, from {path}, and mpi4py did not load: {error}. "
+                "Build it for that ABI with MPICC=mpicc_abi pip install --force-reinstall "
+                "--no-cache-dir --no-binary mpi4py mpi4py"
             ) from error
 
     if name_in(version) != name_in(MPI.Get_library_version()):
