@@ -17,7 +17,7 @@ INSTALL_SECONDS, JOB_SECONDS = 600, 240
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 # What tells of an MPI or of an activated environment. The package managers' settings stay.
 HINTS = (
-    *("OMPI_", "OPAL_", "PRTE_", "PMIX_", "MPI", "DPM_", "LD_", "PYTHON"),
+    *("OMPI_", "OPAL_", "PRTE_", "PMIX_", "MPI", "I_MPI_", "FI_", "DPM_", "LD_", "PYTHON"),
     *("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV"),
 )
 

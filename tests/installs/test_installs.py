@@ -95,6 +95,13 @@ def test_git_url_on_the_newest_python_beside_pypis_mpi(shell, git_url, debian_mp
     assert "If the MPI that it was built for is gone" in said
 
 
+def test_intels_wheels_need_no_variable(shell, sdist):
+    prefix = shell.venv("venv")
+    shell.pip(prefix, "impi-devel")
+    shell.pip(prefix, sdist)
+    assert examine(shell, prefix, prefix)["spawn"] == "works"
+
+
 def test_mpichs_library_for_the_standard_abi(shell, sdist):
     prefix = shell.conda("create", "conda", "pip", "mpich>=5")
     mpicc = prefix / "bin/mpicc_abi"
