@@ -80,6 +80,20 @@ def _surely_fits(source: NDArray[Any], dtype: np.dtype[Any]) -> bool:
     return False
 
 
+def _overflowing_time(source: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """Return the earliest or the latest time if the dtype's unit cannot count that far.
+
+    Since 2.5, NumPy raises for such a one, and does not say which it is.
+    """
+    for extreme in (np.fmin, np.fmax):  # which pass over NaT
+        time: NDArray[Any] = extreme.reduce(source, axis=None, keepdims=True)
+        try:
+            time.astype(dtype)
+        except OverflowError:
+            return time
+    return None
+
+
 def _changed(source: NDArray[Any], dtype: np.dtype[Any]) -> Any:
     """Mark the items that a cast would do more to than round. Neither side has fields."""
     old, new = source.dtype.kind, dtype.kind
@@ -94,6 +108,9 @@ def _changed(source: NDArray[Any], dtype: np.dtype[Any]) -> Any:
         return text.astype(dtype) != text
     if old in "SUO" and new in "mM":
         source = source.astype(f"{new}8")  # in the unit that they need
+    are_times = new in "mM" and source.dtype.kind == new
+    if are_times and (time := _overflowing_time(source, dtype)) is not None:
+        return source == time
     if new in "fc":
         cast = source.astype(dtype)
         if not (is_infinite := np.isinf(cast)).any():
