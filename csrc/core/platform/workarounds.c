@@ -92,10 +92,10 @@ static bool is_turned_off(const char *name)
 
 static bool applies(dpm_workaround workaround)
 {
-    kin_of_mpich kin = table[workaround].kin;
     if (!DPM_IS_MPICH)
         return table[workaround].first_open_mpi <= DPM_OPEN_MPI_MAJOR &&
                table[workaround].last_open_mpi >= DPM_OPEN_MPI_MAJOR;
+    kin_of_mpich kin = table[workaround].kin;
     if (dpm_has_loaded_intel_mpi())
         return kin != NO_KIN;
     return kin == ALL_KIN && (HAS_MPICHS_HEADER || dpm_has_loaded_mpich());
