@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import psutil
-from support import ROOT, wait_for
+from support import IS_MPICH, ROOT, needs, wait_for
 
 PLATE = ROOT / "tests/plate.py"
 ONE_SLOT_EACH = "--exclusive --ntasks=1"
@@ -39,15 +39,28 @@ def run_in_slurm(launcher, *words, env=()):
     return launcher.run([ROOT / "tests/slurm.sh", *words], n=None, env=dict(env, PATH=path))
 
 
-def on_site(mode):
-    """Make a test of a function, which then runs in a process beside that Slurm."""
+def can_srun_mpi():
+    """A Slurm that is only unpacked has no working PMIx, which Open MPI needs."""
+    return IS_MPICH or "DPM_TEST_SLURM" not in os.environ
+
+
+def needs_srun(test):
+    return needs(can_srun_mpi(), "a Slurm with PMIx")(test)
+
+
+def on_site(mode, **site):
+    """Make a test of a function, which then runs in a process beside that Slurm.
+
+    ``site`` has the variables of slurm.sh, without DPM_TEST_.
+    """
+    env = SETTINGS | {f"DPM_TEST_{name}": value for name, value in site.items()}
 
     def decorate(steps):
         def test(launcher):
             file, name = inspect.getfile(steps), steps.__name__
             call = f"import runpy; runpy.run_path({file!r})[{name!r}].steps()"
             try:
-                run_in_slurm(launcher, mode, sys.executable, "-c", call, env=SETTINGS)
+                run_in_slurm(launcher, mode, sys.executable, "-c", call, env=env)
             finally:
                 for path in launcher.folder.glob("*.txt"):
                     print(f"{path.name}:\n{path.read_text()}")
