@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from dpm import _core
 from dpm._base import free_memory, mpi_library
-from dpm._checkpoint import files, folder, saving
+from dpm._checkpoint import folder, saving
 from dpm._checkpoint.saving import Draft, Written
 from dpm._protocols.rollup import rollup
 from dpm._world.job import count_neighbours
@@ -81,11 +81,12 @@ class Writing:
     def _await_all(self) -> list[Written]:
         written: list[Written] = []
         while len(written) < self._size:
-            try:
-                text = folder.receipt(self._draft.path, len(written)).read_bytes()
-                sums: dict[str, files.Sums] = json.loads(text)
-                written.append(sums)
-            except (OSError, ValueError):  # it is not there yet, or not all of it
+            with contextlib.suppress(OSError, ValueError):  # it may not all be there yet
+                # NFS would remember for a minute that a name was missing, but lists anew.
+                present = set(self._draft.path.iterdir())
+                while (path := folder.receipt(self._draft.path, len(written))) in present:
+                    written.append(json.loads(path.read_bytes()))
+            if len(written) < self._size:
                 with contextlib.suppress(queue.Empty):
                     return self._told.get(timeout=_LOOK_SECONDS)
         return written

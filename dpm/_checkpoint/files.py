@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import errno
 import json
 import os
 import struct
@@ -25,6 +26,15 @@ Sums = dict[str, int]  # a file's "bytes" and "crc32"
 
 class Damaged(Exception):
     pass
+
+
+class Unreadable(Exception):
+    """It says nothing about the file's content."""
+
+
+def _error_for(name: str, error: OSError) -> Exception:
+    is_lost = error.errno in (errno.ENOENT, errno.EISDIR)
+    return (Damaged if is_lost else Unreadable)(f"{name} cannot be read ({error.strerror})")
 
 
 class _SummingFile:
@@ -123,7 +133,7 @@ def verify(path: Path, sums: Sums, shape: tuple[Any, ...] | None) -> None:
             while chunk := file.read(_CHUNK_BYTES):
                 size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
     except OSError as error:
-        raise Damaged(f"{path.name} cannot be read ({error.strerror})") from None
+        raise _error_for(path.name, error) from None
     if size != sums["bytes"]:
         raise Damaged(f"{path.name} has {size:,} bytes, not {sums['bytes']:,}")
     if checksum != sums["crc32"]:
@@ -131,7 +141,9 @@ def verify(path: Path, sums: Sums, shape: tuple[Any, ...] | None) -> None:
     if shape is not None:
         try:
             found = map_array(path).shape
-        except (OSError, ValueError) as error:
+        except OSError as error:
+            raise _error_for(path.name, error) from None
+        except ValueError as error:
             raise Damaged(f"{path.name} cannot be read ({error})") from None
         if shape not in (found, (*found[:1], ...)):
             raise Damaged(f"{path.name} has the shape {found}, which {MANIFEST} does not give it")
@@ -158,8 +170,10 @@ def read_manifest(folder: Path) -> Manifest:
             manifests.upgrade(manifest)
         if kind == FORMAT and version <= VERSION:
             manifests.check(manifest)
-    except Damaged:
+    except (Damaged, MemoryError):
         raise
+    except OSError as error:
+        raise _error_for(MANIFEST, error) from None
     except Exception as error:  # deep nesting, for one, gives RecursionError
         raise Damaged(f"{MANIFEST} cannot be read ({type(error).__name__}: {error})") from None
     if kind != FORMAT or version > VERSION:

@@ -12,7 +12,9 @@ import json
 import os
 import re
 import secrets
+import stat
 import struct
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from dpm._checkpoint.manifests import OWN_FILE
 _CHECKPOINT = re.compile(r"dpm-(\d{6,})(\.partial)?")
 _DRAFT_FILE = re.compile(r"written-\d+\.json|writer-(?P<writer>[0-9a-f]+)")
 _LOCK = "dpm.lock"
+_LOCK_SECONDS = 0.2  # between two tries
 
 
 class Lineage(NamedTuple):
@@ -38,7 +41,11 @@ class Lineage(NamedTuple):
     damaged: list[str]  # those of them that the run has passed over
 
     def includes(self, path: Path, writer: str | None) -> bool:
-        return writer == self.writer or (path.name, writer) in self.inherited.items()
+        # A passing error may have hidden who wrote a checkpoint. A draft's may be yet to say.
+        known = [writer] if path.suffix else [writer, None]
+        return writer == self.writer or any(
+            (path.name, it) in self.inherited.items() for it in known
+        )
 
 
 class InUse(OSError):
@@ -106,6 +113,25 @@ def claim(root: Path) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def claim_within(root: Path, seconds: float) -> Iterator[None]:
+    """Wait that long for the lock. NFS keeps the lock of a lost host for about 90 s."""
+    deadline, has_said = time.monotonic() + seconds, False
+    with contextlib.ExitStack() as held:
+        while True:
+            try:
+                held.enter_context(claim(root))
+                break
+            except UsageError:
+                if time.monotonic() >= deadline:
+                    raise
+            if not has_said:
+                say(f"waiting up to {seconds:g} s for the file system to free {root / _LOCK}")
+            has_said = True
+            time.sleep(_LOCK_SECONDS)
+        yield
+
+
 def replace_lost_lock(root: Path, held: contextlib.ExitStack) -> None:
     """If the lock's file has been removed, lock a new one for as long as ``held`` is open."""
     if os.path.isdir(root) and not os.path.lexists(root / _LOCK):
@@ -119,8 +145,15 @@ def _numbered(root: Path) -> list[tuple[int, Path]]:
     return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
 
 
+def _is_folder(path: Path) -> bool:
+    """``is_dir`` may take an I/O error for a no."""
+    with contextlib.suppress(FileNotFoundError):
+        return stat.S_ISDIR(path.stat().st_mode)
+    return False
+
+
 def newest_first(root: Path) -> list[Path]:
-    return [path for _, path in _numbered(root) if not path.suffix and path.is_dir()]
+    return [path for _, path in _numbered(root) if not path.suffix and _is_folder(path)]
 
 
 def _read_writer(folder: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Reading a checkpoint at any size: each member maps the files that overlap its part."""
 
 import pickle
+import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._base.stderr import say
-from dpm._checkpoint import files, folder, manifests, old_calls
+from dpm._checkpoint import files, folder, old_calls, soundness
 from dpm._data import sharing
 from dpm._data.history import Change
 from dpm._data.parts import Files, Source
@@ -45,36 +46,32 @@ def newest_size(root: Path) -> int | None:
     for path in folder.newest_first(root):
         try:
             return int(files.read_manifest(path)["size"])
-        except files.Damaged:
+        except (files.Damaged, files.Unreadable):  # the resume will tell which
             continue
     return None
 
 
+def _list(root: Path) -> tuple[folder.Lineage, list[Path]]:
+    try:
+        return folder.start_lineage(root), folder.newest_first(root)
+    except OSError as error:
+        raise soundness.refuse_unreadable(root, socket.gethostname(), error) from None
+
+
 def _find_sound(job: _core.Job, store: Store, root: Path) -> tuple[Path, files.Manifest] | None:
-    """Return the newest checkpoint that is whole. The members share the checking."""
+    """Return the newest checkpoint that is whole. Collective."""
     comm = mpi_library.wrap(job.inner)
     damaged: list[str] = []
-    store.checkpoint_lineage = comm.bcast(folder.start_lineage(root) if job.rank == 0 else None)
-    for path in comm.bcast(folder.newest_first(root) if job.rank == 0 else None):
-
-        def check(path: Path = path) -> files.Manifest | str:
-            try:
-                manifest = files.read_manifest(path)
-                shapes = manifests.shapes(manifest)
-                for name, sums in list(manifest["files"].items())[job.rank :: job.size]:
-                    files.verify(path / name, sums, shapes.get(name))
-            except files.Damaged as damage:
-                return f"{path} is damaged: {damage}"
-            return manifest
-
-        found = checks.checked(job, "resume", check)
-        checks.agree(job, "resume()")
-        problem = comm.allreduce(found if isinstance(found, str) else "", max)
-        if not problem and not isinstance(found, str):
+    listed = checks.checked(job, "resume", lambda: _list(root)) if job.rank == 0 else None
+    checks.agree(job, "resume()")
+    store.checkpoint_lineage, paths = comm.bcast(listed)
+    soundness.require_all_listed(job, root, paths)
+    for path in paths:
+        if not isinstance(found := soundness.check(job, path), str):
             for text in damaged if job.rank == 0 else ():
                 say(f"{text}. Using {path.name}")
             return path, found
-        damaged.append(problem)
+        damaged.append(f"{path} is damaged: {found}")
         store.checkpoint_lineage.damaged.append(path.name)
     if damaged:
         raise UsageError(f"{'; '.join(damaged)}. None is left. To start afresh, remove {root}")
