@@ -46,7 +46,8 @@ def _read_efficiency(text: str) -> float:
 def _read_duration(text: str) -> float:
     plain, seconds = text.strip().lower(), 0.0
     part = rf"({_NUMBER}) *([a-z]+)[ ,]*"
-    if found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", plain):  # as Slurm's
+    with_days = re.fullmatch(r"(\d{1,4})-(\d{1,6})(?::([0-5]?\d)(?::([0-5]?\d))?)?", plain)
+    if found := with_days or re.fullmatch(r"()(\d{1,6}):([0-5]?\d):([0-5]?\d)", plain):  # Slurm's
         days, hours, minutes, seconds = (int(each or 0) for each in found.groups())
         seconds += 60 * (minutes + 60 * (hours + 24 * days))
     elif re.fullmatch(f"(?:{part})+", plain):
@@ -62,12 +63,25 @@ def _read_duration(text: str) -> float:
         )
     if not seconds:
         raise argparse.ArgumentTypeError(
-            f"must be a length of time, such as 90s, 45m, 2h, 1h30m or 02:00:00, not {text!r}"
+            f"must be a length of time, such as 90s, 45m, 2h, 02:00:00 or 1-12:00, not {text!r}"
         )
     return seconds
 
 
+def _refuse_thousands(text: str) -> None:
+    """A comma before three digits is taken for a list's only where it plainly is one."""
+    for found in re.finditer(r"(?<!\d)(?=(\d{1,3}),(\d{3})(?!\d))", text):
+        high, low = found.groups()
+        whole = int(high + low)
+        if low[0] == "0" or len(high) == 1 or int(low) <= int(high) or whole.bit_count() == 1:
+            raise argparse.ArgumentTypeError(
+                f"{high},{low} can be read in two ways: write {whole} for one size, or "
+                f"'{high}, {int(low)}' for two"
+            )
+
+
 def _read_sizes(text: str) -> list[_Span]:
+    _refuse_thousands(text)
     plain = re.sub(r"\s*(?:-|\N{EN DASH}|\.\.+|to)\s*", "-", text.strip().strip("[]{}"))
     spans = []
     for part in re.split(r"[,;\s]+", plain.strip(", ")):

@@ -26,11 +26,18 @@ def test_a_deadline_is_read(text):
     assert read("--deadline", text)["deadline"] == 5400
 
 
+@pytest.mark.parametrize("text", ["1-12", "1-12:00", "1-12:0:0", "36:00:00"])
+def test_slurms_times_are_read(text):
+    assert read("--deadline", text)["deadline"] == 36 * 3600
+
+
 @pytest.mark.parametrize(
     ("text", "sizes"),
     [
         *[(text, [2, 3, 4]) for text in ("2-4", "2 - 4", "2..4", "2\N{EN DASH}4", "2 to 4")],
         *[(text, [2, 4, 8]) for text in ("2,4,8", "8, 4, 2,", "[2, 4, 8]", "2 4 8", "2-4:2,8")],
+        ("32,64,128,256", [32, 64, 128, 256]),
+        ("1, 536", [1, 536]),
     ],
 )
 def test_sizes_are_read(text, sizes):
@@ -42,6 +49,8 @@ def test_sizes_are_read(text, sizes):
     [
         *[("--efficiency", text, "such as 0.7") for text in ("0", "1.5", "7", "101%", "nan", "")],
         *[("--deadline", text, "such as 90s") for text in ("0s", "0", "2 weeks", "1h30", "soon")],
+        ("--sizes", "1-1,024", "write 1024 for one size, or '1, 24' for two"),
+        *[("--sizes", text, "two ways") for text in ("512,1,536", "1-16,384", "8-10,000")],
         ("--deadline", "90", "needs a unit: 90s, 90m or 90h"),
         ("--deadline", "1:30", "write 1h30m or 1m30s"),
         *[("--sizes", text, "such as 2-64") for text in ("", "2-", "a", "1.5", "2:64")],
