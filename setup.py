@@ -24,6 +24,7 @@ DEPENDENCIES = [
     "mpi4py>=4",
     "numpy>=1.23",
     "cloudpickle>=3",
+    "cryptography>=43",
     "tqdm>=4.60",
     "psutil>=5.9",
     "threadpoolctl>=3",

@@ -93,7 +93,7 @@ def compare(label: str, length: int, most: float) -> None:
             os.chdir(folder)
             os.environ["DPM_DIR"] = folder
             by_tcp.append(hand_over(length, ["--listen", "host0"]))
-            by_folder.append(hand_over(length, []))
+            by_folder.append(hand_over(length, ["--listen", "off"]))
             theirs.append(relaunch(length))
     report(f"a handover of {label}, by TCP", by_tcp, "save, stop and relaunch", theirs, most)
     report(f"a handover of {label}, by a folder", by_folder, "the same", theirs, most)

@@ -14,6 +14,7 @@ from dpm._base import load_failure, loading
 __name__ = "dpm"
 
 try:
+    loading.open_sealed_environment()
     with loading.without_ucx_hooks():
         from dpm import _core  # noqa: F401 (loaded here, for the hooks and the messages)
 except ImportError as error:

@@ -1,4 +1,4 @@
-"""Control connections: a Unix socket in a private directory, and TCP if it is asked for.
+"""Control connections: a Unix socket in a private directory, and between hosts TLS over TCP.
 
 Both ends prove that they know the key, by the standard library's HMAC challenge, before anything
 else is read. A connection then opens with one JSON request.
@@ -19,20 +19,22 @@ import struct
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
 
-from dpm._base import request_forms
+from dpm._base import networks, request_forms, tunnel
 from dpm._base.errors import Error, Timeout, UsageError
+from dpm._base.networks import Endpoint
 from dpm._base.run_options import RUN_OPTIONS
 
 Request = dict[str, Any]
 
 _HANDSHAKE_SECONDS, _RETRY_SECONDS = 10.0, 0.5
-_BACKLOG = 4096
-_MOST_STRANGERS = 32  # connections that have yet to authenticate; the oldest gives way
+_CROWD_SECONDS = 60.0  # for which a client comes again to a server that hangs up
+_MOST_STRANGERS = 64  # connections that have yet to authenticate
+_STRANGER_SECONDS = 0.5  # after which the oldest gives way to another
 _REQUEST_BYTES = 1 << 22
 _LONGEST_FOLDER = 80  # a socket's path holds 108 bytes
 _FOLDER_PREFIX, _SOCKET_NAME = "dpm-", "control"
@@ -41,7 +43,7 @@ _FOLDER_PREFIX, _SOCKET_NAME = "dpm-", "control"
 class Address(NamedTuple):
     host: str
     path: str  # of the Unix socket
-    tcp: tuple[str, int] | None
+    tcp: Sequence[Any] | None  # the fields of an Endpoint
     key: str
 
 
@@ -52,23 +54,29 @@ def _set_deadline(sock: socket.socket, seconds: float) -> None:
         sock.setsockopt(socket.SOL_SOCKET, option, span)
 
 
-def _as_connection(sock: socket.socket) -> Connection[Any, Any]:
+def _as_connection(sock: socket.socket, is_tunnelled: bool) -> Connection[Any, Any]:
     sock.setblocking(True)
     _set_deadline(sock, _HANDSHAKE_SECONDS)
-    if sock.family != socket.AF_UNIX:
+    if is_tunnelled:
+        tunnel.await_handshake(sock)
+    elif sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return Connection(os.dup(sock.fileno()))
 
 
 def expect_answers(connection: Connection[Any, Any], seconds: float) -> None:
     """Have a connection fail once its other host has been silent that long."""
-    with socket.socket(fileno=os.dup(connection.fileno())) as sock:
-        if sock.family != socket.AF_UNIX:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-            limit_ms = int(min(seconds * 1e3, 2**31 - 1))
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit_ms)
+    tunnel.expect_answers(connection.fileno(), seconds)
+
+
+def flush(connection: Connection[Any, Any]) -> None:
+    """Send no more, and wait until the other end has read all and has hung up."""
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as sock:
+        sock.setblocking(True)
+        _set_deadline(sock, _HANDSHAKE_SECONDS)
+        sock.shutdown(socket.SHUT_WR)
+        while sock.recv(_REQUEST_BYTES):
+            pass
 
 
 def hang_up(connection: Connection[Any, Any]) -> None:
@@ -90,13 +98,14 @@ def remove_socket(path: str) -> None:
             os.rmdir(folder)
 
 
-def _dial(address: Address) -> socket.socket:
+def _dial(address: Address, is_tunnelled: bool) -> tuple[socket.socket, bool]:
+    """Return a socket, and whether it leads through the tunnel."""
     if address.host == socket.gethostname():
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.settimeout(_HANDSHAKE_SECONDS)
             sock.connect(address.path)
-            return sock
+            return sock, False
         except OSError:  # a batch job may have a /tmp of its own
             sock.close()
             if address.tcp is None:
@@ -104,18 +113,23 @@ def _dial(address: Address) -> socket.socket:
     if address.tcp is None:
         raise UsageError(
             f"the job is on {address.host} and does not listen to other hosts. Run this command "
-            "there, or start the job with DPM_LISTEN set to an address of its host"
+            "there, or start the job with DPM_LISTEN=all"
         )
-    return socket.create_connection((address.tcp[0], address.tcp[1]), _HANDSHAKE_SECONDS)
+    if not is_tunnelled:
+        return networks.dial(Endpoint(*address.tcp), _HANDSHAKE_SECONDS), False
+    tunnel.start()  # first, since the server has little patience with a silent client
+    tcp = networks.dial(Endpoint(*address.tcp), _HANDSHAKE_SECONDS)
+    return tunnel.wrap(tcp, address.key, is_server=False), True
 
 
-def _open(address: Address, request: Request) -> Connection[Any, Any]:
+def _open(address: Address, request: Request, may_tunnel: bool) -> Connection[Any, Any]:
     """A server that many reach at once hangs up on some, who then come again."""
-    key, deadline = bytes.fromhex(address.key), time.monotonic() + _HANDSHAKE_SECONDS
+    key, deadline = bytes.fromhex(address.key), time.monotonic() + _CROWD_SECONDS
     while True:
-        with _dial(address) as sock, contextlib.ExitStack() as undo:
+        sock, is_tunnelled = _dial(address, may_tunnel)
+        with sock, contextlib.ExitStack() as undo:
             try:
-                connection = undo.enter_context(_as_connection(sock))
+                connection = undo.enter_context(_as_connection(sock, is_tunnelled))
                 answer_challenge(connection, key)
                 deliver_challenge(connection, key)
                 send_json(connection, request)
@@ -128,10 +142,10 @@ def _open(address: Address, request: Request) -> Connection[Any, Any]:
         time.sleep(random.SystemRandom().uniform(0, _RETRY_SECONDS))
 
 
-def connect(address: Address, request: Request) -> Connection[Any, Any]:
-    """Authenticate both ways, and send the request."""
+def connect(address: Address, request: Request, is_tunnelled: bool = True) -> Connection[Any, Any]:
+    """Authenticate both ways, and send the request. ``is_tunnelled`` is as the server has it."""
     try:
-        return _open(address, request)
+        return _open(address, request, is_tunnelled)
     except (BlockingIOError, TimeoutError):
         raise Timeout(
             f"the job did not answer within {_HANDSHAKE_SECONDS:g} s. It may be suspended, or in "
@@ -140,7 +154,9 @@ def connect(address: Address, request: Request) -> Connection[Any, Any]:
     except (AuthenticationError, AssertionError):
         raise Error("the job refused the key: its entry belongs to another job") from None
     except (OSError, EOFError) as error:
-        raise Error(f"cannot reach the job on {address.host}: {error or 'it hung up'}") from None
+        raise Error(
+            f"cannot reach the job on {address.host}: {str(error) or 'it hung up'}"
+        ) from None
 
 
 def allow_most_open_files() -> None:
@@ -150,45 +166,11 @@ def allow_most_open_files() -> None:
 
 
 def require_reach(far_hosts: list[str]) -> None:
-    if far_hosts and not chosen_address():
+    if far_hosts and not networks.chosen(spans_hosts=True):
         raise UsageError(
-            f"processes on {far_hosts[0]} must reach this one by TCP, which is off by default. Set "
-            "DPM_LISTEN to an address of this host"
+            f"processes on {far_hosts[0]} must reach this one by TCP, which DPM_LISTEN has turned "
+            "off. Unset it"
         )
-
-
-def _split_port(where: str) -> tuple[str, str, str]:
-    return where.rpartition(":") if where.count(":") == 1 else (where, "", "0")
-
-
-def chosen_address(with_port: bool = True) -> str | None:
-    """Return where the user has asked for TCP. A fixed port is for the job's first status alone."""
-    where = os.environ.get("DPM_LISTEN") or None
-    return where if with_port or not where else _split_port(where)[0]
-
-
-def own_address_towards(address: Address) -> str | None:
-    """Return this host's address on the network in which that server listens, if it uses TCP."""
-    if address.tcp is None:
-        return None
-    if address.host == socket.gethostname():
-        return chosen_address(with_port=False)
-    family, kind, _, _, far_end = socket.getaddrinfo(*address.tcp, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(far_end)  # which only chooses a route
-        return str(probe.getsockname()[0])
-
-
-def _listen_on_tcp(where: str) -> socket.socket:
-    host, _, port = _split_port(where)
-    try:
-        family = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, int(port)), family=family, backlog=_BACKLOG)
-    except (OSError, ValueError, OverflowError) as error:
-        raise ValueError(
-            f"cannot listen on {where!r} ({error}). DPM_LISTEN must be a name or an address of "
-            "this host, with :PORT if you need a fixed one"
-        ) from None
 
 
 def _place_for_sockets() -> str:
@@ -204,21 +186,24 @@ class Server:
     """Calls ``serve(connection, request)`` in a thread for each sound request with the key."""
 
     def __init__(
-        self, serve: Callable[[Connection[Any, Any], Request], None], where: str | None
+        self,
+        serve: Callable[[Connection[Any, Any], Request], None],
+        where: str | None,
+        key: str | None = None,
+        is_tunnelled: bool = True,
     ) -> None:
-        """``where`` is the address for TCP, if any."""
-        self._serve = serve
-        self._strangers: dict[socket.socket, None] = {}
-        self._lock = threading.Lock()
-        tcp = None
-        self._listeners = [_listen_on_tcp(where)] if where else []
-        if where:
-            host, port = self._listeners[0].getsockname()[:2]
-            tcp = socket.gethostname() if host in ("0.0.0.0", "::") else host, port
+        """``where`` is the address for TCP, if any. Without the tunnel, ``serve`` must encrypt."""
+        self._serve, self._is_tunnelled = serve, is_tunnelled
+        self._strangers: dict[socket.socket, float] = {}  # each with the time at which it came
+        self._greeted = threading.Condition()
+        listener, tcp = networks.listen(where) if where else (None, None)
+        self._listeners = [listener] if listener else []
         folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_place_for_sockets())
         path = os.path.join(folder, _SOCKET_NAME)
-        self._listeners.append(socket.create_server(path, family=socket.AF_UNIX, backlog=_BACKLOG))
-        self.address = Address(socket.gethostname(), path, tcp, secrets.token_hex(32))
+        self._listeners.append(
+            socket.create_server(path, family=socket.AF_UNIX, backlog=networks.BACKLOG)
+        )
+        self.address = Address(socket.gethostname(), path, tcp, key or secrets.token_hex(32))
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._accept, name="dpm control", daemon=True)
         self._thread.start()
@@ -232,35 +217,46 @@ class Server:
             for descriptor, _ in poller.poll():
                 try:
                     self._admit(listeners[descriptor].accept()[0])
-                except (OSError, RuntimeError):  # closing, or out of descriptors or threads
+                except (OSError, RuntimeError, Error):  # closing, or out of descriptors or threads
                     self._closing.wait(0.05)
         for listener in self._listeners:
             listener.close()
 
-    def _admit(self, sock: socket.socket) -> None:
-        with self._lock:
-            self._strangers[sock] = None
-            if len(self._strangers) > _MOST_STRANGERS:
-                oldest = next(iter(self._strangers))
+    def _make_room(self) -> None:
+        with self._greeted:
+            while len(self._strangers) >= _MOST_STRANGERS:
+                oldest, since = next(iter(self._strangers.items()))
+                if (left := since + _STRANGER_SECONDS - time.monotonic()) > 0:
+                    self._greeted.wait(left)
+                    continue
                 del self._strangers[oldest]
                 with contextlib.suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
-        threading.Thread(target=self._greet, args=(sock,), name="dpm client", daemon=True).start()
 
-    def _greet(self, sock: socket.socket) -> None:
+    def _admit(self, sock: socket.socket) -> None:
+        self._make_room()
+        if is_tunnelled := self._is_tunnelled and sock.family != socket.AF_UNIX:
+            sock = tunnel.wrap(sock, self.address.key, is_server=True)
+        with self._greeted:
+            self._strangers[sock] = time.monotonic()
+        arguments = sock, is_tunnelled
+        threading.Thread(target=self._greet, args=arguments, name="dpm client", daemon=True).start()
+
+    def _greet(self, sock: socket.socket, is_tunnelled: bool) -> None:
         key = bytes.fromhex(self.address.key)
         # Whatever a client does wrong ends its own connection, and nothing else.
         with contextlib.suppress(Exception):
             with sock:
                 try:
-                    connection = _as_connection(sock)
+                    connection = _as_connection(sock, is_tunnelled)
                     deliver_challenge(connection, key)
-                    answer_challenge(connection, key)
-                    request = json.loads(connection.recv_bytes(_REQUEST_BYTES))
-                    _set_deadline(sock, 0)
-                finally:
-                    with self._lock:
+                finally:  # before the client can take itself for connected
+                    with self._greeted:
                         self._strangers.pop(sock, None)
+                        self._greeted.notify()
+                answer_challenge(connection, key)
+                request = json.loads(connection.recv_bytes(_REQUEST_BYTES))
+                _set_deadline(sock, 0)
             if not isinstance(request, dict):
                 connection.close()
             elif problem := request_forms.find_problem(request):
@@ -275,3 +271,5 @@ class Server:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
         shutil.rmtree(os.path.dirname(self.address.path), ignore_errors=True)
+        if self.address.tcp and self._is_tunnelled:
+            tunnel.release()

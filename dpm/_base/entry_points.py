@@ -1,19 +1,27 @@
 """The command that starts one of dpm's modules in a new process."""
 
 import os
+import re
 import subprocess
 import sys
 
 from dpm._base import environment, errors
 
-# The interpreter and the loader read these before a new process can be told anything.
-_EARLY_VARIABLES = ("PYTHON", "LD_LIBRARY_PATH", "LD_PRELOAD", "LANG", "LC_")
+# The interpreter and the loader read these before a new process can be told anything. They will
+# show in its command line, so other names that only start alike must not match.
+_EARLY_VARIABLE = re.compile(
+    "LD_LIBRARY_PATH|LD_PRELOAD|LANG|LANGUAGE"
+    "|LC_(ALL|COLLATE|CTYPE|MESSAGES|MONETARY|NUMERIC|TIME)"
+    "|PYTHON[A-Z0-9]+"
+    "|PYTHON_(COLORS|CPU_COUNT|FROZEN_MODULES|GIL|JIT|LAZY_IMPORTS|TLBC|CONTEXT_AWARE_WARNINGS"
+    "|THREAD_INHERIT_CONTEXT|DISABLE_REMOTE_DEBUG|PERF_JIT_SUPPORT)"
+)
 
 
 def python_command(module: str) -> list[str]:
     """Run ``main()`` of one of dpm's modules in an interpreter like this one."""
     variables = environment.HASH_SEED | dict(os.environ)
-    early = [f"{k}={variables[k]}" for k in variables if k.startswith(_EARLY_VARIABLES)]
+    early = [f"{k}={variables[k]}" for k in variables if _EARLY_VARIABLE.fullmatch(k)]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # This very dpm, but all else in the usual order, and nothing from the working directory.
     start = (

@@ -8,12 +8,15 @@ from dpm._base import host_lists, loading, size_limit
 
 # A launcher describes a process's job in variables that start with _LAUNCHERS. Those that start
 # with _SETTINGS may be the user's instead, unless _JOBS_SETTINGS has them.
+_LAUNCHERS: tuple[str, ...]
 _LAUNCHERS = ("OMPI_", "OPAL_", "ORTE_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "DPM_SPAWNED_")
+_LAUNCHERS += "I_MPI_INFO_", "I_MPI_PIN_MAPPING", "I_MPI_PIN_INFO", "I_MPI_HYDRA_UUID"
 _SETTINGS = ("OMPI_MCA_", "OMPI_ALLOW_", "PMIX_MCA_", "PRTE_MCA_", "PRTE_ALLOW_", "OPAL_PREFIX")
 _JOBS_SETTINGS = ("ess", "orte_", "pmix", "initial_wdir", "num_procs", "shmem_RUNTIME", "cpu_type")
 _HOSTS_OWN = {"HOST", "HOSTNAME", "TMPDIR", "DISPLAY", "XDG_RUNTIME_DIR", "KRB5CCNAME"}
-_HOSTS_OWN |= {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"}
-_HOSTS_FAMILIES = "SSH_", "DBUS_", "SLURM_", "SLURMD_", "PBS_", "LSB_"
+_HOSTS_OWN |= {f"{maker}_VISIBLE_DEVICES" for maker in ("CUDA", "NVIDIA", "ROCR", "HIP")}
+_HOSTS_OWN |= {"GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"}
+_HOSTS_FAMILIES = "SSH_", "DBUS_", "SLURM_", "SLURMD_", "PBS_", "LSB_", "SLINGSHOT_"
 # The same for every job, so that a set of strings has one order in all its processes and launches.
 HASH_SEED = {"PYTHONHASHSEED": "1"}
 # OpenBLAS, MKL, BLIS and PyTorch all heed the first. The second shows that dpm has set it.
@@ -44,11 +47,6 @@ def for_new_job() -> dict[str, str]:
             )
         )
     }
-
-
-def to_export(environment: Mapping[str, str]) -> list[str]:
-    """Name what other hosts get. mpiexec takes its own settings there by itself."""
-    return [name for name in environment if name.isidentifier() and not is_own(name, is_far=True)]
 
 
 def share_threads(hosts: host_lists.Hosts, count: int) -> int:

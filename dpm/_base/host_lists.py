@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import getpass
+import itertools
+import math
+import os
 import re
 import socket
 from collections.abc import Callable, Collection, Iterable
@@ -28,7 +31,16 @@ _ENTRY = re.compile(
     rf"(?:(?P<user>\w[\w.-]*)@)?(?P<name>{_IPV6_LOOPBACK}|{NAME.pattern})(?::{_SLOTS})?", re.ASCII
 )
 _SETTING = re.compile(rf"(?P<key>slots|count|cpu|max[_-]slots)={_SLOTS}", re.ASCII | re.IGNORECASE)
-_FORMS = "a host is a name, or a name and its slots as in node:4"
+_FORMS = "a host is a name, or a name and its slots as in node:4, or a range as in node[01-04]:4"
+_RANGE = re.compile(r"\[((?:\d{1,9}(?:-\d{1,9})?, ?)*\d{1,9}(?:-\d{1,9})?)\]", re.ASCII)
+_COMMA = re.compile(r",(?![\d, -]{0,100000}\])")  # but not within a range
+_MOST_IN_RANGE = 100_000
+
+NODE_NAMES = "DPM_NODE_NAMES"  # as in n1=host1,n2=host2
+# By Slurm's name for a node, its host's own, where the two differ. dpm goes by the latter.
+hosts_of_nodes = dict(
+    it.split("=") for it in os.environ.get(NODE_NAMES, "").split(",") if "=" in it
+)
 
 
 class _Entry(NamedTuple):
@@ -56,10 +68,50 @@ class _Index:
         return self._whole.get(whole) or self._whole.get(short) or self._short.get(whole)
 
 
+def _numbers_in(ranges: str) -> list[tuple[range, int]]:
+    """Each with the digits to which its numbers are padded."""
+    ends = [part.strip().split("-") for part in ranges.split(",")]
+    return [(range(int(it[0]), int(it[-1]) + 1), len(it[0])) for it in ends]
+
+
+def _expand_ranges(text: str) -> list[str]:
+    parts = _RANGE.split(text)  # every other one is what stood in brackets
+    spans = [_numbers_in(it) for it in parts[1::2]]
+    if not all(numbers for each in spans for numbers, _ in each):
+        raise refusal(ValueError(f"the range in {text!r:.200} must go upwards"))
+    if math.prod(sum(len(numbers) for numbers, _ in each) for each in spans) > _MOST_IN_RANGE:
+        raise refusal(ValueError(f"{text!r:.200} names more than {_MOST_IN_RANGE:,} hosts"))
+    choices = [[part] for part in parts]
+    choices[1::2] = [[f"{n:0{width}}" for numbers, width in it for n in numbers] for it in spans]
+    return list(map("".join, itertools.product(*choices)))
+
+
+def expand(text: str) -> list[str]:
+    """Split a list as Slurm writes it, such as ``a,n[01-04,07]``."""
+    return [name for part in _COMMA.split(text) for name in _expand_ranges(part.strip())]
+
+
+def is_loopback(name: str) -> bool:
+    return bool(_LOOPBACK.fullmatch(name))
+
+
+def node_of(host: str) -> str:
+    """Return Slurm's name for it."""
+    return {its_host: node for node, its_host in hosts_of_nodes.items()}.get(host, host)
+
+
+def name_nodes(hosts: Iterable[str]) -> dict[str, str]:
+    """Return the variable from which another process learns Slurm's names for these, if any."""
+    wanted = set(hosts)
+    pairs = [f"{node}={host}" for node, host in hosts_of_nodes.items() if host in wanted]
+    return {NODE_NAMES: ",".join(pairs)} if pairs else {}
+
+
 def _read_entry(text: str) -> _Entry | None:
     if not (found := _ENTRY.fullmatch(text)):
         return None
-    name = "localhost" if _LOOPBACK.fullmatch(found["name"]) else found["name"]
+    name = "localhost" if is_loopback(found["name"]) else found["name"]
+    name = hosts_of_nodes.get(name, name)
     return _Entry(name, int(found["slots"]) if found["slots"] else None, found["user"])
 
 
@@ -107,9 +159,12 @@ def spell(hosts: Hosts) -> str:
 def _read_argument(value: Any) -> list[_Entry]:
     texts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
     listed = []
-    for part in (part for text in texts for part in checks.text(text, "a host").split(",")):
-        if (entry := _read_entry(part.strip())) is None:
-            raise refusal(ValueError(f"{_FORMS}, not {part.strip()!r}"))
+    for part in (part for text in texts for part in expand(checks.text(text, "a host"))):
+        if (entry := _read_entry(part)) is None:
+            raise refusal(ValueError(f"{_FORMS}, not {part!r}"))
+        if entry.name.isdigit():
+            advice = "Write slots without a comma, as in node:1024, and numbers as in node[1,2]"
+            raise refusal(ValueError(f"{part!r} is a number and no host. {advice}"))
         listed.append(entry)
     return listed
 
@@ -151,16 +206,20 @@ def read_bytes(hostfile: bytes, origin: str, remark: Callable[[str], None] = say
         text = hostfile.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ValueError(f"{origin} is not UTF-8 text; save it as that") from None
-    listed = []
+    listed: list[_Entry] = []
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not (content := line.partition("#")[0].strip()):
             continue
-        if (entry := _read_line(content)) is None:
+        try:
+            found = [_read_line(it) for it in _expand_ranges(content)]
+        except ValueError as error:
+            raise ValueError(f"{origin}, line {number}: {error}") from None
+        if not all(found):
             raise ValueError(
                 f"{origin}, line {number}: cannot read {line.strip()!r:.200}. A line has one host: "
                 "`node`, `node:4` or `node slots=4`"
             )
-        listed.append(entry)
+        listed += filter(None, found)
     if not (hosts := _sum(listed)):
         raise ValueError(f"{origin} names no host")
     _mention_users(listed, remark)

@@ -12,6 +12,17 @@ _HOOKS = "UCX_MEM_MMAP_HOOK_MODE"
 _PINNING_DEVICES = "/dev/infiniband", "/dev/nvidiactl", "/dev/kfd", "/dev/knem", "/dev/xpmem"
 
 
+def open_sealed_environment() -> None:
+    """A spawned process gets what the launcher was to pass on, and no starter has opened it."""
+    if "DPM_SEALED_0" not in os.environ:
+        return
+    from dpm._base import sealing
+
+    with contextlib.suppress(sealing.SealError):  # its greeting fails alike, when it can say so
+        for name, value in sealing.take_variables(os.environ).items():
+            os.environ.setdefault(name, value)
+
+
 def is_singleton() -> bool:
     """Whether this process was started without a launcher."""
     return "PMIX_RANK" not in os.environ and "PMI_RANK" not in os.environ

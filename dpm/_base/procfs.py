@@ -1,5 +1,6 @@
 """Facts about this host's processes, where importing psutil would take too long."""
 
+import os
 from pathlib import Path
 
 
@@ -20,3 +21,21 @@ def birth_of(pid: int) -> str | None:
     except OSError:
         return None
     return None if state == "Z" else rest[18]  # the start, in ticks since the boot
+
+
+def _own_view() -> str:
+    """Name what pids and ticks mean here. A container has its own, under the same host's name."""
+    links = Path("/proc/self/ns/pid"), Path("/proc/self/ns/time")
+    has_own_proc = os.readlink("/proc/self") == str(os.getpid())
+    inodes = [link.stat().st_ino for link in links if link.exists()]
+    return "_".join(map(str, inodes if has_own_proc else []))
+
+
+def own_birth() -> str:
+    return f"{_own_view()}_{birth_of(os.getpid())}"
+
+
+def is_alive(pid: int, birth: str) -> bool | None:
+    """Return None if this process cannot see the one whose ``own_birth`` that is."""
+    view, _, ticks = birth.rpartition("_")
+    return birth_of(pid) == ticks if view and view == _own_view() else None

@@ -22,6 +22,7 @@ class RunOptions(NamedTuple):
     first_calls: Any = None  # in a relaunch, by run, what _run/identity.py has told the supervisor
     protection: Any = None  # the job's output so far, as _files/script.py gives it
     journals: str | None = None  # under --recover, how the paths of its runs' journals begin
+    job: str | None = None  # marks the entries of its launches among the names
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self)}

@@ -8,17 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dpm import _core
-from dpm._base import connections, host_lists, size_limit
+from dpm._base import connections, host_lists, private_folder, size_limit
 from dpm._base.errors import Error
 from dpm._base.request_forms import RELEASE_HOSTS
 from dpm._control import ended, formatting, registry
 from dpm._data.history import Change, describe
 from dpm._handover import post
-from dpm._handover.messages import LOST, Answer, Waiting
+from dpm._handover.messages import LOST, OVERTAKEN, Answer, Waiting
 
 INTERRUPTED = 130
 _PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
 _WATCH_SECONDS = 0.8
+_HEIR_SECONDS = 0.05
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -82,7 +83,7 @@ def _find_status(name: str) -> Any:
     try:
         return _ask(name, {"ask": "status", "with_usage": True})
     except (Error, ValueError):
-        if last := ended.read(registry.folder(), name):
+        if last := ended.read(private_folder.path(), name):
             return last
         raise
 
@@ -116,10 +117,21 @@ def _await_handover(name: str, where: Any, inbox: str) -> Answer:
             print(f"{name}: {news.text}", file=sys.stderr, flush=True)
     except Error:
         raise Error(f"{name} ended before it answered") from None
-    if news.refusal:
+    if news.refusal not in (None, OVERTAKEN):
         raise Error(f"{name} was not handed over: {news.refusal}")
     answer: Answer = news
     return answer
+
+
+def _ask_to_resize(
+    name: str, request: connections.Request, waiting: str
+) -> tuple[Any, Answer | None]:
+    """Return the job's reply, and the supervisor's answer if it took a handover."""
+    while "answer_at" in (reply := _ask(name, request, waiting)):
+        if not (answer := _await_handover(name, *reply["answer_at"])).refusal:
+            return reply, answer
+        time.sleep(_HEIR_SECONDS)  # the request had gone to a launch that no longer has the job
+    return reply, None
 
 
 def resize(options: argparse.Namespace) -> int:
@@ -143,8 +155,7 @@ def resize(options: argparse.Namespace) -> int:
     elif status["loop"] is None:
         waiting += ". It has not begun a loop over world.steps(), and can be resized only in one"
     try:
-        reply = _ask(name, request, waiting)
-        answer = _await_handover(name, *reply["answer_at"]) if "answer_at" in reply else None
+        reply, answer = _ask_to_resize(name, request, waiting)
     except KeyboardInterrupt:
         print(f"\n{name}: no longer waiting, but the request stands", file=sys.stderr)
         return INTERRUPTED

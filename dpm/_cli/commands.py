@@ -104,7 +104,7 @@ def _run(options: argparse.Namespace) -> int:
     for_script = for_script._replace(resume=options.resume)
     route = launcher.Route(options.launcher, checks.words(options.launcher_args, "--launcher-args"))
     source = _open_source(options)
-    hosts = source.hosts() if source else hosts or schedulers.allocated()
+    hosts = source.hosts() if source else schedulers.by_host_names(hosts) or schedulers.allocated()
     target = Target(options.n or sum(hosts.values()) or 1, hosts)
     try:
         if not options.slurm:  # which has limits of its own
@@ -178,7 +178,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--launcher-args", metavar="FLAGS", help="more flags for the launcher")
     run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
     run.add_argument("--name", help="the job's name (default: from the script)")
-    run.add_argument("--listen", metavar="HOST[:PORT]", help="take requests by TCP too")
+    run.add_argument(
+        "--listen", metavar="HOST[:PORT]", help="where other hosts reach it, or all, or off"
+    )
     run.add_argument(
         "--resume",
         choices=("same", "changed"),

@@ -18,6 +18,8 @@ from dpm._base.errors import Error
 from dpm._launch.launcher import find_launcher
 
 _DEADLINE_SECONDS = 40
+_HYDRAS_PREFIX = "I_MPI_" if mpi_library.is_for_intel_mpi() else "MPIR_CVAR_"
+_SETTINGS_PREFIX = "OMPI_MCA_" if mpi_library.is_for_open_mpi() else _HYDRAS_PREFIX
 _SETTINGS = {"DPM_SPAWN_TIMEOUT": "20", "DPM_GRACE": "5"}
 _LINES_SHOWN = 12
 _PASSED = "the check has passed"
@@ -50,7 +52,7 @@ _CHECKS = [
         "",
         "dpm, mpi4py and mpiexec must belong to one MPI. Reinstall dpm with MPICC set to its "
         "mpicc, or set DPM_MPIEXEC to its mpiexec. Look for "
-        f"{'OMPI_MCA_' if mpi_library.is_for_open_mpi() else 'MPIR_CVAR_'} "
+        f"{_SETTINGS_PREFIX} "
         "settings that do not apply.",
     ),
     _Check(

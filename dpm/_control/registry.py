@@ -1,6 +1,7 @@
 """The names of running jobs: one private file each, with the job's address and key."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
@@ -13,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dpm._base import forms
+from dpm._base import forms, private_folder, procfs
 from dpm._base.connections import Address, remove_socket
 from dpm._base.errors import UsageError, refusal
-from dpm._base.procfs import birth_of
+from dpm._base.run_options import RUN_OPTIONS
 from dpm._control import ended
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
@@ -28,7 +29,7 @@ _ENTRY = {
 }
 _HEARTBEAT_SECONDS = 20.0
 _HEIR_SECONDS = 0.01
-SILENCE_SECONDS = 180.0  # after which a job on another host counts as dead
+SILENCE_SECONDS = 180.0  # after which a job on another host, or in a container, counts as dead
 
 
 class Record(NamedTuple):
@@ -55,19 +56,17 @@ def name_from(text: str) -> str:
     return re.sub(r"[^\w.+-]", "_", text).lstrip(".+-")[:56] or "job"
 
 
-def folder() -> Path:
-    path = Path(os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm"))
-    try:
-        path.mkdir(0o700, parents=True, exist_ok=True)
-        facts = path.stat()
-    except OSError as error:
-        raise UsageError(f"cannot keep the names of jobs ({error}); set DPM_DIR") from None
-    if facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
-        raise UsageError(
-            f"{path} holds the keys of jobs, so it must be yours and nobody else may write to it: "
-            f"chmod 700 it, or set DPM_DIR"
-        )
-    return path
+def _is_alive(record: Record) -> bool | None:
+    """Return None if only its heartbeat can tell."""
+    if record.address.host != socket.gethostname():
+        return None
+    if (is_alive := procfs.is_alive(record.pid, record.birth or "")) is not None:
+        return is_alive
+    # A container may share the temporary folder.
+    with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return {0: True, errno.ECONNREFUSED: False}.get(probe.connect_ex(record.address.path))
+    return None
 
 
 def _read(path: Path) -> Record | None:
@@ -79,31 +78,43 @@ def _read(path: Path) -> Record | None:
         record = Record(path.stem, facts["pid"], facts["birth"], Address(**facts["address"]))
     except (OSError, ValueError, TypeError, RecursionError):
         return None
-    is_here = record.address.host == socket.gethostname()
-    if birth_of(record.pid) == record.birth if is_here else silence < SILENCE_SECONDS:
+    if (is_alive := _is_alive(record)) or (is_alive is None and silence < SILENCE_SECONDS):
         return record
     path.unlink(missing_ok=True)
-    if is_here:
+    if is_alive is False:
         remove_socket(record.address.path)
     return None
 
 
 def records() -> list[Record]:
-    return [record for path in sorted(folder().glob(f"*{_SUFFIX}")) if (record := _read(path))]
+    return [
+        record
+        for path in sorted(private_folder.path().glob(f"*{_SUFFIX}"))
+        if (record := _read(path))
+    ]
 
 
 def find(name: str) -> Record:
     known = {record.name: record for record in records()}
     if name not in known:
         others = f"Known jobs: {', '.join(known)}" if known else "No job is running"
-        if last := ended.read(folder(), name):
+        if last := ended.read(private_folder.path(), name):
             raise ValueError(f"{name} has {last['state']}, so there is no job named {name!r} now")
         raise ValueError(f"there is no job named {name!r}. {others}")
     return known[name]
 
 
+def forget_job(job: str) -> None:
+    """Its launches have ended. One that was killed on another host would seem to live on."""
+    with contextlib.suppress(UsageError):
+        for path in private_folder.path().glob(f"*{_SUFFIX}"):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
+                if json.loads(path.read_text())["job"] == job and _read(path):
+                    path.unlink()
+
+
 def require_free(name: str) -> None:
-    path = folder() / (name + _SUFFIX)
+    path = private_folder.path() / (name + _SUFFIX)
     if record := _read(path):
         raise ValueError(
             f"the name {name!r} is in use by process {record.pid} on {record.address.host}; "
@@ -119,11 +130,11 @@ class Registration:
     def __init__(
         self, name: str, address: Address, must_match: bool, is_inherited: bool = False
     ) -> None:
-        facts = {"pid": os.getpid(), "birth": birth_of(os.getpid()), "address": address._asdict()}
-        self._text = json.dumps(facts)
+        facts = {"pid": os.getpid(), "birth": procfs.own_birth(), "address": address._asdict()}
+        self._text = json.dumps(facts | {"job": RUN_OPTIONS.job})
         for number in itertools.count(1):
             self.name = name if number == 1 else f"{name}-{number}"
-            self._path = folder() / (self.name + _SUFFIX)
+            self._path = private_folder.path() / (self.name + _SUFFIX)
             if is_inherited:
                 with self._draft() as draft:
                     os.link(draft, f"{draft}.new")

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from dpm import _core
-from dpm._base import time_limits
-from dpm._base.connections import Server, chosen_address
+from dpm._base import networks, time_limits
+from dpm._base.connections import Server
 from dpm._base.errors import Error
 from dpm._base.stderr import say
 from dpm._control import status
@@ -60,7 +60,7 @@ class ControlServer:
         """A successor has no name yet."""
         self._status = JobStatus()
         self.take_request = self._status.take_request
-        self._server = Server(self._status.serve, chosen_address(with_port=name is not None))
+        self._server = Server(self._status.serve, networks.chosen(with_port=name is not None))
         self._registration: Registration | None = None
         self._link: SupervisorLink | None = None
         self.has_moved = False

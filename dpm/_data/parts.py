@@ -45,21 +45,24 @@ class Files:
         self._folder = folder
         self.unpickle = functools.cache(self._unpickle)
 
+    def _path(self, file: str) -> Path:
+        return self._folder / file
+
     def _unpickle(self, file: str) -> Any:
-        return pickle.loads((self._folder / file).read_bytes())
+        return pickle.loads(self._path(file).read_bytes())
 
     def shape(self, file: str) -> tuple[int, ...]:
-        return map_array(self._folder / file).shape
+        return map_array(self._path(file)).shape
 
     def dtype(self, file: str) -> np.dtype[Any]:
-        return map_array(self._folder / file).dtype
+        return map_array(self._path(file)).dtype
 
     def copy(self, target: NDArray[Any], file: str, index: Any) -> None:
         if target.nbytes:
             self._copy(as_bytes(target), file, index)
 
     def _copy(self, target: NDArray[Any], file: str, index: Any) -> None:
-        target[...] = map_array(self._folder / file)[index].view(target.dtype)
+        target[...] = map_array(self._path(file))[index].view(target.dtype)
 
 
 class Source(NamedTuple):

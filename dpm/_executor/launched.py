@@ -12,7 +12,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from dpm._base import current, loading, mpi_library, time_limits
+from dpm._base import current, host_lists, loading, mpi_library, sealed_pickles, time_limits
 from dpm._base.connections import Address
 from dpm._base.errors import Timeout, UsageError
 from dpm._base.host_lists import Hosts
@@ -65,7 +65,7 @@ def _serve(comm: Intracomm) -> NoReturn:
 
     mpi = mpi_library.load()
     while completes(comm.Ibarrier()) and (call := comm.bcast(None)):
-        address, ranks = call
+        address, ranks = sealed_pickles.unpack(call)
         index = (comm.rank - 1) // ranks
         own = comm.Split(index if index < (comm.size - 1) // ranks else mpi.UNDEFINED)
         if own:
@@ -105,7 +105,7 @@ def gather(ranks: int, has_own_hosts: bool) -> list[Hosts]:
     return [dict(collections.Counter(_hosts[start : start + ranks])) for start in starts]
 
 
-def _announce(call: tuple[Address, int] | None) -> bool:
+def _announce(call: bytes | None) -> bool:
     global _roll_call
     assert _comm is not None
     _roll_call = _roll_call or _comm.Ibarrier()
@@ -119,7 +119,8 @@ def call_up(address: Address, ranks: int, ledger: Any) -> None:
     global _ledger
     assert _comm is not None
     _ledger = ledger
-    if not _announce((address, ranks)):
+    is_far = bool(host_lists.far(dict.fromkeys(_hosts, 1)))
+    if not _announce(sealed_pickles.pack((address, ranks), is_far)):
         raise Timeout("some of the launcher's processes are still in a task of the last executor")
     _comm.Split(mpi_library.load().UNDEFINED)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from dpm._base import host_lists, networks
 from dpm._base.connections import Address
 from dpm._base.host_lists import Hosts
 
@@ -22,6 +23,11 @@ class Settings(NamedTuple):
     launched: list[Hosts]  # where each worker can be, if the user's launcher started them
     setup: bytes  # for each new worker
     most_tasks: int  # of a worker, or 0
+
+    @property
+    def may_span_hosts(self) -> bool:
+        is_far = self.sbatch_args is not None or bool(host_lists.far(self.hosts))
+        return is_far or networks.is_asked_for()
 
 
 class Tally(NamedTuple):

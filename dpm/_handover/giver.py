@@ -53,6 +53,7 @@ class Giver(Steering):
         self.has_the_job = True  # or it is still a successor
         self.deferred_size = 0  # to be asked for once it has
         self.is_giving = False
+        supplies.prepare(self._post)
 
     def enter(self, store: Store, loops: Loops) -> None:
         self._store, self._loops = store, loops

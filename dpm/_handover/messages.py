@@ -18,11 +18,14 @@ After a failure at any point, the supervisor ends the successor, and only then l
 go on.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from dpm._base.host_lists import Hosts
-from dpm._data.history import Change
-from dpm._fingerprint.calls import Digests
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from dpm._base.host_lists import Hosts
+    from dpm._data.history import Change
+    from dpm._fingerprint.calls import Digests
 
 SUPERVISOR = "supervisor"  # its inbox
 
@@ -59,6 +62,12 @@ class Exiting(NamedTuple):
 
     number: int
     status: int
+
+
+class Finished(NamedTuple):
+    """A launch process has exited with 0."""
+
+    number: int
 
 
 class Request(NamedTuple):
@@ -162,6 +171,7 @@ class Answer(NamedTuple):
 
 
 LOST = "a message was lost from the shared folder"
+OVERTAKEN = "the job was handed over meanwhile; ask again"
 
 
 # ---- From the old owner to the successor ----

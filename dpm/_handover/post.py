@@ -16,17 +16,16 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from dpm._base import connections, time_limits
+from dpm._base import connections, procfs, time_limits
 from dpm._base.errors import Error
-from dpm._base.procfs import birth_of
 from dpm._handover.messages import SUPERVISOR, Reminder
 
-_SUFFIX = ".post"
+_SUFFIX, _DATA_SUFFIX = ".post", ".data"
 _IDLE_SECONDS = 0.1  # between two looks into a folder
 _REMINDER_SECONDS = 2.0
 _EAGER_SECONDS = 5e-4
@@ -159,7 +158,7 @@ def _is_abandoned(folder: Path) -> bool:
     """Only a supervisor's own host can tell that it was killed."""
     with contextlib.suppress(ValueError):
         pid, birth, host = folder.stem.split("-", 2)
-        return host == socket.gethostname() and str(birth_of(int(pid))) != birth
+        return host == socket.gethostname() and procfs.is_alive(int(pid), birth) is False
     return False
 
 
@@ -175,7 +174,7 @@ class FolderPost(Post):
         """Make one named after this process, and remove those that killed ones have left."""
         for other in filter(_is_abandoned, parent.glob(f"*{_SUFFIX}")):
             cls(other).close()
-        name = f"{os.getpid()}-{birth_of(os.getpid())}-{socket.gethostname()}{_SUFFIX}"
+        name = f"{os.getpid()}-{procfs.own_birth()}-{socket.gethostname()}{_SUFFIX}"
         (parent / name).mkdir(0o700)
         return cls(parent.absolute() / name)
 
@@ -189,13 +188,22 @@ class FolderPost(Post):
         with contextlib.suppress(OSError):
             for folder in (self.folder.parent, self.folder):
                 folder.mkdir(0o700, exist_ok=True)
-            for path in (*self.folder.glob("*.npy"), *self.folder.glob("*.pickle")):
-                path.unlink()
+            for folder in self.folder.glob(f"*{_DATA_SUFFIX}"):
+                shutil.rmtree(folder)
+
+    @contextlib.contextmanager
+    def lend_folder(self) -> Iterator[Path]:
+        """Its name is new, because NFS remembers for a minute that an earlier one has gone."""
+        (folder := self.folder / f"{new_inbox()}{_DATA_SUFFIX}").mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _out_of_reach(self, error: OSError) -> FolderError:
         return FolderError(
             f"{socket.gethostname()} cannot use {self.folder} ({error.strerror}). Give `dpm run` "
-            "--listen, or set DPM_DIR to a folder that all hosts share and that has room"
+            "--listen all, or set DPM_DIR to a folder that all hosts share and that has room"
         )
 
     def send(self, inbox: str, message: Any) -> None:
@@ -249,3 +257,9 @@ def reach(where: Any) -> FolderPost | RemotePost:
         return FolderPost(where)
     address = connections.Address(*where)
     return _remote.setdefault(address.key, RemotePost(address))
+
+
+def tell_supervisor(where: Any, last_word: Any) -> None:
+    """Return once it has arrived, for a process that is about to exit."""
+    (reached := reach(where)).send(SUPERVISOR, last_word)
+    reached.receive(new_inbox(), 0)  # on a connection, only a reply shows that

@@ -89,7 +89,7 @@ class Successor:
             self.receive(job, store)
         assert self._parcel
         parcel, self._parcel = self._parcel, None
-        with contextlib.closing(supplies.SuppliedFiles(parcel.supplies)) as files:
+        with contextlib.closing(supplies.SuppliedFiles(parcel.supplies, self._post)) as files:
             checks.checked(job, "resume", lambda: loading.read(job, store, parcel.manifest, files))
         checks.agree(job, "resume()")
         for kind in store.kinds:

@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from dpm._base import connections
+from dpm._base import connections, networks
+from dpm._base.networks import Endpoint
 from dpm._checkpoint import files
 from dpm._data.parts import Files, as_bytes
-from dpm._handover import streams
+from dpm._handover import channels, streams
+from dpm._handover.channels import Channel, open_channel
 from dpm._handover.post import FolderPost, RemotePost
 from numpy.typing import NDArray
 
@@ -34,14 +36,15 @@ class Supply(NamedTuple):
     where: Path | connections.Address | None  # the rest are
 
 
-def _serve(contents: Contents, connection: Connection[Any, Any]) -> None:
+def _serve(contents: Contents, connection: Connection[Any, Any], key: str) -> None:
     with connection:
+        channel = open_channel(connection, key, is_server=True)
         while True:  # until the EOFError
-            file, index = connection.recv()
+            file, index = channel.receive_object()
             if isinstance(content := contents[file], bytes):
-                connection.send_bytes(content)
+                channel.send_pickle(content)
             else:
-                streams.send(connection.fileno(), as_bytes(content)[index])
+                streams.send(channel, as_bytes(content)[index])
 
 
 def _size_of(content: bytes | NDArray[Any]) -> int:
@@ -60,18 +63,30 @@ def _choose_enclosed(contents: Contents, room: int) -> Contents:
     return enclosed
 
 
+def prepare(post: FolderPost | RemotePost) -> None:
+    """Load now what would otherwise lengthen the pause."""
+    if isinstance(post, RemotePost) and post.address.tcp:
+        channels.warm_up()
+        networks.list_own_addresses()
+
+
 def _publish(
     contents: Contents, post: FolderPost | RemotePost, undo: contextlib.ExitStack
 ) -> Path | connections.Address:
-    if isinstance(post, RemotePost):
-        listen = connections.own_address_towards(post.address)
-        server = connections.Server(lambda client, _: _serve(contents, client), listen)
-        return undo.enter_context(contextlib.closing(server)).address
-    for name, content in contents.items():
-        undo.callback((post.folder / name).unlink, missing_ok=True)
-        with open(post.folder / name, "wb") as file:
-            files.write_content(file, content)
-    return post.folder
+    if isinstance(post, FolderPost):
+        folder = undo.enter_context(post.lend_folder())
+        for name, content in contents.items():
+            with open(folder / name, "wb") as file:
+                files.write_content(file, content)
+        return folder
+    supervisor = post.address
+    listen = networks.towards(Endpoint(*supervisor.tcp)) if supervisor.tcp else None
+    key = supervisor.key
+    server = connections.Server(
+        lambda client, _: _serve(contents, client, key), listen, key, is_tunnelled=False
+    )
+    # The address goes by MPI, in clear. Both launches have the supervisor's key already.
+    return undo.enter_context(contextlib.closing(server)).address._replace(key="")
 
 
 @contextlib.contextmanager
@@ -91,21 +106,28 @@ def offer(contents: Contents, post: FolderPost | RemotePost, size: int) -> Itera
 
 
 class SuppliedFiles(Files):
-    def __init__(self, supplies: list[Supply]) -> None:
-        folders = (supply.where for supply in supplies if isinstance(supply.where, Path))
-        super().__init__(next(folders, Path()))
+    def __init__(self, supplies: list[Supply], post: FolderPost | RemotePost) -> None:
+        super().__init__(Path())
+        self._key = post.address.key if isinstance(post, RemotePost) else ""
         self._supplies = {file: supply for supply in supplies for file in supply.shapes}
-        self._connections: dict[str, Connection[Any, Any]] = {}  # by key
+        self._channels: dict[tuple[str, str], Channel] = {}  # by host and socket
+
+    def _path(self, file: str) -> Path:
+        folder = self._supplies[file].where
+        assert isinstance(folder, Path)
+        return folder / file
 
     def close(self) -> None:
-        for connection in self._connections.values():
-            connection.close()
+        for channel in self._channels.values():
+            channel.connection.close()
 
-    def _ask(self, address: connections.Address, file: str, index: Any) -> Connection[Any, Any]:
-        if address.key not in self._connections:
-            self._connections[address.key] = connections.connect(address, {"ask": "data"})
-        self._connections[address.key].send((file, index))
-        return self._connections[address.key]
+    def _ask(self, address: connections.Address, file: str, index: Any) -> Channel:
+        if (server := address[:2]) not in self._channels:
+            address = address._replace(key=self._key)
+            connection = connections.connect(address, {"ask": "data"}, is_tunnelled=False)
+            self._channels[server] = open_channel(connection, self._key, is_server=False)
+        self._channels[server].send_pickle(pickle.dumps((file, index)))
+        return self._channels[server]
 
     def shape(self, file: str) -> tuple[int, ...]:
         return self._supplies[file].shapes[file] or ()
@@ -115,7 +137,7 @@ class SuppliedFiles(Files):
         if isinstance(content := supply.enclosed.get(file), bytes):
             return pickle.loads(content)
         if isinstance(supply.where, connections.Address):
-            return pickle.loads(self._ask(supply.where, file, None).recv_bytes())
+            return self._ask(supply.where, file, None).receive_object()
         return super()._unpickle(file)
 
     def _copy(self, target: NDArray[Any], file: str, index: Any) -> None:
@@ -123,6 +145,6 @@ class SuppliedFiles(Files):
         if isinstance(content := supply.enclosed.get(file), np.ndarray):
             target[...] = content[index]
         elif isinstance(supply.where, connections.Address):
-            streams.receive(self._ask(supply.where, file, index).fileno(), target)
+            streams.receive(self._ask(supply.where, file, index), target)
         else:
             super()._copy(target, file, index)

@@ -53,7 +53,8 @@ class Discovery(HostSource):
 
     def __init__(self, command: str) -> None:
         self._command, self._words = command, _split(command)
-        self._closed = threading.Event()
+        self._closed, self._wake = threading.Event(), threading.Event()
+        self._looked_at = self._looking_since = time.monotonic()
         self._remarks: set[str] = set()
         try:
             self._hosts = self._look()
@@ -65,19 +66,31 @@ class Discovery(HostSource):
     def hosts(self) -> Hosts:
         return dict(self._hosts)
 
+    def has_looked_since(self, moment: float) -> bool:
+        if self._looking_since < moment:
+            self._wake.set()
+        return self._looked_at >= moment
+
     def close(self) -> None:
         self._closed.set()
+        self._wake.set()
         self._thread.join()
 
     def _follow(self) -> None:
         is_failing = False  # the cause is no key: it may hold the time of day
-        while not self._closed.wait(_REST_SECONDS):
+        while True:
+            self._wake.wait(_REST_SECONDS)
+            self._looking_since = time.monotonic()
+            self._wake.clear()
+            if self._closed.is_set():
+                return
             try:
                 self._hosts, is_failing = self._look(), False
             except ValueError as error:
                 if not is_failing and not self._closed.is_set():
                     say(f"the job keeps its hosts until --discover gives some again: {error}")
                 is_failing = True
+            self._looked_at = self._looking_since
 
     def _remark(self, text: str) -> None:
         if text not in self._remarks:
@@ -117,13 +130,16 @@ class Discovery(HostSource):
             return reaper.wait(), output, complaints
 
     def _read_to_end(self, read: dict[int, bytearray], deadline: float) -> None:
-        pipes = list(read)
+        pipes, poller = list(read), select.poll()
+        for pipe in pipes:
+            poller.register(pipe, select.POLLIN)
         while pipes:
             if time.monotonic() > deadline or self._closed.is_set():
                 raise ValueError(f"`{self._command}` did not end within {_LIMIT_SECONDS:g} s")
-            for pipe in select.select(pipes, [], [], _LOOK_SECONDS)[0]:
+            for pipe, _ in poller.poll(_LOOK_SECONDS * 1e3):
                 read[pipe] += (more := os.read(pipe, 2**16))
                 if not more:
                     pipes.remove(pipe)
+                    poller.unregister(pipe)
                 if len(read[pipe]) > _MOST_BYTES:
                     raise ValueError(f"`{self._command}` printed over {_MOST_BYTES >> 20} MiB")

@@ -53,7 +53,8 @@ class _Attempt(Generic[_L]):
     old_size: int  # as it began
     deadline: float
     inbox: str | None = None  # the successor's, once it has started
-    is_ready: bool = False
+    ready_at: float | None = None  # when the successor has said so
+    is_ready: bool = False  # and the old launch has been told
     stopped: messages.Stopped | None = None  # once the old launch waits for the verdict
     failure: Answer | None = None  # once the successor is being ended
 
@@ -78,6 +79,7 @@ class Handovers(Generic[_L]):
         self.current = first  # the launch that has the job
         self.standing: Standing | None = None  # its latest
         self.exit_status: int | None = None  # that it has passed on
+        self.finishes = collections.Counter[int]()  # by launch, as its processes report them
         self._post, self._start_successor = post, start_successor
         self._source, self._say = source, say
         self._unsent = collections.deque[tuple[str, Any]]()
@@ -171,12 +173,14 @@ class Handovers(Generic[_L]):
         attempt = self._attempt
         if isinstance(message, messages.Reminder):
             self._hear_reminder(message)
+        elif isinstance(message, messages.Finished):
+            self.finishes[message.number] += 1
         elif message.number == self.current.number:
             self._hear_from_job(message)
         elif attempt and not attempt.failure and message.number == attempt.successor.number:
             self._hear_from_successor(attempt, message)
         elif isinstance(message, Request) and message.inbox:  # sent just before a handover
-            self._send(message.inbox, Answer("the job was handed over meanwhile; ask again"))
+            self._send(message.inbox, Answer(messages.OVERTAKEN))
 
     def _hear_reminder(self, reminder: messages.Reminder) -> None:
         attempt, leaver = self._attempt, self._leaver
@@ -225,9 +229,7 @@ class Handovers(Generic[_L]):
             attempt.inbox = message.inbox
             self._send(owner, message)
         elif isinstance(message, messages.Ready):
-            attempt.is_ready, attempt.deadline = True, time.monotonic() + _REMINDER_SECONDS
-            request = attempt.request
-            self._send(request.inbox if request and request.is_awaited else owner, messages.Go())
+            attempt.ready_at = time.monotonic()
         elif isinstance(message, messages.Failed):
             self._fail(Answer(f"the new launch cannot take the job: {message.reason}"))
         elif isinstance(message, messages.Holding):
@@ -250,8 +252,24 @@ class Handovers(Generic[_L]):
             self._attempt.successor.end()
             self._send(self.standing and self.standing.inbox, messages.CalledOff())
 
+    def _go_if_due(self, attempt: _Attempt[_L]) -> None:
+        """A source that the job follows may have dropped a host while the successor started."""
+        source = self._source if self._source and not attempt.request else None
+        is_sure = attempt.ready_at and not (
+            source and not source.has_looked_since(attempt.ready_at)
+        )
+        hosts = attempt.successor.target.hosts
+        if source and source.is_followed and (gone := host_lists.not_among(hosts, source.hosts())):
+            self._fail(Answer(f"{', '.join(gone)} is no longer listed", is_fault=False))
+        elif is_sure and not attempt.is_ready:
+            attempt.is_ready, attempt.deadline = True, time.monotonic() + _REMINDER_SECONDS
+            request, owner = attempt.request, self.standing and self.standing.inbox
+            self._send(request.inbox if request and request.is_awaited else owner, messages.Go())
+
     def _tend_attempt(self, attempt: _Attempt[_L]) -> None:
         successor = attempt.successor
+        if not attempt.failure:
+            self._go_if_due(attempt)
         if successor.has_ended():
             self._fail(Answer(f"the new launch {successor.describe_end()}"))
             self._conclude_failure(attempt)
@@ -380,12 +398,12 @@ class Handovers(Generic[_L]):
             self._wish = wish
             source.want(wish)
             self._give_back()
-        if refusal := source.take_refusal():
-            self._refuse(request, refusal)
-            return None
         target = sizing.fewest_hosts(source.hosts(), wish)
         has_grown = request is not None and target.size > max(running.size, standing.size)
         is_elsewhere = not sizing.has_same_hosts(target.hosts, running.hosts)
+        if not has_grown and (refusal := source.take_refusal()):  # it first takes what has come
+            self._refuse(request, refusal)
+            return None
         if request and not (has_grown or is_elsewhere) and standing.size == request.size:
             self._answer(request, Answer(None, None, running.hosts))
         return target if target.hosts and (has_grown or is_elsewhere) and not is_resting else None

@@ -26,8 +26,12 @@ class HostSource:
         return None
 
     def take_refusal(self) -> str | None:
-        """Return why the wish cannot be met, once. The source has then dropped the wish."""
+        """Return why no more will come for the wish, once. The source has then dropped the rest."""
         return None
+
+    def has_looked_since(self, moment: float) -> bool:
+        """Whether ``hosts`` is as new as that reading of ``time.monotonic``. If not, it will be."""
+        return True
 
     def find_lost(self) -> list[str]:
         """Ask now, and return the hosts that have been taken away from the job."""

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
 
 from dpm._base import host_lists, time_limits
 from dpm._launch import launcher, reaper
@@ -21,14 +20,14 @@ class Launch:
         self,
         number: int,
         target: Target,
-        command: Sequence[str],
-        environment: Mapping[str, str],
+        start: launcher.Start,
         reads_input: bool,
         monitor: Monitor | None,
         scratch: str | None = None,
     ) -> None:
         """The ``scratch`` folder is removed at the launch's end."""
         self.number, self.target, self.monitor = number, target, monitor
+        self.owed_finishes = 0  # of processes that are to report theirs
         self.was_killed = False  # by a signal that was not dpm's
         self._scratch = scratch
         patience = time_limits.grace_seconds() + _REPORT_SECONDS
@@ -37,12 +36,13 @@ class Launch:
         # What Ctrl-C becomes in a job that saves. Only SIGUSR1 can reach other hosts.
         spans_hosts = host_lists.far(target.hosts)
         self.save_order: int = signal.SIGUSR1 if spans_hosts else reaper.PATIENT_INTERRUPT
+        cuts_input = start.drops_input and not (has_near_ranks or os.isatty(0))  # a line is short
         orders, self._orders = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, reaper.SIGNALS)  # until it can hear them
         try:
             self._reaper = subprocess.Popen(
-                launcher.kept(list(command), (orders, patience, has_near_ranks)),
-                env=environment,
+                launcher.kept(start.command, (orders, patience, has_near_ranks, cuts_input)),
+                env=start.environment,
                 stdin=None if reads_input else subprocess.DEVNULL,
                 pass_fds=[orders],
             )
@@ -89,19 +89,22 @@ class Launch:
         if self.monitor and self.monitor.setback:
             return f"ended, because {self.monitor.setback}"
         status = (self.monitor and self.monitor.failure) or self.wait()
-        return f"ended with status {status}, before it had the job"
+        return f"ended{f' with status {status},' * bool(status)} before it had the job"
 
 
 def answers(name: str, route: launcher.Route) -> bool:
     """Whether the launcher can run this interpreter there."""
     environment = launcher.launch_environment({name: 1}, route)
-    command = launcher.launch_command(1, [sys.executable, "-c", ""], environment, route=route)
+    command, environment, _ = launcher.prepare(
+        1, [sys.executable, "-c", "print('answers')"], environment, route
+    )
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
-        launcher.kept(command), env=environment, stdin=quiet, stdout=quiet, stderr=quiet
+        launcher.kept(command), env=environment, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet
     ) as probe:
-        try:
-            return probe.wait(time_limits.grace_seconds() * 2) == 0
+        try:  # mpiexec can exit with 0 although it has started nothing
+            said = probe.communicate(timeout=time_limits.grace_seconds() * 2)[0]
+            return probe.returncode == 0 and b"answers" in said
         except subprocess.TimeoutExpired:
             probe.terminate()
             return False

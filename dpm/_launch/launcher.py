@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
@@ -9,17 +10,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from dpm import _core
-from dpm._base import host_lists, mpi_library
+from dpm._base import host_lists, mpi_library, networks
 from dpm._base.entry_points import python_command
-from dpm._base.environment import for_new_job, share_threads, threads_for, to_export
+from dpm._base.environment import for_new_job, share_threads, threads_for
 from dpm._base.errors import SpawnError
-from dpm._launch import reaper, starter
-from dpm._launch.slurm import spanning, srun
+from dpm._launch import exports, reaper, starter
+from dpm._launch.slurm import agent, gpus, spanning, srun
 
 
 class Route(NamedTuple):
@@ -30,7 +31,16 @@ class Route(NamedTuple):
     slurm_jobs: Mapping[str, str] = {}  # as HostSource.slurm_jobs
 
 
+class Start(NamedTuple):
+    """Of a launcher."""
+
+    command: list[str]
+    environment: dict[str, str]
+    drops_input: bool = False  # that comes in large pieces, for another host
+
+
 DIRECT = Route()
+_MACHINE_FILES = 64  # of launches that may be starting at once
 _SHARED_MEMORY = "/dev/shm"
 
 
@@ -87,6 +97,7 @@ def launch_environment(
     route: Route = DIRECT,
     base: Mapping[str, str] | None = None,
     size: int = 0,
+    layout: host_lists.Hosts | None = None,
 ) -> dict[str, str]:
     """Return the environment for a new job's launcher, from ``base`` or else this process's.
 
@@ -101,6 +112,7 @@ def launch_environment(
     settings = {} if by_srun else _core.launcher_settings(not lists_hosts)
     if lists_hosts:
         settings["DPM_HOSTS"] = host_lists.spell(hosts)
+    environment |= host_lists.name_nodes(hosts)
     if by_srun:
         kept = {name: environment[name] for name in environment.keys() - srun.LAYOUT_VARIABLES}
         return with_settings(kept, settings)
@@ -110,62 +122,110 @@ def launch_environment(
         settings["SLURM_OVERLAP"] = "1"
     if is_in_slurm and lists_hosts:
         settings |= _shielded_daemons()
-    if route.slurm_jobs:
-        settings |= spanning.settings(route.slurm_jobs)
+    jobs = route.slurm_jobs
+    if not jobs and lists_hosts and _needs_own_steps(environment, (layout or {}) | hosts):
+        jobs = dict.fromkeys(hosts, environment["SLURM_JOB_ID"])
+    if jobs:
+        settings |= spanning.settings(jobs)
     return with_settings(environment, settings)
+
+
+def _needs_own_steps(environment: Mapping[str, str], hosts: host_lists.Hosts) -> bool:
+    """Whether those that mpiexec would start in this allocation are wrong.
+
+    Only Open MPI 5 keeps to another order of hosts than Slurm's. Given any list, Intel's takes ssh.
+    """
+    if not (hosts and "SLURM_JOB_ID" in environment):
+        return False
+    if mpi_library.is_for_intel_mpi():
+        return environment.get("I_MPI_HYDRA_BOOTSTRAP", "slurm") == "slurm"
+    nodes = list(map(host_lists.node_of, hosts))
+    allocated = host_lists.expand(environment.get("SLURM_JOB_NODELIST", ""))
+    in_order = list(filter(set(nodes).__contains__, allocated))
+    is_misplaced = _core.library()[2] < 5 and nodes != in_order and len(nodes) == len(in_order)
+    return is_misplaced or (bool(host_lists.far(hosts)) and gpus.need_own_steps(environment))
 
 
 def _shielded_daemons() -> dict[str, str]:
     """Have Open MPI start its daemons through the starter. It splits that command at spaces."""
-    agent = [sys.executable, "-S", starter.__file__, "daemon"]
-    if not _core.may_wrap_daemons() or any(" " in word for word in agent):
+    wrapper = [sys.executable, "-S", starter.__file__, "daemon"]
+    if not _core.may_wrap_daemons() or any(" " in word for word in wrapper):
         return {}
     if _core.library()[2] < 5:
-        return {"OMPI_MCA_orte_launch_agent": " ".join([*agent, "orted"])}
-    return {"PRTE_MCA_prte_launch_agent": " ".join([*agent, "prted"])}
+        return {"OMPI_MCA_orte_launch_agent": " ".join([*wrapper, "orted"])}
+    return {"PRTE_MCA_prte_launch_agent": " ".join([*wrapper, "prted"])}
 
 
-def as_typed(program: list[str]) -> list[str]:
-    """Wrap a program so that no launcher reads or changes its arguments."""
-    return [sys.executable, "-S", starter.__file__, "rank", *(f"_{word}" for word in program)]
+@functools.lru_cache(_MACHINE_FILES)
+def _machine_file(text: str) -> IO[str]:
+    """It has no name, and lasts for as long as the cache keeps it open."""
+    file = tempfile.TemporaryFile("w")  # noqa: SIM115
+    print(text, file=file, flush=True)
+    return file
 
 
-def launch_command(
+def _hydras_hosts(hosts: host_lists.Hosts) -> list[str]:
+    if not mpi_library.is_for_intel_mpi():
+        return ["-hosts", host_lists.spell(hosts)]
+    # Intel's would put all of a:1,b:1 on the first.
+    file = _machine_file(host_lists.spell(hosts).replace(",", "\n"))
+    return ["-machinefile", f"/proc/{os.getpid()}/fd/{file.fileno()}"]
+
+
+def _mpiexec_flags(hosts: host_lists.Hosts, exported: list[str], has_agent: bool) -> list[str]:
+    if hosts and not has_agent:  # mpiexec compares them with the allocation's nodes
+        hosts = {host_lists.node_of(name): slots for name, slots in hosts.items()}
+    if not mpi_library.is_for_open_mpi():  # Hydra neither counts slots nor binds
+        return [*_hydras_hosts(hosts), "-genvlist", ",".join(exported)] if hosts else []
+    flags = [*itertools.chain(*_core.placement_options(bool(hosts)).items())]
+    flags += ["--allow-run-as-root"] * (os.geteuid() == 0) + spanning.OPEN_MPI_FLAGS * has_agent
+    flags += ["--host", host_lists.spell(hosts)] * bool(hosts)
+    return flags + [word for name in exported for word in ("-x", name)]
+
+
+def prepare(
     count: int,
     program: list[str],
     environment: Mapping[str, str],
-    more: Sequence[str] = (),
     route: Route = DIRECT,
     layout: host_lists.Hosts | None = None,
-) -> list[str]:
-    """The processes fill the hosts in order: each to its slots, or to its number in ``layout``."""
-    hosts = host_lists.spell(layout) if layout else environment.get("DPM_HOSTS")
-    if route.launcher == "srun":  # to which `more`, being for mpiexec, would mean nothing
-        places = host_lists.parse(hosts or ())
-        return srun.command(count, places, program, route.flags, route.slurm_jobs)
-    more = [*more, *route.flags]
-    if mpi_library.is_for_open_mpi():
-        # An elastic job outgrows the slots that it starts with.
-        flags = ["--oversubscribe", *more]
-        flags += itertools.chain(*_core.placement_options(bool(hosts)).items())
-        flags += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        if hosts:
-            flags += ["--host", hosts]
-            # Only the names of the variables: their values stay off the command line.
-            flags += [word for name in to_export(environment) for word in ("-x", name)]
-    else:  # Hydra neither counts slots nor binds, and exports all
-        flags = [*more, *(["-hosts", hosts] if hosts else [])]
-    return [find_launcher(), *flags, "-n", str(count), *program]
+    wrap: Callable[[list[str]], list[str]] | None = None,
+) -> Start:
+    """The processes fill the hosts in order: each to its slots, or to its number in ``layout``.
+
+    With ``wrap``, they go through the starter in any case, and it gets the starter's command.
+    """
+    hosts = layout or host_lists.parse(environment.get("DPM_HOSTS", ()))
+    has_agent, by_srun = agent.STEPS in environment, route.launcher == "srun"
+    exported: list[str] = []
+    if hosts:
+        environment, exported = exports.seal(
+            environment, has_agent or by_srun, () if by_srun else gpus.TASK_VARIABLES
+        )
+    if hosts or wrap:  # so that no launcher reads or changes the arguments
+        python = [sys.executable, *["-S"] * (not hosts)]
+        program = (wrap or list)([*python, starter.__file__, "rank", *(f"_{it}" for it in program)])
+    if by_srun:
+        command = srun.command(count, hosts, program, route.flags, route.slurm_jobs)
+        return Start(command, dict(environment))
+    # An elastic job outgrows the slots that it starts with.
+    flags = ["--oversubscribe"] * mpi_library.is_for_open_mpi()
+    flags += [*route.flags, *_mpiexec_flags(hosts, exported, has_agent)]
+    command = [find_launcher(), *flags, "-n", str(count), *program]
+    return Start(command, dict(environment), drops_input=_core.library()[2] >= 5)
 
 
-def listen_on_first_host(environment: dict[str, str], hosts: host_lists.Hosts) -> None:
+def choose_listening(environment: dict[str, str], hosts: host_lists.Hosts) -> None:
     """The owner will listen, and it is on the first host."""
-    first, listen = next(iter(hosts), None), environment.get("DPM_LISTEN", "")
-    if first in host_lists.far(hosts) and listen.partition(":")[0] not in ("", "0.0.0.0"):
-        environment["DPM_LISTEN"] = first + "".join(listen.partition(":")[1:])
+    if not (far := host_lists.far(hosts)):
+        return
+    host, colon, port = networks.split_port(environment.get("DPM_LISTEN") or networks.EVERYWHERE)
+    if networks.names_one_host(host) and far[0] == next(iter(hosts)):
+        host = far[0]
+    environment["DPM_LISTEN"] = host + (colon and colon + port)
 
 
-def kept(command: list[str], orders: tuple[int, float, bool] | None = None) -> list[str]:
+def kept(command: list[str], orders: tuple[int, float, bool, bool] | None = None) -> list[str]:
     """Wrap a launch so that it ends, to its last process, at SIGTERM or when this process does.
 
     ``orders`` has the fields of ``reaper.Orders``, for a reaper that heeds only those.

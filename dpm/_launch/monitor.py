@@ -20,6 +20,7 @@ from dpm._base import time_limits
 from dpm._base.connections import Request, allow_most_open_files, expect_answers
 from dpm._base.stderr import say
 from dpm._launch.launcher import Route
+from dpm._launch.reaper import ranks_of
 from dpm._recovery.lifeline import FRAGILE, HARMLESS
 
 FAULT_TOLERANCE = ["--with-ft", "ulfm", "--prtemca", "state_base_recoverable", "1"]
@@ -174,7 +175,7 @@ class Monitor:
 
         with contextlib.suppress(psutil.Error):
             launchers = psutil.Process(reaper).children()
-            seen = {child.pid for launcher in launchers for child in launcher.children()}
+            seen = {rank.pid for launcher in launchers for rank in ranks_of(launcher.pid)}
             if self._starting - seen - {process.pid for process in self._launched}:
                 self._give_up("a process died as it started")
             self._starting = seen

@@ -14,6 +14,7 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ _FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
 SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
 PATIENT_INTERRUPT = 255  # an order: SIGINT, after which the ranks may take any time
 _LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
+_PACKET_BYTES = 4000
 _TEMPORARY = Path(os.environ.get("TMPDIR") or "/tmp")
 
 
@@ -34,6 +36,7 @@ class Orders(NamedTuple):
     pipe: int  # brings a byte for each signal, and is closed to end the launch
     grace_seconds: float
     has_near_ranks: bool
+    cuts_input: bool
 
 
 def _descendants(pid: int, recursive: bool) -> list[Any]:
@@ -54,14 +57,18 @@ def _launched(launcher: int) -> Iterator[Any]:
             yield from child.children() if is_proxy else [child]
 
 
-def _ranks(launcher: int) -> Iterator[Any]:
-    """The processes on this host that the launcher started, for a spawn each inside a shell."""
+def ranks_of(launcher: int) -> Iterator[Any]:
+    """The processes on this host that the launcher started, some of them inside a shell."""
     import psutil
 
     for child in _launched(launcher):
         with contextlib.suppress(psutil.Error):
             if {"PMIX_RANK", "PMI_RANK"} & set(child.environ()):  # others lead to another host
                 yield child
+
+
+def _programs_in(rank: Any) -> list[Any]:
+    return list(rank.children()) if rank.cmdline()[:2] == ["/bin/sh", "-c"] else [rank]
 
 
 def _starts_ranks_by_srun(launcher: int) -> bool:
@@ -76,11 +83,14 @@ def _starts_ranks_by_srun(launcher: int) -> bool:
 
 def _is_starting(launcher: int) -> bool:
     """Whether this host's ranks would all miss SIGUSR1, which they ignore until they import dpm."""
-    for rank in _ranks(launcher):
-        with contextlib.suppress(OSError):
-            status = Path(f"/proc/{rank.pid}/status").read_text()
-            if int(status.partition("SigCgt:")[2].split()[0], 16) >> (signal.SIGUSR1 - 1) & 1:
-                return False
+    import psutil
+
+    for rank in ranks_of(launcher):
+        with contextlib.suppress(OSError, psutil.Error):
+            for program in _programs_in(rank):
+                status = Path(f"/proc/{program.pid}/status").read_text()
+                if int(status.partition("SigCgt:")[2].split()[0], 16) >> (signal.SIGUSR1 - 1) & 1:
+                    return False
     return not _starts_ranks_by_srun(launcher)
 
 
@@ -95,14 +105,13 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
         os.kill(launcher, signal.SIGUSR1)
         if number == signal.SIGUSR1:
             return True
-    for child in list(_ranks(launcher)):  # found first, so that all get it at once
+    for child in list(ranks_of(launcher)):  # found first, so that all get it at once
         with contextlib.suppress(OSError, psutil.Error):
             has_ranks = True
             if number == signal.SIGINT:
                 os.killpg(child.pid, number)
                 continue
-            is_wrapper = child.cmdline()[:2] == ["/bin/sh", "-c"]
-            for rank in child.children() if is_wrapper else [child]:
+            for rank in _programs_in(child):
                 rank.send_signal(number)
     return has_ranks
 
@@ -165,6 +174,22 @@ def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGHUP, 0, 0, 0)
 
 
+def _cut_input() -> int:
+    """Return a pipe that gives this process's input in packets, of which a read takes only one.
+
+    Open MPI 5 drops a larger piece on its way to another host.
+    """
+    reading, writing = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
+
+    def feed() -> None:
+        with contextlib.suppress(OSError), open(writing, "wb", buffering=0) as pipe:
+            while packet := os.read(0, _PACKET_BYTES):
+                pipe.write(packet)
+
+    threading.Thread(target=feed, daemon=True).start()
+    return reading
+
+
 def _hear_signals(orders: Orders | None) -> Callable[[float], bytes]:
     """Return a function that waits that long for signals, and returns their numbers.
 
@@ -176,16 +201,18 @@ def _hear_signals(orders: Orders | None) -> Callable[[float], bytes]:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    pipes = [heard, orders.pipe] if orders else [heard]
+    poller = select.poll()
+    for pipe in [heard, orders.pipe] if orders else [heard]:
+        poller.register(pipe, select.POLLIN)
 
     def listen(seconds: float) -> bytes:
-        ready = select.select(pipes, [], [], seconds)[0]
+        ready = dict(poller.poll(seconds * 1e3))
         own = os.read(heard, 64) if heard in ready else b""
         if orders is None:
             return own
         ordered = (os.read(orders.pipe, 64) or b"\0") if orders.pipe in ready else b""
         if ordered == b"\0":
-            pipes.remove(orders.pipe)
+            poller.unregister(orders.pipe)
         return bytes(number for number in own if number == signal.SIGCHLD) + ordered
 
     return listen
@@ -203,7 +230,11 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     terminate_at = kill_at = math.inf
     spans_hosts, has_near_ranks = "DPM_HOSTS" in os.environ, not orders or orders.has_near_ranks
     listen, started_at = _hear_signals(orders), time.time()
-    launcher = subprocess.Popen(command, preexec_fn=lambda: _prepare_launcher(prctl, command[0]))
+    launcher = subprocess.Popen(
+        command,
+        stdin=_cut_input() if orders and orders.cuts_input else None,
+        preexec_fn=lambda: _prepare_launcher(prctl, command[0]),
+    )
     while launcher.poll() is None and time.monotonic() < kill_at:
         for number in listen(_EAGER_SECONDS if owes_warning else _LOOK_SECONDS):
             if number == signal.SIGCHLD:

@@ -1,17 +1,27 @@
 """The hosts that Slurm, PBS, LSF or Grid Engine has allocated to this job."""
 
+import contextlib
 import os
 import re
 import socket
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from dpm._base import checks, connections
+from dpm._base import checks, connections, host_lists
 from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts, parse
+from dpm._launch.slurm import commands, records
 
 _VARIABLES = "SLURM_", "SLURMD_", "PBS_", "LSB_", "PE_HOSTFILE"
+
+
+def _learn_host_names(nodes: str) -> None:
+    """A node's name need not be its host's."""
+    if own := os.environ.get("SLURMD_NODENAME"):
+        records.note_host_name(own, socket.gethostname())
+    if nodes != own:
+        with contextlib.suppress(commands.Silent):
+            records.read_nodes(nodes)
 
 
 def _from_slurm(nodes: str, tasks: str) -> Hosts:
@@ -20,21 +30,14 @@ def _from_slurm(nodes: str, tasks: str) -> Hosts:
         for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks)
         for _ in range(int(times or 1))
     ]
-    own = os.environ.get("SLURMD_NODENAME")  # which need not be the host's name
-    expand = ["scontrol", "show", "hostnames", nodes]  # a container may lack it
+    _learn_host_names(nodes)
     try:
-        names = [nodes] if nodes == own else subprocess.check_output(expand, text=True).split()
-        names = [socket.gethostname() if name == own else name for name in names]
+        names = [host_lists.hosts_of_nodes.get(it, it) for it in host_lists.expand(nodes)]
         return dict(zip(names, counts, strict=True))
-    except (OSError, subprocess.CalledProcessError, ValueError) as error:
+    except ValueError as error:
         raise Error(
             f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); name the hosts"
         ) from None
-
-
-def slurms_name(host: str) -> str:
-    """Undo the renaming of this node in ``allocated``."""
-    return os.environ.get("SLURMD_NODENAME", host) if host == socket.gethostname() else host
 
 
 def _lines(path: str) -> list[list[str]]:
@@ -85,6 +88,14 @@ def allocated() -> Hosts:
                     "name the hosts"
                 ) from None
     return {}
+
+
+def by_host_names(listed: Hosts) -> Hosts:
+    """In an allocation, the user may have written Slurm's names for its nodes."""
+    if not (listed and (nodes := os.environ.get("SLURM_JOB_NODELIST"))):
+        return listed
+    _learn_host_names(nodes)
+    return parse(host_lists.spell(listed))
 
 
 def allocated_cpus() -> Hosts:

@@ -14,8 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from dpm._base import connections, early_warning, entry_points, host_lists
-from dpm._base.errors import Error
+from dpm import _core
+from dpm._base import connections, early_warning, entry_points, host_lists, networks, private_folder
+from dpm._base.errors import Error, UsageError
 from dpm._base.host_lists import Hosts
 from dpm._base.run_options import RunOptions
 from dpm._base.stderr import say
@@ -23,7 +24,7 @@ from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._control import registry
 from dpm._handover.messages import Request, Terms
 from dpm._handover.post import FolderPost, MemoryPost, Post
-from dpm._launch import launcher, monitor, reaper, sizing
+from dpm._launch import finishing, launcher, monitor, reaper, sizing
 from dpm._launch.handovers import Handovers
 from dpm._launch.host_source import HostSource
 from dpm._launch.launch import Launch, answers
@@ -86,7 +87,8 @@ class _Supervisor:
         self, plan: Plan, heard: collections.deque[int], undo: contextlib.ExitStack
     ) -> None:
         self._plan, self._heard, self._undo = plan, heard, undo
-        self._numbers = itertools.count()
+        self._numbers, self._job = itertools.count(), secrets.token_hex(8)
+        undo.callback(registry.forget_job, self._job)
         self._generation = 0  # DPM_LAUNCH of the launch that has the job
         self._monitors: dict[int, Monitor] = {}
         self._saved: dict[int, list[int]] = {}  # the furthest of what the monitors have seen
@@ -96,20 +98,21 @@ class _Supervisor:
         self._journals = None if plan.relaunches is None else self._name_journals()
         self._signal: int | None = None  # the first that was passed on
         self._queues = plan.source is not None and not plan.source.is_followed
+        self._spans_hosts = plan.source is not None or bool(host_lists.far(plan.target.hosts))
         self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
-            plan.route, plan.source is not None or bool(host_lists.far(plan.target.hosts))
+            plan.route, self._spans_hosts
         )
         self._memory = MemoryPost()
         self._server = self._open_server()
         self._post: Post = self._memory
         self._where: Any = self._server and self._server.address
         if plan.options.script_name and not (self._server and self._server.address.tcp):
-            folder = undo.enter_context(contextlib.closing(FolderPost.make(registry.folder())))
+            folder = undo.enter_context(contextlib.closing(FolderPost.make(private_folder.path())))
             self._post, self._where = folder, str(folder.folder)
 
     def _name_journals(self) -> str | None:
         try:
-            folder, start = registry.folder(), f"appended-{secrets.token_hex(8)}-"
+            folder, start = private_folder.path(), f"appended-{secrets.token_hex(8)}-"
         except (Error, OSError):
             return None
 
@@ -121,7 +124,7 @@ class _Supervisor:
         return str(folder / start)
 
     def _open_server(self) -> connections.Server | None:
-        listen = connections.chosen_address(with_port=False)
+        listen = networks.chosen(self._spans_hosts, with_port=False)
         if not listen and self._plan.relaunches is None:
             return None
         try:
@@ -156,6 +159,7 @@ class _Supervisor:
             has_terminal=os.isatty(2),
             protection=protection,
             journals=self._journals,
+            job=self._job,
         )
         if options.is_relaunch:
             options = options._replace(
@@ -166,25 +170,35 @@ class _Supervisor:
             options = options._replace(terms=self._terms(number, target, is_successor))
             program = [sys.executable, *plan.program]
         if self._server and plan.relaunches is not None:
-            connections.require_reach(host_lists.far(target.hosts))
+            if (far := host_lists.far(target.hosts)) and not self._server.address.tcp:
+                raise UsageError(
+                    f"under --recover, processes on {far[0]} must reach this one by TCP. Give "
+                    "`dpm run` --listen all"
+                )
             program = [*entry_points.python_command("dpm._recovery.lifeline"), *plan.program]
             watcher = self._monitors[number] = Monitor(target.size)
             options = options._replace(supervisor=(self._server.address, number))
-        environment = launcher.launch_environment(target.hosts, route, size=target.size)
+        environment = launcher.launch_environment(
+            target.hosts, route, None, target.size, target.layout
+        )
         environment |= options.as_environment()
         environment["DPM_LAUNCH"] = str(self._generation + is_successor)
-        launcher.listen_on_first_host(environment, target.layout or target.hosts)
-        flags: list[str] = []
+        # mpi4py could take another MPI than the launcher's, in which each process is alone.
+        if "MPI4PY_LIBMPI" not in environment:
+            environment = launcher.with_settings(environment, {"MPI4PY_LIBMPI": _core.library()[0]})
+        launcher.choose_listening(environment, (target.layout or {}) | target.hosts)
         if self._tolerates_faults:
             environment = launcher.with_settings(environment, monitor.SETTINGS)
-            flags = monitor.FAULT_TOLERANCE
-        scratch = None
-        if watcher and not host_lists.far(target.hosts) and route.launcher != "srun":
+            route = route._replace(flags=[*monitor.FAULT_TOLERANCE, *route.flags])
+        is_near, scratch = not host_lists.far(target.hosts), None
+        if watcher and is_near and route.launcher != "srun":
             environment, scratch = launcher.with_own_segments(environment)
-        command = launcher.launch_command(
-            target.size, launcher.as_typed(program), environment, flags, route, target.layout
-        )
-        return Launch(number, target, command, environment, not is_successor, watcher, scratch)
+        is_followed = not (is_near or watcher)
+        wrap = finishing.followed if is_followed else list
+        start = launcher.prepare(target.size, program, environment, route, target.layout, wrap)
+        launch = Launch(number, target, start, not is_successor, watcher, scratch)
+        launch.owed_finishes = target.size * is_followed
+        return launch
 
     def _heed_signals(self) -> None:
         if self._heard:
@@ -197,7 +211,9 @@ class _Supervisor:
 
     def run(self) -> int:
         plan = self._plan
-        first = self._start(self._await_hosts(plan.target))
+        if (target := self._await_hosts(plan.target)).size < plan.target.size:
+            say(f"starting with {target.size} of {plan.target.size}; the rest join within dpm.run")
+        first = self._start(target)
 
         def start_successor(target: Target) -> Launch:
             standing = handovers.standing
@@ -212,7 +228,7 @@ class _Supervisor:
                 handovers.ask(Request(handovers.current.number, wanted))
             last = self._follow(handovers)
             if (watcher := last.monitor) is None:
-                status = last.wait() or handovers.exit_status or 0
+                status = last.wait() or handovers.exit_status or self._check_finish(last, handovers)
                 return 128 + signal.SIGINT if status and self._signal == signal.SIGINT else status
             if watcher.is_finished and not last.was_killed:  # or the last output may be lost
                 return 0
@@ -234,8 +250,20 @@ class _Supervisor:
             say(f"{reason}; launching again ({relaunches} of {most})")
             target, wanted = self._without_lost_hosts(handovers), last.target.size
             self._generation += 1
+            registry.forget_job(self._job)
             protection = self._protection if self._saved else None  # or all is written again
             handovers.replace(self._start(self._await_hosts(target), protection=protection))
+
+    def _check_finish(self, last: Launch, handovers: Handovers[Launch]) -> int:
+        """Return the status of a job whose launcher has exited with 0."""
+        if (missing := last.owed_finishes - handovers.finishes[last.number]) <= 0:
+            return 0
+        say(
+            f"{missing} of the launch's {last.target.size} processes did not finish the script. A "
+            "host was lost, or could not start it. Each needs the working directory, "
+            f"{_core.working_directory()}"
+        )
+        return 1
 
     def _note_news(self) -> None:
         for watcher in self._monitors.values():

@@ -82,6 +82,7 @@ class Lifeline:
         while (status or _core.tolerates_faults()) and not self._connection.poll(0.01):
             if _core.tolerates_faults() and not mpi_library.load().Is_finalized():
                 mpi_library.load().COMM_SELF.Iprobe()  # a last message may still have to leave
+        connections.flush(self._connection)  # or the launch's end could overtake its tunnel
 
 
 def connect(address: connections.Address, launch: int, is_launched: bool) -> Lifeline:

@@ -58,6 +58,12 @@ def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
     return None
 
 
+def _lock_seconds() -> float:
+    """The lock may be the job's own, from before a death or before Slurm requeued it."""
+    has_died = RUN_OPTIONS.is_relaunch or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return time_limits.spawn_seconds() * has_died
+
+
 def _plan_saves(options: Options, call: Call, run: str, has_saved: bool) -> Settings | None:
     """A relaunch never takes up an edit. With a checkpoint, the resume will name the difference."""
     is_edited = identity.is_edited(run, call)
@@ -205,7 +211,7 @@ def run(
             if comm.rank == 0 and (server := _open_server(options, shell)):
                 owned.callback(server.close)
             if comm.rank == 0 and options.checkpoint and not successor:
-                owned.enter_context(folder.claim(Path(options.checkpoint)))
+                owned.enter_context(folder.claim_within(Path(options.checkpoint), _lock_seconds()))
                 if RUN_OPTIONS.is_relaunch:
                     first_size = loading.newest_size(Path(options.checkpoint))
             if comm.rank == 0 and (options.checkpoint or terms or lifeline.current):
@@ -251,7 +257,7 @@ def run(
         wanted = max([size + spares, *scheduled])
         first = min(size, comm.size)
         # Newcomers call the initializer themselves, so they must not get what it makes here.
-        greeting = greeter.pack(assemble, program) if comm.rank == 0 else ()
+        greeting = greeter.pack(assemble, program) if comm.rank == 0 else None
         if initializer is not None:
             call_together(initializer, comm)
         job = _core.create(comm.py2f(), first, _LEAVERS[leavers], keep_root, wanted)
@@ -261,8 +267,8 @@ def run(
             handover.giver.deferred_size = later_size
         if terms and server:
             owned.enter_context(launch.attend(job, server, call, store, protection))
-        if comm.rank == 0:
-            job.set_greeting(greeting)
+        if greeting:
+            greeting.give_to(job)
             set_command(job, spares, max(size - comm.size, 0))
         driver = assemble(job, program, context, server, handover)
         outcome = launch.guard(lambda: driver.run(store, size), comm.rank == 0)

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dpm import _core
-from dpm._base import mpi_library, time_limits
+from dpm._base import mpi_library, sealed_pickles, time_limits
 from dpm._base.environment import is_own, share_threads, threads_for
-from dpm._base.errors import MemberLost, printable
+from dpm._base.errors import MemberLost, SpawnError, printable
 from dpm._base.stderr import say
 from dpm._core import working_directory
 from dpm._files import script
@@ -29,19 +29,17 @@ _LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
 
 
-def describe_surroundings(problem: str | None) -> bytes:
+def describe_surroundings(problem: str | None) -> tuple[Any, ...]:
     environment = {k: v for k, v in os.environ.items() if not is_own(k, False)}
     directory = working_directory() or None  # the core refuses a spawn without one
     main_file = getattr(sys.modules["__main__"], "__file__", None)
     host = os.uname().nodename
     code = main_file, sources.beyond_modules()
-    return pickle.dumps((problem, host, directory, sys.path, sys.argv, environment, code))
+    return problem, host, directory, sys.path[:], sys.argv[:], environment, code
 
 
-def _adopt(surroundings: bytearray) -> str | None:
-    problem, host, directory, sys.path[:], sys.argv[:], environment, code = pickle.loads(
-        surroundings
-    )
+def _adopt(surroundings: tuple[Any, ...]) -> str | None:
+    problem, host, directory, sys.path[:], sys.argv[:], environment, code = surroundings
     main_file, texts = code
     sources.texts.pop("<string>", None)  # this process's own command
     sources.texts.update(texts)
@@ -57,7 +55,7 @@ def _adopt(surroundings: bytearray) -> str | None:
     return problem  # type: ignore[no-any-return]
 
 
-def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> Any:
+def _prepare(job: _core.Job, bare: bytes, pickled: bytearray, buffers: list[bytearray]) -> Any:
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
@@ -67,7 +65,7 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     from dpm._shipping.receiver import Receiver
 
     receiver = Receiver(has_own_modules=True, is_strict=True)
-    receiver.data, numbers, assemble, program, keywords = pickle.loads(pickled, buffers=buffers)
+    receiver.data, numbers, assemble, keywords = pickle.loads(pickled, buffers=buffers)
     (first, initializer), (state, call), (last, policy) = numbers
     receiver.adopt(first)
     if (start := receiver.load(initializer)[0]) is not None:
@@ -75,7 +73,9 @@ def _prepare(job: _core.Job, pickled: bytearray, buffers: list[bytearray]) -> An
     receiver.adopt(first, last, state)
     fn, *values = receiver.load(call)
     arguments = Arguments.from_labelled(values, keywords)
-    program = program._replace(fn=fn, arguments=arguments, policy=receiver.load(policy)[0])
+    program = pickle.loads(bare)._replace(
+        fn=fn, arguments=arguments, policy=receiver.load(policy)[0]
+    )
     driver = assemble(job, program)
     driver.warm_up()
     return driver
@@ -113,13 +113,16 @@ def _get_ready(job: _core.Job, started: float) -> Any:
     turn = threading.Lock()  # only the thread that takes it answers the owner
     if greeting := job.take_greeting():
         try:
-            problem, seconds = _adopt(greeting[0]), time_limits.spawn_seconds()
+            if isinstance(private := sealed_pickles.unpack(bytes(greeting[0])), str):
+                raise SpawnError(private)  # why the owner could not seal it
+            surroundings, bare = private
+            problem, seconds = _adopt(surroundings), time_limits.spawn_seconds()
             timer = threading.Timer(
                 started + seconds - time.monotonic(), _give_up, (job, turn, seconds)
             )
             timer.daemon = True
             timer.start()
-            driver = None if problem else _prepare(job, greeting[1], greeting[2:])
+            driver = None if problem else _prepare(job, bare, greeting[1], greeting[2:])
         except BaseException:
             problem = traceback.format_exc()
     turn.acquire()

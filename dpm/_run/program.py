@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dpm import _core
-from dpm._base import entry_points
+from dpm._base import entry_points, host_lists, sealed_pickles
 from dpm._base.connections import Address
+from dpm._base.errors import Error
 from dpm._base.warning import warn
 from dpm._checkpoint.loading import Settings
 from dpm._handover.messages import Terms
@@ -19,7 +20,6 @@ from dpm._run.driver import Driver
 from dpm._shipping import modules
 from dpm._shipping.definitions import gather
 from dpm._shipping.sender import Sender, Shipment
-from numpy.typing import NDArray
 
 
 class Program(NamedTuple):
@@ -33,6 +33,19 @@ class Program(NamedTuple):
     terms: Terms | None = None  # if it can be handed over
     policy: Callable[[Any], Any] | None = None
     has_labels: bool = False
+
+
+class Greeting(NamedTuple):
+    private: tuple[Any, bytes]  # the owner's surroundings, and the program's options and keys
+    parts: list[Any]  # the function with its values, and their arrays uncopied
+
+    def give_to(self, job: _core.Job) -> None:
+        is_far = bool(host_lists.far(dict(job.hosts())))
+        try:
+            first = sealed_pickles.pack(self.private, is_far)
+        except Error as error:  # this matters only if a spawn is needed
+            first = sealed_pickles.pack(str(error), False)
+        job.set_greeting(tuple(np.frombuffer(part, np.uint8) for part in (first, *self.parts)))
 
 
 class Greeter:
@@ -63,10 +76,7 @@ class Greeter:
         finally:
             modules.given = earlier
 
-    def pack(
-        self, assemble: Callable[..., Driver], program: Program
-    ) -> tuple[NDArray[np.uint8], ...]:
-        """Return the owner's surroundings, the program, and its arrays uncopied."""
+    def pack(self, assemble: Callable[..., Driver], program: Program) -> Greeting:
         bare = program._replace(fn=print, arguments=Arguments((), {}), policy=None)
         self._ship({"the policy": program.policy})
         reaches = [it.state.reach for it in self._shipments]
@@ -80,11 +90,10 @@ class Greeter:
         numbers = [(it.state.definition.number, it.definition.number) for it in self._shipments]
         every = [it for each in self._shipments for it in (each.definition, each.state.definition)]
         buffers: list[pickle.PickleBuffer] = []
-        content = gather(every), numbers, assemble, bare, list(program.arguments.kwargs)
+        content = gather(every), numbers, assemble, list(program.arguments.kwargs)
         pickled = b"" if self._problem else pickle.dumps(content, 5, buffer_callback=buffers.append)
-        parts: list[Any] = [newcomer.describe_surroundings(self._problem), pickled]
-        parts += [buffer.raw() for buffer in buffers]
-        return tuple(np.frombuffer(part, np.uint8) for part in parts)
+        private = newcomer.describe_surroundings(self._problem), pickle.dumps(bare)
+        return Greeting(private, [pickled, *(buffer.raw() for buffer in buffers)])
 
 
 def _spell_problem(error: Exception) -> str:

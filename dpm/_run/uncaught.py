@@ -9,7 +9,7 @@ from types import TracebackType
 from dpm._base.errors import Error, HandedOver, MemberError
 from dpm._checkpoint.saver import HAS_SAVED
 from dpm._handover import post
-from dpm._handover.messages import SUPERVISOR, Exiting, Terms
+from dpm._handover.messages import Exiting, Terms
 
 _INTERRUPTED_STATUS = 130
 _REPORT = "_dpm_report"  # on an error, what to call in place of printing its traceback
@@ -35,9 +35,7 @@ def _pass_on(status: int, rank: int, terms: Terms) -> int:
     """
     with contextlib.suppress(Error, OSError):
         if rank == 0:
-            reached = post.reach(terms.post)
-            reached.send(SUPERVISOR, Exiting(terms.number, status))
-            reached.receive(post.new_inbox(), 0)  # by TCP, only a reply shows that it has arrived
+            post.tell_supervisor(terms.post, Exiting(terms.number, status))
         return 0
     return status
 

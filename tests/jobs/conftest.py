@@ -121,8 +121,12 @@ class Launcher:
         return {"LD_LIBRARY_PATH": str(Path(shutil.which(MPIEXEC)).parent.parent / "lib")}
 
     def traces(self):
-        """What jobs have left among the names, but for their last status."""
-        return [path for path in self.folder.glob("names/*") if path.suffix != ".ended"]
+        """What jobs have left among the names, but for their last status and the user's key."""
+        return [
+            path
+            for path in self.folder.glob("names/*")
+            if path.suffix != ".ended" and path.name != "key"
+        ]
 
     def processes(self):
         return processes_with("environ", self.mark)

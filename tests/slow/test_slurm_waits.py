@@ -13,6 +13,7 @@ from slurm_site import (
     await_world,
     field,
     held,
+    needs_srun,
     on_site,
     output,
     processes_running,
@@ -92,6 +93,7 @@ def test_a_batch_job_gives_back_its_own_nodes_and_saves_when_cancelled():
     assert "and stopped, as asked" in output()
 
 
+@needs_srun
 @on_site("--login")
 def test_no_task_of_srun_outlives_dpm_run():
     job = submit("--nodes=2", "--ntasks=2")

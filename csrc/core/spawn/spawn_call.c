@@ -60,12 +60,31 @@ static const char *name_of(const char *const *command)
     return command[i] ? command[i] : command[0];
 }
 
+/* A launcher that has read Slurm's allocation knows a host by its node's name. `dpm run` lists
+ * those that differ, as in n1=host1,n2=host2. Returns the name's length. */
+static int find_node_name(const char *host, const char **name)
+{
+    const char *entry = dpm_getenv("DPM_SLURM_STEPS") ? NULL : getenv("DPM_NODE_NAMES");
+    size_t wanted = strcspn(host, ".");
+    for (const char *equals; entry && (equals = strchr(entry, '='));) {
+        if (strcspn(equals + 1, ".,") == wanted && strncasecmp(equals + 1, host, wanted) == 0) {
+            *name = entry + (*entry == ',');
+            return (int)(equals - *name);
+        }
+        entry = strchr(equals, ',');
+    }
+    *name = host;
+    return (int)strlen(host);
+}
+
 static void name_host(dpm_spawn_call *call, const dpm_spawn_plan *plan)
 {
+    const char *name = NULL;
+    int length = find_node_name(plan->host, &name);
     if (DPM_IS_MPICH)
-        snprintf(call->host, sizeof call->host, "%s", plan->host);
+        snprintf(call->host, sizeof call->host, "%.*s", length, name);
     else
-        snprintf(call->host, sizeof call->host, "%s:%d", plan->host, plan->count);
+        snprintf(call->host, sizeof call->host, "%.*s:%d", length, name, plan->count);
 }
 
 int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan)

@@ -69,7 +69,7 @@ def _find_hosts(
     """Return where to start, which under Slurm may be with fewer members."""
     sbatch_args = schedulers.read_slurm_argument(slurm, listed)
     if sbatch_args is None:
-        listed = listed or schedulers.allocated()
+        listed = schedulers.by_host_names(listed) or schedulers.allocated()
         connections.require_reach(host_lists.far(listed))
         size_limit.check_size(size + reserve, listed)
         return Target(size, listed), None

@@ -19,8 +19,8 @@ from concurrent.futures import CancelledError, Future
 from multiprocessing.connection import Connection
 from typing import Any
 
-from dpm._base import time_limits
-from dpm._base.connections import Request, Server, chosen_address, send_json
+from dpm._base import host_lists, networks, time_limits
+from dpm._base.connections import Request, Server, send_json
 from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
 from dpm._cluster import messages
 from dpm._cluster.caller.launches import Launches
@@ -76,7 +76,8 @@ class Dispatcher:
                 stack.callback(source.close)
             self._wakeup = os.eventfd(0)
             stack.callback(os.close, self._wakeup)
-            self._server = Server(self._serve, chosen_address())
+            spans_hosts = bool(source or host_lists.far(first.hosts))
+            self._server = Server(self._serve, networks.chosen(spans_hosts))
             stack.callback(self._server.close)
             self.status.name = "cluster"
             with contextlib.suppress(UsageError, OSError):  # it works without a name too

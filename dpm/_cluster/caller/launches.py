@@ -58,8 +58,8 @@ class Launches:
     def _start(self, target: Target, is_successor: bool = False) -> Processes:
         if (far := host_lists.far(target.hosts)) and self._address.tcp is None:
             raise UsageError(
-                f"processes on {far[0]} must reach this one by TCP. Set DPM_LISTEN to an address "
-                "of this host before you make the cluster"
+                f"processes on {far[0]} must reach this one by TCP. Name that host in hosts=, or "
+                "set DPM_LISTEN=all, before you make the cluster"
             )
         source = self._source
         room = max(sum(target.hosts.values()), target.size) if source else None

@@ -107,7 +107,7 @@ class Processes:
 
         reserve = min(settings.reserve, (terms.room or sys.maxsize) - target.size)
         environment = launcher.launch_environment(
-            target.hosts, route, settings.environment, target.size + reserve
+            target.hosts, route, settings.environment, target.size + reserve, target.layout
         ) | {
             VARIABLE: json.dumps([terms, target.size, reserve, settings.path]),
             "DPM_LAUNCH": str(generation),
@@ -118,8 +118,8 @@ class Processes:
             environment = launcher.with_settings(environment, {"OMPI_MCA_mpi_yield_when_idle": "1"})
         program = entry_points.python_command("dpm._cluster.member.main")
         program.insert(program.index(sys.executable), "PYTHONUNBUFFERED=1")
-        command = launcher.launch_command(
-            target.size + reserve, program, environment, (), route, target.layout
+        command, environment, _ = launcher.prepare(
+            target.size + reserve, program, environment, route, target.layout
         )
         self._reaper = subprocess.Popen(
             launcher.kept(command),

@@ -426,7 +426,7 @@ def main() -> None:
     if successor:
         job.shift_clock(successor.get_brief(world)[1])
     if job.id == 0:
-        job.set_greeting(Greeter(main, program.arguments, None).pack(assemble, program))
+        Greeter(main, program.arguments, None).pack(assemble, program).give_to(job)
         set_command(job, reserve)
     driver = assemble(job, program, successor)
     if successor and job.rank >= 0:

@@ -124,7 +124,7 @@ class Executor(concurrent.futures.Executor):
             least = least and min(least, most)
             listed = host_lists.parse(map(host_lists.spell, groups))
         else:
-            listed = listed or schedulers.allocated_cpus()
+            listed = schedulers.by_host_names(listed) or schedulers.allocated_cpus()
             if sbatch_args is not None and not (most or listed):
                 raise ValueError("with slurm=, give max_workers: there are no slots to count yet")
             most = most or max((sum(listed.values()) or len(cpus)) // ranks, least or 1)
@@ -135,7 +135,8 @@ class Executor(concurrent.futures.Executor):
         name = RUN_OPTIONS.name or _default_name()
         is_near = sbatch_args is None and not host_lists.far(listed)
         threads = environment.share_threads(listed, most * ranks) if is_near else 1
-        link = ManagerLink(name, threads, cpus, is_near and ranks == 1 and not groups)
+        variables = environment.threads_for(os.environ, threads) | host_lists.name_nodes(listed)
+        link = ManagerLink(name, variables, cpus, is_near and ranks == 1 and not groups)
         try:  # these load while the manager starts
             from dpm._executor.caller.ledger import Ledger
             from dpm._executor.caller.packing import TaskPacker

@@ -15,7 +15,7 @@ from concurrent.futures import BrokenExecutor, CancelledError, InvalidStateError
 from typing import Any, Protocol
 
 from dpm import _core
-from dpm._base import connections, environment
+from dpm._base import environment
 from dpm._base.errors import MemberLost, SpawnError, UsageError
 from dpm._executor import parcels
 from dpm._executor.arena import Arena
@@ -65,7 +65,7 @@ class Ledger:
         self.broken: Broken | None = None
         self.link = link
         link.tell(settings)
-        is_all_here = connections.chosen_address() is None and not settings.launched
+        is_all_here = not (settings.may_span_hosts or settings.launched)
         self._arena = Arena.open() if is_all_here else None
         self._numbers = itertools.count(1)
         self._pending: dict[int, TaskFuture] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import threading
@@ -13,7 +12,7 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import connections, entry_points
-from dpm._base.environment import for_new_job, threads_for
+from dpm._base.environment import for_new_job
 from dpm._base.errors import SpawnError
 from dpm._executor.caller.output import Output
 
@@ -21,18 +20,22 @@ from dpm._executor.caller.output import Output
 class ManagerLink:
     """The manager waits to be told its Settings."""
 
-    def __init__(self, name: str, threads: int, cpus: set[int], has_near_workers: bool) -> None:
+    def __init__(
+        self, name: str, variables: dict[str, str], cpus: set[int], has_near_workers: bool
+    ) -> None:
         self.name = name
         self.address: connections.Address | None = None
         self.output = Output()
         self._telling = threading.Lock()
         own, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        for sock in *own, *theirs:
+            sock.setblocking(True)  # whatever the script's default timeout
         descriptors = [sock.fileno() for sock in theirs]
         command = entry_points.python_command("dpm._executor.start")
         try:
             self._process = subprocess.Popen(
                 [*command, json.dumps([descriptors, sorted(cpus), has_near_workers])],
-                env=for_new_job() | threads_for(os.environ, threads),
+                env=for_new_job() | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=self.output.write_ends.get("stdout"),
                 stderr=self.output.write_ends.get("stderr"),
@@ -43,8 +46,6 @@ class ManagerLink:
             self.output.close_write_ends()
             for sock in theirs:
                 sock.close()
-        for sock in own:
-            sock.setblocking(True)  # whatever the script's default timeout
         self._sockets = own[:2]
         self.tasks, self.results = (_core.create_stream(it.fileno(), False) for it in own[:2])
         self.control: Connection[Any, Any] = Connection(own[2].detach())

@@ -60,7 +60,7 @@ class Foreman:
                 yielding = {"OMPI_MCA_mpi_yield_when_idle": "1"}
                 environment = launcher.with_settings(environment, yielding)
             count = sum(self.layout.values())
-            command = launcher.launch_command(count, command, environment, route=route)
+            command, environment, _ = launcher.prepare(count, command, environment, route)
         self._launch = subprocess.Popen(launcher.kept(command), env=environment)
 
     def adopt(self, early: EarlyForeman, address: connections.Address) -> None:

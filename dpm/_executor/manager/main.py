@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm import _core
-from dpm._base import connections, host_lists, request_forms, size_limit, time_limits
+from dpm._base import connections, host_lists, networks, request_forms, size_limit, time_limits
 from dpm._base.errors import Error, SpawnError, UsageError
 from dpm._base.stderr import say
 from dpm._control import registry, status
@@ -71,7 +71,7 @@ class Manager:
     def run(self, early: EarlyForeman | None) -> None:
         settings = self._settings
         with contextlib.ExitStack() as owned:
-            self._server = connections.Server(self._serve, connections.chosen_address())
+            self._server = connections.Server(self._serve, networks.chosen(settings.may_span_hosts))
             owned.callback(self._server.close)
             address = self._server.address
             if settings.sbatch_args is not None:
@@ -164,6 +164,11 @@ class Manager:
             raise Error("the resize came too late: the executor has been shut down")
         if refit == _core.FIT_HOSTS and (far := host_lists.far(hosts)):
             connections.require_reach(far)
+            if not self._settings.may_span_hosts:
+                raise Error(
+                    f"this executor was made for one host, and cannot use {far[0]}. Name that in "
+                    "hosts=, or set DPM_LISTEN=all, before you make it"
+                )
         before, reached = self._sizer.size, self._sizer.resize(size, refit, hosts)
         self._report()
         return before, reached

@@ -173,7 +173,7 @@ class Staff:
         if foreman.is_available:
             foreman.dismiss(0 if foreman.forks else None)
         for number in list(foreman.workers) if foreman.forks else ():
-            self.bury(foreman, number, "was lost with its host, or with its foreman there,")
+            self.bury(foreman, number, "was lost with its host or with its foreman there")
 
     def turn(self) -> bool:
         """Catch up with the dispatcher and the launches. Return whether the caller is there."""

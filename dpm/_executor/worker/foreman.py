@@ -56,10 +56,12 @@ def _oversee(manager: Connection[Any, Any]) -> int | None:
     ended, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    foreman = os.getpid()
+    foreman, poller = os.getpid(), select.poll()
+    for descriptor in ended, manager.fileno():
+        poller.register(descriptor, select.POLLIN)
     try:
         while True:
-            if ended in select.select([ended, manager.fileno()], [], [])[0]:
+            if ended in dict(poller.poll()):
                 os.read(ended, 4096)
                 while workers and (child := os.waitid(os.P_ALL, 0, _ENDED_AND_KEPT)):
                     _kill(child.si_pid)

@@ -6,9 +6,12 @@ import subprocess
 from collections.abc import Sequence
 
 _PATIENCE_SECONDS = 60
+# Slurm's own words, at the end of all that it says. A site's filter may say anything before them.
 _NO_ANSWER = re.compile(
-    "unable to contact|connect failure|connection refused|timed out|zero bytes|standby mode"
-    "|temporarily|try again",
+    r"(unable to contact slurm controller[ ()\w]*|connection (refused|failure|timed out[ \w]*)"
+    "|socket timed out on send/recv operation|zero bytes were transmitted or received"
+    "|in standby mode(, try a different controller)?|resource temporarily unavailable"
+    "|can not be altered now, try again later|closing all communications)$",
     re.IGNORECASE,
 )
 # These describe the job that we are in, or change what a command lists, cancels or waits for.

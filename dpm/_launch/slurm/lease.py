@@ -10,7 +10,8 @@ from pathlib import Path
 
 from dpm._base import time_limits
 from dpm._base.errors import Error
-from dpm._launch.slurm import commands, lease_keeping
+from dpm._launch import exports
+from dpm._launch.slurm import commands, lease_keeping, records
 
 _GRACES = 12  # that a lease lasts
 _CANCEL_SECONDS = 10  # after which the cancelling goes on without the supervisor
@@ -20,10 +21,14 @@ class Lease:
     def __init__(self) -> None:
         self.job_name = f"dpm-{secrets.token_hex(6)}"
         self.folder = Path.cwd() / f".{self.job_name}"
+        self.environment_file = self.folder / "environment"
         self._seconds = _GRACES * time_limits.grace_seconds()
         try:
             self.folder.mkdir(0o700)
             (self.folder / lease_keeping.LEASE).touch()
+            # Without it, sbatch would send the whole environment to the controller, in clear.
+            public = exports.public(commands.environment()).items()
+            self.environment_file.write_bytes(os.fsencode("".join(f"{k}={v}\0" for k, v in public)))
         except OSError as error:
             raise Error(
                 f"to get nodes from Slurm, dpm must write to the working directory, "
@@ -47,12 +52,13 @@ class Lease:
         )
 
     def batch_script(self) -> str:
-        return f"#!/bin/sh\nexec {shlex.join(self._command('hold'))}\n"
+        command = [*self._command("hold"), records.own_job_in_full()]
+        return f"#!/bin/sh\nexec {shlex.join(command)}\n"
 
     def signs(self) -> set[str]:
-        """Return the jobs that have shown that they are running."""
+        """Return the folder's files. One is named after each job that is running."""
         try:
-            return set(os.listdir(self.folder)) - {lease_keeping.LEASE}
+            return set(os.listdir(self.folder))
         except OSError:
             return set()
 

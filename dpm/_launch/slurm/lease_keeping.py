@@ -3,10 +3,12 @@
 ``lease_keeping.py renew FOLDER NAME SECONDS PID`` runs beside the supervisor, which is process PID
 and its parent. It rewrites the lease, a file in the folder, until that or the supervisor has gone.
 
-``lease_keeping.py hold FOLDER NAME SECONDS`` is all that a job does which holds a node. It ends
-when the lease has gone, or has not been rewritten for that many seconds.
+``lease_keeping.py hold FOLDER NAME SECONDS JOB`` is all that a job does which holds a node. It ends
+when the lease has gone, or has not been rewritten for that many seconds while JOB, which is the
+supervisor's or empty, was not suspended.
 
-Whichever sees the end cancels all the jobs of that name, and so the queued ones too.
+Whichever sees the end cancels all the jobs of that name, and so the queued ones too. A node that
+cannot read the lease knows nothing of the supervisor, and cancels nothing.
 """
 
 import contextlib
@@ -23,6 +25,8 @@ LEASE = "lease"
 WAKE = signal.SIGURG  # which is harmless to a process that has only just started
 _PR_SET_PDEATHSIG = 1
 _RENEWALS, _LOOKS = 24, 60  # in the time that a lease lasts
+_BLIND_LEASES = 30  # for which a node is held that cannot read the lease, if Slurm cannot tell
+_PAUSED = "SUSPENDED", "STOPPED"
 _CANCEL_PAUSES = 1, 2, 4, 8, 15, *[30] * 20  # while the controller does not answer
 
 
@@ -70,21 +74,50 @@ def _renew(folder: Path, name: str, seconds: float, supervisor: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _watch(lease: Path, seconds: float) -> None:
-    """Counting looks needs no common clock, and forgives a file system that hangs for all."""
-    last, unchanged = b"", 0
+def _state_of(job: str) -> str | None:
+    """Return "" for a job that Slurm has forgotten, and None if it does not answer."""
+    command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode and "Invalid job id" not in done.stderr else done.stdout.strip()
+
+
+def _look(lease: Path, file_system: int) -> bytes | None:
+    """Return None if it has gone. Raises OSError if there is no telling."""
+    try:
+        return lease.read_bytes()
+    except FileNotFoundError:
+        if os.stat(lease.parent.parent).st_dev != file_system:  # it has been unmounted
+            raise
+        return None
+
+
+def _watch(lease: Path, seconds: float, supervisors_job: str) -> bool:
+    """Return whether the supervisor has surely gone.
+
+    Counting looks needs no common clock, and forgives a file system that hangs for all.
+    """
+    last, unchanged, failed, file_system = b"", 0, 0, lease.stat().st_dev
     while unchanged < _LOOKS:
-        try:
-            seen = lease.read_bytes()
-        except FileNotFoundError:
-            return
-        except OSError:
-            seen = last
-        last, unchanged = seen, unchanged + 1 if seen == last else 0
         time.sleep(seconds / _LOOKS)
+        try:
+            if (seen := _look(lease, file_system)) is None:
+                break
+            last, unchanged, failed = seen, unchanged + 1 if seen == last else 0, 0
+        except OSError:
+            failed += 1
+        is_in_doubt = failed % _LOOKS == 0 if failed else unchanged in (_LOOKS * 3 // 4, _LOOKS)
+        if is_in_doubt and supervisors_job:
+            state = _state_of(supervisors_job)
+            if state is None or state in _PAUSED:
+                unchanged = 0
+            elif state != "RUNNING":
+                break
+        elif failed >= _BLIND_LEASES * _LOOKS and not supervisors_job:
+            return False
+    return True
 
 
-def _hold(folder: Path, name: str, seconds: float) -> None:
+def _hold(folder: Path, name: str, seconds: float, supervisors_job: str) -> None:
     if not (folder / LEASE).exists():
         # The supervisor has gone, or this node does not share its folder and must not end the rest.
         sys.exit(f"dpm: there is no {folder / LEASE} on this node")
@@ -94,7 +127,8 @@ def _hold(folder: Path, name: str, seconds: float) -> None:
     try:
         with contextlib.suppress(OSError):
             sign.touch()
-        _watch(folder / LEASE, seconds)
+        if not _watch(folder / LEASE, seconds, supervisors_job):
+            sys.exit(f"dpm: this node can no longer read {folder / LEASE}")
     finally:
         with contextlib.suppress(OSError):
             sign.unlink()
@@ -107,4 +141,4 @@ if __name__ == "__main__":
     if role == "renew":
         _renew(Path(folder), name, float(seconds), int(rest[0]))
     else:
-        _hold(Path(folder), name, float(seconds))
+        _hold(Path(folder), name, float(seconds), rest[0])

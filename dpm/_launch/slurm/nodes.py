@@ -72,16 +72,19 @@ class SlurmNodes(HostSource):
 
     def describe_wait(self) -> str | None:
         with self._lock:
-            if not (self._may_submit and self._held.missing_slots()):
+            if not (count := max(len(self._held.queued), self._jobs_needed() * self._may_submit)):
                 return None
-            count = max(len(self._held.queued), self._jobs_needed())
             reasons = dict.fromkeys(filter(None, self._held.queued.values()))
             why = self._silence or ", ".join(reasons) or "just asked"
-        return f"waiting for {count} node{'s' * (count > 1)} from Slurm ({why})"
+            rest = f", and for no more: {self._refusal}" if self._refusal else ""
+        return f"waiting for {count} node{'s' * (count > 1)} from Slurm ({why}){rest}"
 
     def take_refusal(self) -> str | None:
         with self._lock:
+            if not self._refusal or self._held.queued:  # what Slurm has accepted comes first
+                return None
             refusal, self._refusal = self._refusal, None
+            self._held.wish = min(self._held.wish, sum(self._held.hosts().values()))
         return refusal
 
     def find_lost(self) -> list[str]:
@@ -102,7 +105,7 @@ class SlurmNodes(HostSource):
     def keep_only(self, names: Collection[str]) -> None:
         with self._lock:
             if self._held.keep_only(self._held_among(names)):
-                self._may_submit = True  # a limit on the user's jobs may now leave room
+                self._may_submit, self._refusal = True, None  # a limit on jobs may now leave room
                 self._wake.set()
 
     def close(self) -> None:
@@ -172,8 +175,7 @@ class SlurmNodes(HostSource):
                 if is_unknown and record.state in (*_STARTING, "RUNNING"):
                     self._held.queued[job] = ""
             for job in list(self._held.queued):
-                if job in self._held.queued:  # a refusal cancels the rest
-                    self._follow_queued(job, jobs.get(job))
+                self._follow_queued(job, jobs.get(job))
             for node in self._held.nodes.values():
                 if node.job != self._held.own_job:
                     self._follow_running(node, jobs.get(node.job), own)
@@ -189,9 +191,9 @@ class SlurmNodes(HostSource):
             self._refuse_after_failure(job, record)
         elif record.state != "RUNNING":
             self._held.to_cancel.add(job)
-        elif host_lists.not_among({record.nodes: 1}, [*self._held.nodes, *self._held.to_return]):
+        elif host_lists.not_among({record.host: 1}, [*self._held.nodes, *self._held.to_return]):
             self._latest_slots = self._order.slots_given(record, self._cluster or {})
-            self._held.nodes[record.nodes] = Node(job, self._latest_slots)
+            self._held.nodes[record.host] = Node(job, self._latest_slots)
         else:
             self._held.to_cancel.add(job)
             self._has_collided = True
@@ -215,8 +217,6 @@ class SlurmNodes(HostSource):
 
     def _refuse(self, reason: str) -> None:
         self._refusal, self._may_submit = reason, False
-        self._held.wish = min(self._held.wish, sum(self._held.hosts().values()))
-        self._held.cancel_queued(beyond=0)
 
     def _jobs_needed(self) -> int:
         missing = self._held.missing_slots()
@@ -240,11 +240,18 @@ class SlurmNodes(HostSource):
         with self._lock:
             nodes = self._held.nodes | self._held.to_return
         kept = [name for name, node in nodes.items() if node.job == job and name not in leaving]
-        names = ",".join(map(schedulers.slurms_name, kept))
+        names = ",".join(map(host_lists.node_of, kept))
         try:
             with tempfile.TemporaryDirectory() as folder:  # for the scripts that scontrol writes
                 commands.run(
-                    ["scontrol", "update", f"JobId={job}", f"NodeList={names}"], "", folder
+                    [
+                        "scontrol",
+                        "update",
+                        f"JobId={records.own_job_in_full()}",
+                        f"NodeList={names}",
+                    ],
+                    "",
+                    folder,
                 )
             is_refused = False
         except (commands.Refused, OSError):
@@ -263,7 +270,9 @@ class SlurmNodes(HostSource):
                 limit = min(self._jobs_needed(), 1 if self._has_collided else math.inf)
                 if not self._may_submit or len(self._held.queued) >= limit:
                     return
-                command = self._order.command(self._lease.job_name, self._node_names())
+                command = self._order.command(
+                    self._lease.job_name, self._lease.environment_file, self._node_names()
+                )
                 wish = self._held.wish
             try:
                 said = commands.run(command, self._lease.batch_script())
@@ -281,7 +290,7 @@ class SlurmNodes(HostSource):
             self._pause, self._asked_at = _FIRST_PAUSE, time.monotonic()
 
     def _node_names(self) -> list[str]:
-        return [schedulers.slurms_name(name) for name in self._held.nodes]
+        return list(map(host_lists.node_of, self._held.nodes))
 
     def _update_exclusion(self) -> None:
         """Keep queued jobs off the nodes that have come, and let them have those that left."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 from dpm._launch.slurm import sbatch_options
 from dpm._launch.slurm.records import JobRecord, NodeRecord
@@ -42,11 +43,11 @@ class Order:
         avoided = [self._options.get("exclude", ""), *sorted(held) * self.avoids_held]
         return ",".join(filter(None, avoided))
 
-    def command(self, name: str, held: Collection[str]) -> list[str]:
+    def command(self, name: str, environment_file: Path, held: Collection[str]) -> list[str]:
         exclusion = self.exclusion(held)
         return [
             *["sbatch", "--parsable", f"--job-name={name}", "--nodes=1"],
-            *["--output=/dev/null", "--no-requeue"],
+            *["--output=/dev/null", "--no-requeue", f"--export-file={environment_file}"],
             *["--exclusive"] * (not self._tasks),
             *(f"--{option}={value}" for option, value in self._defaults.items()),
             *self._arguments,

@@ -11,6 +11,7 @@ _FORBIDDEN = {
     "job-name": "dpm finds its jobs by their name. Use --comment",
     "clusters": "one launch cannot span clusters",
     "uid": "dpm could not cancel another user's jobs",
+    "export-file": "dpm gives the job its environment",
     **dict.fromkeys(["wait", "test-only", "quiet", "help", "usage", "version"], _NO_JOB),
 }
 _COUNTS = "ntasks", "ntasks-per-node", "cpus-per-task"
@@ -19,7 +20,8 @@ _WITHOUT_VALUE = [  # or with one only after "="
     *["no-requeue", "overcommit", "oversubscribe", "parsable", "propagate", "quiet", "reboot"],
     *["requeue", "spread-job", "test-only", "usage", "use-min-nodes", "verbose", "version", "wait"],
 ]
-_KNOWN = [*_FORBIDDEN, *_COUNTS, *_WITHOUT_VALUE, "exclude", "partition"]
+_ALIASES = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters"}
+_KNOWN = [*_FORBIDDEN, *_COUNTS, *_WITHOUT_VALUE, *_ALIASES, "exclude", "export", "partition"]
 _LETTERS = {
     "a": "array",
     "c": "cpus-per-task",
@@ -43,7 +45,7 @@ _LETTERS = {
 
 def _in_full(name: str) -> str:
     """sbatch takes any start of a name that no other name shares."""
-    meant = {known for known in _KNOWN if known.startswith(name)}
+    meant = {_ALIASES.get(known, known) for known in _KNOWN if known.startswith(name)}
     return meant.pop() if len(meant) == 1 else name
 
 
@@ -62,7 +64,7 @@ def _named_in(word: str) -> Iterator[tuple[str, str]]:
 
 
 def _check(word: str, name: str, value: str) -> None:
-    if name in _FORBIDDEN and (name, value) != ("nodes", "1"):
+    if name in _FORBIDDEN and not (name == "nodes" and value in ("1", "1-1")):
         raise ValueError(f"the arguments for sbatch cannot have {word}: {_FORBIDDEN[name]}")
     if name in _COUNTS and not (value.isdecimal() and int(value) > 0):
         raise ValueError(f"sbatch's --{name} must be a positive whole number, not {value!r}")

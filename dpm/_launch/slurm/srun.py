@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from dpm._base import host_lists, mpi_library
 from dpm._base.errors import SpawnError
 from dpm._base.host_lists import Hosts
-from dpm._launch import schedulers
 
 # srun would take these from the allocation, for which they were meant.
 LAYOUT_VARIABLES = {
@@ -47,7 +46,7 @@ def _place(count: int, hosts: Hosts) -> list[str]:
         left -= placed[name]
     for _ in range(left):
         placed[min(hosts, key=lambda name: placed[name] / hosts[name])] += 1
-    return [schedulers.slurms_name(name) for name, tasks in placed.items() for _ in range(tasks)]
+    return [host_lists.node_of(name) for name, tasks in placed.items() for _ in range(tasks)]
 
 
 def command(
@@ -60,8 +59,7 @@ def command(
         find(),
         f"--jobid={_job_of(hosts, jobs)}",
         f"--mpi={'pmix' if mpi_library.is_for_open_mpi() else 'pmi2'}",
-        *[f"--ntasks={count}", f"--nodes={len(set(tasks))}"],
-        *["--distribution=arbitrary", f"--nodelist={','.join(tasks)}"],
+        *[f"--ntasks={count}", "--distribution=arbitrary", f"--nodelist={','.join(tasks)}"],
         # A launch shares its nodes with the one that it takes over from.
         *["--overlap", "--overcommit", "--whole", "--cpu-bind=none"],
         # As under mpiexec: a failure ends all, an early exit does not, and Ctrl-C goes through.

@@ -4,7 +4,7 @@ import json
 import socket
 
 import dpm
-from dpm._base import connections
+from dpm._base import connections, private_folder
 from dpm._control import registry
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -102,5 +102,5 @@ def test_an_entry_that_cannot_be_read_is_passed_over(here):
     address = {"host": HERE, "path": 5, "tcp": None, "key": ""}
     entries = ["[" * 10**6, json.dumps({"pid": 1, "birth": "", "address": address})]
     for number, text in enumerate(entries):
-        (registry.folder() / f"{number}.job").write_text(text)
+        (private_folder.path() / f"{number}.job").write_text(text)
     assert len(here.dpm("ps").splitlines()) == 1

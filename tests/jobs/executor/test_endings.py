@@ -152,3 +152,14 @@ def test_a_script_ends_with_its_terminal(launcher):
         os.kill(os.getpid(), signal.SIGHUP)
     """
     launcher.python(script, n=None, status=-signal.SIGHUP)
+
+
+def test_a_default_timeout_for_sockets_does_no_harm(launcher):
+    script = """
+        import socket, dpm
+
+        socket.setdefaulttimeout(30)
+        with dpm.Executor(1) as pool:
+            print(pool.submit(abs, -3).result())
+    """
+    assert launcher.python(script, n=None).stdout == "3\n"

@@ -14,6 +14,7 @@ from slurm_site import (
     await_nothing_left,
     field,
     held,
+    needs_srun,
     on_site,
     say,
     submit,
@@ -78,6 +79,7 @@ def test_a_group_spans_hosts_only_if_it_must(network):
     assert done.stdout == "[('host0', 'host1'), ('host1', 'host1')]\n"
 
 
+@needs_srun
 @on_site("--three")
 def test_in_an_allocation_it_uses_the_slots_or_the_tasks_of_srun():
     with open("farm_script.py", "w") as file:
@@ -86,7 +88,7 @@ def test_in_an_allocation_it_uses_the_slots_or_the_tasks_of_srun():
             "with dpm.Executor() as pool:\n"
             "    print(pool.size, *sorted(set(pool.map(farm.host_of, [0.05] * 20))))"
         )
-    os.environ.update(FOR_SRUN, DPM_LISTEN="0.0.0.0")
+    os.environ.update(FOR_SRUN)
     python = [sys.executable, "farm_script.py"]
     assert say("salloc", "-Q", "-N3", "-n3", *python) == "3 host0 host1 host2"
     srun = ["srun", "-N3", "-n3", f"--mpi={'pmi2' if IS_MPICH else 'pmix'}"]
@@ -97,7 +99,6 @@ def test_in_an_allocation_it_uses_the_slots_or_the_tasks_of_srun():
 @on_site("--login")
 @pytest.mark.slow
 def test_it_gets_nodes_from_slurm_while_tasks_wait_and_gives_them_back():
-    os.environ.update(DPM_LISTEN="login")
     busy = submit("--exclusive", "--nodelist=host2")
     wait_for(lambda: field(busy, "T") == "RUNNING")
     with pytest.raises(dpm.SpawnError, match="Slurm refused a node"):

@@ -267,6 +267,7 @@ def test_an_initializer_that_crashes_is_a_spawn_error(here):
         ({"hosts": "localhost", "slurm": True}, ValueError, "Slurm chooses"),
     ],
 )
-def test_bad_arguments_are_named(here, options, error, text):
+def test_bad_arguments_are_named(here, monkeypatch, options, error, text):
+    monkeypatch.setenv("DPM_LISTEN", "off")
     with pytest.raises(error, match=text):
         dpm.Executor(**options)

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from dpm._handover import post
+from dpm._handover import post, supplies
 from dpm._handover.messages import SUPERVISOR, Answer, Request
 from support import DPM, all_gone, wait_for
 
@@ -82,8 +82,9 @@ MOVE = "host0", "resize", "plate", "--hosts", "host1:2"
 
 @pytest.fixture
 def job(network):
-    def start(*flags, **env):
-        script = network.launcher.write(SCRIPT, "plate.py")
+    def start(*flags, before_run="", **env):
+        text = SCRIPT.replace("import dpm\n", f"import dpm\n{before_run}\n")
+        script = network.launcher.write(text, "plate.py")
         network.start(*DPM, "run", "-n", 2, *flags, script, **env)
         assert network.next_world() == ["host0", "host0"]
         return network
@@ -162,7 +163,7 @@ def test_and_the_death_of_one_that_waits_for_a_long_step(job):
     future = ThreadPoolExecutor().submit(network.dpm, *MOVE, status=1)
     wait_for(lambda: "ready" in network.dpm("host0", "status", "plate"))
     subprocess.run(["kill", "-KILL", *network.processes_on("host1")], capture_output=True)
-    assert "ended with status" in future.result()
+    assert "before it had the job" in future.result()
     (network.launcher.folder / "long step").unlink()
     finish(network)
     require_each_step_once(network)
@@ -248,6 +249,37 @@ def test_the_functions_own_requests_do_not_haunt_it(network):
     assert network.run(*DPM, "run", script).stdout == "[1, 2, 3]\n"
 
 
+@pytest.mark.slow
+def test_a_resize_that_reaches_the_old_launch_after_a_handover_goes_to_the_new(job):
+    """The second command has the old launch's entry, and that launch is slow to pass it on."""
+    slow = """if True:
+        import os, time
+        from dpm._control.registry import Registration
+        from dpm._control.supervisor_link import SupervisorLink
+
+        def divert(self, size, refit, hosts, divert=SupervisorLink._divert):
+            if "host2" in hosts and os.environ["DPM_LAUNCH"] == "0":
+                open("asked", "w").close()
+                while not os.path.exists("handed over"):
+                    time.sleep(0.01)
+            return divert(self, size, refit, hosts)
+
+        def await_heir(self, seconds):
+            open("handed over", "w").close()
+            time.sleep(1)
+
+        SupervisorLink._divert, Registration.await_heir = divert, await_heir
+    """
+    network = job(before_run=slow)
+    with ThreadPoolExecutor() as threads:
+        second = threads.submit(network.dpm, "host0", "resize", "plate", "--hosts", "host2:1")
+        wait_for((network.launcher.folder / "asked").exists)
+        assert "handed over to host1" in network.dpm(*MOVE)
+        assert "2 -> 1 members" in second.result() and "to host2" in second.result()
+    finish(network)
+    require_each_step_once(network)
+
+
 def test_a_later_resize_replaces_a_handover(job):
     network = job()
     future = begin_move(network, "top", 1)
@@ -307,3 +339,12 @@ def test_no_launch_outlives_its_supervisor(job, moment):
     assert "ended before it answered" in future.result()
     assert "resuming from" in finish(job())
     assert not network.launcher.traces()
+
+
+def test_each_handover_through_a_folder_has_new_names(tmp_path):
+    """NFS would remember for a minute that the earlier ones had gone."""
+    through, paths = post.FolderPost.make(tmp_path), []
+    for _ in range(2):
+        with supplies.offer({"member-0.pickle": bytes(1 << 20)}, through, 1):
+            paths += through.folder.rglob("*.pickle")
+    assert len(set(paths)) == 2 and not list(through.folder.iterdir())

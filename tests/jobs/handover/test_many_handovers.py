@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 from network import PLATE
-from support import DPM, wait_for
+from support import DPM, all_gone, wait_for
 
 
 @pytest.mark.slow
@@ -24,7 +24,8 @@ def test_fifty_handovers(network, listen):
     for number in range(1, 51):
         new, old = f"host{number % 2 + 1}", f"host{(number + 1) % 2 + 1}"
         network.dpm("owner", "resize", "plate", "--hosts", f"{new}:2")
-        assert network.next_world() == [new, new] and not network.processes_on(old)
+        assert network.next_world() == [new, new]
+        assert all_gone(network.processes_on(old), within=1)  # a tunnel ends after its process
         if number == 10:
             early, early_bytes = resources()
     wait_for(lambda: all(now <= then for now, then in zip(resources()[0], early, strict=True)))

@@ -45,7 +45,7 @@ def test_a_running_job_goes_from_one_node_to_three_and_back():
         wait_for(lambda: field(waiting, "T") == "RUNNING")
         assert len(held("RUNNING")) == size
 
-    os.environ.update(DPM_LISTEN="login", IPYTHONDIR="jupyter", JUPYTER_RUNTIME_DIR="jupyter")
+    os.environ.update(IPYTHONDIR="jupyter", JUPYTER_RUNTIME_DIR="jupyter")
     manager, shown = KernelManager(transport="ipc", ip=os.path.abspath("k")), []
     manager.start_kernel()
     client = manager.blocking_client()

@@ -167,3 +167,34 @@ def test_dpm_run_takes_its_size_from_an_allocation(launcher):
     script = launcher.write("import dpm; dpm.run(lambda world: world.rank or print(world.size))")
     done = launcher.run([*DPM, "run", script], n=None, env={"PBS_NODEFILE": str(nodes)})
     assert done.stdout == "2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("n[01-03]", "n01:1,n02:1,n03:1"),
+        ("a:2,n[8-10, 12]:4,b", "a:2,n8:4,n9:4,n10:4,n12:4,b:1"),
+        ("r[1-2]n[0,1].org", "r1n0.org:1,r1n1.org:1,r2n0.org:1,r2n1.org:1"),
+    ],
+)
+def test_slurms_ranges_are_read(text, hosts):
+    assert host_lists.spell(host_lists.parse(text)) == hosts
+
+
+def test_a_hostfile_can_have_ranges():
+    assert host_lists.read_bytes(b"n[09-10] slots=2\r\n", "it") == {"n09": 2, "n10": 2}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("n[4-1]", "must go upwards"),
+        ("n[1-999999999]", "more than 100,000 hosts"),
+        ("n[1-400]x[1-400]", "more than 100,000 hosts"),
+        ("n[1-", "a range as in node"),
+        ("a:1,024", "Write slots without a comma"),
+    ],
+)
+def test_a_bad_range_is_named(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        host_lists.parse(text)

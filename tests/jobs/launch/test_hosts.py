@@ -128,7 +128,7 @@ def test_a_signal_between_two_launches(network, number):
     signal_from_the_probe = f"""
         import os, signal, sys
 
-        if sys.orig_argv[1:] == ["-c", ""]:
+        if sys.orig_argv[1:] == ["-c", "print('answers')"]:
             os.kill(int(open("runner").read()), signal.{number})
     """
     site = launcher.write(signal_from_the_probe, "site/sitecustomize.py").parent
@@ -221,7 +221,8 @@ def test_a_cluster_spans_hosts_and_moves_between_them(network):
     ]
 
 
-def test_other_hosts_need_tcp_to_be_asked_for(launcher):
+def test_other_hosts_need_tcp(launcher, monkeypatch):
+    monkeypatch.setenv("DPM_LISTEN", "off")
     with pytest.raises(dpm.UsageError, match="DPM_LISTEN"):
         dpm.Cluster(2, hosts=["host1.invalid"])
     with pytest.raises(ValueError, match="a host is a name"):
@@ -285,3 +286,24 @@ def test_the_manuals_way_to_more_hosts_under_mpiexec(network):
     options = "schedule={1: 2}, script={'last': 2}"
     done = network.run(*MPIEXEC_ON[:-1], *flags, sys.executable, script, options)
     assert done.stdout.splitlines() == ["host0", "host0 host1", "right"]
+
+
+def test_input_reaches_another_host_whole(network, launcher):
+    script = launcher.write("import sys\nprint(sum(map(int, sys.stdin)))")
+    done = network.run("sh", "-c", 'seq 8000 | "$@"', "sh", *DPM, "run", "--hosts=host1", script)
+    assert done.stdout == f"{8000 * 8001 // 2}\n"
+
+
+@pytest.mark.slow
+def test_a_job_that_is_ended_on_another_host_frees_its_name(network, launcher):
+    network.start(*DPM, "run", "--hosts", "host1", PLATE, "")
+    network.next_world()
+    network.job.send_signal(signal.SIGHUP)
+    launcher.finish(network.job, 129)
+    assert not launcher.traces()
+
+
+@pytest.mark.slow
+def test_a_script_without_dpm_gets_the_launchers_mpi(launcher):
+    script = launcher.write("from mpi4py import MPI\nprint(MPI.COMM_WORLD.size)")
+    assert launcher.run([*DPM, "run", "-n", 2, script], n=None).stdout.split() == ["2", "2"]

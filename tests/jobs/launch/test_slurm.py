@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from slurm_site import PLATE, run_in_slurm
+from slurm_site import PLATE, needs_srun, run_in_slurm
 from support import IS_MPICH, ROOT, only_on_mpich
 
 UNTIL_DONE = 'while [ "$(squeue -h)" ]; do sleep 0.1; done'
@@ -67,15 +67,15 @@ def test_each_way_to_launch_keeps_to_its_nodes(in_slurm, launcher):
         #!/bin/sh
         dpm run --hosts localhost:3 script.py
         python cluster.py localhost
-        DPM_LISTEN=host0 python cluster.py
         python cluster.py
+        DPM_LISTEN=off python cluster.py
     """
     launcher.write(batch, "batch.sh")
     in_slurm("--three", "bash", "-c", f"sbatch -N3 --output=out --error=err batch.sh; {UNTIL_DONE}")
     *worlds, refusal = (launcher.folder / "out").read_text().splitlines()
     expected = ["host0 host0 host0", "[0] host0 host0 host0", "[0] host0 host1 host2"]
     assert worlds == expected, (launcher.folder / "err").read_text()
-    assert "Set DPM_LISTEN" in refusal
+    assert "DPM_LISTEN has turned off" in refusal
 
 
 @pytest.mark.slow
@@ -100,6 +100,7 @@ def test_one_node_needs_no_scontrol(in_slurm, launcher):
     assert (launcher.folder / "out").read_text() == "3\n", (launcher.folder / "err").read_text()
 
 
+@needs_srun
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_under_srun_a_job_is_elastic_within_its_tasks(in_slurm, launcher, nodes):
     script = launcher.write("""

@@ -17,6 +17,7 @@ from slurm_site import (
     await_world,
     field,
     held,
+    needs_srun,
     on_site,
     output,
     processes_on,
@@ -145,6 +146,7 @@ def test_recover_covers_a_node_that_is_preempted():
 
 
 @pytest.mark.slow
+@needs_srun
 @on_site("--three")
 def test_under_srun_a_handover_takes_the_place_of_spawning():
     os.environ |= FOR_SRUN
@@ -186,7 +188,7 @@ def test_arguments_that_would_break_the_scheme_are_refused(text, cause):
 
 
 def test_arguments_are_read_as_sbatch_reads_them():
-    text = "-N1 --wait-all-nodes 1 --ntasks-per-n 4 -sc2 --exclusive --part=big -ANaJ"
+    text = "-N1 --wait-all-nodes 1 --tasks-per-n 4 -sc2 --exclusive --part=big -ANaJ"
     assert sbatch_options.read(text.split()) == {
         **{"nodes": "1", "wait-all-nodes": "1", "ntasks-per-node": "4", "oversubscribe": ""},
         **{"cpus-per-task": "2", "exclusive": "", "partition": "big", "A": "NaJ"},

@@ -57,3 +57,21 @@ def test_a_policy_keeps_what_it_has_learnt_through_a_handover(network):
     done = network.run(*DPM, "run", "-n", 1, script)
     assert done.stdout == "1 (2, [1, 2], True)\n", done.stderr
     assert "keeping to size 2 for an efficiency of 60%: it is 100% at 1, " in done.stderr
+
+
+@pytest.mark.slow
+def test_a_job_does_not_move_to_a_host_that_is_delisted_while_its_launch_starts(network):
+    launcher = network.launcher
+    launcher.write("host0:1\n", "hosts")
+    delist = """import os
+if os.environ["DPM_LAUNCH"] == "1" and os.uname().nodename == "host1":
+    with open("new", "w") as file:
+        print("host2:1", file=file)
+    os.replace("new", "hosts")
+"""
+    script = launcher.write(delist + PLATE.read_text(), "plate.py")
+    network.start(*DPM, "run", "--discover", "cat hosts", script, "")
+    assert network.next_world() == ["host0"]
+    launcher.write("host1:1\n", "new").replace(launcher.folder / "hosts")
+    assert network.next_world() == ["host2"]
+    network.finish()
