@@ -3,12 +3,12 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich intel,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test ranks sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
+.PHONY: demo test ranks slurm sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
 
-RANKS = 1 2 4
+RANKS = 2 4
 ON_RANKS = tests/ranks
 JOBS = tests/jobs
 MARKS = not slow
@@ -38,12 +38,24 @@ browser:
 notebooks:
 	$(RUN) python scripts/run_notebooks.py notebooks/*.ipynb
 
+# The tests of Slurm, on that Debian suite's. It has no PMIx, so only MPICH can use srun.
+SUITE = sid
+ON_SLURM = tests/jobs/launch/test_slurm.py tests/jobs/launch/test_slurm_nodes.py \
+	tests/jobs/launch/test_secrets.py tests/jobs/handover/test_notebook_on_slurm.py tests/slow
+slurm:
+	scripts/with-slurm $(SUITE) $(RUN) $(PYTEST) $(ON_SLURM)
+
+ON_INTEL = tests/jobs/platform/test_intel_mpi.py tests/jobs/world/test_spawn_faults.py \
+	tests/jobs/launch/test_secrets.py tests/jobs/launch/test_exit_status.py \
+	tests/slow/test_slurm_sites.py
 matrix:
-	DPM_MPI=conda $(MAKE) test MARKS= JOBS="tests/jobs tests/slow"
-	DPM_MPI=debian $(MAKE) test MARKS=
-	DPM_MPI=mpich $(MAKE) test MARKS=
-	DPM_MPI=intel $(MAKE) test MARKS= \
-		JOBS="tests/jobs/platform/test_intel_mpi.py tests/jobs/world/test_spawn_faults.py"
+	DPM_MPI=conda $(MAKE) test RANKS="1 2 4" MARKS= JOBS="tests/jobs tests/slow"
+	DPM_MPI=debian $(MAKE) test RANKS="1 2 4" MARKS=
+	DPM_MPI=mpich $(MAKE) test RANKS="1 2 4" MARKS=
+	DPM_MPI=intel $(MAKE) test RANKS="1 2 4" MARKS= JOBS="$(ON_INTEL)"
+	DPM_MPI=conda $(MAKE) slurm SUITE=trixie
+	DPM_MPI=conda $(MAKE) slurm SUITE=sid
+	DPM_MPI=mpich $(MAKE) slurm SUITE=sid
 	DPM_MPI=conda PYTHON=newest $(MAKE) ranks
 	DPM_MPI=conda $(MAKE) sanitize
 	$(MAKE) libraries browser
