@@ -1,43 +1,15 @@
 """The hosts that Slurm, PBS, LSF or Grid Engine has allocated to this job."""
 
-import contextlib
 import os
-import re
-import socket
 from collections.abc import Callable
 from pathlib import Path
 
 from dpm._base import checks, connections, host_lists
 from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts, parse
-from dpm._launch.slurm import commands, records
+from dpm._launch.slurm import allocation
 
 _VARIABLES = "SLURM_", "SLURMD_", "PBS_", "LSB_", "PE_HOSTFILE"
-
-
-def _learn_host_names(nodes: str) -> None:
-    """A node's name need not be its host's."""
-    if own := os.environ.get("SLURMD_NODENAME"):
-        records.note_host_name(own, socket.gethostname())
-    if nodes != own:
-        with contextlib.suppress(commands.Silent):
-            records.read_nodes(nodes)
-
-
-def _from_slurm(nodes: str, tasks: str) -> Hosts:
-    counts = [  # as in 4(x2),1
-        int(count)
-        for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", tasks)
-        for _ in range(int(times or 1))
-    ]
-    _learn_host_names(nodes)
-    try:
-        names = [host_lists.hosts_of_nodes.get(it, it) for it in host_lists.expand(nodes)]
-        return dict(zip(names, counts, strict=True))
-    except ValueError as error:
-        raise Error(
-            f"cannot read Slurm's allocation of {tasks} tasks on {nodes} ({error}); name the hosts"
-        ) from None
 
 
 def _lines(path: str) -> list[list[str]]:
@@ -73,9 +45,8 @@ _HOST_LISTS: list[tuple[str, str, Callable[[str], list[str]]]] = [
 
 def allocated() -> Hosts:
     """Return the hosts of the scheduler's allocation that this process is in, with their slots."""
-    nodes, tasks = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("SLURM_TASKS_PER_NODE")
-    if nodes and tasks:
-        return _from_slurm(nodes, tasks)
+    if hosts := allocation.read():
+        return hosts
     for scheduler, variable, read in _HOST_LISTS:
         if value := os.environ.get(variable):
             try:
@@ -94,7 +65,7 @@ def by_host_names(listed: Hosts) -> Hosts:
     """In an allocation, the user may have written Slurm's names for its nodes."""
     if not (listed and (nodes := os.environ.get("SLURM_JOB_NODELIST"))):
         return listed
-    _learn_host_names(nodes)
+    allocation.learn_host_names(nodes)
     return parse(host_lists.spell(listed))
 
 

@@ -12,9 +12,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dpm._base import host_lists
 from dpm._base.errors import Error
 from dpm._base.host_lists import Hosts
-from dpm._launch import schedulers
 from dpm._launch.host_source import HostSource
-from dpm._launch.slurm import commands, records
+from dpm._launch.slurm import allocation, commands, records
 from dpm._launch.slurm.holdings import Holdings, Node
 from dpm._launch.slurm.lease import Lease
 from dpm._launch.slurm.order import Order
@@ -36,7 +35,7 @@ class SlurmNodes(HostSource):
             if not shutil.which(program):
                 raise Error(f"cannot get nodes from Slurm: there is no {program} on PATH")
         own_job = os.environ.get("SLURM_JOB_ID", "")
-        own_hosts = schedulers.allocated() if own_job else {}
+        own_hosts = allocation.read() if own_job else {}
         near = [name for name in own_hosts if not host_lists.far({name: 1})]
         self._held = Holdings(own_job, {name: own_hosts[name] for name in [*near, *own_hosts]})
         self._lock = threading.Lock()
