@@ -66,7 +66,8 @@ static int find_node_name(const char *host, const char **name)
 {
     const char *entry = dpm_getenv("DPM_SLURM_STEPS") ? NULL : getenv("DPM_NODE_NAMES");
     size_t wanted = strcspn(host, ".");
-    for (const char *equals; entry && (equals = strchr(entry, '='));) {
+    while (entry && strchr(entry, '=')) {
+        const char *equals = strchr(entry, '=');
         if (strcspn(equals + 1, ".,") == wanted && strncasecmp(equals + 1, host, wanted) == 0) {
             *name = entry + (*entry == ',');
             return (int)(equals - *name);
