@@ -40,7 +40,7 @@ def await_hosts(source: HostSource, size: int, check: Callable[[], None] = lambd
     source.want(size)
     told = None
     while not (hosts := source.hosts()):
-        if (refusal := source.take_refusal()) and not source.hosts():
+        if refusal := source.take_refusal():
             raise SpawnError(refusal)
         check()
         if (text := source.describe_wait()) and text != told:

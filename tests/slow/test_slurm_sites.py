@@ -207,6 +207,18 @@ def test_at_a_limit_on_jobs_it_uses_the_nodes_that_it_was_granted():
     assert len(await_world(2)) == len(held("RUNNING")) == 2
     finish(run)
 
+    script = f"""if True:
+        import os, time, dpm
+
+        def where(_):
+            time.sleep(0.5)
+            return os.uname().nodename
+
+        with dpm.Executor(3, slurm={ONE_SLOT_EACH!r}) as pool:
+            print("hosts:", len(set(pool.map(where, range(20)))))
+    """
+    assert "hosts: 2" in say(sys.executable, "-c", script)
+
 
 @on_site("--login")
 def test_a_filters_refusal_is_shown_whatever_it_says():

@@ -37,6 +37,7 @@ class Sizer:
         self.is_closing = False
         self._staff, self._source, self._ranks = staff, source, settings.ranks
         self._is_launched = bool(settings.launched)
+        self._was_resized = False
         self._listed = settings.hosts or {socket.gethostname(): len(os.sched_getaffinity(0))}
         self._patience = _ON_SLURM if source else _ON_OWN_HOSTS
         self._queued_since = math.inf
@@ -61,6 +62,7 @@ class Sizer:
         return self._reached
 
     def resize(self, size: int, refit: int, hosts: Hosts) -> Future[None]:
+        self._was_resized = True
         if self._is_launched and hosts:
             raise SpawnError("its workers are the launcher's processes, which cannot change hosts")
         if self._is_launched and size > len(self._staff.foremen):
@@ -125,7 +127,8 @@ class Sizer:
             raise SpawnError(reason)
         if staying and (is_final or self._reached):
             self._set_limit(staying)
-        if self._reached:
+        # Under Slurm it starts with the nodes that it gets.
+        if self._reached and (self._was_resized or not (self._source and staying)):
             reached, self._reached = self._reached, None
             reached.set_exception(SpawnError(reason))
         else:
@@ -143,8 +146,6 @@ class Sizer:
                     self._fall_short(reasons[-1], self._bad_nodes >= _MOST_BAD_NODES)
                 else:
                     self._fall_short(reasons[-1], is_final=False)
-        if self._source and (refusal := self._source.take_refusal()):
-            self._fall_short(refusal, is_final=True)
         if not (self._source or self._staff.workers or self.hosts()):
             raise SpawnError([*self._barred.values()][-1])
 
@@ -212,6 +213,8 @@ class Sizer:
         hosts = self.hosts()
         self._shrink(hosts)
         self._grow(hosts)
+        if self._source and not self.is_closing and (refusal := self._source.take_refusal()):
+            self._fall_short(refusal, is_final=True)  # only now that it uses what has come
         self._free_hosts(hosts)
         staff = self._staff
         is_settled = not staff.having(STARTING, LEAVING, ENDING) and self.size == self.wanted

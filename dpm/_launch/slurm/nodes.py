@@ -42,6 +42,7 @@ class SlurmNodes(HostSource):
         self._refusal: str | None = None
         self._silence: str | None = None
         self._may_submit = True  # not after a refusal, until something has changed
+        self._has_new_node = False  # since ``hosts`` was last called
         self._has_collided = False  # two jobs on one node, after which they go one at a time
         self._cluster: dict[str, NodeRecord] | None = None
         self._latest_slots: int | None = None
@@ -57,6 +58,7 @@ class SlurmNodes(HostSource):
 
     def hosts(self) -> Hosts:
         with self._lock:
+            self._has_new_node = False
             return self._held.hosts()
 
     def slurm_jobs(self) -> Mapping[str, str]:
@@ -80,7 +82,8 @@ class SlurmNodes(HostSource):
 
     def take_refusal(self) -> str | None:
         with self._lock:
-            if not self._refusal or self._held.queued:  # what Slurm has accepted comes first
+            # What Slurm has accepted comes first.
+            if not self._refusal or self._held.queued or self._has_new_node:
                 return None
             refusal, self._refusal = self._refusal, None
             self._held.wish = min(self._held.wish, sum(self._held.hosts().values()))
@@ -193,6 +196,7 @@ class SlurmNodes(HostSource):
         elif host_lists.not_among({record.host: 1}, [*self._held.nodes, *self._held.to_return]):
             self._latest_slots = self._order.slots_given(record, self._cluster or {})
             self._held.nodes[record.host] = Node(job, self._latest_slots)
+            self._has_new_node = True
         else:
             self._held.to_cancel.add(job)
             self._has_collided = True
