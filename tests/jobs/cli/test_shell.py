@@ -12,11 +12,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection
+from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
 from pathlib import Path
 
 import psutil
 import pytest
+from dpm._base import tunnel
 from support import DPM, EXITS_EARLY, IS_MPICH, all_gone, wait_for
 
 # Heat spreads for 300 steps after each resize that the test is to make, however late that comes.
@@ -138,6 +139,17 @@ class Trap:
         return Path.touch, (self.path,)
 
 
+def authenticate(family, address, key):
+    if family == socket.AF_UNIX:
+        return Client(address, authkey=bytes.fromhex(key))
+    with tunnel.wrap(socket.create_connection(address), key, is_server=False) as sock:
+        tunnel.await_handshake(sock)
+        connection = Connection(sock.detach())
+    answer_challenge(connection, bytes.fromhex(key))
+    deliver_challenge(connection, bytes.fromhex(key))
+    return connection
+
+
 def test_only_the_key_opens_the_channel_and_nothing_else_disturbs_the_job(launcher):
     words = [*DPM, "run", "--listen", "127.0.0.1", launcher.write(SOLVER), "1", "stay"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -150,10 +162,11 @@ def test_only_the_key_opens_the_channel_and_nothing_else_disturbs_the_job(launch
 
     trap = pickle.dumps(Trap(launcher.folder / "sprung"))
     with contextlib.ExitStack() as stalled:
-        for family, address in ((socket.AF_UNIX, path), (socket.AF_INET, tuple(tcp))):
+        stalled.callback(tunnel.release)
+        for family, address in ((socket.AF_UNIX, path), (socket.AF_INET, tuple(tcp[:2]))):
             with pytest.raises(AuthenticationError):
-                Client(address, authkey=b"wrong")
-            for garbage in (b"GET / HTTP/1.0\r\n\r\n", b"\x7f\xff\xff\xff", *[b""] * 40):
+                authenticate(family, address, "00")
+            for garbage in (b"GET / HTTP/1.0\r\n\r\n", b"\x7f\xff\xff\xff", *[b""] * 70):
                 sock = stalled.enter_context(socket.socket(family))
                 sock.connect(address)
                 sock.sendall(garbage)
@@ -161,7 +174,7 @@ def test_only_the_key_opens_the_channel_and_nothing_else_disturbs_the_job(launch
                 sock.connect(address)
                 Connection(os.dup(sock.fileno())).send_bytes(trap)
             for request in (trap, b"[]", b'{"ask": "resize", "size": "2"}'):
-                with Client(address, authkey=bytes.fromhex(key)) as connection:
+                with authenticate(family, address, key) as connection:
                     connection.send_bytes(request)
                     with contextlib.suppress(EOFError):
                         assert b"must be an integer" in connection.recv_bytes()
