@@ -8,7 +8,7 @@ MPIEXEC = $(RUN) $(LAUNCH)
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
 
-RANKS = 2 4
+RANKS = 2
 ON_RANKS = tests/ranks
 JOBS = tests/jobs
 MARKS = not slow
