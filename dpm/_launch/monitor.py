@@ -18,6 +18,7 @@ from typing import Any
 from dpm import _core
 from dpm._base import time_limits
 from dpm._base.connections import Request, allow_most_open_files, expect_answers
+from dpm._base.procfs import birth_of
 from dpm._base.stderr import say
 from dpm._launch.launcher import Route
 from dpm._launch.reaper import ranks_of
@@ -175,10 +176,12 @@ class Monitor:
 
         with contextlib.suppress(psutil.Error):
             launchers = psutil.Process(reaper).children()
-            seen = {rank.pid for launcher in launchers for rank in ranks_of(launcher.pid)}
-            if self._starting - seen - {process.pid for process in self._launched}:
-                self._give_up("a process died as it started")
-            self._starting = seen
+            # A process has no environment for a moment in each exec, and is then not among these.
+            self._starting |= {
+                rank.pid for launcher in launchers for rank in ranks_of(launcher.pid)
+            }
+        if None in map(birth_of, self._starting - {process.pid for process in self._launched}):
+            self._give_up("a process died as it started")
         if now > self._start_by:
             self._give_up("not every process started within DPM_SPAWN_TIMEOUT")
 

@@ -43,7 +43,8 @@ def test_closely_spaced_deaths_are_each_repaired_with_one_line(launcher):
     form = r"dpm: rank 1 \(pid \d+ on \S+\) died, and the job has recovered in place, at step (\d+)"
     steps = re.findall(form, said)
     assert len(steps) == said.count("dpm: ") == len(deaths) and "Traceback" not in said, said
-    assert int(steps[-1]) > 100
+    # How far apart the snapshots are depends on the clock, but no repair goes further back.
+    assert steps == sorted(steps, key=int) and len(set(steps)) > len(deaths) / 2
 
 
 def test_each_new_checkpoint_restores_the_relaunches(launcher):
