@@ -1,9 +1,12 @@
 """Whether a checkpoint is whole. One that a host cannot read may be, and is never passed over."""
 
 import contextlib
+import functools
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from dpm import _core
 from dpm._base import checks, mpi_library
@@ -11,20 +14,15 @@ from dpm._base.errors import UsageError
 from dpm._checkpoint import files, manifests
 from dpm._checkpoint.folder import newest_first
 
+_T = TypeVar("_T")
 _PAUSES = 0.2, 1.0  # in seconds, before a file is tried again
 
 
-def _examine(folder: Path, name: str, manifest: files.Manifest | None) -> Exception | None:
+def _attempt(read: Callable[[], _T]) -> _T | Exception:
     try:
-        if manifest is None:
-            files.read_manifest(folder)
-        else:
-            files.verify(
-                folder / name, manifest["files"][name], manifests.shapes(manifest).get(name)
-            )
+        return read()
     except (files.Damaged, files.Unreadable) as problem:
         return problem
-    return None
 
 
 def refuse_unreadable(folder: Path, host: str, problem: object) -> UsageError:
@@ -46,11 +44,12 @@ def require_all_listed(job: _core.Job, root: Path, listed: list[Path]) -> None:
         raise refuse_unreadable(root / newest, host, "only other hosts see it")
 
 
-def _judge(job: _core.Job, folder: Path, name: str, manifest: files.Manifest | None) -> str | None:
+def _judge(job: _core.Job, folder: Path, read: Callable[[], object]) -> str | None:
     """A file is damaged only if every member finds it so. Collective."""
     for pause in (*_PAUSES, None):
-        own = checks.checked(job, "resume", lambda: _examine(folder, name, manifest))
+        outcome = checks.checked(job, "resume", lambda: _attempt(read))
         checks.agree(job, "resume()")
+        own = outcome if isinstance(outcome, Exception) else None
         found = mpi_library.wrap(job.inner).allgather((socket.gethostname(), own))
         if all(isinstance(problem, files.Damaged) for _, problem in found):
             return str(found[0][1])
@@ -64,17 +63,13 @@ def _judge(job: _core.Job, folder: Path, name: str, manifest: files.Manifest | N
 
 
 def _read_manifest(job: _core.Job, folder: Path) -> files.Manifest | str:
-    def read() -> files.Manifest | None:
-        try:
-            return files.read_manifest(folder)
-        except (files.Damaged, files.Unreadable):
-            return None
-
-    manifest = checks.checked(job, "resume", read)
+    read = functools.partial(files.read_manifest, folder)
+    own = checks.checked(job, "resume", lambda: _attempt(read))
     checks.agree(job, "resume()")
-    if not mpi_library.wrap(job.inner).allreduce(manifest is None, max) and manifest:
-        return manifest
-    return _judge(job, folder, files.MANIFEST, None) or _read_manifest(job, folder)
+    has_failed = mpi_library.wrap(job.inner).allreduce(isinstance(own, Exception), max)
+    if not has_failed and not isinstance(own, Exception):
+        return own
+    return _judge(job, folder, read) or _read_manifest(job, folder)
 
 
 def check(job: _core.Job, folder: Path) -> files.Manifest | str:
@@ -82,18 +77,18 @@ def check(job: _core.Job, folder: Path) -> files.Manifest | str:
     if isinstance(manifest := _read_manifest(job, folder), str):
         return manifest
 
+    shapes = manifests.shapes(manifest)
+
+    def verifying(name: str) -> Callable[[], None]:
+        return lambda: files.verify(folder / name, manifest["files"][name], shapes.get(name))
+
     def find_suspects() -> list[str]:
-        shapes, suspects = manifests.shapes(manifest), []
-        for name, sums in list(manifest["files"].items())[job.rank :: job.size]:
-            try:
-                files.verify(folder / name, sums, shapes.get(name))
-            except (files.Damaged, files.Unreadable):
-                suspects.append(name)
-        return suspects
+        share = list(manifest["files"])[job.rank :: job.size]
+        return [name for name in share if _attempt(verifying(name))]
 
     own = checks.checked(job, "resume", find_suspects)
     checks.agree(job, "resume()")
     for name in mpi_library.wrap(job.inner).allreduce(own):
-        if damage := _judge(job, folder, name, manifest):
+        if damage := _judge(job, folder, verifying(name)):
             return damage
     return manifest
