@@ -40,6 +40,7 @@ C_FILES = {
     "csrc/package/dpmConfig.cmake": "lib/cmake/dpm",
     "csrc/package/dpmConfigVersion.cmake": "lib/cmake/dpm",
 }
+YYJSON = str(importlib.metadata.distribution("yyjson").locate_file("yyjson"))
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
 INTERPOSER = Extension(  # a plain library, which must not be linked to MPI
     "dpm._interposer",
@@ -139,7 +140,7 @@ class BuildWithMPI(build_ext):
         # Ahead of the environment's include folder, which may have another MPI's mpi.h.
         ext.include_dirs += values_of("-I", for_compiler)
         ext.extra_compile_args += for_compiler
-        ext.extra_link_args += [*for_linker, "-ldl", "-lm", "-Wl,-Bsymbolic-functions"]
+        ext.extra_link_args += [*for_linker, "-ldl", "-lm", "-l:libz.so.1", "-Wl,-Bsymbolic-functions"]
         for folder in reversed(values_of("-L", for_linker)):
             self.search_first(folder)
         super().build_extension(ext)
@@ -183,7 +184,7 @@ setup(
             sources=sorted(glob("csrc/core/**/*.c", recursive=True) + glob("csrc/python/*.c")),
             depends=sorted(glob("csrc/**/*.h", recursive=True)),
             include_dirs=["csrc/include", "csrc/core", numpy.get_include()],
-            extra_compile_args=[*C_FLAGS],
+            extra_compile_args=[*C_FLAGS, "-idirafter", YYJSON],
         ),
         INTERPOSER,
     ],

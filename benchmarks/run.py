@@ -47,6 +47,7 @@ LAUNCHES = [
     ("executor.py", 0),
     ("small_tasks.py", 0),
     ("checkpoint.py", 2),
+    ("store.py", 0),
     ("recovery.py", 0),
     ("node_hours.py", 0),
 ]

@@ -20,7 +20,6 @@ try:
 except ImportError as error:
     raise load_failure.error_for(error, __path__[0]) from error
 
-from dpm import _pickled_names
 from dpm._base import current, early_warning, mpi_library, rank_labels
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
@@ -28,7 +27,6 @@ from dpm._files import script
 from dpm._fingerprint import sources
 from dpm._shipping import modules
 
-_pickled_names.install()
 mpi_library.prepare_settings()
 mpi_library.offer_library()
 loading.suit_hydra()
@@ -77,11 +75,9 @@ else:
             return importlib.import_module(".testing", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'dpm' has no attribute {name!r}")
-        home = f"{__name__}.{_HOMES[name]}"
-        value = globals()[name] = getattr(importlib.import_module(home), name)
-        for part in (value, *vars(value).values()):  # a class's methods can be pickled too
-            if callable(part) and getattr(part, "__module__", None) == home:
-                part.__module__ = __name__
+        value = globals()[name] = getattr(
+            importlib.import_module(f".{_HOMES[name]}", __name__), name
+        )
         return value
 
     def __dir__() -> list[str]:

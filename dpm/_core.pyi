@@ -11,6 +11,8 @@ _Split: TypeAlias = object  # a capsule
 Axes: TypeAlias = tuple[tuple[int, int, bool], ...]  # each a dpm_axis
 # A dpm_array: its item size, and its split and padded block before and after.
 Moved: TypeAlias = tuple[int, _Split, _Array | None, _Split, _Array | None]
+_Data: TypeAlias = list[tuple[int, bytes, str, Any, Any]]  # see _data/datum.py
+_Review: TypeAlias = Callable[[str, bool, bytes], tuple[int, bytes]]  # see _checkpoint/loading.py
 
 # The enums of those headers, without their DPM_.
 ACTIVE: Final[int]
@@ -45,6 +47,20 @@ ERR_MEMORY: Final[int]
 ERR_MPI: Final[int]
 ERR_INTERRUPTED: Final[int]
 ERR_LOST: Final[int]
+ERR_IO: Final[int]
+ARRAY: Final[int]
+ROWS: Final[int]
+VALUE: Final[int]
+SHARE: Final[int]
+STOP: Final[int]
+SAVE: Final[int]
+SAVE_AND_STOP: Final[int]
+SNAPSHOT: Final[int]
+HAND_OVER: Final[int]
+PEEK: Final[int]
+INTERRUPT: Final[int]
+SAVE_FAILED: Final[int]
+FORESEE: Final[int]
 SEND: Final[int]
 RECEIVE: Final[int]
 ALL_PEERS: Final[int]
@@ -83,9 +99,13 @@ def split_boxes(axes: Axes, boxes: _Array, size: int, /) -> _Split: ...
 def grid_boxes(axes: Axes, grid: _Array, size: int, /) -> bytes:
     """The boxes of dpm_split_grid."""
 
-def find_overlaps(
-    boxes: _Array, count: int, box: _Array, axis_count: int, found: _Array, /
-) -> int: ...
+def lock_directory(root: bytes, seconds: float, /) -> object:
+    """The lock lasts as long as the result."""
+
+def find_saved_size(root: bytes, review: _Review, /) -> int: ...
+def prepare_cipher() -> None: ...
+def count_free_bytes(root: bytes, /) -> int: ...
+def can_spare(bytes: float, /) -> bool: ...
 def deal(
     comm: int, count: int, weights: _Array | None, takers: int, held: _Array, dealt: _Array, /
 ) -> None: ...
@@ -223,12 +243,51 @@ class Job:
     def note_comms(self) -> None: ...
     def has_lost(self) -> bool: ...
     def is_making_comm(self) -> bool: ...
-    def regroup(self) -> None: ...
-    def reopen(self, ranks: _Array, /) -> None: ...
     def change(self) -> None: ...
-    def broadcast(self, data: bytes, /) -> bytes:
-        """The old rank 0's data; the others pass none."""
+    def move_store(
+        self, data: _Data, old_rank: int, room: dict[str, _Array], /
+    ) -> tuple[_Data, str | None]:
+        """The text says which member had no room, and then only urgent values have come."""
 
+    def load_checkpoint(
+        self, root: bytes, review: _Review, /
+    ) -> tuple[bytes, str | None, bytes, _Data, int]:
+        """The lineage; and the folder, manifest, data and bytes of any checkpoint."""
+
+    def begin_save(
+        self,
+        data: _Data,
+        root: bytes,
+        lineage: bytes,
+        facts: bytes,
+        may_go_on: bool,
+        on_commit: Callable[[], object],
+        /,
+    ) -> bool:
+        """Whether it is being written behind the steps."""
+
+    def finish_save(self, has_died: bool, /) -> str | None:
+        """On rank 0, the folder. Without a save it does nothing."""
+
+    def certify(self) -> None: ...
+    def is_snapshot_due(self) -> bool: ...
+    def take_snapshot(self, data: _Data, steps: int, started: float, /) -> None: ...
+    def drop_snapshots(self) -> None: ...
+    def repair(self, steps: int, step: int, /) -> tuple[int, float]:
+        """The size to grow to, and when the death was noticed."""
+
+    def restore_snapshot(self) -> tuple[_Data, int, int]:
+        """The data, a rank that took part in it, and the bytes that moved."""
+
+    def offer_store(
+        self, data: _Data, folder: bytes | None, address: str | None, key: str, /
+    ) -> bytes:
+        """Only rank 0 gets the parcel."""
+
+    def withdraw_store(self) -> None: ...
+    def fetch_store(
+        self, parcel: bytes, key: str, room: dict[str, _Array], /
+    ) -> tuple[_Data, int]: ...
     def move_arrays(self, arrays: list[Moved], /) -> int: ...
     def move_rows(
         self,

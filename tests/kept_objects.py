@@ -47,7 +47,7 @@ def history_of(world):
 def run(folder, schedule, **options):
     """The arguments are dpm's objects too, since a checkpoint's manifest describes them."""
     change = dpm.run(history_of, size=1, schedule={1: 2}, leavers="park", result="all")
-    options |= {"checkpoint": folder, "checkpoint_every": 2, "result": "all"}
+    options = {"checkpoint": folder, "checkpoint_every": 2, "result": "all"} | options
     return dpm.run(keep, change, dpm.rollup, dpm.World, schedule=schedule, **options)
 
 

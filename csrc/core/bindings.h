@@ -12,6 +12,7 @@
 #include "farm/stream.h"
 #include "farm/timer.h"
 #include "platform/defaults.h"
+#include "platform/memory.h"
 #include "platform/pages.h"
 #include "platform/runtime.h"
 #include "platform/settings.h"
@@ -23,6 +24,7 @@
 #include "protocols/rollup.h"
 #include "recovery/recovery.h"
 #include "spawn/batch.h"
+#include "store/calls.h"
 #include "world/calls.h"
 
 /* ---- job.c ---- */
@@ -70,9 +72,10 @@ int dpm_job_carry_rows(dpm_job *job, const void *rows, size_t count, size_t row_
 
 /* ---- job_bindings.c ---- */
 
-/* Both belong to the job. */
+/* These belong to the job. */
 dpm_world *dpm_job_world(dpm_job *job);
 dpm_recovery *dpm_job_recovery(dpm_job *job);
+dpm_guard *dpm_job_guard(dpm_job *job);
 
 /* A copy of what a job knows at one moment. dpm/_core.pyi describes most of it. */
 typedef struct {
@@ -111,9 +114,6 @@ int dpm_job_take_reply(dpm_job *job);
 
 /* What dpm_forecast has brought, until the next call into the job, or NULL. */
 const char *dpm_job_take_forecast(dpm_job *job, size_t *size);
-
-/* dpm_job_broadcast without its check, for a size that all know. Collective in the same way. */
-int dpm_job_broadcast_known(dpm_job *job, void *data, size_t size);
 
 /* Whether a process of a protected job has died. And have the communicators that the program has
  * made so far revoked if one does. */

@@ -7,6 +7,7 @@
 
 static void destroy(dpm_job *job)
 {
+    dpm_free_guard(job->guard);
     free(job->recovery);
     dpm_free_world(&job->world);
     dpm_free_pool(&job->pool);
@@ -22,7 +23,8 @@ static int allocate(dpm_job **job)
     dpm_init_pool(&made->pool);
     DPM_TRY(dpm_init_world(&made->world, &made->pool));
     made->recovery = dpm_new_recovery(&made->world);
-    return made->recovery ? DPM_OK : dpm_no_memory();
+    made->guard = dpm_new_guard(&made->world, made->recovery);
+    return made->recovery && made->guard ? DPM_OK : dpm_no_memory();
 }
 
 static int keep_if_fine(dpm_job **job, int status)

@@ -13,6 +13,11 @@ dpm_recovery *dpm_job_recovery(dpm_job *job)
     return job->recovery;
 }
 
+dpm_guard *dpm_job_guard(dpm_job *job)
+{
+    return job->guard;
+}
+
 dpm_job_facts dpm_job_describe(const dpm_job *job)
 {
     const dpm_table *table = &job->pool.table;
@@ -117,12 +122,6 @@ int dpm_job_take_reply(dpm_job *job)
     dpm_set_message("%s", job->world.reply.text);
     job->world.reply.text[0] = '\0';
     return job->world.reply.status;
-}
-
-int dpm_job_broadcast_known(dpm_job *job, void *data, size_t size)
-{
-    DPM_TRY(dpm_require_state(&job->world, DPM_MOVING, "broadcast"));
-    return dpm_broadcast(data, size, 0, job->world.move.comm);
 }
 
 bool dpm_job_has_lost(const dpm_job *job)

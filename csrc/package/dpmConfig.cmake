@@ -14,5 +14,5 @@ if(NOT TARGET dpm::dpm)
     INTERFACE_LINK_LIBRARIES MPI::MPI_C)
   set_target_properties(dpm::static PROPERTIES
     IMPORTED_LOCATION "${_dpm_prefix}/lib/libdpm.a"
-    INTERFACE_LINK_LIBRARIES "MPI::MPI_C;Threads::Threads;m;${CMAKE_DL_LIBS}")
+    INTERFACE_LINK_LIBRARIES "MPI::MPI_C;Threads::Threads;m;-l:libz.so.1;${CMAKE_DL_LIBS}")
 endif()

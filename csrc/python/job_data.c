@@ -3,27 +3,6 @@
 
 BLOCKING_METHOD(change, dpm_job_change(self->job))
 
-/* The size goes first, so the processes cannot differ on it and need no check. */
-static PyObject *broadcast(job_object *self, PyObject *args)
-{
-    char *data;
-    Py_ssize_t size;
-    int status;
-    if (!PyArg_ParseTuple(args, "y#", &data, &size))
-        return NULL;
-    Py_ssize_t own_size = size;
-    BLOCKING(status, dpm_job_broadcast_known(self->job, &size, sizeof size));
-    PyObject *bytes = status == DPM_OK ? PyBytes_FromStringAndSize(own_size ? data : NULL, size)
-                                       : raise_status(status);
-    if (!bytes)
-        return NULL;
-    WITHOUT_GIL(status, dpm_job_broadcast_known(self->job, PyBytes_AS_STRING(bytes), (size_t)size));
-    if (status == DPM_OK)
-        return bytes;
-    Py_DECREF(bytes);
-    return raise_status(status);
-}
-
 static bool to_array(PyObject *tuple, dpm_array *array)
 {
     Py_ssize_t item_bytes;
@@ -102,7 +81,6 @@ static PyObject *place_of(job_object *self, PyObject *args)
 PyMethodDef job_data_methods[] = {
     {"place_of", FUNCTION(place_of), METH_VARARGS, NULL},
     {"change", FUNCTION(change), METH_NOARGS, NULL},
-    {"broadcast", FUNCTION(broadcast), METH_VARARGS, NULL},
     {"move_arrays", FUNCTION(move_arrays), METH_O, NULL},
     {"move_rows", FUNCTION(move_rows), METH_VARARGS, NULL},
     {"commit", FUNCTION(commit), METH_NOARGS, NULL},

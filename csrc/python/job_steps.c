@@ -284,16 +284,6 @@ static PyObject *is_making_comm(job_object *self, PyObject *Py_UNUSED(unused))
     return PyBool_FromLong(self->job && dpm_job_is_making_comm(self->job));
 }
 
-BLOCKING_METHOD(regroup, dpm_regroup(dpm_job_recovery(self->job)))
-
-static PyObject *reopen(job_object *self, PyObject *array)
-{
-    void *ranks;
-    if (!to_data(array, (void *)&ranks))
-        return NULL;
-    RETURN_BLOCKING(dpm_reopen(dpm_job_recovery(self->job), ranks));
-}
-
 PyMethodDef job_step_methods[] = {
     {"step", FUNCTION(step), METH_NOARGS, NULL},
     {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
@@ -330,7 +320,5 @@ PyMethodDef job_step_methods[] = {
     {"note_comms", FUNCTION(note_comms), METH_NOARGS, NULL},
     {"has_lost", FUNCTION(has_lost), METH_NOARGS, NULL},
     {"is_making_comm", FUNCTION(is_making_comm), METH_NOARGS, NULL},
-    {"regroup", FUNCTION(regroup), METH_NOARGS, NULL},
-    {"reopen", FUNCTION(reopen), METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

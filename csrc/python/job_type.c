@@ -38,6 +38,8 @@ static void deallocate(job_object *self)
     PyTypeObject *type = Py_TYPE(self);
     if (!self->job && !dpm_has_abandoned_spawn())
         Py_XDECREF(self->greeting);
+    if (!self->save)
+        Py_XDECREF(self->on_commit);
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -100,7 +102,7 @@ PyType_Spec job_spec = {"dpm._core.Job", sizeof(job_object), 0, SEALED_TYPE, slo
 
 int add_job_methods(PyTypeObject *type)
 {
-    PyMethodDef *tables[] = {job_pool_methods, job_step_methods, job_data_methods};
+    PyMethodDef *tables[] = {job_pool_methods, job_step_methods, job_data_methods, job_store_methods};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
         for (PyMethodDef *method = tables[i]; method->ml_name; method++) {
             PyObject *descriptor = PyDescr_NewMethod(type, method);

@@ -9,6 +9,10 @@ typedef struct {
     dpm_job *job;
     bool busy;
     PyObject *greeting; /* the arrays that the job's greeting points into */
+    dpm_save *save;     /* that is being written, with the function to call once it counts */
+    PyObject *on_commit;
+    dpm_supply *supply; /* with the data that it offers */
+    PyObject *offered;
 } job_object;
 
 static inline bool is_usable(job_object *self)
@@ -26,6 +30,6 @@ static inline bool is_usable(job_object *self)
         RETURN_BLOCKING(call);                                                                     \
     }
 
-extern PyMethodDef job_pool_methods[], job_step_methods[], job_data_methods[];
+extern PyMethodDef job_pool_methods[], job_step_methods[], job_data_methods[], job_store_methods[];
 
 #endif

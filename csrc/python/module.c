@@ -208,6 +208,20 @@ static const struct {
     CONSTANT(ERR_MPI),
     CONSTANT(ERR_INTERRUPTED),
     CONSTANT(ERR_LOST),
+    CONSTANT(ERR_IO),
+    CONSTANT(ARRAY),
+    CONSTANT(ROWS),
+    CONSTANT(VALUE),
+    CONSTANT(SHARE),
+    CONSTANT(STOP),
+    CONSTANT(SAVE),
+    CONSTANT(SAVE_AND_STOP),
+    CONSTANT(SNAPSHOT),
+    CONSTANT(HAND_OVER),
+    CONSTANT(PEEK),
+    CONSTANT(INTERRUPT),
+    CONSTANT(SAVE_FAILED),
+    CONSTANT(FORESEE),
     CONSTANT(SEND),
     CONSTANT(RECEIVE),
     CONSTANT(ALL_PEERS),
@@ -224,10 +238,23 @@ static const struct {
     CONSTANT(LARGE_BYTES),
 };
 
+static void speak(const char *text)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *module = PyImport_ImportModule("dpm._base.stderr");
+    PyObject *result = module ? PyObject_CallMethod(module, "say", "N", decode(text)) : NULL;
+    if (!result)
+        PyErr_WriteUnraisable(NULL);
+    Py_XDECREF(result);
+    Py_XDECREF(module);
+    PyGILState_Release(gil);
+}
+
 static int execute(PyObject *module)
 {
     module_state *state = PyModule_GetState(module);
     dpm_set_interrupt_check(signal_raised);
+    dpm_set_speaker(speak);
     PyTypeObject **types[] = {&state->job_type, &state->clock_type, &state->exchanger_type,
                               &state->dispatcher_type, &state->stream_type};
     PyType_Spec *specs[] = {&job_spec, &clock_spec, &exchanger_spec, &dispatcher_spec,
@@ -244,6 +271,7 @@ static int execute(PyObject *module)
         PyModule_AddFunctions(module, split_functions) < 0 ||
         PyModule_AddFunctions(module, batch_functions) < 0 ||
         PyModule_AddFunctions(module, set_functions) < 0 ||
+        PyModule_AddFunctions(module, store_functions) < 0 ||
         PyModule_AddFunctions(module, watch_functions) < 0)
         return -1;
     return add_job_methods(state->job_type);

@@ -1,4 +1,4 @@
-/* The module's functions that make splits, which are capsules, and that work on lists of boxes. */
+/* The module's functions that make splits, which are capsules, and that deal out rows. */
 #include "module.h"
 
 static const char split_name[] = "dpm split";
@@ -85,17 +85,6 @@ static PyObject *grid_boxes(PyObject *Py_UNUSED(module), PyObject *args)
     return boxes;
 }
 
-static PyObject *find_overlaps(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    void *boxes, *box, *found;
-    Py_ssize_t count;
-    int axis_count;
-    if (!PyArg_ParseTuple(args, "O&nO&iO&", to_data, &boxes, &count, to_data, &box, &axis_count,
-                          to_data, &found))
-        return NULL;
-    return PyLong_FromSize_t(dpm_find_overlaps(boxes, (size_t)count, box, axis_count, found));
-}
-
 static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args)
 {
     MPI_Comm comm;
@@ -112,7 +101,6 @@ static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef split_functions[] = {
     {"split_boxes", split_boxes, METH_VARARGS, NULL},
     {"grid_boxes", grid_boxes, METH_VARARGS, NULL},
-    {"find_overlaps", find_overlaps, METH_VARARGS, NULL},
     {"deal", deal, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

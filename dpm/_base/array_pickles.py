@@ -104,10 +104,6 @@ def _set_gradient(tensor: Any, gradient: Any) -> None:
     tensor.grad = gradient
 
 
-for _function in (_new_array, _fill_array, _new_storage, _typed_storage, _set_gradient):
-    _function.__module__ = "dpm._payloads"  # see _pickled_names.py
-
-
 def _reduce_array(array: NDArray[Any], placement: Placement | None) -> Any:
     kind, layout = type(array), (array.shape, array.dtype)
     if placement:

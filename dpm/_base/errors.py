@@ -11,6 +11,7 @@ from dpm import _core
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
+# The public ones give their module as "dpm", which is how a traceback should name them.
 class Error(Exception):
     """The base of dpm's errors."""
 
@@ -75,10 +76,6 @@ class HandedOver(SystemExit):
     """Ends the script in a launch whose job goes on in another."""
 
 
-# See _pickled_names.py.
-UnequalLoops.__module__ = Unwinding.__module__ = Abandoned.__module__ = "dpm._errors"
-
-
 def is_dpms(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__package__")).partition(".")[0] == "dpm"
 
@@ -111,6 +108,7 @@ _CLASSES: dict[int, type[BaseException]] = {
     _core.ERR_MEMORY: MemoryError,
     _core.ERR_LOST: MemberLost,
     _core.ERR_MPI: Error,
+    _core.ERR_IO: OSError,
 }
 
 

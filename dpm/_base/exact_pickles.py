@@ -9,6 +9,9 @@ from dpm._base import array_pickles, footprints, payloads
 from dpm._base.array_pickles import Placement
 from dpm._base.footprints import Span
 
+Buffers = list[pickle.PickleBuffer]
+_LARGE_BYTES = 1 << 16
+
 
 class _ByName(pickle.Pickler):
     placements: dict[int, Placement]
@@ -25,9 +28,17 @@ class _WithCode(payloads.ByNameIfPossible):
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def _dumps(value: Any, placements: dict[int, Placement]) -> bytes:
+def _dumps(value: Any, placements: dict[int, Placement], large: Buffers | None) -> bytes:
+    buffers = [] if large is None else large
+
+    def is_kept_within(buffer: pickle.PickleBuffer) -> bool:
+        if not (is_small := large is None or buffer.raw().nbytes < _LARGE_BYTES):
+            buffers.append(buffer)
+        return is_small
+
     def dump(kind: type[_ByName | _WithCode]) -> bytes:
-        pickler = kind(file := io.BytesIO(), 5)
+        buffers.clear()
+        pickler = kind(file := io.BytesIO(), 5, buffer_callback=is_kept_within)
         pickler.placements = placements
         pickler.dump(value)
         return file.getvalue()
@@ -38,13 +49,14 @@ def _dumps(value: Any, placements: dict[int, Placement]) -> bytes:
         return dump(_WithCode)
 
 
-def dumps(value: Any, what: str, spans: Sequence[Span] = ()) -> bytes:
+def dumps(value: Any, what: str, spans: Sequence[Span] = (), large: Buffers | None = None) -> bytes:
     """Raises TypeError, which names ``what``, if the value cannot be pickled.
 
-    The arrays and tensors of those ``spans`` will share memory as they do now.
+    The arrays and tensors of those ``spans`` will share memory as they do now. With ``large``,
+    the memory of large arrays is left out of the pickle, and listed there.
     """
     placements = footprints.place_in_regions(spans) if len(spans) > 1 else {}
-    return payloads.dumps_or_refuse(value, what, lambda it: _dumps(it, placements))
+    return payloads.dumps_or_refuse(value, what, lambda it: _dumps(it, placements, large))
 
 
 class Payload:

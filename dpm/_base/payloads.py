@@ -48,9 +48,6 @@ def _cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(fn)
 
 
-_cache.__module__ = "dpm._payloads"  # see _pickled_names.py
-
-
 def _state_without(obj: Any, name: str) -> dict[str, Any]:
     return {key: value for key, value in vars(obj).items() if key != name}
 

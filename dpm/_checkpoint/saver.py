@@ -2,24 +2,31 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from dpm import _core
 from dpm._base.errors import Error, Stopping, UsageError, refusal
 from dpm._base.stderr import say
-from dpm._checkpoint import behind, folder, loading, saving
+from dpm._checkpoint import facts, loading
 from dpm._checkpoint.loading import Settings, Values
+from dpm._core import INTERRUPT, SAVE, SAVE_AND_STOP, SAVE_FAILED
+from dpm._data import datum
+from dpm._data.datum import Datum
 from dpm._data.history import Change
 from dpm._data.kind import Names
-from dpm._data.store import Store
 from dpm._world.entry import Entry
-from dpm._world.loops import INTERRUPT, LEAVING, SAVE, SAVE_AND_STOP, SAVE_FAILED
+from dpm._world.loops import LEAVING
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 HAS_SAVED = "the job has been saved"  # the text of its KeyboardInterrupt
 _INTERVAL_SECONDS = 300.0
 _MOST_SHARE = 0.05  # of the run's time; slower saves lengthen the interval
+
+
+class _NotWritten(Exception):
+    pass
 
 
 def _describe(error: OSError, step: str) -> str:
@@ -38,7 +45,10 @@ class Saver:
         self.has_interrupted = False
         self._step = 0  # of the outermost loop, at the last pause
         self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
-        self._writing: tuple[behind.Writing, str] | None = None  # with the step that it is of
+        self._writing: str | None = (
+            None  # the step of a checkpoint that is written behind the steps
+        )
+        self._first_change = 0  # of the history that is saved
         self._lock = contextlib.ExitStack()  # rank 0's, if the run's first lock has been removed
         self.on_saved: Callable[[list[int]], None] = lambda place: None  # on rank 0, in any thread
 
@@ -53,8 +63,11 @@ class Saver:
             self.finish_writing()
 
     def _replace_lost_lock(self) -> None:
-        if self._job.rank == 0:
-            folder.replace_lost_lock(self._settings.root, self._lock)
+        root = self._settings.root
+        if self._job.rank == 0 and os.path.isdir(root) and not os.path.lexists(root / "dpm.lock"):
+            self._lock.close()
+            with contextlib.suppress(UsageError, ValueError):  # a save finds any real obstacle
+                self._lock.enter_context(loading.claim(root))
 
     def resume(self) -> None:
         entry, settings = self._entry, self._settings
@@ -74,7 +87,7 @@ class Saver:
         if self._resumed is None:
             return
         (path, saved), self._resumed, self._entry.explain_mismatch = self._resumed, None, None
-        strict = {kind.noun for kind in store.kinds if kind.must_be_saved}
+        strict = {kind.noun for kind in store.kinds if kind.is_split}
         for noun, extra in sorted(store.names() - saved - self._entry.borrowed):
             if noun in strict:
                 raise loading.refuse(path, f"it has no {noun} {extra!r}")
@@ -103,66 +116,65 @@ class Saver:
     def close(self, step: int, resumes: bool) -> None:
         pass
 
-    def _write(self, may_go_on: bool = False) -> Path | OSError | None:
-        """With ``may_go_on``, return None if the rest will be done behind the steps."""
+    def _select(self, data: list[Datum]) -> list[Datum]:
+        return data
+
+    def _write(self, may_go_on: bool = False) -> str | None:
+        """Return the checkpoint on rank 0, unless it is written behind the steps."""
         job, entry, settings = self._job, self._entry, self._settings
-        summaries = entry.prepare_to_save("checkpoint")
+        store, data = entry.store, self._select(entry.prepare_to_save("checkpoint"))
         self.finish_writing()
         self._certify()
-        draft = saving.begin(job, self._part_to_save(), summaries, settings.root, settings.call)
-        if isinstance(draft, folder.InUse):
-            raise UsageError(f"{draft}. Give each job a directory of its own")
-        self._replace_lost_lock()
-        if isinstance(draft, OSError):
-            return draft
-        on_commit = functools.partial(self.on_saved, entry.store.place(entry.position))
-        if may_go_on and draft.most_bytes >= behind.LEAST_BYTES:
-            on_failure = functools.partial(job.raise_flags, SAVE_FAILED)
-            self._writing = behind.Writing(job, draft, on_commit, on_failure), self._describe_step()
-            return None
-        outcome = saving.write_at_once(job, draft)
-        if job.rank == 0 and not isinstance(outcome, OSError):
-            on_commit()
-        return outcome
+        described = b""
+        if job.rank == 0:
+            data += facts.pack_phases(store)
+            position = entry.position, self._first_change
+            described = datum.to_json(facts.describe(store, *position, settings.call, job.now()))
+        on_commit = functools.partial(self.on_saved, store.place(entry.position))
+        where = os.fsencode(settings.root), store.checkpoint_lineage
+        try:
+            if job.begin_save(data, *where, described, may_go_on, on_commit):
+                self._writing = self._describe_step()
+                return None
+            return job.finish_save(False)
+        except OSError as error:
+            raise _NotWritten(_describe(error, self._describe_step())) from None
+        finally:
+            self._replace_lost_lock()
 
-    def finish_writing(self) -> None:
+    def finish_writing(self, has_died: bool = False) -> None:
         """Wait for any checkpoint that is being written behind the steps. Collective."""
-        if self._writing:
-            writing, step = self._writing
-            outcome, self._writing = writing.finish(), None
-            if isinstance(outcome, OSError):
-                say(_describe(outcome, step))
+        step, self._writing = self._writing, None
+        try:
+            self._job.finish_save(has_died)
+        except OSError as error:
+            if step and self._job.rank == 0:
+                say(_describe(error, step))
 
     def abandon_writing(self) -> None:
         """Only after a member's death is any left."""
-        if self._writing:
-            (writing, step), self._writing = self._writing, None
-            if isinstance(outcome := writing.abandon(), OSError):
-                say(_describe(outcome, step))
+        self.finish_writing(has_died=True)
         self._lock.close()
-
-    def _part_to_save(self) -> Store:
-        return self._entry.store.at(self._entry.position)
 
     def _save(self) -> None:
         job, store = self._job, self._entry.store
-        store.owes_save = False
-        started, outcome = job.now(), self._write(may_go_on=True)
+        store.owes_save, started = False, job.now()
+        try:
+            self._write(may_go_on=True)
+        except _NotWritten as failure:
+            if job.rank == 0:
+                say(str(failure))
         now = job.now()
         store.steps_saved = store.count_steps()
         store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
-        if isinstance(outcome, OSError) and job.rank == 0:
-            say(_describe(outcome, self._describe_step()))
 
     def save_to_stop(self) -> None:
-        self._confirm_stop(self._write())
-
-    def _confirm_stop(self, outcome: Path | OSError | None) -> None:
-        if isinstance(outcome, OSError):
-            problem = _describe(outcome, self._describe_step())
-            raise refusal(Error(f"a signal stopped the job, but {problem}"))
+        try:
+            folder = self._write()
+        except _NotWritten as failure:
+            raise refusal(Error(f"a signal stopped the job, but {failure}")) from None
         if self._job.rank == 0:
-            say(f"saved {self._describe_step()} in {outcome} and stopped, as asked")
+            say(f"saved {self._describe_step()} in {folder} and stopped, as asked")
 
     def _describe_step(self) -> str:
         path = self._entry.position

@@ -137,7 +137,9 @@ def _config(options: argparse.Namespace) -> int:
         return 0
     both = not (options.cflags or options.libs)
     words = [f"-I{_PACKAGE / 'include'}"] * (options.cflags or both)
-    words += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-pthread"] * (options.libs or both)
+    words += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-l:libz.so.1", "-pthread"] * (
+        options.libs or both
+    )
     print(shlex.join(words))
     return 0
 

@@ -18,12 +18,14 @@ from dpm._control import status
 from dpm._control.registry import Registration
 from dpm._control.status import JobStatus, Position, Refusal, Report, ResizeRequest, View
 from dpm._control.supervisor_link import SupervisorLink
-from dpm._data import history
+from dpm._core import HAND_OVER, SAVE_AND_STOP
+from dpm._data import history, room
 from dpm._data.history import Change
+from dpm._data.kinds.array.blocks import Blocks
 from dpm._handover import post
 from dpm._handover.messages import Brief, Terms
 from dpm._world.entry import Entry
-from dpm._world.loops import DECLINED, HAND_OVER, SAVE_AND_STOP, Loops
+from dpm._world.loops import DECLINED, Loops
 
 _FLAGS = {status.STOP: SAVE_AND_STOP, status.HAND_OVER: HAND_OVER}
 _REPORT_SECONDS = 0.1
@@ -179,7 +181,7 @@ class Reporter:
 
     def _report_step(self, step: int) -> None:
         self._reported_at = time.monotonic()
-        outline = self._store.outline()
+        outline = room.outline(self._store.data[Blocks])
         spell = next(iter(self._loops.running_spell()), None)
         self._link.report(self._position._replace(step=step, spell=spell, outline=outline))
 

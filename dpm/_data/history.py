@@ -59,9 +59,6 @@ class Change(NamedTuple):
     time: float  # by world.clock
 
 
-Change.__module__ = "dpm._history"  # see _pickled_names.py
-
-
 def describe(change: Change) -> str:
     return (
         f"step {change.step}: {change.old_size} -> {change.new_size} members, paused "
@@ -71,8 +68,6 @@ def describe(change: Change) -> str:
 
 class History(list[Change]):
     """A list of the changes, which can plot itself."""
-
-    __module__ = Change.__module__
 
     def __init__(self, changes: Iterable[RawChange] = (), spells: Iterable[Spell] = ()) -> None:
         super().__init__(Change(*change) for change in changes)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from dpm import _core
 from dpm._base.errors import UsageError
-from dpm._data.parts import Part, Shapes, Source
+from dpm._data.datum import Datum
 from dpm._fingerprint import graph
 
 _T = TypeVar("_T")
@@ -21,20 +21,13 @@ Checksums = dict[tuple[str, str], int]  # by those
 
 
 class Kind(dict[str, _T]):
-    """One member's data of one kind, by name. Each method does nothing unless overridden.
-
-    A snapshot pickles this object.
-    """
+    """One member's data of one kind, by name. Each method does nothing unless overridden."""
 
     noun: ClassVar[str]
-    has_npy_files: ClassVar[bool] = False  # in a checkpoint; their names start with the noun
-    must_be_saved: ClassVar[bool] = False  # whether a checkpoint that lacks a name is refused
+    is_split: ClassVar[bool] = False  # among the members; a checkpoint must then have each name
 
     def __init__(self) -> None:
         self.bound: dict[str, Any] = {}  # by name, what this entry's declaration has lent to dpm
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), None, None, iter(self.items())
 
     def names(self) -> Iterable[str]:
         """Return what has been declared."""
@@ -82,68 +75,34 @@ class Kind(dict[str, _T]):
         """The function has been left."""
         self.bound.clear()
 
-    # Before every move, checkpoint and snapshot, the members compare their summaries.
+    # Every move, checkpoint, snapshot and handover goes through the core's store.
 
-    def summarize(self) -> Any:
-        """Return what must pickle alike on all members, or raise if the data cannot move."""
+    def pack(self, is_for_move: bool) -> list[Datum]:
+        """Return this member's data, uncopied, or raise if it cannot move."""
+        return []
 
-    def reconcile(self, job: _core.Job, summary: Any, occasion: str) -> str | None:
+    def summarize(self, packed: list[Datum]) -> Any:
+        """Return what must pickle alike on all members."""
+
+    def reconcile(self, job: _core.Job, packed: list[Datum], occasion: str) -> str | None:
         """Some kind's summaries differ. Mend this kind's difference, or describe it. Collective."""
 
-    def foresee(self, size: int) -> dict[str, int]:
-        """Return the bytes that any member may need at that size, where that is much."""
-        return {}
+    def unpack(self, job: _core.Job, data: list[Datum]) -> None:
+        """Take what has come to this member, in a world of any size."""
 
-    def use_room(self, pieces: dict[str, Any]) -> None:
-        """Take memory that has been made ready for the move, as ``foresee`` asked."""
+    # In a move, Python objects that are one member's own go only where they must.
 
-    # A move. These calls come in this order, and all lengthen the pause.
-
-    def introduce(self, summary: Any) -> Any:
-        """On the old rank 0, return what joiners need. It must unpickle without the user's code."""
+    def introduce(self) -> Any:
+        """On the old rank 0, return what joiners need for ``send_objects``."""
 
     def join(self, introduction: Any) -> None:
         """On a joiner, take what ``introduce`` returned."""
 
-    def move(self, job: _core.Job, outbox: Outbox) -> None:
-        """Move buffers, and leave objects in the outbox. Collective over ``job.transit``.
+    def send_objects(self, job: _core.Job, outbox: Outbox) -> None:
+        """All processes or none must add this kind's noun. Collective over ``job.transit``."""
 
-        All kinds' objects share one exchange, so all processes or none must add this kind's noun.
-        """
-
-    def finish_move(self, received: list[Any]) -> None:
-        """In the new world, take the objects that came, in the order of their senders."""
-
-    # A checkpoint, whose format is in docs/checkpoints.md.
-
-    def save(self, part: Part, summary: Any) -> Any:
-        """Add this member's data to the part, and return what ``describe`` needs to know of it."""
-
-    def describe(self, saved: list[Any]) -> dict[str, Any]:
-        """Return this kind's keys of the manifest, given what ``save`` returned on each rank."""
-        return {}
-
-    @staticmethod
-    def manifest_form(file_form: Any) -> dict[str, Any]:
-        """Return the form of those keys, given that of a file's name."""
-        return {}
-
-    @staticmethod
-    def find_files(manifest: dict[str, Any]) -> Shapes:
-        """Return the files that those keys name. Raise ValueError if the keys are at odds."""
-        return {}
-
-    def load(self, source: Source) -> None:
-        """Read this member's data, in a world of any size."""
-
-    def outline(self) -> Any:
-        """Return what ``make_room`` needs. It is asked for often, and must stay small."""
-
-    def make_room(self, outline: Any, rank: int, size: int) -> None:
-        """In a successor, do what can be done of ``load`` while the job still computes."""
-
-    def finish_load(self, job: _core.Job) -> None:
-        """All members have read a checkpoint or a snapshot. Collective."""
+    def receive_objects(self, objects: Any) -> None:
+        """In the new world, take those of one sender after another."""
 
 
 class Scope:

@@ -1,48 +1,24 @@
-"""Carrying the store from the old world to the new one."""
+"""Getting the store ready for the core, and carrying it from the old world to the new one."""
 
-import io
 import math
 import pickle
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
-from dpm._base.errors import UsageError, is_refusal
-from dpm._data import history, sharing
+from dpm._base.errors import UsageError, is_refusal, refusal
+from dpm._data import datum, history, packing, sharing
+from dpm._data.datum import Datum
 from dpm._data.kind import Outbox
 from dpm._data.room import Pieces
 from dpm._data.store import Store
 
-Summaries = dict[str, Any]  # by each kind's noun, and sharing.KEY
-
+RUN = "run"  # in place of a kind's noun, for the store's own fields
 _SHORT_HISTORY = 128  # changes, which take less time to send than to ask about
-_CHUNK_BYTES = 1 << 22  # of a broadcast
 
 # The changes and spells that this process knew as it last left a world.
 _remembered: tuple[list[history.RawChange], list[history.Spell]] = [], []
-
-
-def _pickle_in_pieces(value: Any) -> list[bytes]:
-    """A long string of bytes within the value becomes a piece of its own, without a copy."""
-    pieces: list[bytes] = []
-    pickle.dump(value, SimpleNamespace(write=pieces.append), 5)
-    return pieces
-
-
-def _broadcast(job: _core.Job, pieces: list[bytes], keeps: bool) -> bytes:
-    """Send the old rank 0's pieces in chunks, each after a byte that says whether more follow."""
-    views = [memoryview(piece) for piece in pieces]
-    chunks = [it[at : at + _CHUNK_BYTES] for it in views for at in range(0, len(it), _CHUNK_BYTES)]
-    chunks.reverse()
-    whole, has_more = io.BytesIO(), True
-    while has_more:
-        message = job.broadcast(bytes([len(chunks) > 1]) + chunks.pop() if chunks else b"")
-        has_more = bool(message[0])
-        if keeps:
-            whole.write(memoryview(message)[1:])
-    return whole.getvalue()
 
 
 def _agree_on_pause(job: _core.Job, store: Store, occasion: str, digest: int) -> None:
@@ -57,32 +33,41 @@ def _agree_on_pause(job: _core.Job, store: Store, occasion: str, digest: int) ->
 
 
 def prepare(
-    job: _core.Job, store: Store, strays: str | None, occasion: str = "resize"
-) -> Summaries:
-    """Check that the store can move or be saved. Collective over the old world."""
+    job: _core.Job, store: Store, strays: str | None, occasion: str, is_for_move: bool = False
+) -> list[Datum]:
+    """Check that the store can move or be saved, and return its data. Collective."""
 
-    def summarize() -> Summaries:
+    def pack() -> list[list[Datum]]:
         if strays:
             raise UsageError(f"{strays}. Messages must be received within their step")
-        own = {kind.noun: kind.summarize() for kind in store.kinds}
-        return own | {sharing.KEY: sharing.summarize(store.kinds)}
+        return [*(kind.pack(is_for_move) for kind in store.kinds), sharing.pack(store.kinds)]
 
-    summaries = checks.checked(job, occasion, summarize)
-    digest = checks.digest(*_pickle_in_pieces(list(summaries.values())))
+    packed = checks.checked(job, occasion, pack)
+    summaries = [kind.summarize(own) for kind, own in zip(store.kinds, packed, strict=False)]
     try:
-        _agree_on_pause(job, store, occasion, digest)
-        return summaries
+        _agree_on_pause(job, store, occasion, packing.digest_of(pickle.dumps(summaries)))
+        return [it for own in packed for it in own]
     except ValueError:
         pass  # the digests differ
-    problems = [kind.reconcile(job, summaries[kind.noun], occasion) for kind in store.kinds]
+    problems = [
+        kind.reconcile(job, own, occasion) for kind, own in zip(store.kinds, packed, strict=False)
+    ]
 
-    def refuse_first() -> None:
+    def pack_again() -> list[list[Datum]]:
         if problem := next(filter(None, problems), None):
             raise UsageError(problem)
+        return pack()
 
-    checks.checked(job, occasion, refuse_first)
+    packed = checks.checked(job, occasion, pack_again)
     _agree_on_pause(job, store, occasion, 0)
-    return summaries
+    return [it for own in packed for it in own]
+
+
+def unpack(job: _core.Job, store: Store, groups: dict[str, list[Datum]]) -> None:
+    """Fill in the declared data that the core has read, and that ``datum.by_kind`` has sorted."""
+    for kind in store.kinds:
+        kind.unpack(job, groups.get(kind.noun, []))
+    sharing.unpack(store.kinds, groups.get(sharing.KIND, []))
 
 
 def _gather_marks(job: _core.Job, changes: list[Any], spells: list[Any]) -> list[Any]:
@@ -95,54 +80,56 @@ def _gather_marks(job: _core.Job, changes: list[Any], spells: list[Any]) -> list
     return marks.swapaxes(0, 1).tolist()
 
 
-def _introduce(job: _core.Job, store: Store, summaries: Summaries, old_rank: int) -> None:
-    """On the old members, send the joiners what they need to make a store."""
-    marks, pieces = _gather_marks(job, store.history, store.spells), []
-    if old_rank == 0:
-        tails = history.tail(store.history, marks[0]), history.tail(store.spells, marks[1])
-        introductions = [kind.introduce(summaries[kind.noun]) for kind in store.kinds]
-        pieces = _pickle_in_pieces(
-            (store.replicated(), tails, introductions, summaries[sharing.KEY])
-        )
-    _broadcast(job, pieces, keeps=False)
+def _introduce(job: _core.Job, store: Store, old_rank: int) -> list[Datum]:
+    """On the old members, return what else the joiners need to make a store."""
+    marks = _gather_marks(job, store.history, store.spells)
+    if old_rank > 0:
+        return []
+    tails = history.tail(store.history, marks[0]), history.tail(store.spells, marks[1])
+    introductions = [kind.introduce() for kind in store.kinds]
+    pickled = pickle.dumps((store.replicated(), tails, introductions), 5)
+    spec = datum.make_spec(RUN, datum.PICKLE, [len(pickled)], is_urgent=True)
+    return [(_core.VALUE, spec, "", pickled, 0)]
 
 
-def _join(job: _core.Job) -> tuple[Store, bytes | None]:
-    """On a joiner, return a store and what its values share, from what ``_introduce`` sends."""
-    global _remembered
-    (changes, spells), _remembered = _remembered, ([], [])
-    _gather_marks(job, changes, spells)
-    replicated, tails, introductions, shared = pickle.loads(_broadcast(job, [], keeps=True))
+def _join(introduction: bytes, changes: list[Any], spells: list[Any]) -> Store:
+    replicated, tails, introductions = pickle.loads(introduction)
     store = Store.from_replicated(replicated)
     store.history = history.extend(changes, tails[0])
     store.spells = history.extend(spells, tails[1])
-    for kind, introduction in zip(store.kinds, introductions, strict=True):
-        kind.join(introduction)
-    return store, shared
+    for kind, own in zip(store.kinds, introductions, strict=True):
+        kind.join(own)
+    return store
 
 
 class Move:
-    """One process's part in a change. A joiner has no ``old`` store, summaries and rank."""
+    """One process's part in a change. A joiner has no ``old`` store, data and rank."""
 
     def __init__(
-        self, job: _core.Job, old: tuple[Store, Summaries, int] | None, room: Pieces
+        self, job: _core.Job, old: tuple[Store, list[Datum], int] | None, room: Pieces
     ) -> None:
         global _remembered
-        if old and job.has_joiners:
-            _introduce(job, *old)
-        store, self._shared = (old[0], None) if old else _join(job)
-        self.store = store
+        self._job, self._arrived = job, dict[str, list[Datum]]()
         self._parcels: dict[int, Any] = {}  # by sender; pickled, but for this process's own
         self._error: Exception | None = None
-        outbox: Outbox = {}
-        object_bytes = 0
+        store, data, old_rank = old or (Store(), [], -1)
+        if not old:
+            known, _remembered = _remembered, ([], [])
+            _gather_marks(job, *known)
+        elif job.has_joiners:
+            data += _introduce(job, store, old_rank)
+        object_bytes, self.store = 0, store
+        moved, lack_of_room = job.move_store(data, old_rank, room)
+        data.clear()
+        self._arrived = datum.by_kind(moved)
+        if not old:
+            self.store = _join(self._arrived.pop(RUN)[0][3], *known)
         try:
-            for kind in store.kinds:
-                if kind.noun in room:
-                    kind.use_room(room.pop(kind.noun))
-                kind.move(job, outbox)
-            if outbox:
-                object_bytes = self._exchange(job, outbox)
+            if lack_of_room:
+                raise refusal(MemoryError(lack_of_room))
+            for kind in (it for it in self.store.kinds if it.is_split):  # which runs no user's code
+                kind.unpack(job, self._arrived.pop(kind.noun, []))
+            object_bytes = self._exchange_objects()
         except (ValueError, TypeError, MemoryError) as error:
             if not is_refusal(error):
                 raise
@@ -151,10 +138,15 @@ class Move:
         if job.rank < 0:
             _remembered = store.history, store.spells
         else:
-            store.record_change(job.old_size, job.size, job.now(), bytes_moved)
+            self.store.record_change(job.old_size, job.size, job.now(), bytes_moved)
 
-    def _exchange(self, job: _core.Job, outbox: Outbox) -> int:
+    def _exchange_objects(self) -> int:
         """Send one parcel to each receiver, and return the bytes that all processes sent."""
+        job, outbox = self._job, Outbox()
+        for kind in self.store.kinds:
+            kind.send_objects(job, outbox)
+        if not outbox:
+            return 0
         transit = mpi_library.wrap(job.transit)
         parcels: dict[int, dict[str, Any]] = {}
         for noun, sends in outbox.items():
@@ -172,12 +164,10 @@ class Move:
         """Unpickle the user's values, now that a failure is one member's like any other."""
         if self._error:
             raise self._error
-        received: dict[str, list[Any]] = {}
+        arrived, self._arrived = self._arrived, {}
+        unpack(self._job, self.store, arrived)
+        kinds = {kind.noun: kind for kind in self.store.kinds}
         for _, parcel in sorted(self._parcels.items()):
             opened = parcel if isinstance(parcel, dict) else payloads.loads(parcel)
             for noun, objects in opened.items():
-                received.setdefault(noun, []).append(objects)
-        for kind in self.store.kinds:
-            kind.finish_move(received.get(kind.noun, []))
-        sharing.restore(self.store.kinds, self._shared)
-        self._shared = None
+                kinds[noun].receive_objects(objects)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from dpm._data.history import RawChange, Spell
@@ -45,17 +45,16 @@ class Store:
     history: list[RawChange] = field(default_factory=list)
     spells: list[Spell] = field(default_factory=list)  # as this member timed them
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
-    snapshot_number: int = 0
-    checkpoint_lineage: Any = None  # which checkpoints in its directory the run may replace
+    checkpoint_lineage: bytes = b""  # which checkpoints in its directory the run may replace
     steps_saved: int = 0  # of all loops, at the last checkpoint
     owes_save: bool = False  # whether a checkpoint is put off until after a change
-    awaited_size: int = 0  # the size that a background spawn was for, at the last snapshot
     next_save: float = math.inf  # by the job's clock
     fresh_paths: set[str] = field(default_factory=set)  # whose values may differ at a resume
     rehearsed: set[str] = field(default_factory=set)  # the loops whose set-up has proved sound
     constant_hashes: set[int] = field(default_factory=set)  # of large arrays that no set-up writes
     scratch_paths: set[str] = field(default_factory=set)  # those of them that the user has named
     outputs: Outputs = field(default_factory=Outputs)
+    old_names: Any = None  # see _checkpoint/old_formats.py
     agenda: Any = None  # what a cluster's newcomers need to catch up
     policy_notes: Any = None  # what a policy has learnt; only rank 0's is up to date
 
@@ -77,10 +76,6 @@ class Store:
         store.__dict__ = replicated
         store.data = {kind: kind() for kind in KINDS}
         return store
-
-    def at(self, path: Path) -> Store:
-        """Return a view that would resume in that loop, which is running."""
-        return replace(self, left_loop=path)
 
     def find_loop(self, path: Path) -> Loop:
         loop = self.loops[path[0]]
@@ -129,9 +124,6 @@ class Store:
     def names(self) -> Names:
         """Return what has been declared."""
         return {(kind.noun, name) for kind in self.kinds for name in kind.names()}
-
-    def outline(self) -> dict[str, Any]:
-        return {kind.noun: outline for kind in self.kinds if (outline := kind.outline())}
 
     def checksums(self, only: Container[tuple[str, str]] | None = None) -> Checksums:
         found = ((kind, name) for kind in self.kinds for name in kind.names())

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import os
 import pickle
 import sys
 import time
@@ -10,14 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 from dpm import _core
-from dpm._base import checks, host_lists, mpi_library
+from dpm._base import checks, host_lists, mpi_library, networks
 from dpm._base.errors import Error, SpawnError, refusal
 from dpm._base.host_lists import Hosts
+from dpm._base.networks import Endpoint
 from dpm._base.stderr import say
-from dpm._checkpoint import saving
+from dpm._core import HAND_OVER
 from dpm._data import move
 from dpm._data.store import Store
-from dpm._handover import post, supplies
+from dpm._handover import post
 from dpm._handover.messages import (
     LOST,
     SUPERVISOR,
@@ -31,7 +33,7 @@ from dpm._handover.messages import (
     Withdrawal,
 )
 from dpm._world.job import members_of
-from dpm._world.loops import HAND_OVER, Loops
+from dpm._world.loops import Loops
 from dpm._world.steering import Steering
 
 _REPEAT_SECONDS = 10.0  # for which the same wish is not sent again
@@ -53,7 +55,8 @@ class Giver(Steering):
         self.has_the_job = True  # or it is still a successor
         self.deferred_size = 0  # to be asked for once it has
         self.is_giving = False
-        supplies.prepare(self._post)
+        if isinstance(self._post, post.RemotePost) and self._post.address.tcp:
+            _core.prepare_cipher()
 
     def enter(self, store: Store, loops: Loops) -> None:
         self._store, self._loops = store, loops
@@ -174,15 +177,19 @@ class Giver(Steering):
 
     def give(self, store: Store, strays: str | None) -> bool:
         """Return whether the successor has taken the job. Collective, outside the function."""
-        job, comm = self._job, mpi_library.wrap(self._job.inner)
-        self.is_giving = True
+        job, self.is_giving = self._job, True
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()  # before the successor's first lines
-        contents, saved = saving.pack(job, store, move.prepare(job, store, strays), "resize")
-        with supplies.offer(contents, self._post, job.size) as supply:
-            checks.agree(job, "resize(offered)")  # unlike MPI's calls, this sleeps while it waits
-            offers = comm.gather((supply, saved))
-            verdict = self._from_first(lambda: self._send_parcel(store, offers or []))
+        data = move.prepare(job, store, strays, "resize")
+        verdict: Verdict | str
+        try:
+            offer = job.offer_store(data, *self._find_way())
+        except OSError as error:
+            verdict = f"the data could not be passed on: {error}"
+        else:
+            verdict = self._from_first(lambda: self._send_parcel(store, offer))
+        finally:
+            job.withdraw_store()
         if isinstance(reason := verdict, str):  # the files are gone now, which may have made room
             checks.agree(job, "resize(withdrawn)")
             verdict = self._from_first(lambda: self._await_verdict(reason))
@@ -201,17 +208,20 @@ class Giver(Steering):
         answer: Verdict | str = mpi_library.wrap(self._job.inner).bcast(own)
         return answer
 
-    def _send_parcel(self, store: Store, offers: list[tuple[Any, Any]]) -> Verdict | str:
+    def _find_way(self) -> tuple[bytes | None, str | None, str]:
+        """Return a shared folder, or else where to serve other hosts and with which key."""
+        if isinstance(self._post, post.FolderPost):
+            return os.fsencode(self._post.folder), None, ""
+        supervisor = self._post.address
+        where = networks.towards(Endpoint(*supervisor.tcp)) if supervisor.tcp else None
+        return None, where, supervisor.key
+
+    def _send_parcel(self, store: Store, offer: bytes) -> Verdict | str:
         """Return the verdict, or why no parcel has gone out."""
-        offered = [supply for supply, _ in offers]
-        if reason := next((it for it in offered if isinstance(it, str)), None):
-            return reason
-        manifest = saving.describe_data(store, [saved for _, saved in offers])
-        manifest["files"] = {file for supply in offered for file in supply.shapes}
         rest = store.replicated() | {"history": store.history, "spells": store.spells}
-        held = sum(supply.nbytes for supply in offered)
-        parcel = Parcel(rest, manifest, offered, held, self._job.now())
-        return self._await_verdict(pickle.dumps(parcel))
+        return self._await_verdict(
+            pickle.dumps(Parcel(rest, offer, self._job.size, self._job.now()))
+        )
 
     def _await_verdict(self, parcel: bytes | str) -> Verdict | str:
         inbox, size = post.new_inbox(), self._job.awaited_size or self._job.size

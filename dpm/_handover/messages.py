@@ -101,9 +101,8 @@ class Parcel(NamedTuple):
     """All of a job but its declared data, and where to fetch that."""
 
     store: dict[str, Any]  # its fields
-    manifest: dict[str, Any]
-    supplies: list[Any]  # one for each old member
-    bytes_held: int
+    offer: bytes  # the core's
+    size: int
     sent_at: float  # by the job's clock
 
 

@@ -16,7 +16,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -190,15 +190,6 @@ class FolderPost(Post):
                 folder.mkdir(0o700, exist_ok=True)
             for folder in self.folder.glob(f"*{_DATA_SUFFIX}"):
                 shutil.rmtree(folder)
-
-    @contextlib.contextmanager
-    def lend_folder(self) -> Iterator[Path]:
-        """Its name is new, because NFS remembers for a minute that an earlier one has gone."""
-        (folder := self.folder / f"{new_inbox()}{_DATA_SUFFIX}").mkdir()
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
 
     def _out_of_reach(self, error: OSError) -> FolderError:
         return FolderError(

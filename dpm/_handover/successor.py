@@ -1,6 +1,5 @@
 """The new launch's part: fetching the job, and waiting for the word that it may compute."""
 
-import contextlib
 import os
 import pickle
 import time
@@ -11,10 +10,11 @@ from dpm import _core
 from dpm._base import checks, mpi_library, time_limits
 from dpm._base.errors import Error
 from dpm._base.stderr import say
-from dpm._checkpoint import loading
+from dpm._data import datum, move
 from dpm._data.history import Change
+from dpm._data.room import Pieces, Room
 from dpm._data.store import Store
-from dpm._handover import post, supplies
+from dpm._handover import post
 from dpm._handover.messages import (
     SUPERVISOR,
     Brief,
@@ -25,6 +25,7 @@ from dpm._handover.messages import (
     Started,
     Terms,
 )
+from dpm._world.job import count_neighbours
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -37,6 +38,7 @@ class Successor:
         self._terms, self._post, self._inbox = terms, post.reach(terms.post), post.new_inbox()
         self._outline: dict[str, Any] = {}
         self._parcel: Parcel | None = None  # until its data has been fetched
+        self._room: Pieces = {}
         self.has_the_job = False
         self.on_verdict: Callable[[], None] = lambda: None
 
@@ -73,9 +75,11 @@ class Successor:
 
     def receive(self, job: _core.Job, store: Store) -> None:
         """Have the old launch stop, and fill an empty store but for its data. Collective."""
-        for kind in store.kinds:
-            if kind.noun in self._outline:
-                kind.make_room(self._outline[kind.noun], job.rank, job.size)
+        room = Room(self._outline, job.size, count_neighbours(job, has_parked=False))
+        room.is_ready.wait()
+        self._room = room.take(job.size)
+        if isinstance(self._post, post.RemotePost) and self._post.address.tcp:
+            _core.prepare_cipher()
         comm = mpi_library.large(job.inner)
         comm.allreduce(comm.bcast(0))  # which makes MPI's connections
         ready = self._ask(Ready(self._terms.number)) if job.rank == 0 else None
@@ -89,13 +93,13 @@ class Successor:
             self.receive(job, store)
         assert self._parcel
         parcel, self._parcel = self._parcel, None
-        with contextlib.closing(supplies.SuppliedFiles(parcel.supplies, self._post)) as files:
-            checks.checked(job, "resume", lambda: loading.read(job, store, parcel.manifest, files))
+        key = self._post.address.key if isinstance(self._post, post.RemotePost) else ""
+        data, bytes_moved = job.fetch_store(parcel.offer, key, self._room)
+        self._room = {}
+        checks.checked(job, "resume", lambda: move.unpack(job, store, datum.by_kind(data)))
         checks.agree(job, "resume()")
-        for kind in store.kinds:
-            kind.finish_load(job)
         time.sleep(max(parcel.sent_at - job.now(), 0))  # so that the clock never goes back
-        store.record_change(parcel.manifest["size"], job.size, job.now(), parcel.bytes_held)
+        store.record_change(parcel.size, job.size, job.now(), bytes_moved)
 
     def take_over(self, job: _core.Job, store: Store) -> int:
         """Return once the job is this launch's, with any size to ask for. Collective."""

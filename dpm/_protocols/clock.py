@@ -21,9 +21,6 @@ class Offset(NamedTuple):
     error_bound: float
 
 
-Offset.__module__ = "dpm._clock"  # see _pickled_names.py
-
-
 def _seconds(value: Any) -> float:
     """The core refuses a NaN on every rank."""
     try:
@@ -37,8 +34,6 @@ class Clock:
 
     With ``drift_seconds``, each round measures twice, that far apart, and fits the drift.
     """
-
-    __module__ = "dpm"
 
     def __init__(self, comm: Intracomm | None = None, drift_seconds: float = 0.0) -> None:
         self._comm = current.resolve(comm)

@@ -22,8 +22,6 @@ def _peer(peer: int | None) -> int:
 class Side:
     """The sends or the receives of an exchanger. A ``peer`` of None stands for all."""
 
-    __module__ = "dpm._exchanger"  # see _pickled_names.py
-
     def __init__(self, plan: _core.Exchanger, side: int) -> None:
         self._plan = plan
         self._side = side
@@ -94,8 +92,6 @@ class Exchanger:
     Collective over ``comm``, as closing it is. With ``continuous``, each receive is posted again
     as it completes, into another buffer: an array from ``buffer`` keeps its message.
     """
-
-    __module__ = "dpm"
 
     def __init__(
         self, comm: Intracomm | None = None, tag: int = 0, continuous: bool = False

@@ -9,6 +9,7 @@ from dpm._base.errors import Stopping
 from dpm._base.stderr import say
 from dpm._checkpoint.saver import STOPPED_STATUS, Saver
 from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
+from dpm._core import INTERRUPT, SAVE_AND_STOP
 from dpm._data.history import Change
 from dpm._data.store import Store
 from dpm._fingerprint import calls
@@ -25,7 +26,7 @@ from dpm._run.program import Program
 from dpm._run.progress import Bar
 from dpm._run.watchdog import Watchdog
 from dpm._world.entry import Entry
-from dpm._world.loops import INTERRUPT, SAVE_AND_STOP, Loops
+from dpm._world.loops import Loops
 
 
 class Control(Observer):
@@ -164,7 +165,7 @@ class _Recovery(Observer):
 
     def certify(self) -> None:
         if self._guard:
-            self._guard.certify()
+            self._job.certify()
 
     def park(self) -> None:
         if self._guard:

@@ -14,7 +14,7 @@ from dpm import _core
 from dpm._base import checks, current, early_warning, mpi_library, time_limits
 from dpm._base.errors import HandedOver, UsageError
 from dpm._base.run_options import RUN_OPTIONS, RunOptions
-from dpm._checkpoint import folder, loading
+from dpm._checkpoint import loading
 from dpm._checkpoint.loading import Settings
 from dpm._control import registry
 from dpm._control.reporter import ControlServer
@@ -211,9 +211,9 @@ def run(
             if comm.rank == 0 and (server := _open_server(options, shell)):
                 owned.callback(server.close)
             if comm.rank == 0 and options.checkpoint and not successor:
-                owned.enter_context(folder.claim_within(Path(options.checkpoint), _lock_seconds()))
+                owned.enter_context(loading.claim(options.checkpoint, _lock_seconds()))
                 if RUN_OPTIONS.is_relaunch:
-                    first_size = loading.newest_size(Path(options.checkpoint))
+                    first_size = loading.newest_size(options.checkpoint)
             if comm.rank == 0 and (options.checkpoint or terms or lifeline.current):
                 call = identity.describe(fn, arguments, is_required=bool(options.checkpoint))
                 saving = call and _plan_saves(options, call, run_name, first_size is not None)

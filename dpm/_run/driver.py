@@ -24,7 +24,8 @@ from dpm._base.errors import (
     is_refusal,
     printable,
 )
-from dpm._data.move import Move, Summaries, prepare
+from dpm._data.datum import Datum
+from dpm._data.move import Move, prepare
 from dpm._data.store import Store
 from dpm._run.foresight import Foresight
 from dpm._run.observer import Observer, Repair
@@ -153,7 +154,7 @@ class Driver:
         if self._interrupted_at and time.monotonic() > self._interrupted_at + _INTERRUPT_SECONDS:
             raise KeyboardInterrupt
 
-    def _start_move(self, old: tuple[Store, Summaries, int] | None) -> None:
+    def _start_move(self, old: tuple[Store, list[Datum], int] | None) -> None:
         move = Move(self._job, old, self._foresight.take_room())
         self._move = move if self._job.state == _core.ACTIVE else None
         if self._move is None:
@@ -253,7 +254,11 @@ class Driver:
     def change(self, store: Store, strays: str | None) -> Exception | None:
         """Make the change that is due, or return the error with which all members refuse it."""
         try:
-            old = store, prepare(self._job, store, strays), self._job.rank
+            old = (
+                store,
+                prepare(self._job, store, strays, "resize", is_for_move=True),
+                self._job.rank,
+            )
             self._job.change()
         except (UsageError, TypeError, ValueError) as error:
             if not is_refusal(error):

@@ -3,11 +3,13 @@
 import pickle
 
 from dpm import _core
+from dpm._core import FORESEE
 from dpm._data.history import Change
-from dpm._data.room import Forecast, Pieces, Room
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.room import Pieces, Room, count_needs, outline
 from dpm._world.entry import Entry
 from dpm._world.job import count_neighbours
-from dpm._world.loops import FORESEE, LEAVING, Loops
+from dpm._world.loops import LEAVING, Loops
 
 _LEAST_BYTES = 1 << 24  # of a member; less is not worth a delay
 _BYTES_PER_SECOND = 2e8  # at which room is made, at worst
@@ -26,7 +28,8 @@ class Foresight:
     def heed_forecast(self) -> None:
         if pickled := self._job.take_forecast():
             self.take_room()
-            self._room = Room(pickle.loads(pickled), count_neighbours(self._job, has_parked=True))
+            arrays, size = pickle.loads(pickled)
+            self._room = Room(arrays, size, count_neighbours(self._job, has_parked=True))
 
     def take_room(self) -> Pieces:
         room, self._room = self._room, None
@@ -43,7 +46,8 @@ class Foresight:
         if flags & LEAVING:
             return
         if self._held_bytes is None:
-            self._held_bytes = self._forecast_for(self._job.size).count_bytes()
+            needs = count_needs(outline(self._store.data[Blocks]), self._job.size)
+            self._held_bytes = sum(needs.values())
             if self._held_bytes >= _LEAST_BYTES:
                 self._job.hold_changes()
         if self._held_bytes >= _LEAST_BYTES:
@@ -52,21 +56,19 @@ class Foresight:
     def close(self, step: int, resumes: bool) -> None:
         pass
 
-    def _forecast_for(self, size: int) -> Forecast:
-        return Forecast(size, {kind.noun: kind.foresee(size) for kind in self._store.kinds})
-
     def _announce(self, size: int) -> None:
         """Collective."""
         if size != self._foreseen:
             self._foreseen = size
-            self._job.forecast(size, pickle.dumps(self._forecast_for(size)))
+            self._job.forecast(size, pickle.dumps((outline(self._store.data[Blocks]), size)))
             self.heed_forecast()
 
     def _look_ahead(self, step: int, flags: int) -> None:
         job, step_seconds = self._job, self._loops.mean_step_seconds() or 0.0
         if size := job.held_size:
             self._announce(size)
-            is_busy = self._room and not self._room.is_ready and step_seconds < _SLOW_STEP_SECONDS
+            is_busy = self._room and not self._room.is_ready.is_set()
+            is_busy = is_busy and step_seconds < _SLOW_STEP_SECONDS
             if not job.agree("resize(room)", 0, bool(is_busy)):
                 job.release_change()
             return

@@ -17,7 +17,7 @@ from dpm import _core
 from dpm._base import mpi_library, payloads
 from dpm._base.errors import HandedOver, UsageError
 from dpm._base.run_options import RUN_OPTIONS
-from dpm._checkpoint import folder
+from dpm._checkpoint import loading
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._fingerprint.calls import Call, Digests, summarize
@@ -53,7 +53,7 @@ def _claiming_once_free(root: Path) -> Iterator[None]:
 
     def hold() -> None:
         while not closing.is_set():
-            with contextlib.suppress(UsageError), folder.claim(root):
+            with contextlib.suppress(UsageError), loading.claim(root):
                 closing.wait()
             closing.wait(_LOCK_SECONDS)
 

@@ -19,9 +19,10 @@ from dpm._base import loading, mpi_library, time_limits
 from dpm._base.errors import PACKAGE_FOLDER
 from dpm._base.procfs import birth_of
 from dpm._base.stderr import say
+from dpm._core import INTERRUPT, SAVE_AND_STOP
 from dpm._run.handled import HandledErrors
 from dpm._run.signals import Signals
-from dpm._world.loops import INTERRUPT, SAVE_AND_STOP, Loops
+from dpm._world.loops import Loops
 
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 1.0  # for every member to say where it waits, before the first aborts

@@ -15,6 +15,7 @@ import numpy as np
 from dpm._base import mpi_library
 from dpm._base.copies import copy_together
 from dpm._base.errors import Stopping
+from dpm._core import SAVE
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.store import walk
@@ -27,7 +28,6 @@ from dpm._testing.file_contents import Written
 from dpm._testing.journal import Journal
 from dpm._testing.workspace import Workspace
 from dpm._world.entry import Entry
-from dpm._world.loops import SAVE
 from dpm._world.world import World
 
 if TYPE_CHECKING:

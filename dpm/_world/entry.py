@@ -13,6 +13,7 @@ from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._base.errors import Unwinding, UsageError, refusal
 from dpm._data import move
+from dpm._data.datum import Datum
 from dpm._data.kind import Names, Scope
 from dpm._data.store import Path, Store
 from dpm._world import owned
@@ -180,8 +181,8 @@ class Entry(Scope):
         self.refusal = UsageError(problem)
         raise self.refusal
 
-    def prepare_to_save(self, occasion: str) -> move.Summaries:
-        """Make a resize's checks, between two steps. Collective."""
+    def prepare_to_save(self, occasion: str) -> list[Datum]:
+        """Make a resize's checks between two steps, and return the data. Collective."""
         checks.agree(self.job, f"{occasion}()")
         self.collect()
         self.require_same_answer(Occasion.SAVE)

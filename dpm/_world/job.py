@@ -26,9 +26,6 @@ class Member(NamedTuple):
     pid: int
 
 
-Member.__module__ = "dpm._job"  # see _pickled_names.py
-
-
 def count_neighbours(job: _core.Job, has_parked: bool) -> int:
     """Count the members on this process's host, and with ``has_parked`` the other processes too."""
     rows = job.processes()
@@ -53,8 +50,6 @@ class Job:
 
     Collective over ``comm``. In a program that a job has spawned, ``Job()`` joins it.
     """
-
-    __module__ = "dpm"
 
     def __init__(self, comm: Intracomm | None = None) -> None:
         mpi_library.load()

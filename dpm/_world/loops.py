@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal
 from dpm._base.stderr import say
-from dpm._core import STEP_DUE, STEP_FLAGS_SHIFT
+from dpm._core import HAND_OVER, SAVE, STEP_DUE, STEP_FLAGS_SHIFT
 from dpm._data.history import Change, Spell
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._world import frames
@@ -21,14 +21,9 @@ from dpm._world.entry import Entry, issue_warnings
 from dpm._world.inspection import Occasion
 from dpm._world.levels import Level, Levels
 
-STOP, SAVE, SAVE_AND_STOP, SNAPSHOT = 1, 2, 4, 8  # the flags that a member can raise
-LEAVING = 16  # added to those flags for observers, if a change comes before the step
-HAND_OVER = 32  # a flag too: leave the function, for another launch
-PEEK = 64  # another: a cluster's caller wants to see some data
-INTERRUPT = 128  # and another: save if possible, and raise KeyboardInterrupt
-SAVE_FAILED = 256  # a checkpoint that was being written behind the steps
-FORESEE = 512  # a scheduled resize is near
-DECLINED = 1024  # for observers: a request from outside is not met, and the entry says why
+# Observers get these beside the flags that members raise.
+LEAVING = 16  # a change comes before the step
+DECLINED = 1024  # a request from outside is not met, and the entry says why
 _EARLY_STEPS = 1, 2, 8, 64  # before which a job that is sure to change is inspected
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c

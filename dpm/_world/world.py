@@ -51,8 +51,6 @@ def _key_words(key: Any) -> list[int]:
 class World:
     """The members that compute, for one entry of the function. ``dpm.run`` makes it."""
 
-    __module__ = "dpm"
-
     def __init__(
         self,
         entry: Entry,

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import dpm
 import pytest
+import yyjson
 from kernels import Kernel
 from network import Network, can_make_hosts
 from support import DPM, IS_MPICH, MPICC, MPIEXEC, ROOT, all_gone, processes_with
@@ -141,6 +142,20 @@ def launcher(tmp_path):
             os.kill(pid, signal.SIGKILL)
 
 
+@pytest.fixture(scope="session")
+def file_calls_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("preloaded") / "file_calls.so"
+    flags = ["-shared", "-fPIC", "-D_GNU_SOURCE", "-Wall", "-Werror", "-o", library, "-ldl"]
+    subprocess.run(["cc", ROOT / "tests/c/file_calls.c", *flags], check=True)
+    return library
+
+
+@pytest.fixture
+def with_file_calls(file_calls_library, monkeypatch):
+    """Let the jobs that a test launches use tests/file_calls.py."""
+    monkeypatch.setenv("LD_PRELOAD", str(file_calls_library))
+
+
 @pytest.fixture
 def here(launcher, monkeypatch):
     """Mark what this process launches itself, and check that none of it is left."""
@@ -196,7 +211,7 @@ def compile_c(tmp_path_factory):
         *["-std=c11", "-D_GNU_SOURCE", "-DDPM_PIECE_BYTES=64", "-g", "-O1", "-pthread"],
         *["-Wall", "-Wextra", "-Wpedantic", "-Werror"],
         *["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
-        *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core"],
+        *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core", "-idirafter", *yyjson.__path__],
     ]
     subprocess.run([*mpicc, "-c", *(ROOT / "csrc/core").rglob("*.c")], cwd=folder, check=True)
 
@@ -204,7 +219,10 @@ def compile_c(tmp_path_factory):
     def build(source):
         program = folder / Path(source).stem
         objects = folder.glob("*.o")
-        subprocess.run([*mpicc, ROOT / source, *objects, "-lm", "-ldl", "-o", program], check=True)
+        subprocess.run(
+            [*mpicc, ROOT / source, *objects, "-lm", "-ldl", "-l:libz.so.1", "-o", program],
+            check=True,
+        )
         return program
 
     return build

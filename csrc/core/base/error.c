@@ -52,3 +52,23 @@ int dpm_share_error(MPI_Comm comm, int status)
     DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, comm)));
     return first == INT_MAX ? DPM_OK : dpm_share_error_of(comm, first, status);
 }
+
+static void (*speaker)(const char *text);
+
+void dpm_set_speaker(void (*speak)(const char *text))
+{
+    speaker = speak;
+}
+
+void dpm_say(const char *format, ...)
+{
+    char text[DPM_MESSAGE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    if (speaker)
+        speaker(text);
+    else
+        fprintf(stderr, "dpm: %s\n", text);
+}

@@ -8,6 +8,17 @@
 
 enum { DPM_MESSAGE_BYTES = 8192 }; /* room for a newcomer's traceback */
 
+/* Codes beside those of dpm.h. */
+enum {
+    DPM_ERR_IO = 32,   /* a file or a socket has failed; the job is intact */
+    DPM_ERR_DAMAGED,   /* a file is not as it was written */
+    DPM_ERR_UNREADABLE /* a file could not be read, which says nothing of its content */
+};
+
+/* Write a line of dpm's own to standard error, or have a binding do so. */
+void dpm_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void dpm_set_speaker(void (*speak)(const char *text));
+
 /* Set this thread's message. The arguments may include the old message. */
 void dpm_set_message(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

@@ -10,9 +10,4 @@
 int dpm_deal(MPI_Comm comm, size_t count, const double *weights, int takers, dpm_range *held,
              dpm_range *dealt);
 
-/* List which of `count` boxes overlap `box`, each followed by the start and the stop of the overlap
- * on each axis. Returns their number. `found` needs room for all. Local. */
-size_t dpm_find_overlaps(const dpm_range *boxes, size_t count, const dpm_range *box, int axis_count,
-                         int64_t *found);
-
 #endif

@@ -1,5 +1,4 @@
-/* Copying a box, or a stretch of its bytes, between two memories with any strides. */
-#include "data/private.h"
+#include "data/piece.h"
 
 #include <string.h>
 

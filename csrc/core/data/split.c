@@ -158,22 +158,3 @@ int dpm_check_part(const dpm_part *part, size_t item_bytes, int size, int rank, 
         return dpm_fail(code, "rank %d has no room for its part of an array", rank);
     return dpm_fail(code, "rank %d holds a part of an array, but gave no block", rank);
 }
-
-size_t dpm_find_overlaps(const dpm_range *boxes, size_t count, const dpm_range *box, int axis_count,
-                         int64_t *found)
-{
-    size_t found_count = 0;
-    for (size_t i = 0; i < count; i++, boxes += axis_count) {
-        int64_t *row = found + found_count * (1 + 2 * (size_t)axis_count);
-        bool meets = true;
-        *row++ = (int64_t)i;
-        for (int axis = 0; axis < axis_count && meets; axis++) {
-            dpm_range both = dpm_overlap(boxes[axis], box[axis]);
-            *row++ = both.start;
-            *row++ = both.stop;
-            meets = both.start < both.stop;
-        }
-        found_count += meets;
-    }
-    return found_count;
-}

@@ -10,6 +10,7 @@
 #ifndef DPM_BATCH_H
 #define DPM_BATCH_H
 
+#include "base/bytes.h"
 #include "base/command.h"
 #include "base/wakeup.h"
 #include "platform/runtime.h"
@@ -34,11 +35,6 @@ dpm_process dpm_this_process(const dpm_wakeup *wakeup);
 
 /* Wake `other` if it is on the host of `self`. */
 void dpm_wake(const dpm_wakeup *wakeup, const dpm_process *self, const dpm_process *other);
-
-typedef struct {
-    void *data;
-    size_t size;
-} dpm_bytes;
 
 typedef struct {
     dpm_bytes *parts;

@@ -5,13 +5,13 @@
  * member's turn is overdue, which a hold brings about.
  *
  * Steps are counted as ticks, which go on from loop to loop. */
+#include "base/thread.h"
 #include "base/wait.h"
 #include "platform/runtime.h"
 #include "world/private.h"
 
 #include <linux/membarrier.h>
 #include <math.h>
-#include <signal.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -61,11 +61,7 @@ bool dpm_start_pace_thread(dpm_world *world)
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&pace->wake, &monotonic);
     pthread_condattr_destroy(&monotonic);
-    sigset_t all, earlier; /* signals are for the program's threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &earlier);
-    pace->has_thread = pthread_create(&pace->thread, NULL, run_pace_thread, world) == 0;
-    pthread_sigmask(SIG_SETMASK, &earlier, NULL);
+    pace->has_thread = dpm_start_thread(&pace->thread, run_pace_thread, world);
     return pace->has_thread;
 }
 

@@ -97,8 +97,6 @@ class Cluster:
         slurm: Whether to get nodes from Slurm and give them back; or the flags for ``sbatch``.
     """
 
-    __module__ = "dpm"
-
     def __init__(
         self,
         size: int,

@@ -10,7 +10,7 @@ import types
 from concurrent.futures import CancelledError
 
 from dpm._base.errors import MemberError
-from dpm._checkpoint import folder
+from dpm._checkpoint import loading
 from dpm._cluster.caller.output import Event, Remark
 from dpm._cluster.caller.processes import Peer
 from dpm._cluster.messages import Call, Command, Done, Dropped, Failed, Resize, Work
@@ -60,7 +60,7 @@ class Task:
     def start(self) -> bytes:
         """Return the pickled command. Raises if a job cannot have its checkpoints' directory."""
         if isinstance(self.work, Call) and self.work.checkpoints:
-            self._held.enter_context(folder.claim(self.work.checkpoints.root))
+            self._held.enter_context(loading.claim(self.work.checkpoints.root))
         self.has_started = True
         return pickle.dumps(Command(self.number, self.work), pickle.HIGHEST_PROTOCOL)
 

@@ -23,12 +23,13 @@ from dpm._base.errors import Abandoned, is_dpms
 from dpm._cluster.member import joining
 from dpm._cluster.messages import Bye, Command, Forwarded, Stop, Update
 from dpm._control.status import Report, ResizeRequest
+from dpm._core import STOP
 from dpm._data.history import Change
 from dpm._run.observer import Observer
 from dpm._run.watchdog import Watchdog
 from dpm._world.entry import Entry
 from dpm._world.frames import call_function
-from dpm._world.loops import STOP, Loops
+from dpm._world.loops import Loops
 
 _ALERT_SECONDS = 2e-3  # before sleeping: commands come in bursts, and waking a core is slow
 # These work on the user's communicator, which is replaced after a stop.

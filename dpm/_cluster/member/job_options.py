@@ -1,7 +1,6 @@
 """The ``schedule=``, ``policy=`` and ``checkpoint=`` of a job that a cluster runs."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from dpm import _core
@@ -11,18 +10,19 @@ from dpm._checkpoint import loading
 from dpm._checkpoint.saver import Saver
 from dpm._cluster.messages import Call
 from dpm._cluster.shipping import Unpacker
-from dpm._core import working_directory
+from dpm._core import STOP, working_directory
+from dpm._data.datum import Datum, by_kind
 from dpm._data.kind import Kind, Names
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
 from dpm._data.kinds.state import Values
-from dpm._data.store import Store
+from dpm._data.kinds.tally import Tallies
 from dpm._files.outputs import Outputs
 from dpm._files.protection import now
 from dpm._fingerprint import calls
 from dpm._policies.adviser import Adviser
 from dpm._world.entry import Entry
-from dpm._world.loops import STOP, Loops, Observer
+from dpm._world.loops import Loops, Observer
 
 
 class _JobSaver(Saver):
@@ -34,18 +34,16 @@ class _JobSaver(Saver):
         super().__init__(job, settings, values, certify=lambda: None)
         self._first_change = first_change
 
-    def _part_to_save(self) -> Store:
-        entry, store = self._entry, super()._part_to_save()
+    def _select(self, data: list[Datum]) -> list[Datum]:
+        entry = self._entry
         # A job reaches all of the state without declaring it.
-        unused = {
-            it for it in entry.borrowed - store.agenda.makers.declared if it[0] != Values.noun
-        }
-        data = {form: form() for form in store.data}
-        for form, kind in store.data.items():
-            data[form].update(
-                {name: kind[name] for name in kind if (kind.noun, name) not in unused}
-            )
-        return replace(store, data=data, history=store.history[self._first_change :])
+        lent = entry.borrowed - entry.store.agenda.makers.declared
+        unused = {it for it in lent if it[0] != Values.noun}
+        tallies, shares = Tallies(), entry.data[Tallies].items()
+        tallies.update({name: it for name, it in shares if (Tallies.noun, name) not in unused})
+        groups = by_kind(data) | {Tallies.noun: tallies.pack(is_for_move=False)}
+        unused.discard((Tallies.noun, ""))
+        return [it for noun, own in groups.items() for it in own if (noun, it[2]) not in unused]
 
     def resume(self) -> None:
         entry, store = self._entry, self._entry.store

@@ -30,6 +30,7 @@ from dpm._cluster.prelude import Prelude
 from dpm._control import status
 from dpm._control.reporter import Reporter
 from dpm._control.status import ResizeRequest
+from dpm._core import HAND_OVER
 from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
 from dpm._files import script
@@ -47,7 +48,7 @@ from dpm._safety.memory import Memory
 from dpm._shipping import modules
 from dpm._world import frames
 from dpm._world.entry import Declaration, Entry, issue_warnings
-from dpm._world.loops import HAND_OVER, Loops
+from dpm._world.loops import Loops
 from dpm._world.world import World
 
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ from dpm._base.errors import is_refusal
 from dpm._cluster.member.connection import ClusterConnection
 from dpm._cluster.member.namespace import Namespace
 from dpm._cluster.messages import Complete, Completions, Peek, Peeked
+from dpm._core import PEEK
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
@@ -19,7 +20,7 @@ from dpm._data.kinds.rows.handle import Rows
 from dpm._data.kinds.rows.shares import Shares
 from dpm._run.observer import Observer
 from dpm._world.entry import Entry
-from dpm._world.loops import PEEK, Loops
+from dpm._world.loops import Loops
 
 _KINDS = {Array: Blocks, Rows: Shares}  # by the class of the handle
 

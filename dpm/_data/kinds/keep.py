@@ -6,9 +6,10 @@ from dpm import _core
 from dpm._base import checks, footprints
 from dpm._base.copies import copy_together
 from dpm._base.errors import refusal
+from dpm._data.datum import Datum
 from dpm._data.first_values import Labelled
 from dpm._data.kind import Scope
-from dpm._data.kinds.state import Pickles, Values, take_first_values
+from dpm._data.kinds.state import Values, take_first_values
 
 _LABEL = "the attribute {1!r} of world.keep({0!r})"
 
@@ -75,10 +76,10 @@ class Attributes(Values):
         self._will_move = False
         super().unbind()
 
-    def summarize(self) -> Pickles:
+    def pack(self, is_for_move: bool) -> list[Datum]:
         for name in self.bound:
             self.read(name)
-        return super().summarize()
+        return super().pack(is_for_move)
 
 
 KIND = Attributes

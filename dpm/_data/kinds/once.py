@@ -5,7 +5,8 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
-from dpm._data import parts
+from dpm._data import packing
+from dpm._data.datum import Datum
 from dpm._data.kind import Kind, Scope
 
 
@@ -14,20 +15,24 @@ class Results(Kind[bytes]):
 
     noun = "once"
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._packed: dict[str, Datum] = {}
+
     def whole(self, job: _core.Job, name: str) -> Any:
         return payloads.loads(self[name])
 
-    def introduce(self, summary: None) -> dict[str, bytes]:
-        return dict(self)
+    def pack(self, is_for_move: bool) -> list[Datum]:
+        """A result never changes, so its digest lets snapshots share one copy."""
+        known, self._packed = self._packed, {}
+        for name, pickled in self.items():
+            if name not in known or known[name][3] is not pickled:
+                known[name] = packing.of_bytes(self.noun, name, pickled, packing.digest_of(pickled))
+            self._packed[name] = known[name]
+        return list(self._packed.values())
 
-    def join(self, introduction: dict[str, bytes]) -> None:
-        self.update(introduction)
-
-    def save(self, part: parts.Part, summary: None) -> None:
-        part.values["once"] = dict(self)
-
-    def load(self, source: parts.Source) -> None:
-        self.update(source.values["once"])
+    def unpack(self, job: _core.Job, data: list[Datum]) -> None:
+        self.update({name: pickled for _, _, name, pickled, _ in data})
 
 
 KIND = Results

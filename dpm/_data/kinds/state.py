@@ -1,18 +1,32 @@
 """``world.state``: values that every member holds alike."""
 
+import itertools
 from typing import Any
 
 from dpm import _core
-from dpm._base import exact_pickles, footprints, mpi_library, payloads
+from dpm._base import equality, footprints, mpi_library
 from dpm._base.errors import UsageError
 from dpm._base.footprints import Footprint
-from dpm._data import parts
+from dpm._data import packing
+from dpm._data.datum import Datum
 from dpm._data.first_values import FirstValues, Labelled
 from dpm._data.kind import Kind, Scope
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.rows.shares import Shares
 
-Pickles = dict[str, bytes]
+
+def _list_digests(packed: list[Datum]) -> dict[str, list[tuple[bytes, int]]]:
+    runs = itertools.groupby(packed, lambda it: it[2])
+    return {name: [(spec, digest) for _, spec, _, _, digest in run] for name, run in runs}
+
+
+def _describe_difference(roots: Any, own: Any, rank: int) -> str | None:
+    if equality.same(own, roots):
+        return None
+    first, second = f"{roots!r:.200}", f"{own!r:.200}"
+    if first == second:
+        return f"ranks 0 and {rank} have different values that both begin {second}"
+    return f"rank 0 has {first}, but rank {rank} has {second}"
 
 
 class Values(Kind[Any]):
@@ -23,8 +37,7 @@ class Values(Kind[Any]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._arriving: Pickles = {}  # on a joiner, until the move is over
-        self._problem: str | None = None  # found between two steps, for the summary to raise
+        self._problem: str | None = None  # found between two steps, for ``pack`` to raise
         self.data: dict[type, Any] = {}  # every kind, once this entry has declared some of this one
         self.first_values = FirstValues()
 
@@ -33,33 +46,35 @@ class Values(Kind[Any]):
         return {self.field.format(name): value for name, value in self.items()}
 
     def collect(self, job: _core.Job, is_for_move: bool) -> None:
-        """Look now, since a block leaves its buffer before the summary is made."""
+        """Look now, since a block leaves its buffer before the data is packed."""
         self._problem = _find_view_of_split_data(self.data, self.labelled()) if self.data else None
 
     def unbind(self) -> None:
         super().unbind()
         self.data, self.first_values = {}, FirstValues()
 
-    def summarize(self) -> Pickles:
+    def pack(self, is_for_move: bool) -> list[Datum]:
         if self._problem:
             raise UsageError(self._problem)
-        return {
-            name: exact_pickles.dumps(it, self.field.format(name), footprints.find_spans(it))
-            for name, it in sorted(self.items())
-        }
+        values = self.items()
+        return [it for k, v in values for it in packing.pack(self.noun, k, v, self.field.format(k))]
 
-    def reconcile(self, job: _core.Job, summary: Pickles, occasion: str) -> str | None:
+    def summarize(self, packed: list[Datum]) -> str:
+        return str(sorted(_list_digests(packed).items())) if packed else ""
+
+    def reconcile(self, job: _core.Job, packed: list[Datum], occasion: str) -> str | None:
         """Equal values may have different pickles, so compare the values with rank 0's."""
-        roots = mpi_library.large(job.inner).bcast(self.introduce(summary))
-        problem = None
+        comm, digests = mpi_library.large(job.inner), _list_digests(packed)
+        roots = comm.bcast(digests)
+        in_doubt = comm.allreduce({it for it in digests if roots.get(it) != digests[it]}, set.union)
+        firsts = comm.bcast([it for it in packed if it[2] in in_doubt])
         for name in {**roots, **self}:
+            problem = None
             if name not in roots or name not in self:
                 problem = f"only one of ranks 0 and {job.rank} has it"
-            elif roots[name] != summary[name] and not payloads.matches(self[name], roots[name]):
-                first, own = f"{payloads.loads(roots[name])!r:.200}", f"{self[name]!r:.200}"
-                problem = f"rank 0 has {first}, but rank {job.rank} has {own}"
-                if first == own:
-                    problem = f"ranks 0 and {job.rank} have different values that both begin {own}"
+            elif roots[name] != digests[name]:
+                ((_, value),) = packing.unpack([it for it in firsts if it[2] == name])
+                problem = _describe_difference(value, self[name], job.rank)
             if problem:
                 return (
                     f"members disagree on {self.field.format(name)}: {problem}. State must "
@@ -67,23 +82,8 @@ class Values(Kind[Any]):
                 )
         return None
 
-    def introduce(self, summary: Pickles) -> Pickles:
-        return {name: summary[name] for name in self}  # in the order of their declaration
-
-    def join(self, introduction: Pickles) -> None:
-        self._arriving = introduction
-
-    def finish_move(self, received: list[Any]) -> None:
-        for name, pickled in self._arriving.items():
-            self[name] = payloads.loads(pickled)
-        self._arriving = {}
-
-    def save(self, part: parts.Part, summary: Pickles) -> None:
-        part.values[self.noun] = self.introduce(summary)
-
-    def load(self, source: parts.Source) -> None:
-        for name, pickled in source.values.get(self.noun, {}).items():
-            self[name] = payloads.loads(pickled)
+    def unpack(self, job: _core.Job, data: list[Datum]) -> None:
+        self.update(packing.unpack(data))
 
 
 KIND = Values
@@ -92,7 +92,6 @@ KIND = Values
 class State:
     """A handle to the replicated values, which are its attributes."""
 
-    __module__ = "dpm._values"  # see _pickled_names.py
     __slots__ = ("__scope",)
     __scope: Scope
 

@@ -8,10 +8,12 @@ from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.copies import copy_together
 from dpm._base.errors import MemberError, refusal
-from dpm._data import parts
+from dpm._data import datum
+from dpm._data.datum import Datum
 from dpm._data.kind import Kind, Outbox, Scope
 from dpm._protocols.rollup import rollup
 
+_SPEC = datum.make_spec("tally", datum.PICKLE, [])
 _ADDING = threading.RLock()  # a signal handler may add too
 
 
@@ -41,9 +43,6 @@ class Tallies(Kind[Any]):
         self.declared: set[str] = set()
         self._may_exist = False  # on any member, as of the last summary
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tallies, (), {"declared": self.declared}, None, iter(self.items())
-
     def names(self) -> set[str]:
         return self.declared
 
@@ -55,40 +54,39 @@ class Tallies(Kind[Any]):
         own = [self[name]] if name in self else []
         return _add_up(own, mpi_library.wrap(job.inner))
 
-    def _merge(self, shares: dict[str, Any]) -> None:
+    def receive_objects(self, shares: dict[str, Any]) -> None:
         for name, share in shares.items():
             self[name] = self[name] + share if name in self else share
 
-    def summarize(self) -> bool:
+    def pack(self, is_for_move: bool) -> list[Datum]:
+        if is_for_move:
+            return []
+        pickled = exact_pickles.dumps(dict(self), "an item of rows, or a tally,") if self else b""
+        return [(_core.SHARE, _SPEC, "", pickled, 0)]
+
+    def summarize(self, packed: list[Datum]) -> bool:
         self._may_exist = bool(self.declared or self)
         return self._may_exist
 
-    def reconcile(self, job: _core.Job, summary: bool, occasion: str) -> None:
+    def reconcile(self, job: _core.Job, packed: list[Datum], occasion: str) -> None:
         self._may_exist = True
 
-    def introduce(self, summary: bool) -> tuple[set[str], bool]:
+    def unpack(self, job: _core.Job, data: list[Datum]) -> None:
+        for _, _, _, pickled, _ in data:
+            self.receive_objects(payloads.loads(pickled) if pickled else {})
+            self.declared.update(self)
+
+    def introduce(self) -> tuple[set[str], bool]:
         return self.declared, self._may_exist
 
     def join(self, introduction: tuple[set[str], bool]) -> None:
         self.declared, self._may_exist = introduction
 
-    def move(self, job: _core.Job, outbox: Outbox) -> None:
+    def send_objects(self, job: _core.Job, outbox: Outbox) -> None:
         """Pass the leavers' shares to the new rank 0, without an exchange if they have none."""
         gives = job.rank < 0 and bool(self)
         if outbox or (self._may_exist and job.has_leavers and _is_true_anywhere(job, gives)):
             outbox[self.noun] = {job.place_of(0): dict(self)} if gives else {}
-
-    def finish_move(self, received: list[dict[str, Any]]) -> None:
-        for shares in received:
-            self._merge(shares)
-
-    def save(self, part: parts.Part, summary: bool) -> None:
-        part.own["tallies"] = dict(self)
-
-    def load(self, source: parts.Source) -> None:
-        for old_rank in range(source.rank, source.manifest["size"], source.size):
-            if (file := parts.member_file(old_rank)) in source.manifest["files"]:
-                self._merge(source.files.unpickle(file)["tallies"])
 
 
 KIND = Tallies
@@ -97,7 +95,6 @@ KIND = Tallies
 class Tally:
     """A handle to a sum that each member adds to by itself."""
 
-    __module__ = "dpm._values"  # see _pickled_names.py
     __slots__ = ("_name", "_scope", "_zero")
     _zero: Any
 

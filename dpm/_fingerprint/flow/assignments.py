@@ -31,7 +31,7 @@ class Assignments(Expressions):
         found = inspect.getattr_static(kind, name, None)
         if isinstance(found, property):
             self.call(Method(holder, name, found.fset), [value], {})
-        elif (slot := self._slot_of(holder, name)) and not kind.__module__.startswith("dpm._v"):
+        elif (slot := self._slot_of(holder, name)) and not kind.__module__.startswith("dpm._data"):
             self.usage.store(slot, value)
         else:
             self.use(value)

@@ -30,25 +30,22 @@ def script(launcher, steps=10, before="", options="checkpoint_every=3"):
     return launcher.write(SCRIPT.format(steps=steps, before=before, options=options))
 
 
-def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
+def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher, with_file_calls):
     """The directory is copied before each operation: that is what a kill there would leave."""
     source = """
-        import shutil, sys
-        import dpm
+        import shutil
+        import dpm, file_calls
         from mixture import answer, mixture
 
         def fn(world):
             return mixture(world, 13), world.history
 
-        def audit(event, args):
-            operation = event in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir")
-            if operation and "saved/dpm-" in str(args[0]) and not copying:
-                copying.append(True)
+        def copy(call, path):
+            if "saved/dpm-" in path:
                 copies.append(shutil.copytree("saved", f"copy{len(copies)}"))
-                copying.clear()
 
-        copies, copying = [], []
-        sys.addaudithook(audit)
+        copies = []
+        file_calls.follow(copy)
         dpm.run(fn, checkpoint="saved", checkpoint_every=3)
         steps = []
         for copy in copies:
@@ -61,8 +58,8 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(launcher):
     assert done.stdout == "True True [0, 3, 6, 9, 12]\n" and "damaged" not in done.stderr
 
 
-def test_a_member_killed_in_the_middle_of_a_checkpoint(launcher):
-    kill = "sys.addaudithook(lambda e, a: e == 'open' and '02.partial/array1-1' in str(a[0]) and "
+def test_a_member_killed_in_the_middle_of_a_checkpoint(launcher, with_file_calls):
+    kill = "import file_calls; file_calls.follow(lambda _, path: '02.partial/array1-1' in path and "
     launcher.python(script(launcher, before=f"{kill}os.kill(os.getpid(), 9))"), status=None)
     left = sorted(os.listdir(launcher.folder / "saved"))
     assert left == ["dpm-000001", "dpm-000002.partial", "dpm.lock"]

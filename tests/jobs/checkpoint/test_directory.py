@@ -141,17 +141,34 @@ def test_another_jobs_draft_is_not_taken_for_a_leftover(launcher):
     assert_is_refused_without_harm(job, launcher.folder / "saved")
 
 
-def test_a_save_behind_the_steps_leaves_the_warning_filters_alone(launcher):
+def test_a_file_system_without_locks_will_do(launcher, with_file_calls):
     script = """
-        import sys, threading, warnings, dpm
+        import errno, dpm, file_calls
+        from mixture import answer, mixture
+
+        def refuse(call, path):
+            if call == "lock":
+                print("refused")
+                raise OSError(errno.ENOLCK, "")
+
+        file_calls.follow(refuse)
+        assert dpm.run(mixture, 10, checkpoint="saved", checkpoint_every=4) == answer(10)
+    """
+    assert "refused" in launcher.python(script, n=1).stdout
+    assert sorted(os.listdir(launcher.folder / "saved")) == ["dpm-000001", "dpm-000002"]
+
+
+def test_a_save_behind_the_steps_leaves_the_warning_filters_alone(launcher, with_file_calls):
+    script = """
+        import warnings, dpm, file_calls
         import numpy as np
 
-        def check(frame, event, argument):
+        def check(call, path):
             seen.add(warnings.filters is filters and warnings.filters == before)
 
         def work(world):
             world.array("u", 5_000_000, np.dtype(float, metadata={"unit": "m"}))
-            threading.setprofile(check)
+            file_calls.follow(check)
             list(world.steps(3))
 
         warnings.simplefilter("error", UserWarning)

@@ -5,16 +5,18 @@ import os
 
 import pytest
 from dpm import _core
-from dpm._checkpoint import folder
+from dpm._checkpoint import loading
 from support import DPM, wait_for
+
+pytestmark = pytest.mark.usefixtures("with_file_calls")
 
 # FAULT says on which ranks the files of the newest checkpoint fail, how often, and with what.
 COUNT = """
-    import errno, os, sys, dpm
+    import errno, os, dpm, file_calls
     from mpi4py import MPI
 
-    def fail(event, details):
-        if event == "open" and "dpm-000003/" in str(details[0]) and part in str(details[0]):
+    def fail(call, path):
+        if call == "open" and "dpm-000003/" in path and part in path:
             if MPI.COMM_WORLD.rank in ranks and next(failures, False):
                 raise OSError(code, os.strerror(code))
 
@@ -26,7 +28,7 @@ COUNT = """
 
     ranks, times, code, part = eval(os.environ.get("FAULT", "(), 0, 0, ''"))
     failures = iter([True] * times)
-    sys.addaudithook(fail)
+    file_calls.follow(fail)
     if total := dpm.run(count, checkpoint="saved", checkpoint_every=2):
         print(total)
 """
@@ -83,7 +85,7 @@ def test_a_relaunch_waits_for_the_lock_of_the_dead(launcher):
     job = launcher.start([*DPM, "run", "--recover", launcher.write(DIES)])
     wait_for((launcher.folder / "relaunched").exists)
     with contextlib.ExitStack() as held:
-        held.enter_context(folder.claim(launcher.folder / "saved"))
+        held.enter_context(loading.claim(launcher.folder / "saved"))
         (launcher.folder / "locked").touch()
         assert any("for the file system to free" in line for line in job.stderr)
     assert launcher.finish(job).stdout == "16.0\n"
@@ -92,18 +94,16 @@ def test_a_relaunch_waits_for_the_lock_of_the_dead(launcher):
 def test_no_name_is_looked_up_before_it_exists(launcher):
     """NFS would remember for a minute that it was missing."""
     script = """
-        import os, sys, time, dpm
-        from dpm._checkpoint import files
+        import os, time, dpm, file_calls
         from mpi4py import MPI
         from support import wait_for
 
-        def note(event, details):
-            if event == "open" and "written-" in str(details[0]) and "r" in (details[1] or ""):
-                os.path.exists(details[0]) or print("missing", details[0])
-
-        def write_later(path, content, write=files.write):
-            time.sleep(0.3)
-            return write(path, content)
+        def note(call, path):
+            if call == "open" and "written-" in path:
+                print("found" if os.path.exists(path) else "missing")
+            elif call == "create" and MPI.COMM_WORLD.rank == 1:
+                wait_for(lambda: "written-0.json" in os.listdir(os.path.dirname(path)))
+                time.sleep(0.1)  # in which rank 0 looks for the receipt
 
         def count(world):
             world.array("u", 5_000_000)
@@ -111,10 +111,8 @@ def test_no_name_is_looked_up_before_it_exists(launcher):
                 if step == 2:
                     wait_for(lambda: "dpm-000001" in os.listdir("saved"))
 
-        sys.addaudithook(note)
-        if MPI.COMM_WORLD.rank == 1:
-            files.write = write_later
+        file_calls.follow(note)
         dpm.run(count, checkpoint="saved", checkpoint_every=2)
     """
-    assert launcher.python(script).stdout == ""
+    assert set(launcher.python(script).stdout.split()) == {"found"}
     assert os.listdir(launcher.folder / "saved") == ["dpm-000001"]

@@ -3,24 +3,25 @@
 import textwrap
 
 import pytest
-from dpm._base import free_memory
+from dpm import _core
+
+pytestmark = pytest.mark.usefixtures("with_file_calls")
 
 # A member's files are written only once the file `go` exists.
 PROLOGUE = """
-    import errno, os, pathlib, sys, dpm
+    import errno, os, pathlib, sys, dpm, file_calls
     import numpy as np
-    from dpm._checkpoint import files
     from support import wait_for
 
-    LENGTH, SAVED, GO, write = 5_000_000, pathlib.Path("saved"), pathlib.Path("go"), files.write
+    LENGTH, SAVED, GO = 5_000_000, pathlib.Path("saved"), pathlib.Path("go")
 
-    def write_later(path, content):
-        wait_for(GO.exists)
-        if GO.read_text() == path.name:
-            raise OSError(errno.ENOSPC, "no space")
-        return write(path, content)
+    def write_later(call, path):
+        if call == "create" and path.endswith((".npy", "manifest.json")):
+            wait_for(GO.exists)
+            if GO.read_text() == os.path.basename(path):
+                raise OSError(errno.ENOSPC, "no space")
 
-    files.write = write_later
+    file_calls.follow(write_later)
 
     def whole():
         return sorted(path.name for path in SAVED.glob("dpm-??????"))
@@ -104,20 +105,20 @@ def test_a_failure_is_reported_while_the_job_runs(launcher, name):
 
 def test_without_room_for_a_copy_a_member_writes_before_it_goes_on(launcher):
     script = """
-        from dpm._base import free_memory
+        import time
 
-        free_memory.count_bytes = lambda: 8 * LENGTH
-        GO.touch()
+        def hide_memory(call, path):
+            if path.endswith("meminfo"):
+                raise OSError(errno.EACCES, "")
+            if call == "create" and path.endswith(".npy"):
+                time.sleep(0.2)  # in which a member that had a copy would go on
 
         def each_step(world, step):
             if step == 4:
-                assert list(SAVED.glob(f"*/array0-{world.rank}.npy"))
+                (path,) = SAVED.glob(f"*/array0-{world.rank}.npy")
+                assert path.stat().st_size > 8 * LENGTH // 2
 
-        def write_later(path, content):
-            assert isinstance(content, bytes) or not content.flags.owndata
-            return write(path, content)
-
-        files.write = write_later
+        file_calls.follow(hide_memory)
         assert run() and whole()
     """
     assert run(launcher, script).stderr == ""
@@ -131,12 +132,12 @@ V2 = "", "memory.max", "memory.current", "inactive_file"
 @pytest.mark.parametrize(("line", "names"), [("4:memory:", V1), ("0::", V2)])
 def test_free_memory_heeds_the_limit_of_any_group_above(launcher, line, names):
     mount, limit, used, cached = names
-    assert free_memory.count_bytes(launcher.folder) == 0
+    assert _core.count_free_bytes(bytes(launcher.folder)) == 0
     launcher.write("MemTotal:  9000 kB\nMemAvailable:   8000 kB\n", "proc/meminfo")
     launcher.write(f"3:cpu:/\n{line}/job/step\n", "proc/self/cgroup")
-    assert free_memory.count_bytes(launcher.folder) == 8000 * 1024
+    assert _core.count_free_bytes(bytes(launcher.folder)) == 8000 * 1024
     for group, most in ("job", "5000"), ("job/step", "max"):
         texts = {limit: most, used: "3000", "memory.stat": f"active_file 7\n{cached} 500"}
         for name, text in texts.items():
             launcher.write(f"{text}\n", f"sys/fs/cgroup/{mount}{group}/{name}")
-    assert free_memory.count_bytes(launcher.folder) == 2500
+    assert _core.count_free_bytes(bytes(launcher.folder)) == 2500

@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from dpm._handover import post, supplies
+from dpm._handover import post
 from dpm._handover.messages import SUPERVISOR, Answer, Request
 from support import DPM, all_gone, wait_for
 
@@ -35,22 +35,17 @@ def pause():
     while os.path.exists("fault"):
         time.sleep(0.01)
 
-class Arriving:
-    def __reduce__(self):
-        return arrive, ()
-
-def arrive():
-    reach("fetch")
-    return Arriving()
+def follow(call, path):
+    if call == "send" or (call == "open" and ".data/" in path):
+        reach("fetch")
+    elif call == "mkdir" and path.endswith(".data"):
+        print(path, file=open("lent", "a"))
 
 def main(world, factor):
     world.array("u", 12)
     world.drop("u")  # which no later entry must take for the array below
     u = world.array("u", 12, init=range)
-    world.array("ballast", 100_000)
-    world.state(arriving=Arriving())
-    late = world.tally("fetched after the state")
-    world.once("fill", lambda: late.add(np.ones(100_000)))  # too large to be enclosed
+    world.array("ballast", 100_000)  # too large to be enclosed
     reach("set-up")
     world.rank or print(*(member.host for member in world.members), flush=True)
     for step in world.steps():
@@ -67,8 +62,9 @@ def main(world, factor):
 
 factor, PAUSE = 1, 0.005
 reach("top")
+import file_calls
+file_calls.follow(follow)
 import dpm
-
 try:
     result = dpm.run(main, factor, checkpoint="saved", checkpoint_every=30)
 except Exception:
@@ -81,7 +77,7 @@ MOVE = "host0", "resize", "plate", "--hosts", "host1:2"
 
 
 @pytest.fixture
-def job(network):
+def job(network, with_file_calls):
     def start(*flags, before_run="", **env):
         text = SCRIPT.replace("import dpm\n", f"import dpm\n{before_run}\n")
         script = network.launcher.write(text, "plate.py")
@@ -341,10 +337,13 @@ def test_no_launch_outlives_its_supervisor(job, moment):
     assert not network.launcher.traces()
 
 
-def test_each_handover_through_a_folder_has_new_names(tmp_path):
+def test_each_handover_through_a_folder_has_new_names(job):
     """NFS would remember for a minute that the earlier ones had gone."""
-    through, paths = post.FolderPost.make(tmp_path), []
-    for _ in range(2):
-        with supplies.offer({"member-0.pickle": bytes(1 << 20)}, through, 1):
-            paths += through.folder.rglob("*.pickle")
-    assert len(set(paths)) == 2 and not list(through.folder.iterdir())
+    network = job()
+    network.launcher.write("set-up: 1 / 0", "fault")
+    network.dpm(*MOVE, status=1)
+    (network.launcher.folder / "fault").unlink()
+    network.dpm(*MOVE)
+    lent = (network.launcher.folder / "lent").read_text().splitlines()
+    assert len(set(lent)) == len(lent) == 4 and not any(map(os.path.exists, lent))
+    finish(network)

@@ -18,9 +18,6 @@ from dpm import _core
 from dpm._base import mpi_library
 from dpm._base.connections import send_json
 from dpm._launch.monitor import Monitor
-from dpm._recovery.snapshots import choose_partners
-from hypothesis import given
-from hypothesis import strategies as st
 from mixture import answer
 from support import DPM, needs, only_on_mpich, wait_for, without_banner
 
@@ -329,15 +326,6 @@ def test_the_shared_memory_of_killed_processes_is_removed_but_not_another_jobs(l
 @pytest.mark.parametrize("seed", range(3))
 def test_chaos(launcher, seed):
     assert chaos.run_job(random.Random(seed), launcher.folder, steps=900)
-
-
-@given(st.lists(st.sampled_from("abc"), min_size=2))
-def test_a_partner_is_on_another_host_if_there_is_one(hosts):
-    partners = choose_partners(hosts)
-    for rank, partner in enumerate(partners):
-        assert partner != rank and (hosts[partner] != hosts[rank] or len(set(hosts)) == 1)
-    if 2 * max(map(hosts.count, hosts)) <= len(hosts) or len(set(hosts)) == 1:
-        assert sorted(partners) == list(range(len(hosts)))  # each keeps one copy
 
 
 def test_grids_buffers_and_nested_loops_are_recovered(launcher):

@@ -1,7 +1,6 @@
 """What format 2 has added: boxes and nested positions."""
 
 import contextlib
-import copy
 import json
 import os
 import shutil
@@ -11,9 +10,9 @@ import time
 from pathlib import Path
 
 import dpm
+import manifests
 import numpy as np
 import pytest
-from dpm._checkpoint import files
 from hypothesis import strategies as st
 from medley import INNER, OUTER, answer, medley
 from mpi4py import MPI
@@ -21,7 +20,7 @@ from support import ROOT, on_first, together
 from tilings import box_of, cuts
 
 WORLD = MPI.COMM_WORLD
-SAMPLE = ROOT / "tests/checkpoint-v2"
+SAMPLES = {version: ROOT / f"tests/checkpoint-v{version}" for version in (2, 3)}
 
 
 def run(fn, *args, folder, every=1, **options):
@@ -29,7 +28,7 @@ def run(fn, *args, folder, every=1, **options):
 
 
 def newest_manifest(folder):
-    return on_first(lambda: files.read_manifest(max(folder.glob("dpm-??????"))))
+    return on_first(lambda: manifests.read(max(folder.glob("dpm-??????"))))
 
 
 def save_and_stop_at_the_context(world, number):
@@ -122,8 +121,9 @@ def test_any_boxes_come_back_in_any_others_with_their_outer_ghosts(example):
         on_first(lambda: shutil.rmtree(path))
 
 
-def test_a_version_2_checkpoint_opens_whole(folder):
-    on_first(lambda: shutil.copytree(SAMPLE, folder, dirs_exist_ok=True))
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_checkpoint_opens_whole(folder, version):
+    on_first(lambda: shutil.copytree(SAMPLES[version], folder, dirs_exist_ok=True))
     assert newest_manifest(folder)["inner"] == ["inner"]
     assert run(medley, folder=folder, every=None) == answer()
 
@@ -141,14 +141,19 @@ def test_a_version_2_checkpoint_opens_whole(folder):
         (("arrays", "u", "ghosts"), []),
     ],
 )
-def test_boxes_and_positions_that_are_at_odds_count_as_damage(tmp_path, place, value):
-    holder = manifest = copy.deepcopy(files.read_manifest(SAMPLE / "dpm-000001"))
-    for key in place[:-1]:
-        holder = holder[key]
-    holder[place[-1]] = value
-    files.write_manifest(tmp_path, manifest)
-    with pytest.raises(files.Damaged, match=r"manifest\.json cannot be read"):
-        files.read_manifest(tmp_path)
+@pytest.mark.parametrize("version", [2, 3])
+def test_boxes_and_positions_that_are_at_odds_count_as_damage(folder, place, value, version):
+    def spoil():
+        shutil.copytree(SAMPLES[version], folder, dirs_exist_ok=True)
+        holder = manifest = manifests.read(folder / "dpm-000001")
+        for key in place[:-1]:
+            holder = holder[key]
+        holder[place[-1]] = value
+        manifests.write(folder / "dpm-000001", manifest, is_old=version < 3)
+
+    on_first(spoil)
+    with pytest.raises(dpm.UsageError, match=r"is damaged: .*manifest\.json.*None is left"):
+        run(medley, folder=folder)
 
 
 class Solver:

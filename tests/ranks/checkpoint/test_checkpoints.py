@@ -2,21 +2,21 @@
 
 import contextlib
 import copy
-import errno
 import fcntl
 import io
 import json
-import os
 import pickle
 import re
 import shutil
 import sys
 import tempfile
+import zlib
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
 
 import dpm
+import manifests
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -102,13 +102,13 @@ def flip_last_byte(path):
     ("file", "damage", "words"),
     [
         ("array0-0.npy", flip_last_byte, "does not match its checksum"),
-        ("values.pickle", lambda path: path.write_bytes(b""), "has 0 bytes"),
+        ("values.bin", lambda path: path.write_bytes(b""), "has 0 bytes"),
         (f"rows0-{WORLD.size - 1}.npy", Path.unlink, "cannot be read"),
         ("manifest.json", lambda path: path.write_text("{"), "cannot be read"),
         ("manifest.json", lambda path: path.write_text("[" * 10**6), "cannot be read (Recursion"),
         (
             "manifest.json",
-            lambda path: path.write_text(path.read_text().replace('step": 8', 'step": 9')),
+            lambda path: path.write_text(path.read_text().replace('step":8', 'step":9')),
             "does not match its checksum",
         ),
     ],
@@ -123,7 +123,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
         assert f"dpm-000002 is damaged: {file} {words}" in capsys.readouterr().err
     assert saved(folder) == ["dpm-000001", "dpm-000003"]
 
-    on_first(lambda: [flip_last_byte(path) for path in folder.glob("*/values.pickle")])
+    on_first(lambda: [flip_last_byte(path) for path in folder.glob("*/values.bin")])
     with pytest.raises(dpm.UsageError, match=r"dpm-000003 is damaged.*None is left"):
         run(folder)
 
@@ -147,8 +147,6 @@ REMOVED = "(removed)"
     examples=120,
 )
 def test_a_manifest_with_any_wrong_part_counts_as_damaged_despite_its_checksum(example):
-    from dpm._checkpoint import files
-
     (*parents, key), value = example
     holder = manifest = copy.deepcopy(MANIFEST)
     del manifest["crc32"]
@@ -167,8 +165,7 @@ def test_a_manifest_with_any_wrong_part_counts_as_damaged_despite_its_checksum(e
         root = Path(tempfile.mkdtemp())
         for name in ("dpm-000001", "dpm-000002"):
             shutil.copytree(SAMPLE, root / name)
-        text = json.dumps(manifest | {"crc32": files._checksum(manifest)})
-        (root / "dpm-000002/manifest.json").write_text(text)
+        manifests.write(root / "dpm-000002", manifest, is_old=True)
         return root
 
     root = on_first(prepare)
@@ -192,18 +189,40 @@ def test_the_directory_is_held_by_a_lock_that_other_nodes_would_see(folder):
     assert saved(folder) == []
 
 
-def test_a_file_system_without_locks_will_do(folder, monkeypatch):
-    def refuse(*args):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+def make_old(path):
+    """Rewrite one of arrays and rows alone as the first version of dpm would have written it."""
+    manifest = manifests.read(path) | {"version": 2, "call": {}}
+    (path / "values.pickle").write_bytes(pickle.dumps({"state": {}, "once": {}}))
+    for entry in (*manifest["arrays"].values(), *manifest["rows"].values()):
+        entry.pop("exact_dtype", None)
+        entry["kind"] = "array"
+    contents = {it.name: it.read_bytes() for it in path.iterdir() if it.suffix != ".json"}
+    sums = {name: {"bytes": len(it), "crc32": zlib.crc32(it)} for name, it in contents.items()}
+    manifests.write(path, manifest | {"files": sums}, is_old=True)
 
-    monkeypatch.setattr(fcntl, "fcntl", refuse)
-    assert run(folder)[0] == answer(10) and saved(folder) == ["dpm-000001", "dpm-000002"]
+
+def test_old_files_in_fortrans_order_open_whole(folder):
+    whole = np.arange(60).reshape(5, 3, 4)
+
+    def fn(world, steps):
+        u = world.array("u", whole.shape, int, 2, init=lambda a, b: whole[..., a:b])
+        rows = world.rows("r", lambda: whole)
+        list(world.steps(steps))
+        return world.generation, u.gather(), np.concatenate(world.comm.allgather(rows.local))
+
+    def transpose():
+        for path in folder.glob("dpm-000001/*.npy"):
+            np.save(path, np.asfortranarray(np.load(path)))
+        make_old(folder / "dpm-000001")
+
+    run(folder, 5, fn=fn, size=1)
+    on_first(transpose)
+    generation, *arrays = run(folder, 5, fn=fn, size=WORLD.size + 1)
+    assert generation == 1 and np.array_equal(arrays, [whole] * 2)
 
 
 def test_a_wide_dtype_opens_from_the_npy_files_alone(folder):
     """The first version of dpm wrote no dtypes into values.pickle."""
-    from dpm._checkpoint import files
-
     dtype = np.dtype([(f"column_number_{i}", "f4") for i in range(400)])
 
     def fn(world, steps):
@@ -213,17 +232,8 @@ def test_a_wide_dtype_opens_from_the_npy_files_alone(folder):
             rows.local["column_number_9"] += 2
         return world.generation, u.local[0]["column_number_0"], rows.local[0]["column_number_9"]
 
-    def drop_dtypes():
-        path = folder / "dpm-000001"
-        manifest = files.read_manifest(path)
-        for name in ("values.pickle", "manifest.json"):
-            (path / name).unlink()
-        values = pickle.dumps({"state": {}, "once": {}})
-        manifest["files"]["values.pickle"] = files.write(path / "values.pickle", values)
-        files.write_manifest(path, manifest)
-
     assert run(folder, 6, fn=fn) == (0, 6, 12)
-    on_first(drop_dtypes)
+    on_first(lambda: make_old(folder / "dpm-000001"))
     assert run(folder, 6, fn=fn) == (1, 6, 12)
 
 
@@ -352,15 +362,13 @@ def test_a_version_1_checkpoint_opens_whole(folder):
 
 
 def test_a_later_version_is_refused_not_skipped(folder):
-    from dpm._checkpoint import files
-
     def write_future():
         (folder / "dpm-000007").mkdir()
-        files.write_manifest(folder / "dpm-000007", {"version": files.VERSION + 1})
+        manifests.write(folder / "dpm-000007", {"format": "dpm-checkpoint", "version": 4})
 
     run(folder)
     on_first(write_future)
-    with pytest.raises(dpm.UsageError, match=r"version 3.*Upgrade dpm"):
+    with pytest.raises(dpm.UsageError, match=r"version 4.*Upgrade dpm"):
         run(folder)
 
 

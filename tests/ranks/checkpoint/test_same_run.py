@@ -6,9 +6,9 @@ import zlib
 from argparse import Namespace
 
 import dpm
+import manifests
 import numpy as np
 import pytest
-from dpm._checkpoint import files
 from mpi4py import MPI
 from support import on_first
 
@@ -177,7 +177,7 @@ def test_a_checkpoint_without_a_fingerprint_is_compared_by_its_call(folder):
         return run(count, Namespace(dt=dt, name=name, w=np.int8(values)), folder=folder, **options)
 
     def make_old():
-        manifest = files.read_manifest(path := folder / "dpm-000001")
+        manifest = manifests.read(path := folder / "dpm-000001")
         del manifest["fingerprint"]
         manifest["call"] = {
             "the function": "count",
@@ -186,8 +186,7 @@ def test_a_checkpoint_without_a_fingerprint_is_compared_by_its_call(folder):
             "argument 1.name": "'a'",
             "argument 1.w": f"array (2,) of |i1, checksum {zlib.crc32(bytes([0, 1]))}",
         }
-        (path / files.MANIFEST).unlink()
-        files.write_manifest(path, manifest)
+        manifests.write(path, manifest)
 
     call()
     on_first(make_old)

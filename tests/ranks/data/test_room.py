@@ -62,6 +62,6 @@ def test_a_later_resize_replaces_one_that_is_held():
 
 
 def test_without_memory_to_spare_it_resizes_all_the_same(monkeypatch):
-    monkeypatch.setattr("dpm._base.free_memory.count_bytes", lambda: 0)
+    monkeypatch.setattr("dpm._core.can_spare", lambda count: False)
     _, had_room = dpm.run(resize, lambda world: world.resize(N, wait=False), size=1, result="all")
     assert had_room == [False] * N

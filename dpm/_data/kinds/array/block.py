@@ -21,9 +21,6 @@ class Block:
         self.spec, self.split, self.padded = spec, split, padded
         self.local: NDArray[Any] = padded[split.inner] if split.has_halo else padded
 
-    def __reduce__(self) -> Any:
-        return Block, (self.spec, self.split, self.padded)
-
     @property
     def ends(self) -> tuple[Any, Any]:
         """The start and the stop, as ``init`` gets them."""
@@ -39,12 +36,6 @@ class Block:
             if halo:
                 along = self.padded.swapaxes(0, axis)
                 along[:halo] = along[-halo:] = zero
-
-    def view(self, ranges: Any) -> NDArray[Any]:
-        """Return a view from a global start to a stop on each axis, which may include ghosts."""
-        firsts = (b.start - i.start for b, i in zip(self.split.box, self.split.inner, strict=True))
-        pairs = zip(ranges, firsts, strict=True)
-        return self.padded[tuple(slice(start - at, stop - at) for (start, stop), at in pairs)]
 
     def fill(self, name: str, values: Any) -> None:
         if np.shape(values) != self.local.shape:

@@ -3,43 +3,31 @@
 from __future__ import annotations
 
 import itertools
-import math
-import mmap
+import operator
 from typing import Any
 
 import numpy as np
 from dpm import _core
 from dpm._base import checks
-from dpm._data import parts
-from dpm._data.kind import Kind, Outbox
-from dpm._data.kinds.array import files, spec, split
+from dpm._data.datum import Datum
+from dpm._data.kind import Kind
+from dpm._data.kinds.array import spec, split
 from dpm._data.kinds.array.block import Block, in_buffer
 from dpm._data.kinds.array.spec import Spec
 from dpm._fingerprint import digests
 from numpy.typing import NDArray
 
-_LARGE_BYTES = 1 << 18
-
-_Form = tuple[bytes, bytes | None]  # a pickled spec, and the boxes if the members have chosen them
-_Introduction = list[tuple[_Form, list[str]]]  # all names in order, in runs that have one form
-
-
-def _form_of(block: Block) -> _Form:
-    return block.spec.pickled, block.split.fields[1] if block.spec.has_boxes else None
-
 
 class Blocks(Kind[Block]):
     """This member's block of each array. ``bound`` has the ``buffer=`` of those that have one."""
 
-    noun, has_npy_files, must_be_saved = "array", True, True
+    noun, is_split = "array", True
 
     def __init__(self) -> None:
         super().__init__()
         self.halo_keys: dict[str, int] = {}  # tell the arrays' halo messages apart
         self.set_aside: dict[str, tuple[Block, Exception]] = {}  # see declaration.py
         self._buffers: dict[str, Any] = {}  # the caller's arrays in which blocks now live
-        self._arriving: _Introduction = []  # on a joiner, until the move
-        self._room: dict[str, NDArray[Any]] = {}  # touched memory, until a load or a move
 
     def present(self, name: str) -> Block:
         """Return the block, after asking for its buffer if a function gives that."""
@@ -129,105 +117,15 @@ class Blocks(Kind[Block]):
     def whole(self, job: _core.Job, name: str) -> Any:
         return self.gather(job, name, 0)
 
-    def foresee(self, size: int) -> dict[str, int]:
-        needs = {}
-        for name, block in self.items():
-            array = block.spec
-            is_large = math.prod(array.shape) * array.item_bytes >= _LARGE_BYTES * size
-            if is_large and not array.has_boxes and size <= (array.most_members or size):
-                boxes, halos = array.even(size, -1).boxes, [halo for _, halo, _ in array.axes]
-                sides = boxes[..., 1] - boxes[..., 0] + 2 * np.array(halos)
-                needs[name] = int(sides.prod(axis=1).max()) * array.item_bytes
-        return needs
+    def pack(self, is_for_move: bool) -> list[Datum]:
+        form = _core.ARRAY
+        return [(form, it.spec.text, name, it.padded, it.split.core) for name, it in self.items()]
 
-    def use_room(self, pieces: dict[str, Any]) -> None:
-        self._room = pieces
-
-    def _new_block(self, name: str, array: Spec, new: split.Split) -> Block:
-        piece = self._room.pop(name, None)
-        if piece is None or new.is_empty:
-            return Block(array, new)
-        if math.prod(new.padded_shape) * array.item_bytes > len(piece):  # it was declared anew
-            return Block(array, new)
-        return Block(array, new, np.ndarray(new.padded_shape, array.dtype, piece))
-
-    def introduce(self, summary: None) -> _Introduction:
-        runs = itertools.groupby(self, lambda name: _form_of(self[name]))
-        return [(form, list(names)) for form, names in runs]
-
-    def join(self, introduction: _Introduction) -> None:
-        self._arriving = introduction
-
-    def move(self, job: _core.Job, outbox: Outbox) -> None:
-        runs, self._arriving = self._arriving or self.introduce(None), []
-        moves: list[_core.Moved] = []
-        blocks: dict[str, Block] = {}
-        size, rank, has_leavers = job.size, job.rank, job.has_leavers
-        for (pickled, boxes), names in runs:
-            array = spec.unpickle(pickled)
-            old = split.from_boxes(array.axes, boxes, -1) if boxes else array.even(job.old_size, -1)
-            olds = {name: self[name].padded if self else None for name in names}
-            if boxes and not has_leavers:
-                # The members' own boxes stay put, to move once when they are declared again.
-                empty = bytes((size - job.old_size) * old.boxes[0].nbytes)
-                new = split.from_boxes(array.axes, boxes + empty, rank)
-                blocks |= {name: Block(array, new, padded) for name, padded in olds.items()}
-                continue
-            new = array.even(size, rank)
-            for name, padded in olds.items():
-                room = None
-                try:
-                    if rank >= 0:
-                        block = blocks[name] = self._new_block(name, array, new)
-                        room = block.padded
-                except MemoryError:
-                    pass  # the core reports it, on every rank
-                moves.append((array.item_bytes, old.core, padded, new.core, room))
-        self._room.clear()
-        if moves:
-            job.move_arrays(moves)
-        self.clear()
-        self.update(blocks)
-
-    def save(self, part: parts.Part, summary: None) -> dict[str, parts.Spans]:
-        part.dtypes["arrays"] = {name: block.spec.dtype for name, block in self.items()}
-        return {name: files.save(self[name], f"array{i}", part) for i, name in enumerate(self)}
-
-    def describe(self, saved: list[dict[str, parts.Spans]]) -> dict[str, Any]:
-        arrays = {
-            name: files.describe(block.spec, [spans[name] for spans in saved])
-            for name, block in self.items()
-        }
-        return {"arrays": arrays}
-
-    @staticmethod
-    def manifest_form(file_form: Any) -> dict[str, Any]:
-        return {"arrays": {str: files.form(file_form)}}
-
-    @staticmethod
-    def find_files(manifest: dict[str, Any]) -> parts.Shapes:
-        shapes: parts.Shapes = {}
-        for name, saved in manifest["arrays"].items():
-            shapes |= files.find_shapes(name, saved, manifest["size"])
-        return shapes
-
-    def load(self, source: parts.Source) -> None:
-        for name, saved in source.manifest["arrays"].items():
-            self[name] = files.load(name, saved, source, self._room.pop(name, None))
-        self._room.clear()
-
-    def outline(self) -> dict[str, bytes]:
-        large = (item for item in self.items() if item[1].padded.nbytes >= _LARGE_BYTES)
-        return {name: block.spec.pickled for name, block in large}
-
-    def make_room(self, outline: dict[str, bytes], rank: int, size: int) -> None:
-        """The kernel takes longer to find and clear new pages than the data takes to arrive."""
-        for name, pickled in outline.items():
-            array = spec.unpickle(pickled)
-            room = self._room[name] = Block(array, array.even(size, rank)).padded
-            room.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
-
-    def finish_load(self, job: _core.Job) -> None:
-        for key, block in enumerate(self.values()):
-            if block.split.has_halo:
-                job.update_halo(block.split.core, block.padded, block.spec.item_bytes, key)
+    def unpack(self, job: _core.Job, data: list[Datum]) -> None:
+        size, rank = job.size, job.rank
+        for (text, boxes), alike in itertools.groupby(data, operator.itemgetter(1, 4)):
+            array, arrays = spec.read(text), list(alike)
+            array.check_halo(arrays[0][2], size)
+            if (held := array.even(size, rank)).fields[1] != boxes:
+                held = split.from_boxes(array.axes, boxes, rank)
+            self.update({name: Block(array, held, padded) for _, _, name, padded, _ in arrays})

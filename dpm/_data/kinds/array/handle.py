@@ -16,7 +16,6 @@ from numpy.typing import ArrayLike, NDArray
 class Array:
     """A handle to a distributed array, valid until the function is left."""
 
-    __module__ = "dpm._array"  # see _pickled_names.py
     __slots__ = ("_name", "_scope")
 
     def __init__(self, scope: Scope, name: str) -> None:

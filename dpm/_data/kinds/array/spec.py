@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import pickle
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, payloads
-from dpm._data import casts
+from dpm._base import checks
+from dpm._data import casts, datum
 from dpm._data.kinds.array import split
 
 
@@ -31,12 +30,12 @@ class Spec:
     If ``axis`` is a tuple, ``halo`` and ``periodic`` are tuples of its length.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self.fields = layout
+    def __init__(self, layout: Layout, text: bytes) -> None:
+        self.fields, self.text = layout, text
         self.shape: tuple[int, ...] = layout.shape
         self.dtype: np.dtype[Any] = layout.dtype
         self.item_bytes, self.has_boxes = self.dtype.itemsize, layout.has_boxes
-        self.pickled = payloads.dumps_by_value(tuple(layout))
+        self.nbytes = math.prod(self.shape) * self.item_bytes
         self.is_slabs = not isinstance(layout.axis, tuple)
         given = [(value,) if self.is_slabs else value for value in layout[2:5]]
         self.split_axes: tuple[int, ...] = given[0]
@@ -49,9 +48,6 @@ class Spec:
         if self.is_slabs and (halo := layout.halo):
             length = self.shape[layout.axis]
             self.most_members = None if halo == 1 and length > 0 else length // halo
-
-    def __reduce__(self) -> tuple[Callable[[bytes], Spec], tuple[bytes]]:
-        return unpickle, (self.pickled,)
 
     def __str__(self) -> str:
         _, _, axis, halo, periodic, has_boxes = self.fields
@@ -91,8 +87,14 @@ class Spec:
 
 
 @functools.lru_cache(maxsize=1024)
-def unpickle(pickled: bytes) -> Spec:
-    return Spec(Layout(*pickle.loads(pickled)))
+def read(text: bytes) -> Spec:
+    fields = datum.read_spec(text)
+    values = (fields[key] for key in ("shape", "axis", "halo", "periodic"))
+    shape, *by_axis = (tuple(it) if isinstance(it, list) else it for it in values)
+    axis, halo, periodic = by_axis
+    return Spec(
+        Layout(shape, datum.dtype_of(text), axis, halo, periodic, "has_boxes" in fields), text
+    )
 
 
 def _is_sequence(value: Any) -> bool:
@@ -137,8 +139,10 @@ def parse(name: str, layout: Layout) -> Spec:
         shape, dtype = shape + dtype.shape, dtype.base
     has_several = layout.has_boxes or _is_sequence(layout.axis)
     by_axis = (axes, halo, periodic) if has_several else (axes[0], halo[0], periodic[0])
-    fields = shape, dtype, *by_axis, layout.has_boxes
-    return unpickle(payloads.dumps_by_value(fields))  # so that equal arrays share one spec
+    options: dict[str, Any] = dict(zip(("axis", "halo", "periodic"), by_axis, strict=True))
+    if layout.has_boxes:
+        options["has_boxes"] = True
+    return read(datum.make_spec("array", dtype, shape, **options))  # equal arrays share one
 
 
 def parse_box(name: str, spec: Spec, box: Any, rank: int) -> split.Boxes:

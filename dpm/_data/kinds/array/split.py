@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 from dpm import _core
@@ -33,9 +32,6 @@ class Split:
         self.padded_shape = tuple(length + 2 * halo for length, halo in sides)
         self.is_empty = not all(length for length, _ in sides)
         self.has_halo = any(halo for _, halo in sides)
-
-    def __reduce__(self) -> Any:
-        return Split, (*self.fields, self.rank, self._grid)
 
     @functools.cached_property
     def _filled(self) -> NDArray[np.intp]:

@@ -70,7 +70,6 @@ class Deal:
 
     def split(self, items: Share) -> Iterator[tuple[int, Share]]:
         """Give each taker that gets some of this rank's items, with those."""
-        found = np.empty((len(self.dealt), 3), np.int64)
-        count = _core.find_overlaps(self.dealt, len(self.dealt), self._own, 1, found)
-        for taker, start, stop in found[:count].tolist():
-            yield taker, items[start - self._own[0] : stop - self._own[0]]
+        ranges = self.dealt.clip(*self._own) - self._own[0]
+        for taker in np.flatnonzero(ranges[:, 1] > ranges[:, 0]).tolist():
+            yield taker, items[slice(*ranges[taker])]

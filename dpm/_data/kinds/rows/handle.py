@@ -29,7 +29,6 @@ def _row_bytes(share: Share) -> int:
 class Rows:
     """A handle to distributed rows, valid until the function is left."""
 
-    __module__ = "dpm._rows"  # see _pickled_names.py
     __slots__ = ("_name", "_scope")
 
     def __init__(self, scope: Scope, name: str) -> None:

@@ -1,0 +1,26 @@
+"""For a job under the fixture `with_file_calls`: following the core's calls, and failing them."""
+
+import ctypes
+import os
+import traceback
+
+_HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+_kept = []
+
+
+def follow(hear):
+    """Call `hear(call, path)` before each, in the core's thread. It may raise OSError."""
+
+    def hook(call, path):
+        try:
+            hear(call.decode(), os.fsdecode(path))
+        except OSError as error:
+            return error.errno
+        except BaseException:
+            traceback.print_exc()
+            os._exit(3)
+        return 0
+
+    _kept.append(_HOOK(hook))
+    address = ctypes.cast(_kept[-1], ctypes.c_void_p).value
+    ctypes.c_void_p.in_dll(ctypes.CDLL(None), "file_call_hook").value = address
