@@ -80,6 +80,7 @@ fuzz:
 	for reader in hostfile manifest request; do \
 		EXTRAS=fuzz $(RUN) python tests/fuzz.py $$reader $(FUZZ_SECONDS) || exit; \
 	done
+	EXTRAS=fuzz $(RUN) scripts/fuzz-core $(FUZZ_SECONDS)
 
 # The long form is `make chaos KILLS=1000`.
 KILLS = 100

@@ -26,9 +26,8 @@ LEAVERS_EXIT: Final[int]
 KEEP_HOSTS: Final[int]
 DRAIN_HOSTS: Final[int]
 FIT_HOSTS: Final[int]
-STEP_VOTED: Final[int]
-STEP_DUE: Final[int]
-STEP_FLAGS_SHIFT: Final[int]
+ENTER_AGAIN: Final[int]
+SAVE_SECONDS: Final[int]
 DEFINE: Final[int]
 FORGET: Final[int]
 TASK: Final[int]
@@ -150,6 +149,8 @@ class Job:
     @property
     def size_limit(self) -> int: ...
     @property
+    def is_admitting(self) -> bool: ...
+    @property
     def is_drained(self) -> bool:
         """Whether this process's host is."""
 
@@ -200,8 +201,8 @@ class Job:
         """The name and slots of each that can be used; a drained one has no slots."""
 
     def warning(self) -> str | None: ...
-    def step(self) -> int:
-        """STEP_VOTED, STEP_DUE, and the agreed flags shifted by STEP_FLAGS_SHIFT."""
+    def step(self, planned: int = 0, /) -> int:
+        """Reach a safe point, and return the flags that say what to do there."""
 
     def open_loop(self, call: str, step: int, resuming: bool, longest: float, /) -> float: ...
     def enter_loop(self, step: int, /) -> None: ...
@@ -269,8 +270,10 @@ class Job:
     def finish_save(self, has_died: bool, /) -> str | None:
         """On rank 0, the folder. Without a save it does nothing."""
 
+    def pace_saves(self, interval_seconds: float, /) -> None: ...
+    def owe_save(self) -> None: ...
+    def note_save(self, seconds_taken: float, /) -> None: ...
     def certify(self) -> None: ...
-    def is_snapshot_due(self) -> bool: ...
     def take_snapshot(self, data: _Data, steps: int, started: float, /) -> None: ...
     def drop_snapshots(self) -> None: ...
     def repair(self, steps: int, step: int, /) -> tuple[int, float]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dpm._base import current
 from dpm._base.errors import UsageError
-from dpm._run.arguments import Arguments
+from dpm._newcomers.arguments import Arguments
 from dpm._testing import diagnosis
 from dpm._testing.comparison import Difference, Tolerance, find_difference
 from dpm._testing.file_contents import find_file_difference

@@ -10,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 import atheris
+import manifests
 
 with atheris.instrument_imports(include=["dpm"]):
     from dpm._base import host_lists, request_forms
-    from dpm._base.errors import UsageError
-    from dpm._checkpoint import files, manifests
+    from dpm._checkpoint import facts, loading
+    from dpm._data.store import Store
 
 TESTS = Path(__file__).parent
 ODD = [None, True, -1, 0, 1, 2, 2**31, 2**63, 10**400, 0.5, float("nan"), "", "\ud800", [], {}]
@@ -57,21 +58,18 @@ def hostfile(data):
     assert host_lists.parse(host_lists.spell(hosts)) == hosts
 
 
-MANIFESTS = [json.loads(path.read_text()) for path in TESTS.glob("checkpoint-v*/**/manifest.json")]
+SAMPLES = sorted(TESTS.glob("checkpoint-v*/dpm-*"))
+MANIFESTS = [manifests.read(folder) for folder in SAMPLES]
 
 
 def manifest(data):
-    """The checksum is made to fit, or nothing else would be reached."""
-    if isinstance(value := spoil_one_of(MANIFESTS, data), dict):
-        value.pop("crc32", None)
-        value["crc32"] = files._checksum(value)
-    (FOLDER / files.MANIFEST).write_text(json.dumps(value))
-    try:
-        read = files.read_manifest(FOLDER)
-    except (files.Damaged, UsageError):
-        return
-    assert all(Path(name).name == name for name in read["files"])
-    assert manifests.shapes(read).keys() <= read["files"].keys()
+    """Python's part. The checksum is made to fit, or nothing else would be reached."""
+    index = data[0] % len(SAMPLES) if data else 0
+    is_old = MANIFESTS[index]["version"] < 3
+    if isinstance(value := spoil_one_of([MANIFESTS[index]], data[1:]), dict):
+        error, text = loading.review(str(SAMPLES[index]), is_old, manifests.spell(value, is_old))
+        if not error:
+            facts.adopt(Store(), json.loads(text), [])
 
 
 PROCESS = {"launch": 0, "host": "a", "pid": 1}
@@ -100,7 +98,7 @@ def request(data):
 if __name__ == "__main__":
     reader, seconds = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
-        FOLDER, corpus = Path(folder), Path(folder, "corpus")
+        corpus = Path(folder, "corpus")
         corpus.mkdir()
         (corpus / "hosts").write_text("a slots=4 max_slots=8 # c\r\nu@b.example.org:2\n[::1]:999\n")
         flags = [f"-max_total_time={seconds}", "-timeout=5", "-verbosity=0", "-print_final_stats=1"]

@@ -50,8 +50,11 @@ void dpm_job_shift_clock(dpm_job *job, double seconds);
 
 /* ---- job_steps.c ---- */
 
-/* Begin a step without blocking, and return whether that was all. If not, call dpm_finish_step. */
+/* A safe point in two halves. The first never blocks, and returns whether the members just go on,
+ * as they do if nothing is `planned` either. The second gives what dpm_decide does, and is
+ * collective. */
 bool dpm_job_count_step(dpm_job *job);
+int dpm_job_reach_safe_point(dpm_job *job, bool is_counted, int planned, int *actions);
 
 /* Drain or fit hosts, which is collective over the world; or have the world's asker request a size
  * for somebody outside the job. With a refit, `size` may be 0. */
@@ -80,7 +83,7 @@ dpm_guard *dpm_job_guard(dpm_job *job);
 /* A copy of what a job knows at one moment. dpm/_core.pyi describes most of it. */
 typedef struct {
     int process_count, host_count, ticket, awaited_size, size_limit, old_size;
-    bool is_drained, has_joiners, has_leavers;
+    bool is_admitting, is_drained, has_joiners, has_leavers;
     double stall_seconds;
     double longest;                /* of the latest dpm_agree or dpm_open_loop */
     MPI_Comm pool, inner, transit; /* the last holds the old members, and then the joiners */

@@ -29,6 +29,7 @@ dpm_job_facts dpm_job_describe(const dpm_job *job)
         .awaited_size = world->plan.growth.size,
         .size_limit = world->plan.limit,
         .old_size = world->movers.old_size,
+        .is_admitting = job->pool.admission.started,
         .is_drained = table->hosts && table->hosts[job->pool.self.site].slots == 0,
         .has_joiners = world->movers.count > world->movers.old_size,
         .has_leavers = world->movers.count > table->size,

@@ -44,16 +44,24 @@ bool dpm_job_count_step(dpm_job *job)
     return dpm_count_step(&job->world);
 }
 
-int dpm_job_step(dpm_job *job, int *due)
+int dpm_job_reach_safe_point(dpm_job *job, bool is_counted, int planned, int *actions)
 {
     int outcome = 0;
+    DPM_TRY(is_counted ? DPM_OK : dpm_finish_step(&job->world, &outcome));
+    *actions = dpm_decide(&job->world, job->guard, outcome, planned);
+    return DPM_OK;
+}
+
+int dpm_job_step(dpm_job *job, int *due)
+{
+    int actions = 0;
     *due = 0;
     if (!job)
         return dpm_require_state(NULL, DPM_ACTIVE, "step");
     if (dpm_count_step(&job->world))
         return DPM_OK;
-    DPM_TRY(dpm_finish_step(&job->world, &outcome));
-    *due = (outcome & DPM_STEP_DUE) != 0;
+    DPM_TRY(dpm_job_reach_safe_point(job, false, 0, &actions));
+    *due = (actions & DPM_ENTER_AGAIN) != 0;
     return DPM_OK;
 }
 

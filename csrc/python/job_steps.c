@@ -3,15 +3,16 @@
 
 /* ---- Steps and plans ---- */
 
-static PyObject *step(job_object *self, PyObject *Py_UNUSED(unused))
+static PyObject *step(job_object *self, PyObject *const *args, Py_ssize_t count)
 {
-    int outcome = 0, status;
-    if (!is_usable(self))
+    int planned = count ? (int)PyLong_AsLong(args[0]) : 0, actions = 0, status;
+    if (planned < 0 || !is_usable(self))
         return NULL;
-    if (dpm_job_count_step(self->job))
+    bool is_counted = dpm_job_count_step(self->job);
+    if (is_counted && !planned)
         return PyLong_FromLong(0);
-    BLOCKING(status, dpm_finish_step(WORLD, &outcome));
-    return status == DPM_OK ? PyLong_FromLong(outcome) : raise_status(status);
+    BLOCKING(status, dpm_job_reach_safe_point(self->job, is_counted, planned, &actions));
+    return status == DPM_OK ? PyLong_FromLong(actions) : raise_status(status);
 }
 
 static PyObject *longest_or_raise(job_object *self, int status)
@@ -285,7 +286,7 @@ static PyObject *is_making_comm(job_object *self, PyObject *Py_UNUSED(unused))
 }
 
 PyMethodDef job_step_methods[] = {
-    {"step", FUNCTION(step), METH_NOARGS, NULL},
+    {"step", FUNCTION(step), METH_FASTCALL, NULL},
     {"open_loop", FUNCTION(open_loop), METH_VARARGS, NULL},
     {"enter_loop", FUNCTION(enter_loop), METH_VARARGS, NULL},
     {"lift_limit", FUNCTION(lift_limit), METH_NOARGS, NULL},

@@ -28,7 +28,7 @@ static PyObject *move_store(job_object *self, PyObject *args)
 
 /* ---- Checkpoints ---- */
 
-/* The function returns the text, or the message of a damage, or the OSError that it has met. */
+/* The function is `review` in dpm/_checkpoint/loading.py. */
 static int review(void *function, const char *folder, bool is_old, dpm_bytes *text)
 {
     PyGILState_STATE gil = PyGILState_Ensure();
@@ -141,6 +141,24 @@ static PyObject *finish_save(job_object *self, PyObject *has_died)
     return raise_status(status);
 }
 
+static PyObject *pace_saves(job_object *self, PyObject *args)
+{
+    double seconds;
+    if (!PyArg_ParseTuple(args, "d", &seconds))
+        return NULL;
+    RETURN_BLOCKING((dpm_pace_saves(WORLD, seconds), DPM_OK));
+}
+
+BLOCKING_METHOD(owe_save, (dpm_owe_save(WORLD), DPM_OK))
+
+static PyObject *note_save(job_object *self, PyObject *args)
+{
+    double seconds;
+    if (!PyArg_ParseTuple(args, "d", &seconds))
+        return NULL;
+    RETURN_BLOCKING((dpm_note_save(WORLD, seconds), DPM_OK));
+}
+
 static const char lock_name[] = "dpm lock";
 
 static void free_lock(PyObject *capsule)
@@ -166,11 +184,6 @@ static PyObject *lock_directory(PyObject *Py_UNUSED(module), PyObject *args)
 
 BLOCKING_METHOD(certify, dpm_certify(WORLD))
 BLOCKING_METHOD(drop_snapshots, (dpm_drop_snapshots(GUARD), DPM_OK))
-
-static PyObject *is_snapshot_due(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    return is_usable(self) ? PyBool_FromLong(dpm_is_snapshot_due(GUARD)) : NULL;
-}
 
 static PyObject *take_snapshot(job_object *self, PyObject *args)
 {
@@ -267,7 +280,8 @@ static PyObject *prepare_cipher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
 static PyObject *count_free_bytes(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *root;
-    return PyArg_ParseTuple(args, "y", &root) ? PyLong_FromLongLong(dpm_count_free_bytes(root)) : NULL;
+    return PyArg_ParseTuple(args, "y", &root) ? PyLong_FromLongLong(dpm_count_free_bytes(root))
+                                              : NULL;
 }
 
 static PyObject *can_spare(PyObject *Py_UNUSED(module), PyObject *args)
@@ -281,9 +295,11 @@ PyMethodDef job_store_methods[] = {
     {"load_checkpoint", FUNCTION(load_checkpoint), METH_VARARGS, NULL},
     {"begin_save", FUNCTION(begin_save), METH_VARARGS, NULL},
     {"finish_save", FUNCTION(finish_save), METH_O, NULL},
+    {"pace_saves", FUNCTION(pace_saves), METH_VARARGS, NULL},
+    {"owe_save", FUNCTION(owe_save), METH_NOARGS, NULL},
+    {"note_save", FUNCTION(note_save), METH_VARARGS, NULL},
     {"certify", FUNCTION(certify), METH_NOARGS, NULL},
     {"drop_snapshots", FUNCTION(drop_snapshots), METH_NOARGS, NULL},
-    {"is_snapshot_due", FUNCTION(is_snapshot_due), METH_NOARGS, NULL},
     {"take_snapshot", FUNCTION(take_snapshot), METH_VARARGS, NULL},
     {"repair", FUNCTION(repair), METH_VARARGS, NULL},
     {"restore_snapshot", FUNCTION(restore_snapshot), METH_NOARGS, NULL},

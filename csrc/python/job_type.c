@@ -62,6 +62,7 @@ GETTER(held_size, PyLong_FromLong(dpm_held_size(WORLD)))
 GETTER(old_size, PyLong_FromLong(FACTS.old_size))
 GETTER(size_limit, PyLong_FromLong(FACTS.size_limit))
 GETTER(is_drained, PyBool_FromLong(FACTS.is_drained))
+GETTER(is_admitting, PyBool_FromLong(FACTS.is_admitting))
 GETTER(ticket, PyLong_FromLong(FACTS.ticket))
 GETTER(is_asker, PyBool_FromLong(dpm_job_is_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(FACTS.process_count))
@@ -80,16 +81,13 @@ static PyObject *get_transit(job_object *self, void *Py_UNUSED(closure))
 }
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),         ATTRIBUTE(rank),
-    ATTRIBUTE(size),          ATTRIBUTE(id),
-    ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
-    ATTRIBUTE(inner),         ATTRIBUTE(transit),
-    ATTRIBUTE(pool),          ATTRIBUTE(has_joiners),
-    ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
-    ATTRIBUTE(awaited_size),  ATTRIBUTE(held_size),
-    ATTRIBUTE(process_count), ATTRIBUTE(ticket),
-    ATTRIBUTE(size_limit),    ATTRIBUTE(is_drained),
-    ATTRIBUTE(old_size),      {0},
+    ATTRIBUTE(state),        ATTRIBUTE(rank),         ATTRIBUTE(size),
+    ATTRIBUTE(id),           ATTRIBUTE(generation),   ATTRIBUTE(stall_seconds),
+    ATTRIBUTE(inner),        ATTRIBUTE(transit),      ATTRIBUTE(pool),
+    ATTRIBUTE(has_joiners),  ATTRIBUTE(has_leavers),  ATTRIBUTE(is_asker),
+    ATTRIBUTE(awaited_size), ATTRIBUTE(held_size),    ATTRIBUTE(process_count),
+    ATTRIBUTE(ticket),       ATTRIBUTE(size_limit),   ATTRIBUTE(is_drained),
+    ATTRIBUTE(old_size),     ATTRIBUTE(is_admitting), {0},
 };
 
 static PyType_Slot slots[] = {
@@ -102,7 +100,8 @@ PyType_Spec job_spec = {"dpm._core.Job", sizeof(job_object), 0, SEALED_TYPE, slo
 
 int add_job_methods(PyTypeObject *type)
 {
-    PyMethodDef *tables[] = {job_pool_methods, job_step_methods, job_data_methods, job_store_methods};
+    PyMethodDef *tables[] = {job_pool_methods, job_step_methods, job_data_methods,
+                             job_store_methods};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
         for (PyMethodDef *method = tables[i]; method->ml_name; method++) {
             PyObject *descriptor = PyDescr_NewMethod(type, method);

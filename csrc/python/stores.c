@@ -146,7 +146,8 @@ static void allocate(dpm_store *store)
             dtype = hold(own, find_dtype(last = datum->spec));
         if (dtype && (data = hold(own, make_data(own, datum, dtype)))) {
             datum->owner = data;
-            datum->data = dtype == Py_None ? PyBytes_AS_STRING(data) : PyArray_DATA((PyArrayObject *)data);
+            datum->data =
+                dtype == Py_None ? PyBytes_AS_STRING(data) : PyArray_DATA((PyArrayObject *)data);
         } else if (own->type || PyErr_ExceptionMatches(PyExc_MemoryError)) {
             PyErr_Clear(); /* the core reports it, on every rank */
         } else {

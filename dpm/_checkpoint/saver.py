@@ -17,12 +17,9 @@ from dpm._data.datum import Datum
 from dpm._data.history import Change
 from dpm._data.kind import Names
 from dpm._world.entry import Entry
-from dpm._world.loops import LEAVING
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 HAS_SAVED = "the job has been saved"  # the text of its KeyboardInterrupt
-_INTERVAL_SECONDS = 300.0
-_MOST_SHARE = 0.05  # of the run's time; slower saves lengthen the interval
 
 
 class _NotWritten(Exception):
@@ -73,7 +70,7 @@ class Saver:
         entry, settings = self._entry, self._settings
         store = entry.store
         store.paused_at = self._job.agree("resume()", 0, self._job.now())
-        store.next_save = store.paused_at + _INTERVAL_SECONDS
+        self._job.pace_saves(0 if settings.every else _core.SAVE_SECONDS)
         if loaded := loading.load(self._job, store, settings, self._values):
             store.record_change(loaded.old_size, entry.size, self._job.now(), loaded.bytes_read)
             self._resumed = loaded.path, store.names()
@@ -96,9 +93,7 @@ class Saver:
             say(f"resuming from {path}, at {self._describe_step()}")
 
     def update(self, step: int, flags: int) -> None:
-        job, store = self._job, self._entry.store
         self._step = step
-        store.owes_save |= bool(flags & SAVE)
         if flags & SAVE_FAILED:
             self.finish_writing()
         if flags & SAVE_AND_STOP:
@@ -108,10 +103,8 @@ class Saver:
             self.save_to_stop()
             self.has_interrupted = True
             raise KeyboardInterrupt(HAS_SAVED)
-        if store.owes_save and not flags & LEAVING:
+        if flags & SAVE:
             self._save()
-        elif not self._settings.every and job.rank == 0 and job.now() > store.next_save:
-            job.raise_flags(SAVE)
 
     def close(self, step: int, resumes: bool) -> None:
         pass
@@ -158,15 +151,14 @@ class Saver:
 
     def _save(self) -> None:
         job, store = self._job, self._entry.store
-        store.owes_save, started = False, job.now()
+        started = job.now()
         try:
             self._write(may_go_on=True)
         except _NotWritten as failure:
             if job.rank == 0:
                 say(str(failure))
-        now = job.now()
         store.steps_saved = store.count_steps()
-        store.next_save = now + max(_INTERVAL_SECONDS, (now - started) / _MOST_SHARE)
+        job.note_save(job.now() - started)
 
     def save_to_stop(self) -> None:
         try:

@@ -16,7 +16,7 @@ from dpm._base.warning import warn
 from dpm._cluster.messages import Update
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT, ATOMS
-from dpm._run.arguments import Arguments
+from dpm._newcomers.arguments import Arguments
 from dpm._shipping import modules, own_changes, results, scopes
 from dpm._shipping.definitions import gather
 from dpm._shipping.receiver import Receiver

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,8 +46,6 @@ class Store:
     restores: str | None = None  # "checkpoint" or "snapshot", to be read at the next entry
     checkpoint_lineage: bytes = b""  # which checkpoints in its directory the run may replace
     steps_saved: int = 0  # of all loops, at the last checkpoint
-    owes_save: bool = False  # whether a checkpoint is put off until after a change
-    next_save: float = math.inf  # by the job's clock
     fresh_paths: set[str] = field(default_factory=set)  # whose values may differ at a resume
     rehearsed: set[str] = field(default_factory=set)  # the loops whose set-up has proved sound
     constant_hashes: set[int] = field(default_factory=set)  # of large arrays that no set-up writes

@@ -2,12 +2,13 @@
 
 from dpm import _core
 from dpm._base import checks, mpi_library
+from dpm._core import ENTER_AGAIN
 from dpm._data.history import Change
 from dpm._policies.consultant import Consultant
 from dpm._policies.notes import Notes
 from dpm._policies.progress import Policy
 from dpm._world.entry import Entry
-from dpm._world.loops import LEAVING, Loops
+from dpm._world.loops import Loops
 
 _PAUSES = 4  # how many of the latest tell what the next will be
 
@@ -34,7 +35,7 @@ class Adviser:
 
     def update(self, step: int, flags: int) -> None:
         job, store = self._job, self._entry.store
-        if flags & LEAVING:  # any member may be rank 0 after the change
+        if flags & ENTER_AGAIN:  # any member may be rank 0 after the change
             checks.agree(job, "policy()")
             store.policy_notes = mpi_library.wrap(job.inner).bcast(store.policy_notes)
         elif self._consultant:

@@ -13,7 +13,7 @@ from dpm._data.history import Change, RawChange
 from dpm._data.store import Store
 from dpm._recovery.lifeline import Lifeline
 from dpm._world.entry import Entry
-from dpm._world.loops import LEAVING, Loops
+from dpm._world.loops import Loops
 
 _NEWS_SECONDS = 1.0  # for the news of a death to follow an error of MPI's
 _PARKED_SECONDS = 10.0  # for which a leaver keeps its snapshot, while the new world takes its first
@@ -68,12 +68,8 @@ class Guard:
             self._take_snapshot()
 
     def update(self, step: int, flags: int) -> None:
-        if flags & LEAVING:  # No snapshot now: one is taken right after the resize.
-            return
         if flags & SNAPSHOT:
             self._take_snapshot()
-        elif self._job.rank == 0 and self._job.is_snapshot_due():
-            self._job.raise_flags(SNAPSHOT)
 
     def close(self, step: int, resumes: bool) -> None:
         self._reached = self._entry.store.count_steps(), step

@@ -1,1 +1,1 @@
-"""``dpm.run``: taking each process through a run, and getting newcomers ready for it."""
+"""``dpm.run``: checking the call, assembling a driver for it, and ending the script."""

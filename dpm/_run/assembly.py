@@ -12,19 +12,19 @@ from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
 from dpm._core import INTERRUPT, SAVE_AND_STOP
 from dpm._data.history import Change
 from dpm._data.store import Store
+from dpm._driver.driver import Driver
+from dpm._driver.observer import Observer, Repair
 from dpm._fingerprint import calls
 from dpm._handover.giver import Giver
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
+from dpm._newcomers.program import Program
 from dpm._policies.adviser import Adviser
 from dpm._recovery import lifeline
 from dpm._recovery.guard import Guard
-from dpm._run.driver import Driver
 from dpm._run.function_runner import FunctionRunner
-from dpm._run.observer import Observer, Repair
-from dpm._run.program import Program
 from dpm._run.progress import Bar
-from dpm._run.watchdog import Watchdog
+from dpm._watchdog.watchdog import Watchdog
 from dpm._world.entry import Entry
 from dpm._world.loops import Loops
 

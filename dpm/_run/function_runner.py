@@ -7,11 +7,11 @@ from dpm._base import current, mpi_library
 from dpm._base.errors import MemberError, UsageError, is_refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._data.store import Store
+from dpm._driver.driver import Driver
+from dpm._driver.outcome import Outcome
 from dpm._fingerprint.calls import variables_of
+from dpm._newcomers.program import Program
 from dpm._protocols.rollup import rollup
-from dpm._run.driver import Driver
-from dpm._run.outcome import Outcome
-from dpm._run.program import Program
 from dpm._safety.inspector import Inspector
 from dpm._safety.memory import Memory
 from dpm._world import frames

@@ -6,8 +6,8 @@ from typing import Any
 from dpm._base.errors import UsageError
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._fingerprint import calls, digests, sources
+from dpm._newcomers.arguments import Arguments
 from dpm._recovery import lifeline
-from dpm._run.arguments import Arguments
 
 
 def describe(fn: Callable[..., Any], arguments: Arguments, is_required: bool) -> calls.Call | None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
+from dpm._newcomers.arguments import Arguments
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _T = TypeVar("_T")
 RESUMES = "same", "changed"
+LEAVERS = {"auto": _core.LEAVERS_AUTO, "park": _core.LEAVERS_PARK, "exit": _core.LEAVERS_EXIT}
 
 
 class Options(NamedTuple):
@@ -32,6 +35,17 @@ class Options(NamedTuple):
     checkpoint: str | None
     checkpoint_every: int | None
     resume: str
+
+
+class Request(NamedTuple):
+    """A checked call, with the objects that the ranks do not compare as options."""
+
+    fn: Callable[..., Any]
+    arguments: Arguments
+    options: Options
+    context: Any
+    initializer: Callable[[], object] | None
+    policy: Callable[[Any], int | None] | None
 
 
 def choice(value: Any, what: str, choices: Collection[str]) -> str:

@@ -10,7 +10,7 @@ from dpm._base import loading, stderr
 from dpm._base.procfs import parent_of
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._data.history import Change, describe
-from dpm._run.observer import Observer
+from dpm._driver.observer import Observer
 from dpm._world.entry import Entry
 from dpm._world.loops import Loops
 

@@ -20,10 +20,10 @@ from dpm._base.run_options import RUN_OPTIONS
 from dpm._checkpoint import loading
 from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
+from dpm._driver.outcome import Outcome
 from dpm._fingerprint.calls import Call, Digests, summarize
 from dpm._handover.messages import Brief, Terms
 from dpm._handover.successor import Successor
-from dpm._run.outcome import Outcome
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -20,7 +20,7 @@ from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.store import walk
 from dpm._fingerprint.calls import Opaque
-from dpm._run.arguments import Arguments
+from dpm._newcomers.arguments import Arguments
 from dpm._run.call import run
 from dpm._safety.inspector import Inspector
 from dpm._testing import named_paths

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal
 from dpm._base.stderr import say
-from dpm._core import HAND_OVER, SAVE, STEP_DUE, STEP_FLAGS_SHIFT
+from dpm._core import ENTER_AGAIN, HAND_OVER, SAVE
 from dpm._data.history import Change, Spell
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._world import frames
@@ -21,9 +21,7 @@ from dpm._world.entry import Entry, issue_warnings
 from dpm._world.inspection import Occasion
 from dpm._world.levels import Level, Levels
 
-# Observers get these beside the flags that members raise.
-LEAVING = 16  # a change comes before the step
-DECLINED = 1024  # a request from outside is not met, and the entry says why
+DECLINED = 2048  # beside the core's flags: a request from outside is not met; the entry says why
 _EARLY_STEPS = 1, 2, 8, 64  # before which a job that is sure to change is inspected
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
@@ -36,7 +34,7 @@ class Observer(Protocol):
         """A loop starts at ``step``, or resumes there after ``change``."""
 
     def update(self, step: int, flags: int) -> None:
-        """``step``, or a step within it, is about to begin, and some member raised ``flags``."""
+        """``step``, or a step within it, is about to begin. ``flags`` say what is to be done."""
 
     def close(self, step: int, resumes: bool) -> None:
         """The loop has stopped before ``step``."""
@@ -262,7 +260,8 @@ class Loops:
         outer = (it.loop.steps for it in self._levels.loops()[:-1])
         if every and all(steps is not None and steps <= every for steps in outer):
             level.save_every = every
-            store.owes_save |= store.count_steps() - store.steps_saved >= every  # in short loops
+            if store.count_steps() - store.steps_saved >= every:  # in short loops
+                self._entry.job.owe_save()
 
     def _stop(self, level: Level) -> None:
         """A running loop has ended, or is being left."""
@@ -302,14 +301,14 @@ class Loops:
         saves = level.save_every and step > first and step % level.save_every == 0
         flags = self.planned_flags.pop(key, 0) | (SAVE if saves else 0) | self._next_flags
         self._next_flags = 0
-        signal = entry.job.step() | flags << STEP_FLAGS_SHIFT
+        actions = entry.job.step(flags)
         is_early = step in _EARLY_STEPS and step > first and self._is_sure_to_change(level)
-        if is_early and not (signal & STEP_DUE or flags & SAVE):
+        if is_early and not actions & (ENTER_AGAIN | SAVE):
             entry.position, entry.has_collected = level.path, False
             entry.require_same_answer(Occasion.EARLY)
-        elif step > first and not signal & STEP_DUE and entry.inspector.is_cold:
+        elif step > first and not actions & ENTER_AGAIN and entry.inspector.is_cold:
             entry.inspector.warm_up()
-        return signal
+        return actions
 
     def _iterate(self, level: Level, stop: int) -> Iterator[int]:
         entry, job, loop = self._entry, self._entry.job, level.loop
@@ -329,12 +328,12 @@ class Loops:
                     self._return_to(level)
                     marked = step if self._next_flags else marked
                 if step == marked:
-                    signal = self._begin_marked(level, step, first)
+                    actions = self._begin_marked(level, step, first)
                     marked = self._next_marked(level, step + 1, first)
                 else:
-                    signal = begin_step()
-                if signal:
-                    self._pause(level, signal)
+                    actions = begin_step()
+                if actions:
+                    self._pause(level, actions)
                 loop.next_step = step + 1
                 yield step
             if not entry.ok or self._stepping is not level:
@@ -387,21 +386,17 @@ class Loops:
         entry.declined = problem
         return False
 
-    def _pause(self, level: Level, signal: int) -> None:
+    def _pause(self, level: Level, flags: int) -> None:
         """Do what is too costly for every step."""
-        entry, flags, leaving = self._entry, signal >> STEP_FLAGS_SHIFT, signal & STEP_DUE
-        if flags & HAND_OVER and leaving:  # the change that is due comes first
-            entry.job.raise_flags(HAND_OVER)
-        is_handing_over = bool(flags & HAND_OVER and not leaving)
-        leaving |= is_handing_over
+        entry, leaving, is_handing_over = self._entry, flags & ENTER_AGAIN, bool(flags & HAND_OVER)
         issue_warnings(entry.job)
         entry.position, entry.has_collected = level.path, False
         paused_at = entry.job.now() if leaving else 0.0
         if leaving and not self._may_leave(level, is_handing_over):
-            leaving, flags = False, flags | DECLINED
+            leaving, flags = False, flags & ~ENTER_AGAIN | DECLINED
         step = self._observed.step if self._observed else 0
         for observer in self.observers:
-            observer.update(step, flags | (LEAVING if leaving else 0))
+            observer.update(step, flags)
         if leaving:
             entry.unwind(is_handing_over, paused_at)
         if entry.has_collected:  # the hooks may have changed data

@@ -22,7 +22,7 @@ def deadline(request):
 def no_process_is_left():
     yield
     WORLD.Barrier()
-    assert not descendants_of_launcher(running="dpm._run.newcomer")
+    assert not descendants_of_launcher(running="dpm._newcomers.newcomer")
     WORLD.Barrier()
 
 

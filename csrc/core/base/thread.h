@@ -5,7 +5,8 @@
 #include <signal.h>
 #include <stdbool.h>
 
-/* Start a thread that gets no signals, since those are for the program's. Returns whether it has. */
+/* Start a thread that gets no signals, since those are for the program's. Returns whether it has.
+ */
 static inline bool dpm_start_thread(pthread_t *thread, void *(*run)(void *), void *subject)
 {
     sigset_t all, earlier;

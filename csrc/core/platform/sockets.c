@@ -138,7 +138,8 @@ static bool is_own(endpoint place)
     *(place.any.sa_family == AF_INET ? &place.ipv4.sin_port : &place.ipv6.sin6_port) = 0;
     endpoint source = {.size = place.size};
     int probe = open_socket(&place, SOCK_DGRAM);
-    bool has_route = probe >= 0 && connect(probe, &place.any, place.size) == 0 && /* sends nothing */
+    bool has_route = probe >= 0 &&
+                     connect(probe, &place.any, place.size) == 0 && /* sends nothing */
                      getsockname(probe, &source.any, &source.size) == 0;
     keep_if(false, probe);
     if (place.any.sa_family != AF_INET)
@@ -168,9 +169,9 @@ int dpm_connect_to(const char *host, const char *addresses, int port, double sec
         if (begun < count) {
             const endpoint *place = &places[begun];
             int next = open_socket(place, SOCK_STREAM | SOCK_NONBLOCK);
-            next = keep_if(next >= 0 && (connect(next, &place->any, place->size) == 0 ||
-                                         errno == EINPROGRESS),
-                           next);
+            next = keep_if(
+                next >= 0 && (connect(next, &place->any, place->size) == 0 || errno == EINPROGRESS),
+                next);
             tries[begun++] = (struct pollfd){next, POLLOUT, 0};
             pending += next >= 0;
         }

@@ -1,16 +1,17 @@
-/* Listening and connecting, for dpm's own connections. All is local. A function returns a descriptor,
- * or -1 with errno set. */
+/* Listening and connecting, for dpm's own connections. All is local. A function returns a
+ * descriptor, or -1 with errno set. */
 #ifndef DPM_SOCKETS_H
 #define DPM_SOCKETS_H
 
 #include <stddef.h>
 
-/* An abstract Unix socket, which reaches those who share this host's network, whatever their /tmp. */
+/* An abstract Unix socket, which reaches those who share this host's network, whatever their /tmp.
+ */
 int dpm_listen_nearby(const char *name);
 int dpm_connect_nearby(const char *name);
 
-/* Listen on a numeric address of this host, or on "all". `addresses` gets those by which another host
- * may get here, with a space after each. */
+/* Listen on a numeric address of this host, or on "all". `addresses` gets those by which another
+ * host may get here, with a space after each. */
 enum { DPM_ADDRESSES_BYTES = 2048 };
 int dpm_listen_on(const char *address, int *port, char addresses[DPM_ADDRESSES_BYTES]);
 /* Connect to the first that answers of a host's name, which may be NULL, and of such addresses. A

@@ -1,5 +1,6 @@
-/* Where a store can go: to another world, to a disk, into the members' memory, or to another launch.
- * A store that is to be filled starts empty, and its caller clears it also after an error. */
+/* Where a store can go: to another world, to a disk, into the members' memory, or to another
+ * launch. A store that is to be filled starts empty, and its caller clears it also after an error.
+ */
 #ifndef DPM_STORE_CALLS_H
 #define DPM_STORE_CALLS_H
 
@@ -16,8 +17,8 @@ int dpm_move_store(dpm_world *world, const dpm_store *old, dpm_store *store);
 
 /* ---- Checkpoints ---- */
 
-/* Make a directory, and keep other jobs out of it where the file system has locks. It waits that long
- * for another's lock, and then gives DPM_ERR_USAGE. Both are local. */
+/* Make a directory, and keep other jobs out of it where the file system has locks. It waits that
+ * long for another's lock, and then gives DPM_ERR_USAGE. Both are local. */
 typedef struct dpm_lock dpm_lock;
 int dpm_lock_directory(const char *root, double seconds, dpm_lock **lock);
 void dpm_unlock_directory(dpm_lock *lock);
@@ -75,7 +76,6 @@ dpm_guard *dpm_new_guard(dpm_world *world, dpm_recovery *recovery);
 void dpm_free_guard(dpm_guard *guard);
 /* Local. Let go of the snapshots. */
 void dpm_drop_snapshots(dpm_guard *guard);
-bool dpm_is_snapshot_due(const dpm_guard *guard);
 
 /* DPM_ERR_LOST unless all members are alive, and none knows of a death. With a peer gone, MPI can
  * return wrong data without an error. Collective. */
@@ -92,12 +92,26 @@ typedef struct {
 } dpm_progress;
 
 /* Rebuild the pool and the world. The world must then grow to *size, and be restored. `progress`
- * gets the earliest time. After an error the job is beyond repair. Collective over the survivors. */
+ * gets the earliest time. After an error the job is beyond repair. Collective over the survivors.
+ */
 int dpm_repair(dpm_guard *guard, dpm_progress *progress, int *size);
 
 /* Fill the store from the snapshot that the repair has chosen. *witness is a rank that took part
  * in it. Collective. */
 int dpm_restore_snapshot(dpm_guard *guard, dpm_store *store, int *witness, uint64_t *bytes_moved);
+
+/* ---- The safe point. All is local, but every member must make the same calls. ---- */
+
+/* Turn the outcome of dpm_finish_step into what the members must do before the step, as dpm_flags.
+ * `planned` has those that all have chosen for it themselves. */
+int dpm_decide(dpm_world *world, const dpm_guard *guard, int outcome, int planned);
+
+/* Begin a run that saves at that interval, or with 0 only when it is told to. */
+enum { DPM_SAVE_SECONDS = 300 };
+void dpm_pace_saves(dpm_world *world, double interval_seconds);
+/* Save at the next safe point at which the members meet; and say that they have, or have tried. */
+void dpm_owe_save(dpm_world *world);
+void dpm_note_save(dpm_world *world, double seconds_taken);
 
 /* ---- A handover ---- */
 

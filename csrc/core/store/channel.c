@@ -1,6 +1,6 @@
-/* Between hosts, a channel is frames of AES-GCM, each after its length. Their numbers are the nonces,
- * and are not sent. Each direction has a key that depends on a fresh salt from both ends. So no frame
- * can be changed, dropped, repeated or taken from another connection. */
+/* Between hosts, a channel is frames of AES-GCM, each after its length. Their numbers are the
+ * nonces, and are not sent. Each direction has a key that depends on a fresh salt from both ends.
+ * So no frame can be changed, dropped, repeated or taken from another connection. */
 #include "store/channel.h"
 
 #include <dlfcn.h>
@@ -14,7 +14,8 @@
 
 enum {
     PIPE_BYTES = 1 << 20,
-    FRAME_BYTES = 1 << 18, /* so that a frame stays in the cache between the cipher and the socket */
+    FRAME_BYTES = 1
+        << 18, /* so that a frame stays in the cache between the cipher and the socket */
     LENGTH_BYTES = sizeof(uint32_t),
     TAG_BYTES = 16,
     SALT_BYTES = 33,
@@ -69,7 +70,8 @@ static void *make_cipher(const char *key, const void *salts, size_t salt_bytes, 
 
 void dpm_prepare_cipher(void)
 {
-    dpm_close_channel(&(dpm_channel){.ciphers = {make_cipher("any key will do here", "", 0, true)}});
+    dpm_close_channel(
+        &(dpm_channel){.ciphers = {make_cipher("any key will do here", "", 0, true)}});
 }
 
 void dpm_limit_waits(int socket, int seconds)
@@ -175,8 +177,10 @@ int dpm_write_channel(void *subject, void *data, size_t size)
     unsigned char *frame = channel->frame + LENGTH_BYTES + FRAME_BYTES + TAG_BYTES;
     for (uint32_t length; size > 0; size -= length, rest += length) {
         length = size < FRAME_BYTES ? (uint32_t)size : FRAME_BYTES;
-        unsigned char *sealed = (unsigned char *)memcpy(frame, &length, LENGTH_BYTES) + LENGTH_BYTES;
-        if (!apply_cipher(channel, DPM_SEND, (unsigned char *)rest, sealed, length, sealed + length))
+        unsigned char *sealed =
+            (unsigned char *)memcpy(frame, &length, LENGTH_BYTES) + LENGTH_BYTES;
+        if (!apply_cipher(channel, DPM_SEND, (unsigned char *)rest, sealed, length,
+                          sealed + length))
             return dpm_fail(DPM_ERR_IO, "the data of the handover could not be encrypted");
         DPM_TRY(pass_all(channel->socket, DPM_SEND, frame, LENGTH_BYTES + length + TAG_BYTES));
     }

@@ -30,7 +30,7 @@ void dpm_limit_waits(int socket, int seconds);
 typedef struct {
     char file[DPM_FILE_NAME_BYTES];
     uint64_t offset;
-    int64_t axis_count; /* 0 for all of it */
+    int64_t axis_count;           /* 0 for all of it */
     dpm_range box[DPM_MOST_AXES]; /* from the start of the extent's own */
 } dpm_wish;
 

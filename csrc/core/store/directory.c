@@ -1,8 +1,8 @@
 /* The directory of a job's checkpoints. One appears, and disappears, by a rename.
  *
- * Many file systems keep locks within a node, or have none. So safety rests on something else: every
- * draft and checkpoint names the run that wrote it, and a run that finds one which is not of its
- * lineage writes and deletes no more. */
+ * Many file systems keep locks within a node, or have none. So safety rests on something else:
+ * every draft and checkpoint names the run that wrote it, and a run that finds one which is not of
+ * its lineage writes and deletes no more. */
 #include "store/private.h"
 
 #include <dirent.h>
@@ -132,10 +132,11 @@ static bool is_in_lineage(const dpm_lineage *lineage, const dpm_folder *folder)
 
 static int refuse_rival(const char *root, const char *name)
 {
-    return dpm_fail(DPM_ERR_USAGE,
-                    "another job is keeping its checkpoints in %s: it has written %s since this run "
-                    "began",
-                    root, name);
+    return dpm_fail(
+        DPM_ERR_USAGE,
+        "another job is keeping its checkpoints in %s: it has written %s since this run "
+        "began",
+        root, name);
 }
 
 static int list_without_rivals(const char *root, const dpm_lineage *lineage, dpm_lineage **present)

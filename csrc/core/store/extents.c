@@ -88,9 +88,10 @@ dpm_bytes dpm_make_header(const dpm_spec *spec, const dpm_range *box)
         return (dpm_bytes){0};
     size_t start = version == 1 ? 10 : 12;
     const char *quote = spec->dtype[0] == '[' ? "" : "'";
-    size_t size = start + (size_t)sprintf((char *)header + start,
-                                          "{'descr': %s%s%s, 'fortran_order': False, 'shape': (%s)}",
-                                          quote, spec->dtype, quote, shape);
+    size_t size =
+        start + (size_t)sprintf((char *)header + start,
+                                "{'descr': %s%s%s, 'fortran_order': False, 'shape': (%s)}", quote,
+                                spec->dtype, quote, shape);
     while ((size + 1) % HEADER_ALIGNMENT)
         header[size++] = ' ';
     header[size++] = '\n';

@@ -46,8 +46,8 @@ static int connect_to(const fetcher *own, supplier *from)
     return dpm_open_channel(&from->channel, socket, is_near ? NULL : own->key, false);
 }
 
-static int fetch_items(void *subject, const dpm_file *file, uint64_t offset, const dpm_range *stored,
-                       const dpm_view *target)
+static int fetch_items(void *subject, const dpm_file *file, uint64_t offset,
+                       const dpm_range *stored, const dpm_view *target)
 {
     fetcher *own = subject;
     supplier *from = &own->suppliers[file->rank];
@@ -104,6 +104,9 @@ int dpm_fetch_store(dpm_world *world, dpm_bytes parcel, const char *key, dpm_sto
                    .key = key,
                    .host = world->pool->self.host};
     dpm_reading reading = {0};
+    dpm_save_pace saves;
+    memcpy(&saves, own.enclosed, sizeof saves);
+    dpm_import_pace(world, saves);
     store->rank = world->rank;
     int status = dpm_plan_reading(manifest, world->size, store, &reading);
     status = status == DPM_OK ? fetch_planned(&own, &reading, store) : status;

@@ -1,5 +1,5 @@
-/* Writing a member's files, and reading any stretch of them. Each chunk of a file has a checksum, so
- * a reader checks what it reads while that is in the cache, and little else. */
+/* Writing a member's files, and reading any stretch of them. Each chunk of a file has a checksum,
+ * so a reader checks what it reads while that is in the cache, and little else. */
 #include "store/private.h"
 
 #include <errno.h>
@@ -101,10 +101,11 @@ static bool add_entry(yyjson_mut_doc *document, yyjson_mut_val *files, const cha
     if (!yyjson_mut_obj_add_int(document, entry, "rank", rank) ||
         !yyjson_mut_obj_add_uint(document, entry, "bytes", bytes))
         return false;
-    return !chunk || (yyjson_mut_obj_add_uint(document, entry, "chunk_bytes", chunk) &&
-                      yyjson_mut_obj_add_val(document, entry, "crc32",
-                                             yyjson_mut_arr_with_uint32(document, file->checksums,
-                                                                        (bytes + chunk - 1) / chunk)));
+    return !chunk ||
+           (yyjson_mut_obj_add_uint(document, entry, "chunk_bytes", chunk) &&
+            yyjson_mut_obj_add_val(document, entry, "crc32",
+                                   yyjson_mut_arr_with_uint32(document, file->checksums,
+                                                              (bytes + chunk - 1) / chunk)));
 }
 
 int dpm_write_files(const dpm_extents *extents, const char *folder, bool is_durable, int rank,

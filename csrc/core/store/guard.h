@@ -15,10 +15,12 @@ typedef struct {
     int64_t number; /* later ones are greater; 0 for none */
     int size, rank, awaited_size;
     int64_t steps;
+    dpm_save_pace saves;
     dpm_bytes *parts; /* by rank, the images that this process holds of all but the values */
     dpm_kept_value **values;
     size_t value_count;
-    bool is_in_use; /* by MPI perhaps, which a death has interrupted; then the parts are never freed */
+    bool is_in_use; /* by MPI perhaps, which a death has interrupted; then the parts are never freed
+                     */
 } dpm_snapshot;
 
 /* A recovery, with its steps counted over all loops. */
@@ -41,7 +43,8 @@ struct dpm_guard {
 
 void dpm_free_snapshot(dpm_snapshot *snapshot);
 
-/* For each of those hosts' members, the one that keeps its copy: on another host, if there is one. */
+/* For each of those hosts' members, the one that keeps its copy: on another host, if there is one.
+ */
 int dpm_choose_partners(const char *const *hosts, int count, int *partners);
 
 /* Move parts of a snapshot. By part, the ranks of `comm` that send and receive it, where the two

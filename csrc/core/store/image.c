@@ -37,10 +37,8 @@ static void put_datum(writer *image, const dpm_store *store, const dpm_datum *da
 {
     const dpm_spec *spec = datum->spec;
     dpm_bytes boxes = spec->has_boxes ? dpm_list_boxes(datum->split) : (dpm_bytes){0};
-    record own = {spec->form,       datum->stays,
-                  is_whole,         has_new_spec ? spec->text.size : 0,
-                  datum->name.size, boxes.size,
-                  datum->count,     datum->objects};
+    record own = {spec->form,       datum->stays, is_whole,     has_new_spec ? spec->text.size : 0,
+                  datum->name.size, boxes.size,   datum->count, datum->objects};
     put(image, &own, sizeof own);
     put(image, spec->text.data, own.spec_bytes);
     put(image, datum->name.data, own.name_bytes);

@@ -27,10 +27,11 @@ static bool is_about_files(int status)
 /* This thread's message is the problem. */
 static int refuse_unreadable(const char *host, const char *folder)
 {
-    return dpm_fail(DPM_ERR_USAGE,
-                    "%s cannot read the checkpoint %s, which may well be sound: %s. Nothing has been "
-                    "changed. See that every host can read that folder, and run the job again",
-                    host, folder, dpm_error_message());
+    return dpm_fail(
+        DPM_ERR_USAGE,
+        "%s cannot read the checkpoint %s, which may well be sound: %s. Nothing has been "
+        "changed. See that every host can read that folder, and run the job again",
+        host, folder, dpm_error_message());
 }
 
 /* Give all members any error that is not about files, and the greatest `number`. */
@@ -70,9 +71,9 @@ static int judge(const loader *own, const dpm_file *file)
             return dpm_share_error_of(world->inner, 0, status);
         if (tries == PAUSE_COUNT) {
             bool is_witness = status == (worst > 1 ? DPM_ERR_UNREADABLE : DPM_ERR_DAMAGED);
-            return dpm_share_error(world->inner,
-                                   is_witness ? refuse_unreadable(world->pool->self.host, own->folder)
-                                              : DPM_OK);
+            return dpm_share_error(
+                world->inner,
+                is_witness ? refuse_unreadable(world->pool->self.host, own->folder) : DPM_OK);
         }
         nanosleep(&pauses[tries], NULL);
     }
@@ -183,7 +184,8 @@ int dpm_load_checkpoint(dpm_world *world, const char *root, const dpm_reviewer *
     dpm_lineage *lineage = loaded->lineage.data;
     loader own = {.world = world, .reviewer = reviewer, .store = store};
     char damage[DPM_MESSAGE_BYTES / 2] = "";
-    for (dpm_folder *folder = lineage->folders; folder < lineage->folders + lineage->count; folder++) {
+    for (dpm_folder *folder = lineage->folders; folder < lineage->folders + lineage->count;
+         folder++) {
         if (!is_checkpoint(folder))
             continue;
         dpm_join(own.folder, root, folder->name);
@@ -214,7 +216,8 @@ int dpm_find_saved_size(const char *root, const dpm_reviewer *reviewer, int *siz
             continue;
         status = dpm_read_manifest(dpm_join(folder, root, list->folders[i].name), reviewer, &text);
         yyjson_doc *manifest = status == DPM_OK ? dpm_parse_json(text) : NULL;
-        if (!dpm_get_integer(yyjson_obj_get(yyjson_doc_get_root(manifest), "size"), 1, 1 << 30, &found))
+        if (!dpm_get_integer(yyjson_obj_get(yyjson_doc_get_root(manifest), "size"), 1, 1 << 30,
+                             &found))
             found = 0;
         yyjson_doc_free(manifest);
         free(text.data);

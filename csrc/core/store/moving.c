@@ -1,6 +1,6 @@
 /* Moving a store to the next world. The old rank 0 broadcasts an image for the joiners, with its
- * small values in it. All arrays and rows then move in one exchange, and large values go down a tree
- * of the joiners, straight from and into their own memory. */
+ * small values in it. All arrays and rows then move in one exchange, and large values go down a
+ * tree of the joiners, straight from and into their own memory. */
 #include "store/private.h"
 
 #include <stdlib.h>
@@ -147,25 +147,31 @@ static int carry_out(resize *plan, bool has_large_values)
 }
 
 /* Only the old rank 0's values count: the others' may be equal, and yet of another size. */
-static int share_image(resize *plan, dpm_store *described, bool *has_large_values)
+static int share_image(dpm_world *world, resize *plan, dpm_store *described, bool *has_large_values)
 {
     const dpm_move *move = plan->move;
     dpm_bytes image = {0};
-    uint64_t facts[2] = {0}; /* the image's size, and whether any value is large */
+    struct {
+        size_t image_bytes;
+        bool has_large_values;
+        dpm_save_pace saves;
+    } facts = {.saves = dpm_export_pace(world)};
     if (move->rank == 0) {
         DPM_TRY(dpm_make_image(plan->old, 0, plan->old->count, introduce, &image));
-        facts[0] = image.size;
+        facts.image_bytes = image.size;
         for (size_t i = 0; i < plan->old->count; i++)
-            facts[1] |= is_large_value(&plan->old->data[i]);
+            facts.has_large_values |= is_large_value(&plan->old->data[i]);
     }
-    int status = dpm_broadcast(facts, sizeof facts, 0, move->comm);
-    image = (dpm_bytes){dpm_adopt(&plan->store->heap, move->rank ? calloc(facts[0] + 1, 1) : image.data),
-                        facts[0]};
+    int status = dpm_broadcast(&facts, sizeof facts, 0, move->comm);
+    image = (dpm_bytes){
+        dpm_adopt(&plan->store->heap, move->rank ? calloc(facts.image_bytes + 1, 1) : image.data),
+        facts.image_bytes};
     DPM_TRY(status);
     DPM_TRY(image.data ? dpm_broadcast(image.data, image.size, 0, move->comm) : dpm_no_memory());
-    *has_large_values = facts[1];
+    *has_large_values = facts.has_large_values;
     if (!plan->is_joiner)
         return DPM_OK;
+    dpm_import_pace(world, facts.saves);
     /* The specs must last as long as the new store. */
     described->heap = plan->store->heap;
     status = dpm_read_image(image, move->old_size, described);
@@ -186,8 +192,9 @@ int dpm_move_store(dpm_world *world, const dpm_store *old, dpm_store *store)
     dpm_store described = {0};
     bool has_large_values = false;
     store->rank = world->rank;
-    int status =
-        move->size > move->old_size ? share_image(&plan, &described, &has_large_values) : DPM_OK;
+    int status = move->size > move->old_size
+                     ? share_image(world, &plan, &described, &has_large_values)
+                     : DPM_OK;
     plan.arrays = malloc((plan.old->count + 1) * sizeof *plan.arrays);
     plan.places = malloc((plan.old->count + 1) * sizeof *plan.places);
     if (status == DPM_OK)

@@ -30,10 +30,16 @@ int dpm_make_room(dpm_store *store);
 /* Fill the ghosts that neighbours can. Collective over the world. */
 int dpm_fill_halos(dpm_world *world, const dpm_store *store);
 
+/* ---- safe_point.c ---- */
+
+/* The pace of saves, with its wait counted from now, for a process with another clock. */
+dpm_save_pace dpm_export_pace(const dpm_world *world);
+void dpm_import_pace(dpm_world *world, dpm_save_pace pace);
+
 /* ---- image.c ---- */
 
-/* Put that many data, from `first` on, into one block from malloc: all about those for which `choose`
- * does not give DPM_OMITTED, and the bytes of those for which it gives DPM_WHOLE. */
+/* Put that many data, from `first` on, into one block from malloc: all about those for which
+ * `choose` does not give DPM_OMITTED, and the bytes of those for which it gives DPM_WHOLE. */
 typedef enum { DPM_OMITTED, DPM_DESCRIBED, DPM_WHOLE } dpm_inclusion;
 int dpm_make_image(const dpm_store *store, size_t first, size_t count,
                    dpm_inclusion (*choose)(const dpm_datum *datum), dpm_bytes *image);

@@ -1,5 +1,5 @@
-/* Working out from a manifest what one member of any world must read. The manifest may be damaged in
- * any way, and every member finds the same fault in it. */
+/* Working out from a manifest what one member of any world must read. The manifest may be damaged
+ * in any way, and every member finds the same fault in it. */
 #include "store/private.h"
 
 #include <limits.h>
@@ -99,7 +99,7 @@ static int find_place(const planner *plan, yyjson_val *part, uint64_t bytes, pla
     place->file = bsearch(&wanted, reading->files, reading->file_count, sizeof wanted, by_name);
     place->offset = (uint64_t)offset;
     place->is_transposed = is_npy && plan->datum.spec->axis_count < DPM_MOST_AXES &&
- yyjson_is_true(yyjson_obj_get(part, "fortran_order"));
+                           yyjson_is_true(yyjson_obj_get(part, "fortran_order"));
     if (!place->file)
         return dpm_fail(DPM_ERR_ARGUMENT, "it has no checksum for %.80s", wanted.name);
     uint64_t end = place->offset + bytes;
@@ -139,8 +139,9 @@ static bool overlap(const dpm_range *a, const dpm_range *b, int axis_count, dpm_
 static bool read_box(const dpm_spec *spec, yyjson_val *part, dpm_range *box)
 {
     int64_t starts[DPM_MOST_AXES] = {0}, stops[DPM_MOST_AXES] = {0};
-    bool is_fine = dpm_get_by_axis(spec, yyjson_obj_get(part, "start"), INT_MIN, INT64_MAX, starts) &&
-                   dpm_get_by_axis(spec, yyjson_obj_get(part, "stop"), INT_MIN, INT64_MAX, stops);
+    bool is_fine =
+        dpm_get_by_axis(spec, yyjson_obj_get(part, "start"), INT_MIN, INT64_MAX, starts) &&
+        dpm_get_by_axis(spec, yyjson_obj_get(part, "stop"), INT_MIN, INT64_MAX, stops);
     for (int axis = 0; axis < spec->axis_count; axis++)
         box[axis] = (dpm_range){0, spec->axes[axis].length};
     for (int i = 0; i < spec->split_axis_count; i++)
@@ -217,7 +218,8 @@ static dpm_range range_of(yyjson_val *part)
     return is_fine ? range : (dpm_range){-1, -1};
 }
 
-/* The rows or objects that are this member's. In a world of the same size, it has those that it had. */
+/* The rows or objects that are this member's. In a world of the same size, it has those that it
+ * had. */
 static int find_dealt(const planner *plan, dpm_range *dealt)
 {
     yyjson_val *parts = yyjson_obj_get(plan->entry, "parts");
@@ -313,8 +315,9 @@ static int plan_entry(planner *plan, dpm_form form, yyjson_val *name, yyjson_val
                      ? read_spec(plan, form)
                      : refuse("it has not a part for each member");
     status = status == DPM_OK ? planners[form](plan) : status;
-    return status == DPM_ERR_ARGUMENT ? dpm_fail(status, "of '%.80s', %s", copy, dpm_error_message())
-                                      : status;
+    return status == DPM_ERR_ARGUMENT
+               ? dpm_fail(status, "of '%.80s', %s", copy, dpm_error_message())
+               : status;
 }
 
 static int plan_all(planner *plan, yyjson_val *root)

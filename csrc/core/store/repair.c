@@ -86,7 +86,8 @@ static int count_setback(repair *own, dpm_progress *progress)
     }
     dpm_setback last = own->survivors[DPM_OWNER].setback;
     bool has_advanced = saved_steps > last.restored_steps && progress->steps != last.reached_steps;
-    guard->setback = (dpm_setback){has_advanced ? 1 : last.in_a_row + 1, saved_steps, progress->steps};
+    guard->setback =
+        (dpm_setback){has_advanced ? 1 : last.in_a_row + 1, saved_steps, progress->steps};
     if (guard->setback.in_a_row > MOST_SETBACKS)
         return dpm_fail(DPM_ERR_LOST, "the last %d recoveries got no further than step %" PRId64,
                         MOST_SETBACKS, progress->step > 0 ? progress->step - 1 : 0);
@@ -171,7 +172,8 @@ static int rebuild(repair *own, dpm_progress *progress)
     DPM_TRY(assign_ranks(own));
     DPM_TRY(dpm_reopen(guard->recovery, own->ranks));
     /* Then a spawn comes first, which is slow. */
-    return world->rank >= 0 && world->size > 1 && world->size < own->size ? copy_again(own) : DPM_OK;
+    return world->rank >= 0 && world->size > 1 && world->size < own->size ? copy_again(own)
+                                                                          : DPM_OK;
 }
 
 int dpm_repair(dpm_guard *guard, dpm_progress *progress, int *size)

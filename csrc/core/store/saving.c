@@ -15,7 +15,8 @@
 #include <time.h>
 
 enum {
-    LEAST_BEHIND_BYTES = 1 << 24, /* of some member; less is written sooner than it is worth a thread */
+    LEAST_BEHIND_BYTES = 1
+        << 24, /* of some member; less is written sooner than it is worth a thread */
     LOOK_NANOSECONDS = 50000000,
 };
 
@@ -124,7 +125,8 @@ static const dpm_bytes *await_receipts(dpm_save *save)
         struct timespec until;
         clock_gettime(CLOCK_REALTIME, &until);
         long nanoseconds = until.tv_nsec + LOOK_NANOSECONDS;
-        until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+        until =
+            (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
         if (sem_timedwait(&save->is_told, &until) == 0)
             return save->receipts;
     }
@@ -196,7 +198,8 @@ static int add_facts(dpm_save *save, dpm_bytes facts)
     yyjson_mut_val *root = yyjson_mut_doc_get_root(manifest);
     const dpm_lineage *lineage = save->options.lineage.data;
     char created[32];
-    strftime(created, sizeof created, "%FT%T+00:00", gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
+    strftime(created, sizeof created, "%FT%T+00:00",
+             gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
     bool is_fine = yyjson_mut_obj_add_strcpy(manifest, root, "created", created) &&
                    yyjson_mut_obj_add_strcpy(manifest, root, "writer", lineage->writer) &&
                    dpm_merge_json(manifest, root, facts);
@@ -242,7 +245,8 @@ int dpm_begin_save(dpm_world *world, const dpm_store *store, const dpm_save_opti
     *made = NULL;
     if (!save)
         return dpm_no_memory();
-    *save = (dpm_save){.world = world, .rank = world->rank, .size = world->size, .options = *options};
+    *save =
+        (dpm_save){.world = world, .rank = world->rank, .size = world->size, .options = *options};
     sem_init(&save->has_written, 0, 0);
     sem_init(&save->is_told, 0, 0);
     int status = prepare(save, store, options);

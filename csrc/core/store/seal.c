@@ -1,4 +1,5 @@
-/* A manifest as a file. From version 3 on, its text ends with a checksum of all that comes before. */
+/* A manifest as a file. From version 3 on, its text ends with a checksum of all that comes before.
+ */
 #include "store/private.h"
 
 #include <inttypes.h>
@@ -25,11 +26,11 @@ int dpm_write_manifest(const char *folder, yyjson_mut_val *manifest)
     dpm_extent items[2] = {{.file = DPM_MANIFEST}, {.file = DPM_MANIFEST}};
     dpm_view_bytes(&items[0].view, text.data, body_bytes);
     dpm_view_bytes(&items[1].view, seal, spell_seal(text.data, body_bytes, seal));
-    int status = text.size + SEAL_BYTES > DPM_MOST_MANIFEST_BYTES
-                     ? dpm_fail(DPM_ERR_IO, "its manifest would have over %d MiB",
-                                DPM_MOST_MANIFEST_BYTES >> 20)
-                     : dpm_write_files(&(dpm_extents){.items = items, .count = 2}, folder, true, 0,
-                                       NULL);
+    int status =
+        text.size + SEAL_BYTES > DPM_MOST_MANIFEST_BYTES
+            ? dpm_fail(DPM_ERR_IO, "its manifest would have over %d MiB",
+                       DPM_MOST_MANIFEST_BYTES >> 20)
+            : dpm_write_files(&(dpm_extents){.items = items, .count = 2}, folder, true, 0, NULL);
     free(text.data);
     return status;
 }
@@ -46,7 +47,8 @@ static int check_version(const char *folder, yyjson_val *root, bool is_whole, bo
 {
     const char *format = yyjson_get_str(yyjson_obj_get(root, "format"));
     int64_t version = 0;
-    bool has_heading = format && dpm_get_integer(yyjson_obj_get(root, "version"), 1, 1 << 30, &version);
+    bool has_heading =
+        format && dpm_get_integer(yyjson_obj_get(root, "version"), 1, 1 << 30, &version);
     if (!is_whole && has_heading && version < DPM_FORMAT_VERSION && !may_upgrade)
         return dpm_fail(DPM_ERR_USAGE,
                         "%s has version %" PRId64 " of the format, which only a Python program can "
@@ -60,7 +62,8 @@ static int check_version(const char *folder, yyjson_val *root, bool is_whole, bo
     if (strcmp(format, DPM_FORMAT) == 0 && version == DPM_FORMAT_VERSION)
         return DPM_OK;
     return dpm_fail(DPM_ERR_USAGE,
-                    "%s has version %" PRId64 " of the format '%.80s', but this dpm reads '%s' up to "
+                    "%s has version %" PRId64
+                    " of the format '%.80s', but this dpm reads '%s' up to "
                     "version %d. Upgrade dpm, or choose another directory",
                     folder, version, format, DPM_FORMAT, DPM_FORMAT_VERSION);
 }

@@ -8,7 +8,8 @@
 #include <string.h>
 
 static const double least_seconds = 1; /* between snapshots */
-static const double most_share = 0.02; /* of the run's time; slower snapshots lengthen the interval */
+static const double most_share =
+    0.02; /* of the run's time; slower snapshots lengthen the interval */
 
 dpm_guard *dpm_new_guard(dpm_world *world, dpm_recovery *recovery)
 {
@@ -44,11 +45,6 @@ void dpm_free_guard(dpm_guard *guard)
     if (guard)
         dpm_drop_snapshots(guard);
     free(guard);
-}
-
-bool dpm_is_snapshot_due(const dpm_guard *guard)
-{
-    return dpm_seconds() > guard->due_at;
 }
 
 static int report_death(void)
@@ -152,7 +148,8 @@ static dpm_kept_value *keep_value(const dpm_snapshot *earlier, const dpm_store *
     dpm_bytes name = datum->name, spec = datum->spec->text;
     for (size_t i = 0; datum->digest && i < earlier->value_count; i++) {
         dpm_kept_value *kept = earlier->values[i];
-        if (kept->digest == datum->digest && is_equal(kept->name, name) && is_equal(kept->spec, spec))
+        if (kept->digest == datum->digest && is_equal(kept->name, name) &&
+            is_equal(kept->spec, spec))
             return kept;
     }
     dpm_kept_value *made = calloc(1, sizeof *made + name.size + spec.size);
@@ -162,7 +159,8 @@ static dpm_kept_value *keep_value(const dpm_snapshot *earlier, const dpm_store *
     }
     made->digest = datum->digest;
     made->name = (dpm_bytes){memcpy(made + 1, name.data, name.size), name.size};
-    made->spec = (dpm_bytes){memcpy((char *)(made + 1) + name.size, spec.data, spec.size), spec.size};
+    made->spec =
+        (dpm_bytes){memcpy((char *)(made + 1) + name.size, spec.data, spec.size), spec.size};
     return made;
 }
 
@@ -238,7 +236,8 @@ int dpm_take_snapshot(dpm_guard *guard, const dpm_store *store, int64_t steps, d
     guard->newest = (dpm_snapshot){.size = world->size,
                                    .rank = world->rank,
                                    .awaited_size = world->plan.growth.size,
-                                   .steps = steps};
+                                   .steps = steps,
+                                   .saves = dpm_export_pace(world)};
     DPM_TRY(dpm_agree(world, "snapshot()", 0, copy_own(guard, store), 0));
     guard->newest.number = (int64_t)generation << 32 | guard->taken;
     if (world->size > 1)
@@ -306,12 +305,13 @@ static int restore(dpm_world *world, dpm_snapshot *own, dpm_heap *heap, dpm_stor
 {
     int64_t *lists = dpm_adopt(heap, calloc(3 * (size_t)world->size, sizeof *lists));
     DPM_TRY(lists ? fetch_part(world, own, lists, witness, bytes_moved) : dpm_no_memory());
-    size_t facts[] = {own->value_count, (size_t)own->awaited_size};
-    DPM_TRY(dpm_broadcast(facts, sizeof facts, *witness, world->inner));
-    dpm_bytes *images = dpm_adopt(heap, calloc(facts[0] + 1, sizeof *images));
+    dpm_snapshot facts = *own; /* whose pointers mean nothing to the others */
+    DPM_TRY(dpm_broadcast(&facts, sizeof facts, *witness, world->inner));
+    dpm_import_pace(world, facts.saves);
+    dpm_bytes *images = dpm_adopt(heap, calloc(facts.value_count + 1, sizeof *images));
     if (!images)
         return dpm_no_memory();
-    for (size_t i = 0; i < facts[0]; i++) {
+    for (size_t i = 0; i < facts.value_count; i++) {
         if (world->rank == *witness)
             images[i] = own->values[i]->image;
         int status = dpm_share_bytes(world->inner, *witness, &images[i]);
@@ -319,13 +319,14 @@ static int restore(dpm_world *world, dpm_snapshot *own, dpm_heap *heap, dpm_stor
             status = dpm_no_memory();
         DPM_TRY(status);
     }
-    images[facts[0]] = own->parts[world->rank];
+    images[facts.value_count] = own->parts[world->rank];
     DPM_TRY(dpm_certify(world)); /* before an image is trusted */
-    DPM_TRY(dpm_agree(world, "resume()", 0, unpack(world, images, facts[0] + 1, store), 0));
+    DPM_TRY(
+        dpm_agree(world, "resume()", 0, unpack(world, images, facts.value_count + 1, store), 0));
     DPM_TRY(dpm_fill_halos(world, store));
-    if (!facts[1])
+    if (!facts.awaited_size)
         return DPM_OK;
-    return dpm_plan_resize(world, (dpm_growth){.size = (int)facts[1]}, DPM_AFRESH, false);
+    return dpm_plan_resize(world, (dpm_growth){.size = facts.awaited_size}, DPM_AFRESH, false);
 }
 
 int dpm_restore_snapshot(dpm_guard *guard, dpm_store *store, int *witness, uint64_t *bytes_moved)

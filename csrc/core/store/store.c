@@ -50,7 +50,8 @@ int dpm_split_into(dpm_store *store, const dpm_axis *axes, int axis_count, const
 
 dpm_bytes dpm_list_boxes(const dpm_split *split)
 {
-    return (dpm_bytes){split->boxes, (size_t)split->size * (size_t)split->axis_count * sizeof(dpm_range)};
+    return (dpm_bytes){split->boxes,
+                       (size_t)split->size * (size_t)split->axis_count * sizeof(dpm_range)};
 }
 
 void dpm_view_datum(const dpm_store *store, const dpm_datum *datum, dpm_view *view)
@@ -61,7 +62,8 @@ void dpm_view_datum(const dpm_store *store, const dpm_datum *datum, dpm_view *vi
     box[0] = (dpm_range){0, (int64_t)datum->count};
     for (int axis = 0; spec->form == DPM_ARRAY && axis < axis_count; axis++) {
         dpm_range own = dpm_box_of(datum->split, store->rank)[axis];
-        box[axis] = (dpm_range){own.start - spec->axes[axis].halo, own.stop + spec->axes[axis].halo};
+        box[axis] =
+            (dpm_range){own.start - spec->axes[axis].halo, own.stop + spec->axes[axis].halo};
     }
     dpm_make_view(view, datum->data, spec->unit_bytes, axis_count, box, datum->strides);
 }
@@ -73,7 +75,8 @@ size_t dpm_datum_bytes(const dpm_store *store, const dpm_datum *datum)
     return dpm_count_bytes(&view);
 }
 
-int dpm_local_shape(const dpm_store *store, const dpm_datum *datum, int64_t shape[DPM_MOST_AXES + 1])
+int dpm_local_shape(const dpm_store *store, const dpm_datum *datum,
+                    int64_t shape[DPM_MOST_AXES + 1])
 {
     const dpm_spec *spec = datum->spec;
     int count = 0;

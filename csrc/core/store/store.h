@@ -1,5 +1,5 @@
-/* The store: a member's declared data, as the core sees it. A resize, a checkpoint, a snapshot and a
- * handover each read one store and fill another.
+/* The store: a member's declared data, as the core sees it. A resize, a checkpoint, a snapshot and
+ * a handover each read one store and fill another.
  *
  * Within a job, a store travels as an image (image.c). To a disk or to another launch it goes as
  * files (extents.c), which a manifest describes so that any number of members can read them. */
@@ -51,8 +51,9 @@ typedef struct {
 /* Start it with the first three fields, and the rest zero. */
 typedef struct dpm_store {
     int rank;
-    /* Set the `data` of each datum that has no `owner`, or leave it NULL for want of memory. It need
-     * not be cleared, except for an empty box. Without this, the store has memory of its own. */
+    /* Set the `data` of each datum that has no `owner`, or leave it NULL for want of memory. It
+     * need not be cleared, except for an empty box. Without this, the store has memory of its own.
+     */
     void (*allocate)(struct dpm_store *store);
     void *context;
     dpm_datum *data;
@@ -67,7 +68,8 @@ int dpm_make_spec(dpm_store *store, dpm_form form, dpm_bytes text, const dpm_spe
 /* The store refers to all that the datum does. */
 int dpm_add_datum(dpm_store *store, const dpm_datum *datum);
 /* The shape of this member's data, in items. Returns the number of axes. */
-int dpm_local_shape(const dpm_store *store, const dpm_datum *datum, int64_t shape[DPM_MOST_AXES + 1]);
+int dpm_local_shape(const dpm_store *store, const dpm_datum *datum,
+                    int64_t shape[DPM_MOST_AXES + 1]);
 /* The boxes of all ranks, one after the other. */
 dpm_bytes dpm_list_boxes(const dpm_split *split);
 /* Empty it, and free what it owns. */

@@ -1,8 +1,9 @@
-/* An old member's part in a handover. It offers the files that it would write for a checkpoint: from
- * memory, to those who have the key, or else in a shared folder. A small part goes along in the
- * parcel instead, which is quicker than a connection or a file.
+/* An old member's part in a handover. It offers the files that it would write for a checkpoint:
+ * from memory, to those who have the key, or else in a shared folder. A small part goes along in
+ * the parcel instead, which is quicker than a connection or a file.
  *
- * A parcel is a manifest, a NUL, and the enclosed files. Its `supplies` say where each rank's are. */
+ * A parcel is a manifest, a NUL, the pace of saves, and the enclosed files. Its `supplies` say
+ * where each rank's are. */
 #include "base/thread.h"
 #include "platform/sockets.h"
 #include "store/channel.h"
@@ -74,7 +75,8 @@ static void *serve(void *subject)
     dpm_wish wish;
     dpm_view view;
     dpm_limit_waits(own->socket, STRANGER_SECONDS);
-    int status = dpm_open_channel(&channel, own->socket, own->is_near ? NULL : own->supply->key, true);
+    int status =
+        dpm_open_channel(&channel, own->socket, own->is_near ? NULL : own->supply->key, true);
     while (status == DPM_OK && dpm_read_channel(&channel, &wish, sizeof wish) == DPM_OK &&
            find_wished(&own->supply->extents, &wish, &view)) {
         dpm_limit_waits(own->socket, 0);
@@ -89,7 +91,8 @@ static void admit(dpm_supply *supply, int socket, bool is_near)
 {
     client *made = malloc(sizeof *made);
     if (made)
-        *made = (client){.supply = supply, .socket = socket, .is_near = is_near, .next = supply->clients};
+        *made = (client){
+            .supply = supply, .socket = socket, .is_near = is_near, .next = supply->clients};
     if (made && dpm_start_thread(&made->thread, serve, made)) {
         supply->clients = made;
         return;
@@ -104,7 +107,8 @@ static void *accept_clients(void *subject)
     while (poll(supply->listeners, 2, -1) > 0 && !(supply->listeners[0].revents & POLLHUP)) {
         for (int i = 0; i < 2; i++) {
             struct pollfd listener = supply->listeners[i];
-            int socket = listener.revents & POLLIN ? accept4(listener.fd, NULL, NULL, SOCK_CLOEXEC) : -1;
+            int socket =
+                listener.revents & POLLIN ? accept4(listener.fd, NULL, NULL, SOCK_CLOEXEC) : -1;
             if (socket >= 0)
                 admit(supply, socket, i == 0);
         }
@@ -146,7 +150,8 @@ static int start_serving(dpm_supply *supply, const dpm_way *way, const char *hos
     dpm_make_token(name, sizeof name);
     if ((supply->listeners[0].fd = dpm_listen_nearby(name)) < 0)
         return dpm_io_error("a Unix socket");
-    if (way->address && (supply->listeners[1].fd = dpm_listen_on(way->address, &port, addresses)) < 0)
+    if (way->address &&
+        (supply->listeners[1].fd = dpm_listen_on(way->address, &port, addresses)) < 0)
         return dpm_io_error(way->address);
     bool is_everywhere = way->address && strcmp(way->address, "all") == 0;
     supply->has_thread = (supply->key = strdup(way->key)) &&
@@ -217,33 +222,38 @@ static dpm_bytes enclosed_in(dpm_bytes offer)
     return (dpm_bytes){(char *)offer.data + text_bytes, offer.size - text_bytes};
 }
 
-static int make_parcel(yyjson_mut_doc *manifest, const dpm_bytes *offers, int size,
+static int make_parcel(const dpm_world *world, yyjson_mut_doc *manifest, const dpm_bytes *offers,
                        dpm_bytes *parcel)
 {
+    int size = world->size;
     yyjson_mut_val *root = yyjson_mut_doc_get_root(manifest);
     yyjson_mut_val *files = yyjson_mut_obj_add_obj(manifest, root, "files");
     yyjson_mut_val *supplies = yyjson_mut_obj_add_arr(manifest, root, "supplies");
-    size_t enclosed_bytes = 0;
+    dpm_save_pace saves = dpm_export_pace(world);
+    size_t enclosed_bytes = sizeof saves;
     for (const dpm_bytes *offer = offers; offer < offers + size; offer++) {
         yyjson_mut_val *where = yyjson_mut_arr_add_obj(manifest, supplies);
         if (!dpm_merge_json(manifest, where, (dpm_bytes){offer->data, strlen(offer->data)}) ||
             !yyjson_mut_obj_add_uint(manifest, where, "enclosed_at", enclosed_bytes))
             return dpm_no_memory();
-        yyjson_mut_obj_iter own = yyjson_mut_obj_iter_with(yyjson_mut_obj_remove_key(where, "files"));
+        yyjson_mut_obj_iter own =
+            yyjson_mut_obj_iter_with(yyjson_mut_obj_remove_key(where, "files"));
         for (yyjson_mut_val *name; (name = yyjson_mut_obj_iter_next(&own));)
-            if (!yyjson_mut_obj_add(files, yyjson_mut_val_mut_copy(manifest, name),
-                                    yyjson_mut_val_mut_copy(manifest, yyjson_mut_obj_iter_get_val(name))))
+            if (!yyjson_mut_obj_add(
+                    files, yyjson_mut_val_mut_copy(manifest, name),
+                    yyjson_mut_val_mut_copy(manifest, yyjson_mut_obj_iter_get_val(name))))
                 return dpm_no_memory();
         enclosed_bytes += enclosed_in(*offer).size;
     }
     char *place = lay_out(root, enclosed_bytes, parcel);
+    place = place ? mempcpy(place, &saves, sizeof saves) : NULL;
     for (int rank = 0; place && rank < size; rank++)
         place = mempcpy(place, enclosed_in(offers[rank]).data, enclosed_in(offers[rank]).size);
     return place ? DPM_OK : dpm_no_memory();
 }
 
-int dpm_offer_store(dpm_world *world, const dpm_store *store, const dpm_way *way,
-                    dpm_supply **made, dpm_bytes *parcel)
+int dpm_offer_store(dpm_world *world, const dpm_store *store, const dpm_way *way, dpm_supply **made,
+                    dpm_bytes *parcel)
 {
     dpm_supply *supply = *made = calloc(1, sizeof *supply);
     if (!supply)
@@ -259,7 +269,7 @@ int dpm_offer_store(dpm_world *world, const dpm_store *store, const dpm_way *way
     }
     status = status == DPM_OK ? dpm_gather_bytes(world->inner, offer, &offers) : status;
     if (status == DPM_OK && offers)
-        status = make_parcel(manifest, offers, world->size, parcel);
+        status = make_parcel(world, manifest, offers, parcel);
     if (status != DPM_OK) {
         dpm_withdraw_supply(supply);
         *made = NULL;

@@ -25,17 +25,19 @@ void dpm_enter_loop(dpm_world *world, int64_t step);
 enum { DPM_STEP_VOTED = 1, DPM_STEP_DUE = 2, DPM_STEP_FLAGS_SHIFT = 2 };
 int dpm_finish_step(dpm_world *world, int *outcome);
 
-/* What a member can ask of all. */
+/* What a member can ask of all, and what a safe point has all do. */
 typedef enum {
-    DPM_STOP = 1,          /* a cluster's command */
+    DPM_STOP = 1, /* a cluster's command */
     DPM_SAVE = 2,
     DPM_SAVE_AND_STOP = 4,
     DPM_SNAPSHOT = 8,
+    DPM_ENTER_AGAIN = 16,  /* never raised: a safe point gives it for a change or a handover */
     DPM_HAND_OVER = 32,    /* leave the function, for another launch */
     DPM_PEEK = 64,         /* a cluster's caller wants to see some data */
     DPM_INTERRUPT = 128,   /* save if possible, and end as after Ctrl-C */
     DPM_SAVE_FAILED = 256, /* a checkpoint that was being written behind the steps */
-    DPM_FORESEE = 512      /* a scheduled resize is near */
+    DPM_FORESEE = 512,     /* a scheduled resize is near */
+    DPM_HAVE_MET = 1024    /* never raised: a safe point gives it where all members have paused */
 } dpm_flag;
 
 /* Have every member see these flags at one step soon. Local, and for any thread. */

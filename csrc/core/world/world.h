@@ -95,6 +95,14 @@ typedef struct {
     int64_t latest_tick;
 } dpm_pace;
 
+/* When the next checkpoint is due. The store layer keeps it, and carries it through every change.
+ */
+typedef struct {
+    double interval_seconds; /* 0 if the clock has no say */
+    double wait_seconds;
+    bool is_owed; /* alike on all members */
+} dpm_save_pace;
+
 struct dpm_world {
     dpm_pool *pool;
     dpm_table *table; /* the pool's */
@@ -122,6 +130,9 @@ struct dpm_world {
         int status;
         char text[DPM_MESSAGE_BYTES]; /* empty for none */
     } reply;                          /* why the outside request was not applied */
+
+    dpm_save_pace saves;
+    double saves_paced_at; /* from when the wait counts */
 
     /* The latest change. */
     dpm_movers movers;

@@ -32,8 +32,8 @@ from dpm._data.history import History
 from dpm._launch import schedulers, sizing
 from dpm._launch.host_source import HostSource
 from dpm._launch.sizing import Target
+from dpm._newcomers.arguments import Arguments
 from dpm._run import identity
-from dpm._run.arguments import Arguments
 from dpm._run.options import RESUMES, choice, parse_checkpoint, parse_schedule
 
 _COMPLETION_SECONDS = 1.0

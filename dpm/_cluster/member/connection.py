@@ -25,8 +25,8 @@ from dpm._cluster.messages import Bye, Command, Forwarded, Stop, Update
 from dpm._control.status import Report, ResizeRequest
 from dpm._core import STOP
 from dpm._data.history import Change
-from dpm._run.observer import Observer
-from dpm._run.watchdog import Watchdog
+from dpm._driver.observer import Observer
+from dpm._watchdog.watchdog import Watchdog
 from dpm._world.entry import Entry
 from dpm._world.frames import call_function
 from dpm._world.loops import Loops

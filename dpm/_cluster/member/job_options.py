@@ -117,7 +117,7 @@ class JobOptions:
         loops.save_every = checkpoints.every if checkpoints else None
         if is_first:
             store.schedule, store.policy_notes = dict(self._call.schedule), None
-            store.past_steps, store.steps_saved, store.owes_save = 0, 0, False
+            store.past_steps = store.steps_saved = 0
             store.fresh_paths = set()
             _begin_outputs(entry, checkpoints)
         if self._adviser:
@@ -137,4 +137,5 @@ class JobOptions:
 def end(entry: Entry, loops: Loops, has_finished: bool) -> None:
     if has_finished and entry.rank == 0 and (text := entry.store.describe_unfired()):
         say(text)
+    entry.job.pace_saves(0)
     entry.store.schedule, entry.explain_mismatch, loops.save_every = {}, None, None

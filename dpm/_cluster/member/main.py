@@ -33,19 +33,19 @@ from dpm._control.status import ResizeRequest
 from dpm._core import HAND_OVER
 from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
+from dpm._driver.driver import Attempt, Driver
+from dpm._driver.outcome import Outcome
 from dpm._files import script
 from dpm._fingerprint.calls import variables_of
 from dpm._handover.messages import Terms
 from dpm._handover.successor import Successor
-from dpm._run.arguments import Arguments
+from dpm._newcomers.arguments import Arguments
+from dpm._newcomers.program import Greeter, Program, set_command
 from dpm._run.assembly import Control, Handover
-from dpm._run.driver import Attempt, Driver
-from dpm._run.outcome import Outcome
-from dpm._run.program import Greeter, Program, set_command
-from dpm._run.watchdog import Watchdog
 from dpm._safety.inspector import Inspector
 from dpm._safety.memory import Memory
 from dpm._shipping import modules
+from dpm._watchdog.watchdog import Watchdog
 from dpm._world import frames
 from dpm._world.entry import Declaration, Entry, issue_warnings
 from dpm._world.loops import Loops

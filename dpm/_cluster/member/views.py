@@ -18,7 +18,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
 from dpm._data.kinds.rows.handle import Rows
 from dpm._data.kinds.rows.shares import Shares
-from dpm._run.observer import Observer
+from dpm._driver.observer import Observer
 from dpm._world.entry import Entry
 from dpm._world.loops import Loops
 

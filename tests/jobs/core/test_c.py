@@ -28,10 +28,6 @@ def test_boxes(run_c, n):
     assert run_c("tests/c/test_boxes.c", n=n).stdout == "passed\n"
 
 
-def test_store(run_c):
-    assert run_c("tests/c/test_store.c", n=None).stdout == "passed\n"
-
-
 def test_job(run_c):
     assert run_c("tests/c/test_job.c", n=3).stdout == "passed\n"
 

@@ -223,7 +223,11 @@ def test_and_a_message_that_vanishes_from_the_folder(launcher, lost):
 @pytest.mark.slow
 def test_the_functions_own_requests_do_not_haunt_it(network):
     script = network.launcher.write("""
-        import os, time, dpm
+        import os, dpm
+        from support import all_gone, wait_for
+
+        if os.uname().nodename == "host2":
+            os.makedirs(f"successors/{os.getpid()}")
 
         def main(world):
             assert os.uname().nodename != "host1"
@@ -232,9 +236,10 @@ def test_the_functions_own_requests_do_not_haunt_it(network):
                     world.grow(1, "host1")  # which fails only in the stop
                 if step == 2:
                     world.grow(2, "host2", wait=False)
+                    wait_for(lambda: os.path.exists("successors"))
                     world.resize(2)
                 if step == 3:
-                    time.sleep(3)  # in which a successor would get ready
+                    assert all_gone(os.listdir("successors"), within=30)
                 if step == 4:
                     world.grow(1, "host2")
             return [change.new_size for change in world.history]
@@ -258,11 +263,16 @@ def test_a_resize_that_reaches_the_old_launch_after_a_handover_goes_to_the_new(j
                 open("asked", "w").close()
                 while not os.path.exists("handed over"):
                     time.sleep(0.01)
+                try:
+                    return divert(self, size, refit, hosts)
+                finally:
+                    open("diverted", "w").close()
             return divert(self, size, refit, hosts)
 
         def await_heir(self, seconds):
             open("handed over", "w").close()
-            time.sleep(1)
+            while not os.path.exists("diverted"):
+                time.sleep(0.01)
 
         SupervisorLink._divert, Registration.await_heir = divert, await_heir
     """

@@ -82,7 +82,7 @@ def test_a_newcomer_whose_owner_dies_leaves_without_a_word(launcher):
         from dpm._base.entry_points import python_command
         from mpi4py import MPI
 
-        program, *words = python_command("dpm._run.newcomer")
+        program, *words = python_command("dpm._newcomers.newcomer")
         MPI.COMM_SELF.Spawn(program, words).Send(b"", 0)  # a death shows only on a connection
         os.kill(os.getpid(), 9)
     """

@@ -379,7 +379,7 @@ def test_by_default_it_saves_by_time(folder, monkeypatch):
                 return step
 
     assert run(folder, 50, None, fn) == 50 and saved(folder) == []
-    monkeypatch.setattr("dpm._checkpoint.saver._INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr("dpm._core.SAVE_SECONDS", 0.01)
     run(folder, None, None, fn)
     assert saved(folder) == ["dpm-000001"]
 

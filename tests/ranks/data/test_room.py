@@ -5,7 +5,7 @@ import time
 import dpm
 import numpy as np
 import pytest
-from dpm._run import foresight
+from dpm._driver import foresight
 from mpi4py import MPI
 
 N = MPI.COMM_WORLD.size

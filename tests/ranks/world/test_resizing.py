@@ -197,14 +197,15 @@ def test_a_parked_owner_reports_a_background_spawn():
 
 def test_a_growth_in_the_background_outlasts_another_change():
     def fn(world):
+        s = world.state(has_removed=False)
         for step in world.steps():
             if step == 0:
                 world.resize(N + 2, wait=False)
-                time.sleep(1.5)  # so that, most likely, the newcomer is connecting in step 2
-            elif step == 2:
+            elif not s.has_removed and world.comm.bcast(world._entry.job.is_admitting):
+                s.has_removed = True  # as the newcomer connects
                 world.remove([0])
-            elif step > 2 and world.size != N:
-                return world.size >= N + 1
+            elif world.history and world.size != N:
+                return s.has_removed and world.size >= N + 1
 
     assert dpm.run(fn, size=N + 1, leavers="park", result="all")
 
@@ -228,7 +229,7 @@ def test_a_reserve_is_spawned_unasked_and_grown_into():
         for _ in world.steps():
             if world.generation:
                 return s.spares, world.members[-1].pid
-            s.spares = world.comm.bcast(sorted(descendants_of_launcher("dpm._run.newcomer")))
+            s.spares = world.comm.bcast(sorted(descendants_of_launcher("dpm._newcomers.newcomer")))
             if s.spares:
                 world.grow(1)
 

@@ -61,7 +61,7 @@ def _prepare(job: _core.Job, bare: bytes, pickled: bytearray, buffers: list[byte
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     count = mpi.Comm.Get_parent().remote_size + mpi.COMM_WORLD.size
     os.environ |= threads_for(os.environ, share_threads({}, count))  # before NumPy is loaded
-    from dpm._run.arguments import Arguments
+    from dpm._newcomers.arguments import Arguments
     from dpm._shipping.receiver import Receiver
 
     receiver = Receiver(has_own_modules=True, is_strict=True)

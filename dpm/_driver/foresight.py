@@ -3,13 +3,13 @@
 import pickle
 
 from dpm import _core
-from dpm._core import FORESEE
+from dpm._core import ENTER_AGAIN, FORESEE
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.room import Pieces, Room, count_needs, outline
 from dpm._world.entry import Entry
 from dpm._world.job import count_neighbours
-from dpm._world.loops import LEAVING, Loops
+from dpm._world.loops import Loops
 
 _LEAST_BYTES = 1 << 24  # of a member; less is not worth a delay
 _BYTES_PER_SECOND = 2e8  # at which room is made, at worst
@@ -43,7 +43,7 @@ class Foresight:
         self._held_bytes: int | None = None  # counted later, so as not to lengthen the pause
 
     def update(self, step: int, flags: int) -> None:
-        if flags & LEAVING:
+        if flags & ENTER_AGAIN:
             return
         if self._held_bytes is None:
             needs = count_needs(outline(self._store.data[Blocks]), self._job.size)

@@ -27,10 +27,10 @@ from dpm._base.errors import (
 from dpm._data.datum import Datum
 from dpm._data.move import Move, prepare
 from dpm._data.store import Store
-from dpm._run.foresight import Foresight
-from dpm._run.observer import Observer, Repair
-from dpm._run.outcome import Outcome, share
-from dpm._run.watchdog import Watchdog
+from dpm._driver.foresight import Foresight
+from dpm._driver.observer import Observer, Repair
+from dpm._driver.outcome import Outcome, share
+from dpm._watchdog.watchdog import Watchdog
 from dpm._world.entry import SWALLOWED, Entry, issue_warnings
 from dpm._world.loops import Loops
 

@@ -13,10 +13,10 @@ from dpm._base.connections import Address
 from dpm._base.errors import Error
 from dpm._base.warning import warn
 from dpm._checkpoint.loading import Settings
+from dpm._driver.driver import Driver
 from dpm._handover.messages import Terms
-from dpm._run import newcomer
-from dpm._run.arguments import Arguments
-from dpm._run.driver import Driver
+from dpm._newcomers import newcomer
+from dpm._newcomers.arguments import Arguments
 from dpm._shipping import modules
 from dpm._shipping.definitions import gather
 from dpm._shipping.sender import Sender, Shipment
@@ -105,6 +105,6 @@ def _spell_problem(error: Exception) -> str:
 
 def set_command(job: _core.Job, reserve: int, short: int = 0) -> None:
     """Tell the owner's job how to spawn. ``short`` more are needed to reach the starting size."""
-    command = tuple(map(os.fsencode, entry_points.python_command("dpm._run.newcomer")))
+    command = tuple(map(os.fsencode, entry_points.python_command("dpm._newcomers.newcomer")))
     job.set_command(command, reserve + short if reserve else 0)  # one batch for both
     job.set_command(command, reserve)

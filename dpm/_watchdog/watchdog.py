@@ -20,8 +20,8 @@ from dpm._base.errors import PACKAGE_FOLDER
 from dpm._base.procfs import birth_of
 from dpm._base.stderr import say
 from dpm._core import INTERRUPT, SAVE_AND_STOP
-from dpm._run.handled import HandledErrors
-from dpm._run.signals import Signals
+from dpm._watchdog.handled import HandledErrors
+from dpm._watchdog.signals import Signals
 from dpm._world.loops import Loops
 
 _LOOK_SECONDS = 0.2

@@ -1,0 +1,258 @@
+"""A launch process's way from a call of ``dpm.run`` to its outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dpm import _core
+from dpm._base import mpi_library, time_limits
+from dpm._base.errors import HandedOver, UsageError
+from dpm._base.run_options import RUN_OPTIONS, RunOptions
+from dpm._checkpoint import loading
+from dpm._checkpoint.loading import Settings
+from dpm._control.reporter import ControlServer
+from dpm._core import working_directory
+from dpm._data.store import Store
+from dpm._driver.outcome import Outcome
+from dpm._files import appended
+from dpm._files.buffers import Buffers
+from dpm._files.outputs import Outputs
+from dpm._files.protection import now
+from dpm._files.script import top_level
+from dpm._fingerprint.calls import Call
+from dpm._newcomers.program import Greeter, Program, set_command
+from dpm._policies import flags
+from dpm._recovery import lifeline
+from dpm._run import coupling, identity, succession
+from dpm._run.assembly import Handover, assemble
+from dpm._run.initializer import call_together
+from dpm._run.options import (
+    LEAVERS,
+    Options,
+    Request,
+    agree_on_call,
+)
+from dpm._run.progress import is_visible
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
+    chosen = shell.name or options.name
+    if name := chosen or shell.script_name:
+        return ControlServer(None if succession.current.successor else name, chosen is not None)
+    return None
+
+
+def _lock_seconds() -> float:
+    """The lock may be the job's own, from before a death or before Slurm requeued it."""
+    has_died = RUN_OPTIONS.is_relaunch or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    return time_limits.spawn_seconds() * has_died
+
+
+def _plan_saves(options: Options, call: Call, run: str, has_saved: bool) -> Settings | None:
+    """A relaunch never takes up an edit. With a checkpoint, the resume will name the difference."""
+    is_edited = identity.is_edited(run, call)
+    if is_edited and not has_saved:
+        raise UsageError(
+            f"the code or the globals of {options.function} have changed since the job began, so "
+            "the relaunch would compute something else. Start the job again"
+        )
+    if not options.checkpoint:
+        return None
+    accepts_changes = (RUN_OPTIONS.resume or options.resume) == "changed" and not is_edited
+    return Settings(Path(options.checkpoint), options.checkpoint_every, call, accepts_changes)
+
+
+def _begin_outputs(comm: Intracomm, outputs: Outputs, has_terms: bool, has_saved: bool) -> Any:
+    """Return on rank 0 the output that a later launch must leave alone. Collective."""
+    if not (has_terms or outputs.checkpoints or lifeline.current):
+        return None
+    if comm.rank == 0 and RUN_OPTIONS.is_relaunch and outputs.launch_journal and not has_saved:
+        appended.cut_back(outputs.journals()[0].read()[0], {}, top_level.appended)
+    Buffers().flush(top_level.repeated.written)
+    comm.Barrier()  # several ranks may have written one file
+    remade = {
+        path: n for own in comm.allgather(top_level.repeated.end()) for path, n in own.items()
+    }
+    outputs.news.remade = remade
+    if comm.rank > 0:
+        return None
+    protection = top_level.protect(outputs.since, remade)
+    if lifeline.current:
+        starts_afresh = outputs.checkpoints and top_level.starts_afresh(outputs.checkpoints)
+        lifeline.current.tell(protection=(outputs.since, {}, 0) if starts_afresh else protection)
+    return protection
+
+
+def _describe_ending(error: BaseException | None) -> str:
+    if isinstance(error, (SystemExit, KeyboardInterrupt)):
+        return "stopped"
+    return "failed" if error else "finished"
+
+
+class _Choices(NamedTuple):
+    """What rank 0 decides for all."""
+
+    shows_progress: bool
+    is_named: bool
+    saved_size: int | None  # of the checkpoint that a relaunch will resume
+    saving: Settings | None
+    run_name: str
+    since: float
+
+
+class Start:
+    """One call. Its public methods are collective over ``comm``, and come in this order."""
+
+    def __init__(self, comm: Intracomm, owned: contextlib.ExitStack) -> None:
+        world = mpi_library.load().COMM_WORLD
+        self._launch, self._owned = succession.current, owned
+        self.terms, self._successor = self._launch.begin_run(comm), self._launch.successor
+        self._is_partial = comm.size < world.size
+        if lifeline.current and lifeline.current.has_lost_processes:
+            comm = mpi_library.wrap(_core.survivors(comm.py2f()))
+        self.comm = comm
+        # If several runs go on side by side, `dpm run` speaks only to that of the launch's rank 0.
+        self._shell = RUN_OPTIONS if world.rank == 0 else RunOptions()
+        top_level.runs += 1
+        self._run_name = f"{world.rank}-{top_level.runs}"  # rank 0's counts
+        self._server: ControlServer | None = None
+        self._call: Call | None = None
+
+    def agree(self, parse: Callable[[], Request], progress: bool | None) -> None:
+        """Check the call, and claim its name and its directory. All raise the same error."""
+        options: Options | Exception
+        saved_size, saving, arguments = None, None, {}
+        try:
+            self._request = request = parse()
+            options, arguments = request.options, request.arguments.labelled()
+            self._greeter = Greeter(request.fn, request.arguments, request.initializer)
+            self._owned.enter_context(self._greeter.keeping_sources())
+            self._is_coupled = coupling.is_coupled(request.context, self.comm)
+            if self._is_coupled and (options.checkpoint or lifeline.current):
+                raise coupling.refuse("checkpoint=" if options.checkpoint else "--recover")
+            if self.comm.rank == 0:
+                saved_size, saving = self._claim(request)
+        except (TypeError, ValueError, UsageError, OSError, Warning) as error:
+            options = error
+        shown = is_visible() if progress is None else bool(progress)
+        own = _Choices(shown, self._server is not None, saved_size, saving, self._run_name, now())
+        self._choices = agree_on_call(self.comm, arguments, options, own)
+
+    def _claim(self, request: Request) -> tuple[int | None, Settings | None]:
+        options, saved_size = request.options, None
+        if server := _open_server(options, self._shell):
+            self._server = self._owned.enter_context(contextlib.closing(server))
+        if options.checkpoint and not self._successor:
+            self._owned.enter_context(loading.claim(options.checkpoint, _lock_seconds()))
+            if RUN_OPTIONS.is_relaunch:
+                saved_size = loading.newest_size(options.checkpoint)
+        if options.checkpoint or self.terms or lifeline.current:
+            is_required = bool(options.checkpoint)
+            self._call = identity.describe(request.fn, request.arguments, is_required)
+        has_saved = saved_size is not None
+        return saved_size, self._call and _plan_saves(
+            options, self._call, self._run_name, has_saved
+        )
+
+    def _initialize(self) -> None:
+        if self._request.initializer is not None:
+            call_together(self._request.initializer, self.comm)
+
+    def replay(self) -> Outcome | None:
+        """In a successor, return the outcome if the job has this run behind it."""
+        if outcome := self._launch.replay(self.comm, self._call):
+            self._initialize()
+            if self._request.options.result != "all" and self.comm.rank > 0:
+                outcome.value = None
+        return outcome
+
+    def _make_program(self) -> Program:
+        request, choices = self._request, self._choices
+        return Program(
+            request.fn,
+            request.arguments,
+            request.options.result == "all",
+            choices.shows_progress,
+            choices.is_named,
+            choices.saving,
+            lifeline.current.origin if lifeline.current else None,
+            self.terms,
+            flags.make_policy(RUN_OPTIONS.policy) if RUN_OPTIONS.policy else request.policy,
+            RUN_OPTIONS.has_labels,
+        )
+
+    def _make_store(self) -> Store:
+        options, choices = self._request.options, self._choices
+        journal = RUN_OPTIONS.journals and RUN_OPTIONS.journals + choices.run_name
+        outputs = Outputs(choices.since, working_directory(), options.checkpoint, journal)
+        source = "handover" if self._successor else "checkpoint" if choices.saving else None
+        return Store(options.schedule, outputs=outputs, restores=source)
+
+    def _guard_stops(self) -> None:
+        is_coupled = self._choices.is_named and self.comm.allreduce(self._is_coupled, max)
+        if self._server:
+            has_launchs_name = self._shell.name or not self._request.options.name
+            stands_for_launch = self._is_partial and bool(has_launchs_name)
+            self._server.decline_stops(coupling.find_stop_obstacle(is_coupled, stands_for_launch))
+
+    def _plan_sizes(self) -> tuple[int, int, int]:
+        """Return the first size, the spares, and any size that only a handover can reach."""
+        options, room = self._request.options, self.terms and self.terms.room
+        size = self.comm.size if self._successor else self._choices.saved_size or options.size
+        spares = options.reserve if self._shell.reserve is None else self._shell.reserve
+        if not room:
+            return size, spares, 0
+        first = min(size, room)
+        return first, min(spares, room - first), size if size > room else 0
+
+    def _create_job(self, program: Program, size: int, spares: int) -> _core.Job:
+        comm, options = self.comm, self._request.options
+        scheduled = () if self.terms and self.terms.room else options.schedule.values()
+        # Newcomers call the initializer themselves, so they must not get what it makes here.
+        self._greeting = self._greeter.pack(assemble, program) if comm.rank == 0 else None
+        self._initialize()
+        leavers, wanted = LEAVERS[options.leavers], max([size + spares, *scheduled])
+        job = _core.create(comm.py2f(), min(size, comm.size), leavers, options.keep_root, wanted)
+        self._launch.set_clock(job)
+        return job
+
+    def run(self) -> Outcome:
+        comm, launch, server, terms = self.comm, self._launch, self._server, self.terms
+        program, self._store = self._make_program(), self._make_store()
+        has_saved = self._choices.saved_size is not None
+        protection = _begin_outputs(comm, self._store.outputs, bool(terms), has_saved)
+        self._guard_stops()
+        size, spares, later_size = self._plan_sizes()
+        job = self._create_job(program, size, spares)
+        handover = Handover(job, terms, self._successor) if terms else None
+        if handover:
+            handover.giver.deferred_size = later_size
+        if terms and server:
+            self._owned.enter_context(
+                launch.attend(job, server, self._call, self._store, protection)
+            )
+        if self._greeting:
+            self._greeting.give_to(job)
+            set_command(job, spares, max(size - comm.size, 0))
+        driver = assemble(job, program, self._request.context, server, handover)
+        outcome = launch.guard(lambda: driver.run(self._store, size), comm.rank == 0)
+        if server:
+            server.has_moved = isinstance(outcome.error, HandedOver)
+            server.ending = _describe_ending(outcome.error)
+        return outcome
+
+    def end(self, outcome: Outcome) -> None:
+        """The run has given back all that it had claimed."""
+        request = self._request
+        _core.await_departures()
+        if self.comm.rank == 0:
+            describe = functools.partial(identity.describe, request.fn, request.arguments, False)
+            self._launch.keep(request.options.function, self._call, describe, self._store, outcome)
