@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import pytest
 from _pytest.runner import runtestprotocol
 from dpm._base import mpi_library, time_limits
-from dpm._control.formatting import spell_ranks
+from dpm._supervisor.formatting import spell_ranks
 
 __all__: list[str] = []
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 CORE, EXTENSION = Path("csrc/core"), Path("csrc/python")
 LAYERS = ["base", "farm", "platform", "protocols", "data", "spawn", "pool", "world", "recovery"]
-LAYERS += ["store"]
+LAYERS += ["store", "link"]
 Uses = dict[Path, set[Path]]
 
 

@@ -4,7 +4,6 @@ import functools
 import json
 import shlex
 import subprocess
-from pathlib import Path
 
 from support import DPM, ROOT
 
@@ -37,10 +36,10 @@ class Network:
         assert line, self.job.stderr.read()
         return line.split()
 
-    def inside(self, *words, pid=None):
+    def inside(self, *words):
         command = [
             "nsenter",
-            f"--target={pid or self.job.pid}",
+            f"--target={self.job.pid}",
             "--net",
             "--mount",
             "--uts",
@@ -49,12 +48,10 @@ class Network:
         return subprocess.run(command, capture_output=True, text=True, timeout=100)
 
     def dpm(self, host, *words, status=0):
-        """The host "owner" is that of the job `plate`, with the same temporary folder."""
         names = self.launcher.environment()["DPM_DIR"]
         command = shlex.join(map(str, ["env", f"DPM_DIR={names}", *DPM, *words]))
-        pid = host == "owner" and json.loads(Path(names, "plate.job").read_text())["pid"]
-        shell = ["sh", "-c"] if host in ("host0", "owner") else [HOSTS, "--ssh", host]
-        done = self.inside(*shell, command, pid=pid)
+        shell = ["sh", "-c"] if host == "host0" else [HOSTS, "--ssh", host]
+        done = self.inside(*shell, command)
         assert done.returncode == status, done.stdout + done.stderr
         return done.stdout + done.stderr
 

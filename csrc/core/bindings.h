@@ -11,6 +11,7 @@
 #include "farm/dispatcher.h"
 #include "farm/stream.h"
 #include "farm/timer.h"
+#include "link/calls.h"
 #include "platform/defaults.h"
 #include "platform/memory.h"
 #include "platform/pages.h"
@@ -56,10 +57,8 @@ void dpm_job_shift_clock(dpm_job *job, double seconds);
 bool dpm_job_count_step(dpm_job *job);
 int dpm_job_reach_safe_point(dpm_job *job, bool is_counted, int planned, int *actions);
 
-/* Drain or fit hosts, which is collective over the world; or have the world's asker request a size
- * for somebody outside the job. With a refit, `size` may be 0. */
+/* Drain or fit hosts, and then `size` may be 0. Collective over the world. */
 int dpm_job_refit(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
-int dpm_job_pass_on_request(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
 
 /* Undo every dpm_job_limit_size. */
 void dpm_job_lift_limit(dpm_job *job);
@@ -79,10 +78,11 @@ int dpm_job_carry_rows(dpm_job *job, const void *rows, size_t count, size_t row_
 dpm_world *dpm_job_world(dpm_job *job);
 dpm_recovery *dpm_job_recovery(dpm_job *job);
 dpm_guard *dpm_job_guard(dpm_job *job);
+dpm_reporter *dpm_job_reporter(dpm_job *job);
 
 /* A copy of what a job knows at one moment. dpm/_core.pyi describes most of it. */
 typedef struct {
-    int process_count, host_count, ticket, awaited_size, size_limit, old_size;
+    int process_count, host_count, awaited_size, size_limit, old_size;
     bool is_admitting, is_drained, has_joiners, has_leavers;
     double stall_seconds;
     double longest;                /* of the latest dpm_agree or dpm_open_loop */
@@ -106,14 +106,6 @@ MPI_Comm dpm_job_take_comm(dpm_job *job);
  */
 int dpm_job_add_greeting(dpm_job *job, void *data, size_t size);
 bool dpm_job_take_greeting(dpm_job *job, int index, dpm_message *part);
-
-/* Pass bytes from the world's asker to a parked owner, or back. The oldest that have come, or NULL,
- * are valid until the next take. */
-int dpm_job_send_note(dpm_job *job, const void *data, size_t size);
-const char *dpm_job_take_note(dpm_job *job, size_t *size);
-
-/* Why an outside request was not applied, as a code and this thread's message; or -1. */
-int dpm_job_take_reply(dpm_job *job);
 
 /* What dpm_forecast has brought, until the next call into the job, or NULL. */
 const char *dpm_job_take_forecast(dpm_job *job, size_t *size);

@@ -7,6 +7,7 @@
 
 static void destroy(dpm_job *job)
 {
+    free(job->reporter);
     dpm_free_guard(job->guard);
     free(job->recovery);
     dpm_free_world(&job->world);
@@ -24,7 +25,8 @@ static int allocate(dpm_job **job)
     DPM_TRY(dpm_init_world(&made->world, &made->pool));
     made->recovery = dpm_new_recovery(&made->world);
     made->guard = dpm_new_guard(&made->world, made->recovery);
-    return made->recovery && made->guard ? DPM_OK : dpm_no_memory();
+    made->reporter = dpm_new_reporter(&made->world);
+    return made->recovery && made->guard && made->reporter ? DPM_OK : dpm_no_memory();
 }
 
 static int keep_if_fine(dpm_job **job, int status)

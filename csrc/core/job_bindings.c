@@ -18,6 +18,11 @@ dpm_guard *dpm_job_guard(dpm_job *job)
     return job->guard;
 }
 
+dpm_reporter *dpm_job_reporter(dpm_job *job)
+{
+    return job->reporter;
+}
+
 dpm_job_facts dpm_job_describe(const dpm_job *job)
 {
     const dpm_table *table = &job->pool.table;
@@ -25,7 +30,6 @@ dpm_job_facts dpm_job_describe(const dpm_job *job)
     return (dpm_job_facts){
         .process_count = table->process_count,
         .host_count = table->host_count,
-        .ticket = table->ticket,
         .awaited_size = world->plan.growth.size,
         .size_limit = world->plan.limit,
         .old_size = world->movers.old_size,
@@ -94,35 +98,11 @@ bool dpm_job_take_greeting(dpm_job *job, int index, dpm_message *part)
     return true;
 }
 
-int dpm_job_send_note(dpm_job *job, const void *data, size_t size)
-{
-    return dpm_send_note(&job->pool, data, size);
-}
-
-static const char *take_from(dpm_queue *queue, size_t *size)
-{
-    const dpm_item *item = dpm_queue_take(queue);
-    *size = item ? item->size : 0;
-    return item ? item->data : NULL;
-}
-
-const char *dpm_job_take_note(dpm_job *job, size_t *size)
-{
-    return take_from(&job->pool.notes, size);
-}
-
 const char *dpm_job_take_forecast(dpm_job *job, size_t *size)
 {
-    return take_from(&job->pool.forecasts, size);
-}
-
-int dpm_job_take_reply(dpm_job *job)
-{
-    if (!job->world.reply.text[0])
-        return -1;
-    dpm_set_message("%s", job->world.reply.text);
-    job->world.reply.text[0] = '\0';
-    return job->world.reply.status;
+    const dpm_item *item = dpm_queue_take(&job->pool.forecasts);
+    *size = item ? item->size : 0;
+    return item ? item->data : NULL;
 }
 
 bool dpm_job_has_lost(const dpm_job *job)

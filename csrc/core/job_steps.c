@@ -49,7 +49,7 @@ int dpm_job_reach_safe_point(dpm_job *job, bool is_counted, int planned, int *ac
     int outcome = 0;
     DPM_TRY(is_counted ? DPM_OK : dpm_finish_step(&job->world, &outcome));
     *actions = dpm_decide(&job->world, job->guard, outcome, planned);
-    return DPM_OK;
+    return *actions ? dpm_tend_requests(job->reporter, actions) : DPM_OK;
 }
 
 int dpm_job_step(dpm_job *job, int *due)
@@ -156,21 +156,6 @@ int dpm_job_request_remove(dpm_job *job, int rank)
     return dpm_queue_request(
         &job->world,
         (dpm_request){.is_removal = true, .value = dpm_member_of(&job->pool.table, rank)->id});
-}
-
-int dpm_job_pass_on_request(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts)
-{
-    dpm_world *world = &job->world;
-    dpm_drop_outside_requests(world);
-    free(world->outside_hosts);
-    world->outside_hosts = strdup(hosts);
-    if (!world->outside_hosts)
-        return dpm_no_memory();
-    return dpm_queue_request(world, (dpm_request){.value = size,
-                                                  .is_outside = true,
-                                                  .refit = refit,
-                                                  .ticket = ticket,
-                                                  .host_bytes = (int)strlen(hosts) + 1});
 }
 
 int dpm_job_fail(dpm_job *job, const char *reason)

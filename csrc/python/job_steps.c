@@ -141,52 +141,15 @@ static PyObject *limit_size(job_object *self, PyObject *args)
 
 BLOCKING_METHOD(complete_plan, dpm_complete_plan(WORLD))
 
-/* ---- The outside ---- */
+/* ---- Forecasts and flags ---- */
 
-static PyObject *pass_on_request(job_object *self, PyObject *args)
-{
-    const char *hosts;
-    int size, kind, ticket;
-    if (!PyArg_ParseTuple(args, "iiis", &size, &kind, &ticket, &hosts) || !is_usable(self))
-        return NULL;
-    return none_or_raise(dpm_job_pass_on_request(self->job, size, (dpm_refit)kind, ticket, hosts));
-}
-
-static PyObject *take_reply(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    if (!is_usable(self))
-        return NULL;
-    int status = dpm_job_take_reply(self->job);
-    return status < 0 ? Py_NewRef(Py_None)
-                      : Py_BuildValue("iN", status, decode(dpm_error_message()));
-}
-
-static PyObject *send_note(job_object *self, PyObject *args)
-{
-    const char *data;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "y#", &data, &size))
-        return NULL;
-    RETURN_BLOCKING(dpm_job_send_note(self->job, data, (size_t)size));
-}
-
-static PyObject *take_bytes(job_object *self, const char *(*take)(dpm_job *, size_t *))
+static PyObject *take_forecast(job_object *self, PyObject *Py_UNUSED(unused))
 {
     if (!is_usable(self))
         return NULL;
     size_t size;
-    const char *data = take(self->job, &size);
+    const char *data = dpm_job_take_forecast(self->job, &size);
     return data ? PyBytes_FromStringAndSize(data, (Py_ssize_t)size) : Py_NewRef(Py_None);
-}
-
-static PyObject *take_note(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    return take_bytes(self, dpm_job_take_note);
-}
-
-static PyObject *take_forecast(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    return take_bytes(self, dpm_job_take_forecast);
 }
 
 static PyObject *forecast(job_object *self, PyObject *args)
@@ -301,10 +264,6 @@ PyMethodDef job_step_methods[] = {
     {"request_remove", FUNCTION(request_remove), METH_VARARGS, NULL},
     {"limit_size", FUNCTION(limit_size), METH_VARARGS, NULL},
     {"complete_plan", FUNCTION(complete_plan), METH_NOARGS, NULL},
-    {"pass_on_request", FUNCTION(pass_on_request), METH_VARARGS, NULL},
-    {"take_reply", FUNCTION(take_reply), METH_NOARGS, NULL},
-    {"send_note", FUNCTION(send_note), METH_VARARGS, NULL},
-    {"take_note", FUNCTION(take_note), METH_NOARGS, NULL},
     {"take_forecast", FUNCTION(take_forecast), METH_NOARGS, NULL},
     {"forecast", FUNCTION(forecast), METH_VARARGS, NULL},
     {"hold_changes", FUNCTION(hold_changes), METH_NOARGS, NULL},

@@ -2,14 +2,6 @@
 #include "job_type.h"
 #include "stores.h"
 
-/* As BLOCKING, in a method that has checked is_usable and has things to release. */
-#define UNLOCKED(status, call)                                                                     \
-    do {                                                                                           \
-        self->busy = true;                                                                         \
-        WITHOUT_GIL(status, call);                                                                 \
-        self->busy = false;                                                                        \
-    } while (0)
-
 static PyObject *move_store(job_object *self, PyObject *args)
 {
     PyObject *data, *room;
@@ -224,52 +216,7 @@ static PyObject *restore_snapshot(job_object *self, PyObject *Py_UNUSED(unused))
     return Py_BuildValue("NiK", finish_store(&store, status), witness, (unsigned long long)bytes);
 }
 
-/* ---- Handovers ---- */
-
-static PyObject *offer_store(job_object *self, PyObject *args)
-{
-    PyObject *data;
-    dpm_way way;
-    dpm_bytes parcel = {0};
-    Py_ssize_t unused;
-    int status = DPM_OK;
-    if (!PyArg_ParseTuple(args, "Oz#zs", &data, &way.folder, &unused, &way.address, &way.key) ||
-        !is_usable(self))
-        return NULL;
-    python_store store;
-    bool is_open = open_full_store(&store, data, dpm_job_rank(self->job));
-    Py_XSETREF(self->offered, Py_NewRef(data));
-    if (is_open)
-        UNLOCKED(status, dpm_offer_store(WORLD, &store.store, &way, &self->supply, &parcel));
-    close_store(&store);
-    if (!is_open)
-        return NULL;
-    return status == DPM_OK ? take_bytes_object(parcel) : raise_status(status);
-}
-
-static PyObject *withdraw_store(job_object *self, PyObject *Py_UNUSED(unused))
-{
-    int status;
-    BLOCKING(status, (dpm_withdraw_supply(self->supply), DPM_OK));
-    self->supply = NULL;
-    Py_CLEAR(self->offered);
-    return none_or_raise(status);
-}
-
-static PyObject *fetch_store(job_object *self, PyObject *args)
-{
-    dpm_bytes parcel;
-    const char *key;
-    PyObject *room;
-    uint64_t bytes = 0;
-    int status = DPM_OK;
-    if (!PyArg_ParseTuple(args, "O&sO", to_bytes, &parcel, &key, &room) || !is_usable(self))
-        return NULL;
-    python_store store;
-    if (open_empty_store(&store, room))
-        UNLOCKED(status, dpm_fetch_store(WORLD, parcel, key, &store.store, &bytes));
-    return Py_BuildValue("NK", finish_store(&store, status), (unsigned long long)bytes);
-}
+/* ---- Functions ---- */
 
 static PyObject *prepare_cipher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
@@ -303,9 +250,6 @@ PyMethodDef job_store_methods[] = {
     {"take_snapshot", FUNCTION(take_snapshot), METH_VARARGS, NULL},
     {"repair", FUNCTION(repair), METH_VARARGS, NULL},
     {"restore_snapshot", FUNCTION(restore_snapshot), METH_NOARGS, NULL},
-    {"offer_store", FUNCTION(offer_store), METH_VARARGS, NULL},
-    {"withdraw_store", FUNCTION(withdraw_store), METH_NOARGS, NULL},
-    {"fetch_store", FUNCTION(fetch_store), METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

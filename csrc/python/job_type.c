@@ -40,6 +40,7 @@ static void deallocate(job_object *self)
         Py_XDECREF(self->greeting);
     if (!self->save)
         Py_XDECREF(self->on_commit);
+    Py_XDECREF(self->link);
     type->tp_free(self);
     Py_DECREF(type);
 }
@@ -63,7 +64,6 @@ GETTER(old_size, PyLong_FromLong(FACTS.old_size))
 GETTER(size_limit, PyLong_FromLong(FACTS.size_limit))
 GETTER(is_drained, PyBool_FromLong(FACTS.is_drained))
 GETTER(is_admitting, PyBool_FromLong(FACTS.is_admitting))
-GETTER(ticket, PyLong_FromLong(FACTS.ticket))
 GETTER(is_asker, PyBool_FromLong(dpm_job_is_asker(self->job)))
 GETTER(process_count, PyLong_FromLong(FACTS.process_count))
 GETTER(has_joiners, PyBool_FromLong(FACTS.has_joiners))
@@ -81,13 +81,16 @@ static PyObject *get_transit(job_object *self, void *Py_UNUSED(closure))
 }
 
 static PyGetSetDef attributes[] = {
-    ATTRIBUTE(state),        ATTRIBUTE(rank),         ATTRIBUTE(size),
-    ATTRIBUTE(id),           ATTRIBUTE(generation),   ATTRIBUTE(stall_seconds),
-    ATTRIBUTE(inner),        ATTRIBUTE(transit),      ATTRIBUTE(pool),
-    ATTRIBUTE(has_joiners),  ATTRIBUTE(has_leavers),  ATTRIBUTE(is_asker),
-    ATTRIBUTE(awaited_size), ATTRIBUTE(held_size),    ATTRIBUTE(process_count),
-    ATTRIBUTE(ticket),       ATTRIBUTE(size_limit),   ATTRIBUTE(is_drained),
-    ATTRIBUTE(old_size),     ATTRIBUTE(is_admitting), {0},
+    ATTRIBUTE(state),         ATTRIBUTE(rank),
+    ATTRIBUTE(size),          ATTRIBUTE(id),
+    ATTRIBUTE(generation),    ATTRIBUTE(stall_seconds),
+    ATTRIBUTE(inner),         ATTRIBUTE(transit),
+    ATTRIBUTE(pool),          ATTRIBUTE(has_joiners),
+    ATTRIBUTE(has_leavers),   ATTRIBUTE(is_asker),
+    ATTRIBUTE(awaited_size),  ATTRIBUTE(held_size),
+    ATTRIBUTE(process_count), ATTRIBUTE(size_limit),
+    ATTRIBUTE(is_drained),    ATTRIBUTE(old_size),
+    ATTRIBUTE(is_admitting),  {0},
 };
 
 static PyType_Slot slots[] = {
@@ -101,7 +104,7 @@ PyType_Spec job_spec = {"dpm._core.Job", sizeof(job_object), 0, SEALED_TYPE, slo
 int add_job_methods(PyTypeObject *type)
 {
     PyMethodDef *tables[] = {job_pool_methods, job_step_methods, job_data_methods,
-                             job_store_methods};
+                             job_store_methods, job_link_methods};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
         for (PyMethodDef *method = tables[i]; method->ml_name; method++) {
             PyObject *descriptor = PyDescr_NewMethod(type, method);

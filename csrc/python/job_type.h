@@ -11,8 +11,7 @@ typedef struct {
     PyObject *greeting; /* the arrays that the job's greeting points into */
     dpm_save *save;     /* that is being written, with the function to call once it counts */
     PyObject *on_commit;
-    dpm_supply *supply; /* with the data that it offers */
-    PyObject *offered;
+    PyObject *link; /* that the job reports through */
 } job_object;
 
 static inline bool is_usable(job_object *self)
@@ -23,6 +22,14 @@ static inline bool is_usable(job_object *self)
 #define WORLD dpm_job_world(self->job)
 #define FACTS dpm_job_describe(self->job)
 
+/* As BLOCKING, in a method that has checked is_usable and has things to release. */
+#define UNLOCKED(status, call)                                                                     \
+    do {                                                                                           \
+        self->busy = true;                                                                         \
+        WITHOUT_GIL(status, call);                                                                 \
+        self->busy = false;                                                                        \
+    } while (0)
+
 /* A method without arguments or result. */
 #define BLOCKING_METHOD(name, call)                                                                \
     static PyObject *name(job_object *self, PyObject *Py_UNUSED(unused))                           \
@@ -30,6 +37,7 @@ static inline bool is_usable(job_object *self)
         RETURN_BLOCKING(call);                                                                     \
     }
 
-extern PyMethodDef job_pool_methods[], job_step_methods[], job_data_methods[], job_store_methods[];
+extern PyMethodDef job_pool_methods[], job_step_methods[], job_data_methods[], job_store_methods[],
+    job_link_methods[];
 
 #endif

@@ -158,6 +158,7 @@ static PyMethodDef functions[] = {
     {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
     {"create_dispatcher", create_dispatcher, METH_VARARGS, NULL},
     {"create_stream", create_stream, METH_VARARGS, NULL},
+    {"open_link", open_link, METH_VARARGS, NULL},
     {"initialize", initialize, METH_NOARGS, NULL},
     {"finalize", finalize, METH_NOARGS, NULL},
     {"finalize_at_exit", finalize_at_exit, METH_NOARGS, NULL},
@@ -184,32 +185,64 @@ static const struct {
     const char *name;
     int value;
 } constants[] = {
-    CONSTANT(ACTIVE),        CONSTANT(PARKED),
-    CONSTANT(MOVING),        CONSTANT(EXITED),
-    CONSTANT(ENDED),         CONSTANT(LEAVERS_AUTO),
-    CONSTANT(LEAVERS_PARK),  CONSTANT(LEAVERS_EXIT),
-    CONSTANT(KEEP_HOSTS),    CONSTANT(DRAIN_HOSTS),
-    CONSTANT(FIT_HOSTS),     CONSTANT(ENTER_AGAIN),
-    CONSTANT(SAVE_SECONDS),  CONSTANT(ERR_ARGUMENT),
-    CONSTANT(ERR_TYPE),      CONSTANT(ERR_USAGE),
-    CONSTANT(ERR_SPAWN),     CONSTANT(ERR_MEMBER),
-    CONSTANT(ERR_TIMEOUT),   CONSTANT(ERR_MEMORY),
-    CONSTANT(ERR_MPI),       CONSTANT(ERR_INTERRUPTED),
-    CONSTANT(ERR_LOST),      CONSTANT(ERR_IO),
-    CONSTANT(ARRAY),         CONSTANT(ROWS),
-    CONSTANT(VALUE),         CONSTANT(SHARE),
-    CONSTANT(STOP),          CONSTANT(SAVE),
-    CONSTANT(SAVE_AND_STOP), CONSTANT(SNAPSHOT),
-    CONSTANT(HAND_OVER),     CONSTANT(PEEK),
-    CONSTANT(INTERRUPT),     CONSTANT(SAVE_FAILED),
-    CONSTANT(FORESEE),       CONSTANT(SEND),
-    CONSTANT(RECEIVE),       CONSTANT(ALL_PEERS),
-    CONSTANT(METHOD_AUTO),   CONSTANT(METHOD_DENSE),
-    CONSTANT(METHOD_NBX),    CONSTANT(DEFINE),
-    CONSTANT(FORGET),        CONSTANT(TASK),
-    CONSTANT(INQUIRE),       CONSTANT(WITHDRAW),
-    CONSTANT(RESULT),        CONSTANT(APPENDING),
+    CONSTANT(ACTIVE),
+    CONSTANT(PARKED),
+    CONSTANT(MOVING),
+    CONSTANT(EXITED),
+    CONSTANT(ENDED),
+    CONSTANT(LEAVERS_AUTO),
+    CONSTANT(LEAVERS_PARK),
+    CONSTANT(LEAVERS_EXIT),
+    CONSTANT(KEEP_HOSTS),
+    CONSTANT(DRAIN_HOSTS),
+    CONSTANT(FIT_HOSTS),
+    CONSTANT(ENTER_AGAIN),
+    CONSTANT(SAVE_SECONDS),
+    CONSTANT(ERR_ARGUMENT),
+    CONSTANT(ERR_TYPE),
+    CONSTANT(ERR_USAGE),
+    CONSTANT(ERR_SPAWN),
+    CONSTANT(ERR_MEMBER),
+    CONSTANT(ERR_TIMEOUT),
+    CONSTANT(ERR_MEMORY),
+    CONSTANT(ERR_MPI),
+    CONSTANT(ERR_INTERRUPTED),
+    CONSTANT(ERR_LOST),
+    CONSTANT(ERR_IO),
+    CONSTANT(ARRAY),
+    CONSTANT(ROWS),
+    CONSTANT(VALUE),
+    CONSTANT(SHARE),
+    CONSTANT(STOP),
+    CONSTANT(SAVE),
+    CONSTANT(SAVE_AND_STOP),
+    CONSTANT(SNAPSHOT),
+    CONSTANT(HAND_OVER),
+    CONSTANT(PEEK),
+    CONSTANT(INTERRUPT),
+    CONSTANT(SAVE_FAILED),
+    CONSTANT(FORESEE),
+    CONSTANT(SEND),
+    CONSTANT(RECEIVE),
+    CONSTANT(ALL_PEERS),
+    CONSTANT(METHOD_AUTO),
+    CONSTANT(METHOD_DENSE),
+    CONSTANT(METHOD_NBX),
+    CONSTANT(DEFINE),
+    CONSTANT(FORGET),
+    CONSTANT(TASK),
+    CONSTANT(INQUIRE),
+    CONSTANT(WITHDRAW),
+    CONSTANT(RESULT),
+    CONSTANT(APPENDING),
     CONSTANT(LARGE_BYTES),
+    CONSTANT(VIEW_IS_DUE),
+    CONSTANT(POSITION_IS_DUE),
+    CONSTANT(UNASKED),
+    CONSTANT(REQUESTS),
+    CONSTANT(QUESTIONS),
+    CONSTANT(SIGNALS),
+    CONSTANT(REFUSALS),
 };
 
 static void speak(const char *text)
@@ -229,10 +262,10 @@ static int execute(PyObject *module)
     module_state *state = PyModule_GetState(module);
     dpm_set_interrupt_check(signal_raised);
     dpm_set_speaker(speak);
-    PyTypeObject **types[] = {&state->job_type, &state->clock_type, &state->exchanger_type,
-                              &state->dispatcher_type, &state->stream_type};
-    PyType_Spec *specs[] = {&job_spec, &clock_spec, &exchanger_spec, &dispatcher_spec,
-                            &stream_spec};
+    PyTypeObject **types[] = {&state->job_type,        &state->clock_type,  &state->exchanger_type,
+                              &state->dispatcher_type, &state->stream_type, &state->link_type};
+    PyType_Spec *specs[] = {&job_spec,        &clock_spec,  &exchanger_spec,
+                            &dispatcher_spec, &stream_spec, &link_spec};
     for (size_t i = 0; i < sizeof specs / sizeof(PyType_Spec *); i++) {
         *types[i] = (PyTypeObject *)PyType_FromModuleAndSpec(module, specs[i], NULL);
         if (!*types[i] || PyModule_AddType(module, *types[i]) < 0)
@@ -259,6 +292,7 @@ static int traverse(PyObject *module, visitproc visit, void *arg)
     Py_VISIT(state->exchanger_type);
     Py_VISIT(state->dispatcher_type);
     Py_VISIT(state->stream_type);
+    Py_VISIT(state->link_type);
     Py_VISIT(state->payloads);
     return 0;
 }
@@ -271,6 +305,7 @@ static int clear(PyObject *module)
     Py_CLEAR(state->exchanger_type);
     Py_CLEAR(state->dispatcher_type);
     Py_CLEAR(state->stream_type);
+    Py_CLEAR(state->link_type);
     Py_CLEAR(state->payloads);
     return 0;
 }

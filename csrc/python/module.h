@@ -19,7 +19,8 @@
 #include "bindings.h"
 
 typedef struct {
-    PyTypeObject *job_type, *clock_type, *exchanger_type, *dispatcher_type, *stream_type;
+    PyTypeObject *job_type, *clock_type, *exchanger_type, *dispatcher_type, *stream_type,
+        *link_type;
     PyObject *payloads; /* the module dpm._base.payloads, once it is needed */
 } module_state;
 
@@ -120,6 +121,8 @@ PyObject *create_clock(PyObject *module, PyObject *args);
 PyObject *create_exchanger(PyObject *module, PyObject *args);
 PyObject *create_dispatcher(PyObject *module, PyObject *args);
 PyObject *create_stream(PyObject *module, PyObject *args);
+PyObject *open_link(PyObject *module, PyObject *args);
+int to_link(PyObject *object, void *link); /* an "O&" converter, which gives NULL for None */
 PyObject *rollup(PyObject *module, PyObject *args);
 PyObject *audit_files(PyObject *module, PyObject *listener);
 bool are_true(PyObject *images); /* a list from make_image; false also if it has raised */
@@ -129,7 +132,7 @@ bool to_part(PyObject *split, PyObject *array, dpm_part *part);
 
 extern PyMethodDef settings_functions[], split_functions[], batch_functions[], set_functions[],
     watch_functions[], store_functions[];
-extern PyType_Spec job_spec, clock_spec, exchanger_spec, dispatcher_spec, stream_spec;
+extern PyType_Spec job_spec, clock_spec, exchanger_spec, dispatcher_spec, stream_spec, link_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);
 PyObject *arrive_job(PyObject *module, PyObject *unused);

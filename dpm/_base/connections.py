@@ -12,7 +12,6 @@ import os
 import random
 import resource
 import secrets
-import select
 import shutil
 import socket
 import struct
@@ -59,24 +58,12 @@ def _as_connection(sock: socket.socket, is_tunnelled: bool) -> Connection[Any, A
     _set_deadline(sock, _HANDSHAKE_SECONDS)
     if is_tunnelled:
         tunnel.await_handshake(sock)
-    elif sock.family != socket.AF_UNIX:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return Connection(os.dup(sock.fileno()))
 
 
 def expect_answers(connection: Connection[Any, Any], seconds: float) -> None:
     """Have a connection fail once its other host has been silent that long."""
     tunnel.expect_answers(connection.fileno(), seconds)
-
-
-def flush(connection: Connection[Any, Any]) -> None:
-    """Send no more, and wait until the other end has read all and has hung up."""
-    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as sock:
-        sock.setblocking(True)
-        _set_deadline(sock, _HANDSHAKE_SECONDS)
-        sock.shutdown(socket.SHUT_WR)
-        while sock.recv(_REQUEST_BYTES):
-            pass
 
 
 def hang_up(connection: Connection[Any, Any]) -> None:
@@ -98,7 +85,7 @@ def remove_socket(path: str) -> None:
             os.rmdir(folder)
 
 
-def _dial(address: Address, is_tunnelled: bool) -> tuple[socket.socket, bool]:
+def _dial(address: Address) -> tuple[socket.socket, bool]:
     """Return a socket, and whether it leads through the tunnel."""
     if address.host == socket.gethostname():
         sock = socket.socket(socket.AF_UNIX)
@@ -115,18 +102,16 @@ def _dial(address: Address, is_tunnelled: bool) -> tuple[socket.socket, bool]:
             f"the job is on {address.host} and does not listen to other hosts. Run this command "
             "there, or start the job with DPM_LISTEN=all"
         )
-    if not is_tunnelled:
-        return networks.dial(Endpoint(*address.tcp), _HANDSHAKE_SECONDS), False
     tunnel.start()  # first, since the server has little patience with a silent client
     tcp = networks.dial(Endpoint(*address.tcp), _HANDSHAKE_SECONDS)
     return tunnel.wrap(tcp, address.key, is_server=False), True
 
 
-def _open(address: Address, request: Request, may_tunnel: bool) -> Connection[Any, Any]:
+def _open(address: Address, request: Request) -> Connection[Any, Any]:
     """A server that many reach at once hangs up on some, who then come again."""
     key, deadline = bytes.fromhex(address.key), time.monotonic() + _CROWD_SECONDS
     while True:
-        sock, is_tunnelled = _dial(address, may_tunnel)
+        sock, is_tunnelled = _dial(address)
         with sock, contextlib.ExitStack() as undo:
             try:
                 connection = undo.enter_context(_as_connection(sock, is_tunnelled))
@@ -142,10 +127,10 @@ def _open(address: Address, request: Request, may_tunnel: bool) -> Connection[An
         time.sleep(random.SystemRandom().uniform(0, _RETRY_SECONDS))
 
 
-def connect(address: Address, request: Request, is_tunnelled: bool = True) -> Connection[Any, Any]:
-    """Authenticate both ways, and send the request. ``is_tunnelled`` is as the server has it."""
+def connect(address: Address, request: Request) -> Connection[Any, Any]:
+    """Authenticate both ways, and send the request."""
     try:
-        return _open(address, request, is_tunnelled)
+        return _open(address, request)
     except (BlockingIOError, TimeoutError):
         raise Timeout(
             f"the job did not answer within {_HANDSHAKE_SECONDS:g} s. It may be suspended, or in "
@@ -174,9 +159,9 @@ def require_reach(far_hosts: list[str]) -> None:
 
 
 def _place_for_sockets() -> str:
-    """Under ``--recover`` it is the supervisor's folder, which goes with all that the dead left."""
-    supervisor = RUN_OPTIONS.supervisor
-    folder = os.path.dirname(Address(*supervisor[0]).path) if supervisor else ""
+    """Under ``dpm run`` it is the supervisor's folder, which goes with all that the dead left."""
+    terms = RUN_OPTIONS.terms
+    folder = os.path.dirname(Address(*terms[0]).path) if terms else ""
     if not os.path.isdir(folder):  # as on another host
         folder = tempfile.gettempdir()
     return folder if len(folder) < _LONGEST_FOLDER else "/tmp"
@@ -186,41 +171,41 @@ class Server:
     """Calls ``serve(connection, request)`` in a thread for each sound request with the key."""
 
     def __init__(
-        self,
-        serve: Callable[[Connection[Any, Any], Request], None],
-        where: str | None,
-        key: str | None = None,
-        is_tunnelled: bool = True,
+        self, serve: Callable[[Connection[Any, Any], Request], None], where: str | None
     ) -> None:
-        """``where`` is the address for TCP, if any. Without the tunnel, ``serve`` must encrypt."""
-        self._serve, self._is_tunnelled = serve, is_tunnelled
+        """``where`` is the address for TCP, if any."""
+        self._serve = serve
         self._strangers: dict[socket.socket, float] = {}  # each with the time at which it came
         self._greeted = threading.Condition()
+        self._closing, self._listeners = threading.Event(), list[socket.socket]()
         listener, tcp = networks.listen(where) if where else (None, None)
-        self._listeners = [listener] if listener else []
         folder = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_place_for_sockets())
         path = os.path.join(folder, _SOCKET_NAME)
-        self._listeners.append(
-            socket.create_server(path, family=socket.AF_UNIX, backlog=networks.BACKLOG)
-        )
-        self.address = Address(socket.gethostname(), path, tcp, key or secrets.token_hex(32))
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._accept, name="dpm control", daemon=True)
-        self._thread.start()
+        near = socket.create_server(path, family=socket.AF_UNIX, backlog=networks.BACKLOG)
+        self.address = Address(socket.gethostname(), path, tcp, secrets.token_hex(32))
+        for each in filter(None, (listener, near)):
+            self._start_accepting(each)
 
-    def _accept(self) -> None:
-        listeners, poller = {s.fileno(): s for s in self._listeners}, select.poll()
-        for descriptor, listener in listeners.items():
-            listener.setblocking(False)
-            poller.register(descriptor, select.POLLIN)
+    def listen(self, where: str) -> None:
+        """Take TCP connections too, from now on."""
+        listener, tcp = networks.listen(where)
+        self.address = self.address._replace(tcp=tcp)
+        self._start_accepting(listener)
+
+    def _start_accepting(self, listener: socket.socket) -> None:
+        self._listeners.append(listener)
+        listener.setblocking(True)  # whatever the script's default timeout
+        threading.Thread(
+            target=self._accept, args=[listener], name="dpm control", daemon=True
+        ).start()
+
+    def _accept(self, listener: socket.socket) -> None:
         while not self._closing.is_set():
-            for descriptor, _ in poller.poll():
-                try:
-                    self._admit(listeners[descriptor].accept()[0])
-                except (OSError, RuntimeError, Error):  # closing, or out of descriptors or threads
-                    self._closing.wait(0.05)
-        for listener in self._listeners:
-            listener.close()
+            try:
+                self._admit(listener.accept()[0])
+            except (OSError, RuntimeError, Error):  # closing, or out of descriptors or threads
+                self._closing.wait(0.05)
+        listener.close()
 
     def _make_room(self) -> None:
         with self._greeted:
@@ -235,7 +220,7 @@ class Server:
 
     def _admit(self, sock: socket.socket) -> None:
         self._make_room()
-        if is_tunnelled := self._is_tunnelled and sock.family != socket.AF_UNIX:
+        if is_tunnelled := sock.family != socket.AF_UNIX:
             sock = tunnel.wrap(sock, self.address.key, is_server=True)
         with self._greeted:
             self._strangers[sock] = time.monotonic()
@@ -271,5 +256,5 @@ class Server:
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # wakes the thread
         shutil.rmtree(os.path.dirname(self.address.path), ignore_errors=True)
-        if self.address.tcp and self._is_tunnelled:
+        if self.address.tcp:
             tunnel.release()

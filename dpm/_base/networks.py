@@ -40,12 +40,11 @@ def is_asked_for() -> bool:
     return os.environ.get("DPM_LISTEN", "") not in ("", _OFF)
 
 
-def chosen(spans_hosts: bool = False, with_port: bool = True) -> str | None:
-    """Return where to listen, if at all. A fixed port is for the job's first status alone."""
+def chosen(spans_hosts: bool = False) -> str | None:
+    """Return where to listen, if at all."""
     default = EVERYWHERE if spans_hosts or is_in_allocation() else _OFF
-    if (where := os.environ.get("DPM_LISTEN") or default) == _OFF:
-        return None
-    return where if with_port else split_port(where)[0]
+    where = os.environ.get("DPM_LISTEN") or default
+    return None if where == _OFF else where
 
 
 def _is_loopback(address: str) -> bool:
@@ -89,16 +88,6 @@ def listen(where: str) -> tuple[socket.socket, Endpoint]:
             f"cannot listen on {where!r} ({error}). DPM_LISTEN must be {EVERYWHERE}, {_OFF}, or a "
             "name or an address of this host, with :PORT if you need a fixed one"
         ) from None
-
-
-def towards(endpoint: Endpoint) -> str:
-    """Return where this host should listen, to be in the networks of that endpoint."""
-    if endpoint.others:
-        return EVERYWHERE
-    family, kind, _, _, far_end = socket.getaddrinfo(*endpoint[:2], type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(far_end)  # which only chooses a route
-        return str(probe.getsockname()[0])
 
 
 def _is_own(address: str) -> bool:

@@ -18,18 +18,13 @@ _FORMS: dict[str, dict[str, Any]] = {
     "relay": {"launch": _COUNT, "host": str, "path": str, "key": str},  # of a cluster
     "work": {"role": re.compile("foreman|worker|stuck|appending"), "number": _COUNT},  # an executor
     "stop": {},
-    "post": {},  # a supervisor
-    "data": {},  # a member that is handing over
+    "link": _PROCESS | {"is_launched": bool},  # a process of a launch
+    "hold": {"launch": _COUNT},  # the shell that keeps its output open under `dpm run --recover`
 }
 _ASK = {"ask": re.compile("|".join(_FORMS))}
-# A lifeline, or the shell that keeps a process's output open, only greets `dpm run --recover`.
-_LIFELINE, _SHELL = _PROCESS | {"is_launched": bool}, {"launch": _COUNT, "is_holder": bool}
 
 
 def find_problem(request: dict[str, Any]) -> str | None:
-    if "ask" not in request and "launch" in request:
-        form = _SHELL if "is_holder" in request else _LIFELINE
-        return forms.find_problem(request, form, "request")
     return forms.find_problem(request, _ASK, "request") or forms.find_problem(
         _DEFAULTS | request, _FORMS[request["ask"]], "request"
     )

@@ -11,8 +11,7 @@ class RunOptions(NamedTuple):
     name: str | None = None
     script_name: str | None = None  # for a job that has no other
     reserve: int | None = None
-    supervisor: tuple[Any, int] | None = None  # its address, and the number of the launch
-    terms: Any = None  # those of _handover/messages.py
+    terms: Any = None  # those of _link/messages.py
     is_relaunch: bool = False  # after a death
     tolerates_faults: bool = False  # whether MPI was launched to outlive a death
     policy: Any = None  # as _policies/flags.py gives it

@@ -11,40 +11,28 @@ from dpm import _core
 from dpm._base import connections, host_lists, private_folder, size_limit
 from dpm._base.errors import Error
 from dpm._base.request_forms import RELEASE_HOSTS
-from dpm._control import ended, formatting, registry
 from dpm._data.history import Change, describe
-from dpm._handover import post
-from dpm._handover.messages import LOST, OVERTAKEN, Answer, Waiting
+from dpm._supervisor import ended, formatting, registry
 
 INTERRUPTED = 130
 _PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
 _WATCH_SECONDS = 0.8
-_HEIR_SECONDS = 0.05
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-def _ask_once(record: registry.Record, request: connections.Request, waiting: str | None) -> Any:
-    with connections.connect(record.address, request) as connection:
+def _ask(name: str, request: connections.Request, waiting: str | None = None) -> Any:
+    with connections.connect(registry.find(name).address, request) as connection:
         if waiting and not connection.poll(_PATIENCE_SECONDS):
             print(waiting, file=sys.stderr, flush=True)
         try:
-            return json.loads(connection.recv_bytes())
-        except (EOFError, OSError):
-            raise Error(f"{record.name} ended before it answered") from None
-
-
-def _ask(name: str, request: connections.Request, waiting: str | None = None) -> Any:
-    """Ask the job of that name, or its successor if it is handed over meanwhile."""
-    record = registry.find(name)
-    try:
-        reply = _ask_once(record, request, waiting)
-    except Error:
-        if not [it for it in registry.records() if it.name == name and it != record]:
-            raise
-        reply = {"moved": True}
+            while "waiting" in (reply := json.loads(connection.recv_bytes())):
+                if reply["waiting"]:
+                    print(f"{name}: {reply['waiting']}", file=sys.stderr, flush=True)
+        except (EOFError, ConnectionResetError):
+            raise Error(f"{name} ended before it answered") from None
     if "error" in reply:
         raise Error(reply["error"])
-    return _ask(name, request, waiting) if "moved" in reply else reply["answer"]
+    return reply["answer"]
 
 
 def hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
@@ -110,30 +98,6 @@ def _find_size(typed: str | None, status: Any) -> int:
     return size
 
 
-def _await_handover(name: str, where: Any, inbox: str) -> Answer:
-    through = post.reach(where)
-    try:
-        while isinstance(news := post.wait_for(through, inbox, Answer(LOST)), Waiting):
-            print(f"{name}: {news.text}", file=sys.stderr, flush=True)
-    except Error:
-        raise Error(f"{name} ended before it answered") from None
-    if news.refusal not in (None, OVERTAKEN):
-        raise Error(f"{name} was not handed over: {news.refusal}")
-    answer: Answer = news
-    return answer
-
-
-def _ask_to_resize(
-    name: str, request: connections.Request, waiting: str
-) -> tuple[Any, Answer | None]:
-    """Return the job's reply, and the supervisor's answer if it took a handover."""
-    while "answer_at" in (reply := _ask(name, request, waiting)):
-        if not (answer := _await_handover(name, *reply["answer_at"])).refusal:
-            return reply, answer
-        time.sleep(_HEIR_SECONDS)  # the request had gone to a launch that no longer has the job
-    return reply, None
-
-
 def resize(options: argparse.Namespace) -> int:
     leaving = options.drain if options.release is None else options.release
     hosts = hosts_of(options) if leaving is None else host_lists.parse(leaving)
@@ -155,7 +119,7 @@ def resize(options: argparse.Namespace) -> int:
     elif status["loop"] is None:
         waiting += ". It has not begun a loop over world.steps(), and can be resized only in one"
     try:
-        reply, answer = _ask_to_resize(name, request, waiting)
+        reply = _ask(name, request, waiting)
     except KeyboardInterrupt:
         print(f"\n{name}: no longer waiting, but the request stands", file=sys.stderr)
         return INTERRUPTED
@@ -163,12 +127,14 @@ def resize(options: argparse.Namespace) -> int:
         before, after = reply["sizes"]
         print(f"{name}: {before} -> {formatting.plural(after, 'worker')}")
         return 0
-    change = answer.change if answer else reply["change"]
+    if reply["refusal"]:
+        raise Error(f"{name} was not handed over: {reply['refusal']}")
+    change, supervisor = reply["change"], reply["supervisor"]
     had = f"has {formatting.plural(size, 'member')} already"
-    where = f", handed over to {', '.join(answer.hosts)}" if answer and change else ""
+    where = f", handed over to {', '.join(reply['hosts'])}" if reply["hosts"] and change else ""
     print(f"{name}: {describe(Change(*change)) if change else had}{where}")
-    if answer and options.release and not host_lists.not_among({answer.supervisor: 1}, hosts):
-        print(f"{name}: `dpm run` itself is on {answer.supervisor}, so keep that host running")
+    if options.release and not host_lists.not_among({supervisor: 1}, hosts):
+        print(f"{name}: `dpm run` itself is on {supervisor}, so keep that host running")
     return 0
 
 

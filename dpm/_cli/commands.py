@@ -15,12 +15,11 @@ from typing import Any
 from dpm._base import checks, connections, entry_points, host_lists, run_options, size_limit
 from dpm._base.errors import PACKAGE_FOLDER, Error
 from dpm._cli import asking
-from dpm._control import registry
-from dpm._launch import launcher, schedulers
-from dpm._launch.host_source import HostSource
-from dpm._launch.sizing import Target
-from dpm._launch.supervisor import Plan, supervise
 from dpm._policies import flags
+from dpm._supervisor import launcher, registry, schedulers
+from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.script import Plan, supervise
+from dpm._supervisor.sizing import Target
 
 _PACKAGE = Path(PACKAGE_FOLDER)
 _ELF = b"\x7fELF"
@@ -55,11 +54,11 @@ def _open_source(options: argparse.Namespace) -> HostSource | None:
     if options.sbatch_args is not None and not options.slurm:
         raise ValueError("--sbatch-args needs --slurm")
     if options.slurm:
-        from dpm._launch.slurm.nodes import SlurmNodes
+        from dpm._supervisor.slurm.nodes import SlurmNodes
 
         return SlurmNodes(checks.words(options.sbatch_args, "--sbatch-args"))
     if options.discover is not None:
-        from dpm._launch.discovery import Discovery
+        from dpm._supervisor.discovery import Discovery
 
         return Discovery(options.discover)
     return None

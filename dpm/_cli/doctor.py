@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dpm import _core
 from dpm._base import entry_points, mpi_library
 from dpm._base.errors import Error
-from dpm._launch.launcher import find_launcher
+from dpm._supervisor.launcher import find_launcher
 
 _DEADLINE_SECONDS = 40
 _HYDRAS_PREFIX = "I_MPI_" if mpi_library.is_for_intel_mpi() else "MPIR_CVAR_"

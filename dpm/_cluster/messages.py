@@ -1,4 +1,4 @@
-"""What a cluster and its members say to each other, pickled, after authentication.
+"""What a cluster and its members say to each other, pickled. All but commands go by their links.
 
 The cluster sends one command at a time to every member. It is over when each member of the world,
 as it is by then, has answered with ``Done``.
@@ -7,11 +7,12 @@ as it is by then, has answered with ``Done``.
 from typing import Any, NamedTuple
 
 from dpm._checkpoint.loading import Settings
-from dpm._control.status import ResizeRequest
+from dpm._link.messages import ResizeRequest
 from dpm._shipping.modules import Version
 
 VARIABLE = "DPM_CLUSTER"  # tells the launch where its cluster is
-# Each process has a connection for each. Signals get through while a command runs.
+# Each process has a connection for each. Its link reads signals, also while a command runs, and
+# writes messages.
 ROLES = ("stdout", "stderr", "signals", "messages")
 # The answers to a process's connection for messages, unless that is the address of a relay.
 STAY, START_RELAY, AWAIT_RELAY = "stay", "start a relay", "await the relay"
@@ -89,12 +90,6 @@ class Stop(NamedTuple):
     number: int
     is_forced: bool  # also wherever Python code is running, not only between steps
     by_person: bool  # or because a member failed
-
-
-class Forwarded(NamedTuple):
-    number: int
-    generation: int
-    request: ResizeRequest
 
 
 class Peek(NamedTuple):

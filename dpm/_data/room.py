@@ -18,19 +18,20 @@ _LARGE_BYTES = 1 << 18  # of one member's block
 _STRETCH_BYTES = 1 << 23  # between two looks at whether the room is wanted already
 _KEPT_SECONDS = 30.0  # for a change that does not come after all
 
-Outline = dict[str, bytes]  # the spec of each array that may be large, by its name
+Outline = dict[str, str]  # the spec of each array that may be large, by its name
 Pieces = dict[str, NDArray[Any]]  # of bytes, likewise
 
 
 def outline(blocks: dict[str, Any]) -> Outline:
-    return {name: it.spec.text for name, it in blocks.items() if it.spec.nbytes >= _LARGE_BYTES}
+    large = {name: it.spec for name, it in blocks.items() if it.spec.nbytes >= _LARGE_BYTES}
+    return {name: it.text.decode() for name, it in large.items()}
 
 
 def count_needs(arrays: Outline, size: int) -> dict[str, int]:
     """Return the bytes that any member may need at that size, where that is much."""
     needs = {}
     for name, text in arrays.items():
-        array = spec.read(text)
+        array = spec.read(text.encode())
         is_even = not array.has_boxes and size <= (array.most_members or math.inf)
         if is_even and array.nbytes >= _LARGE_BYTES * size:
             boxes, halos = array.even(size, -1).boxes, [halo for _, halo, _ in array.axes]

@@ -8,7 +8,7 @@ import sys
 
 from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.messages import VARIABLE
-from dpm._launch import reaper
+from dpm._supervisor import reaper
 
 
 def _be_foreman(manager: int, pipe: int) -> None:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from dpm import _core
 from dpm._base import entry_points, host_lists, sealed_pickles
-from dpm._base.connections import Address
 from dpm._base.errors import Error
 from dpm._base.warning import warn
 from dpm._checkpoint.loading import Settings
 from dpm._driver.driver import Driver
-from dpm._handover.messages import Terms
+from dpm._link.messages import Terms
 from dpm._newcomers import newcomer
 from dpm._newcomers.arguments import Arguments
 from dpm._shipping import modules
@@ -29,7 +28,7 @@ class Program(NamedTuple):
     progress: bool
     is_named: bool
     checkpoints: Settings | None = None
-    supervisor: tuple[Address, int] | None = None  # and the number of the launch
+    lifeline: Terms | None = None  # under --recover
     terms: Terms | None = None  # if it can be handed over
     policy: Callable[[Any], Any] | None = None
     has_labels: bool = False

@@ -1,4 +1,4 @@
-"""A process's connection to ``dpm run --recover``, which takes its silent end for a death."""
+"""What a process tells ``dpm run --recover``, which takes its link's silent end for a death."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import atexit
 import contextlib
 import os
 import runpy
-import socket
 import sys
-import threading
 from typing import Any, NoReturn
 
 import mpi4py
 from dpm import _core
-from dpm._base import connections, mpi_library, run_options
-from dpm._base.errors import SpawnError, is_dpms
+from dpm._base import connections, mpi_library, run_options, time_limits
+from dpm._base.errors import Error, SpawnError, is_dpms
+from dpm._link import link
+from dpm._link.messages import News, Terms
 from dpm._recovery import output_holder
 
 # What this process's death would mean: a relaunch, a repair in place, or nothing.
@@ -24,20 +24,16 @@ current: Lifeline | None = None
 
 
 class Lifeline:
-    def __init__(self, address: connections.Address, launch: int, is_launched: bool) -> None:
-        self.origin = address, launch
+    def __init__(self, terms: Terms, is_launched: bool) -> None:
+        self.terms, self._link = terms, link.reach(terms, is_launched)
         self.has_lost_processes = False
         self._is_launched = is_launched
         self._is_held = not is_launched  # a newcomer is held from its start
         self._pid, self._parent = os.getpid(), os.getppid()
-        self._lock = threading.Lock()
-        who = {"host": socket.gethostname(), "pid": self._pid, "is_launched": is_launched}
-        self._connection = connections.connect(address, {"launch": launch} | who)
-        os.register_at_fork(after_in_child=self._connection.close)
 
     def tell(self, **news: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            connections.send_json(self._connection, news)
+        with contextlib.suppress(Error):
+            self._link.tell(News(news))
 
     def hold_output(self) -> None:
         """Keep this process's output open past its end: for a host's first, to the launch's end."""
@@ -47,8 +43,8 @@ class Lifeline:
         if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") != "0":
             output_holder.hold_for_life()
             return
-        address, launch = self.origin
-        with connections.connect(address, {"launch": launch, "is_holder": True}) as connection:
+        address, hello = connections.Address(*self.terms.address), {"launch": self.terms.number}
+        with connections.connect(address, hello | {"ask": "hold"}) as connection:
             output_holder.hold_until_end_of(connection.fileno())
 
     def end_run(self) -> None:
@@ -61,8 +57,8 @@ class Lifeline:
     def give_up(self, reason: str) -> NoReturn:
         """Ask for a relaunch, and wait for the end."""
         self.tell(give_up=reason)
-        with contextlib.suppress(EOFError, OSError):
-            self._connection.recv_bytes()
+        with contextlib.suppress(Error):
+            self._link.wait_for(_core.SIGNALS)
         os._exit(1)
 
     def finish(self, status: int) -> None:
@@ -79,15 +75,18 @@ class Lifeline:
         if os.getppid() != self._parent:  # which has lost the output, and may have caused a failure
             self.give_up("a part of the launcher died")
         self.tell(status=status)
-        while (status or _core.tolerates_faults()) and not self._connection.poll(0.01):
-            if _core.tolerates_faults() and not mpi_library.load().Is_finalized():
-                mpi_library.load().COMM_SELF.Iprobe()  # a last message may still have to leave
-        connections.flush(self._connection)  # or the launch's end could overtake its tunnel
+        with contextlib.suppress(Error):
+            waits = status or _core.tolerates_faults()
+            while waits and not self._link.look_for(_core.SIGNALS, 0.01):
+                if _core.tolerates_faults() and not mpi_library.load().Is_finalized():
+                    mpi_library.load().COMM_SELF.Iprobe()  # a last message may still have to leave
+            # Or the launch's end could overtake the news.
+            self._link.ask(News({}), time_limits.grace_seconds())
 
 
-def connect(address: connections.Address, launch: int, is_launched: bool) -> Lifeline:
+def connect(terms: Terms, is_launched: bool) -> Lifeline:
     global current
-    current = current or Lifeline(address, launch, is_launched)
+    current = current or Lifeline(terms, is_launched)
     return current
 
 
@@ -113,9 +112,7 @@ def _run_script() -> None:
 
 def main() -> None:
     """Run the script as ``python script.py`` would, and report how it ends."""
-    assert run_options.RUN_OPTIONS.supervisor
-    address, launch = run_options.RUN_OPTIONS.supervisor
-    lifeline, status = connect(connections.Address(*address), launch, is_launched=True), 1
+    lifeline, status = connect(Terms(*run_options.RUN_OPTIONS.terms), is_launched=True), 1
     atexit.register(lambda: lifeline.finish(status))  # so it runs last
     if run_options.RUN_OPTIONS.tolerates_faults:
         mpi4py.rc.finalize = False  # MPI_Finalize would wait for the dead

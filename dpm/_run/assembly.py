@@ -8,16 +8,17 @@ from dpm._base import rank_labels
 from dpm._base.errors import Stopping
 from dpm._base.stderr import say
 from dpm._checkpoint.saver import STOPPED_STATUS, Saver
-from dpm._control.reporter import ControlServer, ParkedOwnerLink, Reporter
 from dpm._core import INTERRUPT, SAVE_AND_STOP
 from dpm._data.history import Change
 from dpm._data.store import Store
 from dpm._driver.driver import Driver
 from dpm._driver.observer import Observer, Repair
 from dpm._fingerprint import calls
-from dpm._handover.giver import Giver
-from dpm._handover.messages import Terms
-from dpm._handover.successor import Successor
+from dpm._link.giver import Giver
+from dpm._link.link import Link
+from dpm._link.messages import Terms
+from dpm._link.reporter import REPORT_SECONDS, Reporter
+from dpm._link.successor import Successor
 from dpm._newcomers.program import Program
 from dpm._policies.adviser import Adviser
 from dpm._recovery import lifeline
@@ -30,10 +31,10 @@ from dpm._world.loops import Loops
 
 
 class Control(Observer):
-    """Connects the job to requests from outside. Only a named run's owner has a ``server``."""
+    """Connects the job to its supervisor. An owner that ``relays`` does so for the asker."""
 
-    def __init__(self, job: _core.Job, reporter: Reporter, server: ControlServer | None) -> None:
-        self._job, self._reporter, self._server = job, reporter, server
+    def __init__(self, job: _core.Job, reporter: Reporter, relays: bool) -> None:
+        self._job, self._reporter, self._relays = job, reporter, relays
 
     def enter(self, entry: Entry, loops: Loops) -> Reporter | None:
         if not self._job.is_asker:
@@ -42,9 +43,10 @@ class Control(Observer):
         return self._reporter
 
     def wait_parked(self) -> bool:
-        if self._server:
-            self._server.relay(self._job)
-        return self._server is not None
+        if self._relays:
+            self._job.wait(REPORT_SECONDS)
+            self._job.relay()
+        return self._relays
 
 
 class Handover(Observer):
@@ -191,10 +193,10 @@ def assemble(
     job: _core.Job,
     program: Program,
     context: Any = None,
-    server: ControlServer | None = None,
+    link: Link | None = None,
     handover: Handover | None = None,
 ) -> Driver:
-    """Make the driver of ``dpm.run``. It calls its observers in this order."""
+    """Make the driver of ``dpm.run``. Only a named run's owner has a ``link``."""
     if program.has_labels:
         rank_labels.turn_on()
     watchdog = Watchdog(job, saves=program.checkpoints is not None)
@@ -204,10 +206,10 @@ def assemble(
     if program.progress:
         driver.observers.append(Bar())
     if program.is_named:
-        driver.observers.append(Control(job, Reporter(job, server or ParkedOwnerLink(job)), server))
+        driver.observers.append(Control(job, Reporter(job, link, program.terms), bool(link)))
     if program.policy:
         driver.observers.append(_Policy(Adviser(job, program.policy)))
-    supervisor = program.supervisor and lifeline.connect(*program.supervisor, is_launched=False)
+    supervisor = program.lifeline and lifeline.connect(program.lifeline, is_launched=False)
     if program.checkpoints:
         values = functools.partial(calls.values_of, program.fn, *program.arguments)
         saver = Saver(job, program.checkpoints, values, driver.certify)

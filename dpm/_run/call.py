@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from dpm import _core
 from dpm._base import checks, current, early_warning, time_limits
 from dpm._base.errors import UsageError
-from dpm._control import registry
 from dpm._driver.outcome import Outcome
-from dpm._handover.messages import Terms
+from dpm._link.messages import Terms
 from dpm._newcomers.arguments import Arguments
 from dpm._run import uncaught
 from dpm._run.options import (
@@ -26,6 +25,7 @@ from dpm._run.options import (
     parse_schedule,
 )
 from dpm._run.start import Start
+from dpm._supervisor import registry
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -48,7 +48,7 @@ class FunctionRunner:
             entry.inspector = inspector = Inspector(world, self._memory, self._call)
             inspector.may_hand_over = bool(program.terms and program.terms.may_queue)
             inspector.may_resize = bool(
-                program.policy or program.supervisor or inspector.may_hand_over
+                program.policy or program.lifeline or inspector.may_hand_over
             )
             inspector.may_be_asked = program.is_named
             inspector.check_start()
@@ -57,7 +57,7 @@ class FunctionRunner:
             entry.flush_owned()
             return value
 
-        entry.saves = bool(program.checkpoints or program.supervisor)
+        entry.saves = bool(program.checkpoints or program.lifeline)
         driver.observe(entry, loops)
         attempt = driver.attempt(entry, loops, call)
         for observer in driver.observers:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dpm import _core
-from dpm._base import mpi_library, time_limits
-from dpm._base.errors import HandedOver, UsageError
+from dpm._base import mpi_library, size_limit, time_limits
+from dpm._base.errors import Error, UsageError, from_code
 from dpm._base.run_options import RUN_OPTIONS, RunOptions
+from dpm._base.stderr import say
 from dpm._checkpoint import loading
 from dpm._checkpoint.loading import Settings
-from dpm._control.reporter import ControlServer
 from dpm._core import working_directory
 from dpm._data.store import Store
 from dpm._driver.outcome import Outcome
@@ -25,6 +25,7 @@ from dpm._files.outputs import Outputs
 from dpm._files.protection import now
 from dpm._files.script import top_level
 from dpm._fingerprint.calls import Call
+from dpm._link import link, messages
 from dpm._newcomers.program import Greeter, Program, set_command
 from dpm._policies import flags
 from dpm._recovery import lifeline
@@ -38,16 +39,10 @@ from dpm._run.options import (
     agree_on_call,
 )
 from dpm._run.progress import is_visible
+from dpm._supervisor import supervisor
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
-
-
-def _open_server(options: Options, shell: RunOptions) -> ControlServer | None:
-    chosen = shell.name or options.name
-    if name := chosen or shell.script_name:
-        return ControlServer(None if succession.current.successor else name, chosen is not None)
-    return None
 
 
 def _lock_seconds() -> float:
@@ -123,7 +118,8 @@ class Start:
         self._shell = RUN_OPTIONS if world.rank == 0 else RunOptions()
         top_level.runs += 1
         self._run_name = f"{world.rank}-{top_level.runs}"  # rank 0's counts
-        self._server: ControlServer | None = None
+        self._link: link.Link | None = None  # in the owner of a named run
+        self._ending = "failed"
         self._call: Call | None = None
 
     def agree(self, parse: Callable[[], Request], progress: bool | None) -> None:
@@ -143,13 +139,14 @@ class Start:
         except (TypeError, ValueError, UsageError, OSError, Warning) as error:
             options = error
         shown = is_visible() if progress is None else bool(progress)
-        own = _Choices(shown, self._server is not None, saved_size, saving, self._run_name, now())
+        own = _Choices(shown, self._link is not None, saved_size, saving, self._run_name, now())
         self._choices = agree_on_call(self.comm, arguments, options, own)
 
     def _claim(self, request: Request) -> tuple[int | None, Settings | None]:
         options, saved_size = request.options, None
-        if server := _open_server(options, self._shell):
-            self._server = self._owned.enter_context(contextlib.closing(server))
+        chosen = self._shell.name or options.name
+        if name := chosen or self._shell.script_name:
+            self._take_name(messages.Claim(name, chosen is not None))
         if options.checkpoint and not self._successor:
             self._owned.enter_context(loading.claim(options.checkpoint, _lock_seconds()))
             if RUN_OPTIONS.is_relaunch:
@@ -161,6 +158,28 @@ class Start:
         return saved_size, self._call and _plan_saves(
             options, self._call, self._run_name, has_saved
         )
+
+    def _take_name(self, claim: messages.Claim) -> None:
+        """A successor's supervisor has it already."""
+        try:
+            if terms := self._shell.terms:
+                own = link.reach(messages.Terms(*terms))
+            else:
+                own = self._owned.enter_context(supervisor.in_this_process())
+            if not self._successor:
+                name, refusal = own.ask(claim, time_limits.spawn_seconds()).message
+        except Error as error:
+            raise UsageError(f"the job's supervisor is out of reach: {error}") from None
+        if not self._successor and refusal:
+            raise from_code(*refusal)
+        if not self._successor and name != claim.name:
+            say(f"{claim.name} is in use, so this job is {name}")
+        self._link = own
+        self._owned.callback(self._give_up_name, own)
+
+    def _give_up_name(self, own: link.Link) -> None:
+        with contextlib.suppress(Error):
+            own.ask(messages.End(self._ending), time_limits.grace_seconds())
 
     def _initialize(self) -> None:
         if self._request.initializer is not None:
@@ -183,7 +202,7 @@ class Start:
             choices.shows_progress,
             choices.is_named,
             choices.saving,
-            lifeline.current.origin if lifeline.current else None,
+            lifeline.current.terms if lifeline.current else None,
             self.terms,
             flags.make_policy(RUN_OPTIONS.policy) if RUN_OPTIONS.policy else request.policy,
             RUN_OPTIONS.has_labels,
@@ -196,12 +215,19 @@ class Start:
         source = "handover" if self._successor else "checkpoint" if choices.saving else None
         return Store(options.schedule, outputs=outputs, restores=source)
 
-    def _guard_stops(self) -> None:
+    def _describe_run(self, protection: Any) -> messages.Begin:
         is_coupled = self._choices.is_named and self.comm.allreduce(self._is_coupled, max)
-        if self._server:
-            has_launchs_name = self._shell.name or not self._request.options.name
-            stands_for_launch = self._is_partial and bool(has_launchs_name)
-            self._server.decline_stops(coupling.find_stop_obstacle(is_coupled, stands_for_launch))
+        has_launchs_name = self._shell.name or not self._request.options.name
+        stands_for_launch = self._is_partial and bool(has_launchs_name)
+        return messages.Begin(
+            may_hand_over=bool(self.terms),
+            obstacle=self._launch.obstacle,
+            stop_obstacle=coupling.find_stop_obstacle(is_coupled, stands_for_launch),
+            saves=bool(self.terms and self._request.options.checkpoint),
+            protection=protection,
+            cores=size_limit.count_cores() if self._link else 0,
+            takes_questions=bool(self.terms),
+        )
 
     def _plan_sizes(self) -> tuple[int, int, int]:
         """Return the first size, the spares, and any size that only a handover can reach."""
@@ -225,28 +251,27 @@ class Start:
         return job
 
     def run(self) -> Outcome:
-        comm, launch, server, terms = self.comm, self._launch, self._server, self.terms
+        comm, launch, own, terms = self.comm, self._launch, self._link, self.terms
         program, self._store = self._make_program(), self._make_store()
         has_saved = self._choices.saved_size is not None
         protection = _begin_outputs(comm, self._store.outputs, bool(terms), has_saved)
-        self._guard_stops()
+        begin = self._describe_run(protection)
         size, spares, later_size = self._plan_sizes()
         job = self._create_job(program, size, spares)
         handover = Handover(job, terms, self._successor) if terms else None
         if handover:
             handover.giver.deferred_size = later_size
-        if terms and server:
-            self._owned.enter_context(
-                launch.attend(job, server, self._call, self._store, protection)
-            )
+        if terms and own:
+            self._owned.enter_context(launch.attend(job, own, self._call, self._store))
+        if own:
+            with contextlib.suppress(Error):  # a launch does not outlive its supervisor
+                own.tell(begin)
         if self._greeting:
             self._greeting.give_to(job)
             set_command(job, spares, max(size - comm.size, 0))
-        driver = assemble(job, program, self._request.context, server, handover)
+        driver = assemble(job, program, self._request.context, own, handover)
         outcome = launch.guard(lambda: driver.run(self._store, size), comm.rank == 0)
-        if server:
-            server.has_moved = isinstance(outcome.error, HandedOver)
-            server.ending = _describe_ending(outcome.error)
+        self._ending = _describe_ending(outcome.error)
         return outcome
 
     def end(self, outcome: Outcome) -> None:

@@ -14,23 +14,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dpm import _core
-from dpm._base import mpi_library, payloads
-from dpm._base.errors import HandedOver, UsageError
+from dpm._base import mpi_library, payloads, usage
+from dpm._base.errors import Error, HandedOver, UsageError
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._checkpoint import loading
-from dpm._control.reporter import ControlServer
 from dpm._data.store import Store
 from dpm._driver.outcome import Outcome
 from dpm._fingerprint.calls import Call, Digests, summarize
-from dpm._handover.messages import Brief, Terms
-from dpm._handover.successor import Successor
+from dpm._link.link import Link
+from dpm._link.messages import Brief, Terms, Usage
+from dpm._link.successor import Successor
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _MOST_KEPT_BYTES = 1 << 28
 _LOCK_SECONDS = 0.05  # between two tries for the old launch's lock
-_PAUSE_SECONDS = 0.02  # for the steps to begin, before the owner takes the name
+_Run = tuple[Digests | None, bytes]  # a call, and its pickled outcome
 _PARTIAL_RUN = "the script has called dpm.run on a part of MPI.COMM_WORLD"
 
 
@@ -52,10 +52,9 @@ def _claiming_once_free(root: Path) -> Iterator[None]:
     closing = threading.Event()
 
     def hold() -> None:
-        while not closing.is_set():
+        while not closing.wait(_LOCK_SECONDS):
             with contextlib.suppress(UsageError), loading.claim(root):
                 closing.wait()
-            closing.wait(_LOCK_SECONDS)
 
     (thread := threading.Thread(target=hold, name="dpm checkpoint lock", daemon=True)).start()
     try:
@@ -76,12 +75,13 @@ class Succession:
     def __init__(self, terms: Terms | None) -> None:
         self.terms = terms
         self._successor = Successor(terms) if terms and terms.is_successor else None
-        self._brief: Brief | None = None
+        self._briefed: list[_Run] | None = None  # the job's, with no outcome for the last
+        self._brief: Callable[[], tuple[Brief, bytes]] | None = None  # for a successor
         self._clock_shift = 0.0
-        self._runs: list[tuple[Digests | None, bytes]] = []  # on rank 0, and any replayed
+        self._runs: list[_Run] = []  # on rank 0, and any replayed
         self._kept_bytes = 0
-        self._obstacle: str | None = None
-        self._has_handed_over = False
+        self.obstacle: str | None = None  # to any later handover
+        self._has_handed_over = self._is_answering = False
 
     @property
     def successor(self) -> Successor | None:
@@ -97,16 +97,17 @@ class Succession:
             return self.terms
         if self.successor:
             self.successor.fail(_PARTIAL_RUN)
-        self._obstacle = _PARTIAL_RUN
+        self.obstacle = _PARTIAL_RUN
         return None
 
     def replay(self, comm: "Intracomm", call: Call | None) -> Outcome | None:
         """In a successor, check rank 0's call. Return its outcome, if the job has it behind it."""
         if not (successor := self.successor):
             return None
-        if self._brief is None:
-            self._brief, self._clock_shift = successor.get_brief(comm)
-        old, pickled = [*self._brief.earlier_runs, (self._brief.call, b"")][len(self._runs)]
+        if self._briefed is None:
+            data, self._clock_shift = successor.get_brief(comm)
+            self._briefed = pickle.loads(data)
+        old, pickled = self._briefed[len(self._runs)]
         difference = _find_difference(old, call) if comm.rank == 0 else None
         if comm.bcast(difference):
             successor.fail(difference)
@@ -123,46 +124,34 @@ class Succession:
         job.shift_clock(self._clock_shift)
 
     def attend(
-        self,
-        job: _core.Job,
-        server: ControlServer,
-        call: Call | None,
-        store: Store,
-        protection: Any,
+        self, job: _core.Job, link: Link, call: Call | None, store: Store
     ) -> contextlib.ExitStack:
-        """On the owner, answer to the supervisor for as long as the result is open."""
-        assert self.terms
+        """On the owner, answer the supervisor's questions for as long as the result is open."""
         held, ahead = contextlib.ExitStack(), job.now() - time.monotonic()
-        lock, checkpoint = held.enter_context(contextlib.ExitStack()), store.outputs.checkpoints
 
-        def brief() -> Brief:
-            clock = time.monotonic() + ahead
-            digests = call.digests(store.fresh_paths) if call else None
-            return Brief(server.name, server.seconds, clock, time.time(), digests, self._runs[:])
+        def brief() -> tuple[Brief, bytes]:
+            runs = [*self._runs, (call.digests(store.fresh_paths) if call else None, b"")]
+            return Brief(time.monotonic() + ahead, time.time()), pickle.dumps(runs)
 
-        def start() -> None:
-            assert self.terms
-            server.link_to_supervisor(
-                self.terms, brief, self._obstacle, bool(checkpoint), protection
-            )
-
-        def take_over() -> None:
-            assert self._brief
-            since = time.monotonic() + ahead - self._brief.clock
-            server.inherit(self._brief.name, self._brief.seconds + since)
-            if checkpoint:
-                lock.enter_context(_claiming_once_free(Path(checkpoint)))
-            start()
-
-        def take_over_soon() -> None:
-            (timer := threading.Timer(_PAUSE_SECONDS, take_over)).start()
-            held.callback(timer.join)
-
-        if self.successor:
-            self.successor.on_verdict = take_over_soon
-        else:
-            start()
+        if not self._is_answering:
+            self._is_answering = True
+            threading.Thread(target=self._answer, args=[link], name="dpm link", daemon=True).start()
+        self._brief = brief
+        held.callback(setattr, self, "_brief", None)
+        if self.successor and (root := store.outputs.checkpoints):
+            self.successor.on_verdict = lambda: held.enter_context(_claiming_once_free(Path(root)))
         return held
+
+    def _answer(self, link: Link) -> None:
+        with contextlib.suppress(Error):
+            while True:
+                id_, members = link.wait_for(_core.QUESTIONS).message
+                if members:
+                    usage.add_usage(members)
+                    link.tell(Usage(members), id_=id_)
+                elif brief := self._brief:
+                    link.tell(*brief(), id_)
+                    del brief
 
     def guard(self, run: Callable[[], Outcome], is_first: bool) -> Outcome:
         """Keep a successor's script from going on after a run that it never got."""
@@ -187,11 +176,11 @@ class Succession:
         outcome: Outcome,
     ) -> None:
         """On rank 0, keep a copy of a run's outcome for any successor, which gets nothing else."""
-        if self.terms is None or self._obstacle or self._has_handed_over:
+        if self.terms is None or self.obstacle or self._has_handed_over:
             return
         after = describe() if before else None
         if before and after and (changes := after.changes_since(before, store.scratch_paths)):
-            self._obstacle = (
+            self.obstacle = (
                 f"its earlier run of {function} has changed globals or arguments "
                 f"({summarize(changes)}), and a new launch would get only that run's result. "
                 "Return such values from the function"
@@ -202,7 +191,7 @@ class Succession:
         try:
             payloads.ByNameIfPossible(file, 5).dump((outcome.value, outcome.error))
         except Exception as error:
-            self._obstacle = f"the result of its earlier run of {function} was not kept ({error})"
+            self.obstacle = f"the result of its earlier run of {function} was not kept ({error})"
             self._runs = []
             return
         self._runs.append((before.digests(store.fresh_paths) if before else None, file.getvalue()))

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
+from dpm._base import time_limits
 from dpm._base.errors import Error, HandedOver, MemberError
 from dpm._checkpoint.saver import HAS_SAVED
-from dpm._handover import post
-from dpm._handover.messages import Exiting, Terms
+from dpm._link import link
+from dpm._link.messages import Exiting, Terms
 
 _INTERRUPTED_STATUS = 130
 _REPORT = "_dpm_report"  # on an error, what to call in place of printing its traceback
@@ -35,7 +36,7 @@ def _pass_on(status: int, rank: int, terms: Terms) -> int:
     """
     with contextlib.suppress(Error, OSError):
         if rank == 0:
-            post.tell_supervisor(terms.post, Exiting(terms.number, status))
+            link.reach(terms).ask(Exiting(status), time_limits.grace_seconds())
         return 0
     return status
 

@@ -21,7 +21,7 @@ from dpm._world.entry import Entry, issue_warnings
 from dpm._world.inspection import Occasion
 from dpm._world.levels import Level, Levels
 
-DECLINED = 2048  # beside the core's flags: a request from outside is not met; the entry says why
+DECLINED = 8192  # beside the core's flags: a request from outside is not met; the entry says why
 _EARLY_STEPS = 1, 2, 8, 64  # before which a job that is sure to change is inspected
 _ENDLESS = 2**63 - 1
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c

@@ -160,7 +160,7 @@ def test_a_job_outlasts_being_suspended_for_longer_than_its_lease():
 
 HOLDER = """
 import time
-from dpm._launch.slurm.nodes import SlurmNodes
+from dpm._supervisor.slurm.nodes import SlurmNodes
 
 SlurmNodes([]).want(12)
 time.sleep(600)
@@ -234,7 +234,7 @@ def test_a_filters_refusal_is_shown_whatever_it_says():
 
 
 def slots_with(*arguments):
-    from dpm._launch.slurm.nodes import SlurmNodes
+    from dpm._supervisor.slurm.nodes import SlurmNodes
 
     nodes = SlurmNodes(arguments)
     nodes.want(1)

@@ -28,6 +28,13 @@ void dpm_set_interrupt_check(bool (*interrupted)(void))
     interrupt_check = interrupted;
 }
 
+int dpm_check_interrupt(void)
+{
+    return interrupt_check && interrupt_check()
+               ? dpm_fail(DPM_ERR_INTERRUPTED, "a signal interrupted the wait")
+               : DPM_OK;
+}
+
 double dpm_seconds(void)
 {
     struct timespec now;
@@ -65,10 +72,9 @@ int dpm_wait(const dpm_waiting *waiting)
             checked = now;
             DPM_TRY(waiting->check(waiting->guard));
         }
-        if (waiting->interruptible && interrupt_check && now - asked > interrupt_seconds) {
+        if (waiting->interruptible && now - asked > interrupt_seconds) {
             asked = now;
-            if (interrupt_check())
-                return dpm_fail(DPM_ERR_INTERRUPTED, "a signal interrupted the wait");
+            DPM_TRY(dpm_check_interrupt());
         }
         if (waiting->patience != DPM_SPIN && now - alert_since > spin_seconds) {
             double nap =

@@ -31,6 +31,8 @@ int dpm_wait(const dpm_waiting *waiting);
 
 /* Set the function that interruptible waits ask, now and then, whether to stop. */
 void dpm_set_interrupt_check(bool (*interrupted)(void));
+/* Ask it. DPM_ERR_INTERRUPTED says yes. */
+int dpm_check_interrupt(void);
 
 /* Tests for dpm_waiting: of an MPI_Request, and of a dpm_expected message. */
 int dpm_test_request(void *request, bool *done);

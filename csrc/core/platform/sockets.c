@@ -113,13 +113,30 @@ static void list_own_addresses(char addresses[DPM_ADDRESSES_BYTES])
     freeifaddrs(all);
 }
 
-int dpm_listen_on(const char *address, int *port, char addresses[DPM_ADDRESSES_BYTES])
+/* Find this host's address on the route to that place. */
+static bool find_source(const endpoint *place, endpoint *source)
 {
-    bool is_everywhere = strcmp(address, "all") == 0;
-    const char *names[] = {is_everywhere ? "::" : address, is_everywhere ? "0.0.0.0" : NULL};
-    endpoint place = {0};
-    int made = -1;
+    *source = (endpoint){.size = place->size};
+    int probe = open_socket(place, SOCK_DGRAM);
+    bool has_route = probe >= 0 &&
+                     connect(probe, &place->any, place->size) == 0 && /* sends nothing */
+                     getsockname(probe, &source->any, &source->size) == 0;
+    keep_if(false, probe);
+    return has_route;
+}
+
+int dpm_listen_towards(const char *peer, int *port, char addresses[DPM_ADDRESSES_BYTES])
+{
+    bool is_everywhere = strcmp(peer, "all") == 0;
+    char own[64] = "";
+    endpoint place = {0}, source;
     errno = EADDRNOTAVAIL;
+    if (!is_everywhere &&
+        !(resolve(peer, 1, &place, 1) && find_source(&place, &source) &&
+          getnameinfo(&source.any, source.size, own, sizeof own, NULL, 0, NI_NUMERICHOST) == 0))
+        return -1;
+    const char *names[] = {is_everywhere ? "::" : own, is_everywhere ? "0.0.0.0" : NULL};
+    int made = -1;
     for (int i = 0; i < 2 && made < 0 && names[i]; i++)
         made = resolve(names[i], 0, &place, 1) ? listen_at(&place) : -1;
     if (made < 0 || getsockname(made, &place.any, &place.size) != 0)
@@ -128,7 +145,7 @@ int dpm_listen_on(const char *address, int *port, char addresses[DPM_ADDRESSES_B
     if (is_everywhere)
         list_own_addresses(addresses);
     else
-        snprintf(addresses, DPM_ADDRESSES_BYTES, "%s ", address);
+        snprintf(addresses, DPM_ADDRESSES_BYTES, "%s ", own);
     return made;
 }
 
@@ -136,12 +153,8 @@ int dpm_listen_on(const char *address, int *port, char addresses[DPM_ADDRESSES_B
 static bool is_own(endpoint place)
 {
     *(place.any.sa_family == AF_INET ? &place.ipv4.sin_port : &place.ipv6.sin6_port) = 0;
-    endpoint source = {.size = place.size};
-    int probe = open_socket(&place, SOCK_DGRAM);
-    bool has_route = probe >= 0 &&
-                     connect(probe, &place.any, place.size) == 0 && /* sends nothing */
-                     getsockname(probe, &source.any, &source.size) == 0;
-    keep_if(false, probe);
+    endpoint source;
+    bool has_route = find_source(&place, &source);
     if (place.any.sa_family != AF_INET)
         return has_route && IN6_ARE_ADDR_EQUAL(&source.ipv6.sin6_addr, &place.ipv6.sin6_addr);
     return ntohl(place.ipv4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET ||

@@ -10,10 +10,10 @@
 int dpm_listen_nearby(const char *name);
 int dpm_connect_nearby(const char *name);
 
-/* Listen on a numeric address of this host, or on "all". `addresses` gets those by which another
- * host may get here, with a space after each. */
+/* Listen on the address of this host that leads to that of a `peer`, or on "all". `addresses` gets
+ * those by which another host may get here, with a space after each. */
 enum { DPM_ADDRESSES_BYTES = 2048 };
-int dpm_listen_on(const char *address, int *port, char addresses[DPM_ADDRESSES_BYTES]);
+int dpm_listen_towards(const char *peer, int *port, char addresses[DPM_ADDRESSES_BYTES]);
 /* Connect to the first that answers of a host's name, which may be NULL, and of such addresses. A
  * firewall may keep the others silent. */
 int dpm_connect_to(const char *host, const char *addresses, int port, double seconds);

@@ -18,7 +18,7 @@ typedef enum {
     DPM_REQUEST_EVICT,  /* the one listed */
     DPM_REQUEST_CLOSE,
     DPM_REQUEST_FORECAST, /* lists `size` bytes, which say whom it is for, and the program's */
-    DPM_NOTE,             /* in either direction; lists the program's bytes */
+    DPM_NOTE,             /* in either direction; lists a frame of the link */
     DPM_ORDER_NEWS,       /* a spawn has succeeded or failed */
     DPM_ORDER_HOSTS,
     DPM_ORDER_FORECAST,

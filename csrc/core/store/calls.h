@@ -117,7 +117,7 @@ void dpm_note_save(dpm_world *world, double seconds_taken);
 
 typedef struct {
     const char *folder;  /* that all hosts share; or NULL, to serve the data from memory */
-    const char *address; /* on which to serve other hosts: "all", one of this host's, or NULL */
+    const char *address; /* for dpm_listen_towards, to serve other hosts; or NULL */
     const char *key;     /* the secret that both launches have */
 } dpm_way;
 

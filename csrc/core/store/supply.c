@@ -151,7 +151,7 @@ static int start_serving(dpm_supply *supply, const dpm_way *way, const char *hos
     if ((supply->listeners[0].fd = dpm_listen_nearby(name)) < 0)
         return dpm_io_error("a Unix socket");
     if (way->address &&
-        (supply->listeners[1].fd = dpm_listen_on(way->address, &port, addresses)) < 0)
+        (supply->listeners[1].fd = dpm_listen_towards(way->address, &port, addresses)) < 0)
         return dpm_io_error(way->address);
     bool is_everywhere = way->address && strcmp(way->address, "all") == 0;
     supply->has_thread = (supply->key = strdup(way->key)) &&

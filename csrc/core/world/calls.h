@@ -31,13 +31,15 @@ typedef enum {
     DPM_SAVE = 2,
     DPM_SAVE_AND_STOP = 4,
     DPM_SNAPSHOT = 8,
-    DPM_ENTER_AGAIN = 16,  /* never raised: a safe point gives it for a change or a handover */
-    DPM_HAND_OVER = 32,    /* leave the function, for another launch */
-    DPM_PEEK = 64,         /* a cluster's caller wants to see some data */
-    DPM_INTERRUPT = 128,   /* save if possible, and end as after Ctrl-C */
-    DPM_SAVE_FAILED = 256, /* a checkpoint that was being written behind the steps */
-    DPM_FORESEE = 512,     /* a scheduled resize is near */
-    DPM_HAVE_MET = 1024    /* never raised: a safe point gives it where all members have paused */
+    DPM_ENTER_AGAIN = 16,   /* never raised: a safe point gives it for a change or a handover */
+    DPM_HAND_OVER = 32,     /* leave the function, for another launch */
+    DPM_PEEK = 64,          /* a cluster's caller wants to see some data */
+    DPM_INTERRUPT = 128,    /* save if possible, and end as after Ctrl-C */
+    DPM_SAVE_FAILED = 256,  /* a checkpoint that was being written behind the steps */
+    DPM_FORESEE = 512,      /* a scheduled resize is near */
+    DPM_HAVE_MET = 1024,    /* never raised: a safe point gives it where all members have paused */
+    DPM_VIEW_IS_DUE = 2048, /* nor are these, which it gives the asker alone, for its reports */
+    DPM_POSITION_IS_DUE = 4096
 } dpm_flag;
 
 /* Have every member see these flags at one step soon. Local, and for any thread. */

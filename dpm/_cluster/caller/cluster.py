@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dpm import _core
-from dpm._base import checks, connections, host_lists, size_limit
+from dpm._base import checks, connections, host_lists, size_limit, usage
 from dpm._base.errors import UsageError
 from dpm._checkpoint.loading import Settings
 from dpm._cluster import shipping
@@ -26,15 +26,13 @@ from dpm._cluster.caller.ipython import hold_weakly, is_notebook, shorten_traceb
 from dpm._cluster.caller.processes import LaunchSettings
 from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import WHOLE, Call, Cell, Get, Put, Work
-from dpm._control import formatting
-from dpm._control.status import ResizeRequest
 from dpm._data.history import History
-from dpm._launch import schedulers, sizing
-from dpm._launch.host_source import HostSource
-from dpm._launch.sizing import Target
 from dpm._newcomers.arguments import Arguments
 from dpm._run import identity
 from dpm._run.options import RESUMES, choice, parse_checkpoint, parse_schedule
+from dpm._supervisor import formatting, schedulers, sizing
+from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.sizing import Target
 
 _COMPLETION_SECONDS = 1.0
 
@@ -73,7 +71,7 @@ def _find_hosts(
         connections.require_reach(host_lists.far(listed))
         size_limit.check_size(size + reserve, listed)
         return Target(size, listed), None
-    from dpm._launch.slurm.nodes import SlurmNodes
+    from dpm._supervisor.slurm.nodes import SlurmNodes
 
     source = SlurmNodes(sbatch_args)
     try:
@@ -143,8 +141,12 @@ class Cluster:
         state = "closed" if self._dispatcher.closed else formatting.plural(self.size, "member")
         return f"<dpm.Cluster {self._status.name!r}: {state}>"
 
+    def _describe(self) -> dict[str, Any]:
+        usage.add_usage((facts := self._status.describe())["members"])
+        return facts
+
     def _repr_html_(self) -> str | None:
-        return None if self._dispatcher.closed else formatting.as_html(self._status.describe())
+        return None if self._dispatcher.closed else formatting.as_html(self._describe())
 
     @property
     def size(self) -> int:
@@ -202,7 +204,7 @@ class Cluster:
         sizes, (root, every) = parse_schedule(schedule), parse_checkpoint(checkpoint, every)
         if sizes and not self._status.may_queue:
             view = self._status.view
-            size_limit.check_size(max(sizes.values()), dict(view.hosts), len(view.processes))
+            size_limit.check_size(max(sizes.values()), view.hosts, len(view.processes))
         packed_policy, saving = b"", None
         parcel = self._shipper.pack_call(fn, arguments)
         if policy is not None:
@@ -335,17 +337,11 @@ class Cluster:
         task, listed = self._dispatcher.make_task(None), host_lists.parse(hosts or ())
         view, refit = status.view, _core.FIT_HOSTS if listed else _core.KEEP_HOSTS
         if not status.may_queue:  # Slurm has limits of its own
-            size_limit.check_size(size, listed or dict(view.hosts), len(view.processes))
-        pending = None
-        if status.divert and (answer_at := status.divert(size, refit, listed)):
-            self._dispatcher.await_handover(answer_at[1], task)
-        else:
-            request = ResizeRequest(size, refit, hosts=host_lists.spell(listed))
-            pending = status.ask(request, task.events)
-            pending.outcome.add_done_callback(lambda outcome: task.finish(outcome.exception()))
+            size_limit.check_size(size, listed or view.hosts, len(view.processes))
+        self._dispatcher.resize(size, refit, listed, task)
 
         def interrupt() -> None:
-            if not (pending and self._dispatcher.interrupt_resize(pending)):
+            if not self._dispatcher.interrupt_resize(task):
                 task.has_follower = False
                 raise KeyboardInterrupt("dpm: no longer waiting, but the resize stands")
 

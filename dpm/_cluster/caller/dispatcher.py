@@ -6,8 +6,6 @@ Other threads only post to it, so a KeyboardInterrupt can never cut a message in
 from __future__ import annotations
 
 import collections
-import contextlib
-import functools
 import itertools
 import math
 import os
@@ -16,26 +14,24 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from multiprocessing.connection import Connection
 from typing import Any
 
-from dpm._base import host_lists, networks, time_limits
-from dpm._base.connections import Request, Server, send_json
+from dpm import _core
+from dpm._base import host_lists, time_limits
 from dpm._base.errors import Error, MemberLost, SpawnError, UsageError
 from dpm._cluster import messages
 from dpm._cluster.caller.launches import Launches
 from dpm._cluster.caller.output import Event, Remark, Text
 from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes
 from dpm._cluster.caller.task import Task
-from dpm._cluster.messages import Call, Cell, Close, Forwarded, Get, Put, Resize, Shown, Stop, Work
+from dpm._cluster.messages import Call, Cell, Close, Get, Put, Resize, Shown, Stop, Work
 from dpm._cluster.prelude import Prelude
-from dpm._control.registry import Registration
-from dpm._control.status import JobStatus, PendingRequest, Position, Refusal, View
 from dpm._data.history import Change
-from dpm._handover.messages import Answer, Waiting
-from dpm._handover.post import MemoryPost
-from dpm._launch.host_source import HostSource
-from dpm._launch.sizing import Target
+from dpm._link.messages import Answer, Done, Frame, Position, Report, View
+from dpm._supervisor import supervisor
+from dpm._supervisor.handovers import Waiting
+from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.sizing import Target
 
 _NUDGE_SECONDS = 0.5  # that members get to reach a step, before they are stopped where they are
 _EXPLAIN_SECONDS = 2.0
@@ -54,8 +50,6 @@ class Dispatcher:
         self._start_seconds = time_limits.spawn_seconds()
         self._pid = os.getpid()
         self._numbers = itertools.count(1)
-        self._posted: collections.deque[Callable[[], None]] = collections.deque()
-        self._posting = threading.RLock()
         self._queue: collections.deque[Task] = collections.deque()
         self._idle_events: collections.deque[Event] = collections.deque(maxlen=_IDLE_EVENTS)
         self._members: list[Peer] = []
@@ -65,56 +59,31 @@ class Dispatcher:
         self._completions: tuple[int, Future[list[str]]] | None = None  # the last asked for
         self._closing_at = math.inf
         self._generation = 0  # as the running command began
-        self._moves: dict[str, Task] = {}  # each resize that waits for a handover, by its inbox
+        self._moves: list[Task] = []  # each resize that waits for a handover
         self._waiting: str | None = None  # as the user was last told
         self.closed: str | None = None  # the reason, once it is
 
-        self.status = JobStatus(on_request=self._wake)
-        self._mail = MemoryPost(on_message=self._wake)
-        with contextlib.ExitStack() as stack:
-            if source:
-                stack.callback(source.close)
-            self._wakeup = os.eventfd(0)
-            stack.callback(os.close, self._wakeup)
-            spans_hosts = bool(source or host_lists.far(first.hosts))
-            self._server = Server(self._serve, networks.chosen(spans_hosts))
-            stack.callback(self._server.close)
-            self.status.name = "cluster"
-            with contextlib.suppress(UsageError, OSError):  # it works without a name too
-                registration = Registration("cluster", self._server.address, must_match=False)
-                self.status.name = stack.enter_context(contextlib.closing(registration)).name
-                stack.callback(
-                    lambda: registration.leave_status(self.status.describe(False), "finished")
-                )
-            self.start = self._expect_start(first.size)
-            address = self._server.address
-            self._launches = Launches(
-                settings, first, source, address, self._mail, self.status, self._hear, self._remark
-            )
-            stack.callback(self._launches.close)
-            self._launches.readers.watch(self._wakeup, lambda: os.eventfd_read(self._wakeup))
-            self._resources = stack.pop_all()
+        self._launches = Launches(settings, first, source, self._hear, self._remark, self.close)
+        self.status, self._post = self._launches.status, self._launches.events.post
+        self.start = self._expect_start(first.size)
         self._thread = threading.Thread(target=self._run, name="dpm cluster", daemon=True)
         self._thread.start()
 
     # ---- For any thread ----
 
-    def _post(self, act: Callable[[], None]) -> bool:
-        with self._posting:
-            if self.closed:
-                return False
-            self._posted.append(act)
-            os.eventfd_write(self._wakeup, 1)
-        return True
+    def resize(self, size: int, refit: int, hosts: host_lists.Hosts, task: Task) -> None:
+        def hear(news: Waiting | Answer | BaseException) -> None:
+            if isinstance(news, Waiting):
+                self._moves += [task] * (task not in self._moves)
+                return
+            self._moves = [it for it in self._moves if it is not task]
+            if isinstance(news, Answer) and news.refusal:
+                news = SpawnError(f"no handover: {news.refusal}")
+            if not task.is_over:
+                task.finish(None if isinstance(news, Answer) else news)
 
-    def _wake(self) -> None:
-        with self._posting:
-            if not self.closed:
-                os.eventfd_write(self._wakeup, 1)
-
-    def await_handover(self, inbox: str, task: Task) -> None:
-        """Finish the task with the answer that comes there."""
-        if not self._post(lambda: self._moves.update({inbox: task})):
+        resize = supervisor.Resize(size, refit, hosts, hear, task.events)
+        if not self._post(self._launches.resize, resize):
             task.finish(UsageError(self.closed))
 
     def make_task(self, work: Work) -> Task:
@@ -125,7 +94,7 @@ class Dispatcher:
         return Task(next(self._numbers), work)
 
     def submit(self, task: Task) -> None:
-        if not self._post(functools.partial(self._accept, task)):
+        if not self._post(self._accept, task):
             task.finish(UsageError(self.closed))
 
     def interrupt(self, task: Task | None = None) -> None:
@@ -157,15 +126,15 @@ class Dispatcher:
             self._completions = ticket, answer
             for peer in self._processes.peers():
                 if peer.rank == 0:
-                    peer.send("signals", pickle.dumps(messages.Complete(ticket, path)))
+                    self._signal(messages.Complete(ticket, path), [peer])
 
         self._post(ask)
         return answer
 
-    def interrupt_resize(self, pending: PendingRequest) -> bool:
+    def interrupt_resize(self, resize: Task) -> bool:
         """Stop the resize if it is a command of its own, and return whether it is."""
         task = self._current
-        if task is None or task.pending is not pending:
+        if not (task and task.pending and task.pending.events is resize.events):
             return False
         self.interrupt(task)
         return True
@@ -176,27 +145,11 @@ class Dispatcher:
             if threading.current_thread() is not self._thread:
                 self._thread.join()
 
-    def _serve(self, connection: Connection[Any, Any], request: Request) -> None:
-        def join() -> None:
-            if launch := self._launches.find(request["launch"]):
-                launch.join(connection, request)
-
-        if request["ask"] in ("join", "relay"):
-            self._post(join)
-        elif request["ask"] == "post":
-            self._mail.serve(connection)
-        elif request["ask"] == "stop":
-            self.close()
-            with connection:
-                send_json(connection, {"answer": {}})
-        else:
-            self.status.serve(connection, request)
-
     # ---- The dispatcher's thread ----
 
     @property
     def _processes(self) -> Processes:
-        return self._launches.current
+        return self._launches.handovers.current
 
     def _expect_start(self, size: int) -> Task:
         self.status.view, self.status.position = View(size=size), Position()
@@ -216,16 +169,16 @@ class Dispatcher:
             if self._current and not self._current.is_over:
                 self._current.finish(error)
         finally:
-            with self._posting:
-                self.closed = reason
-            self._launches.stop(0, reason)
-            while self._posted:
-                self._posted.popleft()()
-            for task in filter(None, (self._current, *self._queue, *self._moves.values())):
+            self.closed = reason
+            for task in self._moves:
+                task.finish(CancelledError(reason))
+            self._launches.end_all(0, reason)
+            self._launches.events.close()
+            for task in filter(None, (self._current, *self._queue)):
                 if not task.is_over:
                     task.finish(CancelledError(reason))
-            self.status.end(reason)
-            self._resources.close()
+            self._launches.end_run("finished", reason)
+            self._launches.close(reason)
 
     def _turn(self) -> bool:
         task, processes = self._current, self._processes
@@ -236,8 +189,7 @@ class Dispatcher:
             self._start_deadline if is_starting else math.inf,
         )
         seconds = min(max(wake_at - time.monotonic(), 0), self._launches.seconds_to_next_turn())
-        self._launches.readers.listen(None if seconds == math.inf else seconds)
-        self._tend_handovers()
+        self._launches.events.listen(None if seconds == math.inf else seconds)
         if task and task.done and len(task.done) == next(iter(task.done.values())).size:
             self._complete(task)
         elif is_starting and time.monotonic() > self._start_deadline:
@@ -247,8 +199,8 @@ class Dispatcher:
             )
         elif task and time.monotonic() >= task.nudge_at:
             self._nudge(task)
-        while self._posted:
-            self._posted.popleft()()
+        self._launches.events.run_posted()
+        self._tend_handovers()
         is_broken = processes is self._processes and processes.is_broken
         is_broken &= not self._launches.handovers.is_deciding
         if self._closing_at < math.inf:
@@ -262,37 +214,31 @@ class Dispatcher:
         return True
 
     def _tend_handovers(self) -> None:
-        self._launches.turn()
+        self._launches.tend()
         if self.status.waiting != self._waiting:
             self._waiting = self.status.waiting
             if self._waiting and self.status.may_queue and (self._current or self._moves):
                 self._remark(self._waiting)
-        for inbox, task in list(self._moves.items()):
-            while isinstance(news := self._mail.receive(inbox, 0), Waiting):
-                pass
-            if isinstance(news, Answer):
-                del self._moves[inbox]
-                task.finish(SpawnError(f"no handover: {news.refusal}") if news.refusal else None)
 
     def _remark(self, text: str) -> None:
         """Tell of hosts and launches in the cell that waits for them, if one does."""
-        asker = next((it for it in reversed(self._moves.values()) if it.has_follower), None)
+        asker = next((it for it in reversed(self._moves) if it.has_follower), None)
         (asker.events.put if asker else self._show)(Remark(text))
 
     def _show(self, event: Event) -> None:
         task = self._current
         if task is None or (task.pending and not task.pending.events):
-            task = next(reversed(self._moves.values()), task)
+            task = next(reversed(self._moves), task)
         (task.events.put if task else self._idle_events.append)(event)
 
     def _broadcast(self, role: str, pickled: bytes) -> None:
         for peer in self._members:
             peer.send(role, pickled)
 
-    def _signal(self, message: Stop | Forwarded | messages.Peek) -> None:
+    def _signal(self, message: Any, peers: list[Peer] | None = None) -> None:
         pickled = pickle.dumps(message)
-        for peer in self._processes.peers():
-            peer.send("signals", pickled)
+        for peer in peers or self._processes.peers():
+            peer.link.send(_core.SIGNALS, Done(), pickled)
 
     def _accept(self, task: Task) -> None:
         if self._unreported:
@@ -310,8 +256,6 @@ class Dispatcher:
     def _dispatch(self) -> None:
         while self._current is None:
             pending = self.status.first_pending()
-            if self._posted:  # a command may have been submitted before that request
-                return
             if pending and not (self._queue and self._queue[0].was_next):
                 task = Task(next(self._numbers), Resize(pending.request))
                 task.pending, pending.passed_on = pending, None
@@ -346,8 +290,9 @@ class Dispatcher:
 
     def _reach_into(self, job: Task) -> None:
         """Pass on what a running job can do between two steps."""
-        if taken := self.status.take_request(job.number):
-            self._signal(Forwarded(job.number, *taken))
+        if request := self.status.take_request(job.number):
+            for peer in self._processes.peers():
+                peer.link.send(_core.REQUESTS, request)
         occasion = job.number, self.status.view.generation
         for task in self._queue:
             if isinstance(task.work, Get) and task.peeked_in != occasion:
@@ -358,11 +303,13 @@ class Dispatcher:
         task = self._current
         if isinstance(message, (Text, Shown)):
             self._show((peer.rank, message))
+        elif isinstance(message, Frame) and isinstance(message.message, Report):
+            self._launches.hear(peer.link, message)
+        elif isinstance(message, Frame):  # later, since a handover may be reading this launch
+            self._post(self._launches.hear, peer.link, message)
         elif launch is not self._processes:
             if isinstance(message, messages.Failed):
-                self._launches.fail_successor(launch, message.traceback)
-        elif isinstance(message, (Position, View, Refusal)):
-            self.status.hear(message)
+                self._launches.handovers.fail_successor(launch.terms.number, message.traceback)
         elif isinstance(message, messages.Completions):
             if self._completions and self._completions[0] == message.ticket:
                 self._completions[1].set_result(message.names)
@@ -472,7 +419,7 @@ class Dispatcher:
         restoring: Task | None = None,
     ) -> None:
         task = self._current
-        self._launches.stop(patience_seconds, _LOSS)
+        self._launches.end_all(patience_seconds, _LOSS)
         error = explain()
         if task and isinstance(task.work, messages.Restore) and not restoring:  # or it would recur
             self._prelude = Prelude()

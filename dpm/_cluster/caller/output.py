@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dpm._cluster.caller.screen import Screen
 from dpm._cluster.messages import Bundle, Shown
-from dpm._control.formatting import spell_ranks
+from dpm._supervisor.formatting import spell_ranks
 
 _HOLD_SECONDS = 0.25  # that a line waits for the other members to say it too
 

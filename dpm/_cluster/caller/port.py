@@ -46,9 +46,9 @@ class Port:
             self._poller.register(descriptor, select.POLLIN)
         return descriptors
 
-    def send(self, role: str, pickled: bytes) -> None:
+    def send(self, role: str, message: bytes) -> None:
         with contextlib.suppress(OSError, KeyError):  # its death is noticed on reading
-            self._connections[role].send_bytes(pickled)
+            self._connections[role].send_bytes(message)
 
     def poll(self, waits: bool = False) -> bool:
         return bool(self._poller.poll(None if waits else 0))

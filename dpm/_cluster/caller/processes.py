@@ -24,9 +24,11 @@ from dpm._cluster.caller.output import Text
 from dpm._cluster.caller.port import READ_BYTES, STREAMS, Arrival, Port
 from dpm._cluster.caller.relay import RelayLink
 from dpm._cluster.messages import AWAIT_RELAY, START_RELAY, STAY, VARIABLE, Bye, Entered
-from dpm._handover.messages import Terms
-from dpm._launch import launcher
-from dpm._launch.sizing import Target
+from dpm._link.messages import Begin, Done, Terms, decode
+from dpm._supervisor import launcher
+from dpm._supervisor.events import Events
+from dpm._supervisor.link_end import LinkEnd
+from dpm._supervisor.sizing import Target
 
 _MOST_PORTS = 12  # for processes that connect straight to the caller; the rest go through relays
 _LOG_BYTES = 4000  # the end of what the launcher has said
@@ -45,36 +47,15 @@ class LaunchSettings(NamedTuple):
         return cls(reserve, os.getcwd(), list(sys.path), for_new_job())
 
 
-class Readers:
-    """The descriptors that the dispatcher's thread waits for, each with its handler."""
-
-    def __init__(self) -> None:
-        self._readers: dict[int, Callable[[], object]] = {}
-        self._poller = select.poll()
-
-    def watch(self, descriptor: int, read: Callable[[], object]) -> None:
-        self._readers[descriptor] = read
-        self._poller.register(descriptor, select.POLLIN)
-
-    def unwatch(self, descriptor: int) -> None:
-        if self._readers.pop(descriptor, None):
-            self._poller.unregister(descriptor)
-
-    def listen(self, timeout_seconds: float | None) -> bool:
-        """Handle what has arrived, and return whether anything had."""
-        ready = self._poller.poll(None if timeout_seconds is None else timeout_seconds * 1e3)
-        for descriptor, _ in ready:
-            if read := self._readers.get(descriptor):
-                read()
-        return bool(ready)
-
-
 class Peer:
     """One process of the cluster, whether a member or parked."""
 
-    def __init__(self, host: str, pid: int, send: Callable[[str, bytes], None]) -> None:
+    def __init__(
+        self, launch: int, host: str, pid: int, send: Callable[[str, bytes], None]
+    ) -> None:
         self.host, self.pid = host, pid
-        self.send = send  # a pickle, on the connection of that role
+        self.send = send  # on the connection of that role
+        self.link = LinkEnd(launch, functools.partial(send, "signals"))
         self.rank: int | None = None  # the latest that it has had
         self.has_said_bye = False
         decoder = codecs.getincrementaldecoder("utf-8")
@@ -91,10 +72,11 @@ class Processes:
         target: Target,
         route: launcher.Route,
         settings: LaunchSettings,
-        readers: Readers,
+        events: Events,
         hear: Callable[[Processes, Peer, Any], None],
     ) -> None:
-        self.terms, self.number, self.target = terms, terms.number, target
+        self.terms, self.target = terms, target
+        self.run: Begin | None = Begin()
         self.dead: list[Peer] = []  # in the order of their going
         self._is_launcher_gone = False
         self._hear = hear
@@ -102,7 +84,7 @@ class Processes:
         self._ports: dict[Peer, Port] = {}
         self._relays: dict[str, RelayLink | None] = {}  # by host; None while one starts
         self.has_lost_relay = False
-        self._readers = readers
+        self._events = events
         self._log = b""
 
         reserve = min(settings.reserve, (terms.room or sys.maxsize) - target.size)
@@ -133,7 +115,7 @@ class Processes:
         )
         assert self._reaper.stdout is not None
         self._pipe = self._reaper.stdout
-        self._readers.watch(self._pipe.fileno(), self._read_log)
+        self._events.watch(self._pipe.fileno(), self._read_log)
 
     @property
     def is_broken(self) -> bool:
@@ -157,7 +139,7 @@ class Processes:
         if request["ask"] == "relay":
             address = Address(host, request["path"], None, request["key"])
             self._relays[host] = RelayLink(connection, address)
-            self._readers.watch(connection.fileno(), functools.partial(self._read_relay, host))
+            self._events.watch(connection.fileno(), functools.partial(self._read_relay, host))
             return
         key = host, request["pid"]
         if request["role"] == "messages":
@@ -165,15 +147,15 @@ class Processes:
             with contextlib.suppress(OSError):
                 send_json(connection, answer)
             if answer == STAY:
-                port = Port(self._readers.unwatch)
-                self._peers[key] = Peer(*key, port.send)
+                port = Port(self._events.unwatch)
+                self._peers[key] = Peer(self.terms.number, *key, port.send)
                 self._ports[self._peers[key]] = port
         if (peer := self._peers.get(key)) is None or peer not in self._ports:
             connection.close()
             return
         read = functools.partial(self._read_port, peer, self._ports[peer])
         for descriptor in self._ports[peer].add(request["role"], connection):
-            self._readers.watch(descriptor, read)
+            self._events.watch(descriptor, read)
 
     def _choose_way(self, host: str) -> str | Address:
         if len(self._ports) < _MOST_PORTS:
@@ -189,7 +171,7 @@ class Processes:
             self._log = (self._log + data)[-_LOG_BYTES:]
         else:
             self._is_launcher_gone = True
-            self._readers.unwatch(self._pipe.fileno())
+            self._events.unwatch(self._pipe.fileno())
 
     def take_log(self) -> str:
         lines, self._log = self._log.decode(errors="replace").splitlines(), b""
@@ -208,14 +190,15 @@ class Processes:
             self._close_relay(host)
             return
         pid, arrival = read
-        peer = self._peers.get((host, pid)) or Peer(host, pid, functools.partial(relay.send, pid))
+        send = functools.partial(relay.send, pid)
+        peer = self._peers.get((host, pid)) or Peer(self.terms.number, host, pid, send)
         if arrival.is_greeting:
             self._peers[host, pid] = peer
         self._take(peer, arrival)
 
     def _close_relay(self, host: str) -> None:
         if relay := self._relays.pop(host):
-            self._readers.unwatch(relay.connection.fileno())
+            self._events.unwatch(relay.connection.fileno())
             relay.close()
 
     def _take(self, peer: Peer, arrival: Arrival) -> None:
@@ -224,7 +207,10 @@ class Processes:
             del self._peers[peer.host, peer.pid]
             self._ports.pop(peer, None)
             self.dead += [peer] * (not peer.has_said_bye)
-        messages = pickle.loads(arrival.message) if arrival.message else []
+        messages: list[Any] = []
+        if arrival.message:
+            frame = decode(arrival.message)
+            messages = pickle.loads(frame.data) if isinstance(frame.message, Done) else [frame]
         for message in messages:
             if isinstance(message, Entered):
                 peer.rank = message.rank
@@ -252,13 +238,13 @@ class Processes:
             return
         deadline = time.monotonic() + patience_seconds
         while not self._is_launcher_gone and time.monotonic() < deadline:
-            self._readers.listen(0.05)
+            self._events.listen(0.05)
         self.end()
         while self._reaper.poll() is None and not self._is_launcher_gone:
-            self._readers.listen(0.05)
+            self._events.listen(0.05)
         self._reaper.wait()
         self._drain()
-        self._readers.unwatch(self._pipe.fileno())
+        self._events.unwatch(self._pipe.fileno())
         self._pipe.close()
         for port in self._ports.values():
             port.close()

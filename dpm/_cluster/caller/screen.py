@@ -6,10 +6,10 @@ from typing import Any
 
 from dpm._cluster.caller.ipython import is_notebook, name_cells
 from dpm._cluster.messages import Bundle
-from dpm._control.formatting import plural
-from dpm._control.status import Position, View
 from dpm._data.history import Change
+from dpm._link.messages import Position, View
 from dpm._run import progress
+from dpm._supervisor.formatting import plural
 
 
 def display(bundle: Bundle, **options: Any) -> Any:

@@ -14,8 +14,9 @@ from dpm._checkpoint import loading
 from dpm._cluster.caller.output import Event, Remark
 from dpm._cluster.caller.processes import Peer
 from dpm._cluster.messages import Call, Command, Done, Dropped, Failed, Resize, Work
-from dpm._control.formatting import spell_ranks
-from dpm._control.status import PendingRequest, Position
+from dpm._link.messages import Position
+from dpm._supervisor.formatting import spell_ranks
+from dpm._supervisor.status import PendingRequest
 
 _MOST_TRACEBACKS = 3
 

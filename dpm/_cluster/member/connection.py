@@ -13,25 +13,26 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
 
 from dpm import _core
 from dpm._base import connections
-from dpm._base.errors import Abandoned, is_dpms
+from dpm._base.errors import Abandoned, Error, is_dpms
 from dpm._cluster.member import joining
-from dpm._cluster.messages import Bye, Command, Forwarded, Stop, Update
-from dpm._control.status import Report, ResizeRequest
+from dpm._cluster.messages import Bye, Command, Stop, Update
 from dpm._core import STOP
 from dpm._data.history import Change
 from dpm._driver.observer import Observer
+from dpm._link import link
+from dpm._link.messages import Done, Terms, encode
 from dpm._watchdog.watchdog import Watchdog
 from dpm._world.entry import Entry
 from dpm._world.frames import call_function
 from dpm._world.loops import Loops
 
 _ALERT_SECONDS = 2e-3  # before sleeping: commands come in bursts, and waking a core is slow
+_PICKLED = encode(_core.UNASKED, Done())
 # These work on the user's communicator, which is replaced after a stop.
 _INTERRUPTIBLE = {
     "dpm._protocols.exchange",
@@ -54,31 +55,24 @@ def _is_users_code(frame: FrameType | None) -> bool:
     return frame is not None
 
 
-def _read(connection: Connection[Any, Any]) -> Any:
-    try:
-        return pickle.loads(connection.recv_bytes())
-    except (EOFError, OSError):
-        os._exit(1)  # the cluster's process is gone
-
-
 class ClusterConnection(Observer):
-    """The reporter's link to the cluster, and an observer that stops the loops when told to."""
+    """It has this process's link, and is an observer that stops the loops when told to."""
 
-    def __init__(
-        self, address: connections.Address, launch_number: int, job: _core.Job, watchdog: Watchdog
-    ) -> None:
+    def __init__(self, terms: Terms, job: _core.Job, watchdog: Watchdog) -> None:
         self._job, self._watchdog = job, watchdog
         self._lock = threading.Lock()
         self._sending = threading.Lock()  # the user's threads may show figures
         self.number: int | None = None  # of the command that can be stopped now
         self.handlers: dict[type, Callable[[Any], None]] = {Stop: self._begin_stop}  # of signals
         self._stop: Stop | None = None
-        self._forwarded: Forwarded | None = None
         self._has_raised = False
         self._held: list[Any] = []
         self._loops: Loops | None = None
 
-        stdout, stderr, self._signals, self._messages = joining.join(address, launch_number)
+        address = connections.Address(*terms.address)
+        stdout, stderr, signals, self._messages = joining.join(address, terms.number)
+        with signals:
+            self.link = link.current = link.Link(signals.fileno(), self._messages.fileno())
         # The descriptors themselves, so that C's output and a crash's last words get there too.
         for connection, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
             os.dup2(connection.fileno(), stream.fileno())
@@ -93,7 +87,7 @@ class ClusterConnection(Observer):
 
     def _say_bye(self, pid: int) -> None:
         if os.getpid() == pid:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Error):
                 self.send(Bye())
 
     def hold(self, message: Any) -> None:
@@ -104,26 +98,32 @@ class ClusterConnection(Observer):
         with self._sending:
             held, self._held = self._held, []
             if held or messages:
-                self._messages.send_bytes(pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL))
+                pickled = pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL)
+                self.link.core.send(_PICKLED, pickled)
 
     def receive(self) -> Command | Update:
         alert_until = time.monotonic() + _ALERT_SECONDS
         while not self._poller.poll(0) and time.monotonic() < alert_until:
             os.sched_yield()
-        command: Command | Update = _read(self._messages)
+        try:
+            command: Command | Update = pickle.loads(self._messages.recv_bytes())
+        except (EOFError, OSError):
+            os._exit(1)  # the cluster's process is gone
         return command
 
     def allow_stop(self, number: int | None) -> None:
         with self._lock:
             if number != self.number:
                 self.number, self._has_raised, self._watchdog.is_patient = number, False, False
+                self._job.set_occasion(number or 0)
 
     def _listen(self) -> None:
         while True:
-            received = _read(self._signals)
-            if isinstance(received, Forwarded):
-                self._forwarded = received
-            elif handle := self.handlers.get(type(received)):
+            try:
+                received = pickle.loads(self.link.wait_for(_core.SIGNALS).data)
+            except Error:
+                os._exit(1)  # the cluster's process is gone
+            if handle := self.handlers.get(type(received)):
                 handle(received)
 
     def _begin_stop(self, stop: Stop) -> None:
@@ -143,18 +143,6 @@ class ClusterConnection(Observer):
         if stop and stop.number == self.number and not self._has_raised and _is_users_code(frame):
             self._has_raised = True
             raise Interrupted("outside a loop") if stop.by_person else Abandoned()
-
-    # ---- As a link ----
-
-    def report(self, report: Report) -> None:
-        self.send(report)
-
-    def take_request(self) -> tuple[int, ResizeRequest] | None:
-        forwarded = self._forwarded
-        if forwarded is None or forwarded.number != self.number:
-            return None
-        self._forwarded = None
-        return forwarded.generation, forwarded.request
 
     # ---- As an observer ----
 

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 
 from dpm import _core
 from dpm._base import current, mpi_library
-from dpm._base.connections import Address
 from dpm._base.errors import HandedOver, UsageError, is_refusal, refusal, users_traceback
 from dpm._base.stderr import say
 from dpm._cluster import messages
@@ -27,9 +26,6 @@ from dpm._cluster.member.replays import keeping_data
 from dpm._cluster.member.views import Views
 from dpm._cluster.messages import Call, Cell, Close, Command, Get, Put, Resize, Shown, Update, Value
 from dpm._cluster.prelude import Prelude
-from dpm._control import status
-from dpm._control.reporter import Reporter
-from dpm._control.status import ResizeRequest
 from dpm._core import HAND_OVER
 from dpm._data.kind import Kind, Names
 from dpm._data.store import Store
@@ -37,8 +33,10 @@ from dpm._driver.driver import Attempt, Driver
 from dpm._driver.outcome import Outcome
 from dpm._files import script
 from dpm._fingerprint.calls import variables_of
-from dpm._handover.messages import Terms
-from dpm._handover.successor import Successor
+from dpm._link import messages as link_messages
+from dpm._link.messages import ResizeRequest, Terms
+from dpm._link.reporter import Reporter
+from dpm._link.successor import Successor
 from dpm._newcomers.arguments import Arguments
 from dpm._newcomers.program import Greeter, Program, set_command
 from dpm._run.assembly import Control, Handover
@@ -341,10 +339,10 @@ class CommandRunner:
         if store.left_loop is None and request is None:
             job.complete_plan()
         elif store.left_loop is None and request is not None:
-            if request.refit == status.HAND_OVER:
+            if request.refit == link_messages.HAND_OVER:
                 loops.flag_next_step(HAND_OVER)
             else:
-                job.refit(*request) if request.hosts else job.resize(request.size, True)
+                job.refit(*request[:4]) if request.hosts else job.resize(request.size, True)
         observers = loops.observers
         loops.observers = [it for it in observers if isinstance(it, Handover)]
         try:
@@ -405,12 +403,12 @@ def assemble(job: _core.Job, program: Program, successor: Successor | None = Non
     """Make the driver of a cluster's process, and connect it to the cluster."""
     terms, watchdog = program.terms, Watchdog(job, saves=False)
     assert terms
-    connection = ClusterConnection(Address(*terms.post), terms.number, job, watchdog)
-    reporter = Reporter(job, connection)
+    connection = ClusterConnection(terms, job, watchdog)
+    reporter = Reporter(job, connection.link, terms)
     runner = CommandRunner(job, connection, reporter)
     driver = Driver(job, runner, watchdog, to_all=False)
     driver.observers += Handover(job, terms, successor), runner.views, connection
-    driver.observers.append(Control(job, reporter, None))
+    driver.observers.append(Control(job, reporter, relays=False))
     return driver
 
 
@@ -424,12 +422,12 @@ def main() -> None:
     store = Store(agenda=Agenda(Command(0, None)))
     successor = Successor(terms) if terms.is_successor else None
     job = _core.create(world.py2f(), size, 0, False)
+    driver = assemble(job, program, successor)
     if successor:
         job.shift_clock(successor.get_brief(world)[1])
     if job.id == 0:
         Greeter(main, program.arguments, None).pack(assemble, program).give_to(job)
         set_command(job, reserve)
-    driver = assemble(job, program, successor)
     if successor and job.rank >= 0:
         store.restores = "handover"
         successor.receive(job, store)  # now, since its agenda says what to do

@@ -19,13 +19,12 @@ from dpm._base import checks, connections, environment, host_lists, loading, siz
 from dpm._base.errors import Error, UsageError
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._cluster.caller.ipython import hold_weakly
-from dpm._control import registry
 from dpm._executor import launched, parcels
 from dpm._executor.caller import mapping
 from dpm._executor.caller.futures import TaskFuture
 from dpm._executor.caller.manager_link import ManagerLink
 from dpm._executor.messages import Settings
-from dpm._launch import schedulers
+from dpm._supervisor import registry, schedulers
 
 if TYPE_CHECKING:
     from dpm._executor.caller.ledger import Ledger

@@ -17,7 +17,7 @@ from dpm._base.environment import for_new_job
 from dpm._base.host_lists import Hosts
 from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.messages import VARIABLE, Kill
-from dpm._launch import launcher
+from dpm._supervisor import launcher
 
 
 def describe_status(status: int) -> str:

@@ -17,16 +17,24 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm import _core
-from dpm._base import connections, host_lists, networks, request_forms, size_limit, time_limits
+from dpm._base import (
+    connections,
+    host_lists,
+    networks,
+    request_forms,
+    size_limit,
+    time_limits,
+    usage,
+)
 from dpm._base.errors import Error, SpawnError, UsageError
 from dpm._base.stderr import say
-from dpm._control import registry, status
 from dpm._executor import messages
 from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.manager.foremen import describe_status
 from dpm._executor.manager.sizer import Sizer
 from dpm._executor.manager.staff import ACTIVE, LEAVING, STARTING, Staff
-from dpm._launch.host_source import HostSource
+from dpm._supervisor import registry
+from dpm._supervisor.host_source import HostSource
 
 _TURN_SECONDS = 0.05
 _HANGUPS = EOFError, OSError
@@ -75,7 +83,7 @@ class Manager:
             owned.callback(self._server.close)
             address = self._server.address
             if settings.sbatch_args is not None:
-                from dpm._launch.slurm.nodes import SlurmNodes
+                from dpm._supervisor.slurm.nodes import SlurmNodes
 
                 self._source = SlurmNodes(settings.sbatch_args)
                 owned.callback(self._source.close)
@@ -243,7 +251,7 @@ class Manager:
         if request["ask"] == "status":
             facts: dict[str, Any] = self._post(self._describe).result()
             if request.get("with_usage"):
-                status.add_usage(facts["members"])
+                usage.add_usage(facts["members"])
             return facts
         if request["ask"] == "stop":
             self._post(self._break, "the executor was ended by `dpm stop`").result()

@@ -15,8 +15,8 @@ from dpm._base.stderr import say
 from dpm._executor.manager import placement
 from dpm._executor.manager.staff import ACTIVE, ENDING, LEAVING, STARTING, Staff
 from dpm._executor.messages import Settings
-from dpm._launch import launcher
-from dpm._launch.host_source import HostSource
+from dpm._supervisor import launcher
+from dpm._supervisor.host_source import HostSource
 
 _MOST_FAILURES = 3  # of starts in a row, after which a host is left alone
 _MOST_BAD_NODES = 2  # in a row, after which Slurm is asked for no more

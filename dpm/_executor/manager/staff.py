@@ -19,7 +19,7 @@ from dpm._base.stderr import say
 from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.manager.foremen import Foreman, describe_status
 from dpm._executor.messages import Appending, Lost, Ready, Settings, Start
-from dpm._launch import launcher
+from dpm._supervisor import launcher
 
 STARTING, ACTIVE, LEAVING, ENDING = "starting", "active", "leaving", "ending"
 

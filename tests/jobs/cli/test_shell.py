@@ -108,7 +108,8 @@ def test_a_resize_as_the_function_ends_is_answered(launcher):
     launcher.finish(job)
 
 
-def test_a_name_in_use_is_refused_on_every_rank_and_a_dead_jobs_is_freed(launcher):
+@pytest.mark.parametrize("victim", ["rank 0", "supervisor"])
+def test_a_name_in_use_is_refused_on_every_rank_and_a_dead_jobs_is_freed(launcher, victim):
     job = launcher.start([*DPM, "run", "--name", "x", launcher.write(SOLVER), 1, "stay", "y"])
     entry = entry_of(launcher, "x")
     facts = json.loads(entry.read_text())
@@ -125,8 +126,13 @@ def test_a_name_in_use_is_refused_on_every_rank_and_a_dead_jobs_is_freed(launche
     )
     said = launcher.start([sys.executable, script], n=2).communicate(timeout=60)[0]
     assert said.count(f"in use by process {facts['pid']}") == said.count("letters") == 2
-    os.kill(facts["pid"], signal.SIGKILL)
-    launcher.finish(job, status=9 if IS_MPICH else 137)  # Hydra gives the bare signal
+    assert facts["pid"] == job.pid
+    if victim == "supervisor":
+        job.kill()
+        launcher.finish(job, status=-signal.SIGKILL)
+    else:
+        os.kill(status_of(launcher, "x")["members"][0]["pid"], signal.SIGKILL)
+        launcher.finish(job, status=9 if IS_MPICH else 137)  # Hydra gives the bare signal
     assert "No job is running" in launcher.dpm("status", "x", status=1)
     assert not entry.exists() and not Path(facts["address"]["path"]).parent.exists()
 
@@ -240,7 +246,7 @@ def test_run_passes_on_ctrl_c_and_leaves_nothing_if_it_is_killed(launcher, numbe
 def test_run_has_the_status_of_a_launch_that_ends_between_two_looks_for_messages(launcher):
     script = "import dpm, signal; dpm.run(lambda world: signal.raise_signal(signal.SIGINT))"
     seldom_looking = (
-        "import runpy; from dpm._handover import post; post._IDLE_SECONDS = 60; "
+        "import runpy; from dpm._supervisor import script; script._TURN_SECONDS = 2; "
         "runpy.run_module('dpm', run_name='__main__')"
     )
     words = [sys.executable, "-c", seldom_looking, "run", "-n", 1, launcher.write(script)]

@@ -75,7 +75,7 @@ def test_a_server_takes_many_clients_that_come_at_once():
 
     def ask(number):
         start.wait()
-        hello = {"launch": 0, "host": "a", "pid": number, "is_launched": True}
+        hello = {"ask": "link", "launch": 0, "host": "a", "pid": number, "is_launched": True}
         with connections.connect(server.address, hello) as connection:
             return json.loads(connection.recv_bytes())
 

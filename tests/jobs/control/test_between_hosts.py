@@ -129,11 +129,13 @@ CROWD = """
     from concurrent.futures import ThreadPoolExecutor
     from dpm._base import connections
     from dpm._base.run_options import RUN_OPTIONS
+    from dpm._link import messages
 
     def greet(pid):
         \"As the lifeline of a process on another host, which has nothing to do.\"
-        who = {"launch": 0, "host": "elsewhere", "pid": pid, "is_launched": False}
-        connections.send_json(link := connections.connect(address, who), {"role": "harmless"})
+        who = {"ask": "link", "launch": 0, "host": "elsewhere", "pid": pid, "is_launched": False}
+        link = connections.connect(address, who)
+        link.send_bytes(messages.encode(0, messages.News({"role": "harmless"})))
         return link
 
     def main(world):
@@ -144,7 +146,7 @@ CROWD = """
 
     if os.environ["DPM_LAUNCH"] == "0":
         connections.allow_most_open_files()
-        address = connections.Address(*RUN_OPTIONS.supervisor[0])._replace(host="elsewhere")
+        address = connections.Address(*RUN_OPTIONS.terms[0])._replace(host="elsewhere")
         with ThreadPoolExecutor(200) as threads:
             crowd = list(threads.map(greet, range(2000)))
         print("holds", sum(not link.poll() for link in crowd), flush=True)

@@ -87,6 +87,6 @@ def test_a_handover_is_declined_likewise(network):
     script = network.launcher.write(SCRIPT.format(setup=setup, step=step, count=count))
     network.start(*DPM, "run", "-n", 2, "--name", "plate", script)
     wait_for((network.launcher.folder / "names/plate.job").exists)
-    assert words in network.dpm("owner", "resize", "plate", "--hosts", "host1", status=1)
+    assert words in network.dpm("host0", "resize", "plate", "--hosts", "host1", status=1)
     (network.launcher.folder / "end").touch()
     assert network.launcher.finish(network.job).stdout == output

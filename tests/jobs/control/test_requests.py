@@ -5,7 +5,7 @@ import socket
 
 import dpm
 from dpm._base import connections, private_folder
-from dpm._control import registry
+from dpm._supervisor import registry
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import DPM, wait_for

@@ -6,7 +6,7 @@ import random
 import manifests
 import numpy as np
 from dpm import _core
-from dpm._launch import monitor
+from dpm._supervisor import monitor
 from support import ROOT, needs
 
 PROGRAM, LENGTH = "tests/c/test_store_job.c", 50_000

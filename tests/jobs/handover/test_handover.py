@@ -10,16 +10,16 @@ import pytest
 from network import PLATE
 from support import DPM
 
-BOTH_WAYS = pytest.mark.parametrize("listen", [["--listen", "host0"], []], ids=["tcp", "folder"])
+BOTH_WAYS = pytest.mark.parametrize("listen", [[], ["--listen", "off"]], ids=["tcp", "folder"])
 
 
 @BOTH_WAYS
 def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen):
     def status():
-        return json.loads(network.dpm("owner", "status", "plate", "--json"))
+        return json.loads(network.dpm("host0", "status", "plate", "--json"))
 
     def resize(*words, status=0):
-        return network.dpm("host0" if listen else "owner", "resize", "plate", *words, status=status)
+        return network.dpm("host0", "resize", "plate", *words, status=status)
 
     network.start(*DPM, "run", "-n", 2, *listen, PLATE, "checkpoint='saved', checkpoint_every=50")
     assert network.next_world() == ["host0", "host0"]

@@ -8,8 +8,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from dpm._handover import post
-from dpm._handover.messages import SUPERVISOR, Answer, Request
 from support import DPM, all_gone, wait_for
 
 # In a successor, the file `fault` says what to do at which moment.
@@ -74,6 +72,7 @@ if result is not None:
     print("right" if result.all() else "WRONG")
 """
 MOVE = "host0", "resize", "plate", "--hosts", "host1:2"
+NO_TCP = ["--listen", "off"]
 
 
 @pytest.fixture
@@ -115,13 +114,13 @@ def begin_move(network, fault, status):
 
 @pytest.mark.parametrize(
     "listen",
-    [["--listen", "host0"], pytest.param([], marks=pytest.mark.slow)],
+    [["--listen", "host0"], pytest.param(NO_TCP, marks=pytest.mark.slow)],
     ids=["tcp", "folder"],
 )
 def test_the_old_launch_outlives_each_failure_of_the_new(job, listen):
     network = job(*listen)
     faults = {"fetch: die()": "ended with status", "set-up: 1 / 0": "ZeroDivisionError"}
-    if listen:
+    if listen != NO_TCP:
         faults["top: die()"] = faults["set-up: die()"] = "ended with status"
     else:
         faults["top: PAUSE = 0"] = "PAUSE was 0.005, but is now 0"
@@ -166,7 +165,10 @@ def test_and_the_death_of_one_that_waits_for_a_long_step(job):
 
 
 def test_and_a_folder_that_is_full_or_gone(job):
-    network = job()
+    network = job(*NO_TCP)
+    network.launcher.write("top: die()", "fault")
+    network.dpm(*MOVE, status=1)  # for which the folder is made
+    (network.launcher.folder / "fault").unlink()
     (folder,) = network.launcher.folder.glob("names/*.post")
     assert network.inside("mount", "-t", "tmpfs", "-o", "size=200k", "none", folder).returncode == 0
     assert "No space left" in network.dpm(*MOVE, status=1)
@@ -178,46 +180,34 @@ def test_and_a_folder_that_is_full_or_gone(job):
     require_each_step_once(network)
 
 
-@pytest.mark.parametrize("lost", ["Stopped", "Verdict", "Answer"])
 @pytest.mark.slow
-def test_and_a_message_that_vanishes_from_the_folder(launcher, lost):
-    launcher.write(
-        f"""
-        import os
-        from dpm._handover.post import FolderPost
+def test_and_messages_that_vanish_from_the_folder(network):
+    """Each file that brings news is lost before anybody has seen it, and must be written again."""
+    network.launcher.write(
+        """
+        import pathlib
+        from dpm._link.folder import _HEADER
 
-        def send(self, inbox, message, send=FolderPost.send):
-            if type(message).__name__ == {lost!r} and not os.path.exists("lost"):
-                open("lost", "w").close()
-            else:
-                send(self, inbox, message)
+        def rename(draft, path, rename=pathlib.Path.rename, seen=set()):
+            news = draft.read_bytes()[_HEADER.size :] if path.parent.suffix == ".post" else b""
+            if not news or news in seen:
+                return rename(draft, path)
+            seen.add(news)
+            open("lost", "ab").write(news)
 
-        FolderPost.send = send
+        pathlib.Path.rename = rename
         """,
         "lossy.py",
     )
-    script = """
-        import os, lossy, dpm
-
-        def wait(world):
-            for _ in world.steps():
-                open("running", "w").close()
-                if os.path.exists("stop"):
-                    return os.environ["DPM_LAUNCH"]
-
-        print(dpm.run(wait))
-    """
+    script = network.launcher.write(SCRIPT.replace("import dpm", "import dpm, lossy"), "plate.py")
     supervisor = [sys.executable, "-c", "import lossy, dpm._cli.commands as c; c.main()"]
-    job = launcher.start([*supervisor, "run", "--hosts=localhost", launcher.write(script)])
-    wait_for((launcher.folder / "running").exists)
-    (folder,) = launcher.folder.glob("names/*.post")
-    through = post.FolderPost(folder)
-    through.send(SUPERVISOR, Request(0, 1, inbox="test"))
-    while not isinstance(answer := post.wait_for(through, "test", None), Answer):
-        pass
-    (launcher.folder / "stop").touch()
-    assert (answer.refusal, launcher.finish(job).stdout) == (None, "1\n")
-    assert (launcher.folder / "lost").exists()
+    network.start(*supervisor, "run", *NO_TCP, "--hosts", "host2", script)
+    assert network.next_world() == ["host2"]
+    assert "handed over to host1" in network.dpm(*MOVE)
+    finish(network)
+    require_each_step_once(network)
+    lost = (network.launcher.folder / "lost").read_bytes()
+    assert all(topic in lost for topic in (b"stopped\0", b"verdict\0", b"holding\0"))
 
 
 @pytest.mark.slow
@@ -251,37 +241,26 @@ def test_the_functions_own_requests_do_not_haunt_it(network):
 
 
 @pytest.mark.slow
-def test_a_resize_that_reaches_the_old_launch_after_a_handover_goes_to_the_new(job):
-    """The second command has the old launch's entry, and that launch is slow to pass it on."""
+def test_a_resize_that_comes_as_the_old_launch_ends_goes_to_the_new(job):
     slow = """if True:
-        import os, time
-        from dpm._control.registry import Registration
-        from dpm._control.supervisor_link import SupervisorLink
+        import atexit
 
-        def divert(self, size, refit, hosts, divert=SupervisorLink._divert):
-            if "host2" in hosts and os.environ["DPM_LAUNCH"] == "0":
-                open("asked", "w").close()
-                while not os.path.exists("handed over"):
+        @atexit.register
+        def linger():
+            if not is_successor():
+                Path("handed over").touch()
+                while not os.path.exists("asked"):
                     time.sleep(0.01)
-                try:
-                    return divert(self, size, refit, hosts)
-                finally:
-                    open("diverted", "w").close()
-            return divert(self, size, refit, hosts)
-
-        def await_heir(self, seconds):
-            open("handed over", "w").close()
-            while not os.path.exists("diverted"):
-                time.sleep(0.01)
-
-        SupervisorLink._divert, Registration.await_heir = divert, await_heir
     """
     network = job(before_run=slow)
     with ThreadPoolExecutor() as threads:
-        second = threads.submit(network.dpm, "host0", "resize", "plate", "--hosts", "host2:1")
-        wait_for((network.launcher.folder / "asked").exists)
-        assert "handed over to host1" in network.dpm(*MOVE)
-        assert "2 -> 1 members" in second.result() and "to host2" in second.result()
+        first = threads.submit(network.dpm, *MOVE)
+        wait_for((network.launcher.folder / "handed over").exists)
+        assert "2 -> 1 members" in network.dpm("host0", "resize", "plate", 1)
+        second = threads.submit(network.dpm, "host0", "resize", "plate", "--hosts", "host2:2")
+        (network.launcher.folder / "asked").touch()
+        assert "handed over to host1" in first.result()
+        assert "1 -> 2 members" in second.result() and "to host2" in second.result()
     finish(network)
     require_each_step_once(network)
 
@@ -349,7 +328,7 @@ def test_no_launch_outlives_its_supervisor(job, moment):
 
 def test_each_handover_through_a_folder_has_new_names(job):
     """NFS would remember for a minute that the earlier ones had gone."""
-    network = job()
+    network = job(*NO_TCP)
     network.launcher.write("set-up: 1 / 0", "fault")
     network.dpm(*MOVE, status=1)
     (network.launcher.folder / "fault").unlink()

@@ -10,7 +10,9 @@ from support import DPM, all_gone, wait_for
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("listen", [["--listen", "host0", "--recover"], []], ids=["tcp", "folder"])
+@pytest.mark.parametrize(
+    "listen", [["--listen", "host0", "--recover"], ["--listen", "off"]], ids=["tcp", "folder"]
+)
 def test_fifty_handovers(network, listen):
     def resources():
         files = network.inside("find", "/dev/shm", network.launcher.folder / "names").stdout
@@ -23,7 +25,7 @@ def test_fifty_handovers(network, listen):
     assert network.next_world() == ["host0"]
     for number in range(1, 51):
         new, old = f"host{number % 2 + 1}", f"host{(number + 1) % 2 + 1}"
-        network.dpm("owner", "resize", "plate", "--hosts", f"{new}:2")
+        network.dpm("host0", "resize", "plate", "--hosts", f"{new}:2")
         assert network.next_world() == [new, new]
         assert all_gone(network.processes_on(old), within=1)  # a tunnel ends after its process
         if number == 10:
@@ -31,5 +33,5 @@ def test_fifty_handovers(network, listen):
     wait_for(lambda: all(now <= then for now, then in zip(resources()[0], early, strict=True)))
     print(early, resources(), early_bytes)
     assert resources()[1] < early_bytes + 2e6
-    assert len(json.loads(network.dpm("owner", "status", "plate", "--json"))["history"]) == 50
+    assert len(json.loads(network.dpm("host0", "status", "plate", "--json"))["history"]) == 50
     assert network.finish().count("dpm: handed over") == 50

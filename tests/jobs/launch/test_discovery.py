@@ -5,8 +5,8 @@ import signal
 import sys
 
 import pytest
-from dpm._launch import discovery
-from dpm._launch.discovery import Discovery
+from dpm._supervisor import discovery
+from dpm._supervisor.discovery import Discovery
 from support import all_gone, wait_for
 
 
@@ -82,7 +82,7 @@ def test_a_command_that_gives_no_hosts_at_first_is_an_error(here, script, comman
 
 def test_a_hanging_command_ends_with_a_killed_supervisor(here, script):
     script("touch hangs; sleep 1000")
-    source = "from dpm._launch.discovery import Discovery; Discovery('./hosts')"
+    source = "from dpm._supervisor.discovery import Discovery; Discovery('./hosts')"
     supervisor = here.start([sys.executable, here.write(source)])
     wait_for((here.folder / "hangs").exists)
     supervisor.send_signal(signal.SIGKILL)

@@ -6,7 +6,7 @@ import socket
 import dpm
 import pytest
 from dpm._base import host_lists
-from dpm._launch import schedulers
+from dpm._supervisor import schedulers
 from support import DPM
 
 TWO = {"a": 4, "b.example.org": 1}

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from dpm._launch.slurm import sbatch_options
+from dpm._supervisor.slurm import sbatch_options
 from slurm_site import (
     FOR_SRUN,
     ONE_SLOT_EACH,
@@ -99,7 +99,7 @@ def test_a_job_spawns_on_a_held_node_and_saves_there_when_warned():
 
 SUPERVISOR = """
 import os, time
-from dpm._launch.slurm.nodes import SlurmNodes
+from dpm._supervisor.slurm.nodes import SlurmNodes
 
 nodes = SlurmNodes([])
 nodes.want(17)

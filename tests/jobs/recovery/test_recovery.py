@@ -1,7 +1,6 @@
 """dpm run --recover. On Open MPI 4 and MPICH every death leads to a relaunch."""
 
 import json
-import multiprocessing
 import os
 import random
 import select
@@ -9,15 +8,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 
 import chaos
 import medley
 import pytest
 from dpm import _core
 from dpm._base import mpi_library
-from dpm._base.connections import send_json
-from dpm._launch.monitor import Monitor
+from dpm._supervisor.link_end import LinkEnd
+from dpm._supervisor.monitor import Monitor
 from mixture import answer
 from support import DPM, needs, only_on_mpich, wait_for, without_banner
 
@@ -216,15 +214,12 @@ def test_nor_does_one_that_fails_before_mpi_is_initialised(launcher):
 
 
 def test_what_follows_from_ending_a_failed_job_is_no_reason_for_a_relaunch():
-    monitor, (ours, theirs) = Monitor(2), multiprocessing.Pipe()
-    hello = {"host": "here", "pid": 1, "is_launched": True}
-    attending = threading.Thread(target=monitor.attend, args=(theirs, hello))
-    attending.start()
-    with ours:
-        send_json(ours, {"status": 7})
-        wait_for(lambda: monitor.failure and monitor.is_over(os.getpid()))
-        send_json(ours, {"give_up": "a part of the launcher died"})
-    attending.join()
+    monitor, link = Monitor(2), LinkEnd(0, [].append)
+    monitor.greet(link, {"host": "here", "pid": 1, "is_launched": True})
+    monitor.hear(link, {"status": 7})
+    wait_for(lambda: monitor.is_over(os.getpid()))
+    monitor.hear(link, {"give_up": "a part of the launcher died"})
+    monitor.hear_of_end(link)
     assert (monitor.failure, monitor.setback) == (7, None)
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from dpm import _core
-from dpm._launch import monitor
+from dpm._supervisor import monitor
 from support import DPM, needs, without_banner
 
 pytestmark = needs(_core.has_fault_tolerance(), "a way to outlive a death")

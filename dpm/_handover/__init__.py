@@ -1,1 +1,0 @@
-"""Passing a running job from one launch to the next."""

@@ -1,1 +1,0 @@
-"""Starting jobs: launchers, schedulers, relaunches, and leaving no process behind."""

@@ -1,0 +1,1 @@
+"""A launch's side of its link to the supervisor: reports, wishes and handovers."""

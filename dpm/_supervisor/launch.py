@@ -1,0 +1,112 @@
+"""One launch of ``dpm run``: a launcher on this process's streams, under a reaper of its own."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+from dpm._base import host_lists, time_limits
+from dpm._link.messages import Begin, Terms
+from dpm._supervisor import launcher, reaper
+from dpm._supervisor.monitor import Monitor
+from dpm._supervisor.sizing import Target
+
+_REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
+
+
+class Launch:
+    def __init__(
+        self,
+        terms: Terms,
+        target: Target,
+        start: launcher.Start,
+        monitor: Monitor | None,
+        scratch: str | None = None,
+    ) -> None:
+        """The ``scratch`` folder is removed at the launch's end."""
+        self.terms, self.target, self.monitor = terms, target, monitor
+        self.run: Begin | None = None
+        self.exit_status: int | None = None  # that it has passed on
+        self.owed_finishes = 0  # of processes that have yet to report theirs
+        self.was_killed = False  # by a signal that was not dpm's
+        self._scratch = scratch
+        patience = time_limits.grace_seconds() + _REPORT_SECONDS
+        first = next(iter(target.layout or target.hosts), None)
+        has_near_ranks = first not in host_lists.far(target.layout or target.hosts)
+        # What Ctrl-C becomes in a job that saves. Only SIGUSR1 can reach other hosts.
+        spans_hosts = host_lists.far(target.hosts)
+        self.save_order: int = signal.SIGUSR1 if spans_hosts else reaper.PATIENT_INTERRUPT
+        cuts_input = start.drops_input and not (has_near_ranks or os.isatty(0))  # a line is short
+        orders, self._orders = os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, reaper.SIGNALS)  # until it can hear them
+        try:
+            self._reaper = subprocess.Popen(
+                launcher.kept(start.command, (orders, patience, has_near_ranks, cuts_input)),
+                env=start.environment,
+                stdin=subprocess.DEVNULL if terms.is_successor else None,
+                pass_fds=[orders],
+            )
+        except BaseException:
+            os.close(self._orders)
+            raise
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.close(orders)
+
+    def signal(self, number: int) -> None:
+        if self._orders >= 0:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._orders, bytes([number]))
+
+    def end(self) -> None:
+        if self.monitor:
+            self.monitor.is_ending.set()
+        self._close_orders()
+
+    def _close_orders(self) -> None:
+        if self._orders >= 0:
+            os.close(self._orders)
+            self._orders = -1
+
+    def has_ended(self) -> bool:
+        if self._reaper.poll() is not None:
+            self.was_killed |= self._orders >= 0 and self.wait() == 128 + signal.SIGKILL
+            self.end()
+            self.wait()
+        elif self.monitor and self.monitor.is_over(self._reaper.pid):
+            self._close_orders()
+        return self._reaper.returncode is not None
+
+    def wait(self) -> int:
+        """Return the exit status, as a shell gives it."""
+        status = self._reaper.wait()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch = None
+        return status if status >= 0 else 128 - status
+
+    def describe_end(self) -> str:
+        if self.monitor and self.monitor.setback:
+            return f"ended, because {self.monitor.setback}"
+        status = (self.monitor and self.monitor.failure) or self.wait()
+        return f"ended{f' with status {status},' * bool(status)} before it had the job"
+
+
+def answers(name: str, route: launcher.Route) -> bool:
+    """Whether the launcher can run this interpreter there."""
+    environment = launcher.launch_environment({name: 1}, route)
+    command, environment, _ = launcher.prepare(
+        1, [sys.executable, "-c", "print('answers')"], environment, route
+    )
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        launcher.kept(command), env=environment, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet
+    ) as probe:
+        try:  # mpiexec can exit with 0 although it has started nothing
+            said = probe.communicate(timeout=time_limits.grace_seconds() * 2)[0]
+            return probe.returncode == 0 and b"answers" in said
+        except subprocess.TimeoutExpired:
+            probe.terminate()
+            return False

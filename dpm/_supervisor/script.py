@@ -1,0 +1,373 @@
+"""``dpm run``: it launches the script, and launches it again for a handover or after a death."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from dpm import _core
+from dpm._base import (
+    connections,
+    early_warning,
+    entry_points,
+    host_lists,
+    networks,
+    private_folder,
+    time_limits,
+)
+from dpm._base.errors import Error
+from dpm._base.host_lists import Hosts
+from dpm._base.run_options import RunOptions
+from dpm._base.stderr import say
+from dpm._checkpoint.saver import STOPPED_STATUS
+from dpm._link import folder, messages
+from dpm._link.messages import Frame, Terms, Wish
+from dpm._supervisor import finishing, launcher, monitor, reaper, registry, sizing
+from dpm._supervisor.handovers import Handovers
+from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.launch import Launch, answers
+from dpm._supervisor.link_end import ConnectedEnd, LinkEnd
+from dpm._supervisor.monitor import Monitor
+from dpm._supervisor.sizing import Target
+from dpm._supervisor.supervisor import Supervisor
+
+_TURN_SECONDS = 0.04
+_LAST_WORDS_SECONDS = 0.2  # of a launch that has ended
+_PROBES = 16  # at a time
+_MOST_CALLS = 500  # that a relaunch is told of, since they go into one environment variable
+
+
+class Plan(NamedTuple):
+    """What the user has asked of ``dpm run``."""
+
+    program: list[str]  # the script and its arguments, or for the demo a whole command
+    target: Target
+    options: RunOptions = RunOptions()  # without a script_name, the job cannot be handed over
+    route: launcher.Route = launcher.DIRECT
+    source: HostSource | None = None
+    relaunches: int | None = None  # None without --recover
+
+
+class _Stopped(Exception):
+    """A signal has come while no launch was running."""
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[collections.deque[int]]:
+    heard = collections.deque[int]()
+    with contextlib.ExitStack() as undo:
+        for number in reaper.SIGNALS:
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # nohup
+                # UCX may have caught it behind Python's back, and then no child would ignore it.
+                signal.signal(number, signal.SIG_IGN)
+            else:
+                earlier = signal.signal(number, lambda number, _: heard.append(number))
+                undo.callback(signal.signal, number, earlier)
+        heard.extend(early_warning.pending)
+        yield heard
+
+
+def supervise(plan: Plan) -> int:
+    """Run the script until it has finished or failed, and return its exit status."""
+    with contextlib.ExitStack() as undo:
+        heard = undo.enter_context(_noting_signals())
+        if plan.source:
+            undo.callback(plan.source.close)
+        try:
+            return _ScriptSupervisor(plan, heard, undo).run()
+        except _Stopped:
+            if heard[0] in (signal.SIGINT, signal.SIGHUP):
+                return 128 + heard[0]
+            say("stopped between two launches, as asked")
+            return STOPPED_STATUS
+
+
+class _ScriptSupervisor(Supervisor):
+    handovers: Handovers[Launch]
+
+    def __init__(
+        self, plan: Plan, heard: collections.deque[int], undo: contextlib.ExitStack
+    ) -> None:
+        self._spans_hosts = plan.source is not None or bool(host_lists.far(plan.target.hosts))
+        super().__init__(networks.chosen(self._spans_hosts))
+        undo.callback(self.close)
+        self._plan, self._heard, self._undo = plan, heard, undo
+        self._numbers, self._job = itertools.count(), secrets.token_hex(8)
+        undo.callback(registry.forget_job, self._job)
+        with contextlib.suppress(Error, OSError):
+            folder.remove_abandoned(private_folder.path())
+        self._folder: folder.Listener | None = None  # once a launch has needed it
+        self._monitors: dict[int, Monitor] = {}
+        self._saved: dict[int, list[int]] = {}  # the furthest of what the monitors have seen
+        self._has_advanced = False
+        self._first_calls: dict[str, list[str]] = {}  # likewise, the first
+        self._protection: Any = None  # that the monitors have seen last
+        self._journals = None if plan.relaunches is None else self._name_journals()
+        self._signal: int | None = None  # the first that was passed on
+        self._queues = plan.source is not None and not plan.source.is_followed
+        self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
+            plan.route, self._spans_hosts
+        )
+
+    def _name_journals(self) -> str | None:
+        try:
+            parent, start = private_folder.path(), f"appended-{secrets.token_hex(8)}-"
+        except (Error, OSError):
+            return None
+
+        @self._undo.callback
+        def remove() -> None:
+            for path in parent.glob(f"{start}*"):
+                path.unlink(missing_ok=True)
+
+        return str(parent / start)
+
+    # ---- Links ----
+
+    def serve(self, connection: Connection[Any, Any], request: connections.Request) -> None:
+        watcher = (
+            self._monitors.get(request["launch"]) if request["ask"] in ("link", "hold") else None
+        )
+        if watcher and request["ask"] == "hold":  # the holder lives until this connection closes
+            with connection:
+                watcher.is_ending.wait()
+        elif watcher:
+            connections.expect_answers(connection, time_limits.grace_seconds())
+            end = ConnectedEnd(request["launch"], connection)
+            self.events.post(watcher.greet, end, request)
+            self.attend(end)
+            self.events.post(watcher.hear_of_end, end)
+        else:
+            super().serve(connection, request)
+
+    def hear(self, end: LinkEnd, frame: Frame) -> None:
+        message, launch = frame.message, self.handovers.find(end.launch)
+        if not isinstance(message, (messages.News, messages.Exiting, messages.Finished)):
+            super().hear(end, frame)
+            return
+        if isinstance(message, messages.News) and (watcher := self._monitors.get(end.launch)):
+            watcher.hear(end, message.facts)
+        elif launch and isinstance(message, messages.Exiting):
+            launch.exit_status = message.status
+        elif launch and isinstance(message, messages.Finished):
+            launch.owed_finishes -= 1
+        if frame.id != _core.UNASKED:
+            end.send(frame.id, messages.Done())
+
+    def _accept(self, launch: int, sock: socket.socket) -> None:
+        end = ConnectedEnd(launch, Connection(sock.detach()))
+        threading.Thread(target=self.attend, args=[end], name="dpm link", daemon=True).start()
+
+    def find_way(self) -> tuple[messages.Way, bytes]:
+        if self._folder:
+            return messages.Way(None), os.fsencode(self._folder.folder)
+        return super().find_way()
+
+    def _open_way(self, target: Target) -> str | None:
+        """Let a launch there reach this process. Return the folder, if it must go through one."""
+        far = host_lists.far(target.hosts)
+        if far and not self.server.address.tcp and (where := networks.chosen(spans_hosts=True)):
+            self.listen_for_other_hosts(where)
+        if self.server.address.tcp or not (far or networks.is_in_allocation()):
+            return None  # a batch job's steps may each have a /tmp of their own
+        if self._plan.relaunches is not None:
+            connections.require_reach(far)
+            return None
+        if self._folder is None:
+            self._folder = folder.Listener(private_folder.path(), self._accept)
+            self._undo.callback(self._folder.close)
+        return str(self._folder.folder)
+
+    # ---- Launches ----
+
+    def _route(self) -> launcher.Route:
+        source = self._plan.source
+        return self._plan.route._replace(slurm_jobs=dict(source.slurm_jobs()) if source else {})
+
+    def _terms(self, number: int, target: Target, is_successor: bool) -> Terms:
+        can_spawn = self._plan.route.launcher != "srun"
+        slots = max(sum(target.hosts.values()), target.size) if self._queues else None
+        room = slots if can_spawn else target.size
+        way = self._open_way(target)
+        return Terms(self.server.address, number, is_successor, room, can_spawn, self._queues, way)
+
+    def _start(self, target: Target, is_successor: bool = False, protection: Any = None) -> Launch:
+        plan, number, route = self._plan, next(self._numbers), self._route()
+        options = plan.options._replace(
+            tolerates_faults=self._tolerates_faults,
+            is_relaunch=number > 0 and not is_successor,
+            has_terminal=os.isatty(2),
+            protection=protection,
+            journals=self._journals,
+            job=self._job,
+        )
+        if options.is_relaunch:
+            options = options._replace(
+                first_calls=dict([*self._first_calls.items()][-_MOST_CALLS:])
+            )
+        program, watcher, terms = plan.program, None, self._terms(number, target, is_successor)
+        if options.script_name:
+            options, program = options._replace(terms=terms), [sys.executable, *plan.program]
+        if plan.relaunches is not None:
+            program = [*entry_points.python_command("dpm._recovery.lifeline"), *plan.program]
+            watcher = self._monitors[number] = Monitor(target.size)
+        environment = launcher.launch_environment(
+            target.hosts, route, None, target.size, target.layout
+        )
+        environment |= options.as_environment()
+        environment["DPM_LAUNCH"] = str(self.handovers.generation + 1 if number else 0)
+        # mpi4py could take another MPI than the launcher's, in which each process is alone.
+        if "MPI4PY_LIBMPI" not in environment:
+            environment = launcher.with_settings(environment, {"MPI4PY_LIBMPI": _core.library()[0]})
+        launcher.choose_listening(environment, (target.layout or {}) | target.hosts)
+        if self._tolerates_faults:
+            environment = launcher.with_settings(environment, monitor.SETTINGS)
+            route = route._replace(flags=[*monitor.FAULT_TOLERANCE, *route.flags])
+        is_near, scratch = not host_lists.far(target.hosts), None
+        if watcher and is_near and route.launcher != "srun":
+            environment, scratch = launcher.with_own_segments(environment)
+        is_followed = not (is_near or watcher)
+        wrap = finishing.followed if is_followed else list
+        start = launcher.prepare(target.size, program, environment, route, target.layout, wrap)
+        launch = Launch(terms, target, start, watcher, scratch)
+        launch.owed_finishes = target.size * is_followed
+        return launch
+
+    def _start_successor(self, target: Target) -> Launch:
+        run = self.handovers.current.run
+        return self._start(target, True, run.protection if run else None)
+
+    def _heed_signals(self) -> None:
+        if self._heard:
+            raise _Stopped
+
+    def _await_hosts(self, target: Target) -> Target:
+        if self._plan.source and self._queues:
+            return sizing.await_hosts(self._plan.source, target.size, self._heed_signals)
+        return target
+
+    def run(self) -> int:
+        plan = self._plan
+        if (target := self._await_hosts(plan.target)).size < plan.target.size:
+            say(f"starting with {target.size} of {plan.target.size}; the rest join within dpm.run")
+        first = self._start(target)
+        self.handovers = handovers = Handovers(self, first, self._start_successor, plan.source, say)
+        self._undo.callback(self._end_all)
+        wanted, most, relaunches = plan.target.size, plan.relaunches or 0, 0
+        while True:
+            if handovers.current.target.size < wanted:
+                handovers.ask(Wish(wanted))
+            last = self._follow()
+            if (watcher := last.monitor) is None:
+                status = last.wait() or last.exit_status or self._check_finish(last)
+                return 128 + signal.SIGINT if status and self._signal == signal.SIGINT else status
+            if watcher.is_finished and not last.was_killed:  # or the last output may be lost
+                return 0
+            # Slurm takes a node by SIGTERM, at which a job saves and stops as if it had been asked.
+            lost = plan.source.find_lost() if plan.source and not self._signal else []
+            # Without their launcher, processes fail in all sorts of ways.
+            is_own = watcher.setback is None and not last.was_killed
+            has_failed = watcher.failure is not None and is_own
+            if self._signal or (has_failed and not (lost and watcher.failure == STOPPED_STATUS)):
+                return watcher.failure or 128 + (self._signal or 0)
+            reason = watcher.setback or f"the launcher ended with status {last.wait()}"
+            reason = f"Slurm has taken {', '.join(lost)}" if lost else reason
+            relaunches = 1 if self._take_progress() else relaunches + 1
+            if relaunches > most:
+                last_ones = f"{most} relaunches have" if most > 1 else "relaunch has"
+                why = f", since the last {last_ones} saved no progress" * (most > 0)
+                say(f"{reason}; giving up{why}")
+                return 1
+            say(f"{reason}; launching again ({relaunches} of {most})")
+            self.status.waiting = f"launching again, because {reason}"
+            target, wanted = self._without_lost_hosts(), last.target.size
+            registry.forget_job(self._job)
+            protection = self._protection if self._saved else None  # or all is written again
+            handovers.replace(self._start(self._await_hosts(target), protection=protection))
+
+    def _check_finish(self, last: Launch) -> int:
+        """Return the status of a job whose launcher has exited with 0."""
+        if (missing := last.owed_finishes) <= 0:
+            return 0
+        say(
+            f"{missing} of the launch's {last.target.size} processes did not finish the script. A "
+            "host was lost, or could not start it. Each needs the working directory, "
+            f"{_core.working_directory()}"
+        )
+        return 1
+
+    def _note_news(self) -> None:
+        for watcher in self._monitors.values():
+            self._protection = watcher.protection or self._protection
+            self._first_calls |= {
+                run: it for run, it in watcher.calls.copy().items() if run not in self._first_calls
+            }
+            for run, place in watcher.saved.copy().items():
+                if place > self._saved.get(run, []):
+                    self._saved[run], self._has_advanced = place, True
+
+    def _take_progress(self) -> bool:
+        """Whether some run's checkpoint has got further than ever, since the last call."""
+        self._note_news()
+        has_advanced, self._has_advanced = self._has_advanced, False
+        return has_advanced
+
+    def _follow(self) -> Launch:
+        """Return the launch with which the job has ended, once no other is left."""
+        handovers = self.handovers
+        while not handovers.current.has_ended() or handovers.is_busy:
+            while self._heard:
+                self._pass_on_signal(self._heard.popleft())
+            self.turn(_TURN_SECONDS)
+            self._note_news()
+            self._monitors = {n: it for n, it in self._monitors.items() if handovers.find(n)}
+            if self._folder:
+                newest = max(it.terms.number for it in handovers.launches())
+                self._folder.ended = frozenset(n for n in range(newest) if not handovers.find(n))
+                self._folder.is_hurried = handovers.is_busy
+        self.turn(0)  # its last words
+        handovers.call_off("the job has ended")
+        return handovers.current
+
+    def _pass_on_signal(self, number: int) -> None:
+        current = self.handovers.current
+        is_first, self._signal = self._signal is None, self._signal or number
+        self.handovers.call_off(f"the job has had {signal.Signals(number).name}")
+        saves = is_first and current.run and current.run.saves
+        current.signal(current.save_order if saves and number == signal.SIGINT else number)
+
+    def _end_all(self) -> None:
+        for launch in self.handovers.launches():
+            launch.end()
+        for launch in self.handovers.launches():
+            launch.wait()
+        self.handovers.call_off("the job has ended")
+        self.handovers.turn()
+
+    def _without_lost_hosts(self) -> Target:
+        """After a death, keep to the hosts that the job was using and that still answer."""
+        self.turn(_LAST_WORDS_SECONDS)
+        last, view, route = self.handovers.current.target, self.status.view, self._route()
+        hosts: Hosts = view.open_hosts() if view.generation >= 0 and last.hosts else last.hosts
+        names = host_lists.far(hosts)
+        with ThreadPoolExecutor(_PROBES) as threads:
+            answered = list(threads.map(lambda name: answers(name, route), names))
+        self._heed_signals()
+        silent = [name for name, ok in zip(names, answered, strict=True) if not ok]
+        left = {name: slots for name, slots in hosts.items() if name not in silent}
+        if self._plan.source and self._queues:
+            self._plan.source.retire(silent)
+        if silent and left:
+            say(f"{', '.join(silent)} no longer answers; going on with {', '.join(left)}")
+        return Target(last.size, left or last.hosts)

@@ -1,0 +1,53 @@
+"""Prepares a process, and becomes another program. So that it starts quickly, it avoids dpm.
+
+``starter.py rank _PROGRAM _ARGUMENT...`` becomes a launch process. A launcher takes words such as
+``:`` and ``--mca`` for its own wherever they stand, so each comes with an underscore in front.
+
+``starter.py finished`` follows such a process that has exited with 0. See finishing.py.
+
+``starter.py daemon PROGRAM ARGUMENT...`` becomes Open MPI's daemon on another node.
+"""
+
+import os
+import signal
+import sys
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def _open_environment() -> None:
+    import runpy
+
+    sealing = runpy.run_path(os.path.join(_PACKAGE, "_base", "sealing.py"))
+    try:
+        os.environ |= sealing["take_variables"](os.environ)
+    except sealing["SealError"] as error:
+        sys.exit(f"dpm: {error}")
+
+
+def _report_finish() -> None:
+    sys.path[0] = os.path.dirname(_PACKAGE)
+    from dpm._supervisor import finishing
+
+    finishing.report()
+
+
+def _become(role: str, words: list[str]) -> None:
+    if role == "daemon":
+        # At a scheduler's SIGTERM, it would kill its ranks before they could save.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    else:
+        words = [word[1:] for word in words]
+        # A scheduler's warning must not kill a script that has yet to import dpm.
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})  # Hydra passes its mask on
+        if "DPM_SEALED_0" in os.environ:
+            _open_environment()
+    os.execvp(words[0], words)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "finished":
+        _report_finish()
+    else:
+        _become(sys.argv[1], sys.argv[2:])
