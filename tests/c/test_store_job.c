@@ -1,8 +1,9 @@
 /* test_store_job STEPS SIZE DIRECTORY EVENT...: a job without Python, whose data is in the store.
  *
  * It resumes from the directory, and prints its data at the end. An event is STEP:WHAT:NUMBER, to
- * `resize` to that size, `save`, `move` to a job of that size, `lend` to one by a folder, or `kill`
- * the process with that id. */
+ * `resize` to that size, `save`, or `kill` the process with that id. Under `dpm run`, LINK has the
+ * descriptor of rank 0's link, whether it is a successor, and the key. The job then goes on until
+ * it is stopped. */
 #include "bindings.h"
 #include "check.h"
 
@@ -24,6 +25,9 @@ static dpm_store store; /* in the order of the forms */
 static int64_t step;
 static dpm_bytes lineage;
 static const char *root;
+static dpm_link *supervisor;
+static char key[65], last_change[200];
+static bool is_over;
 
 static dpm_bytes text(const char *string)
 {
@@ -101,13 +105,45 @@ static void save(void)
     free(folder);
 }
 
+static void ask(const char *topic, const char *json)
+{
+    dpm_frame answer = {0};
+    if (supervisor)
+        OK(dpm_ask(supervisor, topic, json, (dpm_bytes){0}, -1, &answer));
+    CHECK(!supervisor || !dpm_frame_text(&answer, "refusal"));
+    free(answer.whole.data);
+}
+
+static void note_change(int old_size, uint64_t bytes)
+{
+    snprintf(last_change, sizeof last_change, "[%" PRId64 ",%d,%d,0,%" PRIu64 ",0]", step, old_size,
+             dpm_job_size(job), bytes);
+}
+
+static void report_view(void)
+{
+    char facts[300];
+    snprintf(facts, sizeof facts, "{\"history\":[%s]}", last_change);
+    OK(dpm_report_view(dpm_job_reporter(job), facts));
+}
+
+static void enter(void)
+{
+    OK(dpm_report_entry(dpm_job_reporter(job)));
+    report_view();
+}
+
 static void move_with_change(void)
 {
     dpm_store moved = {0};
+    int old_size = dpm_job_describe(job).old_size;
     OK(dpm_move_store(dpm_job_world(job), &store, &moved));
     OK(dpm_job_commit(job, NULL));
-    if (dpm_job_rank(job) >= 0)
+    if (dpm_job_rank(job) >= 0) {
         declare(&moved);
+        note_change(old_size, 0);
+        enter();
+    }
     dpm_clear_store(&moved);
 }
 
@@ -123,34 +159,36 @@ static void repair(void)
     declare(&restored);
 }
 
-/* All processes close the job, and make another for which the first has left its data. */
-static dpm_supply *supply;
-static struct {
-    int size;
-    size_t bytes;
-} successor;
-static dpm_bytes parcel;
-
-static bool succeed(void)
+static void give(void)
 {
-    OK(dpm_job_close(&job));
-    MPI_Bcast(&successor, sizeof successor, MPI_BYTE, 0, MPI_COMM_WORLD);
-    if (!successor.size)
-        return false;
-    OK(dpm_share_bytes(MPI_COMM_WORLD, 0, &parcel));
-    OK(dpm_job_create(MPI_COMM_WORLD, successor.size, DPM_LEAVERS_PARK, 1, &job));
+    int size = dpm_job_size(job);
+    dpm_bytes rest = {malloc(lineage.size + sizeof size), lineage.size + sizeof size};
+    memcpy(mempcpy(rest.data, lineage.data, lineage.size), &size, sizeof size);
+    OK(dpm_settle(dpm_job_world(job), "a handover"));
+    dpm_gift gift = {supervisor, key, 10, rest};
+    OK(dpm_give_job(dpm_job_world(job), &store, &gift));
+    free(rest.data);
+    is_over = true;
+}
+
+static void take_over(void)
+{
+    dpm_bytes parcel, offer, rest;
     dpm_store fetched = {0};
     uint64_t bytes;
-    if (dpm_job_rank(job) >= 0) {
-        OK(dpm_fetch_store(dpm_job_world(job), parcel, "a key", &fetched, &bytes));
-        declare(&fetched);
-    }
-    MPI_Barrier(MPI_COMM_WORLD);
-    dpm_withdraw_supply(supply);
+    int old_size;
+    ask("started", NULL);
+    OK(dpm_await_job(dpm_job_world(job), supervisor, &parcel, &offer, &rest));
+    OK(dpm_fetch_store(dpm_job_world(job), offer, key, &fetched, &bytes));
+    declare(&fetched);
+    lineage = (dpm_bytes){memcpy(malloc(rest.size), rest.data, rest.size), rest.size - sizeof(int)};
+    memcpy(&old_size, (char *)rest.data + lineage.size, sizeof old_size);
     free(parcel.data);
-    supply = parcel.data = NULL;
-    successor.size = 0;
-    return true;
+    char holding[300];
+    note_change(old_size, bytes);
+    snprintf(holding, sizeof holding, "{\"change\":%s}", last_change);
+    ask("holding", holding);
+    OK(dpm_agree(dpm_job_world(job), "resume(verdict)", 0, DPM_OK, 0));
 }
 
 /* Returns the flags that the members plan for this step. Each event comes once. */
@@ -161,37 +199,16 @@ static int meet_events(char **events)
     for (char what[16]; *events; events++) {
         if (sscanf(*events, "%" SCNd64 ":%15[a-z]:%d", &at, what, &number) != 3 || at != step)
             continue;
-        bool is_move = strcmp(what, "move") == 0 || strcmp(what, "lend") == 0;
         if (strcmp(what, "resize") == 0)
             OK(dpm_job_resize(job, number, 1));
         if (strcmp(what, "kill") == 0 && dpm_job_id(job) == number)
             raise(SIGKILL);
-        if (is_move) {
-            dpm_way way = {what[0] == 'l' ? root : NULL, NULL, "a key"};
-            OK(dpm_offer_store(dpm_job_world(job), &store, &way, &supply, &parcel));
-            successor.size = number;
-        }
-        planned |= is_move ? DPM_HAND_OVER : strcmp(what, "save") == 0 ? DPM_SAVE : 0;
+        planned |= strcmp(what, "save") == 0 ? DPM_SAVE : 0;
     }
     return planned;
 }
 
-static int take_step(char **events, bool has_changed)
-{
-    int planned = has_changed ? 0 : meet_events(events), actions;
-    DPM_TRY(dpm_job_reach_safe_point(job, dpm_job_count_step(job), planned, &actions));
-    if (actions & DPM_HAND_OVER)
-        return DPM_OK;
-    if (actions & DPM_ENTER_AGAIN)
-        return dpm_job_change(job);
-    if (actions & DPM_SAVE)
-        save();
-    if (dpm_tolerates_faults() && step % 4 == 0)
-        DPM_TRY(dpm_take_snapshot(dpm_job_guard(job), &store, step, dpm_seconds()));
-    return compute();
-}
-
-static void report(void)
+static void print_sums(void)
 {
     int64_t sums[2] = {0};
     const dpm_datum *ring = &store.data[DPM_ARRAY], *beads = &store.data[DPM_ROWS];
@@ -202,7 +219,30 @@ static void report(void)
         sums[1] += ((int64_t *)beads->data)[i];
     MPI_Allreduce(MPI_IN_PLACE, sums, 2, MPI_INT64_T, MPI_SUM, dpm_job_comm(job));
     if (store.rank == 0)
-        printf("%" PRId64 " %" PRId64 " on %d\n", sums[0], sums[1], dpm_job_size(job));
+        printf("%" PRId64 ": %" PRId64 " %" PRId64 " on %d\n", step, sums[0], sums[1],
+               dpm_job_size(job));
+    is_over = true;
+}
+
+static int take_step(char **events, bool has_changed)
+{
+    int planned = has_changed ? 0 : meet_events(events), actions;
+    DPM_TRY(dpm_job_reach_safe_point(job, dpm_job_count_step(job), planned, &actions));
+    if (actions & DPM_VIEW_IS_DUE)
+        report_view();
+    if (actions & DPM_HAND_OVER)
+        give();
+    if (actions & DPM_ENTER_AGAIN)
+        return is_over ? DPM_OK : dpm_job_change(job);
+    if (actions & (DPM_SAVE | DPM_SAVE_AND_STOP))
+        save();
+    if (actions & DPM_SAVE_AND_STOP) {
+        print_sums();
+        return DPM_OK;
+    }
+    if (dpm_tolerates_faults() && step % 4 == 0)
+        DPM_TRY(dpm_take_snapshot(dpm_job_guard(job), &store, step, dpm_seconds()));
+    return compute();
 }
 
 static void resume(void)
@@ -223,38 +263,56 @@ static void resume(void)
     OK(dpm_share_bytes(MPI_COMM_WORLD, 0, &lineage));
 }
 
+/* Returns whether this launch is a successor. */
+static bool open_link(void)
+{
+    int descriptor, is_successor = 0;
+    if (!getenv("LINK"))
+        return false;
+    CHECK(sscanf(getenv("LINK"), "%d %d %64s", &descriptor, &is_successor, key) == 3);
+    if (dpm_job_id(job) == 0)
+        OK(dpm_open_link(descriptor, descriptor, &supervisor));
+    dpm_start_reports(dpm_job_reporter(job), supervisor, 0.1);
+    if (!is_successor)
+        ask("claim", "{\"name\":\"ring\",\"must_match\":true}");
+    if (supervisor)
+        OK(dpm_tell(supervisor, "begin", NULL));
+    return is_successor;
+}
+
 int main(int argc, char **argv)
 {
     OK(dpm_init(&argc, &argv));
     root = argv[3];
     OK(dpm_job_create(MPI_COMM_WORLD, atoi(argv[2]), DPM_LEAVERS_PARK, 1, &job));
-    resume();
+    if (open_link())
+        take_over();
+    else
+        resume();
+    enter();
     bool is_protected = dpm_protect(dpm_job_recovery(job)), has_changed = false;
-    do {
-        while (dpm_job_state(job) != DPM_ENDED && !successor.size) {
-            int status = DPM_OK;
-            bool is_moving = dpm_job_state(job) == DPM_MOVING;
-            if (is_moving) {
-                move_with_change();
-            } else if (dpm_job_state(job) == DPM_PARKED) {
-                status = dpm_job_wait(job, -1);
-            } else if (step < atoi(argv[1])) {
-                status = take_step(argv + 4, has_changed);
-            } else {
-                report();
-                break;
-            }
-            has_changed = is_moving;
-            if (status == DPM_ERR_LOST)
-                repair();
-            else
-                OK(status);
-        }
-        has_changed = true;
-    } while (!is_protected && succeed());
+    while (dpm_job_state(job) != DPM_ENDED && !is_over) {
+        int status = DPM_OK;
+        bool is_moving = dpm_job_state(job) == DPM_MOVING;
+        if (is_moving)
+            move_with_change();
+        else if (dpm_job_state(job) == DPM_PARKED)
+            status = dpm_job_wait(job, -1);
+        else if (step != atoi(argv[1]))
+            status = take_step(argv + 4, has_changed);
+        else
+            print_sums();
+        has_changed = is_moving;
+        if (status == DPM_ERR_LOST)
+            repair();
+        else
+            OK(status);
+    }
+    OK(dpm_job_close(&job));
+    ask("end", "{\"state\":\"stopped\"}");
+    dpm_free_link(supervisor);
     if (!is_protected)
         return finish();
-    OK(dpm_job_close(&job));
     fflush(stdout);
     _exit(0); /* MPI_Finalize would wait for the dead */
 }

@@ -213,7 +213,9 @@ def compile_c(tmp_path_factory):
         *["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
         *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core", "-idirafter", *yyjson.__path__],
     ]
-    subprocess.run([*mpicc, "-c", *(ROOT / "csrc/core").rglob("*.c")], cwd=folder, check=True)
+    sources = sorted((ROOT / "csrc/core").rglob("*.c"))
+    halves = [subprocess.Popen([*mpicc, "-c", *sources[n::2]], cwd=folder) for n in (0, 1)]
+    assert [half.wait() for half in halves] == [0, 0]
 
     @functools.cache
     def build(source):

@@ -109,17 +109,18 @@ static int find_place(const planner *plan, yyjson_val *part, uint64_t bytes, pla
 }
 
 /* It is for the datum that is added next. */
-static int plan_read(planner *plan, planned_read place, int axis_count, const dpm_range *stored)
+static int plan_read(planner *plan, const planned_read *place, int axis_count,
+                     const dpm_range *stored)
 {
     size_t box_bytes = (size_t)axis_count * sizeof *stored;
-    if (!place.file)
+    if (!place->file)
         return DPM_OK;
     planned_read *read = dpm_arena_add(&plan->reading->reads, sizeof *read + box_bytes);
     if (!read)
         return dpm_no_memory();
-    place.datum = plan->store->count;
-    place.axis_count = axis_count;
-    memcpy(read, &place, sizeof place);
+    memcpy(read, place, sizeof *place);
+    read->datum = plan->store->count;
+    read->axis_count = axis_count;
     memcpy(read->stored, stored, box_bytes);
     return DPM_OK;
 }
@@ -186,7 +187,7 @@ static int plan_boxes(planner *plan, const dpm_split *saved)
             dpm_make_view(&stored, NULL, spec->item_bytes, spec->axis_count, box, NULL);
             DPM_TRY(find_place(plan, part, dpm_count_bytes(&stored), &place));
             if (has_items && overlap(box, own.box, spec->axis_count, both))
-                DPM_TRY(plan_read(plan, place, spec->axis_count, box));
+                DPM_TRY(plan_read(plan, &place, spec->axis_count, box));
         }
     }
     return yyjson_arr_iter_has_next(&lists[1]) ? refuse("it has too many ghosts") : DPM_OK;
@@ -206,7 +207,7 @@ static int plan_value(planner *plan)
 {
     planned_read place;
     DPM_TRY(find_place(plan, plan->entry, plan->datum.spec->unit_bytes, &place));
-    DPM_TRY(plan_read(plan, place, 1, &(dpm_range){0, 1}));
+    DPM_TRY(plan_read(plan, &place, 1, &(dpm_range){0, 1}));
     plan->datum.count = 1;
     return dpm_add_datum(plan->store, &plan->datum);
 }
@@ -248,7 +249,7 @@ static int plan_rows(planner *plan)
         DPM_TRY(find_place(plan, part, bytes, &place));
         dpm_range stored = {held.start - dealt.start, held.stop - dealt.start};
         if (overlap(&held, &dealt, 1, &both))
-            DPM_TRY(plan_read(plan, place, 1, &stored));
+            DPM_TRY(plan_read(plan, &place, 1, &stored));
     }
     plan->datum.count = (size_t)(dealt.stop - dealt.start);
     return dpm_add_datum(plan->store, &plan->datum);
@@ -275,7 +276,7 @@ static int plan_shares(planner *plan)
             continue;
         plan->datum.count = (size_t)bytes;
         plan->datum.objects = (dpm_range){both.start - held.start, both.stop - held.start};
-        DPM_TRY(plan_read(plan, place, 1, &(dpm_range){0, bytes}));
+        DPM_TRY(plan_read(plan, &place, 1, &(dpm_range){0, bytes}));
         DPM_TRY(dpm_add_datum(plan->store, &plan->datum));
     }
     return DPM_OK;

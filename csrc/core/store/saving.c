@@ -208,6 +208,8 @@ static int add_facts(dpm_save *save, dpm_bytes facts)
 
 static int begin_draft(dpm_save *save, const dpm_save_options *options)
 {
+    if (options->lineage.size < dpm_lineage_bytes(0))
+        return dpm_fail(DPM_ERR_ARGUMENT, "a save needs the lineage that dpm_load_checkpoint gave");
     void *lineage = dpm_adopt(&save->heap, malloc(options->lineage.size));
     save->options.root = dpm_adopt(&save->heap, strdup(options->root));
     if (!lineage || !save->options.root)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from network import PLATE
 from support import DPM
 
-HELLO = {"ask": "post"}
+HELLO = {"ask": "stop"}
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,16 @@
-"""The core's store by itself: a C job keeps its data through every kind of change."""
+"""The core's store and link by themselves: a C job keeps its data through every kind of change."""
 
 import copy
+import json
 import random
 
 import manifests
 import numpy as np
+import psutil
 from dpm import _core
+from dpm._link import messages
 from dpm._supervisor import monitor
-from support import ROOT, needs
+from support import DPM, IS_MPICH, ROOT, needs, wait_for
 
 PROGRAM, LENGTH = "tests/c/test_store_job.c", 50_000
 SAME_IN_PYTHON = """
@@ -31,23 +34,61 @@ SAME_IN_PYTHON = """
 """
 
 
+# `dpm run` launches only Python, so each process starts as this. Its first opens the link.
+BECOME_C = """
+    import os, sys
+    from dpm._base.run_options import RUN_OPTIONS
+    from dpm._link import link, messages
+
+    terms, descriptor = messages.Terms(*RUN_OPTIONS.terms), -1
+    if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0":
+        os.set_inheritable(descriptor := link.connect(terms, True).detach(), True)
+    os.environ["LINK"] = f"{descriptor} {terms.is_successor:d} {terms.address[3]}"
+    os.execv(sys.argv[1], [sys.argv[1], "-1", "2", "saved"])
+"""
+SANITIZED = {"ASAN_OPTIONS": "detect_leaks=0", "PMIX_MCA_gds": "hash"}
+
+
 def answer(steps, size):
     ring = np.roll(np.arange(LENGTH), steps) + sum(range(steps))
-    return f"{ring @ np.arange(LENGTH)} {45 + 20 * steps} on {size}\n"
+    return f"{steps}: {ring @ np.arange(LENGTH)} {45 + 20 * steps} on {size}\n"
 
 
-def test_it_is_resized_handed_over_and_saved_and_python_resumes_it_in_turn(run_c, launcher):
-    events = "1:resize:3", "2:move:1", "3:resize:2", "4:lend:3", "5:resize:2", "5:save:0"
+def test_it_is_resized_and_saved_and_python_resumes_it_in_turn(run_c, launcher):
+    events = "1:resize:3", "2:resize:1", "4:resize:3", "5:resize:2", "5:save:0"
     assert run_c(PROGRAM, 7, 2, "saved", *events, n=3).stdout == answer(7, 2) + "passed\n"
     assert [path.name for path in (launcher.folder / "saved").iterdir()] == ["dpm-000001"]
     assert launcher.python(SAME_IN_PYTHON).stdout == "5\n"
     assert run_c(PROGRAM, 12, 3, "saved", n=3).stdout == f"from 8\n{answer(12, 3)}passed\n"
 
 
+@needs(not IS_MPICH, "an MPI_Init that the sanitizer accepts")
+def test_the_shell_resizes_it_hands_it_over_and_stops_it(network, compile_c, run_c):
+    def dpm(*words):
+        return network.dpm("host0", words[0], "ring", *words[1:])
+
+    script = network.launcher.write(BECOME_C)
+    network.start(*DPM, "run", "-n", 3, script, compile_c(PROGRAM), **SANITIZED)
+    wait_for((network.launcher.folder / "names/ring.job").exists)
+    assert "2 -> 3 members" in dpm("resize", 3)
+    assert "3 -> 1 members" in dpm("resize", 1)
+    assert "handed over to host1, host2" in dpm("resize", "--hosts", "host1,host2")
+    members = json.loads(dpm("status", "--json"))["members"]
+    assert [it["host"] for it in members] == ["host1", "host2"]
+    assert {psutil.Process(it["pid"]).name() for it in members} == {"test_store_job"}
+    assert "2 -> 1 members" in dpm("resize", 1)
+    dpm("stop")
+    done = network.launcher.finish(network.job)
+    step = int(done.stdout.split()[1].rstrip(":"))
+    assert done.stdout == f"passed\n{answer(step, 1)}passed\n", done.stderr
+    resumed = run_c(PROGRAM, step + 3, 2, "saved", n=2).stdout
+    assert resumed == f"from {step}\n{answer(step + 3, 2)}passed\n"
+
+
 @needs(_core.has_fault_tolerance(), "fault tolerance")
 def test_it_is_repaired_in_place(launcher, compile_c):
     words = [*monitor.FAULT_TOLERANCE, compile_c(PROGRAM), 12, 3, "saved", "6:kill:1"]
-    env = {"ASAN_OPTIONS": "detect_leaks=0", "PMIX_MCA_gds": "hash"} | monitor.SETTINGS
+    env = SANITIZED | monitor.SETTINGS
     assert launcher.run(words, n=4, env=env).stdout == answer(12, 3)
 
 
@@ -69,3 +110,30 @@ def test_the_reader_of_manifests_refuses_what_it_cannot_read_safely(run_c, launc
         (launcher.folder / str(number)).write_bytes(manifests.spell(spoilt if number else sound))
     accepted = int(run_c("tests/c/fuzz_manifest.c", *range(1500), n=None).stdout)
     assert 0 < accepted < 400  # some changes do no harm, such as one of a name
+
+
+def test_the_reader_of_frames_takes_what_is_whole_and_refuses_the_rest(run_c, launcher):
+    def framed(body):
+        return len(body).to_bytes(4, "big") + body
+
+    request = messages.encode(_core.REQUESTS, messages.ResizeRequest(2, hosts="a:2"))
+    signal, ended = framed(messages.encode(_core.SIGNALS, messages.Done()) + b"\0data"), "has ended"
+    cases = [
+        (signal * 3, 3, ended),
+        (framed(request) * 3, 1, ended),  # each replaces the last
+        (b"\xff" * 4 + len(request).to_bytes(8, "big") + request, 1, ended),
+        (signal + signal[:-1], 1, ended),
+        (signal + b"\xff" * 12 + signal, 1, "more than 16 GiB"),
+        (framed(b"1234567") + signal, 0, "too short"),
+        (framed(bytes(8) + b"t" * 33 + b"\0{}\0"), 0, "no topic of at most 32 bytes"),
+        (framed(bytes(8) + b"t\0{}"), 0, "no JSON"),
+    ]
+    chance, sound = random.Random(1), signal + framed(request)
+    for _ in range(500):
+        at = chance.randrange(2, len(sound))
+        cases.append((sound[:at] + chance.randbytes(1) + sound[at + 1 :], None, ""))
+    for number, (sent, _, _) in enumerate(cases):
+        (launcher.folder / str(number)).write_bytes(sent)
+    lines = run_c("tests/c/fuzz_frames.c", *range(len(cases)), n=None).stdout.splitlines()
+    for line, (_, count, words) in zip(lines, cases, strict=True):
+        assert int(line[0]) in ([0, 1, 2] if count is None else [count]) and words in line

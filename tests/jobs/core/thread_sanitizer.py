@@ -3,12 +3,13 @@
 import subprocess
 
 import pytest
+import yyjson
 from support import MPICC, ROOT
 
 MPICC_WITH_FLAGS = [
     MPICC,
     *["-std=c11", "-D_GNU_SOURCE", "-g", "-O1", "-pthread", "-fsanitize=thread"],
-    *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core"],
+    *[f"-I{ROOT}/csrc/include", f"-I{ROOT}/csrc/core", "-idirafter", *yyjson.__path__],
 ]
 # The sanitizer cannot see MPI's atomics, and MPI's locks would put dpm's races in order by chance.
 LIBRARIES = ["libmpi", "libopen-pal", "libpmix", "libevent_core*", "libevent_pthreads*"]
@@ -35,7 +36,8 @@ def objects(tmp_path_factory):
 def test_no_race(launcher, objects, source, n):
     program = launcher.folder / "program"
     subprocess.run(
-        [*MPICC_WITH_FLAGS, ROOT / source, *objects, "-lm", "-ldl", "-o", program], check=True
+        [*MPICC_WITH_FLAGS, ROOT / source, *objects, "-lm", "-ldl", "-l:libz.so.1", "-o", program],
+        check=True,
     )
     ignored = launcher.write("".join(f"called_from_lib:{name}.so\n" for name in LIBRARIES), "mpi")
     # Reports go to files, because a spawned process's exit status may not count.

@@ -28,6 +28,9 @@ def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen
     assert re.search(r"2 -> 3 members, .* handed over to host1, host2", said)
     assert network.next_world() == ["host1", "host1", "host2"]
     assert not any(os.path.exists(f"/proc/{member['pid']}") for member in before["members"])
+    assert [bool(it["memory_bytes"]) for it in status()["members"]] == [True, True, False]
+    said = network.dpm("host2", "status", "plate", status=int(bool(listen)))
+    assert ("does not listen to other hosts" if listen else "3 members") in said
 
     assert "3 -> 1 members" in resize("--release", "host1")
     assert not network.processes_on("host1")
@@ -39,6 +42,7 @@ def test_a_solver_moves_over_all_hosts_and_leaves_nothing_behind(network, listen
     assert network.next_world() == ["host0", "host1"]
 
     after = status()
+    assert after["pid"] == before["pid"]
     assert after["seconds"] > before["seconds"] + 1
     assert [change["new_size"] for change in after["history"]] == [3, 1, 2]
     # The hosts' own clocks are 1,000 s apart.
