@@ -24,7 +24,7 @@ def keep_saved(world: dpm.World) -> float:
 
 
 def resume() -> None:
-    """Saved by one member, and resumed by two. The file stays in the page cache."""
+    """Saved by one member, and resumed by two. The files stay in the page cache."""
     from harness import seconds_each
     from mpi4py import MPI
 
@@ -32,9 +32,11 @@ def resume() -> None:
     folder = comm.bcast(tempfile.mkdtemp(dir="/var/tmp") if comm.rank == 0 else None)
     options = {"checkpoint": folder, "checkpoint_every": 1, "result": "all"}
     dpm.run(keep_saved, size=1, **options)
+    if comm.rank == 0:
+        np.save(f"{folder}/plain.npy", np.ones(SAVED_LENGTH))
 
     def load_mapped() -> None:
-        whole = np.load(f"{folder}/dpm-000001/array0-0.npy", mmap_mode="r")
+        whole = np.load(f"{folder}/plain.npy", mmap_mode="r")
         np.array(np.array_split(whole, comm.size)[comm.rank])
 
     turns = [

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from dpm import _core
-from dpm._base import checks, host_lists, mpi_library, time_limits
+from dpm._base import checks, host_lists, mpi_library
 from dpm._base.connections import Address
 from dpm._base.errors import Error, SpawnError, printable, refusal
 from dpm._base.host_lists import Hosts
@@ -176,7 +176,7 @@ class Giver(Steering):
             fields = store.replicated() | {"history": store.history, "spells": store.spells}
             rest = pickle.dumps((fields, job.size, job.now()))
         key = Address(*self._terms.address).key
-        reason = job.give(*self._reach(), key, time_limits.spawn_seconds(), data, rest)
+        reason = job.give(*self._reach(), key, self._terms.patience_seconds, data, rest)
         if self._was_awaited and reason:
             self._refusal = reason, store.count_steps()
         self._was_awaited, self.is_giving = False, reason is None

@@ -25,7 +25,7 @@ import json
 from typing import Any, NamedTuple
 
 from dpm import _core
-from dpm._base import host_lists
+from dpm._base import host_lists, time_limits
 from dpm._base.host_lists import Hosts
 from dpm._data.history import Change, RawChange, Spell, extend
 
@@ -45,6 +45,11 @@ class Terms(NamedTuple):
     can_spawn: bool = True
     may_queue: bool = False  # whether a request for more may have to wait for hosts
     folder: str | None = None  # that carries its links, if that address may be out of its reach
+
+    @property
+    def patience_seconds(self) -> float:
+        """For an answer. A socket shows the supervisor's end, but a folder may stay silent."""
+        return time_limits.spawn_seconds() if self.folder else -1
 
 
 class Frame(NamedTuple):
@@ -81,6 +86,7 @@ class Claim(NamedTuple):
 
     name: str
     must_match: bool
+    run: int = 0  # which of the script's it is
 
 
 class Claimed(NamedTuple):

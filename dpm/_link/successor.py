@@ -4,7 +4,7 @@ import os
 import pickle
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from dpm import _core
 from dpm._base import checks, mpi_library, time_limits
@@ -15,7 +15,7 @@ from dpm._data import datum, move
 from dpm._data.room import Pieces, Room
 from dpm._data.store import Store
 from dpm._link import link
-from dpm._link.messages import Failed, Frame, Holding, Started, Terms
+from dpm._link.messages import Failed, Holding, Started, Terms
 from dpm._world.job import count_neighbours
 
 if TYPE_CHECKING:
@@ -33,9 +33,10 @@ class Successor:
         self.has_the_job = False
         self.on_verdict: Callable[[], None] = lambda: None
 
-    def _ask(self, message: Any) -> Frame:
+    def reach(self) -> link.Link:
+        """The script must not go on without it."""
         try:
-            return link.reach(self._terms).ask(message)
+            return link.reach(self._terms)
         except Error as error:
             say(f"the new launch cannot reach its supervisor: {error}")
             mpi_library.abort(1)
@@ -44,7 +45,7 @@ class Successor:
     def fail(self, reason: str | None) -> NoReturn:
         """Wait to be ended, since the script must not go on. One process gives the reason."""
         if reason:
-            link.reach(self._terms).tell(Failed(reason))
+            self.reach().tell(Failed(reason))
         time.sleep(time_limits.spawn_seconds())
         os._exit(1)
 
@@ -56,7 +57,7 @@ class Successor:
 
     def _ask_for_brief(self) -> tuple[dict[str, str], bytes, float]:
         asked_at = time.monotonic()
-        _, brief, data = self._ask(Started())
+        _, brief, data = self.reach().ask(Started())
         now = time.monotonic()
         # The hosts' wall clocks are believed only as far as the message's own journey allows.
         age = min(max(time.time() - brief.wall_clock, 0), now - asked_at)
@@ -71,7 +72,7 @@ class Successor:
             _core.prepare_cipher()
         comm = mpi_library.large(job.inner)
         comm.allreduce(comm.bcast(0))  # which makes MPI's connections
-        offer, rest = job.await_parcel(link.reach(self._terms).core if job.rank == 0 else None)
+        offer, rest = job.await_parcel(self.reach().core if job.rank == 0 else None)
         fields, old_size, sent_at = pickle.loads(rest)
         self._parcel = offer, old_size, sent_at
         vars(store).update(fields, data=store.data, restores=store.restores)
@@ -93,7 +94,7 @@ class Successor:
         """Return once the job is this launch's, with any size to ask for. Collective."""
         size = 0
         if job.rank == 0:
-            size = self._ask(Holding(store.history[-1])).message.size
+            size = self.reach().ask(Holding(store.history[-1])).message.size
         now = job.agree("resume(verdict)", 0, job.now())
         step, old_size, new_size, _, bytes_moved, since = store.history[-1]
         store.history[-1] = step, old_size, new_size, now - since, bytes_moved, since

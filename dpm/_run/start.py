@@ -146,7 +146,9 @@ class Start:
         options, saved_size = request.options, None
         chosen = self._shell.name or options.name
         if name := chosen or self._shell.script_name:
-            self._take_name(messages.Claim(name, chosen is not None))
+            claim = messages.Claim(name, chosen is not None, top_level.runs)
+            self._link = self._successor.reach() if self._successor else self._take_name(claim)
+            self._owned.callback(self._give_up_name, self._link)
         if options.checkpoint and not self._successor:
             self._owned.enter_context(loading.claim(options.checkpoint, _lock_seconds()))
             if RUN_OPTIONS.is_relaunch:
@@ -159,23 +161,22 @@ class Start:
             options, self._call, self._run_name, has_saved
         )
 
-    def _take_name(self, claim: messages.Claim) -> None:
-        """A successor's supervisor has it already."""
+    def _take_name(self, claim: messages.Claim) -> link.Link:
+        terms = self._shell.terms and messages.Terms(*self._shell.terms)
         try:
-            if terms := self._shell.terms:
-                own = link.reach(messages.Terms(*terms))
-            else:
-                own = self._owned.enter_context(supervisor.in_this_process())
-            if not self._successor:
-                name, refusal = own.ask(claim, time_limits.spawn_seconds()).message
+            own = (
+                link.reach(terms)
+                if terms
+                else self._owned.enter_context(supervisor.in_this_process())
+            )
+            name, refusal = own.ask(claim, terms.patience_seconds if terms else -1).message
         except Error as error:
             raise UsageError(f"the job's supervisor is out of reach: {error}") from None
-        if not self._successor and refusal:
+        if refusal:
             raise from_code(*refusal)
-        if not self._successor and name != claim.name:
+        if name != claim.name:
             say(f"{claim.name} is in use, so this job is {name}")
-        self._link = own
-        self._owned.callback(self._give_up_name, own)
+        return own
 
     def _give_up_name(self, own: link.Link) -> None:
         with contextlib.suppress(Error):

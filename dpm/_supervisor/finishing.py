@@ -6,7 +6,6 @@ launch process, and tells the supervisor if that has exited with 0.
 
 import sys
 
-from dpm._base import time_limits
 from dpm._base.errors import Error
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._link import link
@@ -30,6 +29,6 @@ def followed(starter: list[str]) -> list[str]:
 def report() -> None:
     terms = Terms(*RUN_OPTIONS.terms)
     try:
-        link.reach(terms).ask(Finished(), time_limits.spawn_seconds())
+        link.reach(terms).ask(Finished(), terms.patience_seconds)
     except Error as error:
         sys.exit(f"dpm: the script has finished, but `dpm run` cannot be told: {error}")

@@ -360,6 +360,7 @@ class _ScriptSupervisor(Supervisor):
         self.turn(_LAST_WORDS_SECONDS)
         last, view, route = self.handovers.current.target, self.status.view, self._route()
         hosts: Hosts = view.open_hosts() if view.generation >= 0 and last.hosts else last.hosts
+        self.status.view = view._replace(processes=[])
         names = host_lists.far(hosts)
         with ThreadPoolExecutor(_PROBES) as threads:
             answered = list(threads.map(lambda name: answers(name, route), names))

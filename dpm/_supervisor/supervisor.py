@@ -60,9 +60,10 @@ class Supervisor:
         self.handovers: Handovers[Any] | None = None
         self._claim: Claim | None = None
         self._name: Registration | None = None
+        self._is_replay = False  # whether a relaunch is on its way back to the run of that claim
         self._stop_obstacle: str | None = None
         self._asker: LinkEnd | None = None  # by which the last report came
-        self._unrouted: list[Resize] = []  # until the launch has reported
+        self._unrouted: list[Resize] = []  # until the run that they are for has reported
         self._questions: dict[int, Callable[[Frame], object]] = {}
         self._question_ids = itertools.count(1)
         self._clients = 0  # in the middle of a request
@@ -101,7 +102,9 @@ class Supervisor:
 
     def claim(self, claim: Claim) -> None:
         """A relaunch keeps the name, with the status and the requests."""
-        if self._name and claim == self._claim:
+        held = self._claim
+        if self._name and held and claim[:2] == held[:2] and claim.run <= held.run:
+            self._is_replay = claim.run < held.run
             return
         self.end_run(None)
         self._name = Registration(claim.name, self.server.address, claim.must_match)
@@ -115,6 +118,7 @@ class Supervisor:
         if self._name:
             self._name.close()
         self._name = self._asker = self._stop_obstacle = None
+        self._is_replay = False
         self.status.end(reason)
         while self._unrouted:
             self.resize(self._unrouted.pop(0))
@@ -157,10 +161,14 @@ class Supervisor:
             self._stop_obstacle, self.status.cores = message.stop_obstacle, message.cores
             if launch:
                 launch.run = message
+            if has_the_job:
+                self.status.waiting = None
         elif isinstance(message, messages.End):
             if handovers and has_the_job:
                 handovers.end_run()
-            if has_the_job:
+            if has_the_job and self._is_replay and message.state == "finished":
+                self.follow_new_launch()
+            elif has_the_job:
                 self.end_run(message.state)
             reply(Done())
         elif isinstance(message, (Brief, messages.Usage)):
@@ -206,7 +214,9 @@ class Supervisor:
 
     def resize(self, resize: Resize) -> None:
         status, (size, refit, hosts) = self.status, resize[:3]
-        if status.view.generation < 0 and not status.ended:
+        run = self.handovers.current.run if self.handovers else None
+        is_soon_over = self._is_replay and run and run.saves  # it resumes near its end
+        if (status.view.generation < 0 or is_soon_over) and not status.ended:
             self._unrouted.append(resize)
             return
         try:

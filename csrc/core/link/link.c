@@ -8,6 +8,7 @@
 #include <endian.h>
 #include <fcntl.h>
 #include <math.h>
+#include <poll.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -186,6 +187,11 @@ int dpm_send_frame(dpm_link *link, dpm_bytes head, dpm_bytes data)
     bool is_sent = dpm_stream_send(link->writes, parts, sizeof parts / sizeof *parts, true);
     pthread_mutex_unlock(&link->sending);
     return is_sent ? DPM_OK : dpm_fail(DPM_ERR_LOST, hung_up);
+}
+
+bool dpm_has_room(dpm_link *link)
+{
+    return poll(&(struct pollfd){link->writes, POLLOUT, 0}, 1, 0) > 0;
 }
 
 static int send_new(dpm_link *link, uint64_t id, const char *topic, const char *json,

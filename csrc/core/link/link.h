@@ -19,6 +19,8 @@ void dpm_free_link(dpm_link *link);
 
 /* Send a frame, given as its beginning and the rest. */
 int dpm_send_frame(dpm_link *link, dpm_bytes head, dpm_bytes data);
+/* Whether a short frame would go out at once. A suspended supervisor reads nothing. */
+bool dpm_has_room(dpm_link *link);
 int dpm_tell(dpm_link *link, const char *topic, const char *json);
 
 /* Take the oldest frame with that id. DPM_ERR_TIMEOUT comes after `seconds`, unless those are

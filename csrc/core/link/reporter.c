@@ -150,7 +150,8 @@ int dpm_report_view(dpm_reporter *reporter, const char *facts)
 int dpm_report_position(dpm_reporter *reporter, const char *facts)
 {
     reporter->reported_at = dpm_seconds();
-    return is_speaking(reporter) ? report(reporter, "position", facts) : DPM_OK;
+    bool has_room = !reporter->link || dpm_has_room(reporter->link);
+    return is_speaking(reporter) && has_room ? report(reporter, "position", facts) : DPM_OK;
 }
 
 static int queue_resize(dpm_world *world, dpm_request request, char *hosts)

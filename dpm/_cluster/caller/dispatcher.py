@@ -173,11 +173,11 @@ class Dispatcher:
             for task in self._moves:
                 task.finish(CancelledError(reason))
             self._launches.end_all(0, reason)
+            self._launches.end_run("finished", reason)
             self._launches.events.close()
             for task in filter(None, (self._current, *self._queue)):
                 if not task.is_over:
                     task.finish(CancelledError(reason))
-            self._launches.end_run("finished", reason)
             self._launches.close(reason)
 
     def _turn(self) -> bool:

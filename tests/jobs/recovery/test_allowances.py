@@ -4,7 +4,7 @@ import re
 
 import pytest
 from dpm import _core
-from support import DPM, needs, without_banner
+from support import DPM, needs, wait_for, without_banner
 
 in_place = needs(_core.has_fault_tolerance(), "a way to outlive a death")
 
@@ -110,3 +110,37 @@ def test_no_death_during_a_resize_waits_for_the_grace(launcher):
     words = [*DPM, "run", "--recover", "--relaunches", 99, "-n", 4, launcher.write(script)]
     launcher.run(words, n=None, env={"DPM_GRACE": "1000"})
     assert len((launcher.folder / "deaths").read_text()) >= 20
+
+
+def test_a_resize_waits_through_a_relaunch_for_the_run_that_it_was_meant_for(launcher):
+    script = """
+        import os, time, dpm
+        from support import wait_for
+
+        def first(world):
+            for _ in world.steps(20):
+                time.sleep(0.01)
+
+        def second(world):
+            for step in world.steps():
+                if world.comm.bcast(os.path.exists("stop")):
+                    return world.size
+                if step == 3 and os.environ["DPM_LAUNCH"] == "0" and world.rank == 0:
+                    os.kill(os.getpid(), 9)
+
+        if os.environ["DPM_LAUNCH"] == "1":
+            open("relaunched", "w").close()
+            wait_for(lambda: os.path.exists("asked"))
+        dpm.run(first, checkpoint="first", checkpoint_every=10)
+        if size := dpm.run(second, checkpoint="second", checkpoint_every=10_000):
+            print(size)
+    """
+    job = launcher.start([*DPM, "run", "--recover", "-n", 2, launcher.write(script)])
+    wait_for((launcher.folder / "relaunched").exists)
+    assert "launching again" in launcher.dpm("status", "script")
+    resize = launcher.start([*DPM, "resize", "script", 1])
+    assert "waiting for" in resize.stderr.readline()
+    (launcher.folder / "asked").touch()
+    assert "2 -> 1 members" in resize.stdout.read() and resize.wait() == 0
+    (launcher.folder / "stop").touch()
+    assert without_banner(launcher.finish(job).stdout) == "1\n"
