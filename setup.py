@@ -140,7 +140,13 @@ class BuildWithMPI(build_ext):
         # Ahead of the environment's include folder, which may have another MPI's mpi.h.
         ext.include_dirs += values_of("-I", for_compiler)
         ext.extra_compile_args += for_compiler
-        ext.extra_link_args += [*for_linker, "-ldl", "-lm", "-l:libz.so.1", "-Wl,-Bsymbolic-functions"]
+        ext.extra_link_args += [
+            *for_linker,
+            "-ldl",
+            "-lm",
+            "-l:libz.so.1",
+            "-Wl,-Bsymbolic-functions",
+        ]
         for folder in reversed(values_of("-L", for_linker)):
             self.search_first(folder)
         super().build_extension(ext)

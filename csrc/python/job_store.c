@@ -34,8 +34,10 @@ static int review(void *function, const char *folder, bool is_old, dpm_bytes *te
         status = dpm_fail(DPM_ERR_USAGE, "rank 0 could not read the manifest in %s", folder);
     else if (error)
         status = error > 0 ? dpm_unreadable(words, error) : dpm_fail(DPM_ERR_DAMAGED, "%s", words);
-    else
-        status = (copy = malloc((size_t)size + 1)) ? DPM_OK : dpm_no_memory();
+    else {
+        copy = malloc((size_t)size + 1);
+        status = copy ? DPM_OK : dpm_no_memory();
+    }
     if (copy) {
         free(text->data);
         *text = (dpm_bytes){memcpy(copy, words, (size_t)size + 1), (size_t)size};

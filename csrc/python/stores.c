@@ -68,15 +68,17 @@ bool open_full_store(python_store *own, PyObject *data, int rank)
         if (!PyArg_ParseTuple(PyList_GET_ITEM(data, i), "iSUOO", &form, &spec, &name, &content,
                               &detail))
             return false;
-        if (spec != last_spec && to_bytes(last_spec = spec, &text))
+        if (spec != last_spec && to_bytes(spec, &text))
             status = dpm_make_spec(&own->store, (dpm_form)form, text, &parsed);
+        last_spec = spec;
         if (status != DPM_OK || !parsed)
             return raise_status(status);
         dpm_datum datum = {.spec = parsed};
         name = hold(own, PyUnicode_AsEncodedString(name, "utf-8", "surrogatepass"));
         if (!name || !to_bytes(name, &datum.name) || !read_data(content, detail, &datum))
             return false;
-        if ((status = dpm_add_datum(&own->store, &datum)) != DPM_OK)
+        status = dpm_add_datum(&own->store, &datum);
+        if (status != DPM_OK)
             return raise_status(status);
     }
     return count >= 0;
@@ -144,7 +146,8 @@ static void allocate(dpm_store *store)
             continue;
         if (datum->spec != last)
             dtype = hold(own, find_dtype(last = datum->spec));
-        if (dtype && (data = hold(own, make_data(own, datum, dtype)))) {
+        data = dtype ? hold(own, make_data(own, datum, dtype)) : NULL;
+        if (data) {
             datum->owner = data;
             datum->data =
                 dtype == Py_None ? PyBytes_AS_STRING(data) : PyArray_DATA((PyArrayObject *)data);

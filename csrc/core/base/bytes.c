@@ -71,7 +71,8 @@ static int gather_into(MPI_Comm comm, dpm_bytes own, int count, int *sizes, dpm_
         offsets[rank] = (int)total;
         total += ((size_t)sizes[rank] + 7) & ~(size_t)7;
     }
-    if (count && (total > INT_MAX || !(*all = calloc(total, 1))))
+    *all = count && total <= INT_MAX ? calloc(total, 1) : NULL;
+    if (count && !*all)
         return dpm_no_memory();
     for (int rank = 0; rank < count; rank++)
         (*all)[rank] = (dpm_bytes){(char *)*all + offsets[rank], (size_t)sizes[rank]};

@@ -32,9 +32,9 @@ bool dpm_merge_json(yyjson_mut_doc *document, yyjson_mut_val *object, dpm_bytes 
     yyjson_doc *other = dpm_parse_json(text);
     yyjson_obj_iter pairs;
     bool is_fine = yyjson_obj_iter_init(yyjson_doc_get_root(other), &pairs);
-    for (yyjson_val *key; is_fine && (key = yyjson_obj_iter_next(&pairs));)
-        is_fine = yyjson_mut_obj_add(object, yyjson_val_mut_copy(document, key),
-                                     yyjson_val_mut_copy(document, yyjson_obj_iter_get_val(key)));
+    for (yyjson_val *key; (key = yyjson_obj_iter_next(&pairs));)
+        is_fine &= yyjson_mut_obj_add(object, yyjson_val_mut_copy(document, key),
+                                      yyjson_val_mut_copy(document, yyjson_obj_iter_get_val(key)));
     yyjson_doc_free(other);
     return is_fine;
 }

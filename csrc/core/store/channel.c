@@ -47,9 +47,11 @@ static void load_crypto(void)
     _Static_assert(sizeof found == sizeof crypto, "a name for each function");
     for (size_t i = 0; i < sizeof files / sizeof *files && !library; i++)
         library = dlopen(files[i], RTLD_NOW);
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++)
-        if (!library || !(found[i] = dlsym(library, names[i])))
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        found[i] = library ? dlsym(library, names[i]) : NULL;
+        if (!found[i])
             return;
+    }
     memcpy(&crypto, found, sizeof crypto);
 }
 
@@ -116,7 +118,8 @@ int dpm_open_channel(dpm_channel *channel, int socket, const char *key, bool is_
     memcpy(seed + 1, salts, sizeof salts);
     for (dpm_direction side = DPM_SEND; side <= DPM_RECEIVE; side++) {
         seed[0] = (char)(is_server == (side == DPM_SEND));
-        if (!(channel->ciphers[side] = make_cipher(key, seed, sizeof seed, side == DPM_SEND)))
+        channel->ciphers[side] = make_cipher(key, seed, sizeof seed, side == DPM_SEND);
+        if (!channel->ciphers[side])
             return dpm_fail(DPM_ERR_IO, "a handover between hosts needs OpenSSL's libcrypto");
     }
     channel->frame = malloc(2 * (size_t)(LENGTH_BYTES + FRAME_BYTES + TAG_BYTES));
@@ -157,9 +160,10 @@ static int lend(int socket, char **data, size_t *size)
                         (count = vmsplice(ends[1], &(struct iovec){*data, *size}, 1, 0)) > 0;) {
         *data += count;
         *size -= (size_t)count;
-        for (ssize_t passed; count > 0 && status == DPM_OK; count -= passed)
-            if ((passed = splice(ends[0], NULL, socket, NULL, (size_t)count, 0)) <= 0)
-                status = broken_off();
+        for (ssize_t passed; count > 0 && status == DPM_OK; count -= passed) {
+            passed = splice(ends[0], NULL, socket, NULL, (size_t)count, 0);
+            status = passed > 0 ? DPM_OK : broken_off();
+        }
     }
     close(ends[0]);
     close(ends[1]);

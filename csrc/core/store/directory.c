@@ -53,7 +53,7 @@ static void read_writer(const char *path, dpm_folder *folder)
     snprintf(folder->writer, sizeof folder->writer, "%s", unknown);
     if (folder->is_draft) {
         DIR *listing = opendir(path);
-        for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        for (const struct dirent *entry; (entry = dpm_read_listing(listing));)
             if (writer_in(entry->d_name))
                 snprintf(folder->writer, sizeof folder->writer, "%.39s", writer_in(entry->d_name));
         if (listing)
@@ -78,7 +78,7 @@ static int newest_first(const void *a, const void *b)
 
 static int add_folders(const char *root, DIR *listing, bool with_writers, dpm_lineage **list)
 {
-    for (const struct dirent *entry; errno = 0, (entry = readdir(listing));) {
+    for (const struct dirent *entry; (entry = dpm_read_listing(listing));) {
         dpm_folder folder;
         char path[DPM_PATH_BYTES];
         struct stat details;
@@ -101,7 +101,8 @@ static int add_folders(const char *root, DIR *listing, bool with_writers, dpm_li
 
 int dpm_list_folders(const char *root, bool with_writers, dpm_lineage **list)
 {
-    if (!(*list = calloc(1, sizeof **list)))
+    *list = calloc(1, sizeof **list);
+    if (!*list)
         return dpm_no_memory();
     dpm_make_token((*list)->writer, 33);
     DIR *listing = opendir(root);
@@ -154,7 +155,7 @@ static void remove_files(const char *folder, bool are_stored_ones_too)
 {
     char path[DPM_PATH_BYTES];
     DIR *listing = opendir(folder);
-    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+    for (const struct dirent *entry; (entry = dpm_read_listing(listing));)
         if (is_drafts_file(entry->d_name) ||
             (are_stored_ones_too && dpm_is_stored_file(entry->d_name)))
             unlink(dpm_join(path, folder, entry->d_name));

@@ -80,7 +80,8 @@ static int fetch_items(void *subject, const dpm_file *file, uint64_t offset,
 
 static int fetch_planned(fetcher *own, const dpm_reading *reading, dpm_store *store)
 {
-    if (!(own->suppliers = calloc((size_t)reading->size, sizeof *own->suppliers)))
+    own->suppliers = calloc((size_t)reading->size, sizeof *own->suppliers);
+    if (!own->suppliers)
         return dpm_no_memory();
     yyjson_arr_iter each =
         yyjson_arr_iter_with(yyjson_obj_get(yyjson_doc_get_root(reading->manifest), "supplies"));

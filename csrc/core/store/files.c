@@ -129,8 +129,10 @@ int dpm_write_files(const dpm_extents *extents, const char *folder, bool is_dura
         if (status == DPM_OK && !add_entry(document, files, items[first].file, rank, bytes, &file))
             status = dpm_no_memory();
     }
-    if (status == DPM_OK && receipt && !(*receipt = dpm_spell_json(files)).data)
-        status = dpm_no_memory();
+    if (status == DPM_OK && receipt) {
+        *receipt = dpm_spell_json(files);
+        status = receipt->data ? DPM_OK : dpm_no_memory();
+    }
     yyjson_mut_doc_free(document);
     return status;
 }
@@ -176,10 +178,11 @@ int dpm_read_file(const char *folder, const char *name, size_t most_bytes, dpm_b
     *content = (dpm_bytes){NULL, bytes};
     if (status == DPM_OK && bytes > most_bytes)
         status = dpm_fail(DPM_ERR_DAMAGED, "%s has over %zu MiB", name, most_bytes >> 20);
-    if (status == DPM_OK)
-        status = (content->data = calloc(bytes + 1, 1))
-                     ? read_all(descriptor, name, 0, content->data, bytes)
-                     : dpm_no_memory();
+    if (status == DPM_OK) {
+        content->data = calloc(bytes + 1, 1);
+        status =
+            content->data ? read_all(descriptor, name, 0, content->data, bytes) : dpm_no_memory();
+    }
     if (descriptor >= 0)
         close(descriptor);
     return status;
@@ -268,7 +271,8 @@ static int turn_to(dpm_file_reader *reader, const dpm_file *file)
         return DPM_OK;
     DPM_TRY(finish_chunk(reader));
     close_file(reader);
-    if (!reader->buffer && !(reader->buffer = malloc(SLICE_BYTES)))
+    reader->buffer = reader->buffer ? reader->buffer : malloc(SLICE_BYTES);
+    if (!reader->buffer)
         return dpm_no_memory();
     reader->file = file;
     reader->position = reader->buffered = reader->checksum = 0;

@@ -57,7 +57,8 @@ int dpm_make_image(const dpm_store *store, size_t first, size_t count,
 {
     writer made = {0};
     for (int pass = 0; pass < 2; pass++) {
-        if (pass && !(made = (writer){dpm_allocate_large(made.size), 0}).start)
+        made = (writer){pass ? dpm_allocate_large(made.size) : NULL, 0};
+        if (pass && !made.start)
             return dpm_fail(DPM_ERR_MEMORY, "rank %d has no room for a copy of its data",
                             store->rank);
         const dpm_spec *last = NULL;
@@ -65,7 +66,8 @@ int dpm_make_image(const dpm_store *store, size_t first, size_t count,
             const dpm_datum *datum = &store->data[i];
             dpm_inclusion inclusion = choose(datum);
             if (inclusion != DPM_OMITTED) {
-                put_datum(&made, store, datum, datum->spec != last, inclusion == DPM_WHOLE);
+                put_datum(&made, store, datum, !last || datum->spec != last,
+                          inclusion == DPM_WHOLE);
                 last = datum->spec;
             }
         }
@@ -82,7 +84,7 @@ static dpm_bytes take(writer *image, size_t size)
 int dpm_read_image(dpm_bytes image, int size, dpm_store *store)
 {
     dpm_datum datum = {0};
-    for (writer rest = {image.data, 0}; rest.size < image.size;) {
+    for (writer rest = {image.data, 0}; rest.start && rest.size < image.size;) {
         const record *own = take(&rest, sizeof *own).data;
         if (own->spec_bytes || !datum.spec) {
             datum.split = NULL;

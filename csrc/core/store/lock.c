@@ -98,7 +98,8 @@ static int take(dpm_lock *lock, double seconds)
 
 int dpm_lock_directory(const char *root, double seconds, dpm_lock **lock)
 {
-    if (!(*lock = calloc(1, sizeof **lock)))
+    *lock = calloc(1, sizeof **lock);
+    if (!*lock)
         return dpm_no_memory();
     (*lock)->root = root;
     dpm_join((*lock)->path, root, "dpm.lock");

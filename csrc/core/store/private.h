@@ -10,6 +10,9 @@
 #include "store/view.h"
 #include "world/world.h"
 
+#include <dirent.h>
+#include <errno.h>
+
 /* ---- spec.c and store.c ---- */
 
 /* Read one number for each split axis, as a spec's `axis` has them: alone, or in a list. */
@@ -167,6 +170,13 @@ typedef struct {
     int64_t number;
     bool is_draft, is_folder, is_damaged;
 } dpm_folder;
+
+/* The next entry; or NULL, with errno 0 at the end. The listing may be NULL. */
+static inline const struct dirent *dpm_read_listing(DIR *listing)
+{
+    errno = 0;
+    return listing ? readdir(listing) : NULL;
+}
 
 /* What a run may replace: what it writes, and what was there when it began. It is fixed before the
  * first step, and a binding carries it through every change as plain bytes. */

@@ -68,7 +68,8 @@ static int list_files(yyjson_val *files, dpm_reading *reading)
     yyjson_obj_iter each;
     if (!yyjson_obj_iter_init(files, &each))
         return refuse("it has no 'files'");
-    if (!(reading->files = calloc(yyjson_obj_size(files) + 1, sizeof *reading->files)))
+    reading->files = calloc(yyjson_obj_size(files) + 1, sizeof *reading->files);
+    if (!reading->files)
         return dpm_no_memory();
     for (yyjson_val *key; (key = yyjson_obj_iter_next(&each));) {
         dpm_file *file = &reading->files[reading->file_count];

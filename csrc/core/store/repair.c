@@ -37,7 +37,8 @@ static int is_whole(repair *own, int64_t number, bool *has_all)
     const dpm_snapshot *kept = find_snapshot(own->guard, number);
     own->size = kept ? kept->size : 0;
     DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &own->size, 1, MPI_INT, MPI_MAX, own->pool)));
-    if (!(own->holders = dpm_adopt(&own->heap, calloc((size_t)own->size + 1, sizeof(int64_t)))))
+    own->holders = dpm_adopt(&own->heap, calloc((size_t)own->size + 1, sizeof(int64_t)));
+    if (!own->holders)
         return dpm_no_memory();
     for (int part = 0; kept && part < own->size; part++)
         own->holders[part] = kept->parts[part].data != NULL;
@@ -103,9 +104,11 @@ static int assign_ranks(repair *own)
     int *places = dpm_adopt(&own->heap, calloc((size_t)own->size, sizeof *places));
     if (!places)
         return dpm_no_memory();
-    for (int i = 0; i < own->count; i++)
-        if ((own->ranks[i] = own->survivors[i].rank) >= 0)
+    for (int i = 0; i < own->count; i++) {
+        own->ranks[i] = own->survivors[i].rank;
+        if (own->ranks[i] >= 0)
             places[own->ranks[i]] = 1;
+    }
     for (int i = 0, gap = 0; i < own->count; i++) {
         while (gap < own->size && places[gap])
             gap++;

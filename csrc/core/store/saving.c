@@ -93,7 +93,7 @@ static int count_receipts(const char *draft)
 {
     int count = 0;
     DIR *listing = opendir(draft);
-    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+    for (const struct dirent *entry; (entry = dpm_read_listing(listing));)
         count += strncmp(entry->d_name, "written-", strlen("written-")) == 0;
     if (listing)
         closedir(listing);
@@ -159,8 +159,9 @@ static void copy_if_spare(dpm_save *save, double most_bytes)
     int neighbours = 0;
     for (int rank = 0; rank < save->size; rank++)
         neighbours += strcmp(dpm_member_of(table, rank)->host, save->world->pool->self.host) == 0;
-    if (!dpm_can_spare(most_bytes * neighbours) ||
-        !(save->copy = dpm_allocate_large(save->extents.bytes)))
+    if (dpm_can_spare(most_bytes * neighbours))
+        save->copy = dpm_allocate_large(save->extents.bytes);
+    if (!save->copy)
         return;
     char *place = save->copy;
     dpm_pack_extents(&save->extents, place);

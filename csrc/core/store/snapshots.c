@@ -312,7 +312,7 @@ static int restore(dpm_world *world, dpm_snapshot *own, dpm_heap *heap, dpm_stor
     if (!images)
         return dpm_no_memory();
     for (size_t i = 0; i < facts.value_count; i++) {
-        if (world->rank == *witness)
+        if (world->rank == *witness && i < own->value_count)
             images[i] = own->values[i]->image;
         int status = dpm_share_bytes(world->inner, *witness, &images[i]);
         if (world->rank != *witness && !dpm_adopt(heap, images[i].data) && status == DPM_OK)
@@ -337,7 +337,8 @@ int dpm_restore_snapshot(dpm_guard *guard, dpm_store *store, int *witness, uint6
     dpm_snapshot borrowed = {.size = world->size};
     dpm_snapshot *own = guard->whole.number ? &guard->whole : &borrowed;
     store->rank = world->rank;
-    if (own == &borrowed && !(borrowed.parts = calloc((size_t)world->size, sizeof(dpm_bytes))))
+    borrowed.parts = calloc((size_t)world->size, sizeof(dpm_bytes));
+    if (!borrowed.parts)
         return dpm_no_memory();
     int status = restore(world, own, &heap, store, witness, bytes_moved);
     dpm_free_snapshot(&borrowed);

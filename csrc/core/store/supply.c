@@ -148,14 +148,16 @@ static int start_serving(dpm_supply *supply, const dpm_way *way, const char *hos
     char name[33], addresses[DPM_ADDRESSES_BYTES] = "";
     int port = 0;
     dpm_make_token(name, sizeof name);
-    if ((supply->listeners[0].fd = dpm_listen_nearby(name)) < 0)
+    supply->listeners[0].fd = dpm_listen_nearby(name);
+    if (supply->listeners[0].fd < 0)
         return dpm_io_error("a Unix socket");
-    if (way->address &&
-        (supply->listeners[1].fd = dpm_listen_towards(way->address, &port, addresses)) < 0)
+    if (way->address)
+        supply->listeners[1].fd = dpm_listen_towards(way->address, &port, addresses);
+    if (way->address && supply->listeners[1].fd < 0)
         return dpm_io_error(way->address);
     bool is_everywhere = way->address && strcmp(way->address, "all") == 0;
-    supply->has_thread = (supply->key = strdup(way->key)) &&
-                         yyjson_mut_obj_add_strcpy(document, where, "host", host) &&
+    supply->key = strdup(way->key);
+    supply->has_thread = supply->key && yyjson_mut_obj_add_strcpy(document, where, "host", host) &&
                          yyjson_mut_obj_add_bool(document, where, "is_everywhere", is_everywhere) &&
                          yyjson_mut_obj_add_strcpy(document, where, "socket", name) &&
                          yyjson_mut_obj_add_strcpy(document, where, "addresses", addresses) &&

@@ -51,10 +51,10 @@ typedef struct {
     dpm_repeat repeats[DPM_MOST_AXES];
 } copy_plan;
 
-/* NULL stands for the same box, packed. */
-static void plan_copy(const dpm_view *from, const dpm_view *to, copy_plan *plan)
+/* NULL stands for the box of `either`, packed. */
+static void plan_copy(const dpm_view *either, const dpm_view *from, const dpm_view *to,
+                      copy_plan *plan)
 {
-    const dpm_view *either = from ? from : to;
     dpm_view packed;
     dpm_make_view(&packed, NULL, either->item_bytes, either->axis_count, either->box, NULL);
     from = from ? from : &packed;
@@ -73,14 +73,14 @@ static void plan_copy(const dpm_view *from, const dpm_view *to, copy_plan *plan)
 void dpm_copy_view(const dpm_view *from, const dpm_view *to)
 {
     copy_plan plan;
-    plan_copy(from, to, &plan);
+    plan_copy(from, from, to, &plan);
     dpm_copy_piece(&plan.piece, plan.repeats, from->data, to->data, 0, plan.piece.bytes);
 }
 
 void dpm_pack_view(const dpm_view *from, void *packed)
 {
     copy_plan plan;
-    plan_copy(from, NULL, &plan);
+    plan_copy(from, from, NULL, &plan);
     dpm_copy_piece(&plan.piece, plan.repeats, from->data, packed, 0, plan.piece.bytes);
 }
 
@@ -88,7 +88,7 @@ int dpm_stream_view(const dpm_view *view, dpm_direction direction, dpm_pass pass
 {
     copy_plan plan;
     bool is_sent = direction == DPM_SEND;
-    plan_copy(is_sent ? view : NULL, is_sent ? NULL : view, &plan);
+    plan_copy(view, is_sent ? view : NULL, is_sent ? NULL : view, &plan);
     size_t bytes = plan.piece.bytes;
     if (bytes == 0 || plan.piece.repeat_count == 0)
         return bytes ? pass(context, view->data + view->first, bytes) : DPM_OK;
@@ -133,6 +133,6 @@ static int read_on(void *subject, void *data, size_t size)
 int dpm_fill_view(const dpm_view *from, const dpm_view *to, dpm_read_at read, void *context)
 {
     cursor start = {.read = read, .context = context};
-    plan_copy(from, NULL, &start.plan);
+    plan_copy(from, from, NULL, &start.plan);
     return dpm_stream_view(to, DPM_RECEIVE, read_on, &start);
 }
