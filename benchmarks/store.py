@@ -79,13 +79,9 @@ def grow() -> None:
 
 def take_snapshots(world: dpm.World, holder: str) -> list[float]:
     """Return each time between two steps in which a snapshot was taken, but for the first."""
-    if holder == "array":
-        values = world.array("u", STATE_LENGTH * world.size).local
-    elif holder == "state":
-        values = world.state(weights=np.ones(STATE_LENGTH)).weights
-    else:
-        values = np.ones(1)
-        world.once("table", lambda: np.ones(STATE_LENGTH))
+    array = world.array("u", STATE_LENGTH * world.size if holder == "array" else world.size)
+    state = world.state(weights=np.ones(STATE_LENGTH if holder == "state" else 1))
+    world.once("table", lambda: np.ones(STATE_LENGTH if holder == "once" else 1))
     gaps, began, ended = [], [], 0.0
     world.scratch("gaps", "began", "ended")
     world.before_save(lambda: began.append(ended))
@@ -93,7 +89,8 @@ def take_snapshots(world: dpm.World, holder: str) -> list[float]:
         if began and step > 100:  # after which nothing but a snapshot runs the hook
             gaps.append(time.perf_counter() - began[0])
         began.clear()
-        values[0] += 1
+        array.local[0] += 1
+        state.weights[0] += 1
         time.sleep(1e-3)
         if world.comm.bcast(len(gaps) == 3):
             return gaps
