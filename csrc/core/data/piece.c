@@ -1,5 +1,6 @@
 #include "data/piece.h"
 
+#include <stdint.h>
 #include <string.h>
 
 void dpm_fold_piece(dpm_piece *piece, dpm_repeat *repeats)
@@ -32,10 +33,21 @@ void dpm_locate(const dpm_piece *piece, const dpm_repeat *repeats, size_t at, pt
     }
 }
 
+/* On AMD's cores, glibc copies a very long run three times slower if its target lies just ahead of
+ * its source within a page. It copies slices in another way. */
+static inline void copy_run(char *to, const char *from, size_t bytes)
+{
+    enum { PAGE_BYTES = 4096, NEAR_BYTES = 512, SLICE_BYTES = 1 << 18 };
+    size_t lead = ((uintptr_t)to - (uintptr_t)from) % PAGE_BYTES, at = 0;
+    for (; bytes - at > SLICE_BYTES && lead > 0 && lead < NEAR_BYTES; at += SLICE_BYTES)
+        memcpy(to + at, from + at, SLICE_BYTES);
+    memcpy(to + at, from + at, bytes - at);
+}
+
 static inline void copy_each(const char *from, char *to, dpm_repeat runs, size_t run_bytes)
 {
     for (ptrdiff_t i = 0; i < (ptrdiff_t)runs.count; i++)
-        memcpy(to + i * runs.to_stride, from + i * runs.from_stride, run_bytes);
+        copy_run(to + i * runs.to_stride, from + i * runs.from_stride, run_bytes);
 }
 
 /* With a constant size, a short run is one load and one store, and not a call. */
@@ -63,7 +75,7 @@ void dpm_copy_piece(const dpm_piece *piece, const dpm_repeat *repeats, const cha
         size_t rest = run_bytes - at % run_bytes;
         if (rest < run_bytes || end - at < run_bytes) {
             rest = rest < end - at ? rest : end - at;
-            memcpy(to + to_at, from + from_at, rest);
+            copy_run(to + to_at, from + from_at, rest);
             at += rest;
             continue;
         }
