@@ -181,7 +181,7 @@ def test_and_a_folder_that_is_full_or_gone(job):
 
 
 @pytest.mark.slow
-def test_and_messages_that_vanish_from_the_folder(network):
+def test_and_messages_that_vanish_from_the_folder(network, with_file_calls):
     """Each file that brings news is lost before anybody has seen it, and must be written again."""
     network.launcher.write(
         """
