@@ -20,7 +20,7 @@ try:
 except ImportError as error:
     raise load_failure.error_for(error, __path__[0]) from error
 
-from dpm._base import current, early_warning, mpi_library, rank_labels
+from dpm._base import current, mpi_library, rank_labels, signals
 from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
 from dpm._files import script
@@ -30,7 +30,7 @@ from dpm._shipping import modules
 mpi_library.prepare_settings()
 mpi_library.offer_library()
 loading.suit_hydra()
-early_warning.start_noting()
+signals.keep_warnings()
 modules.start_noting()
 sources.remember_script()
 script.start_listening()

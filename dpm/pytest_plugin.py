@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import pytest
 from _pytest.runner import runtestprotocol
+from dpm import _core
 from dpm._base import mpi_library, time_limits
 from dpm._supervisor.formatting import spell_ranks
 
@@ -155,7 +156,7 @@ class _Monitor:
         with open(self._stderr, "w", errors="backslashreplace", closefd=False) as stderr:
             stderr.write(report)
         time.sleep(_LOOK_SECONDS)  # for the launcher to pass it on
-        mpi_library.abort(1)
+        _core.abort()
 
     def _wait_for_all(self, is_last: bool = False) -> bool:
         """Return whether any rank has failed."""

@@ -12,6 +12,8 @@
 #include "farm/stream.h"
 #include "farm/timer.h"
 #include "link/calls.h"
+#include "link/signals.h"
+#include "link/watchdog.h"
 #include "platform/defaults.h"
 #include "platform/memory.h"
 #include "platform/pages.h"
@@ -79,6 +81,7 @@ dpm_world *dpm_job_world(dpm_job *job);
 dpm_recovery *dpm_job_recovery(dpm_job *job);
 dpm_guard *dpm_job_guard(dpm_job *job);
 dpm_reporter *dpm_job_reporter(dpm_job *job);
+dpm_watchdog *dpm_job_watchdog(dpm_job *job);
 
 /* A copy of what a job knows at one moment. dpm/_core.pyi describes most of it. */
 typedef struct {

@@ -7,6 +7,8 @@
 
 static void destroy(dpm_job *job)
 {
+    dpm_stop_watchdog(job->watchdog);
+    free(job->watchdog);
     free(job->reporter);
     dpm_free_guard(job->guard);
     free(job->recovery);
@@ -26,7 +28,9 @@ static int allocate(dpm_job **job)
     made->recovery = dpm_new_recovery(&made->world);
     made->guard = dpm_new_guard(&made->world, made->recovery);
     made->reporter = dpm_new_reporter(&made->world);
-    return made->recovery && made->guard && made->reporter ? DPM_OK : dpm_no_memory();
+    made->watchdog = dpm_new_watchdog(&made->world);
+    bool is_whole = made->recovery && made->guard && made->reporter && made->watchdog;
+    return is_whole ? DPM_OK : dpm_no_memory();
 }
 
 static int keep_if_fine(dpm_job **job, int status)

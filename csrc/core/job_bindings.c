@@ -18,6 +18,11 @@ dpm_guard *dpm_job_guard(dpm_job *job)
     return job->guard;
 }
 
+dpm_watchdog *dpm_job_watchdog(dpm_job *job)
+{
+    return job->watchdog;
+}
+
 dpm_reporter *dpm_job_reporter(dpm_job *job)
 {
     return job->reporter;

@@ -11,6 +11,7 @@ struct dpm_job {
     dpm_recovery *recovery;
     dpm_guard *guard;
     dpm_reporter *reporter;
+    dpm_watchdog *watchdog;
     dpm_clock *clock;
     int clock_generation; /* of its peers, plus one */
     int verdict;          /* of the last vote, which dpm_job_close returns */

@@ -103,8 +103,8 @@ PyType_Spec job_spec = {"dpm._core.Job", sizeof(job_object), 0, SEALED_TYPE, slo
 
 int add_job_methods(PyTypeObject *type)
 {
-    PyMethodDef *tables[] = {job_pool_methods, job_step_methods, job_data_methods,
-                             job_store_methods, job_link_methods};
+    PyMethodDef *tables[] = {job_pool_methods,  job_step_methods, job_data_methods,
+                             job_store_methods, job_link_methods, job_watchdog_methods};
     for (size_t i = 0; i < sizeof tables / sizeof *tables; i++) {
         for (PyMethodDef *method = tables[i]; method->ml_name; method++) {
             PyObject *descriptor = PyDescr_NewMethod(type, method);

@@ -38,6 +38,6 @@ static inline bool is_usable(job_object *self)
     }
 
 extern PyMethodDef job_pool_methods[], job_step_methods[], job_data_methods[], job_store_methods[],
-    job_link_methods[];
+    job_link_methods[], job_watchdog_methods[];
 
 #endif

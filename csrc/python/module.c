@@ -88,12 +88,6 @@ static PyObject *survivors(PyObject *Py_UNUSED(module), PyObject *handle)
     return status == DPM_OK ? PyLong_FromLong(dpm_comm_to_handle(living)) : raise_status(status);
 }
 
-static PyObject *report_crashes(PyObject *Py_UNUSED(module), PyObject *is_wanted)
-{
-    dpm_report_crashes(PyObject_IsTrue(is_wanted));
-    Py_RETURN_NONE;
-}
-
 static PyObject *block(PyObject *Py_UNUSED(module), PyObject *args)
 {
     long long length;
@@ -170,7 +164,6 @@ static PyMethodDef functions[] = {
     {"has_fault_tolerance", has_fault_tolerance, METH_NOARGS, NULL},
     {"tolerates_faults", tolerates_faults, METH_NOARGS, NULL},
     {"survivors", survivors, METH_O, NULL},
-    {"report_crashes", report_crashes, METH_O, NULL},
     {"block", block, METH_VARARGS, NULL},
     {"drop_strays", drop_strays, METH_O, NULL},
     {"migrate", migrate, METH_VARARGS, NULL},
@@ -243,6 +236,13 @@ static const struct {
     CONSTANT(QUESTIONS),
     CONSTANT(SIGNALS),
     CONSTANT(REFUSALS),
+    CONSTANT(OUTSIDE),
+    CONSTANT(BEFORE_STEPS),
+    CONSTANT(IN_STEPS),
+    CONSTANT(WITHOUT_STEPS),
+    CONSTANT(ALERT_NOTICE),
+    CONSTANT(ALERT_ENDING),
+    CONSTANT(ALERT_ABORT),
 };
 
 static void speak(const char *text)
@@ -278,6 +278,7 @@ static int execute(PyObject *module)
         PyModule_AddFunctions(module, split_functions) < 0 ||
         PyModule_AddFunctions(module, batch_functions) < 0 ||
         PyModule_AddFunctions(module, set_functions) < 0 ||
+        PyModule_AddFunctions(module, signal_functions) < 0 ||
         PyModule_AddFunctions(module, store_functions) < 0 ||
         PyModule_AddFunctions(module, watch_functions) < 0)
         return -1;

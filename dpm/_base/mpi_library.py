@@ -96,17 +96,6 @@ def check_build() -> None:
         )
 
 
-def owns_handler(address: int) -> bool:
-    """Whether a signal handler is MPICH's own.
-
-    MPI_Init puts one on SIGUSR1, for news of deaths that Hydra by default never sends.
-    """
-    found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
-    if is_for_open_mpi() or not ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found):
-        return False
-    return bool(found[0] == os.fsencode(_core.library()[0]))
-
-
 @contextlib.contextmanager
 def _keeping_sigusr1() -> Iterator[None]:
     """Keep a handler of the program's from being hidden behind MPICH's."""
@@ -184,15 +173,6 @@ def tells_of_a_death(error: BaseException) -> bool:
 
 def has_threads() -> bool:
     return bool(load().Query_thread() == load().THREAD_MULTIPLE)
-
-
-def abort(status: int) -> None:
-    """End the whole job, from any thread."""
-    if has_threads():
-        load().COMM_WORLD.Abort(status)
-    if not is_for_open_mpi():  # Hydra can overlook an exit, and leave the others waiting
-        os.kill(os.getpid(), signal.SIGKILL)
-    os._exit(status)
 
 
 def exit_finalised() -> None:

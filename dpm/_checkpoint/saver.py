@@ -39,7 +39,6 @@ class Saver:
         self._job = job
         self._settings, self._values = settings, values
         self._certify = certify
-        self.has_interrupted = False
         self._step = 0  # of the outermost loop, at the last pause
         self._resumed: tuple[Path, Names] | None = None  # until its loop has opened
         self._writing: str | None = (
@@ -101,7 +100,7 @@ class Saver:
             raise Stopping(STOPPED_STATUS)
         if flags & INTERRUPT:
             self.save_to_stop()
-            self.has_interrupted = True
+            self._job.note_stop_together()
             raise KeyboardInterrupt(HAS_SAVED)
         if flags & SAVE:
             self._save()

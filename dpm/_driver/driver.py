@@ -84,6 +84,7 @@ class Driver:
                 while restart := self._run_until_repair(first, size):
                     first, size = restart
             self._foresight.take_room()
+            owes_interrupt = job.owes_interrupt()
             for observer in self.observers:
                 observer.end()
             outcome = Outcome(exited=True)
@@ -95,8 +96,7 @@ class Driver:
             # The others are still waiting for this process.
             mpi_library.abort_at_exit(130 if isinstance(error, KeyboardInterrupt) else 1)
             raise
-        is_put_off = self._watchdog.owes_interrupt and outcome.error is None
-        if self._interrupted_at is not None or is_put_off:
+        if self._interrupted_at is not None or (owes_interrupt and outcome.error is None):
             outcome.error = KeyboardInterrupt()
         outcome.warnings += self.warnings
         return outcome
@@ -118,8 +118,8 @@ class Driver:
         except Exception as error:
             if not (repair := self._find_repair(error)):
                 raise
-            self._watchdog.loops = self._watchdog.own_failure = current.world = None
-            self._move = self._outcome = self.raised = None
+            self._watchdog.follow(None)
+            self._move = self._outcome = self.raised = current.world = None
             restart = repair()  # MPI may use the entry's buffers until this returns
             if self._entry:
                 self._entry.invalidate()
@@ -158,7 +158,7 @@ class Driver:
         move = Move(self._job, old, self._foresight.take_room())
         self._move = move if self._job.state == _core.ACTIVE else None
         if self._move is None:
-            self._watchdog.rank = -1
+            self._watchdog.follow(None)
             for observer in self.observers:
                 observer.park()
 
@@ -173,17 +173,16 @@ class Driver:
         if isinstance(error, UsageError) and stopped_by == str(error):
             return  # this member only saw that the members are out of step
         summary = printable("".join(traceback.format_exception_only(error)).strip())
-        self.raised = error
-        self._watchdog.own_failure = f"rank {job.rank} failed: {summary}"
+        self.raised, self._watchdog.has_failed = error, True
         self._runner.announce(error, f" failed: {summary[:100]}" not in (stopped_by or ""))
         job.fail(summary)
 
     # ---- For the runner, in the order of an entry ----
 
     def observe(self, entry: Entry, loops: Loops) -> None:
-        """Tell the watchdog and the observers of a new entry."""
+        """Tell the observers of a new entry."""
         self._entry = entry
-        self._watchdog.note_world()
+        self._job.name_in_crashes(not self._watchdog.is_protected)
         observers = [it for each in self.observers if (it := each.enter(entry, loops))]
         self._foresight.enter(entry, loops)
         loops.observers = [*observers, self._foresight]
@@ -191,7 +190,7 @@ class Driver:
     def attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Attempt:
         """Run the user's code, and wait until every member has left it."""
         watchdog = self._watchdog
-        watchdog.has_arrived, watchdog.loops = False, loops
+        watchdog.follow(loops)
         value, resizing, stop, verdict = None, False, None, None
         try:
             value = work()
@@ -220,7 +219,7 @@ class Driver:
             )
         except (Abandoned, UsageError) as error:
             resizing, stop, verdict = False, None, error
-        watchdog.loops = watchdog.own_failure = None
+        watchdog.follow(None)
         return Attempt(value, resizing, stop, verdict)
 
     def fill_store(self, entry: Entry) -> None:
@@ -237,6 +236,8 @@ class Driver:
         is_same_world, self._is_same_world = self._is_same_world, False
         if (move or source or is_same_world) and entry.store.dropped:
             entry.arrived = entry.store.names()
+        if entry.store.left_loop is None:
+            self._job.note_stage(_core.WITHOUT_STEPS)
 
     def certify(self) -> None:
         """Raise if an observer does not trust the members' data. Collective."""
@@ -280,7 +281,7 @@ class Driver:
             return error
         job.resume(False)
         self._is_same_world = True
-        self._watchdog.repeat_warning()
+        job.repeat_signals()
         store.record_change(job.size, job.size, job.now(), 0)
         return None
 

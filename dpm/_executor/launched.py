@@ -12,6 +12,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from dpm import _core
 from dpm._base import current, host_lists, loading, mpi_library, sealed_pickles, time_limits
 from dpm._base.connections import Address
 from dpm._base.errors import Timeout, UsageError
@@ -129,4 +130,4 @@ def dismiss() -> None:
     if _comm is not None and _pid == os.getpid() and not _announce(None):
         say("ending the job, because some of its processes are still in a task")
         sys.stdout.flush()
-        mpi_library.abort(1)
+        _core.abort()

@@ -39,7 +39,7 @@ class Successor:
             return link.reach(self._terms)
         except Error as error:
             say(f"the new launch cannot reach its supervisor: {error}")
-            mpi_library.abort(1)
+            _core.abort()
             raise
 
     def fail(self, reason: str | None) -> NoReturn:

@@ -87,11 +87,8 @@ class Handover(Observer):
 class _UnsavedStop(Observer):
     """Heeds ``dpm stop`` and Ctrl-C in a run without checkpoints."""
 
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-
     def enter(self, entry: Entry, loops: Loops) -> "_UnsavedStop":
-        self._rank, self._watchdog.can_stop_together = entry.rank, entry.size > 1
+        self._job = entry.job
         return self
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
@@ -99,11 +96,11 @@ class _UnsavedStop(Observer):
 
     def update(self, step: int, flags: int) -> None:
         if flags & SAVE_AND_STOP:
-            if self._rank == 0:
+            if self._job.rank == 0:
                 say(f"stopped at step {step}, as asked. Without checkpoint=, nothing was saved")
             raise Stopping(STOPPED_STATUS)
         if flags & INTERRUPT:
-            self._watchdog.note_stop_together()
+            self._job.note_stop_together()
             raise KeyboardInterrupt
 
     def close(self, step: int, resumes: bool) -> None:
@@ -111,8 +108,8 @@ class _UnsavedStop(Observer):
 
 
 class _Checkpoints(Observer):
-    def __init__(self, saver: Saver, watchdog: Watchdog) -> None:
-        self._saver, self._watchdog = saver, watchdog
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
 
     def enter(self, entry: Entry, loops: Loops) -> Saver:
         self._saver.enter(entry)
@@ -127,7 +124,6 @@ class _Checkpoints(Observer):
 
     def end(self) -> None:
         self._saver.abandon_writing()
-        self._watchdog.owes_interrupt &= not self._saver.has_interrupted
 
 
 class _Policy(Observer):
@@ -215,9 +211,9 @@ def assemble(
         saver = Saver(job, program.checkpoints, values, driver.certify)
         if supervisor:
             saver.on_saved = lambda place: supervisor.tell(saved=place)
-        driver.observers.append(_Checkpoints(saver, watchdog))
+        driver.observers.append(_Checkpoints(saver))
     else:
-        driver.observers.append(_UnsavedStop(watchdog))
+        driver.observers.append(_UnsavedStop())
     if supervisor:
         giver = handover.giver if handover else None
         driver.observers.append(_Recovery(job, supervisor, watchdog, giver))

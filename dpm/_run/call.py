@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dpm import _core
-from dpm._base import checks, current, early_warning, time_limits
+from dpm._base import checks, current, time_limits
 from dpm._base.errors import UsageError
 from dpm._driver.outcome import Outcome
 from dpm._link.messages import Terms
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 def _conclude(outcome: Outcome, rank: int, terms: Terms | None) -> Any:
     if isinstance(outcome.error, SystemExit):  # a scheduler's warning has been heeded
-        early_warning.pending.clear()
+        _core.forget_warnings()
     if outcome.error is not None:
         raise uncaught.prepare(outcome.error, rank, terms)
     for text in outcome.warnings:

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 from dpm import _core
 from dpm._base import (
     connections,
-    early_warning,
     entry_points,
     host_lists,
     networks,
@@ -74,7 +73,7 @@ def _noting_signals() -> Iterator[collections.deque[int]]:
             else:
                 earlier = signal.signal(number, lambda number, _: heard.append(number))
                 undo.callback(signal.signal, number, earlier)
-        heard.extend(early_warning.pending)
+        heard.extend(filter(_core.is_warned_by, [signal.SIGUSR1]))
         yield heard
 
 

@@ -1,1 +1,1 @@
-"""Signals, and the thread that reports and ends a job whose main thread is stuck."""
+"""Showing where a job is stuck, for the core's watchdog."""

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal
 from dpm._base.stderr import say
-from dpm._core import ENTER_AGAIN, HAND_OVER, SAVE
+from dpm._core import BEFORE_STEPS, ENTER_AGAIN, HAND_OVER, IN_STEPS, SAVE, WITHOUT_STEPS
 from dpm._data.history import Change, Spell
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._world import frames
@@ -70,11 +70,6 @@ class Loops:
     @property
     def is_running(self) -> bool:
         return self._observed is not None
-
-    @property
-    def will_step(self) -> bool:
-        """Whether a loop is running, or the function is on its way back to one."""
-        return self.is_running or self._entry.store.left_loop is not None
 
     @property
     def is_within_any(self) -> bool:
@@ -251,6 +246,7 @@ class Loops:
     def _tell_observers(self, now: float, change: Change | None) -> None:
         level = self._observed = self._levels.loops()[0]
         self._opened = time.perf_counter(), level.step, now
+        self._entry.job.note_stage(IN_STEPS)
         for observer in self.observers:
             observer.open(level.name, level.step, level.loop.steps, change)
 
@@ -268,9 +264,10 @@ class Loops:
         level.is_running, self._stepping = False, None
         if level is self._observed:
             self._entry.store.spells += self.running_spell()
-            self._observed = None
+            self._observed, resumes = None, self._entry.unwinding is not None
+            self._entry.job.note_stage(BEFORE_STEPS if resumes else WITHOUT_STEPS)
             for observer in self.observers:
-                observer.close(level.loop.next_step, resumes=self._entry.unwinding is not None)
+                observer.close(level.loop.next_step, resumes)
 
     def _is_sure_to_change(self, level: Level) -> bool:
         """Whether the job's options say so, for a loop that runs for the first time."""

@@ -1,13 +1,16 @@
 #include "platform/exits.h"
 
+#include "base/checks.h"
 #include "base/wait.h"
 #include "platform/workarounds.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { DEPARTURES_KEPT = 256 };
@@ -102,4 +105,26 @@ void dpm_await_departures(void)
     pthread_mutex_lock(&departures_lock);
     departure_count = 0; /* programs with work of their own after the job */
     pthread_mutex_unlock(&departures_lock);
+}
+
+bool dpm_is_alive(int pid)
+{
+    char path[32], status[128] = "";
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return errno != ENOENT && errno != ESRCH;
+    size_t length = fread(status, 1, sizeof status - 1, file);
+    fclose(file);
+    const char *name_end = memrchr(status, ')', length);
+    return name_end && strncmp(name_end, ") Z", 3) != 0;
+}
+
+void dpm_abort(int status)
+{
+    if (dpm_has_threads())
+        MPI_Abort(MPI_COMM_WORLD, status);
+    if (DPM_IS_MPICH) /* Hydra can overlook an exit, and leave the others waiting */
+        raise(SIGKILL);
+    _exit(status);
 }

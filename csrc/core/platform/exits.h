@@ -25,4 +25,10 @@ static inline bool dpm_survives_exits_across_hosts(void)
 void dpm_note_departure(int pid);
 void dpm_await_departures(void);
 
+/* Whether that process of this host has yet to end. */
+bool dpm_is_alive(int pid);
+
+/* End the whole job, from any thread. */
+void dpm_abort(int status);
+
 #endif

@@ -26,7 +26,6 @@ from dpm._data.history import Change
 from dpm._driver.observer import Observer
 from dpm._link import link
 from dpm._link.messages import Done, Terms, encode
-from dpm._watchdog.watchdog import Watchdog
 from dpm._world.entry import Entry
 from dpm._world.frames import call_function
 from dpm._world.loops import Loops
@@ -58,8 +57,8 @@ def _is_users_code(frame: FrameType | None) -> bool:
 class ClusterConnection(Observer):
     """It has this process's link, and is an observer that stops the loops when told to."""
 
-    def __init__(self, terms: Terms, job: _core.Job, watchdog: Watchdog) -> None:
-        self._job, self._watchdog = job, watchdog
+    def __init__(self, terms: Terms, job: _core.Job) -> None:
+        self._job = job
         self._lock = threading.Lock()
         self._sending = threading.Lock()  # the user's threads may show figures
         self.number: int | None = None  # of the command that can be stopped now
@@ -114,7 +113,8 @@ class ClusterConnection(Observer):
     def allow_stop(self, number: int | None) -> None:
         with self._lock:
             if number != self.number:
-                self.number, self._has_raised, self._watchdog.is_patient = number, False, False
+                self.number, self._has_raised = number, False
+                self._job.be_patient(False)
                 self._job.set_occasion(number or 0)
 
     def _listen(self) -> None:
@@ -133,7 +133,7 @@ class ClusterConnection(Observer):
                 return
             self._stop = stop
             if stop.by_person:
-                self._watchdog.is_patient = True
+                self._job.be_patient(True)
                 self._job.raise_flags(STOP)
             if stop.is_forced and not (stop.by_person and self._loops and self._loops.is_running):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

@@ -403,7 +403,7 @@ def assemble(job: _core.Job, program: Program, successor: Successor | None = Non
     """Make the driver of a cluster's process, and connect it to the cluster."""
     terms, watchdog = program.terms, Watchdog(job, saves=False)
     assert terms
-    connection = ClusterConnection(terms, job, watchdog)
+    connection = ClusterConnection(terms, job)
     reporter = Reporter(job, connection.link, terms)
     runner = CommandRunner(job, connection, reporter)
     driver = Driver(job, runner, watchdog, to_all=False)
