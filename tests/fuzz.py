@@ -78,7 +78,7 @@ REQUESTS = [
     {"ask": "resize", "size": 2, "refit": 1, "hosts": {"a": 2, "b.example.org": 1}},
     {"ask": "join", "role": "messages", **PROCESS},
     {"ask": "relay", "launch": 0, "host": "a", "path": "b", "key": "00"},
-    {"ask": "work", "role": "worker", "number": 3},
+    {"ask": "work", "worker": 3},
     {"is_launched": True, **PROCESS},
 ]
 

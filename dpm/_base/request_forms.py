@@ -1,6 +1,8 @@
 """What may be asked on a control connection. The server refuses all else."""
 
+import os
 import re
+import socket
 from typing import Any
 
 from dpm import _core
@@ -16,12 +18,17 @@ _FORMS: dict[str, dict[str, Any]] = {
     "resize": {"size": _COUNT, "refit": range(4), "hosts": {host_lists.NAME: range(1, 10**6)}},
     "join": _PROCESS | {"role": re.compile("stdout|stderr|signals|messages")},  # a cluster
     "relay": {"launch": _COUNT, "host": str, "path": str, "key": str},  # of a cluster
-    "work": {"role": re.compile("foreman|worker|stuck|appending"), "number": _COUNT},  # an executor
+    "work": {"worker": _COUNT},  # of an executor, for its tasks
     "stop": {},
     "link": _PROCESS | {"is_launched": bool},  # a process of a launch
     "hold": {"launch": _COUNT},  # the shell that keeps its output open under `dpm run --recover`
 }
 _ASK = {"ask": re.compile("|".join(_FORMS))}
+
+
+def for_link(launch: int, is_launched: bool = False) -> dict[str, Any]:
+    who = {"host": socket.gethostname(), "pid": os.getpid(), "is_launched": is_launched}
+    return {"ask": "link", "launch": launch} | who
 
 
 def find_problem(request: dict[str, Any]) -> str | None:

@@ -35,7 +35,8 @@ class Call(NamedTuple):
     parcel: bytes
     is_rich: bool
     schedule: dict[tuple[str, int], int]
-    policy: bytes  # a parcel, or empty
+    policy: bytes  # a parcel of the user's function, or empty
+    built_in_policy: Any  # for the supervisor, as _policies/flags.py describes it
     checkpoints: Settings | None
 
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from dpm._base import host_lists, networks
-from dpm._base.connections import Address
 from dpm._base.host_lists import Hosts
+from dpm._link import frames
 
 VARIABLE = "DPM_FOREMAN"  # gives a new foreman the manager's address, and its own number
 
@@ -13,6 +13,8 @@ VARIABLE = "DPM_FOREMAN"  # gives a new foreman the manager's address, and its o
 
 
 class Settings(NamedTuple):
+    """Its data sets up each new worker."""
+
     name: str
     is_name_chosen: bool
     least: int | None  # workers; None for a size that does not follow the queue
@@ -21,7 +23,6 @@ class Settings(NamedTuple):
     hosts: Hosts
     sbatch_args: list[str] | None
     launched: list[Hosts]  # where each worker can be, if the user's launcher started them
-    setup: bytes  # for each new worker
     most_tasks: int  # of a worker, or 0
 
     @property
@@ -48,10 +49,10 @@ class Close(NamedTuple):
 
 class Opened(NamedTuple):
     name: str
-    address: Address
+    address: Any  # the fields of an Address
 
 
-class Started(NamedTuple):
+class Staffed(NamedTuple):
     """The first workers are ready."""
 
 
@@ -67,10 +68,14 @@ class Lost(NamedTuple):
 
 class Broken(NamedTuple):
     reason: str
-    error: Exception | None = None  # for the constructor to raise
+    code: int = 0  # of an error for the constructor to raise
 
 
 # Between the manager and a foreman.
+
+
+class Present(NamedTuple):
+    """The first on a foreman's link."""
 
 
 class Start(NamedTuple):
@@ -89,24 +94,40 @@ class Ended(NamedTuple):
 # From a worker to the manager.
 
 
-class Ready(NamedTuple):
+class Prepared(NamedTuple):
     processes: list[tuple[str, int]]  # the host and pid of each rank
-    problem: str | None  # the initializer's traceback
+
+
+class Unprepared(NamedTuple):
+    problem: str  # the initializer's traceback
 
 
 class Stuck(NamedTuple):
-    """One rank has raised, and the others have not come back. It goes on to the caller."""
+    """One rank has raised, and the others have not come back. It goes on to the caller.
 
+    Its data is a pickled parcels.Failure.
+    """
+
+    worker: int
     task: int
-    failure: Any  # a parcels.Failure
 
 
 class Appending(NamedTuple):
     """From a rank of a group. A worker of one process tells the dispatcher, which is quicker."""
 
+    worker: int
     task: int
-    note: bytes
+    note: str
+
+
+class Resized(NamedTuple):
+    """The answer to the shell."""
+
+    sizes: tuple[int, int]
 
 
 def note_append(index: int, path: str) -> bytes:
     return f"{index} {path}".encode(errors="replace")
+
+
+frames.add_topics(vars())

@@ -7,10 +7,11 @@ import threading
 from typing import Any
 
 from dpm import _core
-from dpm._base import connections
+from dpm._base import connections, request_forms
 from dpm._base.errors import Timeout
 from dpm._link import folder
-from dpm._link.messages import Frame, Terms, decode, encode
+from dpm._link.frames import Frame, decode, encode
+from dpm._link.messages import Terms
 
 
 class Link:
@@ -43,8 +44,7 @@ current: Link | None = None
 def connect(terms: Terms, is_launched: bool) -> socket.socket:
     if terms.folder:
         return folder.connect(terms.folder, terms.number)
-    who = {"host": socket.gethostname(), "pid": os.getpid(), "is_launched": is_launched}
-    hello = {"ask": "link", "launch": terms.number} | who
+    hello = request_forms.for_link(terms.number, is_launched)
     with connections.connect(connections.Address(*terms.address), hello) as connection:
         return socket.socket(fileno=os.dup(connection.fileno()))
 

@@ -1,6 +1,5 @@
-"""What a launch and its supervisor say to each other, in the frames of csrc/core/link/frames.h.
+"""What a job's launch and its supervisor say to each other, each in a frame.
 
-A frame's topic is the name of a class here in lower case, and its JSON has that class's fields.
 A handover goes from top to bottom. The supervisor alone decides whether it has happened.
 
     old launch                  supervisor                  successor
@@ -21,18 +20,15 @@ go on.
 
 from __future__ import annotations
 
-import json
 from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._base import host_lists, time_limits
 from dpm._base.host_lists import Hosts
 from dpm._data.history import Change, RawChange, Spell, extend
+from dpm._link import frames
 
 STOP, HAND_OVER = -1, -2  # in place of a refit
-_ID_BYTES = 8
-_TOPICS: dict[bytes, Any] = {}
-_Data = bytes | memoryview
 
 
 class Terms(NamedTuple):
@@ -50,32 +46,6 @@ class Terms(NamedTuple):
     def patience_seconds(self) -> float:
         """For an answer. A socket shows the supervisor's end, but a folder may stay silent."""
         return time_limits.spawn_seconds() if self.folder else -1
-
-
-class Frame(NamedTuple):
-    id: int
-    message: Any
-    data: _Data = b""
-
-
-def encode(id_: int, message: Any) -> bytes:
-    """Return a frame up to its data."""
-    text = f"{type(message).__name__.lower()}\0{json.dumps(message._asdict())}\0"
-    return id_.to_bytes(_ID_BYTES, "big") + text.encode()
-
-
-def decode(whole: bytes) -> Frame:
-    topic_end = whole.index(0, _ID_BYTES)
-    json_end = whole.index(0, topic_end + 1)
-    fields = json.loads(whole[topic_end + 1 : json_end].decode(errors="replace"))
-    message = _TOPICS[whole[_ID_BYTES:topic_end]](**fields)
-    return Frame(
-        int.from_bytes(whole[:_ID_BYTES], "big"), message, memoryview(whole)[json_end + 1 :]
-    )
-
-
-class Done(NamedTuple):
-    """An answer with nothing to say; or a frame whose data says it all."""
 
 
 # ---- A run, from its owner ----
@@ -102,6 +72,7 @@ class Begin(NamedTuple):
     protection: Any = None  # for RunOptions
     cores: int = 0  # of the owner's host
     takes_questions: bool = False
+    policy: Any = None  # a built-in one, as _policies/flags.py describes it
 
 
 class End(NamedTuple):
@@ -130,6 +101,8 @@ class Position(NamedTuple):
     steps: int | None = None
     spell: Spell | None = None  # of a loop that is running
     outline: dict[str, str] = {}  # noqa: RUF012 (of the store, and never changed)
+    opened: tuple[int, float] | None = None  # a running loop's first step, and when that began
+    clock: float = 0.0  # the job's, as the step begins
 
 
 class View(NamedTuple):
@@ -283,4 +256,4 @@ class News(NamedTuple):
     facts: dict[str, Any]
 
 
-_TOPICS |= {name.lower().encode(): it for name, it in vars().items() if hasattr(it, "_asdict")}
+frames.add_topics(vars())

@@ -47,11 +47,13 @@ class Reporter:
     def _report_step(self, step: int) -> None:
         outline = room.outline(self._store.data[Blocks])
         spell = next(iter(self._loops.running_spell()), None)
-        position = self._position._replace(step=step, spell=spell, outline=outline)
+        position = self._position._replace(
+            step=step, spell=spell, outline=outline, clock=self._job.now()
+        )
         self._job.report_position(json.dumps(position._asdict()))
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        self._position = Position(name, step, count)
+        self._position = Position(name, step, count, opened=(step, self._job.now()))
         self.report_view()
         self._report_step(step)
 
@@ -66,5 +68,6 @@ class Reporter:
 
     def close(self, step: int, resumes: bool) -> None:
         if not resumes:
+            self._position = self._position._replace(opened=None)
             self._report_step(step)
             self.report_view()

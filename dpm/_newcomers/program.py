@@ -30,7 +30,8 @@ class Program(NamedTuple):
     checkpoints: Settings | None = None
     lifeline: Terms | None = None  # under --recover
     terms: Terms | None = None  # if it can be handed over
-    policy: Callable[[Any], Any] | None = None
+    policy: Callable[[Any], Any] | None = None  # the user's function
+    has_built_in_policy: bool = False  # in the supervisor
     has_labels: bool = False
 
 

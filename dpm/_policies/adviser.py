@@ -1,16 +1,14 @@
-"""Follows the loops on every member, and has rank 0 consult the policy."""
+"""Follows the loops on every member, and has rank 0 consult the user's own policy."""
 
 from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._core import ENTER_AGAIN
 from dpm._data.history import Change
-from dpm._policies.consultant import Consultant
+from dpm._policies.consultant import PAUSES, Consultant
 from dpm._policies.notes import Notes
 from dpm._policies.progress import Policy
 from dpm._world.entry import Entry
 from dpm._world.loops import Loops
-
-_PAUSES = 4  # how many of the latest tell what the next will be
 
 
 class Adviser:
@@ -28,7 +26,7 @@ class Adviser:
         if self._consultant is None:  # only now has the store been filled
             notes = store.policy_notes = store.policy_notes or Notes(self._entered_at, job.size)
             self._consultant = Consultant(self._policy, notes, self._entry.steering)
-            pauses = [Change(*each).pause for each in store.history[-_PAUSES:]]
+            pauses = [Change(*each).pause for each in store.history[-PAUSES:]]
             self._consultant.resume(job.size, job.now(), pauses)
             notes.slots = max(notes.slots, job.size, sum(slots for _, slots in job.hosts()))
         self._consultant.open(name, step, count, job.now())

@@ -2,14 +2,16 @@
 
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dpm._base import checks
+from dpm._base.stderr import say
 from dpm._base.warning import warn
 from dpm._policies.notes import Notes
 from dpm._policies.progress import Policy, Progress
 
+PAUSES = 4  # how many of the latest tell what the next will be
 _CALL_SECONDS = 0.1
 _CALL_SHARE = 0.01  # of the job's time, that a slow policy may take
 # A request needs two votes to become a plan, and may have to travel to the supervisor.
@@ -24,10 +26,12 @@ class Pool(Protocol):
 
 
 class Consultant:
-    """Lasts for one entry, on rank 0."""
+    """Lasts from one change to the next."""
 
-    def __init__(self, policy: Policy, notes: Notes, pool: Pool) -> None:
-        self._policy, self.notes, self._pool = policy, notes, pool
+    def __init__(
+        self, policy: Policy, notes: Notes, pool: Pool, say: Callable[[str], None] = say
+    ) -> None:
+        self._policy, self.notes, self._pool, self._say = policy, notes, pool, say
         self._mark = self._opened = 0, 0.0  # a step, and when it began
         self._call_at: float | None = None
         self._call_seconds = 0.0  # that the last call took
@@ -61,6 +65,8 @@ class Consultant:
             return
         began = time.perf_counter()
         size = self._call(self._describe(step))
+        while notes.unsaid:
+            self._say(notes.unsaid.pop(0))
         # One slow call may have been an import, or bad luck.
         earlier, self._call_seconds = self._call_seconds, time.perf_counter() - began
         self._call_at = now + max(_CALL_SECONDS, min(earlier, self._call_seconds) / _CALL_SHARE)

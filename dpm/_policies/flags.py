@@ -1,4 +1,4 @@
-"""A policy from the flags of ``dpm run``."""
+"""Describes a built-in policy for the supervisor, from the flags of ``dpm run`` or its object."""
 
 import argparse
 import re
@@ -21,7 +21,7 @@ _Span = tuple[int, int, int]  # the first size, the last, and the stride
 
 
 class _DeadlineAt(Deadline):
-    """Counts from the start of ``dpm run``, so a script's runs and launches share the time."""
+    """Counts from the start of ``dpm run``, so a script's runs share the time."""
 
     def __init__(self, seconds: float, sizes: list[int] | None, since: float) -> None:
         super().__init__(seconds, sizes)
@@ -131,9 +131,21 @@ def read(options: argparse.Namespace) -> dict[str, Any] | None:
     return None
 
 
+def describe(policy: Any) -> dict[str, Any] | None:
+    """Do as ``read`` for a built-in policy. Return None for anything else."""
+    if type(policy) not in (Efficiency, Deadline):
+        return None
+    sizes = {"sizes": policy._sizes and [(size, size, 1) for size in policy._sizes]}
+    if isinstance(policy, Efficiency):
+        return {"efficiency": policy._at_least, **sizes}
+    return {"deadline": policy._seconds, **sizes}
+
+
 def make_policy(described: dict[str, Any]) -> Policy:
     spans = described["sizes"]
     sizes = spans and [n for first, last, stride in spans for n in range(first, last + 1, stride)]
     if "efficiency" in described:
         return Efficiency(described["efficiency"], sizes)
-    return _DeadlineAt(described["deadline"], sizes, described["since"])
+    if "since" in described:
+        return _DeadlineAt(described["deadline"], sizes, described["since"])
+    return Deadline(described["deadline"], sizes)

@@ -1,6 +1,6 @@
-"""What a job knows of its own speed and resizes. It is ``store.policy_notes``.
+"""What a job knows of its own speed and resizes.
 
-No process lasts for the whole job, and nor does the policy object. Times are by the job's clock.
+The supervisor keeps it for a built-in policy. For the user's function it is ``store.policy_notes``.
 """
 
 from dataclasses import dataclass, field
@@ -39,6 +39,7 @@ class Notes:
 
     memory: dict[str, Any] = field(default_factory=dict)  # of each built-in policy
     last_topic: object = None  # of what was last said
+    unsaid: list[str] = field(default_factory=list)
     warned: set[str] = field(default_factory=set)
 
     def note_change(self, size: int, last_pause: float) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from dpm._base.stderr import say
 from dpm._policies.notes import Notes
 
 
@@ -26,7 +25,7 @@ def explain(notes: Notes, topic: object, text: str) -> None:
     """Say why a size was chosen, unless the last line had the same topic."""
     if topic != notes.last_topic:
         notes.last_topic = topic
-        say(text)
+        notes.unsaid.append(text)
 
 
 def spell_seconds(seconds: float) -> str:

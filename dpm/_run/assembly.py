@@ -192,7 +192,7 @@ def assemble(
     link: Link | None = None,
     handover: Handover | None = None,
 ) -> Driver:
-    """Make the driver of ``dpm.run``. Only a named run's owner has a ``link``."""
+    """Make the driver of ``dpm.run``. Only the owner of a supervised run has a ``link``."""
     if program.has_labels:
         rank_labels.turn_on()
     watchdog = Watchdog(job, saves=program.checkpoints is not None)
@@ -201,7 +201,7 @@ def assemble(
         driver.observers.append(handover := handover or Handover(job, program.terms, None))
     if program.progress:
         driver.observers.append(Bar())
-    if program.is_named:
+    if program.is_named or program.has_built_in_policy:
         driver.observers.append(Control(job, Reporter(job, link, program.terms), bool(link)))
     if program.policy:
         driver.observers.append(_Policy(Adviser(job, program.policy)))

@@ -84,7 +84,8 @@ def run(
         kwargs: Keyword arguments for the function.
         initializer: Called once in every process, after MPI has started and before the function
             is unpickled there.
-        policy: Called on rank 0 now and then with the job's progress. Returns a size, or None.
+        policy: ``dpm.Efficiency``, ``dpm.Deadline``, or a function that rank 0 calls now and then
+            with the job's progress, and that returns a size or None.
     """
     if current.world is not None:
         raise UsageError("dpm.run cannot be called inside the function of another dpm.run")

@@ -48,7 +48,10 @@ class FunctionRunner:
             entry.inspector = inspector = Inspector(world, self._memory, self._call)
             inspector.may_hand_over = bool(program.terms and program.terms.may_queue)
             inspector.may_resize = bool(
-                program.policy or program.lifeline or inspector.may_hand_over
+                program.policy
+                or program.has_built_in_policy
+                or program.lifeline
+                or inspector.may_hand_over
             )
             inspector.may_be_asked = program.is_named
             inspector.check_start()

@@ -39,7 +39,7 @@ from dpm._run.options import (
     agree_on_call,
 )
 from dpm._run.progress import is_visible
-from dpm._supervisor import supervisor
+from dpm._supervisor.job_supervisor import in_this_process
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -97,6 +97,7 @@ class _Choices(NamedTuple):
 
     shows_progress: bool
     is_named: bool
+    has_built_in_policy: bool
     saved_size: int | None  # of the checkpoint that a relaunch will resume
     saving: Settings | None
     run_name: str
@@ -118,7 +119,11 @@ class Start:
         self._shell = RUN_OPTIONS if world.rank == 0 else RunOptions()
         top_level.runs += 1
         self._run_name = f"{world.rank}-{top_level.runs}"  # rank 0's counts
-        self._link: link.Link | None = None  # in the owner of a named run
+        self._link: link.Link | None = (
+            None  # in the owner of a run with a name or a built-in policy
+        )
+        self._is_named = False
+        self._policy: Any = None  # a built-in one, described
         self._ending = "failed"
         self._call: Call | None = None
 
@@ -139,15 +144,22 @@ class Start:
         except (TypeError, ValueError, UsageError, OSError, Warning) as error:
             options = error
         shown = is_visible() if progress is None else bool(progress)
-        own = _Choices(shown, self._link is not None, saved_size, saving, self._run_name, now())
+        own = _Choices(
+            shown, self._is_named, bool(self._policy), saved_size, saving, self._run_name, now()
+        )
         self._choices = agree_on_call(self.comm, arguments, options, own)
 
     def _claim(self, request: Request) -> tuple[int | None, Settings | None]:
         options, saved_size = request.options, None
         chosen = self._shell.name or options.name
+        self._policy = RUN_OPTIONS.policy or flags.describe(request.policy)
         if name := chosen or self._shell.script_name:
+            self._is_named = True
             claim = messages.Claim(name, chosen is not None, top_level.runs)
             self._link = self._successor.reach() if self._successor else self._take_name(claim)
+        elif self._policy:
+            self._link = self._owned.enter_context(in_this_process(is_named=False))
+        if self._link:
             self._owned.callback(self._give_up_name, self._link)
         if options.checkpoint and not self._successor:
             self._owned.enter_context(loading.claim(options.checkpoint, _lock_seconds()))
@@ -167,7 +179,7 @@ class Start:
             own = (
                 link.reach(terms)
                 if terms
-                else self._owned.enter_context(supervisor.in_this_process())
+                else self._owned.enter_context(in_this_process(is_named=True))
             )
             name, refusal = own.ask(claim, terms.patience_seconds if terms else -1).message
         except Error as error:
@@ -205,7 +217,8 @@ class Start:
             choices.saving,
             lifeline.current.terms if lifeline.current else None,
             self.terms,
-            flags.make_policy(RUN_OPTIONS.policy) if RUN_OPTIONS.policy else request.policy,
+            None if choices.has_built_in_policy else request.policy,
+            choices.has_built_in_policy,
             RUN_OPTIONS.has_labels,
         )
 
@@ -228,6 +241,7 @@ class Start:
             protection=protection,
             cores=size_limit.count_cores() if self._link else 0,
             takes_questions=bool(self.terms),
+            policy=self._policy,
         )
 
     def _plan_sizes(self) -> tuple[int, int, int]:

@@ -6,28 +6,48 @@ import os
 import select
 import threading
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from dpm._base.errors import Error
+
+_T = TypeVar("_T")
 
 
 class Events:
-    """Any thread may ``post``. All else is for one thread."""
+    """Any thread may ``post`` and ``ask``. All else is for one thread."""
 
     def __init__(self) -> None:
         self._readers: dict[int, Callable[[], object]] = {}
         self._poller = select.poll()
         self._posted = collections.deque[Callable[[], object]]()
         self._posting = threading.RLock()
-        self._wakeup: int | None = (wakeup := os.eventfd(0))
+        self._is_closed = False
+        self.wakeup = wakeup = os.eventfd(0)  # readable once a call has been posted
         self.watch(wakeup, lambda: os.eventfd_read(wakeup))
 
     def post(self, act: Callable[..., object], *args: Any) -> bool:
         """Have the loop make that call, and return whether it will."""
         with self._posting:
-            if self._wakeup is None:
+            if self._is_closed:
                 return False
             self._posted.append(functools.partial(act, *args))
-            os.eventfd_write(self._wakeup, 1)
+            os.eventfd_write(self.wakeup, 1)
         return True
+
+    def ask(self, act: Callable[..., _T], *args: Any) -> _T:
+        """Wait for the loop to make that call, and return its value or raise its refusal."""
+        outcome = Future[_T]()
+
+        def call() -> None:
+            try:
+                outcome.set_result(act(*args))
+            except (Error, ValueError) as error:
+                outcome.set_exception(error)
+
+        if not self.post(call):
+            raise Error("the request came too late: the job has ended")
+        return outcome.result()
 
     def watch(self, descriptor: int, read: Callable[[], object]) -> None:
         self._readers[descriptor] = read
@@ -51,8 +71,8 @@ class Events:
     def close(self) -> None:
         """Make the last calls."""
         with self._posting:
-            wakeup, self._wakeup = self._wakeup, None
-        if wakeup is not None:
-            self.unwatch(wakeup)
-            os.close(wakeup)
+            was_closed, self._is_closed = self._is_closed, True
+        if not was_closed:
+            self.unwatch(self.wakeup)
+            os.close(self.wakeup)
             self.run_posted()

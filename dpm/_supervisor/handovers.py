@@ -10,27 +10,25 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from dpm import _core
 from dpm._base import host_lists, time_limits
 from dpm._base.errors import Error
 from dpm._data.history import Change, describe
 from dpm._link import messages
-from dpm._link.messages import Answer, Begin, Frame, ResizeRequest, Terms, Verdict, View, Wish
+from dpm._link.frames import Done, Frame
+from dpm._link.messages import Answer, Begin, ResizeRequest, Terms, Verdict, View, Wish
 from dpm._supervisor import sizing
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.sizing import Target
 from dpm._supervisor.status import JobStatus, PendingRequest
+from dpm._supervisor.supervisor import Waiting
 
 Reply = Callable[..., None]  # to a frame: with a message, and any data
 
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 600.0  # before trying again unasked
 _REMINDER_SECONDS = 30.0  # in case the old launch could not say that it had stopped
-
-
-class Waiting(NamedTuple):
-    text: str | None
 
 
 class Launch(Protocol):
@@ -224,7 +222,7 @@ class Handovers(Generic[_L]):
             if message.refusal:
                 self._fail(Answer(message.refusal))
             elif not attempt.failure:
-                attempt.ready(messages.Done(), frame.data)
+                attempt.ready(Done(), frame.data)
 
     # ---- A handover ----
 

@@ -10,15 +10,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm._base import connections
-from dpm._link.messages import Frame, decode, encode
+from dpm._link.frames import Data, Frame, decode, encode
 
 
 class LinkEnd:
     def __init__(self, launch: int, write: Callable[[bytes], None]) -> None:
         self.launch, self._write = launch, write
 
-    def send(self, id_: int, message: Any, data: bytes | memoryview = b"") -> None:
+    def send(self, id_: int, message: Any, data: Data = b"") -> None:
         self._write(encode(id_, message) + data)
+
+    def hang_up(self) -> None:
+        """End the link, unless its connection is another's."""
 
 
 class ConnectedEnd(LinkEnd):
@@ -37,6 +40,10 @@ class ConnectedEnd(LinkEnd):
                 self._unsent.put(frame)
                 if self._writer.ident is None:  # most links under --recover never need one
                     self._writer.start()
+
+    def hang_up(self) -> None:
+        with self._lock:
+            connections.hang_up(self._connection)
 
     def _pass_on(self) -> None:
         with contextlib.suppress(OSError):

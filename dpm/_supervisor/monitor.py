@@ -18,7 +18,7 @@ from dpm._base import time_limits
 from dpm._base.connections import Request, allow_most_open_files
 from dpm._base.procfs import birth_of
 from dpm._base.stderr import say
-from dpm._link.messages import Done
+from dpm._link.frames import Done
 from dpm._recovery.lifeline import FRAGILE, HARMLESS
 from dpm._supervisor.launcher import Route
 from dpm._supervisor.link_end import LinkEnd

@@ -31,15 +31,16 @@ from dpm._base.run_options import RunOptions
 from dpm._base.stderr import say
 from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._link import folder, messages
-from dpm._link.messages import Frame, Terms, Wish
+from dpm._link.frames import Done, Frame
+from dpm._link.messages import Terms, Wish
 from dpm._supervisor import finishing, launcher, monitor, reaper, registry, sizing
 from dpm._supervisor.handovers import Handovers
 from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.job_supervisor import JobSupervisor
 from dpm._supervisor.launch import Launch, answers
 from dpm._supervisor.link_end import ConnectedEnd, LinkEnd
 from dpm._supervisor.monitor import Monitor
 from dpm._supervisor.sizing import Target
-from dpm._supervisor.supervisor import Supervisor
 
 _TURN_SECONDS = 0.04
 _LAST_WORDS_SECONDS = 0.2  # of a launch that has ended
@@ -92,7 +93,7 @@ def supervise(plan: Plan) -> int:
             return STOPPED_STATUS
 
 
-class _ScriptSupervisor(Supervisor):
+class _ScriptSupervisor(JobSupervisor):
     handovers: Handovers[Launch]
 
     def __init__(
@@ -162,7 +163,10 @@ class _ScriptSupervisor(Supervisor):
         elif launch and isinstance(message, messages.Finished):
             launch.owed_finishes -= 1
         if frame.id != _core.UNASKED:
-            end.send(frame.id, messages.Done())
+            end.send(frame.id, Done())
+
+    def begin_policy(self, described: Any) -> None:
+        super().begin_policy(self._plan.options.policy or described)
 
     def _accept(self, launch: int, sock: socket.socket) -> None:
         end = ConnectedEnd(launch, Connection(sock.detach()))

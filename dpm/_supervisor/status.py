@@ -98,6 +98,9 @@ class JobStatus:
     def is_pending(self, pending: PendingRequest | None) -> bool:
         return pending in self._pending
 
+    def find_pending(self, origin: Any) -> PendingRequest | None:
+        return next((it for it in self._pending if it.origin is origin), None)
+
     def first_pending(self) -> PendingRequest | None:
         return self._pending[0] if self._pending else None
 

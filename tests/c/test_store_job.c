@@ -1,9 +1,9 @@
 /* test_store_job STEPS SIZE DIRECTORY EVENT...: a job without Python, whose data is in the store.
  *
  * It resumes from the directory, and prints its data at the end. An event is STEP:WHAT:NUMBER, to
- * `resize` to that size, `save`, or `kill` the process with that id. Under `dpm run`, LINK has the
- * descriptor of rank 0's link, whether it is a successor, and the key. The job then goes on until
- * it is stopped. */
+ * `resize` to that size, `save`, `kill` or `warn` the process with that id, or have it `fail`.
+ * Under `dpm run`, LINK has the descriptor of rank 0's link, whether it is a successor, and the
+ * key. The job then goes on until it is stopped. */
 #include "bindings.h"
 #include "check.h"
 
@@ -28,6 +28,8 @@ static const char *root;
 static dpm_link *supervisor;
 static char key[65], last_change[200];
 static bool is_over;
+static int64_t opened_step; /* since the last entry */
+static double opened_at;
 
 static dpm_bytes text(const char *string)
 {
@@ -127,8 +129,20 @@ static void report_view(void)
     OK(dpm_report_view(dpm_job_reporter(job), facts));
 }
 
+static void report_position(void)
+{
+    char facts[200];
+    snprintf(facts, sizeof facts,
+             "{\"loop\":\"main\",\"step\":%" PRId64 ",\"opened\":[%" PRId64 ",%f],\"clock\":%f}",
+             step, opened_step, opened_at, dpm_job_now(job));
+    OK(dpm_report_position(dpm_job_reporter(job), facts));
+}
+
 static void enter(void)
 {
+    opened_step = step;
+    opened_at = dpm_job_now(job);
+    dpm_note_stage(dpm_job_watchdog(job), dpm_job_rank(job) < 0 ? DPM_OUTSIDE : DPM_IN_STEPS);
     OK(dpm_report_entry(dpm_job_reporter(job)));
     report_view();
 }
@@ -152,6 +166,7 @@ static void repair(void)
     dpm_store restored = {0};
     int size, witness;
     uint64_t bytes;
+    dpm_note_stage(dpm_job_watchdog(job), DPM_OUTSIDE);
     OK(dpm_repair(dpm_job_guard(job), &(dpm_progress){step, step, 0}, &size));
     CHECK(size == dpm_job_size(job));
     OK(dpm_restore_snapshot(dpm_job_guard(job), &restored, &witness, &bytes));
@@ -203,6 +218,12 @@ static int meet_events(char **events)
             OK(dpm_job_resize(job, number, 1));
         if (strcmp(what, "kill") == 0 && dpm_job_id(job) == number)
             raise(SIGKILL);
+        if (strcmp(what, "warn") == 0 && dpm_job_id(job) == number)
+            raise(SIGTERM);
+        if (strcmp(what, "fail") == 0 && dpm_job_id(job) == number)
+            OK(dpm_job_fail(job, "as asked"));
+        if (strcmp(what, "fail") == 0) /* and none comes back */
+            pause();
         planned |= strcmp(what, "save") == 0 ? DPM_SAVE : 0;
     }
     return planned;
@@ -230,6 +251,10 @@ static int take_step(char **events, bool has_changed)
     DPM_TRY(dpm_job_reach_safe_point(job, dpm_job_count_step(job), planned, &actions));
     if (actions & DPM_VIEW_IS_DUE)
         report_view();
+    if (actions & DPM_POSITION_IS_DUE)
+        report_position();
+    if (actions & DPM_ENTER_AGAIN)
+        dpm_note_stage(dpm_job_watchdog(job), DPM_OUTSIDE);
     if (actions & DPM_HAND_OVER)
         give();
     if (actions & DPM_ENTER_AGAIN)
@@ -285,6 +310,9 @@ int main(int argc, char **argv)
     OK(dpm_init(&argc, &argv));
     root = argv[3];
     OK(dpm_job_create(MPI_COMM_WORLD, atoi(argv[2]), DPM_LEAVERS_PARK, 1, &job));
+    OK(dpm_start_watchdog(dpm_job_watchdog(job),
+                          (dpm_watchdog_options){.saves = true, .alerts = -1}));
+    dpm_catch_signal(SIGTERM, false);
     if (open_link())
         take_over();
     else
@@ -308,6 +336,8 @@ int main(int argc, char **argv)
         else
             OK(status);
     }
+    dpm_release_signal(SIGTERM);
+    dpm_stop_watchdog(dpm_job_watchdog(job));
     OK(dpm_job_close(&job));
     ask("end", "{\"state\":\"stopped\"}");
     dpm_free_link(supervisor);

@@ -28,6 +28,7 @@ from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import WHOLE, Call, Cell, Get, Put, Work
 from dpm._data.history import History
 from dpm._newcomers.arguments import Arguments
+from dpm._policies import flags
 from dpm._run import identity
 from dpm._run.options import RESUMES, choice, parse_checkpoint, parse_schedule
 from dpm._supervisor import formatting, schedulers, sizing
@@ -205,15 +206,15 @@ class Cluster:
         if sizes and not self._status.may_queue:
             view = self._status.view
             size_limit.check_size(max(sizes.values()), view.hosts, len(view.processes))
-        packed_policy, saving = b"", None
+        packed_policy, described, saving = b"", flags.describe(policy), None
         parcel = self._shipper.pack_call(fn, arguments)
-        if policy is not None:
+        if policy is not None and not described:
             checks.function(policy, "policy")
             packed_policy = self._shipper.pack("the policy", policy)
         accepts_changes = choice(resume, "resume", RESUMES) == "changed"
         if root and (call := identity.describe(fn, arguments, is_required=True)):
             saving = Settings(Path(root), every, call, accepts_changes)
-        return Call(parcel, is_notebook(), sizes, packed_policy, saving)
+        return Call(parcel, is_notebook(), sizes, packed_policy, described, saving)
 
     def run(
         self,

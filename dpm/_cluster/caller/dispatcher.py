@@ -27,11 +27,12 @@ from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import Call, Cell, Close, Get, Put, Resize, Shown, Stop, Work
 from dpm._cluster.prelude import Prelude
 from dpm._data.history import Change
-from dpm._link.messages import Answer, Done, Frame, Position, Report, View
+from dpm._link.frames import Done, Frame
+from dpm._link.messages import Answer, Position, Report, View
 from dpm._supervisor import supervisor
-from dpm._supervisor.handovers import Waiting
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.sizing import Target
+from dpm._supervisor.supervisor import Waiting
 
 _NUDGE_SECONDS = 0.5  # that members get to reach a step, before they are stopped where they are
 _EXPLAIN_SECONDS = 2.0
@@ -280,6 +281,8 @@ class Dispatcher:
             task.finish(error)
             return
         self._current, self._generation = task, self.status.view.generation
+        if isinstance(task.work, Call):
+            self._launches.begin_policy(task.work.built_in_policy)
         if task.update and task.update != self._update:
             self._update = self._latest_update = task.update
             self._broadcast("messages", task.update)
@@ -351,6 +354,7 @@ class Dispatcher:
 
     def _finish(self, task: Task, error: BaseException | None) -> None:
         view, self._current = self.status.view, None
+        self._launches.end_policy()
         task.last_position = self.status.position
         self.status.position = Position(outline=task.last_position.outline)
         if task.pending:

@@ -18,14 +18,14 @@ from dpm._link.messages import Claim, Terms
 from dpm._supervisor import launcher, sizing
 from dpm._supervisor.handovers import Handovers
 from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.job_supervisor import JobSupervisor
 from dpm._supervisor.sizing import Target
 from dpm._supervisor.status import JobStatus
-from dpm._supervisor.supervisor import Supervisor
 
 _BUSY_SECONDS, _SOURCE_SECONDS = 0.02, 0.25  # between two turns
 
 
-class Launches(Supervisor):
+class Launches(JobSupervisor):
     """The dispatcher's thread runs it. It closes the ``source``."""
 
     handovers: Handovers[Processes]
@@ -45,7 +45,7 @@ class Launches(Supervisor):
         with contextlib.ExitStack() as undo:
             if source:
                 undo.callback(source.close)
-            super().__init__(networks.chosen(bool(source or host_lists.far(first.hosts))))
+            super().__init__(networks.chosen(bool(source or host_lists.far(first.hosts))), say)
             undo.callback(super().close)
             try:
                 self.claim(Claim("cluster", must_match=False))

@@ -24,7 +24,8 @@ from dpm._cluster.caller.output import Text
 from dpm._cluster.caller.port import READ_BYTES, STREAMS, Arrival, Port
 from dpm._cluster.caller.relay import RelayLink
 from dpm._cluster.messages import AWAIT_RELAY, START_RELAY, STAY, VARIABLE, Bye, Entered
-from dpm._link.messages import Begin, Done, Terms, decode
+from dpm._link.frames import Done, decode
+from dpm._link.messages import Begin, Terms
 from dpm._supervisor import launcher
 from dpm._supervisor.events import Events
 from dpm._supervisor.link_end import LinkEnd

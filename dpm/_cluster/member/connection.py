@@ -25,7 +25,8 @@ from dpm._core import STOP
 from dpm._data.history import Change
 from dpm._driver.observer import Observer
 from dpm._link import link
-from dpm._link.messages import Done, Terms, encode
+from dpm._link.frames import Done, encode
+from dpm._link.messages import Terms
 from dpm._world.entry import Entry
 from dpm._world.frames import call_function
 from dpm._world.loops import Loops

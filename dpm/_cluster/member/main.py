@@ -324,7 +324,8 @@ class CommandRunner:
             loops.observers = [*self._options.enter(entry, loops, is_first), *observers]
             current.world = world = World(entry, loops, self._call_cache, None, agenda.origin)
             entry.inspector = Inspector(world, Memory(variables_of(fn, args, kwargs)), enter)
-            entry.inspector.may_resize, entry.saves = bool(call.policy), bool(call.checkpoints)
+            entry.inspector.may_resize = bool(call.policy or call.built_in_policy)
+            entry.saves = bool(call.checkpoints)
             with loops.watching_files():
                 value = enter(world)
         finally:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dpm._base import checks, connections, environment, host_lists, loading, size_limit
-from dpm._base.errors import Error, UsageError
+from dpm._base.errors import Error, UsageError, from_code
 from dpm._base.run_options import RUN_OPTIONS
 from dpm._cluster.caller.ipython import hold_weakly
 from dpm._executor import launched, parcels
@@ -147,7 +147,8 @@ class Executor(concurrent.futures.Executor):
             raise
         setup, packer.setup = pickle.dumps((retries is None, packer.setup)), b""
         fields = name, RUN_OPTIONS.name is not None, least, most, ranks, listed, sbatch_args, groups
-        settings = Settings(*fields, setup, self._most_tasks)
+        settings = Settings(*fields, self._most_tasks)
+        link.tell(settings, setup)
         self._ledger = ledger = Ledger(link, settings, packer, is_near and not groups)
         _ledgers.add(ledger)
         hold_weakly(type(self))
@@ -157,8 +158,8 @@ class Executor(concurrent.futures.Executor):
             if groups and ledger.link.address:
                 launched.call_up(ledger.link.address, ranks, ledger)
             ledger.started.wait()
-            if ledger.broken and ledger.broken.error:
-                raise ledger.broken.error
+            if ledger.broken and ledger.broken.code:
+                raise from_code(ledger.broken.code, ledger.broken.reason)
         except BaseException:
             ledger.abort()
             ledger.wait()

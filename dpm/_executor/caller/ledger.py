@@ -16,7 +16,8 @@ from typing import Any, Protocol
 
 from dpm import _core
 from dpm._base import environment
-from dpm._base.errors import MemberLost, SpawnError, UsageError
+from dpm._base.connections import Address
+from dpm._base.errors import MemberLost, UsageError
 from dpm._executor import parcels
 from dpm._executor.arena import Arena
 from dpm._executor.caller.futures import TaskFuture
@@ -30,10 +31,11 @@ from dpm._executor.messages import (
     Lost,
     Opened,
     Settings,
-    Started,
+    Staffed,
     Stuck,
     Tally,
 )
+from dpm._link import frames
 from dpm._shipping.definitions import Definition
 
 _TALLY_SECONDS = 0.1
@@ -64,7 +66,6 @@ class Ledger:
         self.opened, self.started = threading.Event(), threading.Event()
         self.broken: Broken | None = None
         self.link = link
-        link.tell(settings)
         is_all_here = not (settings.may_span_hosts or settings.launched)
         self._arena = Arena.open() if is_all_here else None
         self._numbers = itertools.count(1)
@@ -241,13 +242,13 @@ class Ledger:
                 if self.is_closing:
                     self._close_if_idle()
 
-    def _hear(self, message: Any) -> None:
+    def _hear(self, frame: frames.Frame) -> None:
         self.link.output.show()
-        match message:
+        match frame.message:
             case Opened(name, address):
-                self.link.name, self.link.address = name, address
+                self.link.name, self.link.address = name, Address(*address)
                 self.opened.set()
-            case Started():
+            case Staffed():
                 self.started.set()
             case Limit(most):
                 self.most = most
@@ -255,10 +256,10 @@ class Ledger:
                     self._threads_each = environment.share_threads({}, most * self._ranks)
             case Lost(task, reason, appending):
                 self._fail(task, MemberLost(reason), appending)
-            case Stuck(task, failure):
-                self._deliver(task, parcels.Result(failure=failure))
+            case Stuck(_, task):
+                self._deliver(task, parcels.Result(failure=pickle.loads(frame.data)))
             case Broken():
-                self.broken = message
+                self.broken = frame.message
 
     def _listen(self) -> None:
         control, poller = self.link.control, select.poll()
@@ -267,7 +268,7 @@ class Ledger:
         told, told_at = Tally(0, 0), 0.0
         while True:
             if control.fileno() in dict(poller.poll(_TALLY_SECONDS * 1e3)):
-                self._hear(control.recv())
+                self._hear(frames.receive(control))
             self.link.output.show()
             self._close_if_idle()
             if time.monotonic() >= told_at + _TALLY_SECONDS:
@@ -289,7 +290,7 @@ class Ledger:
         status = self.link.wait()
         if status and not self.broken:
             reason = f"the executor's manager ended with status {status}"
-            self.broken = Broken(reason, SpawnError(reason))
+            self.broken = Broken(reason, _core.ERR_SPAWN)
         self.opened.set()
         self.started.set()
         self._threads[0].join()

@@ -15,6 +15,7 @@ from dpm._base import connections, entry_points
 from dpm._base.environment import for_new_job
 from dpm._base.errors import SpawnError
 from dpm._executor.caller.output import Output
+from dpm._link import frames
 
 
 class ManagerLink:
@@ -50,9 +51,9 @@ class ManagerLink:
         self.tasks, self.results = (_core.create_stream(it.fileno(), False) for it in own[:2])
         self.control: Connection[Any, Any] = Connection(own[2].detach())
 
-    def tell(self, message: Any) -> None:
+    def tell(self, message: Any, data: bytes = b"") -> None:
         with self._telling, contextlib.suppress(OSError):  # its end is noticed on reading
-            self.control.send(message)
+            frames.send(self.control, message, data)
 
     def ask(self, request: connections.Request) -> Any:
         """Ask as the shell would. On a connection of its own, it holds up no other thread."""

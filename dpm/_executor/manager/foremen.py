@@ -1,4 +1,4 @@
-"""The manager's side of a foreman: its launch, and its connection."""
+"""The manager's side of a foreman: its launch, and its link."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import math
 import signal
 import subprocess
 import time
-from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm import _core
@@ -18,6 +17,7 @@ from dpm._base.host_lists import Hosts
 from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.messages import VARIABLE, Kill
 from dpm._supervisor import launcher
+from dpm._supervisor.link_end import LinkEnd
 
 
 def describe_status(status: int) -> str:
@@ -38,7 +38,7 @@ class Foreman:
         self.workers: set[int] = set()
         self.is_available = True
         self.has_hung_up = False
-        self._connection: Connection[Any, Any] | None = None
+        self.end: LinkEnd | None = None
         self._unsent: list[Any] = []
         self._launch: subprocess.Popen[bytes] | EarlyForeman | None = None
         self._end_at = math.inf
@@ -67,22 +67,21 @@ class Foreman:
         self._launch = early
         early.begin(json.dumps([address, self.number]))
 
-    def attach(self, connection: Connection[Any, Any]) -> None:
-        self._connection = connection
+    def attach(self, end: LinkEnd) -> None:
+        self.end = end
         for message in self._unsent:
             self.send(message)
         if not self.is_available:
             self.dismiss()
 
     def send(self, message: Any) -> None:
-        if self._connection is None:
+        if self.end is None:
             self._unsent.append(message)
         else:
-            with contextlib.suppress(OSError):  # that is noticed on reading
-                self._connection.send(message)
+            self.end.send(_core.UNASKED, message)
 
     def kill(self, worker: int) -> None:
-        if self.forks and self._connection:
+        if self.forks and self.end:
             self.send(Kill(worker))
         elif self._launch and not (self.forks and len(self.workers) > 1):
             self.dismiss(0)
@@ -90,8 +89,8 @@ class Foreman:
     def dismiss(self, seconds: float | None = None) -> None:
         """Hang up, and end the launch if it has not ended by itself within that time."""
         self.is_available = False
-        if self._connection:
-            connections.hang_up(self._connection)
+        if self.end:
+            self.end.hang_up()
             seconds = time_limits.grace_seconds() if seconds is None else seconds
         self._end_at = min(self._end_at, time.monotonic() + (seconds or 0))
 
@@ -105,5 +104,5 @@ class Foreman:
         return self._launch.poll()
 
     def close(self) -> None:
-        if self._connection:
-            connections.hang_up(self._connection)
+        if self.end:
+            self.end.hang_up()

@@ -61,6 +61,10 @@ class Sizer:
         self._reached = Future()
         return self._reached
 
+    def close(self) -> None:
+        if self._reached:
+            self._reached.set_exception(SpawnError("the executor ended before it answered"))
+
     def resize(self, size: int, refit: int, hosts: Hosts) -> Future[None]:
         self._was_resized = True
         if self._is_launched and hosts:

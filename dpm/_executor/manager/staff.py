@@ -18,7 +18,7 @@ from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
 from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.manager.foremen import Foreman, describe_status
-from dpm._executor.messages import Appending, Lost, Ready, Settings, Start
+from dpm._executor.messages import Appending, Lost, Prepared, Settings, Start
 from dpm._supervisor import launcher
 
 STARTING, ACTIVE, LEAVING, ENDING = "starting", "active", "leaving", "ending"
@@ -128,14 +128,13 @@ class Staff:
             worker.deadline = math.inf
         return worker is not None
 
-    def admit(self, number: int, ready: Ready, connection: Connection[Any, Any]) -> None:
-        with connection:
-            worker = self.workers.get(number)
-            if worker and worker.state == STARTING:
-                worker.state, worker.processes = ACTIVE, ready.processes
-                self._dispatcher.add(number, os.dup(connection.fileno()), self._most_tasks)
-                for host in worker.layout:
-                    self.failures.pop(host, None)
+    def admit(self, number: int, prepared: Prepared, connection: Connection[Any, Any]) -> None:
+        worker = self.workers.get(number)
+        if worker and worker.state == STARTING:
+            worker.state, worker.processes = ACTIVE, prepared.processes
+            self._dispatcher.add(number, os.dup(connection.fileno()), self._most_tasks)
+            for host in worker.layout:
+                self.failures.pop(host, None)
 
     def bury(self, foreman: Foreman, number: int, fate: str) -> None:
         foreman.workers.discard(number)
@@ -145,16 +144,14 @@ class Staff:
             for host in worker.layout:
                 self.failures[host].append(f"a new worker on {worker.where} {fate}")
         running = {it[0]: it[1] for it in self._dispatcher.describe()[2]}.get(number)
-        own = (
-            worker.appending.note if worker.appending and worker.appending.task == running else b""
-        )
+        own = worker.appending.note if worker.appending and worker.appending.task == running else ""
         task, is_repeated, note = self._dispatcher.remove(number, not own)
         death = f"worker {number} on {worker.where} {fate}"
         if is_repeated:
             say(f"{death}, so its task runs again")
         elif task:
             self._abandoned.discard(task)
-            index, _, path = (own or note).decode(errors="replace").partition(" ")
+            index, _, path = (own or note.decode(errors="replace")).partition(" ")
             reason = f"{death} in this task, which has no retry left"
             if path:
                 reason = (
@@ -163,8 +160,8 @@ class Staff:
                 )
             self._tell_caller(Lost(task, reason, int(index) if path else None))
 
-    def note_appending(self, number: int, appending: Appending) -> None:
-        if worker := self.workers.get(number):
+    def note_appending(self, appending: Appending) -> None:
+        if worker := self.workers.get(appending.worker):
             worker.appending = appending
 
     def note_hangup(self, foreman: Foreman) -> None:

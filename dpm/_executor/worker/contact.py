@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 from dpm import _core
-from dpm._base import connections, mpi_library, time_limits
+from dpm._base import connections, mpi_library, request_forms, time_limits
 from dpm._base.errors import Error
 from dpm._executor import parcels
 from dpm._executor.messages import VARIABLE
@@ -49,15 +49,24 @@ def prepare_process() -> tuple[connections.Address, int]:
     return connections.Address(*address), number
 
 
-def connect(address: connections.Address, role: str, number: int) -> Connection[Any, Any]:
+def _connect(address: connections.Address, request: connections.Request) -> Connection[Any, Any]:
     try:
-        connection = connections.connect(address, {"ask": "work", "role": role, "number": number})
+        connection = connections.connect(address, request)
     except Error as error:
         if address.host == os.uname().nodename:  # the executor has been shut down meanwhile
             raise EOFError from None
         raise SystemExit(f"dpm: {error}") from None
     connections.expect_answers(connection, time_limits.grace_seconds())
     return connection
+
+
+def open_link(address: connections.Address, foreman: int) -> Connection[Any, Any]:
+    return _connect(address, request_forms.for_link(foreman))
+
+
+def ask_for_work(address: connections.Address, worker: int) -> Connection[Any, Any]:
+    """The connection brings the set-up, and takes the answer to it. Then it carries tasks."""
+    return _connect(address, {"ask": "work", "worker": worker})
 
 
 def take_frames(stream: _core.Stream, handle: Callable[[int, int, Any], Any | None]) -> None:

@@ -18,9 +18,10 @@ from typing import Any
 from dpm import _core
 from dpm._base import connections, current
 from dpm._base.environment import for_new_job
-from dpm._executor.messages import Ended, Ready, Start, note_append
+from dpm._executor.messages import Ended, Prepared, Present, Start, Unprepared, note_append
 from dpm._executor.worker import contact
 from dpm._executor.worker.tasks import Runner
+from dpm._link import frames
 
 _PR_SET_PDEATHSIG = 1
 _ENDED_AND_KEPT = os.WEXITED | os.WNOHANG | os.WNOWAIT  # so that its pid is not used again yet
@@ -37,9 +38,12 @@ def _work(address: connections.Address, number: int) -> None:
         return runner.run(payload) if kind == _core.TASK else runner.note(kind, task, payload)
 
     current.world, runner = contact.WorkersWorld(), Runner(number, tell_of_append)
-    with contextlib.suppress(*contact.HANGUPS), contact.connect(address, "worker", number) as link:
+    with contextlib.suppress(*contact.HANGUPS), contact.ask_for_work(address, number) as link:
         problem = runner.set_up(link.recv_bytes())
-        link.send(Ready([(socket.gethostname(), os.getpid())], problem))
+        frames.send(
+            link,
+            Unprepared(problem) if problem else Prepared([(socket.gethostname(), os.getpid())]),
+        )
         contact.take_frames(stream := _core.create_stream(link.fileno(), True), handle)
 
 
@@ -66,8 +70,8 @@ def _oversee(manager: Connection[Any, Any]) -> int | None:
                 while workers and (child := os.waitid(os.P_ALL, 0, _ENDED_AND_KEPT)):
                     _kill(child.si_pid)
                     status = os.waitstatus_to_exitcode(os.waitpid(child.si_pid, 0)[1])
-                    manager.send(Ended(workers.pop(child.si_pid), status))
-            elif not isinstance(order := manager.recv(), Start):
+                    frames.send(manager, Ended(workers.pop(child.si_pid), status))
+            elif not isinstance(order := frames.receive(manager).message, Start):
                 for pid in [pid for pid, number in workers.items() if number == order.worker]:
                     _kill(pid)
             elif pid := os.fork():
@@ -96,7 +100,8 @@ def main() -> None:
         if name not in kept or name.startswith(("SLURM_STEP_", "PMI_", "PMIX_RANK", "HYDI_")):
             del os.environ[name]
     worker = None
-    with contextlib.suppress(*contact.HANGUPS), contact.connect(address, "foreman", number) as link:
+    with contextlib.suppress(*contact.HANGUPS), contact.open_link(address, number) as link:
+        frames.send(link, Present())
         worker = _oversee(link)
     if worker is None:
         os._exit(0)  # it has nothing to tidy, and a shutdown waits for it

@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import socket
 from typing import TYPE_CHECKING, Any
 
 from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.connections import Address
-from dpm._executor.messages import Appending, Ended, Ready, Stuck, note_append
+from dpm._executor.messages import (
+    Appending,
+    Ended,
+    Prepared,
+    Present,
+    Stuck,
+    Unprepared,
+    note_append,
+)
 from dpm._executor.parcels import Result
 from dpm._executor.waiting import completes
 from dpm._executor.worker import contact
 from dpm._executor.worker.tasks import Runner
+from dpm._link import frames
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -51,16 +61,17 @@ class Group:
     def _lead(self, foreman: int) -> None:
         with (
             contextlib.suppress(*contact.HANGUPS),
-            contact.connect(self._address, "foreman", foreman) as manager,
+            contact.open_link(self._address, foreman) as manager,
         ):
+            frames.send(manager, Present())
             while True:
-                number = manager.recv().worker
-                with contact.connect(self._address, "worker", number) as link:
-                    link.send(self._do_together("_set_up", number, link.recv_bytes()))
+                number = frames.receive(manager).message.worker
+                with contact.ask_for_work(self._address, number) as link:
+                    frames.send(link, self._do_together("_set_up", number, link.recv_bytes()))
                     stream = _core.create_stream(link.fileno(), True)
                     contact.take_frames(stream, lambda *frame: self._do_together("_handle", *frame))
                     del stream
-                manager.send(Ended(number, 0))
+                frames.send(manager, Ended(number, 0))
         self._share(None)
 
     def _gather(self, value: Any, task: int, failure: Any) -> list[Any]:
@@ -71,25 +82,30 @@ class Group:
         if failure and not completes(arrival, _FAILURE_SECONDS):
             with (
                 contextlib.suppress(*contact.HANGUPS),
-                contact.connect(self._address, "stuck", self._worker) as manager,
+                contact.open_link(self._address, 0) as manager,
             ):
-                manager.send(Stuck(task, failure))
+                if task:
+                    frames.send(manager, Stuck(self._worker, task), pickle.dumps(failure))
+                else:
+                    frames.send(manager, Unprepared(failure))
         completes(arrival)
         return self._comm.gather(value) or []
 
     def _tell_of_append(self, index: int, path: str) -> None:
-        with contact.connect(self._address, "appending", self._worker) as manager:
-            manager.send(Appending(self._task, note_append(index, path)))
-            manager.recv()
+        with contact.open_link(self._address, 0) as manager:
+            frames.send(
+                manager, Appending(self._worker, self._task, note_append(index, path).decode())
+            )
+            frames.receive(manager)
 
-    def _set_up(self, number: int, setup: bytes) -> Ready:
+    def _set_up(self, number: int, setup: bytes) -> Prepared | Unprepared:
         self._worker = number
         self._runner = Runner(number, self._tell_of_append, self._comm.rank, self._comm.size)
         current.world = contact.WorkersWorld(self._plain.Dup())  # the initializer may keep it
         problem = self._runner.set_up(setup)
         reports = self._gather(((socket.gethostname(), os.getpid()), problem), 0, problem)
-        problems = (problem for _, problem in reports if problem)
-        return Ready([process for process, _ in reports], next(problems, None))
+        failed = (Unprepared(problem) for _, problem in reports if problem)
+        return next(failed, None) or Prepared([process for process, _ in reports])
 
     def _handle(self, kind: int, number: int, payload: Any) -> Result | None:
         if kind != _core.TASK:

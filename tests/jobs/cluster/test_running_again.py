@@ -196,6 +196,24 @@ def test_a_job_takes_a_schedule_and_a_policy(cluster, capsys):
         cluster.run(count, schedule={1: 10**6})
 
 
+def test_a_built_in_policy_lasts_for_its_job_alone(cluster, capsys):
+    def until_three(world):
+        for _ in world.steps():
+            time.sleep(0.01)
+            if world.size == 3:
+                return
+
+    def a_second(world):
+        for _ in world.steps(100):
+            time.sleep(0.01)
+        return world.size
+
+    cluster.run(until_three, policy=dpm.Efficiency(0.5, [3]))
+    assert "dpm: size 3 is the only one to be had" in capsys.readouterr().err
+    cluster.resize(1)
+    assert cluster.run(a_second) == 1
+
+
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_a_job_resumes_from_its_checkpoint_and_leaves_other_data_alone(here, cluster, is_shared):
     saving = {"checkpoint": "saved", "checkpoint_every": 10}

@@ -129,13 +129,13 @@ CROWD = """
     from concurrent.futures import ThreadPoolExecutor
     from dpm._base import connections
     from dpm._base.run_options import RUN_OPTIONS
-    from dpm._link import messages
+    from dpm._link import frames, messages
 
     def greet(pid):
         \"As the lifeline of a process on another host, which has nothing to do.\"
         who = {"ask": "link", "launch": 0, "host": "elsewhere", "pid": pid, "is_launched": False}
         link = connections.connect(address, who)
-        link.send_bytes(messages.encode(0, messages.News({"role": "harmless"})))
+        link.send_bytes(frames.encode(0, messages.News({"role": "harmless"})))
         return link
 
     def main(world):

@@ -8,7 +8,7 @@ import manifests
 import numpy as np
 import psutil
 from dpm import _core
-from dpm._link import messages
+from dpm._link import frames, messages
 from dpm._supervisor import monitor
 from support import DPM, IS_MPICH, ROOT, needs, wait_for
 
@@ -85,6 +85,37 @@ def test_the_shell_resizes_it_hands_it_over_and_stops_it(network, compile_c, run
     assert resumed == f"from {step}\n{answer(step + 3, 2)}passed\n"
 
 
+@needs(not IS_MPICH, "an MPI_Init that the sanitizer accepts")
+def test_the_supervisors_policy_resizes_it(launcher, compile_c):
+    words = ["--efficiency", "0.5", "--sizes", "3", launcher.write(BECOME_C), compile_c(PROGRAM)]
+    job = launcher.start([*DPM, "run", "-n", 3, *words], env=SANITIZED)
+
+    def dpm(*words):
+        return launcher.start([*DPM, *words]).communicate(timeout=30)[0]
+
+    wait_for((launcher.folder / "names/ring.job").exists)
+    wait_for(lambda: json.loads(dpm("status", "ring", "--json"))["size"] == 3)
+    dpm("stop", "ring")
+    done = launcher.finish(job)
+    assert done.stdout == answer(int(done.stdout.partition(":")[0]), 3) + "passed\n"
+    assert "dpm: size 3 is the only one to be had" in done.stderr
+
+
+def test_a_warning_to_one_member_has_all_save_and_stop(run_c):
+    stopped = run_c(PROGRAM, -1, 2, "saved", "3:warn:1", n=2).stdout
+    step = int(stopped.partition(":")[0])
+    assert step >= 3 and stopped == answer(step, 2) + "passed\n"
+    resumed = run_c(PROGRAM, step + 1, 1, "saved", n=1).stdout
+    assert resumed == f"from {step}\n{answer(step + 1, 1)}passed\n"
+
+
+@needs(not IS_MPICH, "an MPI_Init that the sanitizer accepts")
+def test_it_ends_once_a_failure_has_had_its_grace(launcher, compile_c):
+    words, env = [compile_c(PROGRAM), -1, 2, "saved", "3:fail:1"], SANITIZED | {"DPM_GRACE": "0.3"}
+    said = launcher.run(words, n=2, status=None, env=env).stderr
+    assert "came back to dpm within 0.3 s (DPM_GRACE) of this: rank 1 failed: as asked" in said
+
+
 @needs(_core.has_fault_tolerance(), "fault tolerance")
 def test_it_is_repaired_in_place(launcher, compile_c):
     words = [*monitor.FAULT_TOLERANCE, compile_c(PROGRAM), 12, 3, "saved", "6:kill:1"]
@@ -116,8 +147,8 @@ def test_the_reader_of_frames_takes_what_is_whole_and_refuses_the_rest(run_c, la
     def framed(body):
         return len(body).to_bytes(4, "big") + body
 
-    request = messages.encode(_core.REQUESTS, messages.ResizeRequest(2, hosts="a:2"))
-    signal, ended = framed(messages.encode(_core.SIGNALS, messages.Done()) + b"\0data"), "has ended"
+    request = frames.encode(_core.REQUESTS, messages.ResizeRequest(2, hosts="a:2"))
+    signal, ended = framed(frames.encode(_core.SIGNALS, frames.Done()) + b"\0data"), "has ended"
     cases = [
         (signal * 3, 3, ended),
         (framed(request) * 3, 1, ended),  # each replaces the last

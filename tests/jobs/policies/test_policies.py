@@ -95,3 +95,26 @@ def test_a_refused_size_is_not_asked_for_again_and_again(launcher):
     """
     done = launcher.python(source, n=1)
     assert done.stdout == "(1, [100000])\n" and done.stderr.count("was refused") == 1
+
+
+def test_a_relaunch_goes_on_with_what_the_policy_has_learnt(launcher):
+    """The first launch measures size 1 and dies at size 2, where the second one stays."""
+    source = """
+        import os, signal, time, dpm
+
+        def work(world):
+            s = world.state(steps_at_two=0)
+            for step in world.steps():
+                s.steps_at_two += world.size == 2
+                if s.steps_at_two == 3 and os.environ["DPM_LAUNCH"] == "0":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                time.sleep(0.2 / world.size)
+                if s.steps_at_two == 40:
+                    return
+
+        policy = dpm.Efficiency(0.6, [1, 2])
+        dpm.run(work, size=1, policy=policy, checkpoint="saved", checkpoint_every=1)
+    """
+    done = launcher.run([*DPM, "run", "--recover", "-n", 2, launcher.write(source)], None)
+    assert "launching again" in done.stderr and "trying size 1" not in done.stderr
+    assert "keeping to size 2 for an efficiency of 60%: it is 100% at 1, " in done.stderr

@@ -158,3 +158,53 @@ def test_handlers_of_the_program_and_of_c_libraries_are_left_alone(launcher):
         print(heard == [signal.SIGUSR1, signal.SIGTERM], signal.getsignal(signal.SIGINT).__name__)
     """
     assert launcher.python(script, n=None).stdout == "True default_int_handler\n"
+
+
+def test_a_warning_is_heeded_after_the_program_has_put_back_its_handler(launcher):
+    script = """
+        import signal, dpm
+
+        def fn(world):
+            for step in world.steps():
+                if step == 1:
+                    signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
+                    signal.raise_signal(signal.SIGTERM)
+
+        dpm.run(fn, checkpoint="saved")
+    """
+    assert "and stopped, as asked" in launcher.python(script, n=None, status=75).stderr
+
+
+def test_sigterm_ends_a_member_that_holds_the_global_lock_for_ever(launcher):
+    script = """
+        import ctypes, dpm
+
+        def fn(world):
+            for step in world.steps():
+                ctypes.PyDLL(None).system(b"kill $PPID")
+                mutex = ctypes.create_string_buffer(64)
+                for _ in range(2):
+                    ctypes.PyDLL(None).pthread_mutex_lock(mutex)
+
+        dpm.run(fn)
+    """
+    launcher.python(script, n=None, status=-signal.SIGTERM)
+
+
+def test_a_failure_ends_a_job_whose_members_all_hold_the_global_lock(launcher):
+    script = """
+        import ctypes, threading, dpm
+
+        def hold():
+            ctypes.PyDLL(None).pause()
+
+        def fn(world):
+            if world.rank == 1:
+                hold()
+            threading.Timer(0.3, hold).start()
+            raise ValueError("lost")
+
+        dpm.run(fn)
+    """
+    said = launcher.python(script, n=2, status=None, env={"DPM_GRACE": "1"}).stderr
+    assert "(DPM_GRACE) of this: rank 0 failed: ValueError: lost" in said
