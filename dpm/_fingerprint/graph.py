@@ -102,6 +102,7 @@ class Graph:
         self.nodes: dict[Any, Node] = {}  # by the id of the value
         self.namespaces: dict[int, Node] = {}  # the globals that are named, by the id of their dict
         self.functions: list[FunctionType] = []  # the user's
+        self._constants: list[tuple[Node, NDArray[Any]]] = []  # which go by their address
         self._pending: list[Node] = []
         self._modules: list[Node] = []  # the namespaces whose attributes code can take
         self._followed: set[tuple[sources.Names, Node]] = set()  # code, with its globals
@@ -133,11 +134,22 @@ class Graph:
         """Return what outlasts an entry."""
         return [self.lasting, *self.namespaces.values()]
 
+    def match_constants(self, other: Graph) -> Graph:
+        """Have each large read-only array count as its equal there, if it is at another address."""
+        known = [node.summary for node, _ in other._constants]
+        for node, array in self._constants:
+            if node.summary not in known:
+                digest = digests.of_array(array)
+                alike = (it for it in other._constants if it[0].array == node.array)
+                equal = (twin.summary for twin, its in alike if digests.of_array(its) == digest)
+                node.summary = next(equal, node.summary)
+        return self
+
     def release(self) -> Graph:
         """Let go of the values, so that a fingerprint which is kept holds no memory."""
         for node in (*self.nodes.values(), *self.roots(), *self.frames):
             node.value = None
-        self.nodes, self.functions, self.declared = {}, [], Declared()
+        self.nodes, self.functions, self._constants, self.declared = {}, [], [], Declared()
         return self
 
     # ---- Variables ----
@@ -263,6 +275,8 @@ class Graph:
         if (place := self.declared.find_view(array)) is not None:
             return "declared", *place
         node.array = array.shape, array.dtype
+        if array.nbytes >= _LARGE_BYTES and not array.flags.writeable:
+            self._constants.append((node, array))
         return "array", array.shape, array.dtype.descr, self._hash(array)
 
     def _array(self, node: Node, value: Any) -> Any:

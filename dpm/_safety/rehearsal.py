@@ -162,7 +162,7 @@ class Rehearsal:
         if (directory := _core.working_directory()) != self._directory:
             self._problem = messages.other_directory(self._directory, directory)
         self._destroyed = set(self._stand_ins.destroyed)
-        self._graph = self._survey.take(users_frames()).release()
+        self._graph = self._survey.take(users_frames()).match_constants(self._paused).release()
         buffers = {(Blocks.noun, name) for name in entry.data[Blocks].bound}  # which may be freed
         entry.watched = entry.store.checksums(entry.store.names() - buffers)
 
@@ -229,7 +229,7 @@ class Rehearsal:
 
     def run(self, graph: Graph, doubted: list[Difference], constant: Container[int]) -> Outcome:
         """``doubted`` are lasting values that the set-up will have to make again. Collective."""
-        real, stand_ins = self._real._entry, self._stand_ins
+        real, stand_ins, self._paused = self._real._entry, self._stand_ins, graph
         undo = self._prepare_undo(graph, constant)
         has_failed = False
         has_skipped = real.data[Results] or real.store.has_finished_loop()

@@ -83,6 +83,7 @@ def test_a_death_is_repaired_in_place(launcher, n, deaths, options):
 def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_spawn(launcher):
     script = """
         import os, time, dpm, psutil
+        from support import wait_for
 
         def die_with_the_connection_open():
             open("died", "w").close()
@@ -93,11 +94,13 @@ def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_
                 for link in links
                 if link.pid == os.getpid() and ":".join(map(str, link.raddr)) == server
             )
+            dying = os.getpid()
             if os.fork() == 0:
                 os.setsid()
                 os.closerange(0, connection)
                 os.closerange(connection + 1, 4096)
-                time.sleep(0.2)
+                wait_for(lambda: not psutil.pid_exists(dying))
+                time.sleep(0.2)  # the connection's lag
                 os._exit(0)
             os.kill(os.getpid(), 9)
 
@@ -204,7 +207,10 @@ def test_nor_does_one_that_fails_before_mpi_is_initialised(launcher):
         import os, time
 
         rank = int(os.environ.get("PMIX_RANK") or os.environ["PMI_RANK"])
-        time.sleep(0.8 * (rank == 0))
+        open(str(rank), "w").close()
+        while rank == 0 and not (os.path.exists("1") and os.path.exists("2")):
+            time.sleep(0.01)
+        time.sleep(0.8 * (rank == 0))  # its lag
         raise ValueError(f"the reason of rank {rank}.")
     """
     words = [*DPM, "run", "--recover", "-n", 3, launcher.write(script)]
@@ -247,7 +253,8 @@ def test_output_that_is_lost_with_the_launcher_at_the_very_end_is_made_again(lau
         if dpm.run(lambda world: True):
             if os.environ["DPM_LAUNCH"] == "0":  # the launcher dies with the answer unread
                 os.kill(os.getppid(), signal.SIGSTOP)
-                subprocess.Popen(["sh", "-c", f"sleep 1; kill -9 {os.getppid()}"])
+                wait = f"until grep -q zombie /proc/{os.getpid()}/status; do sleep 0.01; done"
+                subprocess.Popen(["sh", "-c", f"{wait}; kill -9 {os.getppid()}"])
             print("answer")
     """
     done = launcher.run([*DPM, "run", "--recover", "-n", 2, launcher.write(script)], n=None)

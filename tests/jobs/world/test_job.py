@@ -51,16 +51,19 @@ def test_members_evict_and_leave_by_themselves(launcher):
 
 def test_requests_in_flight_survive_a_change_of_the_pool(launcher):
     script = """
-        import sys, time, dpm
-        from support import have_left
+        import os, sys, dpm, psutil
+        from support import have_left, wait_for
 
         with dpm.Job() as job:
             if job.comm.rank > 0:
+                open(str(os.getpid()), "w").close()
                 job.leave()
             else:
                 job.spawn([sys.executable, __file__], 4)
                 pids = [member.pid for member in job.members[2:]]
-                time.sleep(0.2)  # so that all five have asked
+                for pid in (member.pid for member in job.members[1:]):  # until all five have asked
+                    wait_for(lambda: os.path.exists(str(pid)))
+                    wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_SLEEPING)
                 sizes = []
                 while job.comm.size > 1:
                     sizes += [job.comm.size] if job.poll() else []

@@ -36,6 +36,22 @@ def temporaries(world):
     return norm, step
 
 
+def frozen(values):
+    values.flags.writeable = False
+    return values
+
+
+@right()
+def a_large_read_only_array_that_each_entry_gets_anew(world):
+    tables = world.once("tables", lambda: {"sines": frozen(np.sin(TABLE))})
+    weights = frozen(2 * TABLE)
+    u = world.array("u", 8, init=ramp)
+    for step in world.steps(8):
+        for _ in world.steps(2, "inner"):
+            u.local += tables["sines"][step] + weights[step]
+    return total(world, u.local)
+
+
 @right()
 def timers(world):
     u, started = world.array("u", 8), time.time()

@@ -312,6 +312,15 @@ def handles_swapped_in_an_outer_step(world):
         u, v = v, u
 
 
+@refused("`table`")
+def a_large_read_only_array_that_follows_from_the_data(world):
+    u = world.array("u", 8)
+    table = np.full(400_000, total(world, u.local))
+    table.flags.writeable = False
+    for step in world.steps(8):
+        u.local += 1 + table[step]
+
+
 @refused("`mine`", "mine[...] =")
 def rebound_buffer(world):
     start, stop = 8 * world.rank // world.size, 8 * (world.rank + 1) // world.size
