@@ -34,7 +34,8 @@ void dpm_set_listener(const dpm_listener *wanted)
 
 void dpm_note_warning(int number)
 {
-    signals[number].is_warning = signals[number].was_warning = true;
+    signals[number].was_warning = true;
+    signals[number].is_warning = true;
 }
 
 bool dpm_is_warned_by(int number)
@@ -44,7 +45,8 @@ bool dpm_is_warned_by(int number)
 
 void dpm_forget_warnings(void)
 {
-    signals[SIGUSR1].is_warning = signals[SIGTERM].is_warning = false;
+    signals[SIGUSR1].is_warning = false;
+    signals[SIGTERM].is_warning = false;
 }
 
 void dpm_die_of(int number)

@@ -89,7 +89,8 @@ static bool put_off_interrupt(dpm_watchdog *watchdog)
     watchdog->interrupt_at = INFINITY;
     if (is_first && now < watchdog->stopped_at + put_off_seconds) /* another heard it sooner */
         return true;
-    bool is_put_off = watchdog->owes_interrupt = is_first && is_step_worth_waiting_for(watchdog);
+    bool is_put_off = is_first && is_step_worth_waiting_for(watchdog);
+    watchdog->owes_interrupt = is_put_off;
     if (is_put_off && watchdog->options.saves)
         watchdog->notice_at = now + notice_seconds;
     else if (is_put_off)
