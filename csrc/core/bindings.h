@@ -62,6 +62,10 @@ int dpm_job_reach_safe_point(dpm_job *job, bool is_counted, int planned, int *ac
 /* Drain or fit hosts, and then `size` may be 0. Collective over the world. */
 int dpm_job_refit(dpm_job *job, int size, dpm_refit refit, int ticket, const char *hosts);
 
+/* Have newcomers start with SIGINT, SIGTERM and SIGUSR1 ignored. In a job that saves at those, one
+ * that died of them on its way in would end the job unsaved. Call it before any spawn. */
+void dpm_job_shield_newcomers(dpm_job *job);
+
 /* Undo every dpm_job_limit_size. */
 void dpm_job_lift_limit(dpm_job *job);
 

@@ -34,6 +34,11 @@ void dpm_job_limit_size(dpm_job *job, int size, const char *reason)
              reason ? reason : "");
 }
 
+void dpm_job_shield_newcomers(dpm_job *job)
+{
+    job->pool.shields_newcomers = true;
+}
+
 void dpm_job_lift_limit(dpm_job *job)
 {
     dpm_lift_limit(&job->world);

@@ -64,6 +64,7 @@ static PyObject *start_watchdog(job_object *self, PyObject *args)
     RETURN_BLOCKING(dpm_start_watchdog(WATCHDOG, options));
 }
 
+BLOCKING_METHOD(shield_newcomers, (dpm_job_shield_newcomers(self->job), DPM_OK))
 BLOCKING_METHOD(stop_watchdog, (dpm_stop_watchdog(WATCHDOG), DPM_OK))
 BLOCKING_METHOD(note_stop_together, (dpm_note_stop_together(WATCHDOG), DPM_OK))
 BLOCKING_METHOD(repeat_signals, (dpm_repeat_signals(WATCHDOG), DPM_OK))
@@ -91,6 +92,7 @@ static PyObject *owes_interrupt(job_object *self, PyObject *Py_UNUSED(unused))
 
 PyMethodDef job_watchdog_methods[] = {
     {"start_watchdog", FUNCTION(start_watchdog), METH_VARARGS, NULL},
+    {"shield_newcomers", FUNCTION(shield_newcomers), METH_NOARGS, NULL},
     {"stop_watchdog", FUNCTION(stop_watchdog), METH_NOARGS, NULL},
     {"note_stage", FUNCTION(note_stage), METH_VARARGS, NULL},
     {"be_patient", FUNCTION(be_patient), METH_O, NULL},

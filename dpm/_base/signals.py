@@ -10,6 +10,10 @@ from typing import Any
 
 from dpm import _core
 
+_DEFAULTS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 _earlier: dict[int, Any] = {}  # the handler of each signal that a run has taken
 
 
@@ -18,11 +22,15 @@ def _heed(number: int, _: object) -> None:
         raise KeyboardInterrupt
 
 
+def _miss(number: int, _: object) -> None:
+    """A newcomer's, while the members act on the signal."""
+
+
 def _take(number: int) -> bool:
     """Take only a signal that the program has left at its default."""
     present = signal.getsignal(number)
-    if number == signal.SIGINT:
-        is_free = present is signal.default_int_handler
+    if present is _miss or number == signal.SIGINT:
+        is_free = present in (_miss, signal.default_int_handler)
     else:
         is_pythons = callable(present) and present is not _heed
         is_free = not is_pythons and _core.is_signal_free(number)
@@ -40,12 +48,18 @@ def keep_warnings() -> None:
         atexit.register(signal.signal, signal.SIGUSR1, signal.SIG_IGN)
 
 
+def keep_shield() -> None:
+    """A newcomer of a job that saves starts with these ignored, which its children must not."""
+    for number in _DEFAULTS:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, _miss)
+
+
 def _give_back() -> None:
     while _earlier:
         number, earlier = _earlier.popitem()
-        is_ending = number == signal.SIGTERM and _core.is_warned_by(number)  # see link/signals.h
         if signal.getsignal(number) is _heed:
-            signal.signal(number, signal.SIG_IGN if is_ending else earlier or signal.SIG_DFL)
+            signal.signal(number, earlier or signal.SIG_DFL)
 
 
 def _leave_to_parent() -> None:
@@ -53,6 +67,9 @@ def _leave_to_parent() -> None:
     if signal.SIGUSR1 in _earlier:
         _earlier[signal.SIGUSR1] = signal.SIG_IGN
     _give_back()
+    for number, default in _DEFAULTS.items():
+        if signal.getsignal(number) is _miss:
+            signal.signal(number, default)
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
@@ -68,5 +85,7 @@ def taken(saves: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        if signal.SIGTERM in own and _core.is_warned_by(signal.SIGTERM):  # see link/signals.h
+            _earlier[signal.SIGTERM] = signal.SIG_IGN
         if own:
             _give_back()

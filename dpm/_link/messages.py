@@ -73,6 +73,7 @@ class Begin(NamedTuple):
     cores: int = 0  # of the owner's host
     takes_questions: bool = False
     policy: Any = None  # a built-in one, as _policies/flags.py describes it
+    seconds: float = 0.0  # since the call of dpm.run
 
 
 class End(NamedTuple):

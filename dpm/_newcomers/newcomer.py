@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dpm import _core
-from dpm._base import mpi_library, sealed_pickles, time_limits
+from dpm._base import mpi_library, sealed_pickles, signals, time_limits
 from dpm._base.environment import is_own, share_threads, threads_for
 from dpm._base.errors import MemberLost, SpawnError, printable
 from dpm._base.stderr import say
@@ -135,6 +135,7 @@ def _get_ready(job: _core.Job, started: float) -> Any:
 def main() -> None:
     started = time.monotonic()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning is for the members
+    signals.keep_shield()
     mpi_library.check_build()
     _core.initialize()
     # MPI ends after the exit hooks of Python and of its extensions, as it does on the owner.

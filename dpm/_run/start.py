@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -124,7 +125,7 @@ class Start:
         )
         self._is_named = False
         self._policy: Any = None  # a built-in one, described
-        self._ending = "failed"
+        self._ending, self._called_at = "failed", time.monotonic()
         self._call: Call | None = None
 
     def agree(self, parse: Callable[[], Request], progress: bool | None) -> None:
@@ -263,6 +264,8 @@ class Start:
         leavers, wanted = LEAVERS[options.leavers], max([size + spares, *scheduled])
         job = _core.create(comm.py2f(), min(size, comm.size), leavers, options.keep_root, wanted)
         self._launch.set_clock(job)
+        if program.checkpoints:
+            job.shield_newcomers()
         return job
 
     def run(self) -> Outcome:
@@ -280,7 +283,7 @@ class Start:
             self._owned.enter_context(launch.attend(job, own, self._call, self._store))
         if own:
             with contextlib.suppress(Error):  # a launch does not outlive its supervisor
-                own.tell(begin)
+                own.tell(begin._replace(seconds=time.monotonic() - self._called_at))
         if self._greeting:
             self._greeting.give_to(job)
             set_command(job, spares, max(size - comm.size, 0))

@@ -90,10 +90,12 @@ class JobSupervisor(Supervisor):
         while self._unrouted:
             self.resize(self._unrouted.pop(0))
 
-    def begin_policy(self, described: Any) -> None:
-        """A successor and a relaunch go on with what the run's policy has learnt."""
-        if described and self._run not in self._policies:
-            self._policies[self._run] = JobPolicy(described, self, self._say)
+    def begin_policy(self, described: Any, seconds: float = 0.0) -> None:
+        """A relaunch goes on with what the run's policy has learnt."""
+        if self._run in self._policies:
+            self._policies[self._run].note_relaunch()
+        elif described:
+            self._policies[self._run] = JobPolicy(described, self, self._say, seconds)
 
     def end_policy(self) -> None:
         if policy := self._policies.pop(self._run, None):
@@ -131,7 +133,7 @@ class JobSupervisor(Supervisor):
                 launch.run = message
             if has_the_job:
                 self.status.waiting = None
-                self.begin_policy(message.policy)
+                self.begin_policy(message.policy, message.seconds)
         elif isinstance(message, messages.End):
             if handovers and has_the_job:
                 handovers.end_run()

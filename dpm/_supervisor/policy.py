@@ -26,14 +26,22 @@ class Job(Protocol):
 class JobPolicy:
     """Times a run by its reports. Its notes go by this process's clock."""
 
-    def __init__(self, described: dict[str, Any], job: Job, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, described: dict[str, Any], job: Job, say: Callable[[str], None], seconds: float
+    ) -> None:
+        """The run has taken ``seconds`` so far."""
         self._policy, self._job, self._say = flags.make_policy(described), job, say
-        self._notes = Notes(time.monotonic(), job.status.view.size)
+        self._notes = Notes(time.monotonic() - seconds, job.status.view.size)
         self._consultant: Consultant | None = None  # from one change to the next
         self._world: object = None  # what tells that a change has come
         self._opened: object = None  # the running loop
         self._clock_behind = 0.0  # the job's
         self._sought: Resize | None = None
+        self._is_relaunched = False  # since the last consultant began
+
+    def note_relaunch(self) -> None:
+        """It has the size of a checkpoint or of the start, which is nobody's choice."""
+        self._world, self._is_relaunched = None, True
 
     def hear(self, report: Report) -> None:
         view = self._job.status.view
@@ -53,6 +61,8 @@ class JobPolicy:
             self._consultant = Consultant(self._policy, notes, self, self._say)
             pauses = [Change(*each).pause for each in view.history[-PAUSES:]]
             self._consultant.resume(view.size, opened_at, pauses)
+            if self._is_relaunched:
+                notes.yields_until, self._is_relaunched = 0.0, False
         notes.slots = max(notes.slots, view.size, sum(view.hosts.values()))
         notes.size_limit = view.size_limit
         if is_new:

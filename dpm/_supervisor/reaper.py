@@ -94,8 +94,11 @@ def _is_starting(launcher: int) -> bool:
     return not _starts_ranks_by_srun(launcher)
 
 
-def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
-    """Return whether any got it. Only Ctrl-C is also for the programs that they run."""
+def _signal_ranks(launcher: int, number: int, spans_hosts: bool, saves: bool = False) -> bool:
+    """Return whether any got it.
+
+    Only Ctrl-C is also for the programs that they run, unless the step must end so as to save.
+    """
     import psutil
 
     spans_hosts |= _starts_ranks_by_srun(launcher)
@@ -108,7 +111,7 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool) -> bool:
     for child in list(ranks_of(launcher)):  # found first, so that all get it at once
         with contextlib.suppress(OSError, psutil.Error):
             has_ranks = True
-            if number == signal.SIGINT:
+            if number == signal.SIGINT and not saves:
                 os.killpg(child.pid, number)
                 continue
             for rank in _programs_in(child):
@@ -242,7 +245,7 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
             elif number == signal.SIGUSR1:
                 owes_warning = True
             elif number == PATIENT_INTERRUPT:
-                has_ranks = _signal_ranks(launcher.pid, signal.SIGINT, spans_hosts)
+                has_ranks = _signal_ranks(launcher.pid, signal.SIGINT, spans_hosts, saves=True)
                 received, terminate_at = signal.SIGINT, math.inf if has_ranks else 0
             elif number in _FOR_THE_RANKS and received is None and orders:
                 has_ranks = _signal_ranks(launcher.pid, number, spans_hosts)

@@ -165,8 +165,8 @@ class _ScriptSupervisor(JobSupervisor):
         if frame.id != _core.UNASKED:
             end.send(frame.id, Done())
 
-    def begin_policy(self, described: Any) -> None:
-        super().begin_policy(self._plan.options.policy or described)
+    def begin_policy(self, described: Any, seconds: float = 0.0) -> None:
+        super().begin_policy(self._plan.options.policy or described, seconds)
 
     def _accept(self, launch: int, sock: socket.socket) -> None:
         end = ConnectedEnd(launch, Connection(sock.detach()))

@@ -75,6 +75,7 @@ typedef struct {
     /* The owner's alone. */
     char **command;
     int reserve;
+    bool shields_newcomers;
     dpm_batch *batch;
     int killed_batches; /* in a row */
     bool news_sent;

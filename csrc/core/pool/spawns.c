@@ -75,7 +75,8 @@ static int start_on_host(dpm_pool *pool, const char *const *command, int count, 
                            .host = pool->table.hosts[site].name,
                            .site = site,
                            .is_far = site != pool->self.site,
-                           .across_hosts = pool->table.host_count > 1};
+                           .across_hosts = pool->table.host_count > 1,
+                           .is_shielded = pool->shields_newcomers};
     return dpm_batch_start(&plan, pool->greeting, &pool->wakeup, batch);
 }
 

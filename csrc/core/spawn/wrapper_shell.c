@@ -31,7 +31,8 @@ const char dpm_wrapper_program[] = "/bin/sh";
  * Hydra's exit status leaves out spawned processes, and can be 0 after one has crashed. So the
  * shell hides a crash from it for a moment, in which an owner on this host ends the job. */
 static const char script[] = "trap : INT TERM USR1 USR2\n"
-                             "name=$1 folder=$2 across=$3; shift 3\n"
+                             "name=$1 folder=$2 across=$3 shield=$4; shift 4\n"
+                             "[ $shield = - ] || trap '' INT TERM USR1\n"
                              "while [ \"$1\" != -- ]; do export \"$1\"; shift; done; shift\n"
                              "[ $across = - ] || export " DPM_SPAWNED_ACROSS "=$across\n"
                              "case ${PMI_FD-} in 7|9) exec 8<&$PMI_FD; PMI_FD=8; esac\n"
@@ -77,7 +78,14 @@ void dpm_wrapper_open(dpm_wrapper_log *log)
 
 char **dpm_wrapper_arguments(const dpm_wrapper_call *call)
 {
-    const char *head[] = {"-c", script, call->log, call->name, call->folder, call->across, NULL};
+    const char *head[] = {"-c",
+                          script,
+                          call->log,
+                          call->name,
+                          call->folder,
+                          call->across,
+                          call->is_shielded ? "+" : "-",
+                          NULL};
     const char *program[] = {"--", call->program, NULL};
     const char *const *parts[] = {head, dpm_setting_assignments(), program, call->arguments};
     size_t count = 0;

@@ -25,6 +25,7 @@ typedef struct {
     const char *name, *folder;
     const char *across; /* the value of DPM_SPAWNED_ACROSS, or "-" */
     const char *program, *const *arguments;
+    bool is_shielded; /* the program starts with SIGINT, SIGTERM and SIGUSR1 ignored */
 } dpm_wrapper_call;
 
 /* The shell's arguments, as dpm_copy_command gives them. */

@@ -49,3 +49,64 @@ def test_a_warning_before_the_run_is_heeded_in_it(launcher, how, imports):
     os.kill(job.pid, signal.SIGUSR1)
     (launcher.folder / "warned").touch()
     assert "and stopped, as asked" in launcher.finish(job, status=75).stderr
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
+@pytest.mark.parametrize("moment", ["sitecustomize", "slow"])
+def test_a_job_saves_while_a_newcomer_is_starting(launcher, number, status, moment):
+    """The newcomer waits, as Python starts or among its imports, until the members have heard."""
+    waiting = """
+        import os, time
+
+        if os.path.exists("growing"):
+            open("waiting", "w").close()
+            while not os.path.exists("heard"):
+                time.sleep(0.01)
+    """
+    script = """
+        import pathlib, signal, time, dpm, slow
+        from support import wait_for
+
+        def grow(world):
+            for step in world.steps():
+                if step == 1:
+                    pathlib.Path("growing").touch()
+                    world.resize(2, wait=False)
+                    job = world._entry.job
+                    wait_for(lambda: job.owes_interrupt() or dpm._core.is_warned_by(signal.SIGTERM))
+                    time.sleep(0.2)  # in which the signal would kill the newcomer
+                    pathlib.Path("heard").touch()
+                    world.resize(2)
+            return slow
+
+        dpm.run(grow, checkpoint="saved")
+    """
+    launcher.write("", "slow.py")
+    launcher.write(waiting, f"{moment}.py")
+    env = {"PYTHONPATH": f"{launcher.folder}:{ROOT / 'tests'}"}
+    job = launcher.start([*DPM, "run", "-n", 1, launcher.write(script)], env=env)
+    wait_for((launcher.folder / "waiting").exists)
+    job.send_signal(number)
+    assert "dpm: saved" in launcher.finish(job, status=status).stderr
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, 130)])
+def test_a_step_that_runs_other_processes_ends_and_is_saved(launcher, number, status):
+    script = """
+        import multiprocessing, signal, subprocess, dpm
+
+        def fn(world):
+            for step in world.steps():
+                subprocess.run("touch running; sleep 0.3", shell=True, check=True)
+                child = multiprocessing.get_context("fork").Process(target=signal.pause)
+                child.start()
+                while child.is_alive():
+                    child.terminate()
+                    child.join(0.1)
+
+        dpm.run(fn, checkpoint="saved")
+    """
+    job = launcher.start([*DPM, "run", "-n", 1, launcher.write(script)])
+    wait_for((launcher.folder / "running").exists)
+    job.send_signal(number)
+    assert "dpm: saved" in launcher.finish(job, status=status).stderr

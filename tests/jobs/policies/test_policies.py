@@ -118,3 +118,37 @@ def test_a_relaunch_goes_on_with_what_the_policy_has_learnt(launcher):
     done = launcher.run([*DPM, "run", "--recover", "-n", 2, launcher.write(source)], None)
     assert "launching again" in done.stderr and "trying size 1" not in done.stderr
     assert "keeping to size 2 for an efficiency of 60%: it is 100% at 1, " in done.stderr
+
+
+def test_a_relaunchs_first_size_is_not_taken_for_someone_elses_choice(launcher):
+    source = """
+        import os, signal, time, dpm
+
+        def work(world):
+            for step in world.steps(10_000):
+                time.sleep(0.02 / world.size)
+                if world.size == 2 and os.environ["DPM_LAUNCH"] == "1":
+                    return
+                if world.size == 2 and step % 50 == 49 and step > 80:
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        dpm.run(work, size=1)
+    """
+    flags = ["--recover", "--deadline", "110s", "--sizes", "1,2", "-n", 2]
+    said = launcher.run([*DPM, "run", *flags, launcher.write(source)], None).stderr
+    assert "launching again" in said and "did not ask" not in said
+
+
+def test_a_deadline_counts_the_initializer(launcher):
+    source = """
+        import time, dpm
+
+        def work(world):
+            for step in world.steps(10_000):
+                time.sleep(0.01)
+                if world.size == 2:
+                    return
+
+        dpm.run(work, size=1, policy=dpm.Deadline(2, [1, 2]), initializer=lambda: time.sleep(2))
+    """
+    assert "and the time is up" in launcher.python(source, n=2).stderr
