@@ -120,8 +120,19 @@ static void revoke_all(dpm_recovery *recovery)
         dpm_wake(&pool->wakeup, &pool->self, &pool->table.processes[i]);
 }
 
+/* Open MPI numbers one new communicator at a time, and the one with the lowest parent has the turn.
+ * A making that a death cuts short keeps the turn for good, so the shrink would wait for ever.
+ * A copy of MPI_COMM_SELF takes the turn from it, and gives it up. */
+static int free_turn(void)
+{
+    MPI_Comm copy;
+    DPM_TRY(DPM_MPI(MPI_Comm_dup(MPI_COMM_SELF, &copy)));
+    return DPM_MPI(MPI_Comm_free(&copy));
+}
+
 int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors)
 {
+    DPM_TRY(free_turn());
     DPM_TRY(DPM_MPI(MPIX_Comm_shrink(comm, survivors)));
     return DPM_MPI(MPI_Comm_set_errhandler(*survivors, MPI_ERRORS_RETURN));
 }

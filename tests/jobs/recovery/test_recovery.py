@@ -79,6 +79,30 @@ def test_a_death_is_repaired_in_place(launcher, n, deaths, options):
     assert ("launching again" in said) != IN_PLACE, said
 
 
+@pytest.mark.parametrize("n", [2, 4])
+@pytest.mark.parametrize("making", ["comm.Dup()", "comm.Create(comm.group)"])
+def test_a_death_while_a_communicator_is_made_is_repaired_in_place(launcher, n, making):
+    script = f"""
+        import os, dpm
+        from mixture import mixture
+
+        def each_step(world, step):
+            comm = world.comm
+            if step in (4, 8) and comm.bcast(not os.path.exists(f"died-{{step}}")):
+                comm.Barrier()
+                if world.rank == 1:
+                    open(f"died-{{step}}", "w").close()
+                    os.kill(os.getpid(), 9)
+                {making}
+
+        if result := dpm.run(mixture, {STEPS}, each_step):
+            print(result)
+    """
+    done = launcher.run([*DPM, "run", "--recover", "-n", n, launcher.write(script)], n=None)
+    assert without_banner(done.stdout) == answer(STEPS) + "\n", done.stderr
+    assert done.stderr.count("recovered in place" if IN_PLACE else "launching again") == 2
+
+
 @pytest.mark.skipif(not IN_PLACE, reason="only a launcher that outlives a death can be hurt by it")
 def test_a_launcher_that_reaps_a_process_before_its_connection_closes_can_still_spawn(launcher):
     script = """
