@@ -108,7 +108,7 @@ def name_nodes(hosts: Iterable[str]) -> dict[str, str]:
 
 
 def _read_entry(text: str) -> _Entry | None:
-    if not (found := _ENTRY.fullmatch(text)):
+    if not (found := _ENTRY.fullmatch(text)) or found["name"].isdigit():
         return None
     name = "localhost" if is_loopback(found["name"]) else found["name"]
     name = hosts_of_nodes.get(name, name)
@@ -160,11 +160,11 @@ def _read_argument(value: Any) -> list[_Entry]:
     texts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
     listed = []
     for part in (part for text in texts for part in expand(checks.text(text, "a host"))):
-        if (entry := _read_entry(part)) is None:
-            raise refusal(ValueError(f"{_FORMS}, not {part!r}"))
-        if entry.name.isdigit():
+        if part.partition(":")[0].isdigit():
             advice = "Write slots without a comma, as in node:1024, and numbers as in node[1,2]"
             raise refusal(ValueError(f"{part!r} is a number and no host. {advice}"))
+        if (entry := _read_entry(part)) is None:
+            raise refusal(ValueError(f"{_FORMS}, not {part!r}"))
         listed.append(entry)
     return listed
 

@@ -39,6 +39,8 @@ def test_a_hostfile_is_read(tmp_path, text):
         "a:-1",
         "a b",
         "a 4",
+        "4",
+        "4 slots=2",
         "a:2 slots=3",
         "-oProxy=x",
         "a;ls",
