@@ -108,7 +108,7 @@ def name_nodes(hosts: Iterable[str]) -> dict[str, str]:
 
 
 def _read_entry(text: str) -> _Entry | None:
-    if not (found := _ENTRY.fullmatch(text)) or found["name"].isdigit():
+    if not (found := _ENTRY.fullmatch(text)):
         return None
     name = "localhost" if is_loopback(found["name"]) else found["name"]
     name = hosts_of_nodes.get(name, name)
@@ -160,11 +160,11 @@ def _read_argument(value: Any) -> list[_Entry]:
     texts = [value] if isinstance(value, str) or not isinstance(value, Iterable) else value
     listed = []
     for part in (part for text in texts for part in expand(checks.text(text, "a host"))):
-        if part.partition(":")[0].isdigit():
-            advice = "Write slots without a comma, as in node:1024, and numbers as in node[1,2]"
-            raise refusal(ValueError(f"{part!r} is a number and no host. {advice}"))
         if (entry := _read_entry(part)) is None:
             raise refusal(ValueError(f"{_FORMS}, not {part!r}"))
+        if entry.name.isdigit():
+            advice = "Write slots without a comma, as in node:1024, and numbers as in node[1,2]"
+            raise refusal(ValueError(f"{part!r} is a number and no host. {advice}"))
         listed.append(entry)
     return listed
 
@@ -183,7 +183,7 @@ def parse(value: Any) -> Hosts:
 def _read_line(line: str) -> _Entry | None:
     first, *rest = re.sub(r" ?([=:]) ?", r"\1", " ".join(line.split())).split()
     entry, settings = _read_entry(first), [_SETTING.fullmatch(word) for word in rest]
-    if entry is None or not all(settings):
+    if entry is None or entry.name.isdigit() or not all(settings):
         return None
     counts = [entry.slots] if entry.slots else []
     limits: list[int] = []

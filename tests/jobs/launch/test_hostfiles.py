@@ -200,3 +200,8 @@ def test_a_hostfile_can_have_ranges():
 def test_a_bad_range_is_named(text, cause):
     with pytest.raises(ValueError, match=cause):
         host_lists.parse(text)
+
+
+def test_a_number_is_a_host_where_slurm_names_a_node_so(monkeypatch):
+    monkeypatch.setitem(host_lists.hosts_of_nodes, "4", "a")
+    assert host_lists.parse("4:2") == host_lists.read_bytes(b"4:2", "the hostfile") == {"a": 2}
