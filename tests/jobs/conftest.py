@@ -43,6 +43,12 @@ def users_environment():
     return kept
 
 
+def restore_signals():
+    """The tests may have been started with `&` or `nohup`, which make a child ignore these."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Launcher:
     def __init__(self, folder):
         self.folder = folder
@@ -83,7 +89,7 @@ class Launcher:
             env=self.environment(env),
             text=True,
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # even under `&`
+            preexec_fn=restore_signals,
             **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             | options,
         )
