@@ -112,11 +112,15 @@ def test_without_room_for_a_copy_a_member_writes_before_it_goes_on(launcher):
                 raise OSError(errno.EACCES, "")
             if call == "create" and path.endswith(".npy"):
                 time.sleep(0.2)  # in which a member that had a copy would go on
+            if call == "create" and path.endswith("manifest.json"):
+                wait_for(GO.exists)  # or the commit could rename the draft as a member looks
 
         def each_step(world, step):
             if step == 4:
                 (path,) = SAVED.glob(f"*/array0-{world.rank}.npy")
                 assert path.stat().st_size > 8 * LENGTH // 2
+                world.comm.Barrier()
+                GO.touch()
 
         file_calls.follow(hide_memory)
         assert run() and whole()
