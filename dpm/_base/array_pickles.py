@@ -31,9 +31,11 @@ def plain(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def memory_of(value: Any) -> NDArray[Any] | None:
-    """Return a plain view of an array, or of a storage in host memory, valid while that lives."""
+    """Return a plain view of an array, a record or a storage on the host, valid while it lives."""
     if isinstance(value, np.ndarray):
         return plain(value)
+    if isinstance(value, np.void):  # the one scalar that can be a view of its array
+        return np.asarray(value)
     if tensors.is_storage(value) and value.device.type == "cpu":
         if not value.nbytes():
             return np.empty(0, np.uint8)
@@ -72,6 +74,10 @@ def attributes_of(array: NDArray[Any]) -> dict[str, Any]:
 
 def _new_array(kind: Any, *layout: Any) -> Any:
     return np.ndarray.__new__(kind, *layout)
+
+
+def _new_record(dtype: np.dtype[Any], region: NDArray[Any], offset: int) -> Any:
+    return np.ndarray((), dtype, region, offset)[()]
 
 
 def _fill_array(array: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
@@ -139,6 +145,8 @@ def reduce(value: Any, placement: Placement | None = None) -> Any:
     """Serve as a ``reducer_override``. With a placement, the copy is a view of that region."""
     if isinstance(value, np.ndarray):
         return _reduce_array(value, placement)
+    if isinstance(value, np.void) and placement:
+        return _new_record, (value.dtype, *placement)
     if not (torch := sys.modules.get("torch")):
         return NotImplemented
     if type(value) is torch.TypedStorage and value._untyped_storage.device.type != "meta":

@@ -1,5 +1,6 @@
 """Finding the objects and the memory that values hold, and so what they share."""
 
+import array
 import datetime
 import decimal
 import enum
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from dpm._base import array_pickles, payloads
 from dpm._base.array_pickles import Placement
+from dpm._base.errors import UsageError
 from numpy.typing import NDArray
 
 _K = TypeVar("_K")
@@ -195,6 +197,26 @@ def find_sharers(footprints: Mapping[_K, Footprint]) -> list[_K]:
         if len(sharers := {keys[id(span)] for span in group}) > 1:
             found |= sharers
     return [key for key in footprints if key in found]
+
+
+def _buffer_of(span: Span) -> Any:
+    """Return the bytearray or array.array of which the span is a view, if any."""
+    base = span.holder
+    while isinstance(base, (np.ndarray, np.void, memoryview)):
+        base = base.obj if isinstance(base, memoryview) else base.base
+    return base if isinstance(base, (bytearray, array.array)) else None
+
+
+def refuse_views_of_buffers(footprints: Mapping[str, Footprint]) -> None:
+    """Such a buffer owns its memory, so its copy cannot lie in a region. The keys are labels."""
+    for label, footprint in footprints.items():
+        for buffer in filter(None, map(_buffer_of, footprint.spans)):
+            for owner in (key for key, it in footprints.items() if id(buffer) in it.objects):
+                raise UsageError(
+                    f"{owner} holds a {type(buffer).__name__} object, and an array in {label} is "
+                    "a view of it, which dpm cannot keep so. Declare only one of the two, and "
+                    "make the other from it where you need it"
+                )
 
 
 def fit_one_region(group: list[Span]) -> bool:

@@ -46,6 +46,8 @@ class FirstValues:
         self._given = {label: it for label, it in self._given.items() if label in declared}
         held = footprints.survey(declared)
         own = _without(footprints.survey(new), held)
+        if not footprints.is_plainly_unshared(*(given := self._given | new).values()):
+            footprints.refuse_views_of_buffers({k: footprints.survey(v) for k, v in given.items()})
         earlier = _find_sharers(own, self._given)
         if not earlier and not must_copy:
             return new

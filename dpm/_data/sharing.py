@@ -26,12 +26,14 @@ def pack(kinds: Iterable[Kind[Any]]) -> list[Datum]:
     if footprints.is_plainly_unshared(*values.values()):
         return []
     found = {key: footprints.survey(it) for key, it in values.items()}
+    labels = {(noun, name): holders[noun].field.format(name) for noun, name in values}
+    footprints.refuse_views_of_buffers({labels[key]: it for key, it in found.items()})
     owners = {id(span): key for key, it in found.items() for span in it.spans}
     for group in footprints.find_overlaps(span for it in found.values() for span in it.spans):
         if not footprints.fit_one_region(group):
             keys = dict.fromkeys(owners[id(span)] for span in group)
             raise UsageError(
-                f"in {' and '.join(holders[noun].field.format(name) for noun, name in keys)}, "
+                f"in {' and '.join(labels[key] for key in keys)}, "
                 "records that hold Python objects share memory, and dpm cannot keep them so. "
                 "Declare only the whole array, and take its views after the declaration"
             )

@@ -1,5 +1,6 @@
 """Fields of state and kept attributes go on sharing the objects and the memory that they share."""
 
+import array
 import itertools
 import types
 
@@ -153,6 +154,60 @@ def test_lists_and_views_of_arrays_of_objects_are_shared():
         return world.comm.allgather((s.logs["main"], s.last.tolist()))
 
     assert dpm.run(fn, **WANDER) == [([*range(STEPS)], ["step 5", "a"])] * 2
+
+
+@pytest.mark.parametrize("kind", [np.ndarray, np.recarray])
+@pytest.mark.parametrize("way", ["first value", "assigned", "kept"])
+def test_a_record_stays_a_part_of_its_array(way, kind):
+    def fn(world):
+        bodies = np.zeros(3, [("id", "u1"), ("x", ">f8")]).view(kind)
+        if way == "kept":
+            world.keep("it", it := types.SimpleNamespace(all=bodies, sun=bodies[1]), "all", "sun")
+        else:
+            it = world.state(all=bodies, sun=bodies[1] if way == "first value" else None)
+        for step in world.steps(STEPS):
+            if step == 0 and way == "assigned":
+                it.sun = it.all[1]
+            it.all["x"] += 1
+            it.sun["id"] += 2
+        assert type(it.sun) is type(it.all[1])
+        return world.comm.allgather((it.sun.item(), it.all["id"].tolist()))
+
+    assert dpm.run(fn, **WANDER) == [((2 * STEPS, STEPS), [0, 2 * STEPS, 0])] * 2
+
+
+def test_a_record_stays_a_part_of_its_array_after_a_resume(shared_tmp_path):
+    def fn(world):
+        s = world.state(all=np.zeros(3, [("x", "f8")]), sun=None)
+        for step in world.steps(STEPS):
+            s.sun = s.all[1] if step == 0 else s.sun
+            s.all["x"] += 1
+        return s.sun["x"]
+
+    options = {"checkpoint": shared_tmp_path, "checkpoint_every": 4, "result": "all"}
+    assert [dpm.run(fn, **options), dpm.run(fn, **options)] == [STEPS, STEPS]
+
+
+def test_a_record_of_a_block_is_refused():
+    def fn(world):
+        world.state(first=world.array("u", 4, dtype=[("x", "f8")]).local[0])
+
+    with pytest.raises(dpm.Error, match=r"'first'.* shares memory with array 'u'"):
+        dpm.run(fn)
+
+
+@pytest.mark.parametrize("make", [bytearray, lambda data: array.array("B", data)])
+@pytest.mark.parametrize("way", ["first value", "assigned"])
+def test_a_view_of_a_declared_buffer_is_refused(way, make):
+    def fn(world):
+        raw = make(bytes(8))
+        s = world.state(raw=raw, view=np.frombuffer(raw) if way == "first value" else None)
+        for step in world.steps(STEPS):
+            if step == 0 and way == "assigned":
+                s.view = np.frombuffer(s.raw)[:1]
+
+    with pytest.raises(dpm.Error, match=r"'raw'.*'view'.* is a view of .*Declare only"):
+        dpm.run(fn, **WANDER)
 
 
 def test_plain_data_that_starts_a_later_field_is_copied_anew():
