@@ -81,7 +81,8 @@ def _walk(graph: Graph) -> Iterator[tuple[str, Any, str]]:
     first_paths: dict[Node, str] = {}
     while pending:
         holder, outer, depth = pending.popleft()
-        for key in holder.parts if holder is graph.lasting else sorted(holder.parts, key=repr):
+        keys = holder.parts if holder is graph.lasting else sorted(holder.parts, key=digests.spell)
+        for key in keys:
             part, path = holder.parts[key], spell(outer, holder, key)
             if key == "globals":
                 continue

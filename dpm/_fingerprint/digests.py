@@ -62,11 +62,19 @@ def of_builtins(value: Any) -> int | None:
     return total.intdigest()
 
 
+def spell(value: Any) -> str:
+    """Give the repr of an atom, or of a small value that is made of atoms."""
+    try:
+        return repr(value)
+    except ValueError:  # Python refuses to write an integer of thousands of digits
+        return f"#{of_bytes(pickle.dumps(value, 5)):x}"
+
+
 def spell_summary(summary: Any) -> str:
     if isinstance(summary, CodeType):
         return sources.spell_code(summary)
     if isinstance(summary, tuple) and isinstance(summary[-1], frozenset):
-        return ascii(sorted(map(repr, summary[-1])))
+        return ascii(sorted(map(spell, summary[-1])))
     return ascii(summary)
 
 
@@ -83,12 +91,12 @@ def of_node(root: Node) -> str:
         if isinstance(part, (str, bytes)):
             text = spell_string(part)
         elif type(part) is not Node:
-            text = "absent" if part is ABSENT else ascii(part)
+            text = "absent" if part is ABSENT else spell(part)
         elif part in numbers:
             text = f"the same as {numbers[part]}"
         else:
-            keys = sorted(part.parts.keys() - {"globals"}, key=repr)
-            text = f"{spell_summary(part.summary)} {keys}"
+            keys = sorted(part.parts.keys() - {"globals"}, key=spell)
+            text = f"{spell_summary(part.summary)} {spell(keys)}"
             pending += map(part.parts.get, keys)
             if keys and type(part.value) is not tuple:  # equal tuples may or may not be one object
                 numbers[part] = len(numbers)

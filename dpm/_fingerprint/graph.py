@@ -247,7 +247,7 @@ class Graph:
             node.parts.update({(key,): self._part(item) for key, item in items.items()})
             return "keys", frozenset(items)
         if self._is_portable and has_plain_keys:  # their order may be that of a set
-            items = {key: items[key] for key in sorted(items, key=repr)}
+            items = {key: items[key] for key in sorted(items, key=digests.spell)}
         node.parts |= {".keys": self._part([*items]), ".values": self._part([*items.values()])}
         return "keys", len(items)
 
@@ -257,7 +257,7 @@ class Graph:
             return digests.of_node(graph.lasting)
 
         if _is_flat(value):
-            return "set", digests.of_bytes(ascii(sorted(map(repr, value))).encode())
+            return "set", digests.of_bytes(ascii(sorted(map(digests.spell, value))).encode())
         return "set", *(sorted(map(digest, value)) if self._depth < _DEEPEST_SET else [len(value)])
 
     def _hash(self, array: NDArray[Any]) -> int:
@@ -410,7 +410,7 @@ _BY_BASE: list[tuple[Any, Describer]] = [
     ((np.number, np.bool_), lambda graph, node, value: ("number", str(value))),
     (np.generic, lambda graph, node, value: (value.dtype.str, value.tobytes())),
     (enum.Flag, lambda graph, node, value: (type(value).__name__, value.value)),
-    ((np.dtype, range, slice, enum.Enum, Fraction), lambda graph, node, value: repr(value)),
+    ((np.dtype, range, slice, enum.Enum, Fraction), lambda graph, node, it: digests.spell(it)),
     (MemberDescriptorType, lambda graph, node, value: "slot"),
     (os.PathLike, lambda graph, node, value: ("path", os.fspath(value))),
     ((list, tuple, collections.deque), Graph._sequence),

@@ -3,6 +3,7 @@
 import types
 import warnings
 from dataclasses import dataclass, field
+from fractions import Fraction
 
 import dpm
 import numpy as np
@@ -260,3 +261,16 @@ def test_a_deleted_attribute_is_refused_rather_than_brought_back():
     run(fn)
     with pytest.raises(dpm.UsageError, match=r"'warm'.* has been deleted"):
         run(fn, schedule=SCHEDULE)
+
+
+@pytest.mark.parametrize(
+    "hold", [int, Fraction, lambda n: [n], lambda n: {n}, lambda n: {n: 1}, lambda n: {(n, 1): 1}]
+)
+def test_an_integer_too_long_to_print_is_kept(hold):
+    def fn(world):
+        world.keep("it", it := types.SimpleNamespace(value=None), "value")
+        for step in world.steps(6):
+            it.value = hold(10**5000 + step) if step < 2 else it.value
+        return it.value == hold(10**5000 + 1)
+
+    assert run(fn, schedule=SCHEDULE)
