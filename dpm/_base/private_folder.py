@@ -10,8 +10,13 @@ from dpm._base.errors import UsageError
 _KEY_FILE = "key"
 
 
+def locate() -> Path:
+    return Path(os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm"))
+
+
 def path() -> Path:
-    folder = Path(os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm"))
+    """Make the folder if need be, and check that it is private."""
+    folder = locate()
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         facts = folder.stat()

@@ -14,6 +14,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from dpm._base import private_folder
 from dpm._testing.file_contents import Written
 from dpm._testing.journal import Journal, Note, is_cache, is_within
 
@@ -129,6 +130,8 @@ class Workspace:
         """Return what the trial has written, and put back what Python has changed."""
         notes, written = list(self._journal.read()), Written()
         spared = [note.path for note in notes if note.is_ignored]
+        if not is_within(self._journal.origin, own := os.path.realpath(private_folder.locate())):
+            spared.append(own)  # unless that would hide all the function's files
         notes = [note for note in notes if not any(is_within(note.path, it) for it in spared)]
         noted = {it.path for it in notes if _stamp(it.path) or (it.copy and it.copy.is_file())}
         stamps = self._take_stamps() | self._stamps

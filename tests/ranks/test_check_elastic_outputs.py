@@ -178,6 +178,21 @@ def test_a_cache_that_a_library_fills_once_is_left_alone(shared_tmp_path):
     assert (shared_tmp_path / ".cache/fonts").exists()
 
 
+def test_dpms_own_folder_is_no_output(shared_tmp_path, monkeypatch):
+    def fn(world):
+        list(world.steps(2))
+        if world.rank == 0:
+            (shared_tmp_path / "names").mkdir(exist_ok=True)
+            (shared_tmp_path / "names/job.ended").write_text(str(world.size))
+        return 1
+
+    monkeypatch.chdir(shared_tmp_path)
+    with pytest.raises(AssertionError, match=r"job\.ended"):
+        check_elastic(fn)
+    monkeypatch.setenv("DPM_DIR", "names")
+    check_elastic(fn)
+
+
 @pytest.mark.parametrize("folder", [".", "../there"])
 def test_what_the_function_removes_or_renames_comes_back(folders, folder):
     def fn(world):
