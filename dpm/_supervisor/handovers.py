@@ -276,7 +276,7 @@ class Handovers(Generic[_L]):
             self._fail(Answer(f"the new launch {successor.describe_end()}"))
             self._conclude_failure(attempt)
         elif not attempt.stopped and self.current.has_ended():
-            self.call_off("the job has ended")
+            self.call_off("the launch that had the job has ended")
         elif time.monotonic() < attempt.deadline or attempt.failure:
             return
         elif attempt.is_ready and not attempt.stopped:  # a step may take any time

@@ -340,7 +340,7 @@ class _ScriptSupervisor(JobSupervisor):
                 self._folder.ended = frozenset(n for n in range(newest) if not handovers.find(n))
                 self._folder.is_hurried = handovers.is_busy
         self.turn(0)  # its last words
-        handovers.call_off("the job has ended")
+        handovers.call_off("the launch that had the job has ended")
         return handovers.current
 
     def _pass_on_signal(self, number: int) -> None:
