@@ -199,18 +199,18 @@ def find_sharers(footprints: Mapping[_K, Footprint]) -> list[_K]:
     return [key for key in footprints if key in found]
 
 
-def _buffer_of(span: Span) -> Any:
-    """Return the bytearray or array.array of which the span is a view, if any."""
-    base = span.holder
-    while isinstance(base, (np.ndarray, np.void, memoryview)):
-        base = base.obj if isinstance(base, memoryview) else base.base
-    return base if isinstance(base, (bytearray, array.array)) else None
+def find_exporter(memory: Any) -> Any:
+    """Return the object at the end of a chain of views."""
+    while isinstance(memory, (np.ndarray, np.void, memoryview)):
+        memory = memory.obj if isinstance(memory, memoryview) else memory.base
+    return memory
 
 
 def refuse_views_of_buffers(footprints: Mapping[str, Footprint]) -> None:
-    """Such a buffer owns its memory, so its copy cannot lie in a region. The keys are labels."""
+    """The copy of a bytearray or an array.array cannot lie in a region. The keys are labels."""
     for label, footprint in footprints.items():
-        for buffer in filter(None, map(_buffer_of, footprint.spans)):
+        exporters = (find_exporter(span.holder) for span in footprint.spans)
+        for buffer in (it for it in exporters if isinstance(it, (bytearray, array.array))):
             for owner in (key for key, it in footprints.items() if id(buffer) in it.objects):
                 raise UsageError(
                     f"{owner} holds a {type(buffer).__name__} object, and an array in {label} is "

@@ -46,9 +46,10 @@ class FirstValues:
         self._given = {label: it for label, it in self._given.items() if label in declared}
         held = footprints.survey(declared)
         own = _without(footprints.survey(new), held)
-        if not footprints.is_plainly_unshared(*(given := self._given | new).values()):
-            footprints.refuse_views_of_buffers({k: footprints.survey(v) for k, v in given.items()})
-        earlier = _find_sharers(own, self._given)
+        given = _survey_each(self._given)
+        if not footprints.is_plainly_unshared(*(self._given | new).values()):
+            footprints.refuse_views_of_buffers(given | _survey_each(new))
+        earlier = _find_sharers(own, given)
         if not earlier and not must_copy:
             return new
         copier, is_parted = self._copier, not self._copied.issuperset(earlier)
@@ -62,17 +63,20 @@ class FirstValues:
             if (made := copier.copy(new)) is new:  # one of them cannot be copied
                 made = {label: copier.copy(it) for label, it in new.items()}
         except ValueError:
-            raise _refuse(new, earlier or _find_sharers(footprints.survey(new), declared)) from None
+            sharers = earlier or _find_sharers(footprints.survey(new), _survey_each(declared))
+            raise _refuse(new, sharers) from None
         self._given |= new
         if copier is self._copier:
             self._copied |= new.keys()
         return made
 
 
-def _find_sharers(footprint: Footprint, values: Labelled) -> list[str]:
-    return [
-        key for key, it in values.items() if footprints.shares(footprint, footprints.survey(it))
-    ]
+def _survey_each(values: Labelled) -> dict[str, Footprint]:
+    return {label: footprints.survey(it) for label, it in values.items()}
+
+
+def _find_sharers(footprint: Footprint, others: dict[str, Footprint]) -> list[str]:
+    return [label for label, it in others.items() if footprints.shares(footprint, it)]
 
 
 def _refuse(new: Labelled, earlier: list[str]) -> UsageError:

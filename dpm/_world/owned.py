@@ -4,8 +4,7 @@ import gc
 import sys
 from typing import Any
 
-import numpy as np
-from dpm._base import mpi_library
+from dpm._base import footprints, mpi_library
 from dpm._protocols.exchanger import Exchanger
 
 
@@ -23,13 +22,6 @@ def may_wait_for_others(thing: Any) -> bool:
     )
 
 
-def _find_exporter(memory: Any) -> Any:
-    """Return the object at the end of a chain of views."""
-    while isinstance(memory, (np.ndarray, memoryview)):
-        memory = memory.obj if isinstance(memory, memoryview) else memory.base
-    return memory
-
-
 def note_writing(things: list[Any], memory: Any) -> None:
     """dpm may have filled the memory of a PETSc vector, which must then forget its cached norms.
 
@@ -37,7 +29,7 @@ def note_writing(things: list[Any], memory: Any) -> None:
     """
     if not (petsc := sys.modules.get("petsc4py.PETSc")):
         return
-    exporter = _find_exporter(memory)
+    exporter = footprints.find_exporter(memory)
     if type(exporter).__name__ == "_Vec_buffer":
         memoryview(exporter).release()  # which calls VecRestoreArray, and so marks the vector
     elif isinstance(exporter, petsc.Vec):
