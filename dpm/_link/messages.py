@@ -105,6 +105,12 @@ class Position(NamedTuple):
     opened: tuple[int, float] | None = None  # a running loop's first step, and when that began
     clock: float = 0.0  # the job's, as the step begins
 
+    @property
+    def step_seconds(self) -> float:
+        """The mean of the running loop's steps, or 0 before the first has ended."""
+        first, began = self.opened or (self.step, self.clock)
+        return (self.clock - began) / (self.step - first) if self.step > first else 0.0
+
 
 class View(NamedTuple):
     """What changes only with the job's processes, or from one loop to the next."""

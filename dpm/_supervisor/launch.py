@@ -1,11 +1,13 @@
 """One launch of ``dpm run``: a launcher on this process's streams, under a reaper of its own."""
 
 import contextlib
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 
 from dpm._base import host_lists, time_limits
 from dpm._link.messages import Begin, Terms
@@ -14,6 +16,7 @@ from dpm._supervisor.monitor import Monitor
 from dpm._supervisor.sizing import Target
 
 _REPORT_SECONDS = 3.0  # beyond the grace, for stuck ranks to say where they are
+_STEPS_TO_AGREE = 3  # within which the members act on a signal
 
 
 class Launch:
@@ -32,12 +35,13 @@ class Launch:
         self.owed_finishes = 0  # of processes that have yet to report theirs
         self.was_killed = False  # by a signal that was not dpm's
         self._scratch = scratch
-        patience = time_limits.grace_seconds() + _REPORT_SECONDS
+        self._patience = patience = time_limits.grace_seconds() + _REPORT_SECONDS
+        self._warned_at, self._step_seconds = math.inf, 0.0  # the longest since then
         first = next(iter(target.layout or target.hosts), None)
         has_near_ranks = first not in host_lists.far(target.layout or target.hosts)
         # What Ctrl-C becomes in a job that saves. Only SIGUSR1 can reach other hosts.
         spans_hosts = host_lists.far(target.hosts)
-        self.save_order: int = signal.SIGUSR1 if spans_hosts else reaper.PATIENT_INTERRUPT
+        self._save_order: int = signal.SIGUSR1 if spans_hosts else reaper.PATIENT | signal.SIGINT
         cuts_input = start.drops_input and not (has_near_ranks or os.isatty(0))  # a line is short
         orders, self._orders = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, reaper.SIGNALS)  # until it can hear them
@@ -59,6 +63,22 @@ class Launch:
         if self._orders >= 0:
             with contextlib.suppress(BrokenPipeError):
                 os.write(self._orders, bytes([number]))
+
+    def signal_to_save(self, number: int) -> None:
+        """Pass on a first signal to a job that saves. SIGTERM then needs ``end_if_late``."""
+        if number == signal.SIGTERM:
+            self._warned_at = time.monotonic()
+            self.signal(reaper.PATIENT | number)
+        else:
+            self.signal(self._save_order if number == signal.SIGINT else number)
+
+    def end_if_late(self, step_seconds: float) -> None:
+        """The grace for a save comes on top of the steps that lead to it."""
+        if (waited := time.monotonic() - self._warned_at) >= 0:
+            self._step_seconds = max(self._step_seconds, step_seconds)
+            if waited > self._patience + _STEPS_TO_AGREE * self._step_seconds:
+                self._warned_at = math.inf
+                self.signal(signal.SIGTERM)
 
     def end(self) -> None:
         if self.monitor:

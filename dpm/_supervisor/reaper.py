@@ -24,7 +24,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LAUNCHER_SECONDS = 3.0  # for the launcher to end its job, before all is killed
 _FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
 SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
-PATIENT_INTERRUPT = 255  # an order: SIGINT, after which the ranks may take any time
+PATIENT = 128  # in an order, with a signal after which the ranks may take any time to save
 _LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
 _PACKET_BYTES = 4000
 _TEMPORARY = Path(os.environ.get("TMPDIR") or "/tmp")
@@ -244,9 +244,10 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
                 _reap_orphans(launcher.pid)
             elif number == signal.SIGUSR1:
                 owes_warning = True
-            elif number == PATIENT_INTERRUPT:
-                has_ranks = _signal_ranks(launcher.pid, signal.SIGINT, spans_hosts, saves=True)
-                received, terminate_at = signal.SIGINT, math.inf if has_ranks else 0
+            elif number & PATIENT:
+                received = number - PATIENT
+                has_ranks = _signal_ranks(launcher.pid, received, spans_hosts, saves=True)
+                terminate_at = math.inf if has_ranks else 0
             elif number in _FOR_THE_RANKS and received is None and orders:
                 has_ranks = _signal_ranks(launcher.pid, number, spans_hosts)
                 received, terminate_at = number, time.monotonic() + orders.grace_seconds * has_ranks

@@ -333,6 +333,8 @@ class _ScriptSupervisor(JobSupervisor):
             while self._heard:
                 self._pass_on_signal(self._heard.popleft())
             self.turn(_TURN_SECONDS)
+            for launch in handovers.launches():
+                launch.end_if_late(self.status.position.step_seconds)
             self._note_news()
             self._monitors = {n: it for n, it in self._monitors.items() if handovers.find(n)}
             if self._folder:
@@ -347,8 +349,10 @@ class _ScriptSupervisor(JobSupervisor):
         current = self.handovers.current
         is_first, self._signal = self._signal is None, self._signal or number
         self.handovers.call_off(f"the job has had {signal.Signals(number).name}")
-        saves = is_first and current.run and current.run.saves
-        current.signal(current.save_order if saves and number == signal.SIGINT else number)
+        if is_first and current.run and current.run.saves:
+            current.signal_to_save(number)
+        else:
+            current.signal(number)
 
     def _end_all(self) -> None:
         for launch in self.handovers.launches():

@@ -110,3 +110,27 @@ def test_a_step_that_runs_other_processes_ends_and_is_saved(launcher, number, st
     wait_for((launcher.folder / "running").exists)
     job.send_signal(number)
     assert "dpm: saved" in launcher.finish(job, status=status).stderr
+
+
+LONG_STEPS = """
+    import pathlib, sys, time, dpm
+
+    def fn(world):
+        for step in world.steps():
+            if step == 1:
+                pathlib.Path("begun").touch()
+            time.sleep(float(sys.argv[1 + min(step, 1)]))
+            world.comm.Barrier()
+
+    dpm.run(fn, checkpoint="saved")
+"""
+
+
+@pytest.mark.parametrize(("seconds", "status"), [((2.5, 2.5), 75), ((0.1, 1000), 143)])
+def test_sigterm_waits_for_long_steps_but_not_for_a_stuck_one(launcher, seconds, status):
+    words = [*DPM, "run", "-n", 2, launcher.write(LONG_STEPS), *seconds]
+    job = launcher.start(words, env={"DPM_GRACE": "0.1"})
+    wait_for((launcher.folder / "begun").exists)
+    job.terminate()
+    launcher.finish(job, status)
+    assert (launcher.folder / "saved/dpm-000001").exists() == (status == 75)
