@@ -1,4 +1,7 @@
-"""What ``dpm run`` tells the script that it launches, through one environment variable."""
+"""What ``dpm run`` tells its launch, through one environment variable.
+
+A compiled program reads it in csrc/program/options.c.
+"""
 
 import json
 import os
@@ -22,10 +25,15 @@ class RunOptions(NamedTuple):
     protection: Any = None  # the job's output so far, as _files/script.py gives it
     journals: str | None = None  # under --recover, how the paths of its runs' journals begin
     job: str | None = None  # marks the entries of its launches among the names
+    checkpoint: str | None = None  # these three in place of each run's own
+    checkpoint_every: int | None = None
+    schedule: Any = None  # pairs of a step and a size, in the order of the steps
+    compiled: Any = None  # for a compiled program, as _supervisor/compiled.py gives it
+    trial: Any = None  # for a compiled program, as _cli/check.py gives it
 
     def as_environment(self) -> dict[str, str]:
-        return {_RUN_VARIABLE: json.dumps(self)}
+        return {_RUN_VARIABLE: json.dumps(self._asdict())}
 
 
 # Taken out, so that a job which the script launches is not mistaken for this one.
-RUN_OPTIONS = RunOptions(*json.loads(os.environ.pop(_RUN_VARIABLE, "[]")))
+RUN_OPTIONS = RunOptions(**json.loads(os.environ.pop(_RUN_VARIABLE, "{}")))

@@ -1,38 +1,23 @@
 """The subcommands of ``dpm``, and their arguments."""
 
 import argparse
-import contextlib
 import importlib.util
 import os
 import re
-import shlex
 import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Any
 
 from dpm._base import checks, connections, entry_points, host_lists, run_options, size_limit
-from dpm._base.errors import PACKAGE_FOLDER, Error
-from dpm._cli import asking
+from dpm._base.errors import Error
+from dpm._cli import asking, check, config, programs
+from dpm._cli.programs import at_least
 from dpm._policies import flags
 from dpm._supervisor import launcher, registry, schedulers
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.script import Plan, supervise
 from dpm._supervisor.sizing import Target
-
-_PACKAGE = Path(PACKAGE_FOLDER)
-_ELF = b"\x7fELF"
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            kind = "a positive whole number" if least else "a whole number, 0 or more"
-            raise argparse.ArgumentTypeError(f"must be {kind}, not {text!r}")
-        return int(text)
-
-    return parse
 
 
 def _size_or_change(text: str) -> str:
@@ -64,21 +49,6 @@ def _open_source(options: argparse.Namespace) -> HostSource | None:
     return None
 
 
-def _check_script(path: str) -> str:
-    """Return the job's name."""
-    if not os.path.exists(path):
-        raise ValueError(f"there is no script {path!r}")
-    with contextlib.suppress(OSError), open(path, "rb") as file:
-        if file.read(len(_ELF)) == _ELF:
-            raise ValueError(
-                f"{path} is a compiled program, and `dpm run` launches only Python. Start it with "
-                f"`mpiexec -n N {path}`. Through dpm.h it can then resize itself and move its "
-                "data, but `dpm resize`, checkpoints, handovers and --recover need Python. See "
-                "docs/c.md"
-            )
-    return registry.name_from(Path(path).stem)
-
-
 def _check_module(name: str) -> str:
     """Return the job's name. Looking for a submodule would run its package's code here."""
     top = name.partition(".")[0]
@@ -90,9 +60,11 @@ def _check_module(name: str) -> str:
 def _run(options: argparse.Namespace) -> int:
     argv = options.script[options.script[:1] == ["--"] :]
     if not argv:
-        raise ValueError("run needs a script: dpm run -n 2 script.py")
-    script_name = _check_module(argv[0]) if options.is_module else _check_script(argv[0])
-    argv[:0] = ["-m"] * options.is_module
+        raise ValueError("run needs a script or a program: dpm run -n 2 script.py")
+    if options.is_module:
+        script_name, is_compiled, argv = _check_module(argv[0]), False, ["-m", *argv]
+    else:
+        argv[0], script_name, is_compiled = programs.find(argv[0])
     hosts = asking.hosts_of(options)
     if options.name is not None:
         registry.require_free(registry.check_name(options.name))
@@ -100,7 +72,7 @@ def _run(options: argparse.Namespace) -> int:
         os.environ["DPM_LISTEN"] = options.listen
     for_script = run_options.RunOptions(options.name, script_name, options.reserve)
     for_script = for_script._replace(policy=flags.read(options), has_labels=options.label)
-    for_script = for_script._replace(resume=options.resume)
+    for_script = for_script._replace(**programs.read_flags(options))
     route = launcher.Route(options.launcher, checks.words(options.launcher_args, "--launcher-args"))
     source = _open_source(options)
     hosts = source.hosts() if source else schedulers.by_host_names(hosts) or schedulers.allocated()
@@ -115,7 +87,7 @@ def _run(options: argparse.Namespace) -> int:
             source.close()
         raise
     relaunches = options.relaunches if options.recover else None
-    return supervise(Plan(argv, target, for_script, route, source, relaunches))
+    return supervise(Plan(argv, target, for_script, route, source, relaunches, is_compiled))
 
 
 def _demo(options: argparse.Namespace) -> int:
@@ -128,19 +100,6 @@ def _doctor(options: argparse.Namespace) -> int:
 
     schedulers.forget_allocation()
     return examine()
-
-
-def _config(options: argparse.Namespace) -> int:
-    if options.prefix:
-        print(_PACKAGE)
-        return 0
-    both = not (options.cflags or options.libs)
-    words = [f"-I{_PACKAGE / 'include'}"] * (options.cflags or both)
-    words += [f"-L{_PACKAGE / 'lib'}", "-ldpm", "-lm", "-ldl", "-l:libz.so.1", "-pthread"] * (
-        options.libs or both
-    )
-    print(shlex.join(words))
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -159,12 +118,12 @@ def _parser() -> argparse.ArgumentParser:
         either.add_argument("--hostfile", metavar="FILE", help="the same, one to a line")
         return either
 
-    run = command("run", _run, "launch a script as a job that can be resized")
+    run = command("run", _run, "launch a script or a program as a job that can be resized")
     run.add_argument(
         "-n",
         "-np",
         dest="n",  # from Python 3.15, the longer name would be the default
-        type=_at_least(1),
+        type=at_least(1),
         help="processes to launch (default: 1; with hosts or an allocation, one for each slot)",
     )
     run.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
@@ -177,26 +136,22 @@ def _parser() -> argparse.ArgumentParser:
         "--launcher", choices=("mpiexec", "srun"), default="mpiexec", help="(default: mpiexec)"
     )
     run.add_argument("--launcher-args", metavar="FLAGS", help="more flags for the launcher")
-    run.add_argument("--reserve", type=_at_least(0), metavar="K", help="spares to keep warm")
+    run.add_argument("--reserve", type=at_least(0), metavar="K", help="spares to keep warm")
     run.add_argument("--name", help="the job's name (default: from the script)")
     run.add_argument(
         "--listen", metavar="HOST[:PORT]", help="where other hosts reach it, or all, or off"
     )
-    run.add_argument(
-        "--resume",
-        choices=("same", "changed"),
-        help="whether to go on from a checkpoint of other code or values (default: the script's)",
-    )
+    programs.add_flags(run)
     run.add_argument("--recover", action="store_true", help="go on when a process dies")
     run.add_argument(
         "--relaunches",
-        type=_at_least(0),
+        type=at_least(0),
         default=3,
         metavar="K",
         help="with --recover, at most this many in a row without a new checkpoint (default 3)",
     )
     flags.add_to(run)
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the program and its arguments")
     ps = command("ps", asking.ps, "list your running jobs")
     ps.add_argument("--json", action="store_true", help="print the status of each as JSON")
     status = command("status", asking.status, "show a job's members, progress and resizes")
@@ -213,10 +168,8 @@ def _parser() -> argparse.ArgumentParser:
     stop.add_argument("name")
     command("demo", _demo, "resize a small heat solver while it runs")
     command("doctor", _doctor, "try what dpm needs of this MPI, and say what to mend")
-    config = command("config", _config, "print the flags that mpicc needs for dpm.h")
-    config.add_argument("--cflags", action="store_true", help="the flags for compiling")
-    config.add_argument("--libs", action="store_true", help="the flags for linking")
-    config.add_argument("--prefix", action="store_true", help="the folder with include and lib")
+    check.add_flags(command("check", check.check, "try whether changes alter a program's answer"))
+    config.add_flags(command("config", config.show, "print what a compiler needs for dpm"))
     return parser
 
 
@@ -228,7 +181,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     lists = ("--sbatch-args", "--launcher-args")
     pairs = zip(["", *words], words, strict=False)
     options = _parser().parse_args([" " * (before in lists) + word for before, word in pairs])
-    if options.act is _run:
+    if options.act in (_run, check.check):
         options.script = words[len(words) - len(options.script) :]
     return options
 

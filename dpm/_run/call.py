@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dpm import _core
 from dpm._base import checks, current, time_limits
 from dpm._base.errors import UsageError
+from dpm._base.run_options import RUN_OPTIONS
 from dpm._driver.outcome import Outcome
 from dpm._link.messages import Terms
 from dpm._newcomers.arguments import Arguments
@@ -92,6 +93,9 @@ def run(
     comm = current.resolve(comm)
     _core.check_comm(comm.py2f())
     size = comm.size if size is None else size
+    schedule = dict(RUN_OPTIONS.schedule) if RUN_OPTIONS.schedule else schedule
+    checkpoint = RUN_OPTIONS.checkpoint or checkpoint
+    checkpoint_every = RUN_OPTIONS.checkpoint_every or checkpoint_every
 
     def parse() -> Request:
         checks.function(fn, "fn")

@@ -33,7 +33,7 @@ from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._link import folder, messages
 from dpm._link.frames import Done, Frame
 from dpm._link.messages import Terms, Wish
-from dpm._supervisor import finishing, launcher, monitor, reaper, registry, sizing
+from dpm._supervisor import compiled, finishing, launcher, monitor, reaper, registry, sizing
 from dpm._supervisor.handovers import Handovers
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.job_supervisor import JobSupervisor
@@ -57,6 +57,7 @@ class Plan(NamedTuple):
     route: launcher.Route = launcher.DIRECT
     source: HostSource | None = None
     relaunches: int | None = None  # None without --recover
+    is_compiled: bool = False  # whether it is a program that calls dpm_start, and no script
 
 
 class _Stopped(Exception):
@@ -221,9 +222,14 @@ class _ScriptSupervisor(JobSupervisor):
             )
         program, watcher, terms = plan.program, None, self._terms(number, target, is_successor)
         if options.script_name:
-            options, program = options._replace(terms=terms), [sys.executable, *plan.program]
-        if plan.relaunches is not None:
+            options = options._replace(terms=terms)
+        if plan.is_compiled:
+            options = options._replace(compiled=compiled.describe(terms, plan.relaunches))
+        elif plan.relaunches is not None:
             program = [*entry_points.python_command("dpm._recovery.lifeline"), *plan.program]
+        elif options.script_name:
+            program = [sys.executable, *plan.program]
+        if plan.relaunches is not None:
             watcher = self._monitors[number] = Monitor(target.size)
         environment = launcher.launch_environment(
             target.hosts, route, None, target.size, target.layout
