@@ -36,6 +36,7 @@ VERSION = ".".join(re.findall(r"#define DPM_VERSION_\w+ (\d+)", Path(HEADER).rea
 SHARED_LIBRARY = "libdpm.so.0"
 C_FILES = {
     HEADER: "include",
+    "csrc/fortran/dpm.f90": "include",
     "csrc/package/dpm.pc": "lib/pkgconfig",
     "csrc/package/dpmConfig.cmake": "lib/cmake/dpm",
     "csrc/package/dpmConfigVersion.cmake": "lib/cmake/dpm",
@@ -160,10 +161,16 @@ class BuildWithMPI(build_ext):
         linker[first_flag:first_flag] = [f"-L{folder}", f"-Wl,-rpath,{places}"]
 
     def add_c_library(self, ext: Extension) -> None:
-        """Put the core into the package as C libraries, with all that a C build needs."""
+        """Add the C libraries, which are the core and csrc/program, with all that a build needs."""
         package = Path("dpm" if self.editable_mode else os.path.join(self.build_lib, "dpm"))
         core = [source for source in ext.sources if source.startswith("csrc/core/")]
         objects = self.compiler.object_filenames(core, output_dir=self.build_temp)
+        objects += self.compiler.compile(
+            sorted(glob("csrc/program/*.c")),
+            output_dir=self.build_temp,
+            include_dirs=ext.include_dirs,
+            extra_postargs=ext.extra_compile_args,
+        )
         self.compiler.create_static_lib(objects, "dpm", str(package / "lib"))
         # There is no libdpm.so, so -ldpm means the static library and needs no run path.
         flags = [*ext.extra_link_args, f"-Wl,-soname,{SHARED_LIBRARY}"]

@@ -66,6 +66,11 @@ int dpm_job_refit(dpm_job *job, int size, dpm_refit refit, int ticket, const cha
  * that died of them on its way in would end the job unsaved. Call it before any spawn. */
 void dpm_job_shield_newcomers(dpm_job *job);
 
+/* Offer each size that the program asks for to `divert`, which returns whether it sees to that.
+ * Unless one member `is_alone` to ask, all make the call. */
+typedef bool dpm_diverter(int size, bool is_alone);
+void dpm_job_divert_resizes(dpm_job *job, dpm_diverter *divert);
+
 /* Undo every dpm_job_limit_size. */
 void dpm_job_lift_limit(dpm_job *job);
 

@@ -13,6 +13,7 @@ struct dpm_job {
     dpm_reporter *reporter;
     dpm_watchdog *watchdog;
     dpm_clock *clock;
+    dpm_diverter *divert;
     int clock_generation; /* of its peers, plus one */
     int verdict;          /* of the last vote, which dpm_job_close returns */
     char verdict_reason[DPM_MESSAGE_BYTES];

@@ -39,6 +39,11 @@ void dpm_job_shield_newcomers(dpm_job *job)
     job->pool.shields_newcomers = true;
 }
 
+void dpm_job_divert_resizes(dpm_job *job, dpm_diverter *divert)
+{
+    job->divert = divert;
+}
+
 void dpm_job_lift_limit(dpm_job *job)
 {
     dpm_lift_limit(&job->world);
@@ -75,6 +80,8 @@ int dpm_job_resize(dpm_job *job, int size, int wait)
     char call[DPM_CALL_BYTES];
     snprintf(call, sizeof call, "resize(%d%s)", size, wait ? "" : ", wait=False");
     DPM_TRY(dpm_agree(world_of(job), call, 0, DPM_OK, 0));
+    if (job->divert && job->divert(size, false))
+        return DPM_OK;
     return dpm_plan_resize(world_of(job), (dpm_growth){.size = size}, DPM_AFRESH, wait);
 }
 
@@ -89,7 +96,7 @@ static int change_by(dpm_job *job, const char *verb, int by, int sign, const cha
                         by);
     int64_t size = dpm_planned_size(&job->pool.table, &job->world.plan) + (int64_t)sign * by;
     DPM_TRY(dpm_check_size(&job->pool.table, &job->world.plan, size));
-    if (by == 0)
+    if (by == 0 || (!hosts[0] && job->divert && job->divert((int)size, false)))
         return DPM_OK;
     /* A growth that is awaited has one set of hosts. */
     if (hosts[0] || job->world.plan.growth.is_confined)
@@ -151,6 +158,8 @@ int dpm_job_request_resize(dpm_job *job, int size)
     DPM_TRY(dpm_require_member(world_of(job), "request_resize"));
     if (size < 1)
         return dpm_check_size(&job->pool.table, &job->world.plan, size);
+    if (job->divert && job->divert(size, true))
+        return DPM_OK;
     return dpm_queue_request(&job->world, (dpm_request){.value = size});
 }
 

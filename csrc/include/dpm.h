@@ -6,8 +6,10 @@
  * Survivors keep their order and newcomers follow them. Rank 0 of the launch is
  * the OWNER for the whole run, even while parked: it spawns and it decides.
  *
- * A program drives a job in one of two ways, and keeps to it:
+ * A program drives a job in one of three ways, and keeps to it:
  *
+ *   by name    It calls dpm_start, and names its data at each step. dpm then
+ *              resizes, saves and recovers it. Most programs need only this.
  *   by notice  One member calls dpm_job_spawn or dpm_job_evict; the others
  *              find out in dpm_job_poll, between pieces of work.
  *   by steps   All members call dpm_job_step before each step, and change the
@@ -66,6 +68,71 @@ const char *dpm_error_message(void);
  * needs on one host. Call it in place of MPI_Init, and MPI_Finalize as usual.
  * Collective as MPI_Init is; does nothing if MPI is initialised. */
 int dpm_init(int *argc, char ***argv);
+
+/* ---- A program that names its data ----
+ *
+ *     dpm_start(&argc, &argv);
+ *     while (dpm_enter(&comm)) {
+ *         (set up on comm)
+ *         for (;;) {
+ *             dpm_keep_array("u", u, MPI_DOUBLE, 1, &n, &start, &count, &halo);
+ *             if (!dpm_step(&step, 3000))
+ *                 break;
+ *             (compute)
+ *         }
+ *         if (dpm_done())
+ *             (report)
+ *         (free what the set-up has made)
+ *     }
+ *     return dpm_finish();
+ *
+ * The calls belong to the main thread. Their results need no check: after an error dpm_step and
+ * dpm_enter return 0, the error is printed, and dpm_finish returns 1. Between dpm_start and
+ * dpm_finish, MPI_COMM_WORLD is not the job, and must not be used. */
+
+typedef struct dpm_job dpm_job;
+
+/* In place of MPI_Init. Both arguments may be NULL. */
+int dpm_start(int *argc, char ***argv);
+
+/* In place of MPI_Finalize. Returns the exit status: 0, or 75 if the job was stopped before its
+ * end, 130 after Ctrl-C, or 1 after an error. A process that has left a job gets 0. */
+int dpm_finish(void);
+
+/* Returns 1 if this process is to set up and compute on *comm, and 0 once the job is over for it.
+ * A spare process sleeps in this call. dpm frees the communicator. Collective. */
+int dpm_enter(MPI_Comm *comm);
+
+/* Name data before each dpm_step, with the same names, types and shapes every time. At an entry's
+ * first step the call is collective, and fills the memory with what the job had, if it had any.
+ * Later it only notes the address, which the next dpm_step may read. `type` must have no gaps.
+ *
+ * dpm_keep        `count` values that are equal on all members.
+ * dpm_keep_array  this member's box of an array of that `shape`, in C order: `count` items from
+ *                 `start` on each axis, with `halo` ghosts on both sides. `halo` may be NULL. The
+ *                 boxes must tile the array, and may be empty or change from step to step.
+ * dpm_keep_rows   this member's `count` rows of `width` items, such as particles. A change deals
+ *                 the rows of all members out evenly, and keeps their order. */
+int dpm_keep(const char *name, void *data, int64_t count, MPI_Datatype type);
+int dpm_keep_array(const char *name, void *data, MPI_Datatype type, int axes, const int64_t *shape,
+                   const int64_t *start, const int64_t *count, const int64_t *halo);
+int dpm_keep_rows(const char *name, void *data, int64_t count, int64_t width, MPI_Datatype type);
+
+/* The number of rows for which dpm_keep_rows now needs room: `count`, unless a change has brought
+ * others. Local. */
+int64_t dpm_count_rows(const char *name, int64_t count);
+
+/* Sets *step, which counts from 0 over the job's whole life, and returns 1 to compute it. After 0,
+ * leave the loop. A negative `steps` means no end. Collective, but it does not synchronise. */
+int dpm_step(int64_t *step, int64_t steps);
+
+/* After the loop, whether it has ended by itself or by a `break` of the program's, and not for a
+ * change, a stop or an error. Local; returns 0 or 1. */
+int dpm_done(void);
+
+/* The job, for the calls below that query it, update halos or ask for a change. dpm_step and
+ * dpm_enter make that change. It is NULL before dpm_start and after dpm_finish. */
+dpm_job *dpm_running_job(void);
 
 /* ---- Blocks ---- */
 
@@ -140,8 +207,6 @@ typedef struct {
 int dpm_redistribute(MPI_Comm comm, const dpm_array *arrays, int count);
 
 /* ---- A job ---- */
-
-typedef struct dpm_job dpm_job;
 
 typedef enum {
     DPM_ACTIVE = 0, /* a member of the world */

@@ -26,8 +26,8 @@ _FORMS: dict[str, dict[str, Any]] = {
 _ASK = {"ask": re.compile("|".join(_FORMS))}
 
 
-def for_link(launch: int, is_launched: bool = False) -> dict[str, Any]:
-    who = {"host": socket.gethostname(), "pid": os.getpid(), "is_launched": is_launched}
+def for_link(launch: int, is_launched: bool = False, pid: int | None = None) -> dict[str, Any]:
+    who = {"host": socket.gethostname(), "pid": pid or os.getpid(), "is_launched": is_launched}
     return {"ask": "link", "launch": launch} | who
 
 

@@ -77,7 +77,9 @@ def newest_size(root: str) -> int | None:
 
 
 def _compare(path: Path, manifest: Manifest, settings: Settings, values: Values) -> None:
-    if "fingerprint" in manifest:
+    if "program" in manifest:
+        found = ["a compiled program has saved it"]
+    elif "fingerprint" in manifest:
         found = settings.call.differences(manifest["fingerprint"])
     else:
         found = old_calls.differences(manifest.get("call", {}), settings.call, values())

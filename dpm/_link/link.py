@@ -41,10 +41,11 @@ class Link:
 current: Link | None = None
 
 
-def connect(terms: Terms, is_launched: bool) -> socket.socket:
+def connect(terms: Terms, is_launched: bool, pid: int | None = None) -> socket.socket:
+    """The link is for this process, or for the one with that ``pid``."""
     if terms.folder:
         return folder.connect(terms.folder, terms.number)
-    hello = request_forms.for_link(terms.number, is_launched)
+    hello = request_forms.for_link(terms.number, is_launched, pid)
     with connections.connect(connections.Address(*terms.address), hello) as connection:
         return socket.socket(fileno=os.dup(connection.fileno()))
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import mpi4py
 from dpm import _core
-from dpm._base import connections, mpi_library, run_options, time_limits
+from dpm._base import mpi_library, run_options, time_limits
 from dpm._base.errors import Error, SpawnError, is_dpms
 from dpm._link import link
 from dpm._link.messages import News, Terms
@@ -40,12 +40,10 @@ class Lifeline:
         if self._is_held:
             return
         self._is_held = True
-        if os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") != "0":
+        if output_holder.is_first_on_host():
+            output_holder.hold_for_launch(self.terms)
+        else:
             output_holder.hold_for_life()
-            return
-        address, hello = connections.Address(*self.terms.address), {"launch": self.terms.number}
-        with connections.connect(address, hello | {"ask": "hold"}) as connection:
-            output_holder.hold_until_end_of(connection.fileno())
 
     def end_run(self) -> None:
         self.tell(role=FRAGILE if self._is_launched else HARMLESS, rank=None, has_run=True)

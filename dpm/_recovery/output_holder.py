@@ -14,8 +14,9 @@ import os
 import subprocess
 from pathlib import Path
 
-from dpm._base import mpi_library
+from dpm._base import connections, mpi_library
 from dpm._base.procfs import parent_of
+from dpm._link.messages import Terms
 
 NAME = "dpm-holder"
 
@@ -38,14 +39,14 @@ def _open_files(pid: int) -> dict[str, Path]:
     return found
 
 
-def _find_servers_socket() -> tuple[Path, str]:
-    """Return the nearest ancestor's end of a TCP connection to this process, and its target."""
+def _find_servers_socket(pid: int) -> tuple[Path, str]:
+    """Return the nearest ancestor's end of a TCP connection to that process, and its target."""
     tables = [table.read_text() for table in Path("/proc/net").glob("tcp*")]
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
     sockets = {(row[1], row[2]): f"socket:[{row[9]}]" for row in rows}
-    own = _open_files(os.getpid())
+    own = _open_files(pid)
     far_ends = {sockets.get(ends[::-1]) for ends, name in sockets.items() if name in own}
-    pid = os.getppid()
+    pid = parent_of(pid)
     while True:  # until the OSError for pid 0
         for name, path in _open_files(pid).items():
             if name in far_ends:
@@ -53,13 +54,13 @@ def _find_servers_socket() -> tuple[Path, str]:
         pid = parent_of(pid)
 
 
-def hold_until_end_of(descriptor: int) -> None:
+def hold_until_end_of(descriptor: int, pid: int | None = None) -> None:
     """Hold until the descriptor ends and the PMIx server has closed its socket. Needs MPI_Init."""
     if not mpi_library.uses_workaround("hold-output"):
         return
     with contextlib.suppress(OSError):  # at worst, the supervisor relaunches
         subprocess.run(
-            ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket()],
+            ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket(pid or os.getpid())],
             stdin=descriptor,
             env={"PATH": os.defpath},
             start_new_session=True,
@@ -70,3 +71,13 @@ def hold_for_life() -> None:
     sign_of_life, _ = os.pipe()  # the other end closes with this process
     hold_until_end_of(sign_of_life)
     os.close(sign_of_life)
+
+
+def is_first_on_host() -> bool:
+    return os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK") == "0"
+
+
+def hold_for_launch(terms: Terms, pid: int | None = None) -> None:
+    address, hello = connections.Address(*terms.address), {"ask": "hold", "launch": terms.number}
+    with connections.connect(address, hello) as connection:
+        hold_until_end_of(connection.fileno(), pid)

@@ -51,7 +51,7 @@ int dpm_require_intracomm(MPI_Comm comm)
 int dpm_note_launch_exit(int world_rank)
 {
     MPI_Group world, one, all;
-    DPM_TRY(DPM_MPI(MPI_Comm_group(MPI_COMM_WORLD, &world)));
+    DPM_TRY(DPM_MPI(PMPI_Comm_group(MPI_COMM_WORLD, &world)));
     MPI_Group_incl(world, 1, &world_rank, &one);
     MPI_Group_union(has_exited_launchers ? exited_launchers : MPI_GROUP_EMPTY, one, &all);
     if (has_exited_launchers)

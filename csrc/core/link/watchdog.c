@@ -151,7 +151,8 @@ static void end_job(const dpm_watchdog *watchdog, const char *reason, int status
 static void check_signals(dpm_watchdog *watchdog)
 {
     int64_t tick = watchdog->world->pace.tick;
-    if (tick != watchdog->seen_tick || watchdog->stage == DPM_OUTSIDE)
+    /* A job that is to save may take as long as its step and its disk need. */
+    if (tick != watchdog->seen_tick || watchdog->stage == DPM_OUTSIDE || watchdog->options.saves)
         dpm_heed_unchained_signals();
     watchdog->seen_tick = tick;
     bool is_dying = watchdog->is_dying;

@@ -68,7 +68,7 @@ static void answer_leavers(void)
     int is_finalised = 0, has_message = 0;
     MPI_Finalized(&is_finalised);
     if (!is_finalised)
-        MPI_Iprobe(0, MPI_ANY_TAG, MPI_COMM_WORLD, &has_message, MPI_STATUS_IGNORE);
+        PMPI_Iprobe(0, MPI_ANY_TAG, MPI_COMM_WORLD, &has_message, MPI_STATUS_IGNORE);
 }
 
 static int test_departed(void *unused, bool *done)

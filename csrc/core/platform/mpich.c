@@ -81,7 +81,7 @@ static bool is_proxy_started_by_srun(void)
 int dpm_require_hydra_to_spawn(bool is_far)
 {
     int launched = 0;
-    MPI_Comm_size(MPI_COMM_WORLD, &launched);
+    PMPI_Comm_size(MPI_COMM_WORLD, &launched);
     if (is_far && launched == 1)
         return dpm_fail(DPM_ERR_SPAWN, "MPICH would hang if a launch of one process spawned on "
                                        "another host. Launch two or more");

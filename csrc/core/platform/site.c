@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <pwd.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -183,4 +184,15 @@ bool dpm_allocation_spans_hosts(void)
            (lsf && sscanf(lsf, "%*s %*s %255s", second) == 1) ||
            names_several_hosts(getenv("PBS_NODEFILE")) ||
            names_several_hosts(getenv("PE_HOSTFILE"));
+}
+
+/* A launcher may have bound this process to one core, so the parent's count too. */
+int dpm_count_cores(void)
+{
+    cpu_set_t own, parents;
+    if (sched_getaffinity(0, sizeof own, &own) != 0)
+        return (int)sysconf(_SC_NPROCESSORS_ONLN);
+    if (sched_getaffinity(getppid(), sizeof parents, &parents) == 0)
+        CPU_OR(&own, &own, &parents);
+    return CPU_COUNT(&own);
 }

@@ -24,4 +24,7 @@ dpm_site_setting dpm_find_runtime_setting(const char *const *parameters);
 /* Whether this process is in an allocation of Slurm, PBS, LSF or SGE with more than one host. */
 bool dpm_allocation_spans_hosts(void);
 
+/* The cores of this host that the job may use. */
+int dpm_count_cores(void);
+
 #endif

@@ -5,10 +5,10 @@
 #include "platform/hangup.h"
 #include "platform/runtime.h"
 #include "platform/settings.h"
+#include "platform/site.h"
 #include "pool/private.h"
 #include "spawn/wrapper_shell.h"
 
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,17 +71,6 @@ static int list_hosts(dpm_pool *pool)
     return DPM_OK;
 }
 
-/* A launcher may have bound this process to one core, so the parent's count too. */
-static int count_cores(void)
-{
-    cpu_set_t own, parents;
-    if (sched_getaffinity(0, sizeof own, &own) != 0)
-        return (int)sysconf(_SC_NPROCESSORS_ONLN);
-    if (sched_getaffinity(getppid(), sizeof parents, &parents) == 0)
-        CPU_OR(&own, &own, &parents);
-    return CPU_COUNT(&own);
-}
-
 static int read_max_size(int64_t *allowed)
 {
     const char *text = getenv("DPM_MAX_SIZE");
@@ -96,7 +85,7 @@ static int agree_on_limit(dpm_pool *pool, int64_t wanted)
 {
     struct {
         int64_t cores, allowed, wanted, problem;
-    } most = {.cores = count_cores(), .wanted = wanted};
+    } most = {.cores = dpm_count_cores(), .wanted = wanted};
     int problem = read_max_size(&most.allowed);
     most.problem = problem;
     DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &most, sizeof most / sizeof(int64_t), MPI_INT64_T,

@@ -100,7 +100,7 @@ bool dpm_protect(dpm_recovery *recovery)
 
 /* Also those that the program has made: it may be waiting there for a survivor. A
  * spawn in the background has only an intercommunicator and one of a single process. */
-static void revoke_all(dpm_recovery *recovery)
+void dpm_revoke_all(dpm_recovery *recovery)
 {
     dpm_pool *pool = recovery->world->pool;
     MPIX_Comm_revoke(pool->comm);
@@ -145,7 +145,7 @@ bool dpm_protect(dpm_recovery *recovery)
     return false;
 }
 
-static void revoke_all(dpm_recovery *recovery)
+void dpm_revoke_all(dpm_recovery *recovery)
 {
     (void)recovery;
 }
@@ -186,7 +186,7 @@ int dpm_regroup(dpm_recovery *recovery)
     if (pool->is_changing || pool->comm == MPI_COMM_NULL || world->state >= DPM_EXITED)
         return dpm_fail(DPM_ERR_LOST, "processes were joining or leaving the job");
     dpm_watch_stop(world);
-    revoke_all(recovery);
+    dpm_revoke_all(recovery);
     pool->is_changing = true;
     DPM_TRY(dpm_survivors(pool->comm, &pool->comm));
     DPM_TRY(dpm_abandon_world(world));

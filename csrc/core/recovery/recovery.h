@@ -12,6 +12,9 @@ dpm_recovery *dpm_new_recovery(dpm_world *world);
 /* Look out for deaths from now on, and return whether this MPI lets the job survive them. Local. */
 bool dpm_protect(dpm_recovery *recovery);
 
+/* After a death, end every process's waits on the job's communicators. Local. */
+void dpm_revoke_all(dpm_recovery *recovery);
+
 /* A new communicator of the living processes of `comm`, which the caller frees. Collective over
  * them. */
 int dpm_survivors(MPI_Comm comm, MPI_Comm *survivors);

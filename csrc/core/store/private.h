@@ -26,7 +26,6 @@ int dpm_split_into(dpm_store *store, const dpm_axis *axes, int axis_count, const
 
 /* All of this member's data. An array's box is the padded one, and any other has one axis. */
 void dpm_view_datum(const dpm_store *store, const dpm_datum *datum, dpm_view *view);
-size_t dpm_datum_bytes(const dpm_store *store, const dpm_datum *datum);
 
 /* Have all data allocated, or give DPM_ERR_MEMORY. */
 int dpm_make_room(dpm_store *store);
@@ -127,7 +126,6 @@ enum { DPM_PATH_BYTES = 4096 };
 char *dpm_join(char path[DPM_PATH_BYTES], const char *folder, const char *name);
 /* DPM_ERR_IO, with errno's message. */
 int dpm_io_error(const char *path);
-uint32_t dpm_checksum(uint32_t before, const void *data, size_t size);
 
 /* Make the files in that folder, or with NULL only list them. `receipt` gets the entries of `files`
  * in a manifest, as JSON from malloc. Durable ones are synced, and have checksums. */

@@ -70,6 +70,10 @@ int dpm_add_datum(dpm_store *store, const dpm_datum *datum);
 /* The shape of this member's data, in items. Returns the number of axes. */
 int dpm_local_shape(const dpm_store *store, const dpm_datum *datum,
                     int64_t shape[DPM_MOST_AXES + 1]);
+/* The size of this member's data, with an array's ghosts. */
+size_t dpm_datum_bytes(const dpm_store *store, const dpm_datum *datum);
+/* The CRC-32 of some bytes, going on from that of those before them. */
+uint32_t dpm_checksum(uint32_t before, const void *data, size_t size);
 /* The boxes of all ranks, one after the other. */
 dpm_bytes dpm_list_boxes(const dpm_split *split);
 /* Empty it, and free what it owns. */

@@ -1,0 +1,129 @@
+/* What would make a change alter the answer, as far as it can be seen from outside the program. */
+#include "program.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* ---- Output files, which the next entry would open again and empty ---- */
+
+enum { MOST_INHERITED = 256 };
+static struct stat inherited[MOST_INHERITED];
+static int inherited_count;
+
+/* Call `visit` for each regular file that is open for writing and not for appending. */
+static int visit_outputs(int (*visit)(int descriptor, const struct stat *file))
+{
+    DIR *listing = opendir("/proc/self/fd");
+    int status = DPM_OK;
+    for (const struct dirent *entry; listing && status == DPM_OK && (entry = readdir(listing));) {
+        int descriptor = (int)strtol(entry->d_name, NULL, 10);
+        struct stat file;
+        if (descriptor <= STDERR_FILENO || fstat(descriptor, &file) != 0 || !S_ISREG(file.st_mode))
+            continue;
+        int flags = fcntl(descriptor, F_GETFL);
+        if (flags >= 0 && (flags & O_ACCMODE) != O_RDONLY && !(flags & O_APPEND) && file.st_nlink)
+            status = visit(descriptor, &file);
+    }
+    if (listing)
+        closedir(listing);
+    return status;
+}
+
+static int inherit(int descriptor, const struct stat *file)
+{
+    (void)descriptor;
+    if (inherited_count < MOST_INHERITED)
+        inherited[inherited_count++] = *file;
+    return DPM_OK;
+}
+
+void dpm_note_open_files(void)
+{
+    visit_outputs(inherit);
+}
+
+static bool is_within(const char *path, const char *folder)
+{
+    return folder && strncmp(path, folder, strlen(folder)) == 0 && path[strlen(folder)] == '/';
+}
+
+static bool is_the_programs(const char *path)
+{
+    char *root = dpm_program.options.checkpoint ? realpath(dpm_program.options.checkpoint, NULL) : NULL;
+    bool is_dpms = is_within(path, root) || strstr(path, "/dpm-spawn-");
+    free(root);
+    const char *runtime = getenv("PMIX_SERVER_TMPDIR");
+    bool is_mpis = is_within(path, runtime) && strstr(path, "pmix");
+    return !is_dpms && !is_mpis && !is_within(path, "/dev") && !is_within(path, "/proc") &&
+           !is_within(path, "/sys");
+}
+
+static int refuse_output(int descriptor, const struct stat *file)
+{
+    for (int i = 0; i < inherited_count; i++)
+        if (inherited[i].st_dev == file->st_dev && inherited[i].st_ino == file->st_ino)
+            return DPM_OK;
+    char link[32], path[PATH_MAX] = "";
+    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    if (readlink(link, path, sizeof path - 1) < 0 || !is_the_programs(path))
+        return DPM_OK;
+    return dpm_fail(DPM_ERR_USAGE,
+                    "%s stays open for writing between steps, so after a change the program would "
+                    "open it again and overwrite it. Open it for appending in the step that writes "
+                    "to it, and close it there%s",
+                    path, dpm_program.is_fortran ? ". Open an input with action='read'" : "");
+}
+
+/* ---- Values ---- */
+
+static uint32_t sum_value(const dpm_datum *datum, uint32_t sum)
+{
+    dpm_item_type type = dpm_type_of_spec(datum->spec);
+    size_t bytes = datum->spec->form == DPM_VALUE ? datum->spec->unit_bytes : 0;
+    size_t used = dpm_used_bytes(type);
+    if (used == (size_t)type.bytes)
+        return dpm_checksum(sum, datum->data, bytes);
+    for (size_t at = 0; at < bytes; at += (size_t)type.bytes)
+        sum = dpm_checksum(sum, (const char *)datum->data + at, used);
+    return sum;
+}
+
+static int name_differing_value(const dpm_store *store)
+{
+    MPI_Comm comm = dpm_job_describe(dpm_program.job).inner;
+    for (const dpm_datum *datum = store->data; datum < store->data + store->count; datum++) {
+        uint32_t own = sum_value(datum, 0), first = own;
+        DPM_TRY(DPM_MPI(MPI_Bcast(&first, 1, MPI_UINT32_T, 0, comm)));
+        int problem = DPM_OK;
+        if (own != first)
+            problem = dpm_fail(DPM_ERR_USAGE,
+                               "\"%s\" differs between ranks 0 and %d before step %" PRId64
+                               ", but dpm_keep is for values that are equal on all members. Reduce "
+                               "or broadcast it, or keep each member's own with dpm_keep_rows",
+                               (const char *)datum->name.data, store->rank, dpm_program.run.step);
+        DPM_TRY(dpm_share_error(comm, problem));
+    }
+    return DPM_OK;
+}
+
+int dpm_inspect(const dpm_store *store, int checks)
+{
+    int problem = checks & DPM_CHECK_COMM_WORLD ? dpm_require_no_comm_world() : DPM_OK;
+    if (problem == DPM_OK && checks & DPM_CHECK_FILES)
+        problem = visit_outputs(refuse_output);
+    MPI_Status first;
+    int has_stray = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, dpm_job_comm(dpm_program.job), &has_stray, &first);
+    if (problem == DPM_OK && has_stray)
+        problem = dpm_fail(DPM_ERR_USAGE,
+                           "a message from rank %d with tag %d is under way before step %" PRId64
+                           ", and a change would lose it. Receive messages within their step",
+                           first.MPI_SOURCE, first.MPI_TAG, dpm_program.run.step);
+    uint32_t sum = 0;
+    for (size_t i = 0; i < store->count; i++)
+        sum = sum_value(&store->data[i], sum);
+    int status = dpm_agree(dpm_program.world, "the checks of a change", sum, problem, 0);
+    return status == DPM_ERR_ARGUMENT ? name_differing_value(store) : status;
+}
