@@ -29,6 +29,7 @@ LAUNCHES = [
     ("halo.py", 8),
     ("balance.py", 4),
     ("relaunch.py", 0),
+    ("compiled.py", 0),
     ("handover.py", 0),
     ("migrate.py", 2),
     ("traffic.py", 0),

@@ -11,15 +11,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-CORE, EXTENSION = Path("csrc/core"), Path("csrc/python")
+CORE, EXTENSION, PROGRAM = Path("csrc/core"), Path("csrc/python"), Path("csrc/program")
 LAYERS = ["base", "farm", "platform", "protocols", "data", "spawn", "pool", "world", "recovery"]
 LAYERS += ["store", "link"]
 Uses = dict[Path, set[Path]]
 
 
 def height(file: Path) -> int:
-    """Files directly in the core's folder are above all layers, and the extension is on top."""
-    if file.parent == EXTENSION:
+    """Files directly in the core's folder are above all layers, and the two bindings are on top."""
+    if file.parent in (EXTENSION, PROGRAM):
         return len(LAYERS) + 1
     return len(LAYERS) if file.parent == CORE else LAYERS.index(file.parent.name)
 
@@ -59,7 +59,7 @@ def problems(uses: Uses, verb: str) -> Iterator[str]:
 
 
 def main() -> None:
-    files = [*CORE.rglob("*.[ch]"), *EXTENSION.glob("*.[ch]")]
+    files = [*CORE.rglob("*.[ch]"), *EXTENSION.glob("*.[ch]"), *PROGRAM.glob("*.[ch]")]
     included = {file: includes(file) for file in files}
     called = calls(Path(sys.argv[1]), [file for file in files if file.suffix == ".c"])
     found = [*problems(included, "includes"), *problems(called, "calls")]

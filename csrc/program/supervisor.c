@@ -40,7 +40,8 @@ static int start_connector(int socket, dpm_heap *heap)
 {
     char pid[16];
     snprintf(pid, sizeof pid, "%d", (int)getpid());
-    const char *arguments[] = {pid, dpm_program.is_newcomer ? "spawned" : "launched", NULL};
+    const char *arguments[] = {pid, dpm_program.is_newcomer ? "spawned" : "launched",
+                               dpm_getenv("DPM_HOSTS") ? "on-hosts" : "here", NULL};
     const char **command = join_words(heap, dpm_program.options.connector, "", arguments);
     size_t count = 0;
     while (environ[count])
@@ -242,7 +243,7 @@ void dpm_report_exit(int status)
         return;
     dpm_tell_news("\"status\":%d", status);
     /* An exit before the others have finished would count as a death. */
-    bool waits = status == 0 && dpm_program.phase == DPM_FINISHED && dpm_tolerates_faults();
+    bool waits = status == 0 && dpm_program.phase == DPM_FINISHED && dpm_tolerates_faults() && !dpm_program.is_newcomer;
     while (waits && dpm_await_frame(supervisor, DPM_SIGNALS, 0.01, false, &release) == DPM_ERR_TIMEOUT)
         if (dpm_require_mpi() == DPM_OK)
             MPI_Iprobe(0, 0, MPI_COMM_SELF, &(int){0}, MPI_STATUS_IGNORE); /* for a last message */

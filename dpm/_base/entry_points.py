@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -30,3 +31,18 @@ def python_command(module: str) -> list[str]:
     )
     home = os.path.dirname(errors.PACKAGE_FOLDER)
     return ["/usr/bin/env", *early, sys.executable, *flags, "-c", start, home]
+
+
+def run_script() -> None:
+    """From such a ``main()``, run ``sys.argv`` as ``python`` would."""
+    main, path = sys.modules["__main__"], sys.argv[0]
+    del vars(main)["main"], vars(main)["sys"], vars(main)["dpm"]
+    if path == "-m":
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(sys.argv.pop(1))  # type: ignore[attr-defined]
+        return
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    main.__file__ = os.path.abspath(path)
+    with open(path, "rb") as script:
+        code = compile(script.read(), main.__file__, "exec", dont_inherit=True)
+    exec(code, vars(main))

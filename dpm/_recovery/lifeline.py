@@ -5,13 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import runpy
 import sys
 from typing import Any, NoReturn
 
 import mpi4py
 from dpm import _core
-from dpm._base import mpi_library, run_options, time_limits
+from dpm._base import entry_points, mpi_library, run_options, time_limits
 from dpm._base.errors import Error, SpawnError, is_dpms
 from dpm._link import link
 from dpm._link.messages import News, Terms
@@ -94,20 +93,6 @@ def _follows_from_a_death(error: BaseException) -> bool:
     return mpi_library.tells_of_a_death(error)
 
 
-def _run_script() -> None:
-    main, path = sys.modules["__main__"], sys.argv[0]
-    del vars(main)["main"], vars(main)["sys"], vars(main)["dpm"]
-    if path == "-m":
-        sys.path.insert(0, os.getcwd())
-        runpy._run_module_as_main(sys.argv.pop(1))  # type: ignore[attr-defined]
-        return
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    main.__file__ = os.path.abspath(path)
-    with open(path, "rb") as script:
-        code = compile(script.read(), main.__file__, "exec", dont_inherit=True)
-    exec(code, vars(main))
-
-
 def main() -> None:
     """Run the script as ``python script.py`` would, and report how it ends."""
     lifeline, status = connect(Terms(*run_options.RUN_OPTIONS.terms), is_launched=True), 1
@@ -116,7 +101,7 @@ def main() -> None:
         mpi4py.rc.finalize = False  # MPI_Finalize would wait for the dead
     del sys.argv[0]
     try:
-        _run_script()
+        entry_points.run_script()
         status = 0
     except SystemExit as exit_:
         status = exit_.code % 256 if isinstance(exit_.code, int) else int(exit_.code is not None)

@@ -10,7 +10,7 @@ from dpm._base.connections import Address
 from dpm._link.messages import Terms
 
 _ELF = b"\x7fELF"
-_MARKS = b"dpm_start\0", b"dpm_fortran_start\0", b"dpm_start was called twice"
+_MARKS = b"\0dpm_start\0", b"\0dpm_fortran_start\0", b"dpm_start was called twice"
 
 
 def is_compiled(path: str) -> bool:

@@ -21,9 +21,7 @@ from dpm._supervisor import exports, starter
 
 
 def _find_starter() -> list[str]:
-    """Return the words that give a newcomer on any host the launch's environment, if it needs any."""
-    if "DPM_HOSTS" not in os.environ:
-        return []
+    """Return the words that give a newcomer on any host the launch's environment."""
     environment, names = exports.seal(os.environ | RUN_OPTIONS.as_environment(), True, ())
     # The launcher may pass on its own pieces too, which could be more.
     end = f"{sealing.PIECES}{sum(name.startswith(sealing.PIECES) for name in names)}="
@@ -38,11 +36,13 @@ def _hold_output(terms: Terms, program: socket.socket, pid: int, is_launched: bo
         output_holder.hold_until_end_of(program.fileno(), pid)
 
 
-def _answer(terms: Terms, program: socket.socket, pid: int, is_launched: bool) -> None:
+def _answer(terms: Terms, program: socket.socket) -> None:
+    pid, is_launched = int(sys.argv[1]), sys.argv[2] == "launched"
+    may_spawn_elsewhere = is_launched and sys.argv[3] == "on-hosts"
     try:
         if RUN_OPTIONS.tolerates_faults:
             _hold_output(terms, program, pid, is_launched)
-        answer = json.dumps({"starter": _find_starter() if is_launched else []}).encode()
+        answer = json.dumps({"starter": _find_starter() if may_spawn_elsewhere else []}).encode()
         with link.connect(terms, is_launched, pid) as sock:
             sock.setblocking(True)
             socket.send_fds(program, [answer[:1]], [sock.fileno()])
@@ -58,6 +58,6 @@ def main() -> None:
         os._exit(0)
     terms = Terms(*RUN_OPTIONS.terms)
     with contextlib.suppress(ConnectionError), socket.socket(fileno=0) as program:
-        _answer(terms, program, int(sys.argv[1]), sys.argv[2] == "launched")
+        _answer(terms, program)
         if terms.folder or connections.Address(*terms.address).tcp:
             program.recv(1)

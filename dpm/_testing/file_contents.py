@@ -79,6 +79,10 @@ def _find_line(a: list[str], b: list[str], tolerance: Tolerance) -> int | None:
     return first
 
 
+def is_same_line(a: str, b: str, tolerance: Tolerance) -> bool:
+    return a == b or _find_line([a], [b], tolerance) is None
+
+
 def _compare_text(a: str, b: str, tolerance: Tolerance, where: str) -> Difference | None:
     both = a.splitlines(), b.splitlines()
     if (index := _find_line(*both, tolerance)) is None:

@@ -62,13 +62,8 @@ class _Prober:
     def __init__(self, entry: Entry, is_looking: bool) -> None:
         self._entry, self._is_looking = entry, is_looking
 
-    def look(self, is_on_entry: bool = False, is_end: bool = False) -> None:
+    def gather_data(self, is_end: bool) -> dict[str, Any]:
         entry, store, data = self._entry, self._entry.store, {}
-        if not self._is_looking:
-            return
-        if not is_end:
-            entry.has_collected &= not is_on_entry
-            entry.collect()
         comm = mpi_library.wrap(entry.job.inner)
         for kind in store.kinds:
             # At the end, the function may have freed its buffers.
@@ -77,6 +72,16 @@ class _Prober:
             )
             for name in sorted(set.intersection(*comm.allgather(own))):
                 data[f"{kind.noun} {name!r}"] = copy_together(kind.comparable(entry.job, name))
+        return data
+
+    def look(self, is_on_entry: bool = False, is_end: bool = False) -> None:
+        entry, store = self._entry, self._entry.store
+        if not self._is_looking:
+            return
+        if not is_end:
+            entry.has_collected &= not is_on_entry
+            entry.collect()
+        data = self.gather_data(is_end)
         if entry.rank == 0:
             path = entry.position
             place = None if is_end else (path[-1], store.find_loop(path).next_step)
@@ -105,6 +110,7 @@ class _Probed(Opaque):
     places: list[Place]
     stops: bool
     is_looking: bool
+    reports_data: bool
 
     def __call__(self, world: World) -> Report:
         loops, store = world._loops, world._entry.store
@@ -117,6 +123,8 @@ class _Probed(Opaque):
             inspector.follow(self.fn, args, kwargs)
         value = self.fn(world, *args, **kwargs)
         prober.look(is_end=True)
+        if self.reports_data:
+            value = {"value": value} | prober.gather_data(is_end=True)
         steps = dict(store.reached)
         for path, loop in walk(store.loops):
             steps[path[-1]] = max(steps.get(path[-1], 0), loop.next_step)
@@ -148,6 +156,7 @@ class Trials:
         self._fn, self._arguments, self._comm = fn, arguments, comm
         self.places: list[Place] = []
         self.is_looking = False  # whether to fill ``looks``
+        self.reports_data = False  # whether a result is a dict of the "value" and the declared data
         self.written: Written = {}  # by the last trial, on rank 0
 
     def _on_first(self, action: Callable[[], _T]) -> _T:
@@ -182,7 +191,7 @@ class Trials:
         fn, arguments = self._fn, self._arguments
         with contextlib.suppress(Exception):
             fn, arguments = copy.deepcopy((fn, arguments), arrays)
-        probed = _Probed(fn, arguments, self.places, stops, self.is_looking)
+        probed = _Probed(fn, arguments, self.places, stops, self.is_looking, self.reports_data)
         recorded = functools.partial(_record, self._journal, probed)
         with contextlib.ExitStack() as after:
             after.callback(os.chdir, os.getcwd())

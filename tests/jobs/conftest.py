@@ -224,11 +224,11 @@ def compile_c(tmp_path_factory):
     assert [half.wait() for half in halves] == [0, 0]
 
     @functools.cache
-    def build(source):
+    def build(source, *more):
         program = folder / Path(source).stem
         objects = folder.glob("*.o")
         subprocess.run(
-            [*mpicc, ROOT / source, *objects, "-lm", "-ldl", "-l:libz.so.1", "-o", program],
+            [*mpicc, ROOT / source, *more, *objects, "-lm", "-ldl", "-l:libz.so.1", "-o", program],
             check=True,
         )
         return program

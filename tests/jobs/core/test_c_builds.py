@@ -6,8 +6,9 @@ import shlex
 import shutil
 import subprocess
 
+import compilers
 import pytest
-from support import MPI_LIBRARY, MPICC, ROOT
+from support import DPM, MPI_LIBRARY, MPICC, ROOT
 
 VERSION = importlib.metadata.version("dpm-mpi")
 
@@ -63,3 +64,37 @@ def test_with_cmake(launcher, source):
     output_of("cmake", "--build", build)
     check(launcher, build / "shared", is_shared=True)
     check(launcher, build / "static", is_shared=False)
+
+
+@needs_program("cmake")
+def test_fortran_and_cpp_with_cmake(launcher):
+    project = f"""
+        cmake_minimum_required(VERSION 3.15)
+        project(example CXX Fortran)
+        find_package(dpm REQUIRED)
+        add_executable(water {ROOT}/examples/shallow_water.f90)
+        target_link_libraries(water dpm::fortran)
+        add_executable(stars {ROOT}/examples/particles.cpp)
+        target_link_libraries(stars dpm::dpm)
+    """
+    launcher.write(project, "CMakeLists.txt")
+    build, prefix = launcher.folder / "build", launcher.dpm("config", "--prefix").strip()
+    options = [f"-DMPI_CXX_COMPILER={compilers.wrapper('mpicxx')}", f"-DCMAKE_PREFIX_PATH={prefix}"]
+    options += [f"-DMPI_Fortran_COMPILER={compilers.wrapper('mpifort')}"]
+    output_of("cmake", "-S", launcher.folder, "-B", build, *options, **compilers.COMPILERS)
+    output_of("cmake", "--build", build, "-j2")
+    for program, result in ("water", "shallow_water.bin"), ("stars", "particles.txt"):
+        launcher.run([*DPM, "run", "--schedule", "2:2", build / program, 16, 5], n=None)
+        assert (launcher.folder / result).stat().st_size > 100
+
+
+@pytest.mark.slow
+@needs_program("pkg-config")
+def test_fortran_with_pkg_config(launcher):
+    path = {"PKG_CONFIG_PATH": launcher.dpm("config", "--prefix").strip() + "/lib/pkgconfig"}
+    module = output_of("pkg-config", "--variable=fortran", "dpm", **path)
+    flags = shlex.split(output_of("pkg-config", "--libs", "dpm", **path))
+    flags += [f"-Wl,-rpath,{MPI_LIBRARY.parent}", "-DBINDING=2", "-o", "kinds"]
+    compilers.compile_in(launcher.folder, ".F90", module, ROOT / "tests/c/bindings.F90", *flags)
+    done = launcher.run([*DPM, "run", "--schedule", "2:2", "kinds", "world"], n=None, status=1)
+    assert "MPI_Barrier was given MPI_COMM_WORLD" in done.stderr

@@ -1,0 +1,53 @@
+"""`dpm check` finds what no refusal can."""
+
+import re
+
+import pytest
+from support import DPM, ROOT
+
+
+def check(launcher, *words, status=0, do=""):
+    done = launcher.run([*DPM, "check", *words], n=None, status=status, env={"DO": do})
+    return done.stdout + done.stderr
+
+
+def test_a_forgotten_variable(launcher, sheet):
+    said = check(launcher, sheet.program, 20, status=1, do="trust use-forgotten")
+    assert '"sheet" is the first data to differ, before step 3, when stopped and resumed' in said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("print-forgotten", "it prints 'counted 20' at a fixed size, but not when stopped"),
+        ("header", "line 1 of the file 'lines.txt' is '1' at a fixed size, but '12'"),
+        ("trust use-rank", '"sheet" is the first data to differ, before step 3, with --schedule'),
+        ("world-late", "MPI_Exscan was given MPI_COMM_WORLD"),
+    ],
+)
+def test_other_faults(launcher, sheet, fault, words):
+    steps = 30 if "late" in fault else 20
+    assert words in check(launcher, sheet.program, steps, status=1, do=fault)
+    assert not list(launcher.folder.glob("*.txt"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("shallow_water.f90", 24, 300),
+        pytest.param(("stencil_3d.c", 12, 50), marks=pytest.mark.slow),
+        pytest.param(("particles.cpp", 60, 900), marks=pytest.mark.slow),
+    ],
+)
+def test_the_examples_pass(launcher, build, words):
+    said = check(launcher, build(f"examples/{words[0]}"), *words[1:])
+    assert said.endswith(f"and the output are the same through {words[2]} steps\n")
+
+
+@pytest.mark.slow
+def test_a_script(launcher):
+    right = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    assert "heat gives the same answer" in check(launcher, launcher.write(right))
+    wrong = launcher.write(right.replace("[2:]) / 2", "[2:]) / 2 + world.rank"))
+    assert "The first data to differ was array 'u'" in check(launcher, wrong, status=1)
