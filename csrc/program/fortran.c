@@ -29,6 +29,7 @@ static int describe(dpm_kept *kept, const char *name, const variable *given, dpm
     kept->name = (char *)name;
     kept->data = given->data;
     kept->form = form;
+    kept->mpi_type = MPI_DATATYPE_NULL;
     kept->type = (dpm_item_type){(char)given->kind, (int)given->item_bytes};
     kept->row_count = 0;
     if (given->is_contiguous)

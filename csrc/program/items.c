@@ -28,7 +28,7 @@ static char kind_of(MPI_Datatype type)
     return 'V';
 }
 
-static dpm_item_type look_up(MPI_Datatype type)
+dpm_item_type dpm_type_of(MPI_Datatype type)
 {
     int bytes = 0;
     MPI_Aint start = 0, extent = 0, true_start = 0, true_extent = 0;
@@ -40,24 +40,6 @@ static dpm_item_type look_up(MPI_Datatype type)
     if (bytes > 0 && !start && !true_start && extent == bytes && true_extent == bytes)
         return (dpm_item_type){kind_of(type), bytes};
     return (dpm_item_type){0};
-}
-
-dpm_item_type dpm_type_of(MPI_Datatype type)
-{
-    static struct {
-        MPI_Datatype type;
-        dpm_item_type found;
-    } known[8]; /* predefined ones alone, since a freed type's handle is used again */
-    static size_t count;
-    for (size_t i = 0; i < count; i++)
-        if (known[i].type == type)
-            return known[i].found;
-    dpm_item_type found = look_up(type);
-    if (found.bytes && found.kind != 'V' && count < sizeof known / sizeof *known) {
-        known[count].type = type;
-        known[count++].found = found;
-    }
-    return found;
 }
 
 dpm_item_type dpm_type_of_spec(const dpm_spec *spec)

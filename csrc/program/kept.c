@@ -230,6 +230,14 @@ static int keep_slowly(const dpm_kept *wanted, dpm_kept *known)
     return dpm_refuse_out_of_place("dpm_keep");
 }
 
+static inline int repeat(dpm_kept *known, void *data)
+{
+    known->data = data;
+    known->round = this_round;
+    named_count++;
+    return DPM_OK;
+}
+
 int dpm_keep_as(const dpm_kept *wanted)
 {
     if (dpm_program.phase != DPM_STEPPING)
@@ -249,10 +257,8 @@ int dpm_keep_as(const dpm_kept *wanted)
     }
     if (!is_same)
         return keep_slowly(wanted, known);
-    known->data = wanted->data;
     known->row_count = wanted->row_count;
-    known->round = this_round;
-    named_count++;
+    repeat(known, wanted->data);
     return is_doubtful ? dpm_note_error(check_place(known)) : DPM_OK;
 }
 
@@ -293,27 +299,41 @@ int dpm_require_all_held_kept(void)
     return DPM_OK;
 }
 
-/* ---- The calls of dpm.h ---- */
+/* ---- The calls of dpm.h. Most differ from the last round's only in the address. ---- */
 
-static void describe_call(dpm_kept *kept, const char *name, void *data, dpm_form form,
-                          MPI_Datatype type)
+static inline dpm_kept *find_repeated(const char *name, const void *data, dpm_form form,
+                                      MPI_Datatype type)
+{
+    if (dpm_program.phase != DPM_STEPPING || named_count == kept_count || !name || !data)
+        return NULL;
+    dpm_kept *next = &list[named_count];
+    bool is_alike = next->round != this_round && next->form == form && next->mpi_type == type &&
+                    next->type.kind != 'V'; /* the handle of a freed type is used again */
+    return is_alike && strcmp(next->name, name) == 0 ? next : NULL;
+}
+
+static int keep_anew(dpm_kept *kept, const char *name, void *data, dpm_form form, MPI_Datatype type)
 {
     kept->name = (char *)(name ? name : "");
     kept->data = data;
     kept->form = form;
+    kept->mpi_type = type;
     kept->type = dpm_program.job ? dpm_type_of(type) : (dpm_item_type){0};
-    kept->row_count = 0;
+    return dpm_keep_as(kept);
 }
 
-static int keep_in_one_axis(const char *name, void *data, dpm_form form, MPI_Datatype type,
-                            int64_t length, int64_t row_count)
+static inline int keep_in_one_axis(const char *name, void *data, dpm_form form, MPI_Datatype type,
+                                   int64_t length, int64_t row_count)
 {
-    dpm_kept kept;
-    describe_call(&kept, name, data, form, type);
+    dpm_kept *known = find_repeated(name, data, form, type), kept;
+    if (known && known->axes[0].length == length && row_count >= 0) {
+        known->row_count = row_count;
+        return repeat(known, data);
+    }
     kept.row_count = row_count;
     kept.axis_count = 1;
     kept.axes[0] = (dpm_kept_axis){.length = length, .count = length};
-    return dpm_keep_as(&kept);
+    return keep_anew(&kept, name, data, form, type);
 }
 
 int dpm_keep(const char *name, void *data, int64_t count, MPI_Datatype type)
@@ -329,11 +349,21 @@ int dpm_keep_rows(const char *name, void *data, int64_t count, int64_t width, MP
 int dpm_keep_array(const char *name, void *data, MPI_Datatype type, int axes, const int64_t *shape,
                    const int64_t *start, const int64_t *count, const int64_t *halo)
 {
-    dpm_kept kept;
-    describe_call(&kept, name, data, DPM_ARRAY, type);
-    kept.axis_count = axes <= DPM_MOST_KEPT_AXES && shape && start && count ? axes : 0;
-    for (int axis = 0; axis < kept.axis_count; axis++)
-        kept.axes[axis] =
-            (dpm_kept_axis){shape[axis], halo ? halo[axis] : 0, start[axis], count[axis]};
-    return dpm_keep_as(&kept);
+    static const int64_t no_halo[DPM_MOST_KEPT_AXES];
+    dpm_kept *known = find_repeated(name, data, DPM_ARRAY, type), kept;
+    halo = halo ? halo : no_halo;
+    axes = axes <= DPM_MOST_KEPT_AXES && shape && start && count ? axes : 0;
+    if (known && known->axis_count == axes) {
+        int64_t changes = 0;
+        for (int i = 0; i < axes; i++)
+            changes |= (known->axes[i].length ^ shape[i]) | (known->axes[i].halo ^ halo[i]) |
+                       (known->axes[i].start ^ start[i]) | (known->axes[i].count ^ count[i]);
+        if (!changes)
+            return repeat(known, data);
+    }
+    kept.row_count = 0;
+    kept.axis_count = axes;
+    for (int i = 0; i < axes; i++)
+        kept.axes[i] = (dpm_kept_axis){shape[i], halo[i], start[i], count[i]};
+    return keep_anew(&kept, name, data, DPM_ARRAY, type);
 }

@@ -178,7 +178,7 @@ typedef struct {
     int bytes;
 } dpm_item_type;
 
-/* An unusable type has no bytes, and then this thread's message says why. */
+/* A type that dpm cannot use has no bytes. */
 dpm_item_type dpm_type_of(MPI_Datatype type);
 dpm_item_type dpm_type_of_spec(const dpm_spec *spec);
 enum { DPM_DTYPE_BYTES = 16 };
@@ -201,6 +201,7 @@ typedef struct {
     void *data;
     int64_t round; /* in which it was last named */
     dpm_form form;
+    MPI_Datatype mpi_type; /* if the call had one */
     dpm_item_type type;
     int axis_count;
     int64_t row_count;

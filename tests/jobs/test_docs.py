@@ -1,6 +1,7 @@
 import re
 import signal
 
+import compilers
 import pytest
 from dpm._base import host_lists
 from support import DPM, ROOT, wait_for
@@ -48,6 +49,15 @@ def test_the_c_sample_runs(launcher, run_c):
     sample = re.search(r"(?s)```c\n(.*?)```", (ROOT / "docs/c.md").read_text())[1]
     done = run_c(launcher.write(sample, "sample.c"), n=2)
     assert (len(done.stdout.splitlines()), done.stderr) == (1, "")
+
+
+@pytest.mark.parametrize(("language", "name"), [("fortran", "rod.f90"), ("c", "rod.c")])
+def test_the_first_compiled_program_prints_what_its_page_says(launcher, language, name):
+    page = (ROOT / "docs/compiled.md").read_text()
+    source = launcher.write(re.search(rf"(?s)```{language}\n(.*?)```", page)[1], name)
+    compilers.build(launcher.folder, source)
+    command, shown = re.search(r"\$ dpm (run .*)\n(.*\n)", page).groups()
+    assert launcher.run([*DPM, *command.split()], n=None).stdout == shown
 
 
 def test_every_link_leads_somewhere():
