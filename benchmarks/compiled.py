@@ -35,7 +35,10 @@ def in_turns(*launches: tuple) -> list[list[float]]:
 
 def main(folder: Path) -> None:
     flags = subprocess.check_output([sys.executable, "-m", "dpm", "config"], text=True)
-    ported, plain = build(folder / "ported", *shlex.split(flags)), build(folder / "plain", "-DPLAIN")
+    ported, plain = (
+        build(folder / "ported", *shlex.split(flags)),
+        build(folder / "plain", "-DPLAIN"),
+    )
 
     ours, theirs = in_turns((ported, 2, "idle"), (plain, 2, "idle"))
     report("a C step with five names kept", ours, "MPI_Allreduce of a flag", theirs, None)
@@ -45,7 +48,9 @@ def main(folder: Path) -> None:
     ours, theirs = in_turns((ported, 2, "stencil", side), (plain, 2, "stencil", side))
     report(f"a step of the C stencil, {side}³ points", ours, "its plain form", theirs, 1.01)
 
-    small, large, theirs = in_turns((ported, 2, "grow", 16), (ported, 2, "grow", 200), (plain, 1, "grow"))
+    small, large, theirs = in_turns(
+        (ported, 2, "grow", 16), (ported, 2, "grow", 200), (plain, 1, "grow")
+    )
     report("a warm grow 1 → 2 from C, 32 KiB", small, "blocking spawn and merge", theirs, 1 / 100)
     report("a warm grow 1 → 2 from C, 61 MiB", large, "blocking spawn and merge", theirs, None)
 

@@ -96,7 +96,8 @@ static void write_cube(const domain *d, const double *u)
     MPI_Datatype in_file = box_type(shape, count, start);
     MPI_Datatype in_memory = box_type(d->padded, count, (int[3]){1, 1, 1});
     MPI_File file;
-    MPI_File_open(d->grid, "stencil_3d.bin", MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL, &file);
+    MPI_File_open(d->grid, "stencil_3d.bin", MPI_MODE_CREATE | MPI_MODE_WRONLY, MPI_INFO_NULL,
+                  &file);
     MPI_File_set_size(file, 0);
     MPI_File_set_view(file, 0, MPI_DOUBLE, in_file, "native", MPI_INFO_NULL);
     MPI_File_write_all(file, u, 1, in_memory, MPI_STATUS_IGNORE);

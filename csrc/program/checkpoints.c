@@ -13,7 +13,8 @@ int dpm_claim_checkpoints(int *saved_size)
     bool has_died = options->is_relaunch || (restarts && strcmp(restarts, "0") != 0);
     double seconds = has_died ? dpm_setting_seconds("DPM_SPAWN_TIMEOUT", 120) : 0;
     DPM_TRY(dpm_lock_directory(options->checkpoint, seconds, &lock));
-    return options->is_relaunch ? dpm_find_saved_size(options->checkpoint, NULL, saved_size) : DPM_OK;
+    return options->is_relaunch ? dpm_find_saved_size(options->checkpoint, NULL, saved_size)
+                                : DPM_OK;
 }
 
 void dpm_claim_checkpoints_once_free(void)
@@ -34,9 +35,9 @@ static int compare_program(yyjson_val *saved)
 {
     if (!saved)
         return dpm_fail(DPM_ERR_USAGE, "a Python script has saved it");
-    dpm_identity other = {
-        .code = (uint32_t)yyjson_get_uint(yyjson_obj_get(saved, "code")),
-        .argument_count = (uint32_t)yyjson_get_uint(yyjson_obj_get(saved, "argument_count"))};
+    dpm_identity other = {.code = (uint32_t)yyjson_get_uint(yyjson_obj_get(saved, "code")),
+                          .argument_count =
+                              (uint32_t)yyjson_get_uint(yyjson_obj_get(saved, "argument_count"))};
     for (size_t i = 0; i < DPM_COMPARED_ARGUMENTS; i++)
         other.arguments[i] =
             (uint32_t)yyjson_get_uint(yyjson_arr_get(yyjson_obj_get(saved, "arguments"), i));
@@ -53,7 +54,8 @@ static int check_program(yyjson_val *manifest, const char *folder)
         return DPM_OK;
     }
     status = dpm_refuse_misfit();
-    return dpm_fail(status, "%s. To go on anyway, use `dpm run --resume changed`", dpm_error_message());
+    return dpm_fail(status, "%s. To go on anyway, use `dpm run --resume changed`",
+                    dpm_error_message());
 }
 
 static int adopt_manifest(yyjson_val *manifest, const dpm_loaded *loaded)
@@ -81,7 +83,8 @@ int dpm_resume_from_checkpoint(void)
     const dpm_options *options = &dpm_program.options;
     dpm_loaded loaded;
     dpm_begin_pause(0, dpm_job_now(dpm_program.job));
-    int status = dpm_load_checkpoint(dpm_program.world, options->checkpoint, NULL, dpm_empty_held(), &loaded);
+    int status = dpm_load_checkpoint(dpm_program.world, options->checkpoint, NULL, dpm_empty_held(),
+                                     &loaded);
     free(dpm_program.lineage.data);
     dpm_program.lineage = loaded.lineage;
     loaded.lineage = (dpm_bytes){0};
@@ -122,8 +125,9 @@ static int spell_facts(dpm_bytes *facts)
     FILE *text = open_memstream(&start, &facts->size);
     if (!text)
         return dpm_no_memory();
-    fprintf(text, "{\"loop\":\"main\",\"inner\":[],\"reached\":{},\"dropped\":{},\"loops\":{\"main\":{"
-                  "\"finished\":false,\"inner\":{},\"next_step\":%" PRId64 ",\"steps\":",
+    fprintf(text,
+            "{\"loop\":\"main\",\"inner\":[],\"reached\":{},\"dropped\":{},\"loops\":{\"main\":{"
+            "\"finished\":false,\"inner\":{},\"next_step\":%" PRId64 ",\"steps\":",
             dpm_program.run.step);
     if (dpm_program.steps < 0)
         fputs("null", text);
@@ -131,7 +135,8 @@ static int spell_facts(dpm_bytes *facts)
         fprintf(text, "%" PRId64, dpm_program.steps);
     fprintf(text, "}},\"clock\":" DPM_SECONDS ",\"history\":[", dpm_job_now(dpm_program.job) * 1e9);
     write_history(text);
-    fprintf(text, "],\"program\":{\"code\":%" PRIu32 ",\"argument_count\":%" PRIu32 ",\"arguments\":[",
+    fprintf(text,
+            "],\"program\":{\"code\":%" PRIu32 ",\"argument_count\":%" PRIu32 ",\"arguments\":[",
             own.code, own.argument_count);
     for (uint32_t i = 0; i < own.argument_count && i < DPM_COMPARED_ARGUMENTS; i++)
         fprintf(text, "%s%" PRIu32, i ? "," : "", own.arguments[i]);
@@ -187,9 +192,9 @@ static int begin(const dpm_store *store, bool may_go_on)
                                 .may_go_on = may_go_on,
                                 .on_commit = tell_of_commit};
     writing_step = dpm_program.run.step;
-    fflush(NULL); /* the steps before this will not write their output again */
     int status = store->rank == 0 ? spell_facts(&options.facts) : DPM_OK;
-    status = status == DPM_OK ? dpm_begin_save(dpm_program.world, store, &options, &writing) : status;
+    status =
+        status == DPM_OK ? dpm_begin_save(dpm_program.world, store, &options, &writing) : status;
     free(options.facts.data);
     return status;
 }

@@ -5,7 +5,8 @@
 #include <dlfcn.h>
 #include <stdatomic.h>
 
-static const char remedy[] = "Use the communicator that dpm_enter gives, in place of MPI_COMM_WORLD";
+static const char remedy[] =
+    "Use the communicator that dpm_enter gives, in place of MPI_COMM_WORLD";
 
 static void *programs_object; /* where the code that has called dpm_start is loaded */
 static atomic_bool is_guarded;

@@ -10,7 +10,7 @@ static int real_output = -1; /* while the nonsense is kept from it */
 static void mute(void)
 {
     int nothing = open("/dev/null", O_WRONLY | O_CLOEXEC);
-    fflush(NULL);
+    fflush(stdout);
     real_output = nothing < 0 ? -1 : fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
     if (real_output >= 0)
         dup2(nothing, STDOUT_FILENO);
@@ -20,9 +20,9 @@ static void mute(void)
 
 static void unmute(void)
 {
+    fflush(NULL);
     if (real_output < 0)
         return;
-    fflush(stdout);
     dup2(real_output, STDOUT_FILENO);
     close(real_output);
     real_output = -1;
@@ -74,11 +74,11 @@ int dpm_snapshot_store(dpm_store *store, double started)
     static int64_t last_step;
     static double last_time;
     int64_t step = dpm_program.run.step;
-    fflush(NULL); /* the steps before this will not write their output again */
     DPM_TRY(dpm_add_run(store));
     DPM_TRY(dpm_take_snapshot(dpm_job_guard(dpm_program.job), store, step, started));
     if (store->rank == 0 && last_time > 0 && step > last_step)
-        dpm_tell_news("\"pace\":" DPM_SECONDS, (started - last_time) / (double)(step - last_step) * 1e9);
+        dpm_tell_news("\"pace\":" DPM_SECONDS,
+                      (started - last_time) / (double)(step - last_step) * 1e9);
     last_step = step;
     last_time = dpm_seconds();
     return DPM_OK;
@@ -89,7 +89,8 @@ int dpm_restore_held(void)
     int witness;
     uint64_t bytes;
     double noticed_at = dpm_program.run.pending.time;
-    DPM_TRY(dpm_restore_snapshot(dpm_job_guard(dpm_program.job), dpm_empty_held(), &witness, &bytes));
+    DPM_TRY(
+        dpm_restore_snapshot(dpm_job_guard(dpm_program.job), dpm_empty_held(), &witness, &bytes));
     DPM_TRY(dpm_adopt_run());
     dpm_begin_pause(dpm_job_size(dpm_program.job), noticed_at);
     dpm_program.run.pending.bytes_moved = bytes;

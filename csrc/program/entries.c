@@ -81,7 +81,9 @@ static int settle(void)
     snprintf(reason, sizeof reason, "%s", dpm_error_message());
     DPM_TRY(dpm_finish_writing(false));
     if (verdict == DPM_OK)
-        return program->is_protected && program->ending == DPM_BY_ITSELF ? dpm_certify(program->world) : DPM_OK;
+        return program->is_protected && program->ending == DPM_BY_ITSELF
+                   ? dpm_certify(program->world)
+                   : DPM_OK;
     dpm_set_message("%s", program->error_text);
     DPM_TRY(dpm_share_error(dpm_job_describe(program->job).inner,
                             program->is_own_error ? program->error : DPM_OK));
@@ -128,10 +130,11 @@ static int fetch_data(void)
         dpm_pace_saves(dpm_program.world, is_timed ? DPM_SAVE_SECONDS : 0);
     }
     dpm_program.run.source = DPM_IN_MEMORY;
-    return source == DPM_FROM_CHECKPOINT ? dpm_resume_from_checkpoint()
-           : source == DPM_FROM_SNAPSHOT ? dpm_restore_held()
-           : source == DPM_FROM_LAUNCH   ? dpm_fetch_job()
-                                         : DPM_OK;
+    DPM_TRY(source == DPM_FROM_CHECKPOINT ? dpm_resume_from_checkpoint()
+            : source == DPM_FROM_SNAPSHOT ? dpm_restore_held()
+            : source == DPM_FROM_LAUNCH   ? dpm_fetch_job()
+                                          : DPM_OK);
+    return dpm_adopt_outputs(source == DPM_FROM_CHECKPOINT || source == DPM_FROM_SNAPSHOT);
 }
 
 /* Unless it is ready to compute, the entry has failed and is to be left. */
@@ -219,7 +222,9 @@ int dpm_enter(MPI_Comm *comm)
     dpm_phase phase = dpm_program.phase;
     if (phase == DPM_UNSTARTED || phase >= DPM_OVER)
         dpm_refuse_out_of_place("dpm_enter");
+    dpm_is_in_programs_code = false;
     bool computes = dpm_program.job && phase < DPM_OVER && advance(true);
+    dpm_is_in_programs_code = computes;
     MPI_Comm given = computes ? dpm_job_comm(dpm_program.job) : MPI_COMM_NULL;
     if (computes)
         dpm_protect_comm(given);
@@ -231,6 +236,7 @@ int dpm_enter(MPI_Comm *comm)
 void dpm_end_entries(void)
 {
     dpm_program_state *program = &dpm_program;
+    dpm_is_in_programs_code = false;
     bool would_go_on = program->ending == DPM_FOR_RESIZE || program->ending == DPM_FOR_HANDOVER;
     if (program->is_computing && would_go_on)
         dpm_note_error(dpm_fail(DPM_ERR_USAGE,

@@ -54,7 +54,8 @@ EXPORTED void dpm_fortran_keep(const char *name, const variable *given, int is_r
     dpm_keep_as(&kept);
 }
 
-/* `lists` has the global shape, the first indices and the halos, each as a count and its numbers. */
+/* `lists` has the global shape, the first indices and the halos, each as a count and its numbers.
+ */
 EXPORTED void dpm_fortran_keep_array(const char *name, const variable *given,
                                      const int64_t lists[3][DPM_MOST_KEPT_AXES + 1])
 {

@@ -46,7 +46,8 @@ int dpm_add_run(dpm_store *store)
              "{\"kind\":\"run\",\"dtype\":\"|u1\",\"item_bytes\":1,\"shape\":[%zu]}", size);
     dpm_datum datum = {.name = dpm_bytes_of(""), .count = 1};
     DPM_TRY(dpm_make_spec(store, DPM_VALUE, dpm_bytes_of(spec), &datum.spec));
-    if (!(datum.data = dpm_adopt(&store->heap, malloc(size))))
+    datum.data = dpm_adopt(&store->heap, malloc(size));
+    if (!datum.data)
         return dpm_no_memory();
     char *rest = mempcpy(datum.data, &dpm_program.run, sizeof(dpm_run));
     if (lineage.size)
@@ -141,8 +142,9 @@ static bool convert(const dpm_datum *datum, const dpm_kept *kept)
     bool fits = saved.bytes && datum->spec->unit_bytes == count * (size_t)saved.bytes;
     for (size_t i = 0; fits && i < count; i++) {
         long double number;
-        fits = dpm_read_number(saved, (char *)datum->data + i * (size_t)saved.bytes, &number) &&
-               dpm_write_number(kept->type, number, (char *)kept->data + i * (size_t)kept->type.bytes);
+        fits =
+            dpm_read_number(saved, (char *)datum->data + i * (size_t)saved.bytes, &number) &&
+            dpm_write_number(kept->type, number, (char *)kept->data + i * (size_t)kept->type.bytes);
     }
     return fits;
 }
@@ -225,9 +227,8 @@ int dpm_fill_array(const dpm_kept *kept, const dpm_split *split)
     uint64_t bytes = 0;
     if (!datum)
         return DPM_OK;
-    dpm_array array = {datum->spec->item_bytes,
-                       {datum->split, datum->data, NULL},
-                       {split, kept->data, NULL}};
+    dpm_array array = {
+        datum->spec->item_bytes, {datum->split, datum->data, NULL}, {split, kept->data, NULL}};
     DPM_TRY(dpm_job_carry_arrays(dpm_program.job, &array, 1, &bytes));
     dpm_program.run.pending.bytes_moved += bytes;
     return DPM_OK;

@@ -87,7 +87,8 @@ int dpm_compare_identity(const dpm_identity *other)
         return dpm_fail(DPM_ERR_USAGE, "this is another program, or another build of it");
     if (own.argument_count != other->argument_count)
         return dpm_fail(DPM_ERR_USAGE,
-                        "the number of the program's arguments was %" PRIu32 ", but is now %" PRIu32,
+                        "the number of the program's arguments was %" PRIu32
+                        ", but is now %" PRIu32,
                         other->argument_count, own.argument_count);
     for (int i = 0; i < DPM_COMPARED_ARGUMENTS; i++)
         if (own.arguments[i] != other->arguments[i])

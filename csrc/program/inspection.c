@@ -17,7 +17,10 @@ static int visit_outputs(int (*visit)(int descriptor, const struct stat *file))
 {
     DIR *listing = opendir("/proc/self/fd");
     int status = DPM_OK;
-    for (const struct dirent *entry; listing && status == DPM_OK && (entry = readdir(listing));) {
+    while (listing && status == DPM_OK) {
+        const struct dirent *entry = readdir(listing);
+        if (!entry)
+            break;
         int descriptor = (int)strtol(entry->d_name, NULL, 10);
         struct stat file;
         if (descriptor <= STDERR_FILENO || fstat(descriptor, &file) != 0 || !S_ISREG(file.st_mode))
@@ -44,30 +47,13 @@ void dpm_note_open_files(void)
     visit_outputs(inherit);
 }
 
-static bool is_within(const char *path, const char *folder)
-{
-    return folder && strncmp(path, folder, strlen(folder)) == 0 && path[strlen(folder)] == '/';
-}
-
-static bool is_the_programs(const char *path)
-{
-    char *root = dpm_program.options.checkpoint ? realpath(dpm_program.options.checkpoint, NULL) : NULL;
-    bool is_dpms = is_within(path, root) || strstr(path, "/dpm-spawn-");
-    free(root);
-    const char *runtime = getenv("PMIX_SERVER_TMPDIR");
-    bool is_mpis = is_within(path, runtime) && strstr(path, "pmix");
-    return !is_dpms && !is_mpis && !is_within(path, "/dev") && !is_within(path, "/proc") &&
-           !is_within(path, "/sys");
-}
-
 static int refuse_output(int descriptor, const struct stat *file)
 {
     for (int i = 0; i < inherited_count; i++)
         if (inherited[i].st_dev == file->st_dev && inherited[i].st_ino == file->st_ino)
             return DPM_OK;
-    char link[32], path[PATH_MAX] = "";
-    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
-    if (readlink(link, path, sizeof path - 1) < 0 || !is_the_programs(path))
+    char path[PATH_MAX];
+    if (!dpm_find_programs_file(descriptor, path))
         return DPM_OK;
     return dpm_fail(DPM_ERR_USAGE,
                     "%s stays open for writing between steps, so after a change the program would "
@@ -113,6 +99,8 @@ int dpm_inspect(const dpm_store *store, int checks)
     int problem = checks & DPM_CHECK_COMM_WORLD ? dpm_require_no_comm_world() : DPM_OK;
     if (problem == DPM_OK && checks & DPM_CHECK_FILES)
         problem = visit_outputs(refuse_output);
+    if (problem == DPM_OK && checks & DPM_CHECK_FILES)
+        problem = dpm_require_no_emptied_output();
     MPI_Status first;
     int has_stray = 0;
     MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, dpm_job_comm(dpm_program.job), &has_stray, &first);

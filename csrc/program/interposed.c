@@ -15,10 +15,12 @@ typedef void *word;
 #define ARGUMENTS a1, a2, a3, a4, a5, a6, a7, a8, a9, a10, a11, a12, a13
 typedef int mpi_call(PARAMETERS);
 
-static mpi_call *find_next(const char *symbol)
+/* No library comes next if MPI is linked statically. */
+static mpi_call *find_next(const char *symbol, void (*own_of_mpi)(void))
 {
     mpi_call *call = NULL;
     *(void **)&call = dlsym(RTLD_NEXT, symbol);
+    call = call ? call : (mpi_call *)own_of_mpi;
     if (!call) {
         dpm_say("no library has %s. Link the program with MPI's shared libraries", symbol);
         abort();
@@ -26,22 +28,23 @@ static mpi_call *find_next(const char *symbol)
     return call;
 }
 
-#define STAND_IN(symbol, action)                                                                   \
-    __attribute__((weak, visibility("default"))) int stand_in_##symbol(PARAMETERS) __asm__(#symbol); \
+#define STAND_IN(symbol, action, own_of_mpi)                                                       \
+    __attribute__((weak, visibility("default"))) int stand_in_##symbol(PARAMETERS) __asm__(        \
+        #symbol);                                                                                  \
     int stand_in_##symbol(PARAMETERS)                                                              \
     {                                                                                              \
         static _Atomic(mpi_call *) next;                                                           \
         action;                                                                                    \
         if (!next)                                                                                 \
-            next = find_next(#symbol);                                                             \
+            next = find_next(#symbol, (void (*)(void))(own_of_mpi));                               \
         return next(ARGUMENTS);                                                                    \
     }
 
 #define IN_ALL_BINDINGS(name, lower_case, in_c, in_fortran)                                        \
-    STAND_IN(MPI_##name, in_c)                                                                     \
-    STAND_IN(mpi_##lower_case##_, in_fortran)                                                      \
-    STAND_IN(mpi_##lower_case##_f08_, in_fortran)                                                  \
-    STAND_IN(mpi_##lower_case##_f08ts_, in_fortran)
+    STAND_IN(MPI_##name, in_c, PMPI_##name)                                                        \
+    STAND_IN(mpi_##lower_case##_, in_fortran, 0)                                                   \
+    STAND_IN(mpi_##lower_case##_f08_, in_fortran, 0)                                               \
+    STAND_IN(mpi_##lower_case##_f08ts_, in_fortran, 0)
 
 #define LOOK(name, comm, is_fortran, caller)                                                       \
     if (dpm_is_comm_world(comm, is_fortran))                                                       \

@@ -8,19 +8,18 @@ static char kind_of(MPI_Datatype type)
     const struct {
         char kind;
         MPI_Datatype types[12];
-    } kinds[] = {
-        {'f', {MPI_DOUBLE, MPI_FLOAT, MPI_LONG_DOUBLE}},
-        {'i',
-         {MPI_INT, MPI_LONG, MPI_LONG_LONG, MPI_SHORT, MPI_SIGNED_CHAR, MPI_INT8_T, MPI_INT16_T,
-          MPI_INT32_T, MPI_INT64_T, MPI_AINT, MPI_OFFSET, MPI_COUNT}},
-        {'u',
-         {MPI_UNSIGNED, MPI_UNSIGNED_LONG, MPI_UNSIGNED_LONG_LONG, MPI_UNSIGNED_SHORT,
-          MPI_UNSIGNED_CHAR, MPI_UINT8_T, MPI_UINT16_T, MPI_UINT32_T, MPI_UINT64_T, MPI_BYTE,
-          MPI_CHAR}},
-        {'b', {MPI_C_BOOL, MPI_CXX_BOOL}},
-        {'c',
-         {MPI_C_FLOAT_COMPLEX, MPI_C_DOUBLE_COMPLEX, MPI_CXX_FLOAT_COMPLEX,
-          MPI_CXX_DOUBLE_COMPLEX}}};
+    } kinds[] = {{'f', {MPI_DOUBLE, MPI_FLOAT, MPI_LONG_DOUBLE}},
+                 {'i',
+                  {MPI_INT, MPI_LONG, MPI_LONG_LONG, MPI_SHORT, MPI_SIGNED_CHAR, MPI_INT8_T,
+                   MPI_INT16_T, MPI_INT32_T, MPI_INT64_T, MPI_AINT, MPI_OFFSET, MPI_COUNT}},
+                 {'u',
+                  {MPI_UNSIGNED, MPI_UNSIGNED_LONG, MPI_UNSIGNED_LONG_LONG, MPI_UNSIGNED_SHORT,
+                   MPI_UNSIGNED_CHAR, MPI_UINT8_T, MPI_UINT16_T, MPI_UINT32_T, MPI_UINT64_T,
+                   MPI_BYTE, MPI_CHAR}},
+                 {'b', {MPI_C_BOOL, MPI_CXX_BOOL}},
+                 {'c',
+                  {MPI_C_FLOAT_COMPLEX, MPI_C_DOUBLE_COMPLEX, MPI_CXX_FLOAT_COMPLEX,
+                   MPI_CXX_DOUBLE_COMPLEX}}};
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
         for (size_t j = 0; j < 12; j++)
             if (kinds[i].types[j] == type)

@@ -28,9 +28,9 @@ static int start_watchdog(void)
     const dpm_options *options = &dpm_program.options;
     bool is_singleton = !getenv("PMIX_RANK") && !getenv("PMI_RANK");
     bool is_shielded = dpm_program.is_newcomer && options->checkpoint;
-    DPM_TRY(dpm_start_watchdog(dpm_job_watchdog(dpm_program.job),
-                               (dpm_watchdog_options){options->checkpoint != NULL, is_singleton,
-                                                      options->recovers, -1}));
+    DPM_TRY(dpm_start_watchdog(
+        dpm_job_watchdog(dpm_program.job),
+        (dpm_watchdog_options){options->checkpoint != NULL, is_singleton, options->recovers, -1}));
     for (size_t i = 0; i < sizeof job_signals / sizeof *job_signals; i++)
         if (dpm_is_signal_free(job_signals[i]) || (is_shielded && is_ignored(job_signals[i])))
             dpm_catch_signal(job_signals[i], false);
@@ -121,8 +121,9 @@ static int heed_greeting(const dpm_message *part)
 {
     const greeting *welcome = part->data;
     if (part->size != sizeof *welcome || dpm_compare_identity(&welcome->identity) != DPM_OK)
-        return dpm_fail(DPM_ERR_SPAWN, "The program's file has changed since the job began, so a new "
-                                       "process would compute something else");
+        return dpm_fail(DPM_ERR_SPAWN,
+                        "The program's file has changed since the job began, so a new "
+                        "process would compute something else");
     if (welcome->has_options && !dpm_program.options.connector)
         return dpm_fail(DPM_ERR_SPAWN, "It did not get the environment of `dpm run`");
     if (welcome->folder[0] && chdir(welcome->folder) != 0)
@@ -135,7 +136,8 @@ int dpm_arrive_in_job(int problem)
     dpm_message part = {0};
     snprintf(newcomers_problem, sizeof newcomers_problem, "%s", problem ? dpm_error_message() : "");
     DPM_TRY(dpm_job_arrive(&dpm_program.job));
-    if (dpm_job_take_greeting(dpm_program.job, 0, &part) && !problem && heed_greeting(&part) != DPM_OK)
+    if (dpm_job_take_greeting(dpm_program.job, 0, &part) && !problem &&
+        heed_greeting(&part) != DPM_OK)
         snprintf(newcomers_problem, sizeof newcomers_problem, "%s", dpm_error_message());
     free(part.data);
     return DPM_OK;

@@ -43,7 +43,8 @@ static int split_by(const dpm_kept *kept, const dpm_range *boxes, dpm_split **sp
     dpm_axis axes[DPM_MOST_KEPT_AXES];
     for (int axis = 0; axis < kept->axis_count; axis++)
         axes[axis] = (dpm_axis){kept->axes[axis].length, (int)kept->axes[axis].halo, 0};
-    int status = dpm_split_create(axes, kept->axis_count, boxes, dpm_job_size(dpm_program.job), split);
+    int status =
+        dpm_split_create(axes, kept->axis_count, boxes, dpm_job_size(dpm_program.job), split);
     if (status != DPM_ERR_ARGUMENT)
         return status;
     return dpm_fail(status,
@@ -58,8 +59,8 @@ static int gather_split(const dpm_kept *kept, dpm_heap *heap, const dpm_split **
 {
     dpm_range own[DPM_MOST_KEPT_AXES] = {{0}};
     for (int axis = 0; !is_empty(kept) && axis < kept->axis_count; axis++)
-        own[axis] = (dpm_range){kept->axes[axis].start,
-                                kept->axes[axis].start + kept->axes[axis].count};
+        own[axis] =
+            (dpm_range){kept->axes[axis].start, kept->axes[axis].start + kept->axes[axis].count};
     int numbers = 2 * kept->axis_count;
     size_t size = (size_t)dpm_job_size(dpm_program.job);
     dpm_range *boxes = dpm_adopt(heap, calloc(size * DPM_MOST_KEPT_AXES, sizeof *boxes));
@@ -116,10 +117,11 @@ static int list_one(const dpm_kept *kept, dpm_store *store)
 int dpm_list_kept(dpm_store *store)
 {
     *store = (dpm_store){.rank = dpm_job_rank(dpm_program.job)};
+    fflush(NULL); /* the steps before a save will not write their output again */
     DPM_TRY(dpm_agree(dpm_program.world, "a pause between steps", 0, DPM_OK, 0));
     for (size_t i = 0; i < kept_count; i++)
         DPM_TRY(list_one(&list[i], store));
-    return DPM_OK;
+    return dpm_add_outputs(store);
 }
 
 /* ---- The first round ---- */
@@ -128,8 +130,8 @@ static int check_place(const dpm_kept *kept)
 {
     bool is_negative = kept->row_count < 0;
     for (int axis = 0; axis < kept->axis_count; axis++)
-        is_negative |= kept->axes[axis].length < 0 || kept->axes[axis].count < 0 ||
-                       kept->axes[axis].halo < 0;
+        is_negative |=
+            kept->axes[axis].length < 0 || kept->axes[axis].count < 0 || kept->axes[axis].halo < 0;
     if (is_negative)
         return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has a negative shape, count or halo", kept->name);
     if (!kept->data && !is_empty(kept))
@@ -141,7 +143,7 @@ static int check_new(const dpm_kept *kept)
 {
     if (!kept->name[0] || strlen(kept->name) > LONGEST_NAME)
         return dpm_fail(DPM_ERR_ARGUMENT, "kept data needs a name of 1 to %d bytes", LONGEST_NAME);
-    if (find(kept->name))
+    if (find(kept->name) || strcmp(kept->name, DPM_OUTPUTS) == 0)
         return dpm_fail(DPM_ERR_USAGE, "\"%s\" is kept twice before one dpm_step", kept->name);
     if (!kept->type.bytes)
         return dpm_fail(DPM_ERR_TYPE,
@@ -157,10 +159,12 @@ static int check_new(const dpm_kept *kept)
         int64_t length = kept->axes[axis].length, halo = kept->axes[axis].halo;
         bytes *= (double)length + 4 * (double)halo;
         if (halo > INT_MAX || (halo > length && length >= 0))
-            return dpm_fail(DPM_ERR_ARGUMENT, "a halo of \"%s\" is wider than the array", kept->name);
+            return dpm_fail(DPM_ERR_ARGUMENT, "a halo of \"%s\" is wider than the array",
+                            kept->name);
     }
     if (bytes > 9e18)
-        return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has more bytes than can be addressed", kept->name);
+        return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has more bytes than can be addressed",
+                        kept->name);
     return check_place(kept);
 }
 
@@ -210,7 +214,8 @@ static int refuse_change(const dpm_kept *known, const dpm_kept *wanted)
                         "ones. Keep every name before every step",
                         wanted->name, step);
     if (known->round == this_round)
-        return dpm_fail(DPM_ERR_USAGE, "\"%s\" is kept twice before step %" PRId64, known->name, step);
+        return dpm_fail(DPM_ERR_USAGE, "\"%s\" is kept twice before step %" PRId64, known->name,
+                        step);
     dpm_describe_kept(known, was);
     dpm_describe_kept(wanted, is);
     return dpm_fail(DPM_ERR_USAGE,
@@ -288,7 +293,7 @@ int dpm_require_all_held_kept(void)
     for (const dpm_datum *datum = held->data; datum < held->data + held->count; datum++) {
         char name[LONGEST_NAME + 2];
         snprintf(name, sizeof name, "%.*s", (int)datum->name.size, (const char *)datum->name.data);
-        if (!name[0] || find(name))
+        if (!name[0] || strcmp(name, DPM_OUTPUTS) == 0 || find(name))
             continue;
         dpm_set_message("\"%s\" is no longer kept", name);
         if (!dpm_may_differ())

@@ -24,6 +24,7 @@ static void drain(int next_label)
     char piece[PIECE_BYTES];
     pthread_mutex_lock(&lock);
     for (int i = 0; i < STREAMS; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-unix.BlockInCriticalSection): the pipe does not block
         for (ssize_t size; (size = read(streams[i].pipe, piece, sizeof piece)) > 0;) {
             for (const char *letter = piece; letter < piece + size; letter++) {
                 if (!streams[i].is_in_line)

@@ -123,6 +123,7 @@ int dpm_start_from(const void *caller, int *argc, char ***argv)
     dpm_set_label(rank);
     dpm_note_open_files();
     dpm_guard_comm_world(caller);
+    dpm_is_in_programs_code = true;
     return DPM_OK;
 }
 

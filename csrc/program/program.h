@@ -8,6 +8,7 @@
 #include "bindings.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -37,16 +38,21 @@ typedef struct {
     uint64_t bytes_moved;
 } dpm_change;
 
-typedef enum { DPM_IN_MEMORY, DPM_FROM_CHECKPOINT, DPM_FROM_SNAPSHOT, DPM_FROM_LAUNCH } dpm_data_source;
+typedef enum {
+    DPM_IN_MEMORY,
+    DPM_FROM_CHECKPOINT,
+    DPM_FROM_SNAPSHOT,
+    DPM_FROM_LAUNCH
+} dpm_data_source;
 
 /* What all members know alike of the loop. It travels with the data. */
 enum { DPM_RECENT_CHANGES = 32 };
 typedef struct {
-    int64_t step;     /* the next */
-    size_t scheduled; /* the next entry of the schedule */
+    int64_t step;           /* the next */
+    size_t scheduled;       /* the next entry of the schedule */
     dpm_data_source source; /* of the next entry's data */
-    bool has_data;             /* or the set-up's values stand */
-    dpm_change pending;        /* whose pause is not over, unless its old size is 0 */
+    bool has_data;          /* or the set-up's values stand */
+    dpm_change pending;     /* whose pause is not over, unless its old size is 0 */
     int64_t change_count;
     dpm_change changes[DPM_RECENT_CHANGES]; /* a ring */
 } dpm_run;
@@ -94,6 +100,9 @@ typedef struct {
 /* ---- state.c ---- */
 
 extern dpm_program_state dpm_program;
+/* Whether this is the main thread, and it has come back from dpm_start, dpm_enter or dpm_step with
+ * an entry still to come or under way. */
+extern _Thread_local bool dpm_is_in_programs_code;
 
 static inline dpm_bytes dpm_bytes_of(const char *text)
 {
@@ -114,6 +123,9 @@ int dpm_note_error(int status);
 /* Refuse a call of the program's, in any phase. The second is for one that the phase rules out. */
 int dpm_refuse_call(const char *reason);
 int dpm_refuse_out_of_place(const char *call);
+/* The checks of dpm_inspect that the job's own options make sure to matter. */
+enum { DPM_CHECK_FILES = 1, DPM_CHECK_COMM_WORLD = 2 };
+int dpm_find_sure_checks(void);
 /* The step of the schedule's next resize, or INT64_MAX. */
 int64_t dpm_scheduled_step(void);
 /* A pause begins, of which the next entry's first step is the end. */
@@ -233,6 +245,20 @@ bool dpm_may_differ(void);
 /* The error for held data that does not fit. This thread's message says how. */
 int dpm_refuse_misfit(void);
 
+/* ---- outputs.c ---- */
+
+/* Get the path of an open file, and return whether it is the program's, and not dpm's or MPI's. */
+bool dpm_find_programs_file(int descriptor, char path[PATH_MAX]);
+/* The program has opened that file for writing. */
+void dpm_note_output(int descriptor, int flags);
+/* DPM_ERR_USAGE if the set-up has made a file that the steps have added to. */
+int dpm_require_no_emptied_output(void);
+/* Add the files' lengths to a store, under that name; and take them from the held one. If the job
+ * has gone back to a save, the second cuts the files back too, and is collective. */
+#define DPM_OUTPUTS "dpm.outputs"
+int dpm_add_outputs(dpm_store *store);
+int dpm_adopt_outputs(bool has_gone_back);
+
 /* ---- kept.c: the names of one entry ---- */
 
 int dpm_keep_as(const dpm_kept *wanted);
@@ -261,7 +287,6 @@ int dpm_require_no_comm_world(void);
 /* Pass over the files that are open now, which the program has not opened itself. */
 void dpm_note_open_files(void);
 /* DPM_ERR_USAGE, on all members, says why a change would alter the answer. Collective. */
-enum { DPM_CHECK_FILES = 1, DPM_CHECK_COMM_WORLD = 2 };
 int dpm_inspect(const dpm_store *store, int checks);
 
 /* ---- checkpoints.c ---- */
@@ -277,7 +302,8 @@ int dpm_finish_writing(bool has_died);
 
 /* ---- succession.c ---- */
 
-/* In a successor, each collective: set the job's clock, fetch the data, and wait for the verdict. */
+/* In a successor, each collective: set the job's clock, fetch the data, and wait for the verdict.
+ */
 int dpm_await_brief(double *clock_shift);
 int dpm_fetch_job(void);
 int dpm_await_verdict_on_job(int *size_to_ask_for);
@@ -298,7 +324,8 @@ void dpm_repair_job(int *size);
 
 /* ---- trace.c, labels.c ---- */
 
-/* For `dpm check`: the first traced step from that one on, and add this one to the trace. The second is collective. */
+/* For `dpm check`: the first traced step from that one on, and add this one to the trace. The
+ * second is collective. */
 int64_t dpm_next_traced_step(int64_t step);
 int dpm_trace(const dpm_store *store);
 

@@ -20,9 +20,10 @@ int dpm_report_changes(void)
     if (!is_reporting())
         return DPM_OK;
     int64_t first = dpm_first_recent_change();
-    char *end = facts + sprintf(facts, "{\"starts\":[%" PRId64 ",0],\"clock\":" DPM_SECONDS
-                                       ",\"history\":[",
-                                first, dpm_job_now(dpm_program.job) * 1e9);
+    char *end =
+        facts + sprintf(facts,
+                        "{\"starts\":[%" PRId64 ",0],\"clock\":" DPM_SECONDS ",\"history\":[",
+                        first, dpm_job_now(dpm_program.job) * 1e9);
     for (int64_t number = first; number < dpm_program.run.change_count; number++) {
         if (number > first)
             *end++ = ',';

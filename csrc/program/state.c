@@ -4,6 +4,7 @@
 #include <time.h>
 
 dpm_program_state dpm_program;
+_Thread_local bool dpm_is_in_programs_code;
 
 static const double news_seconds = 1; /* for the news of a death to follow an error of MPI's */
 
@@ -59,12 +60,22 @@ int dpm_refuse_out_of_place(const char *call)
     static const char *const places[] = {
         [DPM_UNSTARTED] = "before dpm_start",
         [DPM_BETWEEN_ENTRIES] = "before dpm_enter",
-        [DPM_CLEANING_UP] = "after dpm_step had returned 0. Leave the loop then. A program has one "
-                            "loop, so choose among its phases by the step",
+        [DPM_CLEANING_UP] =
+            ("after dpm_step had returned 0. Leave the loop then. A program has one "
+             "loop, so choose among its phases by the step"),
         [DPM_OVER] = "after dpm_enter had returned 0",
         [DPM_FINISHED] = "after dpm_finish"};
     dpm_set_message("%s was called %s", call, places[dpm_program.phase]);
     return dpm_refuse_call(dpm_error_message());
+}
+
+int dpm_find_sure_checks(void)
+{
+    const dpm_options *options = &dpm_program.options;
+    if (yyjson_arr_size(options->schedule) || options->has_policy || options->recovers ||
+        options->may_queue)
+        return DPM_CHECK_FILES | DPM_CHECK_COMM_WORLD;
+    return options->checkpoint ? DPM_CHECK_FILES : 0;
 }
 
 int64_t dpm_scheduled_step(void)

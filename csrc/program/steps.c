@@ -11,19 +11,9 @@ static int64_t lesser(int64_t a, int64_t b)
     return a < b ? a : b;
 }
 
-/* The checks that the job's own options make sure to matter. */
-static int find_sure_checks(void)
-{
-    const dpm_options *options = &dpm_program.options;
-    if (yyjson_arr_size(options->schedule) || options->has_policy || options->recovers ||
-        options->may_queue)
-        return DPM_CHECK_FILES | DPM_CHECK_COMM_WORLD;
-    return options->checkpoint ? DPM_CHECK_FILES : 0;
-}
-
 static int64_t next_early_step(int64_t step)
 {
-    for (size_t i = 0; find_sure_checks() && i < sizeof early_steps / sizeof *early_steps; i++)
+    for (size_t i = 0; dpm_find_sure_checks() && i < sizeof early_steps / sizeof *early_steps; i++)
         if (early_steps[i] >= step)
             return early_steps[i];
     return INT64_MAX;
@@ -112,7 +102,7 @@ static int decline(int actions)
     dpm_job *job = dpm_program.job;
     char problem[DPM_MESSAGE_BYTES];
     snprintf(problem, sizeof problem, "%s", dpm_error_message());
-    if (find_sure_checks() & DPM_CHECK_COMM_WORLD || dpm_program.has_wished)
+    if (dpm_find_sure_checks() & DPM_CHECK_COMM_WORLD || dpm_program.has_wished)
         return DPM_ERR_USAGE;
     if (actions & DPM_HAND_OVER) {
         dpm_link *link = dpm_is_first_member() ? dpm_reach_supervisor() : NULL;
@@ -131,7 +121,9 @@ static int leave_for_change(dpm_store *store, int actions, double paused_at)
 {
     int status = dpm_inspect(store, DPM_CHECK_FILES | DPM_CHECK_COMM_WORLD);
     if (status != DPM_OK)
-        return status == DPM_ERR_USAGE && dpm_job_watch(dpm_program.job) == DPM_OK ? decline(actions) : status;
+        return status == DPM_ERR_USAGE && dpm_job_watch(dpm_program.job) == DPM_OK
+                   ? decline(actions)
+                   : status;
     dpm_program.ending = actions & DPM_HAND_OVER ? DPM_FOR_HANDOVER : DPM_FOR_RESIZE;
     dpm_begin_pause(dpm_job_size(dpm_program.job),
                     paused_at - dpm_job_describe(dpm_program.job).stall_seconds);
@@ -151,7 +143,8 @@ static int stop(const dpm_store *store, int actions)
     if (actions & DPM_INTERRUPT)
         dpm_note_stop_together(dpm_job_watchdog(dpm_program.job));
     dpm_program.ending = DPM_FOR_STOP;
-    dpm_program.exit_status = actions & DPM_SAVE_AND_STOP ? DPM_STOPPED_STATUS : DPM_INTERRUPTED_STATUS;
+    dpm_program.exit_status =
+        actions & DPM_SAVE_AND_STOP ? DPM_STOPPED_STATUS : DPM_INTERRUPTED_STATUS;
     return DPM_OK;
 }
 
@@ -167,7 +160,7 @@ static int act(dpm_store *store, int actions, double started)
     if (actions & DPM_ENTER_AGAIN)
         return leave_for_change(store, actions, paused_at);
     if (actions & (DPM_SAVE | DPM_SNAPSHOT) || next_early_step(step) == step)
-        DPM_TRY(dpm_inspect(store, find_sure_checks()));
+        DPM_TRY(dpm_inspect(store, dpm_find_sure_checks()));
     if (actions & DPM_SAVE)
         DPM_TRY(dpm_save_store(store, false));
     return actions & DPM_SNAPSHOT ? dpm_snapshot_store(store, started) : DPM_OK;
@@ -195,8 +188,8 @@ static int reach_safe_point(int is_counted)
     int planned = 0, actions = 0;
     if (step == marked_step)
         DPM_TRY(begin_marked(step, &planned));
-    int status = dpm_job_reach_safe_point(job, is_counted < 0 ? dpm_job_count_step(job) : is_counted,
-                                          planned, &actions);
+    int status = dpm_job_reach_safe_point(
+        job, is_counted < 0 ? dpm_job_count_step(job) : is_counted, planned, &actions);
     if (status == DPM_ERR_SPAWN && !dpm_was_last_spawn_abandoned()) { /* the job is intact */
         if (dpm_is_first_member())
             dpm_say("%s", dpm_error_message());
@@ -227,8 +220,8 @@ static int reach_safe_point(int is_counted)
 static int reach_end(void)
 {
     dpm_store store = {0};
-    int status = DPM_OK;
-    if (dpm_program.options.trace && (status = dpm_list_kept(&store)) == DPM_OK)
+    int status = dpm_program.options.trace ? dpm_list_kept(&store) : DPM_OK;
+    if (dpm_program.options.trace && status == DPM_OK)
         status = dpm_trace(&store);
     dpm_clear_store(&store);
     DPM_TRY(status);
@@ -242,25 +235,29 @@ static int step_slowly(int64_t steps, bool has_passed, int is_counted)
         dpm_refuse_out_of_place("dpm_step");
         return 0;
     }
+    dpm_is_in_programs_code = false;
     int status = program->error;
     if (status == DPM_OK && !has_passed && !dpm_pass_round())
         status = dpm_refuse_round();
     if (status == DPM_OK && program->phase == DPM_SETTING_UP)
         status = open_loop(program->steps = steps);
     if (status == DPM_OK && steps != program->steps)
-        status = dpm_fail(DPM_ERR_USAGE,
-                          "dpm_step was given %" PRId64 " steps, and now %" PRId64 ". A program has "
-                          "one loop. If its length is not known, pass -1 and break out of it",
-                          program->steps, steps);
+        status =
+            dpm_fail(DPM_ERR_USAGE,
+                     "dpm_step was given %" PRId64 " steps, and now %" PRId64 ". A program has "
+                     "one loop. If its length is not known, pass -1 and break out of it",
+                     program->steps, steps);
     program->has_been_done = false;
     bool is_at_end = steps >= 0 && program->run.step >= steps;
     if (status == DPM_OK)
         status = is_at_end ? reach_end() : reach_safe_point(is_counted);
+    dpm_is_in_programs_code = true;
     if (dpm_note_error(status) == DPM_OK && !is_at_end && program->ending == DPM_BY_ITSELF)
         return 1;
     program->phase = DPM_CLEANING_UP;
     bool will_go_on = program->ending == DPM_FOR_RESIZE || program->ending == DPM_FOR_HANDOVER;
-    dpm_note_stage(dpm_job_watchdog(program->job), will_go_on ? DPM_BEFORE_STEPS : DPM_WITHOUT_STEPS);
+    dpm_note_stage(dpm_job_watchdog(program->job),
+                   will_go_on ? DPM_BEFORE_STEPS : DPM_WITHOUT_STEPS);
     return 0;
 }
 
@@ -268,8 +265,9 @@ int dpm_step(int64_t *step, int64_t steps)
 {
     dpm_program_state *program = &dpm_program;
     int64_t next = program->run.step;
-    bool has_passed = program->phase == DPM_STEPPING && program->error == DPM_OK && steps == program->steps &&
-                      next != marked_step && (uint64_t)next < (uint64_t)steps && dpm_pass_round();
+    bool has_passed = program->phase == DPM_STEPPING && program->error == DPM_OK &&
+                      steps == program->steps && next != marked_step &&
+                      (uint64_t)next < (uint64_t)steps && dpm_pass_round();
     int goes_on = has_passed && dpm_job_count_step(program->job);
     if (!goes_on)
         goes_on = step_slowly(steps, has_passed, has_passed ? 0 : -1);

@@ -31,7 +31,8 @@ _Noreturn void dpm_fail_as_successor(bool tells)
     snprintf(reason, sizeof reason, "%s", dpm_error_message());
     if (tells && dpm_reach_supervisor())
         dpm_send_text("failed", "reason", reason);
-    for (double left = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", 120); left > 0; left--)
+    double deadline = dpm_seconds() + dpm_setting_seconds("DPM_SPAWN_TIMEOUT", 120);
+    while (dpm_seconds() < deadline)
         sleep(1);
     _exit(DPM_FAILED_STATUS);
 }
@@ -49,8 +50,8 @@ int dpm_await_brief(double *clock_shift)
     double age = (double)wall.tv_sec + (double)wall.tv_nsec * 1e-9 -
                  yyjson_get_num(yyjson_obj_get(brief, "wall_clock"));
     /* The hosts' wall clocks are believed only as far as the message's own journey allows. */
-    *clock_shift = yyjson_get_num(yyjson_obj_get(brief, "clock")) +
-                   fmin(fmax(age, 0), now - asked_at) - now;
+    *clock_shift =
+        yyjson_get_num(yyjson_obj_get(brief, "clock")) + fmin(fmax(age, 0), now - asked_at) - now;
     yyjson_doc_free(document);
     free(answer.whole.data);
     return DPM_OK;
@@ -63,7 +64,8 @@ static int fetch(dpm_bytes offer, dpm_bytes rest)
     memcpy(&given, rest.data, rest.size < sizeof given ? rest.size : sizeof given);
     int status = dpm_is_first_member() ? dpm_compare_identity(&given.identity) : DPM_OK;
     DPM_TRY(dpm_agree(dpm_program.world, "resume()", 0, status, 0));
-    DPM_TRY(dpm_fetch_store(dpm_program.world, offer, dpm_program.options.key, dpm_empty_held(), &bytes));
+    DPM_TRY(dpm_fetch_store(dpm_program.world, offer, dpm_program.options.key, dpm_empty_held(),
+                            &bytes));
     DPM_TRY(dpm_adopt_run());
     dpm_program.run.pending.bytes_moved = bytes;
     double early = given.sent_at - dpm_job_now(dpm_program.job);

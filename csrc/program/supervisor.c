@@ -79,7 +79,8 @@ static int read_answer(int socket, dpm_heap *heap, int *descriptor)
     if (!text)
         return dpm_no_memory();
     size_t size = 0;
-    for (ssize_t got = 1; got > 0 || (got < 0 && errno == EINTR); size += got > 0 ? (size_t)got : 0) {
+    for (ssize_t got = 1; got > 0 || (got < 0 && errno == EINTR);
+         size += got > 0 ? (size_t)got : 0) {
         _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
         struct msghdr message = {.msg_iov = &(struct iovec){text + size, MOST_ANSWER_BYTES - size},
                                  .msg_iovlen = 1,
@@ -149,7 +150,8 @@ static char *quote(const char *text)
 static int ask(const char *topic, const char *json, double seconds, dpm_frame *answer)
 {
     dpm_frame unread = {0};
-    int status = dpm_ask(supervisor, topic, json, (dpm_bytes){0}, seconds, answer ? answer : &unread);
+    int status =
+        dpm_ask(supervisor, topic, json, (dpm_bytes){0}, seconds, answer ? answer : &unread);
     free(unread.whole.data);
     return status;
 }
@@ -229,7 +231,9 @@ void dpm_report_end(void)
     if (!supervisor)
         return;
     snprintf(json, sizeof json, "{\"state\":\"%s\"}",
-             status == 0 ? "finished" : status == DPM_FAILED_STATUS ? "failed" : "stopped");
+             status == 0                   ? "finished"
+             : status == DPM_FAILED_STATUS ? "failed"
+                                           : "stopped");
     ask("end", json, seconds, NULL);
     snprintf(json, sizeof json, "{\"status\":%d}", status);
     if (status != 0)
@@ -243,8 +247,10 @@ void dpm_report_exit(int status)
         return;
     dpm_tell_news("\"status\":%d", status);
     /* An exit before the others have finished would count as a death. */
-    bool waits = status == 0 && dpm_program.phase == DPM_FINISHED && dpm_tolerates_faults() && !dpm_program.is_newcomer;
-    while (waits && dpm_await_frame(supervisor, DPM_SIGNALS, 0.01, false, &release) == DPM_ERR_TIMEOUT)
+    bool waits = status == 0 && dpm_program.phase == DPM_FINISHED && dpm_tolerates_faults() &&
+                 !dpm_program.is_newcomer;
+    while (waits &&
+           dpm_await_frame(supervisor, DPM_SIGNALS, 0.01, false, &release) == DPM_ERR_TIMEOUT)
         if (dpm_require_mpi() == DPM_OK)
             MPI_Iprobe(0, 0, MPI_COMM_SELF, &(int){0}, MPI_STATUS_IGNORE); /* for a last message */
     free(release.whole.data);

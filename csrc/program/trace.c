@@ -27,7 +27,8 @@ static uint64_t mix(uint64_t number)
 }
 
 /* Add `count` items, of which the first has that index. Returns the sum of their hashes. */
-static uint64_t add_items(sums *total, dpm_item_type type, const char *items, uint64_t index, size_t count)
+static uint64_t add_items(sums *total, dpm_item_type type, const char *items, uint64_t index,
+                          size_t count)
 {
     dpm_item_type part = type.kind == 'c' ? (dpm_item_type){'f', type.bytes / 2} : type;
     size_t parts = (size_t)(type.bytes / part.bytes), used = dpm_used_bytes(part);
@@ -97,6 +98,8 @@ int dpm_trace(const dpm_store *store)
     int status = DPM_OK;
     for (size_t i = 0; status == DPM_OK && i < store->count; i++) {
         const dpm_datum *datum = &store->data[i];
+        if (strcmp(datum->name.data, DPM_OUTPUTS) == 0)
+            continue;
         sums total;
         uint64_t bits[2];
         status = sum_up(datum, store->rank, &total);

@@ -27,7 +27,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "-np", dest="n", type=programs.at_least(1), default=2, help="the size (default 2)")
     add("--sizes", type=_parse_sizes, metavar="A,B", help="a compiled program's other sizes to try")
-    add("--rtol", type=_parse_tolerance, default=1e-9, help="how far floats may differ between sizes")
+    add(
+        "--rtol",
+        type=_parse_tolerance,
+        default=1e-9,
+        help="how far floats may differ between sizes",
+    )
     add("--ignore", action="append", default=[], metavar="PATTERN", help="output that may differ")
     add("script", nargs=argparse.REMAINDER, help="the program and its arguments")
 
@@ -38,7 +43,9 @@ def check(options: argparse.Namespace) -> int:
         raise ValueError("check needs a script or a program: dpm check ./program")
     argv[0], _, is_compiled = programs.find(argv[0])
     if options.sizes and not is_compiled:
-        raise ValueError("--sizes is for a compiled program. A script's are chosen to fit its arrays")
+        raise ValueError(
+            "--sizes is for a compiled program. A script's are chosen to fit its arrays"
+        )
     sizes = options.sizes or [options.n + 1, max(options.n // 2, 1)]
     schedulers.forget_allocation()
     size_limit.check_size(max(options.n, *sizes), {})

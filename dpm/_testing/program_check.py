@@ -23,13 +23,13 @@ from dpm._testing.traces import Trace
 
 _MOST_BYTES, _MOST_FILES = 1 << 30, 20_000  # of the working directory
 _FORGOTTEN = (
-    "A variable that the steps change is probably not kept, such as a sum, a counter, a generator's "
-    "state or a second array. Name it with dpm_keep or dpm_keep_array"
+    "A variable that the steps change is probably not kept, such as a sum, a counter, a "
+    "generator's state or a second array. Name it with dpm_keep or dpm_keep_array"
 )
 _SIZE_MATTERS = (
-    "Resuming at the same size changed nothing, so the result depends on the number of ranks, as it "
-    "does with a seed or a numbering by rank, with rows that must be on a certain rank, or with a "
-    "wrong box. If rounding has only grown, give a larger --rtol or fewer steps"
+    "Resuming at the same size changed nothing, so the result depends on the number of ranks, as "
+    "it does with a seed or a numbering by rank, with rows that must be on a certain rank, or with "
+    "a wrong box. If rounding has only grown, give a larger --rtol or fewer steps"
 )
 _OUTPUT = (
     "All kept data was the same. Either a variable behind that output is not kept, or the set-up, "
@@ -83,7 +83,10 @@ class ProgramCheck:
     def _launch(self, way: str, stop_step: int = 0, **fields: Any) -> list[str]:
         fields["trial"] = {"trace": str(self._home / "trace"), "stop_step": stop_step}
         done = subprocess.run(
-            [*entry_points.python_command(__name__), json.dumps([self._command, self._size, fields])],
+            [
+                *entry_points.python_command(__name__),
+                json.dumps([self._command, self._size, fields]),
+            ],
             cwd=self._work,
             env=os.environ | {"DPM_DIR": str(self._home / "names")},
             stdin=subprocess.DEVNULL,
@@ -91,7 +94,9 @@ class ProgramCheck:
             errors="replace",
         )
         if done.returncode not in (0, STOPPED_STATUS if stop_step else 0):
-            raise Error(f"{way}, the program ended with status {done.returncode}:\n{done.stderr.strip()}")
+            raise Error(
+                f"{way}, the program ended with status {done.returncode}:\n{done.stderr.strip()}"
+            )
         return done.stdout.splitlines()
 
     def _try(self, way: str, *launches: dict[str, Any]) -> Outcome:
@@ -118,12 +123,20 @@ class ProgramCheck:
         """A set-up prints again, so a change may add lines. It must not lose or alter any."""
         tolerance, rest = Tolerance(self._rtol, 0), iter(changed.lines)
         for line in fixed.lines:
-            if not (self._is_ignored(line) or any(is_same_line(line, it, tolerance) for it in rest)):
+            if not (
+                self._is_ignored(line) or any(is_same_line(line, it, tolerance) for it in rest)
+            ):
                 return f"it prints {line!r:.200} at a fixed size, but not"
         # The rounding in a file of an unknown format cannot be told from an error.
-        paths = [it for it, content in fixed.files.items() if is_exact or b"\0" not in (content or b"")]
+        paths = [
+            it for it, content in fixed.files.items() if is_exact or b"\0" not in (content or b"")
+        ]
         own, theirs = (
-            {path: it.files[path] for path in paths if path in it.files and not self._is_ignored(path)}
+            {
+                path: it.files[path]
+                for path in paths
+                if path in it.files and not self._is_ignored(path)
+            }
             for it in (fixed, changed)
         )
         difference = find_file_difference(own, theirs, tolerance)
@@ -144,7 +157,9 @@ class ProgramCheck:
     def _judge(self, fixed: Outcome, changed: Outcome, way: str, rtol: float | None) -> str | None:
         if found := traces.find_first_difference(fixed.trace, changed.trace, rtol):
             cause = _FORGOTTEN if rtol is None else _SIZE_MATTERS
-            return f'"{found[1]}" is the first data to differ, before step {found[0]}, {way}. {cause}'
+            return (
+                f'"{found[1]}" is the first data to differ, before step {found[0]}, {way}. {cause}'
+            )
         is_exact = not traces.find_first_difference(fixed.trace, changed.trace, None)
         text = self._find_other_output(fixed, changed, is_exact)
         return text and f"{text} {way}. {_OUTPUT}"
@@ -153,7 +168,7 @@ class ProgramCheck:
         """Raise an Error that names the first difference."""
         fixed = self._try(f"at a fixed size of {self._size}", {})
         if (last := traces.last_step(fixed.trace)) < 2 + len(other_sizes):
-            raise Error(f"the check needs a run that keeps some data, for {2 + len(other_sizes)} steps or more")
+            raise Error(f"the check needs kept data, and {2 + len(other_sizes)} steps or more")
         middle = min(last // 2 | 1, last - len(other_sizes))
         stops = sorted({min(2, middle), middle})  # an even step and an odd one
         saving = {"checkpoint": str(self._home / "saved")}

@@ -50,6 +50,8 @@ def find_first_difference(a: Trace, b: Trace, rtol: float | None) -> tuple[int, 
     """Without a tolerance, every bit counts. A trace that ends early differs at its end."""
     for key, own in a.items():
         other = b.get(key)
-        if other is None or not (own[:3] == other[:3] if rtol is None else own.is_close(other, rtol)):
+        if other is None or not (
+            own[:3] == other[:3] if rtol is None else own.is_close(other, rtol)
+        ):
             return key
     return next((key for key in b if key not in a), None)

@@ -35,6 +35,7 @@ program bindings
     call MPI_Comm_rank(comm, rank, error)
     call MPI_Comm_size(comm, ranks, error)
     if (fault == 'world') call MPI_Barrier(MPI_COMM_WORLD, error)
+    if (fault == 'header' .and. rank == 0) call write_line('rewind', 0)
     first = n * rank / ranks + 1
     last = n * (rank + 1) / ranks
     allocate (grid(3, first - 1:last + 1))
@@ -58,6 +59,7 @@ program bindings
       tiny = tiny + 1_1; short = short + 2_2; single = single + 0.5; wave = wave + (0, 1)
       flag = .not. flag; word = word(2:) // word(:1)
       grid = grid + 1000
+      if (fault /= '' .and. rank == 0) call write_line('append', int(step))
       beads(2, :count) = beads(2, :count) + beads(1, :count)
     end do
     if (dpm_done()) then
@@ -71,4 +73,12 @@ program bindings
     deallocate (grid)
   end do
   call dpm_finish()
+contains
+  subroutine write_line(position, number)
+    character(*), intent(in) :: position
+    integer, intent(in) :: number
+    open (10, file='lines.txt', position=position)
+    write (10, *) number
+    close (10)
+  end subroutine
 end program

@@ -114,14 +114,16 @@ static void advance(void)
         for (int64_t j = -1; j <= count[1]; j++) {
             double first = is_inside(i, j) ? (double)((start[0] + i) * WIDTH + start[1] + j) : WALL;
             require(*cell(i, j) == first + (double)step, "sheet");
-            *cell(i, j) += 1 + (does("use-forgotten") ? (double)forgotten : does("use-rank") * rank);
+            *cell(i, j) +=
+                1 + (does("use-forgotten") ? (double)forgotten : does("use-rank") * rank);
         }
     }
     int error = MPI_Exscan(&bead_count, &before, 1, MPI_INT64_T, MPI_SUM,
                            does("world-scan") || (does("world-late") && step >= 20) ? MPI_COMM_WORLD
                                                                                     : comm);
     for (int64_t i = 0; i < bead_count; i++)
-        require(beads[i][1]++ == step && (error || beads[i][0] == (rank ? before : 0) + i), "beads");
+        require(beads[i][1]++ == step && (error || beads[i][0] == (rank ? before : 0) + i),
+                "beads");
     turns++;
     forgotten += !does("differ");
 }
@@ -169,7 +171,8 @@ int main(int argc, char **argv)
                 break;
             advance();
             meet_fate();
-            FILE *lines = does("header") && rank == 0 ? fopen("lines.txt", "a") : NULL;
+            FILE *lines =
+                (does("header") || does("lines")) && rank == 0 ? fopen("lines.txt", "a") : NULL;
             if (lines && fprintf(lines, "%d\n", turns))
                 fclose(lines);
             stops = rank == 0 && access("stop", F_OK) == 0;

@@ -1,9 +1,7 @@
 /* test_store_job STEPS SIZE DIRECTORY EVENT...: a job without Python, whose data is in the store.
  *
  * It resumes from the directory, and prints its data at the end. An event is STEP:WHAT:NUMBER, to
- * `resize` to that size, `save`, `kill` or `warn` the process with that id, or have it `fail`.
- * Under `dpm run`, LINK has the descriptor of rank 0's link, whether it is a successor, and the
- * key. The job then goes on until it is stopped. */
+ * `resize` to that size, `save`, `kill` or `warn` the process with that id, or have it `fail`. */
 #include "bindings.h"
 #include "check.h"
 
@@ -25,11 +23,7 @@ static dpm_store store; /* in the order of the forms */
 static int64_t step;
 static dpm_bytes lineage;
 static const char *root;
-static dpm_link *supervisor;
-static char key[65], last_change[200];
 static bool is_over;
-static int64_t opened_step; /* since the last entry */
-static double opened_at;
 
 static dpm_bytes text(const char *string)
 {
@@ -107,55 +101,18 @@ static void save(void)
     free(folder);
 }
 
-static void ask(const char *topic, const char *json)
-{
-    dpm_frame answer = {0};
-    if (supervisor)
-        OK(dpm_ask(supervisor, topic, json, (dpm_bytes){0}, -1, &answer));
-    CHECK(!supervisor || !dpm_frame_text(&answer, "refusal"));
-    free(answer.whole.data);
-}
-
-static void note_change(int old_size, uint64_t bytes)
-{
-    snprintf(last_change, sizeof last_change, "[%" PRId64 ",%d,%d,0,%" PRIu64 ",0]", step, old_size,
-             dpm_job_size(job), bytes);
-}
-
-static void report_view(void)
-{
-    char facts[300];
-    snprintf(facts, sizeof facts, "{\"history\":[%s]}", last_change);
-    OK(dpm_report_view(dpm_job_reporter(job), facts));
-}
-
-static void report_position(void)
-{
-    char facts[200];
-    snprintf(facts, sizeof facts,
-             "{\"loop\":\"main\",\"step\":%" PRId64 ",\"opened\":[%" PRId64 ",%f],\"clock\":%f}",
-             step, opened_step, opened_at, dpm_job_now(job));
-    OK(dpm_report_position(dpm_job_reporter(job), facts));
-}
-
 static void enter(void)
 {
-    opened_step = step;
-    opened_at = dpm_job_now(job);
     dpm_note_stage(dpm_job_watchdog(job), dpm_job_rank(job) < 0 ? DPM_OUTSIDE : DPM_IN_STEPS);
-    OK(dpm_report_entry(dpm_job_reporter(job)));
-    report_view();
 }
 
 static void move_with_change(void)
 {
     dpm_store moved = {0};
-    int old_size = dpm_job_describe(job).old_size;
     OK(dpm_move_store(dpm_job_world(job), &store, &moved));
     OK(dpm_job_commit(job, NULL));
     if (dpm_job_rank(job) >= 0) {
         declare(&moved);
-        note_change(old_size, 0);
         enter();
     }
     dpm_clear_store(&moved);
@@ -172,38 +129,6 @@ static void repair(void)
     OK(dpm_restore_snapshot(dpm_job_guard(job), &restored, &witness, &bytes));
     CHECK(bytes > 0);
     declare(&restored);
-}
-
-static void give(void)
-{
-    int size = dpm_job_size(job);
-    dpm_bytes rest = {malloc(lineage.size + sizeof size), lineage.size + sizeof size};
-    memcpy(mempcpy(rest.data, lineage.data, lineage.size), &size, sizeof size);
-    OK(dpm_settle(dpm_job_world(job), "a handover"));
-    dpm_gift gift = {supervisor, key, 10, rest};
-    OK(dpm_give_job(dpm_job_world(job), &store, &gift));
-    free(rest.data);
-    is_over = true;
-}
-
-static void take_over(void)
-{
-    dpm_bytes parcel, offer, rest;
-    dpm_store fetched = {0};
-    uint64_t bytes;
-    int old_size;
-    ask("started", NULL);
-    OK(dpm_await_job(dpm_job_world(job), supervisor, &parcel, &offer, &rest));
-    OK(dpm_fetch_store(dpm_job_world(job), offer, key, &fetched, &bytes));
-    declare(&fetched);
-    lineage = (dpm_bytes){memcpy(malloc(rest.size), rest.data, rest.size), rest.size - sizeof(int)};
-    memcpy(&old_size, (char *)rest.data + lineage.size, sizeof old_size);
-    free(parcel.data);
-    char holding[300];
-    note_change(old_size, bytes);
-    snprintf(holding, sizeof holding, "{\"change\":%s}", last_change);
-    ask("holding", holding);
-    OK(dpm_agree(dpm_job_world(job), "resume(verdict)", 0, DPM_OK, 0));
 }
 
 /* Returns the flags that the members plan for this step. Each event comes once. */
@@ -249,16 +174,10 @@ static int take_step(char **events, bool has_changed)
 {
     int planned = has_changed ? 0 : meet_events(events), actions;
     DPM_TRY(dpm_job_reach_safe_point(job, dpm_job_count_step(job), planned, &actions));
-    if (actions & DPM_VIEW_IS_DUE)
-        report_view();
-    if (actions & DPM_POSITION_IS_DUE)
-        report_position();
-    if (actions & DPM_ENTER_AGAIN)
+    if (actions & DPM_ENTER_AGAIN) {
         dpm_note_stage(dpm_job_watchdog(job), DPM_OUTSIDE);
-    if (actions & DPM_HAND_OVER)
-        give();
-    if (actions & DPM_ENTER_AGAIN)
-        return is_over ? DPM_OK : dpm_job_change(job);
+        return dpm_job_change(job);
+    }
     if (actions & (DPM_SAVE | DPM_SAVE_AND_STOP))
         save();
     if (actions & DPM_SAVE_AND_STOP) {
@@ -288,23 +207,6 @@ static void resume(void)
     OK(dpm_share_bytes(MPI_COMM_WORLD, 0, &lineage));
 }
 
-/* Returns whether this launch is a successor. */
-static bool open_link(void)
-{
-    int descriptor, is_successor = 0;
-    if (!getenv("LINK"))
-        return false;
-    CHECK(sscanf(getenv("LINK"), "%d %d %64s", &descriptor, &is_successor, key) == 3);
-    if (dpm_job_id(job) == 0)
-        OK(dpm_open_link(descriptor, descriptor, &supervisor));
-    dpm_start_reports(dpm_job_reporter(job), supervisor, 0.1);
-    if (!is_successor)
-        ask("claim", "{\"name\":\"ring\",\"must_match\":true}");
-    if (supervisor)
-        OK(dpm_tell(supervisor, "begin", NULL));
-    return is_successor;
-}
-
 int main(int argc, char **argv)
 {
     OK(dpm_init(&argc, &argv));
@@ -313,10 +215,7 @@ int main(int argc, char **argv)
     OK(dpm_start_watchdog(dpm_job_watchdog(job),
                           (dpm_watchdog_options){.saves = true, .alerts = -1}));
     dpm_catch_signal(SIGTERM, false);
-    if (open_link())
-        take_over();
-    else
-        resume();
+    resume();
     enter();
     bool is_protected = dpm_protect(dpm_job_recovery(job)), has_changed = false;
     while (dpm_job_state(job) != DPM_ENDED && !is_over) {
@@ -339,8 +238,6 @@ int main(int argc, char **argv)
     dpm_release_signal(SIGTERM);
     dpm_stop_watchdog(dpm_job_watchdog(job));
     OK(dpm_job_close(&job));
-    ask("end", "{\"state\":\"stopped\"}");
-    dpm_free_link(supervisor);
     if (!is_protected)
         return finish();
     fflush(stdout);

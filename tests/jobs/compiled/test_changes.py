@@ -17,12 +17,18 @@ def last_line(done):
     return without_banner(done.stdout).replace("\0", "").splitlines()[-1]
 
 
+def lines_in(sheet, name):
+    return list(map(int, (sheet.launcher.folder / name).read_text().split()))
+
+
 def await_steps(launcher):
     wait_for((launcher.folder / "names/sheet.job").exists)
     wait_for(lambda: json.loads(launcher.dpm("status", "sheet", "--json"))["step"])
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 9))])
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 9))]
+)
 def test_random_boxes_through_random_sizes(sheet, seed):
     chance = random.Random(seed)
     sizes = [chance.randint(1, 5) for _ in range(30)]
@@ -33,7 +39,9 @@ def test_random_boxes_through_random_sizes(sheet, seed):
 
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_without_dpm_run_it_resizes_itself(launcher, sheet, ranks):
-    done = launcher.run([sheet.program, 9], n=ranks, env={"DO": "grow finalize" if ranks else "grow"})
+    done = launcher.run(
+        [sheet.program, 9], n=ranks, env={"DO": "grow finalize" if ranks else "grow"}
+    )
     assert (last_line(done), done.stderr) == ("9 turns and 11 beads on 3", "")
 
 
@@ -109,13 +117,24 @@ def test_labels_follow_the_rank(sheet):
 @needs(_core.has_fault_tolerance(), "fault tolerance")
 @pytest.mark.slow
 def test_a_spare_takes_a_dead_members_place(sheet):
-    done = sheet.run("-n 4 --schedule 10:3 --recover", 40, do="die")
+    done = sheet.run("-n 4 --schedule 10:3 --recover", 40, do="die lines")
     assert "recovered in place, at step 10" in done.stderr
+    assert lines_in(sheet, "lines.txt") == list(range(1, 41))
     assert last_line(done) == "40 turns and 11 beads on 3"
 
 
+@needs(_core.has_fault_tolerance(), "fault tolerance")
+def test_lines_that_began_after_the_last_snapshot_come_once(sheet):
+    assert "recovered in place, at step 0" in sheet.run("-n 2 --recover", 40, do="die lines").stderr
+    assert lines_in(sheet, "lines.txt") == list(range(1, 41))
+
+
 def test_after_the_owners_death_it_is_launched_again(sheet):
-    done = sheet.run("-n 2 --recover --checkpoint saved --checkpoint-every 10", 40, do="die owner")
+    done = sheet.run(
+        "-n 2 --recover --checkpoint saved --checkpoint-every 10", 40, do="die owner lines"
+    )
+    assert lines_in(sheet, "lines.txt") == list(range(1, 41))
+    assert lines_in(sheet, "lines.txt.cut-at-51") == list(range(21, 26))
     assert "launching again" in done.stderr and "at step 20" in done.stderr
     assert last_line(done) == "40 turns and 11 beads on 2"
 
@@ -163,10 +182,10 @@ def test_c_and_python_resume_each_other(launcher, sheet):
 def test_under_the_sanitizers(launcher, compile_c):
     program = compile_c("tests/c/sheet.c", *sorted((ROOT / "csrc/program").glob("*.c")))
     flags = "-n 3 --checkpoint saved --checkpoint-every 7 --recover --label --schedule 2:5,5:1,9:3"
-    for status in ("40 turns and 11 beads on 3", "40 turns and 11 beads on 3"):
-        env = {"ASAN_OPTIONS": "detect_leaks=0", "DO": "die"}
+    for _ in range(2):  # the second run resumes
+        env = {"ASAN_OPTIONS": "detect_leaks=0", "DO": "die lines"}
         done = launcher.run([*DPM, "run", *flags.split(), program, 40], n=None, env=env)
-        assert last_line(done).endswith(status)
+        assert last_line(done).endswith("40 turns and 11 beads on 3")
 
 
 @on_site("--three")

@@ -21,7 +21,7 @@ def test_a_forgotten_variable(launcher, sheet):
     ("fault", "words"),
     [
         ("print-forgotten", "it prints 'counted 20' at a fixed size, but not when stopped"),
-        ("header", "line 1 of the file 'lines.txt' is '1' at a fixed size, but '12'"),
+        ("header", "the steps write to lines.txt"),
         ("trust use-rank", '"sheet" is the first data to differ, before step 3, with --schedule'),
         ("world-late", "MPI_Exscan was given MPI_COMM_WORLD"),
     ],

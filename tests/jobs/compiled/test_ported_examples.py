@@ -5,6 +5,7 @@ import os
 import re
 import signal
 
+import psutil
 import pytest
 from dpm import _core
 from support import DPM, ROOT, wait_for
@@ -57,7 +58,9 @@ def test_through_resizes_and_a_resume(launcher, name, answer, command):
 
 @each_example
 def test_through_a_kill(launcher, name, answer, command):
-    job = launcher.start(command("-n 3 --name it --recover --checkpoint saved --checkpoint-every 300"))
+    job = launcher.start(
+        command("-n 3 --name it --recover --checkpoint saved --checkpoint-every 300")
+    )
     wait_for(lambda: list(launcher.folder.glob("saved/dpm-??????")))
     first = int(next(it for it in launcher.processes() if is_launch_rank(it, 1)))
     os.kill(first, signal.SIGKILL)
@@ -67,8 +70,6 @@ def test_through_a_kill(launcher, name, answer, command):
 
 
 def is_launch_rank(pid, rank):
-    import psutil
-
     process = psutil.Process(pid)
     own = process.environ().get("PMIX_RANK") or process.environ().get("PMI_RANK")
     return own == str(rank) and "built" in process.exe()

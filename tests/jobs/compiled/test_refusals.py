@@ -18,6 +18,7 @@ def slow(*row):
         ("differ", '"own" differs between ranks 0 and 1 before step 0'),
         ("leave-out", '"turns" was left out before step 5'),
         ("log", "log.txt stays open for writing between steps"),
+        ("header", "the steps write to lines.txt, but the set-up makes that file"),
         slow("world-rank", "MPI_Comm_rank was given MPI_COMM_WORLD"),
         slow("add-name", '"more" is kept before step 5, but was not before the earlier ones'),
         slow("twice", '"turns" is kept twice'),
@@ -64,7 +65,9 @@ def test_a_checkpoint_of_another_run(sheet, build):
     sheet.run("--checkpoint saved --checkpoint-every 5", 8, "a")
     assert "argument 2 differs. To start afresh" in refusal(8, "b")
     assert '"turns" is no longer kept' in refusal(8, "a", do="no-turns")
-    assert "was an array of <f8, shape 9 x 7, but is now an array of <f4" in refusal(8, "a", do="floats")
+    assert "was an array of <f8, shape 9 x 7, but is now an array of <f4" in refusal(
+        8, "a", do="floats"
+    )
     assert "at step 5, but the loop has only 3" in refusal(3, flags="--resume changed")
     sheet.program = build("tests/c/sheet.c", "-O0", name="rebuilt")
     assert "another program, or another build of it" in refusal(8, "a")
@@ -116,3 +119,23 @@ def test_each_fortran_binding(launcher, build, binding):
 )
 def test_fortrans_own_faults(launcher, build, fault, words):
     assert words in launcher.run([build_fortran(build, 1), fault], n=2, status=None).stderr
+
+
+def test_the_files_of_fortran(launcher, build):
+    command = [
+        *DPM,
+        "run",
+        "--checkpoint",
+        "saved",
+        "--checkpoint-every",
+        4,
+        build_fortran(build, 1),
+    ]
+    assert (
+        "the steps write to lines.txt"
+        in launcher.run([*command, "header"], n=None, status=1).stderr
+    )
+    (launcher.folder / "lines.txt").unlink()
+    for _ in range(2):  # the second run goes back to step 4
+        launcher.run([*command, "lines"], n=None)
+        assert (launcher.folder / "lines.txt").read_text().split() == list("0123456")

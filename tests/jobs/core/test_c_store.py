@@ -1,16 +1,14 @@
 """The core's store and link by themselves: a C job keeps its data through every kind of change."""
 
 import copy
-import json
 import random
 
 import manifests
 import numpy as np
-import psutil
 from dpm import _core
 from dpm._link import frames, messages
 from dpm._supervisor import monitor
-from support import DPM, IS_MPICH, ROOT, needs, wait_for
+from support import IS_MPICH, ROOT, needs
 
 PROGRAM, LENGTH = "tests/c/test_store_job.c", 50_000
 SAME_IN_PYTHON = """
@@ -34,18 +32,6 @@ SAME_IN_PYTHON = """
 """
 
 
-# `dpm run` launches only Python, so each process starts as this. Its first opens the link.
-BECOME_C = """
-    import os, sys
-    from dpm._base.run_options import RUN_OPTIONS
-    from dpm._link import link, messages
-
-    terms, descriptor = messages.Terms(*RUN_OPTIONS.terms), -1
-    if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0":
-        os.set_inheritable(descriptor := link.connect(terms, True).detach(), True)
-    os.environ["LINK"] = f"{descriptor} {terms.is_successor:d} {terms.address[3]}"
-    os.execv(sys.argv[1], [sys.argv[1], "-1", "2", "saved"])
-"""
 SANITIZED = {"ASAN_OPTIONS": "detect_leaks=0", "PMIX_MCA_gds": "hash"}
 
 
@@ -60,45 +46,6 @@ def test_it_is_resized_and_saved_and_python_resumes_it_in_turn(run_c, launcher):
     assert [path.name for path in (launcher.folder / "saved").iterdir()] == ["dpm-000001"]
     assert launcher.python(SAME_IN_PYTHON).stdout == "5\n"
     assert run_c(PROGRAM, 12, 3, "saved", n=3).stdout == f"from 8\n{answer(12, 3)}passed\n"
-
-
-@needs(not IS_MPICH, "an MPI_Init that the sanitizer accepts")
-def test_the_shell_resizes_it_hands_it_over_and_stops_it(network, compile_c, run_c):
-    def dpm(*words):
-        return network.dpm("host0", words[0], "ring", *words[1:])
-
-    script = network.launcher.write(BECOME_C)
-    network.start(*DPM, "run", "-n", 3, script, compile_c(PROGRAM), **SANITIZED)
-    wait_for((network.launcher.folder / "names/ring.job").exists)
-    assert "2 -> 3 members" in dpm("resize", 3)
-    assert "3 -> 1 members" in dpm("resize", 1)
-    assert "handed over to host1, host2" in dpm("resize", "--hosts", "host1,host2")
-    members = json.loads(dpm("status", "--json"))["members"]
-    assert [it["host"] for it in members] == ["host1", "host2"]
-    assert {psutil.Process(it["pid"]).name() for it in members} == {"test_store_job"}
-    assert "2 -> 1 members" in dpm("resize", 1)
-    dpm("stop")
-    done = network.launcher.finish(network.job)
-    step = int(done.stdout.split()[1].rstrip(":"))
-    assert done.stdout == f"passed\n{answer(step, 1)}passed\n", done.stderr
-    resumed = run_c(PROGRAM, step + 3, 2, "saved", n=2).stdout
-    assert resumed == f"from {step}\n{answer(step + 3, 2)}passed\n"
-
-
-@needs(not IS_MPICH, "an MPI_Init that the sanitizer accepts")
-def test_the_supervisors_policy_resizes_it(launcher, compile_c):
-    words = ["--efficiency", "0.5", "--sizes", "3", launcher.write(BECOME_C), compile_c(PROGRAM)]
-    job = launcher.start([*DPM, "run", "-n", 3, *words], env=SANITIZED)
-
-    def dpm(*words):
-        return launcher.start([*DPM, *words]).communicate(timeout=30)[0]
-
-    wait_for((launcher.folder / "names/ring.job").exists)
-    wait_for(lambda: json.loads(dpm("status", "ring", "--json"))["size"] == 3)
-    dpm("stop", "ring")
-    done = launcher.finish(job)
-    assert done.stdout == answer(int(done.stdout.partition(":")[0]), 3) + "passed\n"
-    assert "dpm: size 3 is the only one to be had" in done.stderr
 
 
 def test_a_warning_to_one_member_has_all_save_and_stop(run_c):
