@@ -70,13 +70,9 @@ module dpm
       import
     end function
 
-    integer(c_int) function c_finish() bind(c, name='dpm_finish')
-      import
-    end function
-
-    subroutine c_exit(status) bind(c, name='exit')
-      import
-      integer(c_int), value :: status
+    ! In place of MPI_Finalize. It returns only in the members that have completed the loop. It ends
+    ! any other process, with dpm's exit status.
+    subroutine dpm_finish() bind(c, name='dpm_fortran_finish')
     end subroutine
 
     integer(c_int) function c_enter(handle) bind(c, name='dpm_fortran_enter')
@@ -122,11 +118,6 @@ contains
     logical :: is_initialised
     ! The call also keeps the linker from dropping MPI's bindings, for which dpm has stand-ins.
     if (c_start() == 0) call MPI_Initialized(is_initialised)
-  end subroutine
-
-  ! In place of MPI_Finalize. It ends the program, with dpm's exit status.
-  subroutine dpm_finish()
-    call c_exit(c_finish())
   end subroutine
 
   logical function dpm_done()

@@ -35,6 +35,9 @@ static int compare_program(yyjson_val *saved)
 {
     if (!saved)
         return dpm_fail(DPM_ERR_USAGE, "a Python script has saved it");
+    if (yyjson_is_true(yyjson_obj_get(saved, "is_doubtful")))
+        return dpm_fail(DPM_ERR_USAGE, "it was saved at a stop although a check had failed, so it "
+                                       "may lack something. Its values are rank 0's");
     dpm_identity other = {.code = (uint32_t)yyjson_get_uint(yyjson_obj_get(saved, "code")),
                           .argument_count =
                               (uint32_t)yyjson_get_uint(yyjson_obj_get(saved, "argument_count"))};
@@ -117,7 +120,7 @@ static void write_history(FILE *text)
 }
 
 /* The text is from malloc. */
-static int spell_facts(dpm_bytes *facts)
+static int spell_facts(bool is_doubtful, dpm_bytes *facts)
 {
     dpm_identity own;
     DPM_TRY(dpm_own_identity(&own));
@@ -140,7 +143,7 @@ static int spell_facts(dpm_bytes *facts)
             own.code, own.argument_count);
     for (uint32_t i = 0; i < own.argument_count && i < DPM_COMPARED_ARGUMENTS; i++)
         fprintf(text, "%s%" PRIu32, i ? "," : "", own.arguments[i]);
-    fputs("]}}", text);
+    fputs(is_doubtful ? "],\"is_doubtful\":true}}" : "]}}", text);
     int status = fclose(text) == 0 ? DPM_OK : dpm_no_memory();
     facts->data = start;
     return status;
@@ -185,28 +188,29 @@ int dpm_finish_writing(bool has_died)
     return go_on_after(status);
 }
 
-static int begin(const dpm_store *store, bool may_go_on)
+static int begin(const dpm_store *store, dpm_save_kind kind)
 {
     dpm_save_options options = {.root = dpm_program.options.checkpoint,
                                 .lineage = dpm_program.lineage,
-                                .may_go_on = may_go_on,
+                                .may_go_on = kind == DPM_ROUTINE_SAVE,
                                 .on_commit = tell_of_commit};
     writing_step = dpm_program.run.step;
-    int status = store->rank == 0 ? spell_facts(&options.facts) : DPM_OK;
+    int status = store->rank == 0 ? spell_facts(kind == DPM_DOUBTFUL_SAVE, &options.facts) : DPM_OK;
     status =
         status == DPM_OK ? dpm_begin_save(dpm_program.world, store, &options, &writing) : status;
     free(options.facts.data);
     return status;
 }
 
-int dpm_save_store(const dpm_store *store, bool is_last)
+int dpm_save_store(const dpm_store *store, dpm_save_kind kind)
 {
+    bool is_last = kind != DPM_ROUTINE_SAVE;
     double started = dpm_seconds();
     char *folder = NULL;
     DPM_TRY(dpm_finish_writing(false));
     if (dpm_program.is_protected)
         DPM_TRY(dpm_certify(dpm_program.world));
-    int status = begin(store, !is_last);
+    int status = begin(store, kind);
     if (status == DPM_OK && !dpm_is_behind(writing))
         status = finish(false, &folder);
     if (folder && is_last && !dpm_program.options.trace)

@@ -34,7 +34,7 @@ bool dpm_is_comm_world(const void *argument, bool is_fortran)
         return false;
     if (is_fortran)
         return *(const int *)argument == fortran_handle;
-    return (MPI_Comm)(intptr_t)argument == MPI_COMM_WORLD; // NOLINT(performance-no-int-to-ptr)
+    return dpm_comm_in(argument) == MPI_COMM_WORLD;
 }
 
 static bool is_launch_the_world(void)
@@ -75,7 +75,6 @@ int dpm_require_no_comm_world(void)
 
 void dpm_note_abort(void)
 {
-    if (dpm_program.job && dpm_program.error == DPM_ERR_LOST)
-        dpm_give_up("the program did not come back to dpm_step");
+    dpm_give_up_if_lost();
     dpm_tell_news("\"status\":%d,\"aborts\":true", DPM_FAILED_STATUS);
 }

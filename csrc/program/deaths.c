@@ -35,6 +35,8 @@ static void on_error(MPI_Comm *comm, int *code, ...)
     if (dpm_program.error == DPM_ERR_LOST && real_output >= 0)
         return;
     if (!dpm_is_loss(dpm_check_mpi(*code, "a call of the program's"))) {
+        if (!dpm_program.is_protected) /* the supervisor must first hear of any death behind it */
+            sleep(1);
         dpm_say("on rank %d, %s", dpm_job_rank(dpm_program.job), dpm_error_message());
         dpm_abort(DPM_FAILED_STATUS);
     }
@@ -60,7 +62,7 @@ void dpm_protect_comm(MPI_Comm comm)
 {
     static MPI_Errhandler handler;
     static bool is_made;
-    if (!dpm_program.is_protected)
+    if (!dpm_program.options.recovers)
         return;
     if (!is_made)
         MPI_Comm_create_errhandler(on_error, &handler);

@@ -112,7 +112,8 @@ static int leave(void)
         return change();
     if (program->ending == DPM_FOR_HANDOVER)
         return hand_over();
-    if (program->ending == DPM_BY_ITSELF)
+    program->has_completed = program->ending == DPM_BY_ITSELF;
+    if (program->has_completed)
         tell_of_unreached_sizes();
     DPM_TRY(dpm_report_step(false));
     return dpm_job_end(program->job);
@@ -145,7 +146,7 @@ static void begin_entry(void)
     program->phase = DPM_SETTING_UP;
     program->ending = DPM_BY_ITSELF;
     program->is_computing = true;
-    program->has_been_done = program->has_wished = false;
+    program->has_been_done = program->has_wished = program->has_completed = false;
     dpm_job_name_in_crashes(job, false);
     dpm_set_label(dpm_job_rank(job));
     dpm_note_stage(dpm_job_watchdog(job), DPM_BEFORE_STEPS);
@@ -224,10 +225,14 @@ int dpm_enter(MPI_Comm *comm)
         dpm_refuse_out_of_place("dpm_enter");
     dpm_is_in_programs_code = false;
     bool computes = dpm_program.job && phase < DPM_OVER && advance(true);
-    dpm_is_in_programs_code = computes;
     MPI_Comm given = computes ? dpm_job_comm(dpm_program.job) : MPI_COMM_NULL;
-    if (computes)
+    if (computes && given == MPI_COMM_NULL) /* the same world again, and the program has freed it */
+        MPI_Comm_dup(dpm_job_describe(dpm_program.job).inner, &given);
+    if (computes) {
         dpm_protect_comm(given);
+        dpm_follow_traffic(given);
+    }
+    dpm_is_in_programs_code = computes;
     if (comm)
         *comm = given;
     return computes;
@@ -237,6 +242,7 @@ void dpm_end_entries(void)
 {
     dpm_program_state *program = &dpm_program;
     dpm_is_in_programs_code = false;
+    dpm_give_up_if_lost();
     bool would_go_on = program->ending == DPM_FOR_RESIZE || program->ending == DPM_FOR_HANDOVER;
     if (program->is_computing && would_go_on)
         dpm_note_error(dpm_fail(DPM_ERR_USAGE,

@@ -16,6 +16,14 @@ EXPORTED int dpm_fortran_start(void)
     return dpm_start_from(__builtin_return_address(0), NULL, NULL);
 }
 
+/* Only a process that has seen the loop to its end has a result to go on with. */
+EXPORTED void dpm_fortran_finish(void)
+{
+    int status = dpm_finish();
+    if (status != 0 || !dpm_program.has_completed)
+        exit(status);
+}
+
 EXPORTED int dpm_fortran_enter(int *handle)
 {
     MPI_Comm comm;
@@ -34,7 +42,9 @@ static int describe(dpm_kept *kept, const char *name, const variable *given, dpm
     kept->row_count = 0;
     if (given->is_contiguous)
         return DPM_OK;
-    dpm_set_message("\"%s\" is a section with gaps. Pass the whole array, with its ghosts", name);
+    dpm_set_message("\"%s\" is a section with gaps. Pass a whole array with its ghosts, or for "
+                    "rows a range of the last axis",
+                    name);
     return dpm_refuse_call(dpm_error_message());
 }
 

@@ -83,12 +83,15 @@ static int name_differing_value(const dpm_store *store)
         uint32_t own = sum_value(datum, 0), first = own;
         DPM_TRY(DPM_MPI(MPI_Bcast(&first, 1, MPI_UINT32_T, 0, comm)));
         int problem = DPM_OK;
+        bool is_bytes = datum->spec->dtype[0] == '|' && !dpm_program.is_fortran;
         if (own != first)
-            problem = dpm_fail(DPM_ERR_USAGE,
-                               "\"%s\" differs between ranks 0 and %d before step %" PRId64
-                               ", but dpm_keep is for values that are equal on all members. Reduce "
-                               "or broadcast it, or keep each member's own with dpm_keep_rows",
-                               (const char *)datum->name.data, store->rank, dpm_program.run.step);
+            problem =
+                dpm_fail(DPM_ERR_USAGE,
+                         "\"%s\" differs between ranks 0 and %d before step %" PRId64
+                         ", but dpm_keep is for values that are equal on all members. Reduce "
+                         "or broadcast it, or keep each member's own with dpm_keep_rows%s",
+                         (const char *)datum->name.data, store->rank, dpm_program.run.step,
+                         is_bytes ? ". If it is a struct, clear its padding with memset" : "");
         DPM_TRY(dpm_share_error(comm, problem));
     }
     return DPM_OK;
@@ -101,14 +104,7 @@ int dpm_inspect(const dpm_store *store, int checks)
         problem = visit_outputs(refuse_output);
     if (problem == DPM_OK && checks & DPM_CHECK_FILES)
         problem = dpm_require_no_emptied_output();
-    MPI_Status first;
-    int has_stray = 0;
-    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, dpm_job_comm(dpm_program.job), &has_stray, &first);
-    if (problem == DPM_OK && has_stray)
-        problem = dpm_fail(DPM_ERR_USAGE,
-                           "a message from rank %d with tag %d is under way before step %" PRId64
-                           ", and a change would lose it. Receive messages within their step",
-                           first.MPI_SOURCE, first.MPI_TAG, dpm_program.run.step);
+    problem = problem == DPM_OK ? dpm_require_no_traffic() : problem;
     uint32_t sum = 0;
     for (size_t i = 0; i < store->count; i++)
         sum = sum_value(&store->data[i], sum);

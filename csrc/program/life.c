@@ -14,8 +14,7 @@ static void at_exit(int status, void *unused)
         return;
     fflush(NULL);
     dpm_set_label(-1);
-    if (program->job && program->error == DPM_ERR_LOST && program->is_protected)
-        dpm_give_up("the program did not come back to dpm_step");
+    dpm_give_up_if_lost();
     if (!program->has_the_job) {
         dpm_set_message("it exited with status %d before its first step", status);
         dpm_fail_as_successor(true);
@@ -25,6 +24,8 @@ static void at_exit(int status, void *unused)
     if (program->phase == DPM_FINISHED && program->has_reported_end && status &&
         status == program->exit_status)
         exit(0); /* glibc runs the remaining exit handlers */
+    if (!program->has_reported_end && !status && program->exit_status && !dpm_has_left())
+        exit(program->exit_status); /* the program has dropped the result of dpm_finish */
 }
 
 /* Only the members know how the job has ended, and the other processes of the pool are awake. */

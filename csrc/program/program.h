@@ -92,6 +92,7 @@ typedef struct {
 
     bool is_fortran, is_newcomer, is_protected;
     bool has_the_job;      /* or this is a successor before its verdict */
+    bool has_completed;    /* it was a member when the loop ended by itself */
     bool has_reported_end; /* so `dpm run` knows the exit status */
     int exit_status;
     void (*leave_quietly)(void); /* finishes, and exits */
@@ -164,6 +165,8 @@ int dpm_send_text(const char *topic, const char *key, const char *text);
 double dpm_patience_seconds(void);
 /* Ask for a relaunch, and wait for this launch's end. */
 _Noreturn void dpm_give_up(const char *reason);
+/* The program is ending. After a death, that is for the wrong values that it has got. */
+void dpm_give_up_if_lost(void);
 /* In the owner: take the job's name, set the command of its spawns, and say how it has ended. */
 int dpm_claim_name(void);
 int dpm_set_newcomers_command(void);
@@ -273,6 +276,12 @@ int dpm_list_kept(dpm_store *store);
 
 /* ---- comm_world.c ---- */
 
+/* A communicator that C has passed to a stand-in. */
+static inline MPI_Comm dpm_comm_in(const void *argument)
+{
+    return (MPI_Comm)(intptr_t)argument; // NOLINT(performance-no-int-to-ptr)
+}
+
 /* From now on, refuse MPI_COMM_WORLD; with NULL, no longer. `caller` is in the program's code. */
 void dpm_guard_comm_world(const void *caller);
 /* For interposed.c. A `caller` is given for a query, which libraries may make. */
@@ -281,6 +290,18 @@ void dpm_note_comm_world(const char *call, const void *caller);
 void dpm_note_abort(void);
 /* DPM_ERR_USAGE if the program has used it. */
 int dpm_require_no_comm_world(void);
+
+/* ---- traffic.c. The pointers are arguments of MPI's calls, in C or in Fortran. ---- */
+
+/* An entry begins, on that communicator. */
+void dpm_follow_traffic(MPI_Comm comm);
+void dpm_note_new_comm(const void *parent, const void *made, bool is_fortran);
+void dpm_note_request(const char *call, const void *comm, const void *place, bool is_fortran);
+/* Round a call that may complete those requests. The second is needed if the first says so. */
+bool dpm_mark_requests(const void *list, int count, bool is_fortran);
+void dpm_drop_completed(const void *list, int count, bool is_fortran);
+/* DPM_ERR_USAGE if a message is under way. */
+int dpm_require_no_traffic(void);
 
 /* ---- inspection.c ---- */
 
@@ -295,9 +316,11 @@ int dpm_inspect(const dpm_store *store, int checks);
 int dpm_claim_checkpoints(int *saved_size);
 void dpm_claim_checkpoints_once_free(void);
 void dpm_release_checkpoints(void);
+/* The last kind has failed its inspection, and is all that a stop can do. */
+typedef enum { DPM_ROUTINE_SAVE, DPM_LAST_SAVE, DPM_DOUBTFUL_SAVE } dpm_save_kind;
 /* These are collective, except for the last if a member `has_died`. */
 int dpm_resume_from_checkpoint(void);
-int dpm_save_store(const dpm_store *store, bool is_last);
+int dpm_save_store(const dpm_store *store, dpm_save_kind kind);
 int dpm_finish_writing(bool has_died);
 
 /* ---- succession.c ---- */

@@ -1,8 +1,6 @@
 /* dpm_step: the program's safe point, and all that the members do there. */
 #include "program.h"
 
-static const int64_t early_steps[] = {0, 1, 2, 8, 64}; /* before which a job is inspected */
-
 static int64_t marked_step; /* the next for which the members have planned something */
 static int64_t first_step;  /* of this entry */
 
@@ -11,12 +9,13 @@ static int64_t lesser(int64_t a, int64_t b)
     return a < b ? a : b;
 }
 
-static int64_t next_early_step(int64_t step)
+/* A job that is sure to change is inspected before step 0 and before each power of two. */
+static int64_t next_inspected_step(int64_t step)
 {
-    for (size_t i = 0; dpm_find_sure_checks() && i < sizeof early_steps / sizeof *early_steps; i++)
-        if (early_steps[i] >= step)
-            return early_steps[i];
-    return INT64_MAX;
+    int64_t power = step ? 1 : 0;
+    while (power < step && power <= INT64_MAX / 2)
+        power *= 2;
+    return dpm_find_sure_checks() && power >= step ? power : INT64_MAX;
 }
 
 static int64_t next_save_step(int64_t step)
@@ -34,7 +33,7 @@ static int64_t next_trial_step(int64_t step)
 static void mark_next(int64_t step)
 {
     int64_t stop = dpm_program.options.stop_step;
-    marked_step = lesser(lesser(next_early_step(step), next_save_step(step)),
+    marked_step = lesser(lesser(next_inspected_step(step), next_save_step(step)),
                          lesser(dpm_scheduled_step(), next_trial_step(step)));
     marked_step = stop >= step && stop > 0 ? lesser(marked_step, stop) : marked_step;
 }
@@ -134,8 +133,13 @@ static int leave_for_change(dpm_store *store, int actions, double paused_at)
 static int stop(const dpm_store *store, int actions)
 {
     if (dpm_program.options.checkpoint) {
-        DPM_TRY(dpm_inspect(store, 0));
-        DPM_TRY(dpm_save_store(store, true));
+        int problem = dpm_inspect(store, DPM_CHECK_FILES);
+        if (problem != DPM_OK && (problem != DPM_ERR_USAGE || dpm_job_watch(dpm_program.job)))
+            return problem;
+        if (problem != DPM_OK && dpm_is_first_member())
+            dpm_say("%s. The job is saved even so, but resumes only with --resume changed",
+                    dpm_error_message());
+        DPM_TRY(dpm_save_store(store, problem == DPM_OK ? DPM_LAST_SAVE : DPM_DOUBTFUL_SAVE));
     } else if (dpm_is_first_member() && actions & DPM_SAVE_AND_STOP) {
         dpm_say("stopped at step %" PRId64 ", as asked. Without --checkpoint, nothing was saved",
                 dpm_program.run.step);
@@ -159,10 +163,10 @@ static int act(dpm_store *store, int actions, double started)
         return stop(store, actions);
     if (actions & DPM_ENTER_AGAIN)
         return leave_for_change(store, actions, paused_at);
-    if (actions & (DPM_SAVE | DPM_SNAPSHOT) || next_early_step(step) == step)
+    if (actions & (DPM_SAVE | DPM_SNAPSHOT) || next_inspected_step(step) == step)
         DPM_TRY(dpm_inspect(store, dpm_find_sure_checks()));
     if (actions & DPM_SAVE)
-        DPM_TRY(dpm_save_store(store, false));
+        DPM_TRY(dpm_save_store(store, DPM_ROUTINE_SAVE));
     return actions & DPM_SNAPSHOT ? dpm_snapshot_store(store, started) : DPM_OK;
 }
 
@@ -209,7 +213,8 @@ static int reach_safe_point(int is_counted)
     if (actions & DPM_SAVE_FAILED)
         DPM_TRY(dpm_finish_writing(false));
     int needs_data = DPM_SAVE | DPM_SAVE_AND_STOP | DPM_SNAPSHOT | DPM_ENTER_AGAIN | DPM_INTERRUPT;
-    if (!(actions & needs_data) && next_early_step(step) != step && next_trial_step(step) != step)
+    if (!(actions & needs_data) && next_inspected_step(step) != step &&
+        next_trial_step(step) != step)
         return DPM_OK;
     dpm_store store = {0};
     status = act(&store, actions, dpm_seconds());

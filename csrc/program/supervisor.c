@@ -176,6 +176,12 @@ _Noreturn void dpm_give_up(const char *reason)
     _exit(DPM_FAILED_STATUS);
 }
 
+void dpm_give_up_if_lost(void)
+{
+    if (dpm_program.is_computing && dpm_program.is_protected && dpm_program.error == DPM_ERR_LOST)
+        dpm_give_up("the program did not come back to dpm_enter");
+}
+
 /* A socket shows the supervisor's end, but a folder may stay silent. */
 double dpm_patience_seconds(void)
 {

@@ -9,7 +9,7 @@ enum { TRACED_STEPS = 64 }; /* the first so many, and as many again in each doub
 
 typedef struct {
     uint64_t count, hash;
-    double weighted, magnitude; /* of real and complex numbers */
+    double weighted, magnitude; /* of numbers */
 } sums;
 
 int64_t dpm_next_traced_step(int64_t step)
@@ -42,7 +42,7 @@ static uint64_t add_items(sums *total, dpm_item_type type, const char *items, ui
             hash = mix(hash ^ piece);
         }
         sum += hash;
-        if (part.kind == 'f' && dpm_read_number(part, items, &number) && isfinite((double)number)) {
+        if (dpm_read_number(part, items, &number) && isfinite((double)number)) {
             total->weighted += (double)number * (1 + (double)(place >> 11) * 0x1p-53) / 2;
             total->magnitude += fabs((double)number);
         }
@@ -105,9 +105,10 @@ int dpm_trace(const dpm_store *store)
         status = sum_up(datum, store->rank, &total);
         memcpy(bits, &total.weighted, sizeof bits); /* which no locale can alter */
         if (file)
-            fprintf(file, "%" PRId64 " %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64 "\n%s%c",
-                    dpm_program.run.step, datum->spec->dtype, total.count, total.hash, bits[0],
-                    bits[1], (const char *)datum->name.data, '\0');
+            fprintf(file, "%" PRId64 " %d %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64 "\n%s%c",
+                    dpm_program.run.step, datum->spec->form == DPM_ROWS, datum->spec->dtype,
+                    total.count, total.hash, bits[0], bits[1], (const char *)datum->name.data,
+                    '\0');
     }
     if (store->rank == 0 && (!file || fclose(file) != 0))
         return dpm_fail(DPM_ERR_IO, "%s cannot be written: %s", path, strerror(errno));

@@ -23,6 +23,11 @@ def find(word: str) -> Program:
     if path is None:
         raise ValueError(f"there is no script or program {word!r}")
     job_name = registry.name_from(Path(path).stem)
+    if Path(path).suffix in (".sh", ".bash"):
+        raise ValueError(
+            f"{word} is a shell script, and dpm must launch the program itself. Set up the "
+            "environment first, and then give dpm the program"
+        )
     if not compiled.is_compiled(path):
         return Program(path, job_name, False)
     compiled.require_ported(path)

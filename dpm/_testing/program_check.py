@@ -32,9 +32,8 @@ _SIZE_MATTERS = (
     "a wrong box. If rounding has only grown, give a larger --rtol or fewer steps"
 )
 _OUTPUT = (
-    "All kept data was the same. Either a variable behind that output is not kept, or the set-up, "
-    "which runs again after each change, empties the file. If it may differ, as a timing does, "
-    "give --ignore"
+    "All kept data was the same. If that is a timing, give --ignore with a word of it. Otherwise a "
+    "variable behind that output is probably not kept"
 )
 
 
@@ -52,8 +51,10 @@ def main() -> None:
 
 
 def _list_files(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for parent, _, names in os.walk(folder):
-        yield from ((path := Path(parent, name), path.lstat()) for name in names)
+    """Links are followed, so that a copy has files of its own in their place."""
+    for parent, _, names in os.walk(folder, followlinks=True):
+        paths = (Path(parent, name) for name in names)
+        yield from ((path, path.stat()) for path in paths if path.is_file())
 
 
 def _require_small(folder: Path) -> None:
@@ -74,11 +75,8 @@ class ProgramCheck:
         self._command, self._size, self._rtol, self._home = command, size, rtol, home
         self._ignored, self._origin = list(ignored), Path.cwd()
         _require_small(self._origin)
-        self._work = home / "beside" / (self._origin.name or "root")
-        self._work.parent.mkdir()
-        for other in self._origin.parent.iterdir():  # so that ../input can be read
-            if other.name != self._work.name:
-                (self._work.parent / other.name).symlink_to(other)
+        self._work = home / "alone" / "work"
+        self._unsteady: set[str] = set()  # the names of data that is left out
 
     def _launch(self, way: str, stop_step: int = 0, **fields: Any) -> list[str]:
         fields["trial"] = {"trace": str(self._home / "trace"), "stop_step": stop_step}
@@ -101,23 +99,29 @@ class ProgramCheck:
 
     def _try(self, way: str, *launches: dict[str, Any]) -> Outcome:
         print(f"running it {way}", flush=True)
-        shutil.rmtree(self._work, ignore_errors=True)
-        shutil.copytree(self._origin, self._work, symlinks=True, ignore=self._leave_out_home)
+        shutil.rmtree(self._work.parent, ignore_errors=True)
+        shutil.copytree(self._origin, self._work, ignore=self._list_left_out)
         before = {path: it.st_mtime_ns for path, it in _list_files(self._work)}
         (trace := self._home / "trace").unlink(missing_ok=True)
         lines = [line for launch in launches for line in self._launch(way, **launch)]
         files: Written = {
             str(path.relative_to(self._work)): path.read_bytes()
             for path, details in _list_files(self._work)
-            if details.st_mtime_ns != before.get(path) and path.is_file()
+            if details.st_mtime_ns != before.get(path)
         }
         return Outcome(traces.read(trace), lines, files)
 
-    def _leave_out_home(self, folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder, name) == self._home]
+    def _list_left_out(self, folder: str, names: list[str]) -> list[str]:
+        paths = (Path(folder, name) for name in names)
+        return [it.name for it in paths if it == self._home or not (it.is_file() or it.is_dir())]
 
     def _is_ignored(self, text: str) -> bool:
         return any(it in text or fnmatch.fnmatch(text, it) for it in self._ignored)
+
+    def _compare_data(self, a: Outcome, b: Outcome, rtol: float | None) -> tuple[int, str] | None:
+        names = {*self._unsteady, *self._ignored}
+        own, theirs = traces.without(a.trace, names), traces.without(b.trace, names)
+        return traces.find_first_difference(own, theirs, rtol)
 
     def _find_other_output(self, fixed: Outcome, changed: Outcome, is_exact: bool) -> str | None:
         """A set-up prints again, so a change may add lines. It must not lose or alter any."""
@@ -145,7 +149,14 @@ class ProgramCheck:
     def _without_noise(self, fixed: Outcome) -> Outcome:
         """Leave out the output that differs between two runs anyway, such as timings."""
         again = self._try("at a fixed size again, to see what differs anyway", {})
-        if found := traces.find_first_difference(fixed.trace, again.trace, None):
+        for key, sums in fixed.trace.items():
+            is_unsteady = sums.is_opaque and not sums.is_same(again.trace.get(key, sums))
+            if is_unsteady and key[1] not in self._unsteady:
+                print(
+                    f'leaving out "{key[1]}", which differs anyway, as the padding of a struct does'
+                )
+                self._unsteady.add(key[1])
+        if found := self._compare_data(fixed, again, None):
             raise Error(
                 f'two runs at a fixed size differ in "{found[1]}" before step {found[0]}, so there '
                 "is nothing to compare with. Give the program a fixed seed, and one thread"
@@ -155,12 +166,12 @@ class ProgramCheck:
         return Outcome(fixed.trace, [line for line in fixed.lines if line in lines], files)
 
     def _judge(self, fixed: Outcome, changed: Outcome, way: str, rtol: float | None) -> str | None:
-        if found := traces.find_first_difference(fixed.trace, changed.trace, rtol):
+        if found := self._compare_data(fixed, changed, rtol):
             cause = _FORGOTTEN if rtol is None else _SIZE_MATTERS
             return (
                 f'"{found[1]}" is the first data to differ, before step {found[0]}, {way}. {cause}'
             )
-        is_exact = not traces.find_first_difference(fixed.trace, changed.trace, None)
+        is_exact = not self._compare_data(fixed, changed, None)
         text = self._find_other_output(fixed, changed, is_exact)
         return text and f"{text} {way}. {_OUTPUT}"
 
@@ -193,5 +204,7 @@ class ProgramCheck:
                 fixed, is_quiet = self._without_noise(fixed), True
             if verdict := self._judge(fixed, changed, way, rtol):
                 raise Error(verdict)
-        names = ", ".join(dict.fromkeys(f'"{name}"' for _, name in fixed.trace))
+        names = ", ".join(
+            dict.fromkeys(f'"{name}"' for _, name in fixed.trace if name not in self._unsteady)
+        )
         print(f"passed: {names} and the output are the same through {last} steps")

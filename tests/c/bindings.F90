@@ -12,10 +12,11 @@ program bindings
   include 'mpif.h'
 #endif
 #if BINDING == 1
-  type(MPI_Comm) :: comm
+  type(MPI_Comm) :: comm, copy
+  type(MPI_Request) :: requests(1)
   integer(8) :: step
 #else
-  integer :: comm, step
+  integer :: comm, copy, requests(1), step
 #endif
   integer, parameter :: n = 10
   integer :: rank, ranks, error, first, last, i, j, count, total
@@ -36,6 +37,7 @@ program bindings
     call MPI_Comm_size(comm, ranks, error)
     if (fault == 'world') call MPI_Barrier(MPI_COMM_WORLD, error)
     if (fault == 'header' .and. rank == 0) call write_line('rewind', 0)
+    call MPI_Comm_dup(comm, copy, error)
     first = n * rank / ranks + 1
     last = n * (rank + 1) / ranks
     allocate (grid(3, first - 1:last + 1))
@@ -59,6 +61,8 @@ program bindings
       tiny = tiny + 1_1; short = short + 2_2; single = single + 0.5; wave = wave + (0, 1)
       flag = .not. flag; word = word(2:) // word(:1)
       grid = grid + 1000
+      call MPI_Ibarrier(copy, requests(1), error)
+      if (fault /= 'pending') call MPI_Waitall(1, requests, MPI_STATUSES_IGNORE, error)
       if (fault /= '' .and. rank == 0) call write_line('append', int(step))
       beads(2, :count) = beads(2, :count) + beads(1, :count)
     end do
@@ -71,8 +75,10 @@ program bindings
         tiny, sum(short), single, aimag(wave(3)), flag, word, total, ranks
     end if
     deallocate (grid)
+    call MPI_Comm_free(copy, error)
   end do
   call dpm_finish()
+  if (rank == 0) print '(a)', 'the end'
 contains
   subroutine write_line(position, number)
     character(*), intent(in) :: position

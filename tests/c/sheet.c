@@ -14,7 +14,9 @@
 
 enum { HEIGHT = 9, WIDTH = 7, BEADS = 11, WALL = -5 };
 
-static MPI_Comm comm;
+static MPI_Comm comm, copy;
+static MPI_Request requests[2];
+static int received;
 static int rank, size;
 static int64_t step, start[2], count[2], bead_count;
 static double *sheet;
@@ -66,6 +68,7 @@ static void set_up(void)
 {
     MPI_Comm_rank(does("world-rank") ? MPI_COMM_WORLD : comm, &rank);
     MPI_Comm_size(comm, &size);
+    MPI_Comm_dup(comm, &copy);
     choose_box();
     sheet = calloc((size_t)((count[0] + 2) * (count[1] + 2)), sizeof *sheet);
     for (int64_t i = -1; i <= count[0]; i++)
@@ -88,7 +91,7 @@ static void set_up(void)
 static void keep(void)
 {
     bool is_later = step >= 4;
-    int own = rank;
+    int own = does("later") && step < 70 ? 0 : rank;
     if (!(does("leave-out") && is_later) && !does("no-turns"))
         dpm_keep("turns", &turns, 1, MPI_INT);
     if (does("twice") || (does("add-name") && is_later))
@@ -130,7 +133,9 @@ static void advance(void)
 
 static void meet_fate(void)
 {
-    if (does("slow"))
+    if (does("warn") && step == 75)
+        raise(SIGUSR1);
+    if (does("slow") || does("warn"))
         usleep(2000);
     if (does("long-step") && step == 2 && fclose(fopen("waiting", "w")) == 0)
         for (int i = 0; i < 15; i++)
@@ -141,6 +146,15 @@ static void meet_fate(void)
         exit(7);
     if (does("stray") && rank == 0)
         MPI_Send(&turns, 1, MPI_INT, 1, 9, comm);
+    if (does("wander") && rank == 0)
+        MPI_Send(&turns, 1, MPI_INT, 1, 8, copy);
+    if (does("request")) {
+        MPI_Iallreduce(MPI_IN_PLACE, &(int){0}, 0, MPI_INT, MPI_SUM, copy, &requests[1]);
+        MPI_Irecv(&received, 1, MPI_INT, rank, 0, copy, &requests[0]);
+        if (!does("pending"))
+            MPI_Send(&turns, 1, MPI_INT, rank, 0, copy);
+        MPI_Waitall(does("pending") ? 1 : 2, requests + does("pending"), MPI_STATUSES_IGNORE);
+    }
     if (does("grow") && step == 5)
         dpm_job_resize(dpm_running_job(), 3, 1);
 }
@@ -185,10 +199,14 @@ int main(int argc, char **argv)
         if (log)
             fclose(log);
         free(sheet), free(beads);
+        MPI_Comm_free(&copy);
+        if (does("free-comm"))
+            MPI_Comm_free(&comm);
         if (does("enter-once"))
             break;
     }
     if (does("finalize"))
         return MPI_Finalize();
-    return dpm_finish();
+    int status = dpm_finish();
+    return does("drop-status") ? 0 : status;
 }

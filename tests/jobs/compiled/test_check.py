@@ -51,3 +51,41 @@ def test_a_script(launcher):
     assert "heat gives the same answer" in check(launcher, launcher.write(right))
     wrong = launcher.write(right.replace("[2:]) / 2", "[2:]) / 2 + world.rank"))
     assert "The first data to differ was array 'u'" in check(launcher, wrong, status=1)
+
+
+TALLY = """
+    #include <dpm.h>
+    #include <stdio.h>
+    #include <stdlib.h>
+
+    int main(void)
+    {
+        dpm_start(NULL, NULL);
+        for (MPI_Comm comm; dpm_enter(&comm);) {
+            int rank = dpm_job_rank(dpm_running_job()), size = dpm_job_size(dpm_running_job());
+            int64_t hits[64] = {0}, count = 1, total;
+            for (;;) {
+                count = dpm_count_rows("hits", count);
+                dpm_keep_rows("hits", hits, count, 1, MPI_INT64_T);
+                if (!dpm_step(NULL, 9))
+                    break;
+                for (; count > 1; count--)
+                    hits[0] += hits[count - 1];
+                count = 1;
+                for (int i = rank; i < 100; i += size)
+                    hits[0] += i;
+            }
+            MPI_Reduce(hits, &total, 1, MPI_INT64_T, MPI_SUM, 0, comm);
+            if (dpm_done() && rank == 0)
+                printf("%d\\n", (int)total), fclose(fopen("../beside.txt", "w"));
+        }
+        return dpm_finish();
+    }
+"""
+
+
+@pytest.mark.slow
+def test_a_sum_in_one_row_for_each_member_passes_and_no_real_file_is_touched(launcher, build):
+    program = build(launcher.write(TALLY, "tally.c"))
+    assert 'passed: "hits"' in check(launcher, program)
+    assert not (launcher.folder.parent / "beside.txt").exists()

@@ -25,6 +25,8 @@ def slow(*row):
         slow("reshape", "shape 9 x 7, but before step 5 it is an array of <f8, shape 9 x 8"),
         slow("gaps", 'the type of "pair" is null or has gaps'),
         slow("stray", "a message from rank 0 with tag 9 is under way"),
+        ("wander", "a message from rank 0 with tag 8 is under way"),
+        ("request pending", "an MPI_Irecv is under way before step 1"),
         slow("no-count", "Take their number from dpm_count_rows"),
         slow("second-loop", "A program has one loop"),
         slow("enter-once", "the program did not call dpm_enter again"),
@@ -51,9 +53,25 @@ def test_a_request_from_outside_is_declined_and_the_job_computes_on(launcher, sh
     assert launcher.finish(job).stdout.endswith("11 beads on 2\n")
 
 
+def test_what_is_no_fault(sheet):
+    done = sheet.run("-n 2 --schedule 10:3,20:1", 30, do="log append request free-comm")
+    assert done.stderr == "" and done.stdout.endswith("30 turns and 11 beads on 1\n")
+
+
+def test_an_error_is_the_exit_status_even_if_the_program_drops_it(launcher, sheet):
+    launcher.run([sheet.program, 9], n=None, status=1, env={"DO": "twice drop-status"})
+
+
 @pytest.mark.slow
-def test_a_file_that_is_open_for_appending_is_no_fault(sheet):
-    assert sheet.run(RESIZED, 30, do="log append").stderr == ""
+def test_a_stop_saves_what_has_failed_a_check_but_no_resume_takes_it_unasked(sheet):
+    flags = "-n 2 --checkpoint saved"
+    assert (
+        "The job is saved even so"
+        in sheet.run(flags, 120, do="differ later warn", status=75).stderr
+    )
+    assert (
+        "although a check had failed" in sheet.run(flags, 120, do="differ later", status=1).stderr
+    )
 
 
 def test_a_checkpoint_of_another_run(sheet, build):
@@ -107,9 +125,11 @@ def build_fortran(build, binding):
 @pytest.mark.parametrize("binding", [1, 2, 3], ids=["mpi_f08", "mpi", "mpif.h"])
 def test_each_fortran_binding(launcher, build, binding):
     command = [*DPM, "run", "-n", 3, "--schedule", "2:1,3:2", build_fortran(build, binding)]
-    assert launcher.run(command, n=None).stdout == "7 56 3.5 7.0 T rstfi 385 2\n"
+    assert launcher.run(command, n=None).stdout == "7 56 3.5 7.0 T rstfi 385 2\nthe end\n"
     said = launcher.run([*command, "world"], n=None, status=1).stderr
     assert "MPI_Barrier was given MPI_COMM_WORLD" in said
+    said = launcher.run([*command, "pending"], n=None, status=1).stderr
+    assert "an MPI_Ibarrier is under way before step 1" in said
 
 
 @pytest.mark.slow
