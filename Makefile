@@ -3,7 +3,7 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich intel,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test ranks slurm sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
+.PHONY: demo test ranks slurm sanitize libraries applications browser notebooks matrix lint bench soak fuzz chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -30,6 +30,10 @@ sanitize:
 # The examples that need PETSc, mpi4py-fft and a parallel h5py, which come from conda-forge.
 libraries:
 	DPM_MPI=libraries EXTRAS=test $(RUN) $(PYTEST) tests/libraries
+
+# Unmodified LAMMPS and GROMACS, which come from conda-forge.
+applications:
+	DPM_MPI=applications EXTRAS=test $(RUN) $(PYTEST) tests/applications
 
 # The notebooks in JupyterLab, in Debian's chromium.
 browser:
@@ -58,7 +62,7 @@ matrix:
 	DPM_MPI=mpich $(MAKE) slurm SUITE=sid
 	DPM_MPI=conda PYTHON=newest $(MAKE) ranks
 	DPM_MPI=conda $(MAKE) sanitize
-	$(MAKE) libraries browser
+	$(MAKE) libraries applications browser
 	$(RUN) $(PYTEST) -rs tests/cpython
 	$(RUN) $(PYTEST) tests/installs
 

@@ -11,7 +11,7 @@ from dpm import _core
 from dpm._base import connections, host_lists, private_folder, size_limit
 from dpm._base.errors import Error
 from dpm._base.request_forms import RELEASE_HOSTS
-from dpm._data.history import Change, describe
+from dpm._data.history import Change
 from dpm._supervisor import ended, formatting, registry
 
 INTERRUPTED = 130
@@ -131,8 +131,9 @@ def resize(options: argparse.Namespace) -> int:
         raise Error(f"{name} was not handed over: {reply['refusal']}")
     change, supervisor = reply["change"], reply["supervisor"]
     had = f"has {formatting.plural(size, 'member')} already"
-    where = f", handed over to {', '.join(reply['hosts'])}" if reply["hosts"] and change else ""
-    print(f"{name}: {describe(Change(*change)) if change else had}{where}")
+    moved = "now on" if "restart_files" in status else "handed over to"
+    where = f", {moved} {', '.join(reply['hosts'])}" if reply["hosts"] and change else ""
+    print(f"{name}: {formatting.describe_change(Change(*change)) if change else had}{where}")
     if options.release and not host_lists.not_among({supervisor: 1}, hosts):
         print(f"{name}: `dpm run` itself is on {supervisor}, so keep that host running")
     return 0

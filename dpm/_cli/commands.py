@@ -7,14 +7,16 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 from dpm._base import checks, connections, entry_points, host_lists, run_options, size_limit
 from dpm._base.errors import Error
-from dpm._cli import asking, check, config, programs
+from dpm._cli import application_flags, asking, check, config, programs
 from dpm._cli.programs import at_least
 from dpm._policies import flags
 from dpm._supervisor import launcher, registry, schedulers
+from dpm._supervisor.applications.supervisor import ApplicationPlan, supervise_application
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.script import Plan, supervise
 from dpm._supervisor.sizing import Target
@@ -57,22 +59,13 @@ def _check_module(name: str) -> str:
     return registry.name_from(name.rpartition(".")[2])
 
 
-def _run(options: argparse.Namespace) -> int:
-    argv = options.script[options.script[:1] == ["--"] :]
-    if not argv:
-        raise ValueError("run needs a script or a program: dpm run -n 2 script.py")
-    if options.is_module:
-        script_name, is_compiled, argv = _check_module(argv[0]), False, ["-m", *argv]
-    else:
-        argv[0], script_name, is_compiled = programs.find(argv[0])
+def _place(options: argparse.Namespace) -> tuple[Target, launcher.Route, HostSource | None]:
+    """Call it after all other checks, since the source has to be closed."""
     hosts = asking.hosts_of(options)
     if options.name is not None:
         registry.require_free(registry.check_name(options.name))
     if options.listen:
         os.environ["DPM_LISTEN"] = options.listen
-    for_script = run_options.RunOptions(options.name, script_name, options.reserve)
-    for_script = for_script._replace(policy=flags.read(options), has_labels=options.label)
-    for_script = for_script._replace(**programs.read_flags(options))
     route = launcher.Route(options.launcher, checks.words(options.launcher_args, "--launcher-args"))
     source = _open_source(options)
     hosts = source.hosts() if source else schedulers.by_host_names(hosts) or schedulers.allocated()
@@ -80,13 +73,43 @@ def _run(options: argparse.Namespace) -> int:
     try:
         if not options.slurm:  # which has limits of its own
             size_limit.check_size(target.size + (options.reserve or 0), hosts)
-        if options.recover:
+        if options.recover and not application_flags.is_selected(options):
             connections.require_reach(host_lists.far(hosts) or ["other nodes"] * options.slurm)
     except BaseException:
         if source:
             source.close()
         raise
+    return target, route, source
+
+
+def _run_application(options: argparse.Namespace, argv: list[str], relaunches: int | None) -> int:
+    application, policy = application_flags.read(options, argv), flags.read(options)
+    name = options.name or registry.name_from(Path(argv[0]).stem)
+    target, route, source = _place(options)
+    if options.label:
+        route = route._replace(flags=[launcher.label_flag(route), *route.flags])
+    return supervise_application(
+        ApplicationPlan(
+            application, target, name, bool(options.name), route, source, relaunches, policy
+        )
+    )
+
+
+def _run(options: argparse.Namespace) -> int:
+    argv = options.script[options.script[:1] == ["--"] :]
+    if not argv:
+        raise ValueError("run needs a script or a program: dpm run -n 2 script.py")
     relaunches = options.relaunches if options.recover else None
+    if application_flags.is_selected(options):
+        return _run_application(options, argv, relaunches)
+    if options.is_module:
+        script_name, is_compiled, argv = _check_module(argv[0]), False, ["-m", *argv]
+    else:
+        argv[0], script_name, is_compiled = programs.find(argv[0])
+    for_script = run_options.RunOptions(options.name, script_name, options.reserve)
+    for_script = for_script._replace(policy=flags.read(options), has_labels=options.label)
+    for_script = for_script._replace(**programs.read_flags(options))
+    target, route, source = _place(options)
     return supervise(Plan(argv, target, for_script, route, source, relaunches, is_compiled))
 
 
@@ -151,6 +174,7 @@ def _parser() -> argparse.ArgumentParser:
         help="with --recover, at most this many in a row without a new checkpoint (default 3)",
     )
     flags.add_to(run)
+    application_flags.add_to(run)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the program and its arguments")
     ps = command("ps", asking.ps, "list your running jobs")
     ps.add_argument("--json", action="store_true", help="print the status of each as JSON")
@@ -178,7 +202,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
     A space in front prevents that. The script's own arguments are then taken as they were typed.
     """
-    lists = ("--sbatch-args", "--launcher-args")
+    lists = ("--sbatch-args", "--launcher-args", "--resume-args")
     pairs = zip(["", *words], words, strict=False)
     options = _parser().parse_args([" " * (before in lists) + word for before, word in pairs])
     if options.act in (_run, check.check):

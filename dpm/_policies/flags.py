@@ -43,7 +43,7 @@ def _read_efficiency(text: str) -> float:
     return fraction
 
 
-def _read_duration(text: str) -> float:
+def read_duration(text: str) -> float:
     plain, seconds = text.strip().lower(), 0.0
     part = rf"({_NUMBER}) *([a-z]+)[ ,]*"
     with_days = re.fullmatch(r"(\d{1,4})-(\d{1,6})(?::([0-5]?\d)(?::([0-5]?\d))?)?", plain)
@@ -108,7 +108,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     either.add_argument(
         "--deadline",
-        type=_read_duration,
+        type=read_duration,
         metavar="2h",
         help="keep to the smallest size that finishes the loop in this time",
     )

@@ -2,8 +2,6 @@
 
 import os
 import select
-import shlex
-import shutil
 import subprocess
 import threading
 import time
@@ -11,39 +9,13 @@ import time
 from dpm._base import host_lists
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._supervisor import launcher
+from dpm._supervisor import launcher, user_commands
 from dpm._supervisor.host_source import HostSource
 
 _REST_SECONDS = 3.0  # between two runs of the command
 _LIMIT_SECONDS = 30.0  # for one run
 _LOOK_SECONDS = 0.1
 _MOST_BYTES = 2**24
-_SHELL_WORDS = {"|", "||", "&&", ";", ">", ">>", "<", "2>&1", "2>/dev/null"}
-
-
-def _split(command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise ValueError(f"cannot read --discover {command!r}: {str(error).lower()}") from None
-    if not words:
-        raise ValueError("--discover needs a command that prints a hostfile, such as 'cat hosts'")
-    if found := _SHELL_WORDS.intersection(shlex.split(command, posix=False)):  # keeps quotes
-        raise ValueError(
-            f"--discover runs its command without a shell, so `{min(found)}` would be an argument. "
-            "Put the command in a script, or within sh -c '...'"
-        )
-    return [os.path.expanduser(word) for word in words]
-
-
-def _require_program(name: str) -> None:
-    if shutil.which(name):
-        return
-    if not os.path.isfile(name):
-        raise ValueError(f"there is no program {name!r}")
-    if os.access(name, os.X_OK):
-        raise ValueError(f"{name} is not on PATH: write ./{name}")
-    raise ValueError(f"{name} is not executable. If it is a hostfile, write 'cat {name}'")
 
 
 class Discovery(HostSource):
@@ -52,7 +24,11 @@ class Discovery(HostSource):
     is_followed = True
 
     def __init__(self, command: str) -> None:
-        self._command, self._words = command, _split(command)
+        self._command, self._words = command, user_commands.split(command, "--discover")
+        if not self._words:
+            raise ValueError(
+                "--discover needs a command that prints a hostfile, such as 'cat hosts'"
+            )
         self._closed, self._wake = threading.Event(), threading.Event()
         self._looked_at = self._looking_since = time.monotonic()
         self._remarks: set[str] = set()
@@ -98,7 +74,8 @@ class Discovery(HostSource):
             say(text)
 
     def _look(self) -> Hosts:
-        _require_program(self._words[0])
+        program = self._words[0]
+        user_commands.require_program(program, f". If it is a hostfile, write 'cat {program}'")
         try:
             status, output, complaints = self._run()
         except OSError as error:

@@ -11,6 +11,7 @@ Status = dict[str, Any]  # from JobStatus.describe
 
 _MEMBER_COLUMNS = ("rank", "name", "state", "host", "pid", "CPU", "memory")
 _CHANGES_SHOWN = 10
+UNKNOWN_STEP = -1  # in a change of a program that does not show its progress
 
 
 def _printable(value: object) -> str:
@@ -52,6 +53,10 @@ def position(status: Status) -> str:
     return f"{status['loop']} {status['step']}{total}"
 
 
+def describe_change(change: Change) -> str:
+    return describe(change).removeprefix(f"step {UNKNOWN_STEP}: ")
+
+
 def count_parked(status: Status) -> int:
     return sum(member["state"] == "parked" for member in status["members"])
 
@@ -84,7 +89,7 @@ def _member_rows(status: Status) -> list[list[object]]:
 
 
 def as_text(status: Status) -> str:
-    changes = [describe(Change(**change)) for change in status["history"][-_CHANGES_SHOWN:]]
+    changes = [describe_change(Change(**it)) for it in status["history"][-_CHANGES_SHOWN:]]
     parts = [_printable(f"{status['name']}: {_summary(status)}")]
     parts += [_printable(status["waiting"])] if status["waiting"] else []
     parts += [table(_MEMBER_COLUMNS, _member_rows(status))] * bool(status["members"])

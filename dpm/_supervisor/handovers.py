@@ -10,60 +10,32 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dpm import _core
 from dpm._base import host_lists, time_limits
-from dpm._base.errors import Error
 from dpm._data.history import Change, describe
 from dpm._link import messages
 from dpm._link.frames import Done, Frame
-from dpm._link.messages import Answer, Begin, ResizeRequest, Terms, Verdict, View, Wish
-from dpm._supervisor import sizing
+from dpm._link.messages import Answer, ResizeRequest, Verdict, View, Wish
 from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.relocations import FIRST_REST_SECONDS, Job, Launch, Relocations, Request
 from dpm._supervisor.sizing import Target
-from dpm._supervisor.status import JobStatus, PendingRequest
+from dpm._supervisor.status import PendingRequest
 from dpm._supervisor.supervisor import Waiting
 
 Reply = Callable[..., None]  # to a frame: with a message, and any data
 
-_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 600.0  # before trying again unasked
 _REMINDER_SECONDS = 30.0  # in case the old launch could not say that it had stopped
-
-
-class Launch(Protocol):
-    terms: Terms
-    target: Target
-    run: Begin | None  # that is under way
-
-    def has_ended(self) -> bool:
-        """Whether its last process is gone."""
-
-    def end(self) -> None:
-        """Begin to end it, without waiting."""
-
-    def describe_end(self) -> str: ...
-
-
-class Job(Protocol):
-    status: JobStatus
-
-    def follow_new_launch(self) -> None: ...
 
 
 _L = TypeVar("_L", bound=Launch)
 
 
-@dataclass(eq=False)
-class _Request:
-    wish: Wish
-    hear: Callable[[Any], object] | None  # of whoever waits: it gets Waiting, Go and the Answer
-
-
 @dataclass
 class _Attempt(Generic[_L]):
     successor: _L
-    request: _Request | None  # None if nobody has asked for it
+    request: Request | None  # None if nobody has asked for it
     old_size: int  # as it began
     deadline: float
     ready: Reply | None = None  # once the successor has said so
@@ -79,11 +51,13 @@ class _Attempt(Generic[_L]):
 class _Leaver(Generic[_L]):
     launch: _L
     deadline: float
-    request: _Request | None  # to be answered once it is gone
+    request: Request | None  # to be answered once it is gone
     change: Change
 
 
-class Handovers(Generic[_L]):
+class Handovers(Relocations[_L]):
+    _NOUN = "handover"
+
     def __init__(
         self,
         job: Job,
@@ -92,17 +66,9 @@ class Handovers(Generic[_L]):
         source: HostSource | None,
         say: Callable[[str], None],
     ) -> None:
-        self.current = first  # the launch that has the job
-        self.generation = 0  # its DPM_LAUNCH
-        self._job, self._start_successor = job, start_successor
-        self._source, self._say = source, say
-        self._request: _Request | None = None
+        super().__init__(job, first, start_successor, source, say)
         self._attempt: _Attempt[_L] | None = None
         self._leaver: _Leaver[_L] | None = None
-        self._followed = first.target.hosts  # of a source that the job follows
-        self._wish = 0  # that the source has
-        self._told: tuple[Any, ...] = ()  # what was last said of the wait, and to whom
-        self._rest_seconds, self._rest_until = _FIRST_REST_SECONDS, 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -121,26 +87,9 @@ class Handovers(Generic[_L]):
     def find(self, number: int) -> _L | None:
         return next((it for it in self.launches() if it.terms.number == number), None)
 
-    def _pass_to(self, launch: _L) -> None:
-        self.current, self.generation = launch, self.generation + 1
-        self._job.follow_new_launch()
-
-    def replace(self, launch: _L) -> None:
-        """The job has been launched again, after its last launch had ended."""
-        self._pass_to(launch)
-        self._followed = launch.target.hosts
-        self._give_back()
-
     def end_run(self) -> None:
         self.current.run = None
         self.call_off("the run has ended")
-
-    def ask(self, wish: Wish, hear: Callable[[Any], object] | None = None) -> None:
-        """Take a wish, in place of any earlier one."""
-        if hear is None and self._request and wish[:3] == self._request.wish[:3]:
-            return  # the function or a policy repeats itself
-        self.call_off("a later resize has replaced this one")
-        self._request = _Request(wish, hear)
 
     def withdraw(self, is_from_outside: bool) -> None:
         """There is a resize in place. The job's own leaves another's wish for hosts standing."""
@@ -168,12 +117,6 @@ class Handovers(Generic[_L]):
             if not self.is_busy and (target := self._find_target(view)):
                 self._begin(target, view)
             self._tell_of_wait()
-
-    def _answer(self, request: _Request | None, answer: Answer) -> None:
-        if request and request.hear:
-            request.hear(answer)
-        if request is self._request:
-            self._request = None
 
     # ---- Messages ----
 
@@ -227,13 +170,9 @@ class Handovers(Generic[_L]):
     # ---- A handover ----
 
     def _begin(self, target: Target, view: View) -> None:
-        try:
-            successor = self._start_successor(target)
-        except (Error, OSError, ValueError) as error:
-            self._refuse(self._request, f"the new launch could not start: {error}")
-            return
-        deadline = time.monotonic() + time_limits.spawn_seconds()
-        self._attempt = _Attempt(successor, self._request, view.size, deadline)
+        if successor := self._try_to_start(target):
+            deadline = time.monotonic() + time_limits.spawn_seconds()
+            self._attempt = _Attempt(successor, self._request, view.size, deadline)
 
     def _fail(self, answer: Answer) -> None:
         if (attempt := self._attempt) and not attempt.failure:
@@ -293,20 +232,11 @@ class Handovers(Generic[_L]):
         if attempt.stopped:
             attempt.stopped(Verdict(attempt.failure.refusal))
         if attempt.failure.is_fault:
-            new = host_lists.not_among(attempt.successor.target.hosts, self.current.target.hosts)
-            if self._source and not self._source.is_followed:
-                self._source.retire(new)
+            self._retire_new_hosts(attempt.successor.target)
             self._refuse(attempt.request, attempt.failure.refusal)
         else:
             self._answer(attempt.request, attempt.failure)
         self._give_back()
-
-    def _refuse(self, request: _Request | None, reason: str) -> None:
-        goes_on = "" if self.current.has_ended() else ", so the job goes on as it is"
-        self._say(f"no handover{goes_on}: {reason}")
-        self._answer(request, Answer(reason))
-        self._rest_until = time.monotonic() + self._rest_seconds
-        self._rest_seconds = min(2 * self._rest_seconds, _LONGEST_REST_SECONDS)
 
     def _commit(self, attempt: _Attempt[_L], change: Change, reply: Reply) -> None:
         assert attempt.stopped
@@ -314,18 +244,10 @@ class Handovers(Generic[_L]):
         was_resized = request is None and size != attempt.old_size
         reply(Verdict(None, size * was_resized))
         attempt.stopped(Verdict(None))
-        if request and attempt.successor.target.size < request.wish.size:
-            request = None  # it stands, until the rest of its hosts have come
-        else:
-            self._request = None
-        deadline = time.monotonic() + time_limits.spawn_seconds()
-        self._leaver, self._attempt = _Leaver(self.current, deadline, request, change), None
-        self._pass_to(attempt.successor)
-        if attempt.request is None:
-            self._followed = self.current.target.hosts
-            if self.current.target.size < self._wish and not was_resized:  # a node had to be left
-                self._request = _Request(Wish(self._wish), None)
-        self._rest_seconds = _FIRST_REST_SECONDS
+        old, deadline = self.current, time.monotonic() + time_limits.spawn_seconds()
+        met = self._move_to(attempt.successor, request, was_resized)
+        self._leaver, self._attempt = _Leaver(old, deadline, met, change), None
+        self._rest_seconds = FIRST_REST_SECONDS
         self._say(f"handed over to {self.current.target.where} at {describe(change)}")
 
     def _tend_leaver(self, leaver: _Leaver[_L]) -> None:
@@ -340,72 +262,10 @@ class Handovers(Generic[_L]):
             leaver.deadline = math.inf
             leaver.launch.end()
 
-    # ---- Where to go ----
-
-    def _give_back(self) -> None:
-        if self._source:
-            self._source.keep_only([name for it in self.launches() for name in it.target.hosts])
-
-    def _tell_of_wait(self) -> None:
-        text = self._source.describe_wait() if self._source else None
-        if self._attempt:
-            target = self._attempt.successor.target
-            text = f"starting {target.size} on {target.where}"
-            if self._attempt.is_ready:
-                text = f"ready on {target.where}, and waiting for the end of a step"
-        self._job.status.waiting, request = text, self._request
-        if (text, request) != self._told and text and request and request.hear:
-            request.hear(Waiting(text))
-        self._told = text, request
-
-    def _heeded_request(self) -> _Request | None:
-        """After a failure, a request that nobody waits for must wait itself."""
-        is_resting = time.monotonic() < self._rest_until
-        return None if is_resting and self._request and not self._request.hear else self._request
-
-    def _find_target(self, view: View) -> Target | None:
-        request, source = self._heeded_request(), self._source
-        if source and not source.is_followed:
-            return self._fit_to_wish(source, view)
-        if request:
-            hosts = request.wish.hosts or (view.open_hosts() if self.current.target.hosts else {})
-            return Target(request.wish.size, hosts, request.wish.layout)
-        if source and source.hosts() != self._followed and time.monotonic() > self._rest_until:
-            return self._follow(source.hosts(), view)
-        return None
-
-    def _follow(self, hosts: host_lists.Hosts, view: View) -> Target | None:
-        size = min(sum(hosts.values()), view.size_limit)
-        if sizing.has_same_hosts(hosts, view.open_hosts()) and self.current.terms.can_spawn:
-            self._followed = hosts
-            request = ResizeRequest(size, _core.FIT_HOSTS, hosts=host_lists.spell(hosts))
-            self._job.status.ask(request)
-            return None
-        return Target(size, hosts)
-
-    def _fit_to_wish(self, source: HostSource, view: View) -> Target | None:
-        """Keep the job on the fewest hosts that have room for the size that it wants."""
-        request, running = self._heeded_request(), self.current.target
-        if request and (hosts := request.wish.hosts):
-            if foreign := host_lists.not_among(hosts, source.hosts()):
-                self._refuse(request, f"the job has no allocation on {', '.join(foreign)}")
-                return None
-            source.retire(host_lists.not_among(running.hosts, hosts))
-            return Target(request.wish.size, hosts, request.wish.layout)
-        if drained := host_lists.not_among(running.hosts, view.open_hosts()):
-            source.retire(drained)
-        is_resting = request is None and time.monotonic() < self._rest_until
-        wish = request.wish.size if request else view.size
-        if wish != self._wish:
-            self._wish = wish
-            source.want(wish)
-            self._give_back()
-        target = sizing.fewest_hosts(source.hosts(), wish)
-        has_grown = request is not None and target.size > max(running.size, view.size)
-        is_elsewhere = not sizing.has_same_hosts(target.hosts, running.hosts)
-        if not has_grown and (refusal := source.take_refusal()):  # it first takes what has come
-            self._refuse(request, refusal)
-            return None
-        if request and not (has_grown or is_elsewhere) and view.size == request.wish.size:
-            self._answer(request, Answer(None, None, running.hosts))
-        return target if target.hosts and (has_grown or is_elsewhere) and not is_resting else None
+    def _describe_wait(self) -> str | None:
+        if not self._attempt:
+            return super()._describe_wait()
+        target = self._attempt.successor.target
+        if self._attempt.is_ready:
+            return f"ready on {target.where}, and waiting for the end of a step"
+        return f"starting {target.size} on {target.where}"

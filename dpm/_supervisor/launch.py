@@ -27,6 +27,7 @@ class Launch:
         start: launcher.Start,
         monitor: Monitor | None,
         scratch: str | None = None,
+        stdin: int | None = None,
     ) -> None:
         """The ``scratch`` folder is removed at the launch's end."""
         self.terms, self.target, self.monitor = terms, target, monitor
@@ -49,7 +50,7 @@ class Launch:
             self._reaper = subprocess.Popen(
                 launcher.kept(start.command, (orders, patience, has_near_ranks, cuts_input)),
                 env=start.environment,
-                stdin=subprocess.DEVNULL if terms.is_successor else None,
+                stdin=subprocess.DEVNULL if terms.is_successor else stdin,
                 pass_fds=[orders],
             )
         except BaseException:

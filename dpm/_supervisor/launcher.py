@@ -183,6 +183,13 @@ def _mpiexec_flags(hosts: host_lists.Hosts, exported: list[str], has_agent: bool
     return flags + [word for name in exported for word in ("-x", name)]
 
 
+def label_flag(route: Route) -> str:
+    """Return the flag with which the launcher puts the rank before each line."""
+    if route.launcher == "srun":
+        return "--label"
+    return "--tag-output" if mpi_library.is_for_open_mpi() else "-prepend-rank"
+
+
 def prepare(
     count: int,
     program: list[str],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import os
@@ -11,8 +10,6 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -33,18 +30,24 @@ from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._link import folder, messages
 from dpm._link.frames import Done, Frame
 from dpm._link.messages import Terms, Wish
-from dpm._supervisor import compiled, finishing, launcher, monitor, reaper, registry, sizing
+from dpm._supervisor import (
+    compiled,
+    finishing,
+    launcher,
+    launching,
+    monitor,
+    registry,
+)
 from dpm._supervisor.handovers import Handovers
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.job_supervisor import JobSupervisor
-from dpm._supervisor.launch import Launch, answers
+from dpm._supervisor.launch import Launch
 from dpm._supervisor.link_end import ConnectedEnd, LinkEnd
 from dpm._supervisor.monitor import Monitor
 from dpm._supervisor.sizing import Target
 
 _TURN_SECONDS = 0.04
 _LAST_WORDS_SECONDS = 0.2  # of a launch that has ended
-_PROBES = 16  # at a time
 _MOST_CALLS = 500  # that a relaunch is told of, since they go into one environment variable
 
 
@@ -60,50 +63,21 @@ class Plan(NamedTuple):
     is_compiled: bool = False  # whether it is a program that calls dpm_start, and no script
 
 
-class _Stopped(Exception):
-    """A signal has come while no launch was running."""
-
-
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[collections.deque[int]]:
-    heard = collections.deque[int]()
-    with contextlib.ExitStack() as undo:
-        for number in reaper.SIGNALS:
-            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # nohup
-                # UCX may have caught it behind Python's back, and then no child would ignore it.
-                signal.signal(number, signal.SIG_IGN)
-            else:
-                earlier = signal.signal(number, lambda number, _: heard.append(number))
-                undo.callback(signal.signal, number, earlier)
-        heard.extend(filter(_core.is_warned_by, [signal.SIGUSR1]))
-        yield heard
-
-
 def supervise(plan: Plan) -> int:
     """Run the script until it has finished or failed, and return its exit status."""
-    with contextlib.ExitStack() as undo:
-        heard = undo.enter_context(_noting_signals())
-        if plan.source:
-            undo.callback(plan.source.close)
-        try:
-            return _ScriptSupervisor(plan, heard, undo).run()
-        except _Stopped:
-            if heard[0] in (signal.SIGINT, signal.SIGHUP):
-                return 128 + heard[0]
-            say("stopped between two launches, as asked")
-            return STOPPED_STATUS
+    return launching.supervise(
+        plan.route, plan.source, lambda site, undo: _ScriptSupervisor(plan, site, undo).run()
+    )
 
 
 class _ScriptSupervisor(JobSupervisor):
     handovers: Handovers[Launch]
 
-    def __init__(
-        self, plan: Plan, heard: collections.deque[int], undo: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, plan: Plan, site: launching.Site, undo: contextlib.ExitStack) -> None:
         self._spans_hosts = plan.source is not None or bool(host_lists.far(plan.target.hosts))
         super().__init__(networks.chosen(self._spans_hosts))
         undo.callback(self.close)
-        self._plan, self._heard, self._undo = plan, heard, undo
+        self._plan, self._site, self._undo = plan, site, undo
         self._numbers, self._job = itertools.count(), secrets.token_hex(8)
         undo.callback(registry.forget_job, self._job)
         with contextlib.suppress(Error, OSError):
@@ -116,7 +90,6 @@ class _ScriptSupervisor(JobSupervisor):
         self._protection: Any = None  # that the monitors have seen last
         self._journals = None if plan.relaunches is None else self._name_journals()
         self._signal: int | None = None  # the first that was passed on
-        self._queues = plan.source is not None and not plan.source.is_followed
         self._tolerates_faults = plan.relaunches is not None and monitor.choose_fault_tolerance(
             plan.route, self._spans_hosts
         )
@@ -195,19 +168,17 @@ class _ScriptSupervisor(JobSupervisor):
 
     # ---- Launches ----
 
-    def _route(self) -> launcher.Route:
-        source = self._plan.source
-        return self._plan.route._replace(slurm_jobs=dict(source.slurm_jobs()) if source else {})
-
     def _terms(self, number: int, target: Target, is_successor: bool) -> Terms:
         can_spawn = self._plan.route.launcher != "srun"
-        slots = max(sum(target.hosts.values()), target.size) if self._queues else None
+        slots = max(sum(target.hosts.values()), target.size) if self._site.queues else None
         room = slots if can_spawn else target.size
         way = self._open_way(target)
-        return Terms(self.server.address, number, is_successor, room, can_spawn, self._queues, way)
+        return Terms(
+            self.server.address, number, is_successor, room, can_spawn, self._site.queues, way
+        )
 
     def _start(self, target: Target, is_successor: bool = False, protection: Any = None) -> Launch:
-        plan, number, route = self._plan, next(self._numbers), self._route()
+        plan, number, route = self._plan, next(self._numbers), self._site.route()
         options = plan.options._replace(
             tolerates_faults=self._tolerates_faults,
             is_relaunch=number > 0 and not is_successor,
@@ -257,23 +228,14 @@ class _ScriptSupervisor(JobSupervisor):
         run = self.handovers.current.run
         return self._start(target, True, run.protection if run else None)
 
-    def _heed_signals(self) -> None:
-        if self._heard:
-            raise _Stopped
-
-    def _await_hosts(self, target: Target) -> Target:
-        if self._plan.source and self._queues:
-            return sizing.await_hosts(self._plan.source, target.size, self._heed_signals)
-        return target
-
     def run(self) -> int:
         plan = self._plan
-        if (target := self._await_hosts(plan.target)).size < plan.target.size:
+        if (target := self._site.await_hosts(plan.target)).size < plan.target.size:
             say(f"starting with {target.size} of {plan.target.size}; the rest join within dpm.run")
         first = self._start(target)
         self.handovers = handovers = Handovers(self, first, self._start_successor, plan.source, say)
         self._undo.callback(self._end_all)
-        wanted, most, relaunches = plan.target.size, plan.relaunches or 0, 0
+        wanted, relaunches = plan.target.size, launching.Relaunches(plan.relaunches or 0)
         while True:
             if handovers.current.target.size < wanted:
                 handovers.ask(Wish(wanted))
@@ -292,18 +254,13 @@ class _ScriptSupervisor(JobSupervisor):
                 return watcher.failure or 128 + (self._signal or 0)
             reason = watcher.setback or f"the launcher ended with status {last.wait()}"
             reason = f"Slurm has taken {', '.join(lost)}" if lost else reason
-            relaunches = 1 if self._take_progress() else relaunches + 1
-            if relaunches > most:
-                last_ones = f"{most} relaunches have" if most > 1 else "relaunch has"
-                why = f", since the last {last_ones} saved no progress" * (most > 0)
-                say(f"{reason}; giving up{why}")
+            if not relaunches.grant(reason, self._take_progress()):
                 return 1
-            say(f"{reason}; launching again ({relaunches} of {most})")
             self.status.waiting = f"launching again, because {reason}"
             target, wanted = self._without_lost_hosts(), last.target.size
             registry.forget_job(self._job)
             protection = self._protection if self._saved else None  # or all is written again
-            handovers.replace(self._start(self._await_hosts(target), protection=protection))
+            handovers.replace(self._start(self._site.await_hosts(target), protection=protection))
 
     def _check_finish(self, last: Launch) -> int:
         """Return the status of a job whose launcher has exited with 0."""
@@ -336,8 +293,8 @@ class _ScriptSupervisor(JobSupervisor):
         """Return the launch with which the job has ended, once no other is left."""
         handovers = self.handovers
         while not handovers.current.has_ended() or handovers.is_busy:
-            while self._heard:
-                self._pass_on_signal(self._heard.popleft())
+            while self._site.signals:
+                self._pass_on_signal(self._site.signals.popleft())
             self.turn(_TURN_SECONDS)
             for launch in handovers.launches():
                 launch.end_if_late(self.status.position.step_seconds)
@@ -371,17 +328,7 @@ class _ScriptSupervisor(JobSupervisor):
     def _without_lost_hosts(self) -> Target:
         """After a death, keep to the hosts that the job was using and that still answer."""
         self.turn(_LAST_WORDS_SECONDS)
-        last, view, route = self.handovers.current.target, self.status.view, self._route()
+        last, view = self.handovers.current.target, self.status.view
         hosts: Hosts = view.open_hosts() if view.generation >= 0 and last.hosts else last.hosts
         self.status.view = view._replace(processes=[])
-        names = host_lists.far(hosts)
-        with ThreadPoolExecutor(_PROBES) as threads:
-            answered = list(threads.map(lambda name: answers(name, route), names))
-        self._heed_signals()
-        silent = [name for name, ok in zip(names, answered, strict=True) if not ok]
-        left = {name: slots for name, slots in hosts.items() if name not in silent}
-        if self._plan.source and self._queues:
-            self._plan.source.retire(silent)
-        if silent and left:
-            say(f"{', '.join(silent)} no longer answers; going on with {', '.join(left)}")
-        return Target(last.size, left or last.hosts)
+        return self._site.without_silent_hosts(last, hosts)
