@@ -93,6 +93,11 @@ class _Reader:
 
     def _find_value(self, formula: str, depth: int = 0) -> str:
         def test_file(found: re.Match[str]) -> str:
+            if "$" in found[1]:
+                raise ValueError(
+                    f"LAMMPS never finds {found[0]} within quotes or $(), because it does not "
+                    f"substitute there. Write, without quotes: variable found equal {found[0]}"
+                )
             exists = self._is_file(found[1])
             return found[0] if exists is None else str(int(exists))
 
@@ -125,7 +130,7 @@ class _Reader:
             self._texts.pop(name, None)
             self._formulas.pop(name, None)
         elif style == "equal":
-            self._formulas[name] = self._substitute(value)
+            self._formulas[name] = value
         elif style == "index":  # which the command line overrides
             self._texts.setdefault(name, value)
         elif style == "string":
@@ -160,7 +165,6 @@ class _Reader:
                 self.follow(name, depth + 1)
             case ["variable", name, *definition]:
                 self._define(name, *definition)
-                words = [*words[:3], *map(self._substitute, words[3:])]
             case ["label", label]:
                 self._labels[path, label] = len(self.commands)
             case ["jump", name, *label]:

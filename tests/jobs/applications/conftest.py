@@ -53,7 +53,7 @@ class Application:
         assert done.stdout.endswith("right\n"), done.stderr
         parts = [*sorted(self.folder.glob("frames.part*")), self.folder / "frames"]
         frames = [int(line) for part in parts for line in part.read_text().split()]
-        assert (sorted(set(frames)) if may_repeat else frames) == [*range(1, frames[-1] + 1)]
+        assert (sorted(set(frames)) if may_repeat else frames) == [*range(1, max(frames) + 1)]
         assert not [*self.folder.glob("log.part*"), *self.folder.glob(".dpm-*")]
         return done.stderr
 

@@ -24,9 +24,9 @@ def read(here):
 def read_lammps(here, read):
     here.write((ROOT / "examples/lammps/setup.lmp").read_text(), "setup.lmp")
 
-    def read_input(text, arguments="", flags=""):
+    def read_input(text, arguments=""):
         (here.folder / "melt.lmp").write_bytes(text.encode())
-        return read(f"--app lammps {flags} true -in melt.lmp {arguments}")
+        return read(f"--app lammps true -in melt.lmp {arguments}")
 
     return read_input
 
@@ -97,7 +97,7 @@ label begin"""
         MELT,
         "\N{BYTE ORDER MARK}" + MELT.replace("\n", "\r\n").rstrip(),
         MELT.replace(" upto ", "\t& \n  upto ").replace("\nwrite_", " # run 5\n#run 7\nwrite_"),
-        "variable name string melt\n" + MELT.replace("melt.restart", "${name}.restart"),
+        "variable name string melt\n" + MELT.replace(READ, JUMPING).replace("melt.", "${name}."),
         MELT.replace(READ, JUMPING),
         MELT.replace("v_stop != 0", "v_stop == 1"),
         MELT.replace(RUN, "run ${steps} upto").replace("temp 1.0 2.0", "temp 1 1.0"),
@@ -131,6 +131,7 @@ def test_lammps_may_be_told_by_a_variable_to_resume(read_lammps):
         (RUN, f"unfix halting\n{RUN}", r"fix halting all halt 100 v_stop != 0"),
         (RUN, f"velocity all create 1 2\n{RUN}", r"\(melt.lmp, line \d+\) would change the system"),
         (RUN, f"reset_timestep 0\n{RUN}", "would change the system"),
+        ("is_file(melt.", "is_file(${name}.", "does not substitute there"),
         ("v_stop != 0", "v_stop == 0", "no `fix halt`"),
         ("error continue", "error hard", "before it saves"),
         ("write_restart", "#", "write_restart run.restart"),
