@@ -148,7 +148,7 @@ def test_gromacs_goes_from_one_node_to_three_and_back():
 
 def save_twice_and_finish(words):
     """Once at the warning before a time limit, and once as Slurm terminates every process."""
-    flags = "--parsable", "--nodes=2", "--ntasks-per-node=1", "-oout.txt"
+    flags = "--parsable", "--ntasks=2", "--ntasks-per-node=1", "-oout.txt"
     step = 0
     for how in ["--batch", "--signal=USR1"], []:
         job = say(
@@ -176,7 +176,7 @@ def test_gromacs_saves_at_slurms_signals():
     words, steps = prepare_gromacs(8)
     save_twice_and_finish(words)
     check_gromacs(steps)
-    assert "second" not in Path("md.log").read_text().partition("Received")[2][:20]
+    assert "Received the TERM" in output() and "Received the second" not in output()
 
 
 @on_site("--login")

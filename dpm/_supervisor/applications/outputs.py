@@ -18,6 +18,7 @@ from dpm._supervisor.applications import state
 
 _DEPTH = 2  # of folders below the working directory
 _PIECE_BYTES = 2**20
+_EARLIER_RUN_SECONDS = 24 * 3600  # before its save, from when files count as its output
 # Once could be a header that was written again. Twice, from other saves, is appending.
 _CONTINUATIONS_TO_TRUST = 2
 
@@ -37,6 +38,10 @@ def _changed_files(folder: str, since_ns: int, depth: int) -> Iterator[str]:
                     yield from _changed_files(entry.path, since_ns, depth - 1)
 
 
+def _normalize(path: str) -> str:
+    return os.path.relpath(os.path.realpath(path))
+
+
 def _begins_with(path: str, start: Path) -> bool:
     with contextlib.suppress(OSError), open(path, "rb") as whole, start.open("rb") as part:
         pieces = iter(lambda: part.read(_PIECE_BYTES), b"")
@@ -50,7 +55,8 @@ def _free_name(path: Path) -> Path:
 
 
 class Outputs:
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, saved_at: float | None) -> None:
+        """``saved_at`` is the time of the save from which the job goes on, if any."""
         self._home, self._copies, self._record = home, home / "outputs", home / "outputs.json"
         self._copies.mkdir(exist_ok=True)
         self._mark = home / "launched"  # its time is by the file server's clock
@@ -58,28 +64,34 @@ class Outputs:
         self._held: dict[str, state.Signature] = facts.get("held", {})
         self._continued: dict[str, list[str]] = facts.get("continued", {})  # from which saves
         self._origin: str | None = facts.get("origin")  # the save of the last launch
+        self._written: set[str] = set(facts.get("written", ()))  # by the last `dpm run`
+        if saved_at is None:  # the user starts afresh
+            self._written = set()
+            self._mark.unlink(missing_ok=True)
+        elif not facts:  # the job was begun without dpm
+            since_ns = int((saved_at - _EARLIER_RUN_SECONDS) * 1e9)
+            self._written = set(map(_normalize, _changed_files(".", since_ns, _DEPTH)))
 
     def _write_record(self) -> None:
         facts = {"held": self._held, "continued": self._continued, "origin": self._origin}
-        state.store(self._record, facts)
+        state.store(self._record, facts | {"written": [*self._written]})
 
     def _find_written(self) -> set[str]:
         """The ranks' parents see long-open files anywhere, and a search finds the others."""
         if not self._mark.exists():
-            return set()
+            return self._written
         since_ns = self._mark.stat().st_mtime_ns
         lists = [it.read_bytes() for it in self._home.glob("launch-*/outputs/*")]
         seen = {os.fsdecode(path) for it in lists for path in it.split(b"\0")}
         paths = {*filter(os.path.isfile, seen), *_changed_files(".", since_ns, _DEPTH)}
-        return {os.path.relpath(os.path.realpath(path)) for path in paths}
+        return set(map(_normalize, paths))
 
     def protect(self, origin: str | None, others: Collection[str]) -> None:
         """Call it before each launch, with a digest of its save, and what is no output."""
         self.settle()
         if origin is None:
             self._continued = {}
-        no_output = {os.path.relpath(os.path.realpath(path)) for path in others}
-        for path in self._find_written() - self._held.keys() - no_output:
+        for path in self._find_written() - self._held.keys() - set(map(_normalize, others)):
             is_appended = len(self._continued.get(path, ())) >= _CONTINUATIONS_TO_TRUST
             if not is_appended and (found := state.signature(path)) and found[0]:
                 with contextlib.suppress(FileNotFoundError):
@@ -88,6 +100,14 @@ class Outputs:
         self._origin = origin
         self._write_record()
         self._mark.touch()
+
+    def close(self) -> None:
+        """Leave only the names of the output, for a ``dpm run`` that goes on with the job."""
+        self.settle()
+        self._written, self._held = self._find_written() | self._held.keys(), {}
+        self._write_record()
+        self._mark.unlink(missing_ok=True)
+        shutil.rmtree(self._copies)
 
     def settle(self) -> None:
         """Deal with the copies whose originals the program has touched."""

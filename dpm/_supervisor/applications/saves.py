@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import glob
 import os
 import shutil
+import signal
 import tempfile
 import time
 from collections.abc import Collection, Sequence
@@ -17,6 +20,19 @@ Save = dict[str, state.Signature]  # by path
 
 _QUIET_SECONDS = 2.0  # after which files that no rank has open count as whole
 _NOTE_SECONDS = 20.0  # between two notes that a save is under way
+
+
+def find_time(save: Save) -> float | None:
+    return max((changed_ns / 1e9 for _, changed_ns in save.values()), default=None)
+
+
+def _find_closed_inode(path: str) -> int | None:
+    """Return None unless the kernel knows that nobody has it open for writing."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would be fatal
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        return os.fstat(file.fileno()).st_ino
+    return None
 
 
 class Saves:
@@ -34,7 +50,8 @@ class Saves:
         self._seen, self._seen_at = found, 0.0
         self._seen_step: int | None = None
         self._noted_at = 0.0
-        newest = max((it[1] / 1e9 for it in found.values()), default=None)
+        self._inode: int | None = None  # of a save that is one file
+        newest = find_time(found)
         if newest is None:  # the user starts afresh
             self.latest = self.proven = {}
         elif found != self.latest and newest < facts.get("saving_at", 0) + 3 * _NOTE_SECONDS:
@@ -90,8 +107,19 @@ class Saves:
 
     def prove(self, origin: Save) -> None:
         """A launch has gone on from that save, so that no other is needed."""
+        if self.latest != origin:
+            aside = Path(tempfile.mkdtemp(prefix="dpm-rejected-", dir="."))
+            for path in self.latest:
+                state.copy(self._copy_of(path, self.latest), aside / path.replace(os.sep, "_"))
+            say(f"the save from which the program could not go on is now in {aside.name}")
         self.latest = self.proven = origin
         self._write_record(self._noted_at)
+
+    def _is_replaced(self, path: str) -> bool:
+        """Whether another file has been renamed to it, which a program does once that is whole."""
+        before, inode = self._inode, _find_closed_inode(path)
+        self._inode = inode or before
+        return bool(before and inode and before != inode)
 
     def is_new_and_whole(self, before: Save, step: int, is_open: bool) -> bool:
         """Look at the files of a running program. It does not report steps while it saves.
@@ -103,12 +131,20 @@ class Saves:
             return False
         if time.time() > self._noted_at + _NOTE_SECONDS:
             self._write_record(time.time())
+        if len(found) == 1 and not is_open and self._is_replaced(*found):
+            return True
         if found != self._seen or is_open:
             self._seen, self._seen_at, self._seen_step = found, now, None
             return False
         if self._seen_step is None:  # the step before may be from before the save
             self._seen_step = step
         return step > self._seen_step or now > self._seen_at + _QUIET_SECONDS
+
+    def discard(self) -> None:
+        """The job has finished."""
+        self._record.unlink()
+        for folder in self._copies, *self._home.glob("unfinished-*"):
+            shutil.rmtree(folder)
 
     def restore(self, save: Save) -> None:
         """Make the files those of that save. Any others are moved into dpm's folder."""

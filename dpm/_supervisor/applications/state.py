@@ -12,7 +12,7 @@ from typing import Any
 
 from dpm._supervisor import registry
 
-PREFIX = ".dpm-kept-"
+PREFIX = ".dpm."
 
 Signature = list[int]  # a file's size and the time of its last change, as JSON gives them back
 

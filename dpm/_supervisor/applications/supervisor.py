@@ -25,7 +25,7 @@ from dpm._supervisor.applications.launch import ApplicationLaunch
 from dpm._supervisor.applications.outputs import Outputs
 from dpm._supervisor.applications.progress import Progress
 from dpm._supervisor.applications.restarts import Restarts
-from dpm._supervisor.applications.saves import Save, Saves
+from dpm._supervisor.applications.saves import Save, Saves, find_time
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.link_end import LinkEnd
 from dpm._supervisor.policy import JobPolicy
@@ -77,10 +77,8 @@ class _ApplicationSupervisor(Supervisor):
         super().__init__(networks.chosen(spans_hosts))
         undo.callback(self.close)
         self._markers = [it for it in (program.stop_file, program.done_file) if it]
-        self._saves, self._outputs = (
-            Saves(program.restart_files, self._markers, home),
-            Outputs(home),
-        )
+        self._saves = Saves(program.restart_files, self._markers, home)
+        self._outputs = Outputs(home, find_time(self._saves.latest))
         self._progress = Progress(program.progress) if program.progress else None
         self._policy = JobPolicy(plan.policy, self, say, 0.0) if plan.policy else None
         self._numbers, self._state = itertools.count(), "stopped"
@@ -180,13 +178,18 @@ class _ApplicationSupervisor(Supervisor):
         for launch in launches:
             launch.wait()
         self._remove_stop_file()
-        self._outputs.settle()
+        self._outputs.close()
+        self._remove_launch_folders([])
         if self._state == "finished":
-            shutil.rmtree(self._home, ignore_errors=True)
+            self._saves.discard()
         elif self._saves.find() == self._origin != self._saves.latest:  # an older one was no better
             self._saves.restore(self._saves.latest)
         self.give_up_name(self._state, self.status.describe)
         self._answer_stoppers(Error(reason) if self._state == "failed" else Answer(None))
+
+    def _remove_launch_folders(self, kept: list[ApplicationLaunch]) -> None:
+        for folder in set(self._home.glob("launch-*")) - {it.folder for it in kept}:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _remove_stop_file(self) -> bool:
         """Return whether there was one."""
@@ -202,9 +205,7 @@ class _ApplicationSupervisor(Supervisor):
         if not program.guards_output:
             origin = state.digest(self._origin) if self._origin else None
             self._outputs.protect(origin, [*self._markers, *saves.find()])
-        for folder in set(self._home.glob("launch-*")):
-            if folder not in [it.folder for it in self._restarts.launches()]:
-                shutil.rmtree(folder, ignore_errors=True)
+        self._remove_launch_folders(self._restarts.launches())
         self._done_before = state.signature(program.done_file) if program.done_file else None
         self._was_asked = False
         self._asked_at, self._ask_from = math.inf, 0.0

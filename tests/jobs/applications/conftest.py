@@ -54,7 +54,8 @@ class Application:
         parts = [*sorted(self.folder.glob("frames.part*")), self.folder / "frames"]
         frames = [int(line) for part in parts for line in part.read_text().split()]
         assert (sorted(set(frames)) if may_repeat else frames) == [*range(1, max(frames) + 1)]
-        assert not [*self.folder.glob("log.part*"), *self.folder.glob(".dpm-*")]
+        assert not list(self.folder.glob("log.part*"))
+        assert {it.name for it in self.folder.glob(".dpm.*/*")} == {"lock", "outputs.json"}
         return done.stderr
 
 

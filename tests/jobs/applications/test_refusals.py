@@ -143,3 +143,8 @@ def test_lammps_may_be_told_by_a_variable_to_resume(read_lammps):
 def test_a_lammps_input_that_a_restart_would_spoil_is_refused(read_lammps, old, new, cause):
     with pytest.raises(ValueError, match=cause):
         read_lammps(MELT.replace(old, new))
+
+
+def test_the_manual_shows_the_example():
+    page = (ROOT / "docs/applications.md").read_text()
+    assert "```lammps\n" + MELT.partition("\n")[2] + "```" in page

@@ -28,6 +28,7 @@ def test_a_signal_resizes_it_and_a_failed_size_is_undone(app, launcher):
     assert "finished after" in launcher.dpm("status", "app")
 
 
+@pytest.mark.slow
 def test_a_stop_file_stops_it_and_the_same_command_goes_on(app, launcher):
     hook = "--before-launch", "sh -c 'echo $DPM_LAUNCH:$DPM_SIZE >> launches'"
     flags = "-n", 2, *BY_FILE, *app.PROGRESS, *hook
@@ -134,6 +135,34 @@ def test_a_save_that_cannot_be_read_gives_way_to_the_one_before(app, launcher):
     app.start(*flags)
     app.await_steps(1)
     assert "trying the save before the last" in app.finish(may_repeat=True)
+    assert [it.read_text() for it in app.folder.glob("dpm-rejected-*/state")] == ["nonsense"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_by_dpm", [True, False])
+def test_a_finished_run_can_be_made_longer_and_keeps_its_output(app, launcher, is_by_dpm):
+    app.touch("finish")
+    words = app.command(arguments=["every=1"]) if is_by_dpm else [app.program, "every=1"]
+    launcher.run(words, n=None if is_by_dpm else 1)
+    app.remove("finish")
+    app.start()
+    app.await_steps(1)
+    app.finish()
+
+
+@pytest.mark.slow
+def test_a_save_that_is_renamed_into_place_counts_at_once(launcher):
+    script = """
+        while [ ! -e finish ]; do
+            echo $(($(cat state 2>/dev/null) + 1)) > draft.$$; mv draft.$$ state; sleep 0.2
+        done
+    """
+    words = "--name", "app", "--restart-file", "state", "sh", launcher.write(script, "loop.sh")
+    job = launcher.start([*DPM, "run", *words])
+    wait_for(lambda: (launcher.folder / "state").exists())
+    launcher.dpm("stop", "app")
+    launcher.finish(job, 75)
+    assert int((launcher.folder / "state").read_text()) > 1
 
 
 @pytest.mark.slow
