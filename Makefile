@@ -45,7 +45,8 @@ notebooks:
 # The tests of Slurm, on that Debian suite's. It has no PMIx, so only MPICH can use srun.
 SUITE = sid
 ON_SLURM = tests/jobs/launch/test_slurm.py tests/jobs/launch/test_slurm_nodes.py \
-	tests/jobs/launch/test_secrets.py tests/jobs/handover/test_notebook_on_slurm.py tests/slow
+	tests/jobs/launch/test_secrets.py tests/jobs/handover/test_notebook_on_slurm.py \
+	tests/jobs/applications/test_on_slurm.py tests/slow
 slurm:
 	scripts/with-slurm $(SUITE) $(RUN) $(PYTEST) $(ON_SLURM)
 

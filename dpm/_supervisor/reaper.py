@@ -72,10 +72,12 @@ def _programs_in(rank: Any) -> list[Any]:
 
 
 def _starts_ranks_by_srun(launcher: int) -> bool:
-    """Hydra starts even this host's ranks that way."""
+    """Then none descends from the launcher. Hydra starts even this host's ranks that way."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
+        if psutil.Process(launcher).name() == "srun":
+            return True
         is_hydra = "hydra" in psutil.Process(launcher).exe()
         return is_hydra and any(child.name() == "srun" for child in _descendants(launcher, False))
     return False

@@ -332,7 +332,8 @@ class _ApplicationSupervisor(Supervisor):
 
     def _seek_save(self, launch: ApplicationLaunch, is_wanted: bool) -> None:
         program, now = self._program, time.monotonic()
-        if is_wanted and self._asked_at == math.inf and now >= self._ask_from:
+        can_hear = launch.is_waiting and now >= self._ask_from
+        if is_wanted and can_hear and self._asked_at == math.inf:
             self._asked_at, self._save_at_request = now, self._saves.latest
             if program.stop_file:
                 Path(program.stop_file).touch()
