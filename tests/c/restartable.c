@@ -14,7 +14,8 @@
 static volatile sig_atomic_t signals;
 static char **arguments;
 
-static int option(const char *name) {
+static int option(const char *name)
+{
     size_t length = strlen(name);
     for (char **word = arguments; *word; word++)
         if (!strncmp(*word, name, length) && (*word)[length] == '=')
@@ -22,15 +23,20 @@ static int option(const char *name) {
     return 0;
 }
 
-static int exists(const char *path) { return !access(path, F_OK); }
+static int exists(const char *path)
+{
+    return !access(path, F_OK);
+}
 
-static void count_signal(int number) {
+static void count_signal(int number)
+{
     (void)number;
     if (++signals > 1)
         _exit(134);
 }
 
-static void save(long step, long sum) {
+static void save(long step, long sum)
+{
     FILE *file = fopen("state", "w");
     fprintf(file, "%ld\n", step);
     fflush(file);
@@ -40,7 +46,8 @@ static void save(long step, long sum) {
     fclose(file);
 }
 
-int main(int argc, char **argv) {
+int main(int argc, char **argv)
+{
     int rank, size;
     arguments = argv;
     MPI_Init(&argc, &argv);

@@ -36,6 +36,7 @@ from dpm._supervisor.supervisor import Hear, Resize, Supervisor, Waiting
 _TURN_SECONDS, _EAGER_SECONDS = 0.1, 0.01
 _LOOK_SHARE = 0.05  # of the time, that looking at files may take
 _START_SECONDS = 2.0  # that a launch must last, if nothing shows its progress
+_SLOW_START_FACTOR = 5
 _SCHEDULER_SECONDS = 1.0  # within which a scheduler's SIGTERM has reached every host
 
 
@@ -87,6 +88,7 @@ class _ApplicationSupervisor(Supervisor):
         self._signal: int | None = None  # the first
         self._stoppers: list[Hear] = []
         self._worked: Target | None = None  # the last launch that did
+        self._seconds_to_progress: float | None = None  # that its start took
         self._origin = self._saves.latest  # of the current launch
         self._doubted: Save | None = None  # a save instead of which an older one was tried
 
@@ -283,6 +285,8 @@ class _ApplicationSupervisor(Supervisor):
         position = Position("step", progress.step, progress.steps, opened=self._opened, clock=now)
         self.status.position = position
         if progress.has_advanced:
+            if not launch.is_ready:
+                self._seconds_to_progress = now - self._began_at
             self._note_work(launch)
             self._note_ready(launch)
             if self._policy:
@@ -299,18 +303,28 @@ class _ApplicationSupervisor(Supervisor):
             self.status.view.history.append(change)
             say(f"restarted on {launch.target.where}: {formatting.describe_change(change)}")
 
+    def _judge_start(self, launch: ApplicationLaunch, seconds: float) -> None:
+        """No progress means a hang only if the launch before has shown how soon it should come."""
+        source, old = self._program.progress, self._restarts.old_target
+        patience = time_limits.spawn_seconds() if source else _START_SECONDS
+        if old and self._seconds_to_progress:
+            expected = self._seconds_to_progress * max(old.size / launch.target.size, 1)
+            if seconds > (patience := max(patience, _SLOW_START_FACTOR * expected)):
+                launch.fail(f"made no progress within {patience:.0f} s (DPM_SPAWN_TIMEOUT)")
+        elif seconds > patience:
+            if source:
+                say(f"{source.path} shows no progress after {patience:g} s. Is the pattern right?")
+            self._seconds_to_progress = None
+            self._note_ready(launch)
+
     def _look(self, launch: ApplicationLaunch, is_save_wanted: bool) -> None:
         launch.read_notes()
         self.status.view = self.status.view._replace(processes=launch.processes())
         self._read_progress(launch)
-        patience = time_limits.spawn_seconds() if self._progress else _START_SECONDS
         if not launch.is_waiting:
             self._began_at = time.monotonic()
-        elif not launch.is_ready and time.monotonic() > self._began_at + patience:
-            if self._program.progress:
-                path = self._program.progress.path
-                say(f"{path} shows no progress after {patience:g} s. Is the pattern right?")
-            self._note_ready(launch)
+        elif not launch.is_ready:
+            self._judge_start(launch, time.monotonic() - self._began_at)
         has_saved = launch.is_ready and not launch.is_cut_off and self._keep_periodic_save(launch)
         if has_saved and is_save_wanted and not self._program.saves_on_request:
             launch.cut_off()

@@ -178,6 +178,17 @@ def test_a_program_that_does_not_save_in_time_goes_on(app, launcher):
 
 
 @pytest.mark.slow
+def test_a_size_that_hangs_as_it_starts_is_undone(app, launcher):
+    app.job = launcher.start(app.command(*BY_FILE, *app.PROGRESS), env={"DPM_SPAWN_TIMEOUT": "8"})
+    app.await_steps(1)
+    app.touch("slow_start")
+    assert "made no progress within" in launcher.dpm("resize", "app", 2, status=1)
+    app.remove("slow_start")
+    app.await_steps(1)
+    app.finish()
+
+
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_second_ends_it(app):
     app.start("-n", 2, *BY_FILE)
     app.await_steps(2)
