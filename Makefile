@@ -3,7 +3,7 @@ RUN = scripts/with-env
 LAUNCH = mpiexec $(if $(filter mpich intel,$(DPM_MPI)),,--oversubscribe)
 MPIEXEC = $(RUN) $(LAUNCH)
 
-.PHONY: demo test ranks slurm sanitize libraries browser notebooks matrix lint bench soak fuzz chaos clean
+.PHONY: demo test ranks slurm sanitize libraries applications browser notebooks matrix lint bench soak fuzz chaos clean
 
 demo:
 	@$(MPIEXEC) -n 2 python examples/heat.py --picture heat.png
@@ -31,6 +31,10 @@ sanitize:
 libraries:
 	DPM_MPI=libraries EXTRAS=test $(RUN) $(PYTEST) tests/libraries
 
+# Unmodified LAMMPS and GROMACS, which come from conda-forge.
+applications:
+	DPM_MPI=applications EXTRAS=test $(RUN) $(PYTEST) tests/applications
+
 # The notebooks in JupyterLab, in Debian's chromium.
 browser:
 	EXTRAS=notebook,test,browser $(RUN) $(PYTEST) tests/browser
@@ -41,7 +45,8 @@ notebooks:
 # The tests of Slurm, on that Debian suite's. It has no PMIx, so only MPICH can use srun.
 SUITE = sid
 ON_SLURM = tests/jobs/launch/test_slurm.py tests/jobs/launch/test_slurm_nodes.py \
-	tests/jobs/launch/test_secrets.py tests/jobs/handover/test_notebook_on_slurm.py tests/slow
+	tests/jobs/launch/test_secrets.py tests/jobs/handover/test_notebook_on_slurm.py \
+	tests/jobs/applications/test_on_slurm.py tests/slow
 slurm:
 	scripts/with-slurm $(SUITE) $(RUN) $(PYTEST) $(ON_SLURM)
 
@@ -58,7 +63,7 @@ matrix:
 	DPM_MPI=mpich $(MAKE) slurm SUITE=sid
 	DPM_MPI=conda PYTHON=newest $(MAKE) ranks
 	DPM_MPI=conda $(MAKE) sanitize
-	$(MAKE) libraries browser
+	$(MAKE) libraries applications browser
 	$(RUN) $(PYTEST) -rs tests/cpython
 	$(RUN) $(PYTEST) tests/installs
 
