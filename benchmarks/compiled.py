@@ -13,7 +13,7 @@ from pathlib import Path
 from harness import mpiexec, report
 
 SOURCE = Path(__file__).with_name("compiled.c")
-LAUNCHES = 9
+LAUNCHES = 15
 SETTINGS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^ofi,uct", "OMPI_MCA_btl_tcp_if_include": "lo"}
 
 

@@ -31,6 +31,7 @@ LAUNCHES = [
     ("relaunch.py", 0),
     ("compiled.py", 0),
     ("handover.py", 0),
+    ("lammps.py", 0),
     ("migrate.py", 2),
     ("traffic.py", 0),
     ("exchange.py", 2),

@@ -17,6 +17,7 @@ LANGUAGES = {
 }
 # conda-forge's wrappers would look for conda's own compilers.
 COMPILERS = {"OMPI_CXX": "g++", "MPICH_CXX": "g++", "OMPI_FC": "gfortran", "MPICH_FC": "gfortran"}
+# Only conda's gfortran reads the modules of its MPICH, and scripts/with-env puts that on PATH.
 
 
 @functools.cache

@@ -2,12 +2,12 @@
 
 import mmap
 import os
-import subprocess
 from typing import Any
 
 from dpm._base import entry_points
 from dpm._base.connections import Address
 from dpm._link.messages import Terms
+from dpm._supervisor import linkage
 
 _ELF = b"\x7fELF"
 _MARKS = b"\0dpm_start\0", b"\0dpm_fortran_start\0", b"dpm_start was called twice"
@@ -26,16 +26,12 @@ def _has_mark(path: str) -> bool:
         return any(content.find(mark) >= 0 for mark in _MARKS)
 
 
-def _list_libraries(path: str) -> list[str]:
-    listed = subprocess.run(["ldd", path], capture_output=True, errors="surrogateescape").stdout
-    found = (line.partition(" => ")[2].rpartition(" (")[0] for line in listed.splitlines())
-    return [it for it in found if it and not os.path.basename(it).startswith("libdpm.")]
-
-
 def require_ported(path: str) -> None:
     if not os.access(path, os.X_OK):
         raise ValueError(f"{path} is a compiled program, but is not executable")
-    if not (_has_mark(path) or any(map(_has_mark, _list_libraries(path)))):
+    linkage.require_same_mpi(path)
+    libraries = (it for it in linkage.list_libraries(path) if "/libdpm." not in it)
+    if not (_has_mark(path) or any(map(_has_mark, libraries))):
         raise ValueError(
             f"{path} does not call dpm_start, so dpm cannot move its data. Port it (docs/c.md). "
             "Or, if it has restart files, give --restart-file or --app (docs/applications.md)"
