@@ -39,6 +39,7 @@ def calls(objects: Path, sources: list[Path]) -> Uses:
     homes = {
         name: source
         for source in sources
+        if not source.name.startswith("interposed")  # whose names stand for MPI's and libc's
         for name in symbols(objects, source, "--defined-only", "--extern-only")
     }
     return {

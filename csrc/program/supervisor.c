@@ -91,10 +91,11 @@ static int read_answer(int socket, dpm_heap *heap, int *descriptor)
             memcpy(descriptor, CMSG_DATA((struct cmsghdr *)control), sizeof *descriptor);
     }
     answer_of_connector = dpm_parse_json((dpm_bytes){text, size});
-    yyjson_val *error = yyjson_obj_get(yyjson_doc_get_root(answer_of_connector), "error");
+    const char *error =
+        yyjson_get_str(yyjson_obj_get(yyjson_doc_get_root(answer_of_connector), "error"));
     if (*descriptor >= 0)
         return DPM_OK;
-    return dpm_fail(DPM_ERR_IO, "%s", error ? yyjson_get_str(error) : "its connector has failed");
+    return dpm_fail(DPM_ERR_IO, "%s", error ? error : "its connector has failed");
 }
 
 static int open_link(void)
@@ -191,11 +192,12 @@ double dpm_patience_seconds(void)
 static int heed_claim(const dpm_frame *answer, const char *wanted)
 {
     yyjson_doc *document = dpm_parse_json(answer->json);
-    yyjson_val *root = yyjson_doc_get_root(document), *name = yyjson_obj_get(root, "name");
+    yyjson_val *root = yyjson_doc_get_root(document);
+    const char *name = yyjson_get_str(yyjson_obj_get(root, "name"));
     const char *refusal = yyjson_get_str(yyjson_arr_get(yyjson_obj_get(root, "refusal"), 1));
     int status = refusal ? dpm_fail(DPM_ERR_USAGE, "%s", refusal) : DPM_OK;
-    if (!refusal && !yyjson_equals_str(name, wanted))
-        dpm_say("%s is in use, so this job is %s", wanted, yyjson_get_str(name));
+    if (!refusal && name && strcmp(name, wanted) != 0)
+        dpm_say("%s is in use, so this job is %s", wanted, name);
     yyjson_doc_free(document);
     return status;
 }

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import dpm
 from dpm._base import current, entry_points
 from dpm._base.stderr import say
 from dpm._newcomers.arguments import Arguments
@@ -38,5 +37,5 @@ def _check_run(
 def main() -> None:
     rtol, ignored = json.loads(sys.argv[1])
     del sys.argv[:2]
-    vars(dpm)["run"] = functools.partial(_check_run, Tolerance(rtol, 0), ignored)
+    vars(sys.modules["dpm"])["run"] = functools.partial(_check_run, Tolerance(rtol, 0), ignored)
     entry_points.run_script()
