@@ -54,7 +54,10 @@ def position(status: Status) -> str:
 
 
 def describe_change(change: Change) -> str:
-    return describe(change).removeprefix(f"step {UNKNOWN_STEP}: ")
+    """Where the steps cannot be seen, nor can the end of the pause."""
+    if change.step == UNKNOWN_STEP:
+        return f"{change.old_size} -> {change.new_size} members"
+    return describe(change)
 
 
 def count_parked(status: Status) -> int:

@@ -67,6 +67,8 @@ int main(int argc, char **argv)
         fclose(fopen("state", "w"));
         MPI_Abort(MPI_COMM_WORLD, 3);
     }
+    if (size == option("quitting_size"))
+        return MPI_Finalize();
     while (exists("slow_start"))
         usleep(10000);
     if (option("signal"))

@@ -10,8 +10,15 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 
 from dpm._base.stderr import say
+from dpm._supervisor.applications import lammps_state
 from dpm._supervisor.applications.application import Application, ProgressSource
-from dpm._supervisor.applications.lammps_input import IS_FILE, Command, evaluate, list_commands
+from dpm._supervisor.applications.lammps_input import (
+    IS_FILE,
+    Command,
+    evaluate,
+    list_commands,
+    list_printed,
+)
 
 _HALT = """\
     variable stop equal is_file(STOP)
@@ -19,11 +26,6 @@ _HALT = """\
 _READ = """\
     if "$(is_file({0}))" then "read_restart {0}" else "include setup.lmp"
 where setup.lmp has the commands that make the system and its first velocities"""
-_CHANGES_STATE = re.compile(
-    r"(reset_timestep|create_atoms|delete_atoms|displace_atoms|replicate|read_data|read_dump"
-    r"|create_box|create_bonds|minimize|rerun)( .*)?"
-    r"|velocity \S+ (create|scale|ramp|set .* sum yes)\b.*|change_box .* (scale|delta) .*"
-)
 # The first value and the last of a thermostat or a barostat.
 _SPAN = re.compile(
     r" (?=(?:langevin\S*|temp/(?:berendsen|csvr|csld)\S*|temp/rescale\S* \S+"
@@ -133,13 +135,18 @@ def _check_restarts(before: list[Command], after: list[Command]) -> list[str]:
     saved_at = max(
         (after.index(it) for it in writes if it.words[1] == reads[-1].words[1]), default=0
     )
-    for command in *before[before.index(reads[-1]) :], *after[:saved_at]:
-        if _CHANGES_STATE.fullmatch(" ".join(command.words)):
-            faults.append(
-                f"{command} would change the system at each restart. Move it to the commands that "
-                "run only while there is no restart file"
-            )
-    return faults
+    since_read, fixes = before[before.index(reads[-1]) :], _named(_in_force(before), "fix")
+    halts = [
+        it
+        for it in fixes
+        if it.words[3] == "halt" and _find_stop_file([*_named(before, "variable"), it])
+    ]
+    return [
+        *faults,
+        *lammps_state.find_repeated_changes([*since_read, *after[:saved_at]]),
+        *lammps_state.find_measurements(since_read, fixes),
+        *lammps_state.find_broken_averages(fixes, halts + _named(before, "restart")[-1:]),
+    ]
 
 
 def _find_progress(before: list[Command], run: Command, log: str) -> ProgressSource | None:
@@ -179,7 +186,7 @@ def _list_launches(given: Application) -> tuple[list[Command], list[Command]]:
         )
 
     first = list_commands(path, variables, tell_files(False))
-    return first, list_commands(path, later_variables, tell_files(True))
+    return first, list_commands(path, later_variables, tell_files(True), list_printed(first))
 
 
 def complete(given: Application) -> Application:
@@ -198,7 +205,9 @@ def complete(given: Application) -> Application:
             f"{later[runs[0]]} would be repeated at each restart. Only the last run can be "
             "resized: move the others to the commands that run only while there is no restart file"
         )
-    halted = [first[it] for it in _find_runs(first)[:-1] if _find_stop_file(first[:it])]
+    last = max((it for it in _find_runs(first) if first[it].words[0] == "run"), default=0)
+    faults += lammps_state.find_wrong_start(run, first[:last]) if len(runs) == 1 else []
+    halted = [first[it] for it in _find_runs(first) if it < last and _find_stop_file(first[:it])]
     if halted and len(runs) == 1:
         faults.append(f"a stop would cut {halted[0]} short. Move `fix halt` below it")
     if faults:

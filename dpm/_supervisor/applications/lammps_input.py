@@ -7,10 +7,11 @@ commands of every branch are listed.
 from __future__ import annotations
 
 import ast
+import itertools
 import operator
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,13 +81,23 @@ def _read_lines(path: str) -> list[tuple[str, str]]:
     return lines
 
 
+def list_printed(commands: list[Command]) -> set[str]:
+    """Return the files that those commands write by ``print``."""
+    prints = (it.words[2:] for it in commands if it.words[0] == "print")
+    pairs = (pair for words in prints for pair in itertools.pairwise(words))
+    return {name for keyword, name in pairs if keyword in ("file", "append")}
+
+
 class _Jump(Exception):
     """With a file and a label, or with neither for ``quit``."""
 
 
 class _Reader:
-    def __init__(self, variables: dict[str, str], is_file: Callable[[str], bool | None]) -> None:
+    def __init__(
+        self, variables: dict[str, str], is_file: Callable[[str], bool | None], printed: set[str]
+    ) -> None:
         self.commands: list[Command] = []
+        self._printed = printed
         self._texts, self._is_file = dict(variables), is_file
         self._formulas: dict[str, str] = {}
         self._labels: dict[tuple[str, str], int] = {}  # each with the commands before it
@@ -159,7 +170,7 @@ class _Reader:
                 for branch, is_taken in self._choose(words):
                     self._execute(branch, place, path, depth, is_sure and is_taken)
                 return
-            case ["include", name, *_]:
+            case ["include", name, *_] if name not in self._printed | list_printed(self.commands):
                 if depth >= _MOST_DEPTH:
                     raise ValueError(f"{place}: the files include one another without end")
                 self.follow(name, depth + 1)
@@ -196,9 +207,12 @@ class _Reader:
 
 
 def list_commands(
-    path: str, variables: dict[str, str], is_file: Callable[[str], bool | None]
+    path: str,
+    variables: dict[str, str],
+    is_file: Callable[[str], bool | None],
+    printed: Iterable[str] = (),
 ) -> list[Command]:
-    """``is_file`` returns None where it cannot tell."""
-    reader = _Reader(variables, is_file)
+    """``is_file`` returns None where it cannot tell. Files that LAMMPS prints are not followed."""
+    reader = _Reader(variables, is_file, set(printed))
     reader.follow(path)
     return reader.commands

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dpm._base import time_limits
+from dpm._base import procfs, time_limits
 from dpm._link.messages import Terms
 from dpm._supervisor import launcher
 from dpm._supervisor.applications import rank_parent
@@ -37,6 +37,7 @@ class ApplicationLaunch(Launch):
         self.is_cut_off = False  # whether dpm has ended it after a periodic save
         self.verdict: str | None = None  # why dpm has ended it as a failure
         self._notes: dict[str, dict[int, str]] = collections.defaultdict(dict)
+        self._births: dict[int, str | None] = {}  # of this host's ranks; None if they are hidden
         self._has_warned = False
         self._deadline = time.monotonic() + time_limits.spawn_seconds()
         size, layout = target.size, target.layout
@@ -86,6 +87,9 @@ class ApplicationLaunch(Launch):
                 if rank.isdecimal():
                     notes[kind][int(rank)] = detail
             self._notes = notes
+        for *_, host, pid in self.processes():
+            if host == os.uname().nodename and pid not in self._births:
+                self._births[pid] = procfs.birth_of(pid)
         self.is_warned |= bool(notes["terminated"]) and not self.is_cut_off
         self.is_warned |= bool(notes["warned"]) and not self._has_warned
         if not self.is_waiting and time.monotonic() > self._deadline:
@@ -101,6 +105,12 @@ class ApplicationLaunch(Launch):
     def is_writing(self) -> bool:
         """Whether some rank has a restart file open."""
         return bool(self._notes["writing"])
+
+    def is_intact(self) -> bool:
+        """Whether no rank is known to have ended. One that was killed leaves a quiet file too."""
+        self.read_notes()
+        has_ended = self.verdict or self.is_cut_off or self._notes["exited"]
+        return not has_ended and all(procfs.birth_of(it) == self._births[it] for it in self._births)
 
     @property
     def is_signalled(self) -> bool:

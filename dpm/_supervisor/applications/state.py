@@ -18,18 +18,40 @@ Signature = list[int]  # a file's size and the time of its last change, as JSON 
 
 
 @contextlib.contextmanager
+def _locking(path: Path, refusal: str) -> Iterator[None]:
+    with open(path, "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(refusal) from None
+        except OSError:  # a parallel file system may have no locks
+            pass
+        yield
+
+
+@contextlib.contextmanager
 def locked_folder(restart_files: Sequence[str]) -> Iterator[Path]:
     pattern = os.path.relpath(restart_files[0])
     folder = Path(f"{PREFIX}{registry.name_from(pattern)}-{digest(pattern)[:6]}").absolute()
     folder.mkdir(0o700, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another `dpm run` is using the restart file {pattern}") from None
-        except OSError:  # a parallel file system may have no locks
-            pass
+    with _locking(folder / "lock", f"another `dpm run` is using the restart file {pattern}"):
         yield folder
+
+
+@contextlib.contextmanager
+def claimed_stop_file(path: str) -> Iterator[None]:
+    """A program that stopped for another job's file would seem to have finished."""
+    lock = Path(path).with_name(f".{Path(path).name}.dpm-lock").absolute()
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    refusal = (
+        f"another `dpm run` is using the stop file {path}, so each would stop the other. Give "
+        "each job a stop file or a folder of its own"
+    )
+    with _locking(lock, refusal):
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
 
 
 def digest(*facts: object) -> str:

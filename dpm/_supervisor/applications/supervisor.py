@@ -56,6 +56,8 @@ def supervise_application(plan: ApplicationPlan) -> int:
 
     def run(site: launching.Site, undo: contextlib.ExitStack) -> int:
         home = undo.enter_context(state.locked_folder(plan.application.restart_files))
+        if stop_file := plan.application.stop_file:
+            undo.enter_context(state.claimed_stop_file(stop_file))
         return _ApplicationSupervisor(plan, site, home, undo).run()
 
     try:
@@ -334,6 +336,8 @@ class _ApplicationSupervisor(Supervisor):
         try:
             if not saves.is_new_and_whole(self._files_before, step, launch.is_writing):
                 return False
+            if not launch.is_intact():
+                return False
             self._note_work(launch)
             if not saves.keep():
                 return False
@@ -383,7 +387,7 @@ class _ApplicationSupervisor(Supervisor):
         was_asked = self._was_asked or is_users_stop or launch.is_signalled
         if launch.is_cut_off:
             saves.restore(saves.latest)
-        elif launch.find_status():
+        elif launch.find_status() or self._has_quit_at_start(launch, was_asked):
             saves.restore(saves.latest)
             return self._handle_failure(launch)
         elif self._has_finished(was_asked):
@@ -406,6 +410,13 @@ class _ApplicationSupervisor(Supervisor):
         self._origin = saves.latest
         self._note_ready(launch)
         return self._go_on_after_save(launch, is_users_stop)
+
+    def _has_quit_at_start(self, launch: ApplicationLaunch, was_asked: bool) -> bool:
+        """A program may refuse a size with status 0, as Fortran's STOP does."""
+        progress = self._progress
+        if was_asked or launch.has_worked or not (progress and self._restarts.old_target):
+            return False
+        return progress.step is not None and (not progress.steps or progress.step < progress.steps)
 
     def _has_finished(self, was_asked: bool) -> bool:
         if not self._program.done_file:

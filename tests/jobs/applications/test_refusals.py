@@ -85,6 +85,7 @@ variable saved equal is_file(melt.restart)
 if "${saved} == 1" then "jump SELF again"
 include setup.lmp
 run 50
+reset_timestep 0
 jump SELF begin
 label again
 read_restart melt.restart
@@ -101,8 +102,13 @@ label begin"""
         MELT.replace(READ, JUMPING),
         MELT.replace("v_stop != 0", "v_stop == 1"),
         MELT.replace(RUN, "run ${steps} upto").replace("temp 1.0 2.0", "temp 1 1.0"),
+        MELT + "minimize 0 1e-6 100 100\n",
+        MELT.replace(RUN, f"fix a all ave/time 10 5 100 c_t\nvariable l equal $(lx)\n{RUN}"),
+        MELT.replace(READ, JUMPING + "\ninclude first.lmp").replace(
+            "run 50", 'print "variable l equal $(lx)" file first.lmp'
+        ),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_lammps_input_is_read_however_it_is_typed(read_lammps, text):
     found = read_lammps(text, "-var steps 700")
@@ -131,6 +137,16 @@ def test_lammps_may_be_told_by_a_variable_to_resume(read_lammps):
         (RUN, f"unfix halting\n{RUN}", r"fix halting all halt 100 v_stop != 0"),
         (RUN, f"velocity all create 1 2\n{RUN}", r"\(melt.lmp, line \d+\) would change the system"),
         (RUN, f"reset_timestep 0\n{RUN}", "would change the system"),
+        (RUN, f"group wall region low\n{RUN}", "would change the system"),
+        (RUN, f"fix a all ave/time 10 100 1000 c_t\n{RUN}", "`fix halting.* multiple of 1000"),
+        (RUN, f"fix a all ave/time 1 1 100 c_t ave running\n{RUN}", "begin its average again"),
+        (RUN, f"variable e equal $(pe)\n{RUN}", "would measure pe anew"),
+        (
+            RUN,
+            f"variable a equal lx\nvariable b equal ${{a}}\nfix d all deform 1 x erate 1\n{RUN}",
+            "would measure lx anew",
+        ),
+        (READ, JUMPING.replace("reset_timestep 0", ""), "since `run 50`.*\n *reset_timestep 0"),
         ("is_file(melt.", "is_file(${name}.", "does not substitute there"),
         ("v_stop != 0", "v_stop == 0", "no `fix halt`"),
         ("error continue", "error hard", "before it saves"),

@@ -188,6 +188,32 @@ def test_a_size_that_hangs_as_it_starts_is_undone(app, launcher):
     app.finish()
 
 
+def test_a_size_that_quits_with_status_0_is_undone_and_the_stop_file_is_the_jobs(app, launcher):
+    app.start(*BY_FILE, *app.PROGRESS, arguments=["quitting_size=2"])
+    app.await_steps(1)
+    said = launcher.dpm("run", "--restart-file", "other", *BY_FILE, "true", status=1)
+    assert "is using the stop file STOP" in said
+    assert "It is back on 1" in launcher.dpm("resize", "app", 2, status=1)
+    app.await_steps(1)
+    app.finish()
+
+
+@pytest.mark.slow
+def test_the_half_written_save_of_a_dead_rank_is_not_kept_while_the_launcher_lingers(app):
+    app.start(arguments=["every=20"])
+    app.await_steps(1, count=25)
+    program = psutil.Process(app.status()["members"][0]["pid"])
+    program.parent().suspend()  # so that it reports neither the open file nor the end
+    app.touch("stall")
+    wait_for(lambda: app.read("state").count("\n") == 1)
+    parent = program.parent()
+    program.kill()
+    time.sleep(3)  # after which a quiet file would count as whole
+    parent.resume()
+    app.end(None)
+    assert app.read("state").count("\n") != 1
+
+
 @pytest.mark.slow
 def test_ctrl_c_saves_and_a_second_ends_it(app):
     app.start("-n", 2, *BY_FILE)
