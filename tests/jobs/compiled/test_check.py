@@ -32,13 +32,9 @@ def test_other_faults(launcher, sheet, fault, words):
     assert not list(launcher.folder.glob("*.txt"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "words",
-    [
-        ("shallow_water.f90", 24, 300),
-        pytest.param(("stencil_3d.c", 12, 50), marks=pytest.mark.slow),
-        pytest.param(("particles.cpp", 60, 900), marks=pytest.mark.slow),
-    ],
+    "words", [("shallow_water.f90", 24, 300), ("stencil_3d.c", 12, 50), ("particles.cpp", 60, 900)]
 )
 def test_the_examples_pass(launcher, build, words):
     said = check(launcher, build(f"examples/{words[0]}"), *words[1:])

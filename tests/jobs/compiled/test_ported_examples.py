@@ -56,7 +56,10 @@ def test_through_resizes_and_a_resume(launcher, name, answer, command):
     assert take_output(launcher, name) == answer
 
 
-@each_example
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(it, marks=() if it.endswith(".f90") else pytest.mark.slow) for it in EXAMPLES],
+)
 def test_through_a_kill(launcher, name, answer, command):
     job = launcher.start(
         command("-n 3 --name it --recover --checkpoint saved --checkpoint-every 300")

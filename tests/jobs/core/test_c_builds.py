@@ -66,6 +66,7 @@ def test_with_cmake(launcher, source):
     check(launcher, build / "static", is_shared=False)
 
 
+@pytest.mark.slow
 @needs_program("cmake")
 def test_fortran_and_cpp_with_cmake(launcher):
     project = f"""
