@@ -33,8 +33,9 @@ def require_ported(path: str) -> None:
     libraries = (it for it in linkage.list_libraries(path) if "/libdpm." not in it)
     if not (_has_mark(path) or any(map(_has_mark, libraries))):
         raise ValueError(
-            f"{path} does not call dpm_start, so dpm cannot move its data. Port it (docs/c.md). "
-            "Or, if it has restart files, give --restart-file or --app (docs/applications.md)"
+            f"{path} does not call dpm_start, so dpm cannot move its data. Port it "
+            "(docs/compiled.md), or if it has restart files give --restart-file or --app "
+            f"(docs/applications.md). Otherwise start it with `mpiexec -n N {path}`"
         )
 
 
