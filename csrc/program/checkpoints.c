@@ -11,7 +11,7 @@ int dpm_claim_checkpoints(int *saved_size)
     const char *restarts = getenv("SLURM_RESTART_COUNT");
     /* The lock may then be the job's own, from before its end. */
     bool has_died = options->is_relaunch || (restarts && strcmp(restarts, "0") != 0);
-    double seconds = has_died ? dpm_setting_seconds("DPM_SPAWN_TIMEOUT", 120) : 0;
+    double seconds = has_died ? dpm_spawn_seconds() : 0;
     DPM_TRY(dpm_lock_directory(options->checkpoint, seconds, &lock));
     return options->is_relaunch ? dpm_find_saved_size(options->checkpoint, NULL, saved_size)
                                 : DPM_OK;

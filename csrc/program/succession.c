@@ -31,7 +31,7 @@ _Noreturn void dpm_fail_as_successor(bool tells)
     snprintf(reason, sizeof reason, "%s", dpm_error_message());
     if (tells && dpm_reach_supervisor())
         dpm_send_text("failed", "reason", reason);
-    double deadline = dpm_seconds() + dpm_setting_seconds("DPM_SPAWN_TIMEOUT", 120);
+    double deadline = dpm_seconds() + dpm_spawn_seconds();
     while (dpm_seconds() < deadline)
         sleep(1);
     _exit(DPM_FAILED_STATUS);

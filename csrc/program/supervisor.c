@@ -186,7 +186,7 @@ void dpm_give_up_if_lost(void)
 /* A socket shows the supervisor's end, but a folder may stay silent. */
 double dpm_patience_seconds(void)
 {
-    return dpm_program.options.has_folder ? dpm_setting_seconds("DPM_SPAWN_TIMEOUT", 120) : -1;
+    return dpm_program.options.has_folder ? dpm_spawn_seconds() : -1;
 }
 
 static int heed_claim(const dpm_frame *answer, const char *wanted)
@@ -234,7 +234,7 @@ int dpm_set_newcomers_command(void)
 void dpm_report_end(void)
 {
     int status = dpm_program.exit_status;
-    double seconds = dpm_setting_seconds("DPM_GRACE", 10);
+    double seconds = dpm_grace_seconds();
     char json[64];
     if (!supervisor)
         return;
@@ -263,7 +263,7 @@ void dpm_report_exit(int status)
             MPI_Iprobe(0, 0, MPI_COMM_SELF, &(int){0}, MPI_STATUS_IGNORE); /* for a last message */
     free(release.whole.data);
     /* Or the launch's end could overtake the news. */
-    ask("news", "{\"facts\":{}}", dpm_setting_seconds("DPM_GRACE", 10), NULL);
+    ask("news", "{\"facts\":{}}", dpm_grace_seconds(), NULL);
 }
 
 bool dpm_wish_for(int size, bool is_alone)

@@ -1,4 +1,4 @@
-/* The trace that dpm/_cli/check.py compares: for some steps, sums of each kept datum that do not
+/* The trace that dpm/_testing/traces.py reads: for some steps, sums of each kept datum that do not
  * depend on how it is split. A record is a line of numbers, followed by the name and a NUL. */
 #include "program.h"
 

@@ -29,7 +29,7 @@ class RunOptions(NamedTuple):
     checkpoint_every: int | None = None
     schedule: Any = None  # pairs of a step and a size, in the order of the steps
     compiled: Any = None  # for a compiled program, as _supervisor/compiled.py gives it
-    trial: Any = None  # for a compiled program, as _cli/check.py gives it
+    trial: Any = None  # for a compiled program, as _testing/program_check.py gives it
 
     def as_environment(self) -> dict[str, str]:
         return {_RUN_VARIABLE: json.dumps(self._asdict())}

@@ -240,7 +240,7 @@ static void *run(void *subject)
 int dpm_start_watchdog(dpm_watchdog *watchdog, dpm_watchdog_options options)
 {
     watchdog->options = options;
-    watchdog->grace_seconds = dpm_setting_seconds("DPM_GRACE", 10);
+    watchdog->grace_seconds = dpm_grace_seconds();
     watchdog->program = pthread_self();
     watchdog->is_listening = syscall(SYS_gettid) == getpid();
     watchdog->wakeup = eventfd(0, EFD_CLOEXEC);

@@ -108,9 +108,19 @@ bool dpm_tolerates_faults(void)
     return is_enabled && *is_enabled;
 }
 
-double dpm_setting_seconds(const char *name, double otherwise)
+static double read_seconds(const char *name, double otherwise)
 {
     const char *text = getenv(name);
     double seconds = text ? strtod(text, NULL) : 0;
     return seconds > 0 ? seconds : otherwise;
+}
+
+double dpm_spawn_seconds(void)
+{
+    return read_seconds("DPM_SPAWN_TIMEOUT", 120);
+}
+
+double dpm_grace_seconds(void)
+{
+    return read_seconds("DPM_GRACE", 10);
 }

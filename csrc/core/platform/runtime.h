@@ -20,7 +20,8 @@ bool dpm_tolerates_faults(void);
 /* Get ready for communicators that span spawns. */
 void dpm_prepare_for_spawns(void);
 
-/* Seconds from the environment variable `name`, if it holds a positive number. */
-double dpm_setting_seconds(const char *name, double otherwise);
+/* DPM_SPAWN_TIMEOUT and DPM_GRACE, or their defaults unless those hold a positive number. */
+double dpm_spawn_seconds(void);
+double dpm_grace_seconds(void);
 
 #endif

@@ -18,8 +18,7 @@
 #include <unistd.h>
 
 enum { TAG_GREETING = 7001, TAG_HELLO, TAG_VERDICT, DISMISSED = -1 };
-enum { PROBE_SECONDS = 2 }; /* to copy MPI_COMM_SELF, on a busy host */
-static const double default_timeout_seconds = 120;
+enum { PROBE_SECONDS = 2 };             /* to copy MPI_COMM_SELF, on a busy host */
 static const double excuse_seconds = 2; /* for a late newcomer to say what holds it up */
 
 static _Atomic bool has_abandoned, was_last_abandoned;
@@ -222,7 +221,7 @@ int dpm_batch_start(const dpm_spawn_plan *plan, dpm_greeting greeting, const dpm
     made->greeting = greeting;
     made->wakeup = wakeup;
     made->owner = dpm_this_process(wakeup);
-    made->timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
+    made->timeout_seconds = dpm_spawn_seconds();
     made->deadline = dpm_seconds() + made->timeout_seconds;
     dpm_prepare_for_spawns();
     made->threaded = dpm_has_threads();
@@ -395,7 +394,7 @@ void dpm_batch_free(dpm_batch *batch)
 
 int dpm_receive_greeting(MPI_Comm parent, dpm_greeting *greeting, bool *dismissed)
 {
-    double timeout_seconds = dpm_setting_seconds("DPM_SPAWN_TIMEOUT", default_timeout_seconds);
+    double timeout_seconds = dpm_spawn_seconds();
     dpm_expected expected = {.comm = parent, .source = 0, .tag = TAG_GREETING};
     dpm_waiting waiting = {.test = dpm_test_arrival,
                            .subject = &expected,
