@@ -25,6 +25,7 @@ class Kind(dict[str, _T]):
 
     noun: ClassVar[str]
     is_split: ClassVar[bool] = False  # among the members; a checkpoint must then have each name
+    is_lent: ClassVar[bool] = False  # what is bound can be read and written without dpm hearing
 
     def __init__(self) -> None:
         self.bound: dict[str, Any] = {}  # by name, what this entry's declaration has lent to dpm
@@ -64,6 +65,16 @@ class Kind(dict[str, _T]):
     def rebind(self, earlier: dict[str, Any]) -> None:
         """A cluster's job has ended. Data that outlasts it goes back to what was bound before."""
         self.bound = {name: it for name, it in earlier.items() if name in self}
+
+    def lent(self) -> Iterable[tuple[str, Any]]:
+        """Give each name with the caller's objects that its declaration refills.
+
+        A fingerprint knows those by the name alone, so their changes raise no doubt.
+        """
+        return ()
+
+    def verify(self, job: _core.Job) -> str | None:
+        """A rehearsal is back at the loop. Describe what the caller no longer holds. Collective."""
 
     def collect(self, job: _core.Job, is_for_move: bool) -> None:
         """Ask the caller's functions for what the move or the save will need. Collective."""

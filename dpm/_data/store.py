@@ -122,6 +122,9 @@ class Store:
         """Return what has been declared."""
         return {(kind.noun, name) for kind in self.kinds for name in kind.names()}
 
+    def has_lent_data(self) -> bool:
+        return any(kind.is_lent and kind.bound for kind in self.kinds)
+
     def checksums(self, only: Container[tuple[str, str]] | None = None) -> Checksums:
         found = ((kind, name) for kind in self.kinds for name in kind.names())
         return {(k.noun, n): k.checksum(n) for k, n in found if only is None or (k.noun, n) in only}

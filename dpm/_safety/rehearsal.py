@@ -132,8 +132,7 @@ class Rehearsal:
 
     @property
     def may_use_data(self) -> bool:
-        data = self._real._entry.data
-        return bool(self._lines or data[Blocks].bound or data[Attributes].bound)
+        return bool(self._lines) or self._real._entry.store.has_lent_data()
 
     def _hear(self, act: audit.Act) -> None:
         if self._threads.is_real():
@@ -154,6 +153,8 @@ class Rehearsal:
         entry = self._entry
         if changed := self._loops.find_replayed_change():
             self._problem = messages.setup_changes(changed, self._lines.get(changed))
+        for kind in entry.store.kinds:
+            self._problem = kind.verify(entry.job) or self._problem
         for depth in range(len(entry.position)):
             path = entry.position[: depth + 1]
             real, again = (it.store.find_loop(path).steps for it in (self._real._entry, entry))

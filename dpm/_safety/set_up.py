@@ -39,8 +39,7 @@ class SetUp:
         entry, data = self._entry, self._entry.data
         return bool(
             self.is_suspect
-            or data[Blocks].bound
-            or data[Attributes].bound
+            or entry.store.has_lent_data()
             or data[Results]
             or entry.hooks
             or entry.files.is_touched
@@ -49,8 +48,9 @@ class SetUp:
 
     def _checksum_bound(self) -> Checksums:
         """The set-up can read buffers and kept attributes without dpm hearing of it."""
-        blocks, kept = self._entry.data[Blocks], self._entry.data[Attributes]
-        found = {(blocks.noun, name): blocks.checksum(name) for name in blocks.bound}
+        kept = self._entry.data[Attributes]
+        others = (kind for kind in self._entry.store.kinds if kind.is_lent and kind is not kept)
+        found = {(kind.noun, name): kind.checksum(name) for kind in others for name in kind.bound}
         for name in kept.bound:
             kept.read(name)
             found |= {(name, key): graph.checksum(it) for key, it in kept[name].items()}

@@ -95,6 +95,7 @@ class Survey:
         labelled = [(f"rows {name!r}", it) for name, it in data[Shares].items()]
         labelled += [(f"state {name!r}", it) for name, it in data[Values].items()]
         labelled += [(f"keep {name!r}", it) for name in kept for it in kept[name].values()]
+        labelled += [(f"{kind.noun} {n!r}", it) for kind in data.values() for n, it in kind.lent()]
         labelled += [(f"cached {name!r}", it) for name, it in world._cache.items()]
         for label, value in labelled:
             if type(value) not in ATOMS:

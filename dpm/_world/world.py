@@ -12,7 +12,7 @@ from dpm import _core
 from dpm._base import checks, host_lists
 from dpm._base.errors import UsageError, refusal
 from dpm._data.history import History
-from dpm._data.kinds import keep, once, state, tally
+from dpm._data.kinds import items, keep, once, state, tally
 from dpm._data.kinds.array import declaration as array
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
@@ -120,6 +120,12 @@ class World:
     def size(self) -> int:
         """The number of members."""
         return self._entry.size
+
+    @functools.cached_property
+    def local_rank(self) -> int:
+        """This member's rank among the members on its host, for choosing a device."""
+        host = self.members[self.rank].host
+        return sum(member.host == host for member in self.members[: self.rank])
 
     @property
     def generation(self) -> int:
@@ -236,7 +242,7 @@ class World:
         init: Callable[[Any, Any], ArrayLike] | None = None,
         *,
         box: Sequence[slice] | slice | None = None,
-        buffer: NDArray[Any] | Callable[[], NDArray[Any]] | None = None,
+        buffer: Any = None,
     ) -> Array:
         """Declare an array of which each member holds a block. Collective.
 
@@ -281,6 +287,25 @@ class World:
         return rows.declare(
             self._live, name, self._entry.inspector.around_init(init), Rule(weight, owner)
         )
+
+    def items(
+        self,
+        name: str,
+        ids: Callable[[], ArrayLike],
+        get: Callable[[], Any],
+        put: Callable[[Any], object],
+        owned: Callable[[], int] | None = None,
+    ) -> None:
+        """Declare data that you or a library scatter over the members by global id. Collective.
+
+        Args:
+            ids: Returns this member's ids: integers that do not depend on the size.
+            get: Returns an array with a row for each id, or if they are ragged (offsets, flat).
+            put: Takes the same for the ids that the member names at a later entry.
+            owned: Returns how many of the ids are this member's own. The rest are ghosts.
+        """
+        self._live.announce(items.KIND.noun, name, True)
+        items.declare(self._live, name, items.Access(ids, get, put, owned))
 
     def keep(self, name: str, obj: Any, *attributes: str) -> None:
         """Keep those attributes of ``obj`` as state, and on later entries set them again."""

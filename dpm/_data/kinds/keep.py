@@ -17,7 +17,7 @@ _LABEL = "the attribute {1!r} of world.keep({0!r})"
 class Attributes(Values):
     """By name, the values of some attributes. ``bound`` has the object that holds each."""
 
-    noun = "keep"
+    noun, is_lent = "keep", True
     field = "the attributes of world.keep({!r})"
 
     def __init__(self) -> None:

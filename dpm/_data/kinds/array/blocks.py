@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 class Blocks(Kind[Block]):
     """This member's block of each array. ``bound`` has the ``buffer=`` of those that have one."""
 
-    noun, is_split = "array", True
+    noun, is_split, is_lent = "array", True, True
 
     def __init__(self) -> None:
         super().__init__()
