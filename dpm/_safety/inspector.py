@@ -26,6 +26,7 @@ from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import Node
 from dpm._safety import comparison, messages, statements
 from dpm._safety.leftovers import Leftovers
+from dpm._safety.loading import Loads
 from dpm._safety.memory import Memory, Notes
 from dpm._safety.messages import Found
 from dpm._safety.rehearsal import Enter, Rehearsal
@@ -53,6 +54,7 @@ class Inspector(inspection.Inspector):
         self._enter, self.must_watch = enter, enter is None
         self._survey = Survey(world, memory.variables)
         self._set_up, self._leftovers = SetUp(self._entry), Leftovers()
+        self._loads = Loads(self._entry)
         self._entered_at, self._setup_seconds = time.perf_counter(), 0.0
         self._earlier_threads = threading.enumerate()
         self._has_threads = False  # which the set-up has started, and may never end
@@ -250,11 +252,16 @@ class Inspector(inspection.Inspector):
 
     def _rehearse(self, changes: Found, left: Found, may_unwind: bool) -> str | None:
         """Collective."""
-        assert self._enter
         self._entry.collect()
+        if problem := self._loads.find_problem():
+            return problem
+        if not self._enter:
+            return self._loads.try_in_place(self._survey, changes)
         constant = {key[0] for key in self._memory.constant_hashes(self._entry.store)}
         rehearsal = Rehearsal(self._survey, self._enter, self._setup_seconds, may_unwind)
         problem = comparison.find_problem(self._survey, rehearsal, changes, left, constant)
+        problem = rehearsal.loss or problem
+        self._loads.mend()
         self._set_up.note_rehearsal()
         self._has_threads &= bool(problem) or not may_unwind
         if not problem:
@@ -279,17 +286,21 @@ class Inspector(inspection.Inspector):
         )
         changes = self._find_changes(graph, pauses) if pauses else []
         left = self._survey.find_needed(graph, self._leftovers.within(graph), pauses)
-        has_doubts = bool(changes or left) or (self.may_rehearse and entry.files.is_exposed)
+        untried = self._loads.untried(changes)
+        has_doubts = bool(untried or left) or (self.may_rehearse and entry.files.is_exposed)
         edit, reads_output = entry.files.find_input_changes()
         is_doubtful = self._wants_rehearsal(occasion, has_doubts, reads_output)
+        may_load = self.must_watch and bool(self._loads)
         if not is_doubtful or self._notes.lock:
+            lost = self._loads.find_unreachable(untried) if may_load else untried
             problem = (
-                (messages.steps_change(changes) if changes else None)
+                (messages.steps_change(lost) if lost else None)
                 or (messages.skipped_code_changes(left) if left else None)
                 or problem
                 or (self._notes.lock if is_doubtful else None)
             )
-        if is_leaving and entry.have_all_wished and not self.may_rehearse:
+        is_doubtful |= may_load and bool(untried)
+        if is_leaving and entry.have_all_wished and not (self.may_rehearse or may_load):
             return entry.refuse(problem) if problem else None  # the others hear of it as they leave
         may_unwind = bool(will_resize) or _core.tolerates_faults()
         if self._has_threads and may_unwind and not (self.must_watch or self._notes.lock):
@@ -299,6 +310,7 @@ class Inspector(inspection.Inspector):
         if state == _DOUBTFUL:
             problem = self._rehearse(changes, left, may_unwind)
             state = job.agree("inspection(rehearsed)", 0, _WRONG * bool(problem))
+            self._loads.note_restored(changes if state == _FINE else [])
         self.is_input_edited = state == _EDITED
         if state == _FINE or (self.is_input_edited and not is_leaving):
             return None

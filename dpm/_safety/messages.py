@@ -50,6 +50,11 @@ def _remedy(it: Difference) -> str:
         )
     if isinstance(value, Iterator):
         return "Look each step's input up by its number, as in values[step]"
+    if hasattr(type(value), "load_state_dict"):
+        return (
+            f'Call world.keep("{path}", {path}) before the loop. If you do, its state_dict lacks '
+            "what has changed, such as a mode, so set that in every step"
+        )
     attribute = re.match(r"([\w.]+)\.(\w+)", path)
     holder, name = attribute.groups() if attribute else ("", path.partition("[")[0])
     alike = f'world.keep("{holder}", {holder}, "{name}")' if holder else f"world.state({name}=...)"

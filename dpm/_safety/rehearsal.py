@@ -124,6 +124,7 @@ class Rehearsal:
         self._pristine = {name: block.padded for name, block in entry.data[Blocks].items()}
         self._graph: Graph | None = None
         self._problem: str | None = None
+        self.loss: str | None = None  # of saved state, which explains any other problem
         self._stand_ins = StandIns()
         self._destroyed: set[str] = set()  # by the set-up, and not as the function was left
         self._lines: dict[str, messages.Line] = {}  # at which each datum was last used
@@ -155,6 +156,8 @@ class Rehearsal:
             self._problem = messages.setup_changes(changed, self._lines.get(changed))
         for kind in entry.store.kinds:
             self._problem = kind.verify(entry.job) or self._problem
+        for loadable in entry.loadable:
+            self.loss = loadable.find_loss(entry, entry.store.scratch_paths) or self.loss
         for depth in range(len(entry.position)):
             path = entry.position[: depth + 1]
             real, again = (it.store.find_loop(path).steps for it in (self._real._entry, entry))

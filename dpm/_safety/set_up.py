@@ -8,6 +8,7 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
 from dpm._data.kinds.once import Results
 from dpm._data.kinds.rows.shares import Shares
+from dpm._data.kinds.saved import UNSAVED
 from dpm._fingerprint import graph
 from dpm._safety import statements
 from dpm._safety.messages import Line
@@ -72,6 +73,7 @@ class SetUp:
     def note_rehearsal(self) -> None:
         """It has shown nothing of data that the steps have yet to change. Collective."""
         entry, now = self._entry, self._checksum_bound() if self._first_bound else {}
-        same = {key for key, it in self._first_bound.items() if now.get(key) == it}
+        same = {key for key, it in self._first_bound.items() if it in (now.get(key), UNSAVED)}
+        self._first_bound |= {k: now[k] for k in now if self._first_bound.get(k) == UNSAVED}
         if not mpi_library.wrap(entry.job.inner).allreduce(same, set.intersection):
             entry.store.rehearsed.add(entry.position[-1])

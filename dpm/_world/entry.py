@@ -15,6 +15,7 @@ from dpm._base.errors import Unwinding, UsageError, refusal
 from dpm._data import move
 from dpm._data.datum import Datum
 from dpm._data.kind import Names, Scope
+from dpm._data.kinds.saved import Loadable
 from dpm._data.store import Path, Store
 from dpm._world import owned
 from dpm._world.files import Files
@@ -79,6 +80,10 @@ class Entry(Scope):
         self.files = Files(self)
         self.note_data()
 
+    @property
+    def loadable(self) -> list[Loadable[Any]]:
+        return [kind for kind in self.store.kinds if isinstance(kind, Loadable)]
+
     def note_data(self) -> None:
         self.job.lift_limit()
         for kind in self.store.kinds:
@@ -137,12 +142,14 @@ class Entry(Scope):
 
     def collect(self, is_for_move: bool = False) -> None:
         """Bring the declared data up to date, between two steps. Collective."""
-        if self.hooks and not self.has_collected:
+        if not self.has_collected and (self.hooks or any(it.bound for it in self.loadable)):
             checks.agree(self.job, "before_save()")  # so that none runs after a member's error
             self.is_in_hook = True
             try:
                 for hook in self.hooks:
                     hook()
+                for loadable in self.loadable:
+                    loadable.save_all(self)
             finally:
                 self.is_in_hook = False
         self.has_collected = True

@@ -12,7 +12,7 @@ from dpm import _core
 from dpm._base import checks, host_lists
 from dpm._base.errors import UsageError, refusal
 from dpm._data.history import History
-from dpm._data.kinds import items, keep, once, state, tally
+from dpm._data.kinds import items, keep, once, saved, state, tally
 from dpm._data.kinds.array import declaration as array
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
@@ -29,7 +29,7 @@ from dpm._world import owned
 from dpm._world.entry import CACHED, Entry
 from dpm._world.job import Member, members_of
 from dpm._world.loops import Loops
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -307,10 +307,26 @@ class World:
         self._live.announce(items.KIND.noun, name, True)
         items.declare(self._live, name, items.Access(ids, get, put, owned))
 
-    def keep(self, name: str, obj: Any, *attributes: str) -> None:
-        """Keep those attributes of ``obj`` as state, and on later entries set them again."""
-        self._live.announce(keep.KIND.noun, name, True)
-        keep.declare(self._live, name, obj, attributes)
+    def keep(
+        self,
+        name: str,
+        obj: Any = None,
+        *attributes: str,
+        save: Callable[[], _T] | None = None,
+        load: Callable[[_T], object] | None = None,
+    ) -> None:
+        """Keep those attributes of ``obj`` as state, and on later entries set them again.
+
+        With no attributes, keep ``obj.state_dict()`` for ``obj.load_state_dict``. With no object,
+        keep rank 0's ``save()`` for ``load``; all members call both. These two are collective.
+        """
+        entry = self._live
+        if attributes and save is None and load is None:
+            entry.announce(keep.KIND.noun, name, True)
+            keep.declare(entry, name, obj, attributes)
+        else:
+            entry.announce(saved.KIND.noun, name, True)
+            saved.declare(entry, entry.data[saved.KIND], name, attributes or obj, save, load)
 
     def before_save(self, fn: Callable[[], object]) -> None:
         """Have ``fn()`` run between steps before each move, checkpoint and snapshot. Collective."""

@@ -384,6 +384,7 @@ class CommandRunner:
             say(self._driver.warnings.pop(0))
         store.loops.clear()
         store.reached.clear()
+        store.rehearsed.clear()
         store.dropped = dict.fromkeys(store.dropped, 0)  # no later command repeats them
         entry.drops.clear()
         store.left_loop = None

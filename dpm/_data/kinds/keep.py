@@ -88,8 +88,6 @@ KIND = Attributes
 def declare(scope: Scope, name: Any, holder: Any, attributes: tuple[Any, ...]) -> None:
     kept: Attributes = scope.data[Attributes]
     what = f"keep({checks.text(name, 'the name of keep')!r})"
-    if not attributes:
-        raise refusal(TypeError(f"{what} needs the names of the attributes to keep"))
     kept.read(name)
     kept.data, values, new = scope.data, dict(kept.get(name, {})), {}
     for attribute in attributes:

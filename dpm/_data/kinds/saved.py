@@ -1,0 +1,286 @@
+"""``world.keep`` of state that its holder saves and loads, as by ``state_dict``."""
+
+import contextlib
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Container, Iterator
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+from dpm import _core
+from dpm._base import checks, equality, exact_pickles, footprints, mpi_library, payloads, tensors
+from dpm._base.errors import UsageError, refusal
+from dpm._data import packing
+from dpm._data.datum import Datum
+from dpm._data.kind import Kind, Scope
+from dpm._fingerprint import sources
+from dpm._fingerprint.declared import objects_in
+
+_T = TypeVar("_T")
+UNSAVED = 0  # the checksum of a name whose ``save`` has yet to be called
+_MOST_OBJECTS = 100_000  # among which a holder's tensors are looked for
+_ROUNDING = 256  # in units of the last place of an array's largest value
+
+
+class Holder(NamedTuple):
+    save: Callable[..., Any]
+    load: Callable[[Any], object]
+    is_alike: bool = False  # whether ``save`` must give the same on all members
+
+
+class Loadable(Kind[_T]):
+    """What each ``save`` gave at the last pause. ``bound`` has the holders."""
+
+    is_lent = True
+    call: ClassVar[str]  # the method of World
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.problems: dict[
+            str, str
+        ] = {}  # by name; found between two steps, for ``pack`` to raise
+
+    def label(self, name: str) -> str:
+        return f"world.{self.call}({name!r})"
+
+    def begin(self, scope: Scope, name: str) -> None:
+        """Make the item of a name that is new. Collective."""
+        raise NotImplementedError
+
+    def save(self, scope: Scope, name: str) -> None:
+        """Bring the item up to date. Collective."""
+        raise NotImplementedError
+
+    def load(self, scope: Scope, name: str) -> None:
+        """Give the item to its holder, unless nothing has been saved yet. Collective."""
+        raise NotImplementedError
+
+    def compare(self, scope: Scope, name: str) -> str | None:
+        """Save again, and say on all members what differs from the item. Collective."""
+        raise NotImplementedError
+
+    def save_all(self, scope: Scope) -> None:
+        for name in sorted(self.bound):
+            self.save(scope, name)
+
+    def find_problem(self) -> str | None:
+        return next((it for name, it in self.problems.items() if name in self), None)
+
+    def find_loss(self, scope: Scope, trusted: Container[str]) -> str | None:
+        """A rehearsal is back at the loop. Describe what a holder lacks. Collective."""
+        for name in sorted(it for it in self if (self.noun, it) not in scope.borrowed):
+            if name not in self.bound:
+                return (
+                    f"a later entry would come to the loop without calling {self.label(name)}. "
+                    "Call it before the loop, and outside any phase or world.once. If its state is "
+                    f"no longer needed, call world.drop({name!r})"
+                )
+            if name not in trusted and (difference := self.compare(scope, name)):
+                return (
+                    f"{self.label(name)} would not restore its state: when a later entry comes to "
+                    f"the loop, {difference}. Load all that is saved, and give first values before "
+                    f"that call. If the difference is harmless, call world.scratch({name!r})"
+                )
+        return None
+
+    def mend(self, scope: Scope, trusted: Container[str]) -> str | None:
+        """A rehearsal may have had the same holders. Describe any lasting harm. Collective."""
+        for name in sorted(it for it in self.bound if it not in trusted):
+            if self.compare(scope, name):
+                self.load(scope, name)
+                if difference := self.compare(scope, name):
+                    return f"{self.label(name)} has not restored its state: {difference}"
+        return None
+
+    def pack(self, is_for_move: bool) -> list[Datum]:
+        if problem := self.find_problem():
+            raise UsageError(problem)
+        return []
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or tensors.is_tensor(value)
+
+
+def _is_rounding(a: Any, b: Any) -> bool:
+    """A library may hold its values in another basis or unit than it saves."""
+    if type(a) is not type(b) or not isinstance(a, (float, complex, np.inexact, np.ndarray)):
+        return False
+    a, b = np.asarray(a), np.asarray(b)
+    if (a.shape, a.dtype) != (b.shape, b.dtype) or a.dtype.kind not in "fc":
+        return False
+    largest = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return a.itemsize > 2 and np.allclose(a, b, 0, _ROUNDING * np.spacing(largest), equal_nan=True)
+
+
+def _describe(pair: equality.Pair, first: str, second: str) -> str:
+    part = f"its state{pair.path}"
+    if _is_array(pair.a) or (a := f"{pair.a!r:.80}") == (b := f"{pair.b!r:.80}"):
+        return f"{part} has other values {second} than {first}"
+    return f"{part} is {b} {second}, but {a} {first}"
+
+
+def _find_tensors(value: Any) -> Iterator[tuple[int, Any]]:
+    """Give those that it holds, each after its address."""
+    for it in filter(tensors.is_tensor, objects_in(value, _MOST_OBJECTS)):
+        with contextlib.suppress(RuntimeError, AttributeError):  # a sparse one has none
+            yield it.data_ptr(), it
+
+
+def _reach_of(fn: Any) -> list[Any]:
+    if not inspect.isfunction(fn):
+        return [fn]
+    variables = [fn.__globals__.get(name) for name in fn.__code__.co_names]
+    return [fn.__closure__, fn.__defaults__, variables]
+
+
+class Pickles(Loadable[bytes]):
+    """Rank 0's value of each ``save``, pickled. It is empty until the first call."""
+
+    noun, call = "saved", "keep"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tensors: dict[str, list[Any]] = {}  # the holder's own, whose memory ``save`` gives
+
+    def _ask(self, name: str) -> Any:
+        save = self.bound[name].save
+        value = save()
+        addresses = dict(_find_tensors(value) if "torch" in sys.modules else ())
+        held = _find_tensors(_reach_of(save)) if addresses else ()
+        self._tensors[name] = [it for address, it in held if address in addresses]
+        return value
+
+    def lent(self) -> Iterator[tuple[str, Any]]:
+        return ((name, it) for name in self.bound for it in self._tensors.get(name, ()))
+
+    def unbind(self) -> None:
+        super().unbind()
+        self._tensors.clear()
+
+    def begin(self, scope: Scope, name: str) -> None:
+        self[name] = b""
+        if self.bound[name].is_alike:
+            self._share(scope.job, name, self._ask(name))
+
+    def _share(self, job: _core.Job, name: str, value: Any) -> None:
+        def dump() -> bytes:
+            what = f"the state of {self.label(name)}"
+            return (
+                b"" if job.rank else exact_pickles.dumps(value, what, footprints.find_spans(value))
+            )
+
+        pickled = checks.checked(job, "keep", dump)
+        checks.agree(job, f"keep({name!r})")
+        self[name] = mpi_library.share_bytes(job.inner, pickled)
+
+    def _find_differences(self, name: str, value: Any) -> Iterator[equality.Pair]:
+        return equality.find_differences(payloads.loads(self[name]), value)
+
+    def save(self, scope: Scope, name: str) -> None:
+        job = scope.job
+        self.problems.pop(name, None)
+        self._share(job, name, value := self._ask(name))
+        if not self.bound[name].is_alike:
+            return
+        pair = next(self._find_differences(name, value), None) if job.rank else None
+        if found := first_of_all(job, pair and _describe(pair, "on rank 0", f"on rank {job.rank}")):
+            self.problems[name] = (
+                f"members disagree on {self.label(name)}: {found}. Make it the same everywhere. "
+                "To give every member rank 0's, pass save=obj.state_dict, load=obj.load_state_dict"
+            )
+
+    def load(self, scope: Scope, name: str) -> None:
+        if not self[name]:
+            return
+        holder, value = self.bound[name], payloads.loads(self[name])
+        has_tensors = "torch" in sys.modules and any(_find_tensors(value))
+        holder.load(value)
+        if has_tensors:
+            self._require_tensors(scope.job, name, self._ask(name))
+
+    def _require_tensors(self, job: _core.Job, name: str, value: Any) -> None:
+        """A rehearsal cannot tell if a holder that outlasts the entry has had them all along."""
+        code, found = getattr(self.bound[name].load, "__code__", None), None
+        is_users = code and sources.is_users_file(code.co_filename)
+        if is_users and (job.rank == 0 or self.bound[name].is_alike):
+            pairs = (it.lineage() for it in self._find_differences(name, value))
+            found = next((it for it in itertools.chain(*pairs) if tensors.is_tensor(it.a)), None)
+        if text := first_of_all(job, found and _describe(found, "in the save", "now")):
+            raise refusal(UsageError(f"{self.label(name)} has not restored its state: {text}"))
+
+    def compare(self, scope: Scope, name: str) -> str | None:
+        value, job, found = self._ask(name), scope.job, None
+        if self[name] and (job.rank == 0 or self.bound[name].is_alike):
+            pairs = (it for it in self._find_differences(name, value) if not _is_rounding(*it[:2]))
+            found = next((_describe(it, "in the save", "then") for it in pairs), None)
+        return first_of_all(job, found)
+
+    def checksum(self, name: str) -> int:
+        return packing.digest_of(self[name]) if self[name] else UNSAVED
+
+    def whole(self, job: _core.Job, name: str) -> Any:
+        return payloads.loads(self[name]) if self[name] else None
+
+    def comparable(self, job: _core.Job, name: str) -> Any:
+        """A function's value may depend on the size, and its library may have been closed."""
+        return self._ask(name) if name in self.bound and self.bound[name].is_alike else None
+
+    def pack(self, is_for_move: bool) -> list[Datum]:
+        own = (
+            packing.of_bytes(self.noun, name, it, self.checksum(name)) for name, it in self.items()
+        )
+        return [*super().pack(is_for_move), *own]
+
+    def unpack(self, job: _core.Job, data: list[Datum]) -> None:
+        self.update({name: pickled for _, _, name, pickled, _ in data})
+
+
+KIND = Pickles
+
+
+def first_of_all(job: _core.Job, text: str | None) -> str | None:
+    """Return the text of the lowest rank that has one. Collective."""
+    if not job.agree("keep(compared)", 0, bool(text)):
+        return None
+    return next(filter(None, mpi_library.wrap(job.inner).allgather(text)), None)
+
+
+def holder_of(obj: Any, save: Any, load: Any, what: str) -> Holder:
+    if obj is None and (save is not None or load is not None):
+        checks.function(save, f"save of {what}")
+        checks.function(load, f"load of {what}")
+        return Holder(save, load)
+    if save is not None or load is not None:
+        raise TypeError(f"{what} takes either an object, or save= and load=")
+    if isinstance(obj, type) or not (
+        hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+    ):
+        raise TypeError(
+            f"{what} needs the names of the attributes to keep, or an object with state_dict and "
+            "load_state_dict, or save= and load="
+        )
+    return Holder(obj.state_dict, obj.load_state_dict, is_alike=True)
+
+
+def declare(scope: Scope, kind: Loadable[Any], name: Any, obj: Any, save: Any, load: Any) -> None:
+    def parse() -> Holder:
+        what = f"{kind.call}({checks.text(name, f'the name of {kind.call}')!r})"
+        if (kind.noun, name) in scope.borrowed:
+            raise UsageError(f"a cell has called world.{what}. Give the job's another name")
+        return holder_of(obj, save, load, what)
+
+    holder = checks.checked(scope.job, kind.call, parse)
+    checks.agree(scope.job, f"{kind.call}({name!r}{', obj' * holder.is_alike})")
+    if scope.will_repeat_drop(name):
+        return
+    with scope.rearranging(kind, name):
+        if name in kind.bound:
+            if not scope.job.agree(f"{kind.call}(again)", 0, kind.bound[name] != holder):
+                return
+            kind.save(scope, name)  # the state passes from the earlier holder to this one
+            if problem := kind.problems.get(name):
+                raise refusal(UsageError(problem))
+        kind.bound[name] = holder
+        (kind.load if name in kind else kind.begin)(scope, name)
