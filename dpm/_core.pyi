@@ -128,6 +128,19 @@ def can_spare(bytes: float, /) -> bool: ...
 def deal(
     comm: int, count: int, weights: _Array | None, takers: int, held: _Array, dealt: _Array, /
 ) -> None: ...
+def check_ids(comm: int, name: str, named: tuple[_Array, int], digest: int, /) -> int: ...
+def fetch_items(
+    comm: int,
+    name: str,
+    held: tuple[_Array, _Array | None, _Array],
+    row_bytes: int,
+    named: tuple[_Array, int],
+    offsets: _Array | None,
+    allocate: _Allocate,
+    /,
+) -> tuple[_Array, int, int]:
+    """The rows, the digest of all ids, and the bytes that moved."""
+
 def drop_strays(comm: int, /) -> tuple[int, int, int]:
     """Their number, and the first one's source and tag."""
 

@@ -8,7 +8,7 @@ module dpm
   implicit none
   private
   public :: dpm_start, dpm_finish, dpm_enter, dpm_step, dpm_done
-  public :: dpm_keep, dpm_keep_array, dpm_keep_rows, dpm_count_rows
+  public :: dpm_keep, dpm_keep_array, dpm_keep_rows, dpm_keep_items, dpm_count_rows
   public :: dpm_running_job, dpm_job_resize
 
   integer, parameter :: most_axes = 16, longest_name = 200
@@ -48,6 +48,14 @@ module dpm
     module procedure rows_int8, rows_int16, rows_int32, rows_int64
     module procedure rows_real32, rows_real64, rows_complex32, rows_complex64
     module procedure rows_logical, rows_bool, rows_text
+  end interface
+
+  ! call dpm_keep_items(name, x, ids, owned, offsets) for data by global id, with a row of x for each
+  ! id, or with those from offsets(i) up to offsets(i + 1). The last two are optional.
+  interface dpm_keep_items
+    module procedure items_int8, items_int16, items_int32, items_int64
+    module procedure items_real32, items_real64, items_complex32, items_complex64
+    module procedure items_logical, items_bool, items_text
   end interface
 
   ! dpm_count_rows(name, count) is the number of rows for which dpm_keep_rows now needs room.
@@ -101,6 +109,13 @@ module dpm
       character(kind=c_char), intent(in) :: name(*)
       type(variable), intent(in) :: given
       integer(c_int), value :: is_rows
+    end subroutine
+
+    subroutine c_keep_items(name, given, ids, owned, offsets) bind(c, name='dpm_fortran_keep_items')
+      import
+      character(kind=c_char), intent(in) :: name(*)
+      type(variable), intent(in) :: given, ids, offsets
+      integer(c_int64_t), value :: owned
     end subroutine
 
     subroutine c_keep_array(name, given, lists) bind(c, name='dpm_fortran_keep_array')
@@ -241,7 +256,47 @@ contains
     call c_keep_array(text, given, lists)
   end subroutine
 
-  ! The rest is the same three subroutines for each type.
+  ! Its kind is 0 unless the numbers are integers.
+  type(variable) function describe_integers(numbers) result(it)
+    class(*), intent(in), target :: numbers(:)
+    select type (numbers)
+    type is (integer(int32))
+      it = describe('i', 32, shape(numbers, int64), is_contiguous(numbers), c_loc(numbers))
+    type is (integer(int64))
+      it = describe('i', 64, shape(numbers, int64), is_contiguous(numbers), c_loc(numbers))
+    class default
+      it = describe(achar(0), 0, shape(numbers, int64), .false., c_null_ptr)
+    end select
+  end function
+
+  ! dpm_step reads the ids and offsets, so their intent keeps callers from passing expressions.
+  subroutine keep_items(name, given, ids, owned, offsets)
+    character(*), intent(in) :: name
+    type(variable), intent(in) :: given
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    character(longest_name + 2, c_char) :: text
+    type(variable) :: starts
+    integer(c_int64_t) :: count
+    count = size(ids, kind=int64)
+    if (present(owned)) then
+      select type (owned)
+      type is (integer(int32))
+        count = owned
+      type is (integer(int64))
+        count = owned
+      class default
+        count = -1
+      end select
+    end if
+    starts = variable(c_null_ptr, 0, 0, 0, 0, 0)
+    if (present(offsets)) starts = describe_integers(offsets)
+    call terminate(name, text)
+    call c_keep_items(text, given, describe_integers(ids), count, starts)
+  end subroutine
+
+  ! The rest is the same four subroutines for each type.
 
   subroutine keep_int8(name, x)
     character(*), intent(in) :: name
@@ -253,6 +308,16 @@ contains
     character(*), intent(in) :: name
     integer(int8), intent(inout), target :: x(..)
     call keep(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
+  end subroutine
+
+  subroutine items_int8(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    integer(int8), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
   end subroutine
 
   subroutine array_int8(name, x, global, first, halo)
@@ -276,6 +341,16 @@ contains
     call keep(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
   end subroutine
 
+  subroutine items_int16(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    integer(int16), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
+  end subroutine
+
   subroutine array_int16(name, x, global, first, halo)
     character(*), intent(in) :: name
     integer(int16), intent(inout), target :: x(..)
@@ -295,6 +370,16 @@ contains
     character(*), intent(in) :: name
     integer(int32), intent(inout), target :: x(..)
     call keep(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
+  end subroutine
+
+  subroutine items_int32(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    integer(int32), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
   end subroutine
 
   subroutine array_int32(name, x, global, first, halo)
@@ -318,6 +403,16 @@ contains
     call keep(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
   end subroutine
 
+  subroutine items_int64(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    integer(int64), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
+  end subroutine
+
   subroutine array_int64(name, x, global, first, halo)
     character(*), intent(in) :: name
     integer(int64), intent(inout), target :: x(..)
@@ -337,6 +432,16 @@ contains
     character(*), intent(in) :: name
     real(real32), intent(inout), target :: x(..)
     call keep(name, describe('f', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
+  end subroutine
+
+  subroutine items_real32(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    real(real32), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('f', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
   end subroutine
 
   subroutine array_real32(name, x, global, first, halo)
@@ -360,6 +465,16 @@ contains
     call keep(name, describe('f', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
   end subroutine
 
+  subroutine items_real64(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    real(real64), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('f', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
+  end subroutine
+
   subroutine array_real64(name, x, global, first, halo)
     character(*), intent(in) :: name
     real(real64), intent(inout), target :: x(..)
@@ -379,6 +494,16 @@ contains
     character(*), intent(in) :: name
     complex(real32), intent(inout), target :: x(..)
     call keep(name, describe('c', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
+  end subroutine
+
+  subroutine items_complex32(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    complex(real32), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('c', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
   end subroutine
 
   subroutine array_complex32(name, x, global, first, halo)
@@ -402,6 +527,16 @@ contains
     call keep(name, describe('c', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
   end subroutine
 
+  subroutine items_complex64(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    complex(real64), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('c', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
+  end subroutine
+
   subroutine array_complex64(name, x, global, first, halo)
     character(*), intent(in) :: name
     complex(real64), intent(inout), target :: x(..)
@@ -421,6 +556,16 @@ contains
     character(*), intent(in) :: name
     logical, intent(inout), target :: x(..)
     call keep(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
+  end subroutine
+
+  subroutine items_logical(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    logical, intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('i', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
   end subroutine
 
   subroutine array_logical(name, x, global, first, halo)
@@ -444,6 +589,16 @@ contains
     call keep(name, describe('b', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
   end subroutine
 
+  subroutine items_bool(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    logical(c_bool), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('b', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
+  end subroutine
+
   subroutine array_bool(name, x, global, first, halo)
     character(*), intent(in) :: name
     logical(c_bool), intent(inout), target :: x(..)
@@ -463,6 +618,16 @@ contains
     character(*), intent(in) :: name
     character(*), intent(inout), target :: x(..)
     call keep(name, describe('V', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), 1)
+  end subroutine
+
+  subroutine items_text(name, x, ids, owned, offsets)
+    character(*), intent(in) :: name
+    character(*), intent(inout), target :: x(..)
+    class(*), intent(inout), target :: ids(:)
+    class(*), intent(in), optional :: owned
+    class(*), intent(inout), optional, target :: offsets(:)
+    call keep_items(name, describe('V', storage_size(x), shape(x, int64), is_contiguous(x), c_loc(x)), &
+                    ids, owned, offsets)
   end subroutine
 
   subroutine array_text(name, x, global, first, halo)

@@ -112,11 +112,17 @@ int dpm_enter(MPI_Comm *comm);
  *                 `start` on each axis, with `halo` ghosts on both sides. `halo` may be NULL. The
  *                 boxes must tile the array, and may be empty or change from step to step.
  * dpm_keep_rows   this member's `count` rows of `width` items, such as particles. A change deals
- *                 the rows of all members out evenly, and keeps their order. */
+ *                 the rows of all members out evenly, and keeps their order.
+ * dpm_keep_items  a row of `width` items for each of `count` global ids, such as those of a mesh's
+ *                 cells. The ids after the first `owned` are ghosts. The members of each entry must
+ *                 own the ids that the last one ended with, each once. With `offsets`, which may be
+ *                 NULL, id i has the rows from offsets[i] - offsets[0] up to those of id i + 1. */
 int dpm_keep(const char *name, void *data, int64_t count, MPI_Datatype type);
 int dpm_keep_array(const char *name, void *data, MPI_Datatype type, int axes, const int64_t *shape,
                    const int64_t *start, const int64_t *count, const int64_t *halo);
 int dpm_keep_rows(const char *name, void *data, int64_t count, int64_t width, MPI_Datatype type);
+int dpm_keep_items(const char *name, void *data, int64_t count, int64_t width, MPI_Datatype type,
+                   const int64_t *ids, int64_t owned, const int64_t *offsets);
 
 /* The number of rows for which dpm_keep_rows now needs room: `count`, unless a change has brought
  * others. Local. */

@@ -40,6 +40,7 @@ static int describe(dpm_kept *kept, const char *name, const variable *given, dpm
     kept->mpi_type = MPI_DATATYPE_NULL;
     kept->type = (dpm_item_type){(char)given->kind, (int)given->item_bytes};
     kept->row_count = 0;
+    kept->by_id = (dpm_kept_ids){0};
     if (given->is_contiguous)
         return DPM_OK;
     dpm_set_message("\"%s\" is a section with gaps. Pass a whole array with its ghosts, or for "
@@ -49,18 +50,51 @@ static int describe(dpm_kept *kept, const char *name, const variable *given, dpm
 }
 
 /* For rows, the last axis counts them. */
-EXPORTED void dpm_fortran_keep(const char *name, const variable *given, int is_rows)
+static int describe_flat(dpm_kept *kept, const char *name, const variable *given, bool is_rows)
 {
-    dpm_kept kept;
-    if (describe(&kept, name, given, is_rows ? DPM_ROWS : DPM_VALUE) != DPM_OK)
-        return;
+    DPM_TRY(describe(kept, name, given, is_rows ? DPM_ROWS : DPM_VALUE));
     int64_t length = 1, axis_count = given->rank - (is_rows && given->rank);
     for (int axis = 0; axis < axis_count; axis++)
         length *= given->extents[axis];
     if (is_rows)
-        kept.row_count = given->rank ? given->extents[axis_count] : 1;
-    kept.axis_count = 1;
-    kept.axes[0] = (dpm_kept_axis){.length = length, .count = length};
+        kept->row_count = given->rank ? given->extents[axis_count] : 1;
+    kept->axis_count = 1;
+    kept->axes[0] = (dpm_kept_axis){.length = length, .count = length};
+    return DPM_OK;
+}
+
+EXPORTED void dpm_fortran_keep(const char *name, const variable *given, int is_rows)
+{
+    dpm_kept kept;
+    if (describe_flat(&kept, name, given, is_rows) == DPM_OK)
+        dpm_keep_as(&kept);
+}
+
+static bool is_integer_list(const variable *list)
+{
+    return list->kind == 'i' && list->is_contiguous;
+}
+
+/* `offsets` has rank 0 if there are none. */
+EXPORTED void dpm_fortran_keep_items(const char *name, const variable *given, const variable *ids,
+                                     int64_t owned, const variable *offsets)
+{
+    dpm_kept kept;
+    int64_t count = ids->extents[0];
+    if (describe_flat(&kept, name, given, true) != DPM_OK)
+        return;
+    if (!is_integer_list(ids) ||
+        (offsets->rank && (!is_integer_list(offsets) || offsets->extents[0] <= count))) {
+        dpm_set_message("the ids and any offsets of \"%s\" must be integers of 32 or 64 bits "
+                        "without gaps, with one offset more than there are ids",
+                        name);
+        dpm_refuse_call(dpm_error_message());
+        return;
+    }
+    kept.by_id =
+        (dpm_kept_ids){ids->data, offsets->data, (int)ids->item_bytes, (int)offsets->item_bytes,
+                       owned,     kept.row_count};
+    kept.row_count = count;
     dpm_keep_as(&kept);
 }
 

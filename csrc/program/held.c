@@ -170,7 +170,9 @@ void dpm_describe_kept(const dpm_kept *kept, char text[DPM_DESCRIPTION_BYTES])
     static const char *const forms[] = {"an array", "rows", "values", "a share"};
     char dtype[DPM_DTYPE_BYTES];
     dpm_spell_dtype(kept->type, dtype);
-    text += sprintf(text, "%s of %s", forms[kept->form], kept->type.bytes ? dtype : "objects");
+    const char *form = kept->by_id.id_bytes ? "items" : forms[kept->form];
+    text += sprintf(text, "%s%s of %s", kept->by_id.offsets ? "ragged " : "", form,
+                    kept->type.bytes ? dtype : "objects");
     for (int i = 0; i < kept->axis_count; i++) {
         int axis = dpm_program.is_fortran ? kept->axis_count - 1 - i : i;
         text += sprintf(text, "%s%" PRId64, i ? " x " : ", shape ", kept->axes[axis].length);
@@ -180,6 +182,7 @@ void dpm_describe_kept(const dpm_kept *kept, char text[DPM_DESCRIPTION_BYTES])
 static int refuse_other_items(const dpm_spec *spec, const dpm_kept *kept)
 {
     dpm_kept saved = {.form = spec->form, .type = dpm_type_of_spec(spec), .axis_count = 1};
+    saved.by_id = kept->by_id;
     saved.axes[0].length = 1;
     for (int axis = 0; axis < spec->axis_count && axis < DPM_MOST_KEPT_AXES; axis++) {
         saved.axis_count = axis + 1;
@@ -192,9 +195,8 @@ static int refuse_other_items(const dpm_spec *spec, const dpm_kept *kept)
     return dpm_refuse_misfit();
 }
 
-int dpm_fill(const dpm_kept *kept)
+int dpm_fill(const dpm_kept *kept, const dpm_datum *datum)
 {
-    const dpm_datum *datum = dpm_find_held(kept->name);
     if (!dpm_program.run.has_data)
         return DPM_OK;
     if (!datum && dpm_may_differ()) {
@@ -210,6 +212,8 @@ int dpm_fill(const dpm_kept *kept)
         bool are_values = kept->form == DPM_VALUE && datum->spec->form == DPM_VALUE;
         return are_values && convert(datum, kept) ? DPM_OK : refuse_other_items(datum->spec, kept);
     }
+    if (kept->by_id.id_bytes)
+        return DPM_OK;
     if (kept->form == DPM_ROWS && (size_t)kept->row_count != datum->count)
         return dpm_fail(DPM_ERR_USAGE,
                         "rank %d now holds %zu rows of \"%s\", but gave room for %" PRId64

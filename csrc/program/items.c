@@ -1,107 +1,191 @@
-/* The types of kept items: from MPI's, to a manifest's dtypes, and numbers between them. */
+/* Items by global id. The store has each set as two or three sets of rows, as it has a script's. */
 #include "program.h"
 
-#include <float.h>
+static const char *const prefixes[DPM_ITEM_PARTS] = {"dpm.ids:", "dpm.lengths:", "dpm.values:"};
+static const dpm_item_type integers = {'i', sizeof(int64_t)};
 
-static char kind_of(MPI_Datatype type)
+static int64_t number_at(const void *list, int bytes, int64_t index)
 {
-    const struct {
-        char kind;
-        MPI_Datatype types[12];
-    } kinds[] = {{'f', {MPI_DOUBLE, MPI_FLOAT, MPI_LONG_DOUBLE}},
-                 {'i',
-                  {MPI_INT, MPI_LONG, MPI_LONG_LONG, MPI_SHORT, MPI_SIGNED_CHAR, MPI_INT8_T,
-                   MPI_INT16_T, MPI_INT32_T, MPI_INT64_T, MPI_AINT, MPI_OFFSET, MPI_COUNT}},
-                 {'u',
-                  {MPI_UNSIGNED, MPI_UNSIGNED_LONG, MPI_UNSIGNED_LONG_LONG, MPI_UNSIGNED_SHORT,
-                   MPI_UNSIGNED_CHAR, MPI_UINT8_T, MPI_UINT16_T, MPI_UINT32_T, MPI_UINT64_T,
-                   MPI_BYTE, MPI_CHAR}},
-                 {'b', {MPI_C_BOOL, MPI_CXX_BOOL}},
-                 {'c',
-                  {MPI_C_FLOAT_COMPLEX, MPI_C_DOUBLE_COMPLEX, MPI_CXX_FLOAT_COMPLEX,
-                   MPI_CXX_DOUBLE_COMPLEX}}};
-    for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
-        for (size_t j = 0; j < 12; j++)
-            if (kinds[i].types[j] == type)
-                return kinds[i].kind;
-    return 'V';
+    return bytes == sizeof(int32_t) ? ((const int32_t *)list)[index]
+                                    : ((const int64_t *)list)[index];
 }
 
-dpm_item_type dpm_type_of(MPI_Datatype type)
+/* Of the items before that one. */
+static int64_t count_rows_before(const dpm_kept *kept, int64_t item)
 {
-    int bytes = 0;
-    MPI_Aint start = 0, extent = 0, true_start = 0, true_extent = 0;
-    if (type && type != MPI_DATATYPE_NULL) {
-        MPI_Type_size(type, &bytes);
-        MPI_Type_get_extent(type, &start, &extent);
-        MPI_Type_get_true_extent(type, &true_start, &true_extent);
+    const dpm_kept_ids *own = &kept->by_id;
+    if (!own->offsets || !item)
+        return item;
+    return number_at(own->offsets, own->offset_bytes, item) -
+           number_at(own->offsets, own->offset_bytes, 0);
+}
+
+dpm_item_part dpm_part_of(const dpm_datum *datum, dpm_bytes *name)
+{
+    *name = datum->name;
+    for (int part = 0; part < DPM_ITEM_PARTS; part++) {
+        size_t size = strlen(prefixes[part]);
+        if (name->size >= size && memcmp(name->data, prefixes[part], size) == 0) {
+            *name = (dpm_bytes){(char *)name->data + size, name->size - size};
+            return (dpm_item_part)part;
+        }
     }
-    if (bytes > 0 && !start && !true_start && extent == bytes && true_extent == bytes)
-        return (dpm_item_type){kind_of(type), bytes};
-    return (dpm_item_type){0};
+    return DPM_ITEM_PARTS;
 }
 
-dpm_item_type dpm_type_of_spec(const dpm_spec *spec)
+static const dpm_datum *find_part(const dpm_kept *kept, dpm_item_part part)
 {
-    const char *dtype = spec->dtype;
-    char own[DPM_DTYPE_BYTES];
-    dpm_item_type type = {'V', (int)spec->item_bytes};
-    if (dtype[0] && dtype[1] && strchr("biufc", dtype[1]))
-        type.kind = dtype[1];
-    dpm_spell_dtype(type, own);
-    bool is_record = dtype[0] == '['; /* which a struct of that size may hold */
-    return is_record || strcmp(own, dtype) == 0 ? type : (dpm_item_type){0};
+    char name[DPM_LONGEST_NAME + 16];
+    snprintf(name, sizeof name, "%s%s", prefixes[part], kept->name);
+    return dpm_find_held(name);
 }
 
-void dpm_spell_dtype(dpm_item_type type, char dtype[DPM_DTYPE_BYTES])
+static int check_arguments(const dpm_kept *kept)
 {
-    bool has_order = type.bytes > 1 && type.kind != 'V';
-    const char *order = !has_order ? "|" : __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? "<" : ">";
-    snprintf(dtype, DPM_DTYPE_BYTES, "%s%c%d", order, type.kind, type.bytes);
+    const dpm_kept_ids *own = &kept->by_id;
+    if (own->owned < 0 || own->owned > kept->row_count)
+        return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has %" PRId64 " ids, so it cannot own %" PRId64,
+                        kept->name, kept->row_count, own->owned);
+    if (kept->row_count && !own->ids)
+        return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has no ids", kept->name);
+    for (int64_t i = 0; own->offsets && i < kept->row_count; i++)
+        if (count_rows_before(kept, i + 1) < count_rows_before(kept, i))
+            return dpm_fail(DPM_ERR_ARGUMENT, "the offsets of \"%s\" must not fall", kept->name);
+    int64_t row_count = count_rows_before(kept, kept->row_count);
+    if (row_count > own->room)
+        return dpm_fail(DPM_ERR_ARGUMENT,
+                        "\"%s\" needs %" PRId64 " rows for its ids, but has %" PRId64, kept->name,
+                        row_count, own->room);
+    if (!kept->data && row_count && kept->axes[0].length)
+        return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has no memory", kept->name);
+    return DPM_OK;
 }
 
-size_t dpm_used_bytes(dpm_item_type type)
+/* Check the arguments, and give the ids in 64 bits. Collective. */
+static int name_ids(const dpm_kept *kept, dpm_heap *heap, dpm_id_list *named)
 {
-    bool is_extended = type.kind == 'f' && type.bytes > 8 && LDBL_MANT_DIG == 64; /* x87's */
-    return is_extended ? 10 : (size_t)type.bytes;
+    size_t count = (size_t)kept->row_count;
+    int problem = check_arguments(kept);
+    int64_t *ids =
+        problem == DPM_OK ? dpm_adopt(heap, dpm_allocate_large(count * sizeof *ids)) : NULL;
+    for (size_t i = 0; ids && i < count; i++)
+        ids[i] = number_at(kept->by_id.ids, kept->by_id.id_bytes, (int64_t)i);
+    *named = (dpm_id_list){ids, count, (size_t)kept->by_id.owned};
+    problem = problem == DPM_OK && !ids ? dpm_no_memory() : problem;
+    DPM_TRY(dpm_agree(dpm_program.world, "dpm_keep_items()", 0, problem, 0));
+    return problem;
 }
 
-#define NUMBER_TYPES(X)                                                                            \
-    X('f', double, -DBL_MAX, DBL_MAX)                                                              \
-    X('f', float, -FLT_MAX, FLT_MAX)                                                               \
-    X('f', long double, -LDBL_MAX, LDBL_MAX)                                                       \
-    X('i', int8_t, INT8_MIN, INT8_MAX)                                                             \
-    X('i', int16_t, INT16_MIN, INT16_MAX)                                                          \
-    X('i', int32_t, INT32_MIN, INT32_MAX)                                                          \
-    X('i', int64_t, INT64_MIN, INT64_MAX)                                                          \
-    X('u', uint8_t, 0, UINT8_MAX)                                                                  \
-    X('u', uint16_t, 0, UINT16_MAX)                                                                \
-    X('u', uint32_t, 0, UINT32_MAX)                                                                \
-    X('u', uint64_t, 0, UINT64_MAX)                                                                \
-    X('b', uint8_t, 0, 1)
-
-bool dpm_read_number(dpm_item_type type, const void *item, long double *number)
+static int add_part(const dpm_kept *kept, dpm_item_part part, const void *data, dpm_heap *heap,
+                    dpm_kept *made)
 {
-#define READ(letter, c_type, least, most)                                                          \
-    if (type.kind == (letter) && type.bytes == sizeof(c_type)) {                                   \
-        c_type value;                                                                              \
-        memcpy(&value, item, sizeof value);                                                        \
-        *number = value;                                                                           \
-        return true;                                                                               \
+    *made = *kept;
+    made->data = (void *)data;
+    made->row_count = kept->by_id.owned;
+    if (part == DPM_ITEM_VALUES) {
+        made->row_count = count_rows_before(kept, kept->by_id.owned);
+    } else {
+        made->type = integers;
+        made->axes[0] = (dpm_kept_axis){.length = 1, .count = 1};
     }
-    NUMBER_TYPES(READ)
-    return false;
+    if (asprintf(&made->name, "%s%s", prefixes[part], kept->name) < 0)
+        return dpm_no_memory();
+    return dpm_adopt(heap, made->name) ? DPM_OK : dpm_no_memory();
 }
 
-bool dpm_write_number(dpm_item_type type, long double number, void *item)
+int dpm_list_item_parts(dpm_kept *kept, dpm_heap *heap, dpm_kept parts[DPM_ITEM_PARTS], int *count)
 {
-#define WRITE(letter, c_type, least, most)                                                         \
-    if (type.kind == (letter) && type.bytes == sizeof(c_type) && number >= (least) &&              \
-        number <= (most)) {                                                                        \
-        c_type value = (c_type)number;                                                             \
-        memcpy(item, &value, sizeof value);                                                        \
-        return value == number;                                                                    \
+    dpm_id_list named;
+    *count = 0;
+    DPM_TRY(name_ids(kept, heap, &named));
+    DPM_TRY(dpm_check_ids(dpm_job_describe(dpm_program.job).inner, kept->name, named,
+                          &kept->id_digest));
+    DPM_TRY(add_part(kept, DPM_ITEM_IDS, named.ids, heap, &parts[(*count)++]));
+    if (kept->by_id.offsets) {
+        int64_t *lengths = dpm_adopt(heap, dpm_allocate_large(named.owned * sizeof *lengths));
+        if (!lengths)
+            return dpm_no_memory();
+        for (int64_t i = 0; i < kept->by_id.owned; i++)
+            lengths[i] = count_rows_before(kept, i + 1) - count_rows_before(kept, i);
+        DPM_TRY(add_part(kept, DPM_ITEM_LENGTHS, lengths, heap, &parts[(*count)++]));
     }
-    NUMBER_TYPES(WRITE)
-    return false;
+    return add_part(kept, DPM_ITEM_VALUES, kept->data, heap, &parts[(*count)++]);
+}
+
+/* ---- Filling the program's memory ---- */
+
+const dpm_datum *dpm_find_held_items(const dpm_kept *kept)
+{
+    const dpm_datum *ids = find_part(kept, DPM_ITEM_IDS),
+                    *lengths = find_part(kept, DPM_ITEM_LENGTHS);
+    bool fits = ids && ids->spec->unit_bytes == sizeof(int64_t) && !lengths == !kept->by_id.offsets;
+    if (fits && lengths)
+        fits = lengths->count == ids->count && lengths->spec->unit_bytes == sizeof(int64_t);
+    return fits ? find_part(kept, DPM_ITEM_VALUES) : NULL;
+}
+
+typedef struct {
+    const dpm_kept *kept;
+    int64_t *offsets; /* of ragged items, as they were kept */
+    int problem;
+    char message[DPM_LONGEST_NAME + 256];
+} filling;
+
+static void *give_memory(void *context, size_t row_count)
+{
+    (void)row_count;
+    filling *own = context;
+    const dpm_kept *kept = own->kept;
+    for (int64_t i = 0; own->offsets && i < kept->row_count; i++) {
+        if (own->offsets[i + 1] == count_rows_before(kept, i + 1))
+            continue;
+        own->problem = DPM_ERR_USAGE;
+        snprintf(own->message, sizeof own->message,
+                 "the id %" PRId64 " of \"%s\" has %" PRId64
+                 " rows, but its offsets say otherwise. "
+                 "Keep the lengths as items of their own first, and make the offsets from those",
+                 number_at(kept->by_id.ids, kept->by_id.id_bytes, i), kept->name,
+                 own->offsets[i + 1] - own->offsets[i]);
+        return NULL;
+    }
+    return kept->data;
+}
+
+static int fetch(dpm_kept *kept, const dpm_datum *values, dpm_id_list named, dpm_heap *heap)
+{
+    const dpm_datum *ids = find_part(kept, DPM_ITEM_IDS),
+                    *lengths = find_part(kept, DPM_ITEM_LENGTHS);
+    dpm_items held = {
+        kept->name,   ids->data,     lengths ? lengths->data : NULL, ids->count, lengths != NULL,
+        values->data, values->count, values->spec->unit_bytes};
+    filling own = {.kept = kept};
+    if (lengths)
+        own.offsets = dpm_adopt(heap, dpm_allocate_large((named.count + 1) * sizeof *own.offsets));
+    if (lengths && !own.offsets)
+        return dpm_no_memory();
+    dpm_fetched fetched = {0};
+    int status = dpm_fetch_items(dpm_job_describe(dpm_program.job).inner, &held, named, own.offsets,
+                                 give_memory, &own, &fetched);
+    if (status != DPM_OK && status != DPM_ERR_MEMORY)
+        return status;
+    int problem = own.problem ? dpm_fail(own.problem, "%s", own.message) : DPM_OK;
+    DPM_TRY(dpm_agree(dpm_program.world, "dpm_keep_items(filled)", 0, problem, 0));
+    kept->id_digest = fetched.digest;
+    dpm_program.run.pending.bytes_moved += fetched.bytes_moved;
+    return status;
+}
+
+int dpm_fill_items(dpm_kept *kept)
+{
+    dpm_heap heap = {0};
+    dpm_id_list named;
+    const dpm_datum *values = dpm_find_held_items(kept);
+    MPI_Comm comm = dpm_job_describe(dpm_program.job).inner;
+    kept->id_digest = 0;
+    int status = name_ids(kept, &heap, &named);
+    if (status == DPM_OK)
+        status = values ? fetch(kept, values, named, &heap)
+                        : dpm_check_ids(comm, kept->name, named, &kept->id_digest);
+    dpm_free_heap(&heap);
+    return status;
 }

@@ -4,8 +4,6 @@
 
 #include <limits.h>
 
-enum { LONGEST_NAME = 200 };
-
 static dpm_kept *list;
 static size_t kept_count;
 static size_t named_count; /* in this round */
@@ -82,7 +80,7 @@ static void spell_spec(const dpm_kept *kept, char text[SPEC_BYTES])
     char dtype[DPM_DTYPE_BYTES];
     dpm_spell_dtype(kept->type, dtype);
     text += sprintf(text, "{\"kind\":\"%s\",\"dtype\":\"%s\",\"item_bytes\":%d,\"shape\":[",
-                    kinds[kept->form], dtype, kept->type.bytes);
+                    kept->by_id.id_bytes ? "items" : kinds[kept->form], dtype, kept->type.bytes);
     int count = kept->form != DPM_ARRAY && kept->axes[0].length == 1 ? 0 : kept->axis_count;
     for (int axis = 0; axis < count; axis++)
         text += sprintf(text, "%s%" PRId64, axis ? "," : "", kept->axes[axis].length);
@@ -104,7 +102,8 @@ static int list_one(const dpm_kept *kept, dpm_store *store)
         return dpm_no_memory();
     dpm_datum datum = {.name = dpm_bytes_of(name),
                        .data = kept->data,
-                       .count = kept->form == DPM_ROWS ? (size_t)kept->row_count : 1};
+                       .count = kept->form == DPM_ROWS ? (size_t)kept->row_count : 1,
+                       .stays = kept->by_id.id_bytes != 0};
     spell_spec(kept, spec);
     DPM_TRY(dpm_make_spec(store, kept->form, dpm_bytes_of(spec), &datum.spec));
     if (kept->form == DPM_ARRAY)
@@ -114,13 +113,23 @@ static int list_one(const dpm_kept *kept, dpm_store *store)
     return datum.data ? dpm_add_datum(store, &datum) : dpm_no_memory();
 }
 
+static int list_items(dpm_kept *kept, dpm_store *store)
+{
+    dpm_kept parts[DPM_ITEM_PARTS];
+    int count;
+    DPM_TRY(dpm_list_item_parts(kept, &store->heap, parts, &count));
+    for (int i = 0; i < count; i++)
+        DPM_TRY(list_one(&parts[i], store));
+    return DPM_OK;
+}
+
 int dpm_list_kept(dpm_store *store)
 {
     *store = (dpm_store){.rank = dpm_job_rank(dpm_program.job)};
     fflush(NULL); /* the steps before a save will not write their output again */
     DPM_TRY(dpm_agree(dpm_program.world, "a pause between steps", 0, DPM_OK, 0));
     for (size_t i = 0; i < kept_count; i++)
-        DPM_TRY(list_one(&list[i], store));
+        DPM_TRY(list[i].by_id.id_bytes ? list_items(&list[i], store) : list_one(&list[i], store));
     return dpm_add_outputs(store);
 }
 
@@ -134,15 +143,16 @@ static int check_place(const dpm_kept *kept)
             kept->axes[axis].length < 0 || kept->axes[axis].count < 0 || kept->axes[axis].halo < 0;
     if (is_negative)
         return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has a negative shape, count or halo", kept->name);
-    if (!kept->data && !is_empty(kept))
+    if (!kept->data && !is_empty(kept) && !kept->by_id.id_bytes)
         return dpm_fail(DPM_ERR_ARGUMENT, "\"%s\" has no memory", kept->name);
     return DPM_OK;
 }
 
 static int check_new(const dpm_kept *kept)
 {
-    if (!kept->name[0] || strlen(kept->name) > LONGEST_NAME)
-        return dpm_fail(DPM_ERR_ARGUMENT, "kept data needs a name of 1 to %d bytes", LONGEST_NAME);
+    if (!kept->name[0] || strlen(kept->name) > DPM_LONGEST_NAME)
+        return dpm_fail(DPM_ERR_ARGUMENT, "kept data needs a name of 1 to %d bytes",
+                        DPM_LONGEST_NAME);
     if (find(kept->name) || strcmp(kept->name, DPM_OUTPUTS) == 0)
         return dpm_fail(DPM_ERR_USAGE, "\"%s\" is kept twice before one dpm_step", kept->name);
     if (!kept->type.bytes)
@@ -171,12 +181,13 @@ static int check_new(const dpm_kept *kept)
 static int add(const dpm_kept *wanted)
 {
     char description[DPM_DESCRIPTION_BYTES] = "", spec[SPEC_BYTES] = "";
-    char call[DPM_DESCRIPTION_BYTES + LONGEST_NAME + 32];
+    char call[DPM_DESCRIPTION_BYTES + DPM_LONGEST_NAME + 32];
     int problem = check_new(wanted);
     if (problem == DPM_OK) {
         dpm_describe_kept(wanted, description);
         spell_spec(wanted, spec);
-        problem = dpm_fill(wanted);
+        problem = dpm_fill(wanted, wanted->by_id.id_bytes ? dpm_find_held_items(wanted)
+                                                          : dpm_find_held(wanted->name));
     }
     snprintf(call, sizeof call, "dpm_keep(\"%.200s\", %s)", wanted->name, description);
     DPM_TRY(dpm_agree(dpm_program.world, call, dpm_checksum(0, spec, strlen(spec)), problem, 0));
@@ -199,7 +210,7 @@ static int add(const dpm_kept *wanted)
     list[kept_count].name = name;
     list[kept_count++].round = this_round;
     named_count++;
-    return DPM_OK;
+    return wanted->by_id.id_bytes ? dpm_fill_items(&list[kept_count - 1]) : DPM_OK;
 }
 
 /* ---- Later rounds ---- */
@@ -252,7 +263,9 @@ int dpm_keep_as(const dpm_kept *wanted)
     bool is_same = known && known->round != this_round && known->form == wanted->form &&
                    known->type.kind == wanted->type.kind &&
                    known->type.bytes == wanted->type.bytes &&
-                   known->axis_count == wanted->axis_count;
+                   known->axis_count == wanted->axis_count &&
+                   !known->by_id.id_bytes == !wanted->by_id.id_bytes &&
+                   !known->by_id.offsets == !wanted->by_id.offsets;
     bool is_doubtful = !wanted->data || wanted->row_count < 0;
     for (int axis = 0; is_same && axis < wanted->axis_count; axis++) {
         is_same = known->axes[axis].length == wanted->axes[axis].length &&
@@ -263,6 +276,7 @@ int dpm_keep_as(const dpm_kept *wanted)
     if (!is_same)
         return keep_slowly(wanted, known);
     known->row_count = wanted->row_count;
+    known->by_id = wanted->by_id;
     repeat(known, wanted->data);
     return is_doubtful ? dpm_note_error(check_place(known)) : DPM_OK;
 }
@@ -291,9 +305,11 @@ int dpm_require_all_held_kept(void)
 {
     const dpm_store *held = dpm_held_store();
     for (const dpm_datum *datum = held->data; datum < held->data + held->count; datum++) {
-        char name[LONGEST_NAME + 2];
-        snprintf(name, sizeof name, "%.*s", (int)datum->name.size, (const char *)datum->name.data);
-        if (!name[0] || strcmp(name, DPM_OUTPUTS) == 0 || find(name))
+        char name[DPM_LONGEST_NAME + 2];
+        dpm_bytes known;
+        bool is_minor_part = dpm_part_of(datum, &known) < DPM_ITEM_VALUES;
+        snprintf(name, sizeof name, "%.*s", (int)known.size, (const char *)known.data);
+        if (is_minor_part || !name[0] || strcmp(name, DPM_OUTPUTS) == 0 || find(name))
             continue;
         dpm_set_message("\"%s\" is no longer kept", name);
         if (!dpm_may_differ())
@@ -331,11 +347,12 @@ static inline int keep_in_one_axis(const char *name, void *data, dpm_form form, 
                                    int64_t length, int64_t row_count)
 {
     dpm_kept *known = find_repeated(name, data, form, type), kept;
-    if (known && known->axes[0].length == length && row_count >= 0) {
+    if (known && known->axes[0].length == length && row_count >= 0 && !known->by_id.id_bytes) {
         known->row_count = row_count;
         return repeat(known, data);
     }
     kept.row_count = row_count;
+    kept.by_id = (dpm_kept_ids){0};
     kept.axis_count = 1;
     kept.axes[0] = (dpm_kept_axis){.length = length, .count = length};
     return keep_anew(&kept, name, data, form, type);
@@ -349,6 +366,24 @@ int dpm_keep(const char *name, void *data, int64_t count, MPI_Datatype type)
 int dpm_keep_rows(const char *name, void *data, int64_t count, int64_t width, MPI_Datatype type)
 {
     return keep_in_one_axis(name, data, DPM_ROWS, type, width, count);
+}
+
+int dpm_keep_items(const char *name, void *data, int64_t count, int64_t width, MPI_Datatype type,
+                   const int64_t *ids, int64_t owned, const int64_t *offsets)
+{
+    dpm_kept *known = find_repeated(name, data, DPM_ROWS, type), kept;
+    dpm_kept_ids by_id = {ids, offsets, sizeof *ids, sizeof *offsets, owned, INT64_MAX};
+    if (known && known->axes[0].length == width && count >= 0 && known->by_id.id_bytes &&
+        !known->by_id.offsets == !offsets) {
+        known->row_count = count;
+        known->by_id = by_id;
+        return repeat(known, data);
+    }
+    kept.row_count = count;
+    kept.by_id = by_id;
+    kept.axis_count = 1;
+    kept.axes[0] = (dpm_kept_axis){.length = width, .count = width};
+    return keep_anew(&kept, name, data, DPM_ROWS, type);
 }
 
 int dpm_keep_array(const char *name, void *data, MPI_Datatype type, int axes, const int64_t *shape,
@@ -367,6 +402,7 @@ int dpm_keep_array(const char *name, void *data, MPI_Datatype type, int axes, co
             return repeat(known, data);
     }
     kept.row_count = 0;
+    kept.by_id = (dpm_kept_ids){0};
     kept.axis_count = axes;
     for (int i = 0; i < axes; i++)
         kept.axes[i] = (dpm_kept_axis){shape[i], halo[i], start[i], count[i]};

@@ -185,7 +185,7 @@ int dpm_report_step(bool has_opened);
 enum { DPM_CHANGE_BYTES = 192 };
 void dpm_spell_change(const dpm_change *change, char text[DPM_CHANGE_BYTES]);
 
-/* ---- items.c ---- */
+/* ---- types.c ---- */
 
 /* The type of an item, with a kind as in NumPy: one of "biufc", or 'V' for other bytes. */
 typedef struct {
@@ -207,10 +207,16 @@ bool dpm_write_number(dpm_item_type type, long double number, void *item);
 /* ---- held.c: the data between two entries ---- */
 
 /* What a call has named. For values and rows, axis 0 has the count or the width. */
-enum { DPM_MOST_KEPT_AXES = 16 };
+enum { DPM_MOST_KEPT_AXES = 16, DPM_LONGEST_NAME = 200 };
 typedef struct {
     int64_t length, halo, start, count;
 } dpm_kept_axis;
+/* Items are rows with these, and their `row_count` is that of the ids. Other data has all 0. */
+typedef struct {
+    const void *ids, *offsets;
+    int id_bytes, offset_bytes;
+    int64_t owned, room; /* the rows that the memory has, as far as dpm knows */
+} dpm_kept_ids;
 typedef struct {
     char *name;
     void *data;
@@ -220,6 +226,8 @@ typedef struct {
     dpm_item_type type;
     int axis_count;
     int64_t row_count;
+    dpm_kept_ids by_id;
+    uint64_t id_digest; /* for dpm_check_ids */
     dpm_kept_axis axes[DPM_MOST_KEPT_AXES];
 } dpm_kept;
 
@@ -238,15 +246,26 @@ int dpm_hold_copy(dpm_store *store);
 int dpm_move_held(bool is_joiner);
 /* NULL if there is none of that name. */
 const dpm_datum *dpm_find_held(const char *name);
-/* Check that the held datum fits, and fill values or rows from it. An array then takes the second,
- * which is collective. */
-int dpm_fill(const dpm_kept *kept);
+/* Check that the held datum, which may be NULL, fits, and fill values or rows from it. An array
+ * then takes the second, which is collective. */
+int dpm_fill(const dpm_kept *kept, const dpm_datum *datum);
 int dpm_fill_array(const dpm_kept *kept, const dpm_split *split);
 /* The held data is from that checkpoint; and whether the user accepts that it has other names. */
 void dpm_name_origin(const char *folder);
 bool dpm_may_differ(void);
 /* The error for held data that does not fit. This thread's message says how. */
 int dpm_refuse_misfit(void);
+
+/* ---- items.c ---- */
+
+typedef enum { DPM_ITEM_IDS, DPM_ITEM_LENGTHS, DPM_ITEM_VALUES, DPM_ITEM_PARTS } dpm_item_part;
+/* Give the name that the program knows, and return DPM_ITEM_PARTS for any other data. */
+dpm_item_part dpm_part_of(const dpm_datum *datum, dpm_bytes *name);
+/* Check the ids, and describe the owned items as rows, in the order of the parts. Collective. */
+int dpm_list_item_parts(dpm_kept *kept, dpm_heap *heap, dpm_kept parts[DPM_ITEM_PARTS], int *count);
+/* The held values, for dpm_fill, or NULL. The second then fills the memory, and is collective. */
+const dpm_datum *dpm_find_held_items(const dpm_kept *kept);
+int dpm_fill_items(dpm_kept *kept);
 
 /* ---- outputs.c ---- */
 

@@ -1,5 +1,6 @@
 /* The trace that dpm/_testing/traces.py reads: for some steps, sums of each kept datum that do not
  * depend on how it is split. A record is a line of numbers, followed by the name and a NUL. */
+#include "base/hash.h"
 #include "program.h"
 
 #include <errno.h>
@@ -20,12 +21,6 @@ int64_t dpm_next_traced_step(int64_t step)
     return (step + stride - 1) / stride * stride;
 }
 
-static uint64_t mix(uint64_t number)
-{
-    number = (number ^ number >> 31) * 0x9e3779b97f4a7c15U;
-    return (number ^ number >> 29) * 0xd6e8feb86659fd93U;
-}
-
 /* Add `count` items, of which the first has that index. Returns the sum of their hashes. */
 static uint64_t add_items(sums *total, dpm_item_type type, const char *items, uint64_t index,
                           size_t count)
@@ -34,12 +29,12 @@ static uint64_t add_items(sums *total, dpm_item_type type, const char *items, ui
     size_t parts = (size_t)(type.bytes / part.bytes), used = dpm_used_bytes(part);
     uint64_t sum = 0;
     for (size_t i = 0; i < count * parts; i++, items += part.bytes) {
-        uint64_t place = mix(index * parts + i + 1), hash = place;
+        uint64_t place = dpm_mix(index * parts + i + 1), hash = place;
         long double number;
         for (size_t at = 0; at < used; at += sizeof hash) {
             uint64_t piece = 0;
             memcpy(&piece, items + at, used - at < sizeof piece ? used - at : sizeof piece);
-            hash = mix(hash ^ piece);
+            hash = dpm_mix(hash ^ piece);
         }
         sum += hash;
         if (dpm_read_number(part, items, &number) && isfinite((double)number)) {
@@ -74,6 +69,21 @@ static void add_box(sums *total, dpm_item_type type, const dpm_datum *datum, int
     }
 }
 
+/* The ids come just before the values, or before the lengths that do. */
+static void add_by_id(sums *total, dpm_item_type type, const dpm_datum *values)
+{
+    bool is_ragged = dpm_part_of(values - 1, &(dpm_bytes){0}) == DPM_ITEM_LENGTHS;
+    const dpm_datum *ids = values - 1 - is_ragged;
+    const char *next = values->data;
+    for (size_t i = 0; i < ids->count; i++) {
+        size_t rows = is_ragged ? (size_t)((const int64_t *)values[-1].data)[i] : 1;
+        size_t bytes = rows * values->spec->unit_bytes;
+        uint64_t place = dpm_mix(((const uint64_t *)ids->data)[i]);
+        total->hash += add_items(total, type, next, place, bytes / (size_t)type.bytes);
+        next += bytes;
+    }
+}
+
 static int sum_up(const dpm_datum *datum, int rank, sums *total)
 {
     dpm_item_type type = dpm_type_of_spec(datum->spec);
@@ -82,11 +92,13 @@ static int sum_up(const dpm_datum *datum, int rank, sums *total)
     *total = (sums){0};
     if (datum->spec->form == DPM_ARRAY)
         add_box(total, type, datum, rank);
+    else if (dpm_part_of(datum, &(dpm_bytes){0}) == DPM_ITEM_VALUES)
+        add_by_id(total, type, datum);
     else if (datum->spec->form == DPM_ROWS || rank == 0)
         total->count = datum->count;
     for (size_t i = 0; i < total->count; i++) /* in any order of the rows */
-        total->hash += mix(add_items(total, type, (const char *)datum->data + i * bytes, 0,
-                                     bytes / (size_t)type.bytes));
+        total->hash += dpm_mix(add_items(total, type, (const char *)datum->data + i * bytes, 0,
+                                         bytes / (size_t)type.bytes));
     DPM_TRY(DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &total->count, 2, MPI_UINT64_T, MPI_SUM, comm)));
     return DPM_MPI(MPI_Allreduce(MPI_IN_PLACE, &total->weighted, 2, MPI_DOUBLE, MPI_SUM, comm));
 }
@@ -98,7 +110,9 @@ int dpm_trace(const dpm_store *store)
     int status = DPM_OK;
     for (size_t i = 0; status == DPM_OK && i < store->count; i++) {
         const dpm_datum *datum = &store->data[i];
-        if (strcmp(datum->name.data, DPM_OUTPUTS) == 0)
+        dpm_bytes name;
+        dpm_item_part part = dpm_part_of(datum, &name);
+        if (part < DPM_ITEM_VALUES || strcmp(name.data, DPM_OUTPUTS) == 0)
             continue;
         sums total;
         uint64_t bits[2];
@@ -106,9 +120,9 @@ int dpm_trace(const dpm_store *store)
         memcpy(bits, &total.weighted, sizeof bits); /* which no locale can alter */
         if (file)
             fprintf(file, "%" PRId64 " %d %s %" PRIu64 " %" PRIu64 " %" PRIu64 " %" PRIu64 "\n%s%c",
-                    dpm_program.run.step, datum->spec->form == DPM_ROWS, datum->spec->dtype,
-                    total.count, total.hash, bits[0], bits[1], (const char *)datum->name.data,
-                    '\0');
+                    dpm_program.run.step, datum->spec->form == DPM_ROWS && part != DPM_ITEM_VALUES,
+                    datum->spec->dtype, total.count, total.hash, bits[0], bits[1],
+                    (const char *)name.data, '\0');
     }
     if (store->rank == 0 && (!file || fclose(file) != 0))
         return dpm_fail(DPM_ERR_IO, "%s cannot be written: %s", path, strerror(errno));

@@ -1,4 +1,5 @@
-/* The module's functions that make splits, which are capsules, and that deal out rows. */
+/* The module's functions that make splits, which are capsules, and that deal out rows
+ * and items. */
 #include "module.h"
 
 static const char split_name[] = "dpm split";
@@ -98,9 +99,62 @@ static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args)
     return none_or_raise(status);
 }
 
+static int to_id_list(PyObject *pair, void *result)
+{
+    dpm_id_list *list = result;
+    PyObject *ids;
+    Py_ssize_t owned;
+    if (!PyArg_ParseTuple(pair, "On", &ids, &owned) || !to_data(ids, (void *)&list->ids))
+        return 0;
+    list->count = (size_t)PyObject_Length(ids);
+    list->owned = (size_t)owned;
+    return 1;
+}
+
+static PyObject *check_ids(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    MPI_Comm comm;
+    const char *name;
+    dpm_id_list named;
+    unsigned long long known;
+    int status;
+    if (!PyArg_ParseTuple(args, "O&sO&K", to_comm, &comm, &name, to_id_list, &named, &known))
+        return NULL;
+    uint64_t digest = known;
+    WITHOUT_GIL(status, dpm_check_ids(comm, name, named, &digest));
+    return status == DPM_OK ? PyLong_FromUnsignedLongLong(digest) : raise_status(status);
+}
+
+static PyObject *fetch_items(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    MPI_Comm comm;
+    dpm_items held;
+    dpm_id_list named;
+    PyObject *ids, *rows;
+    Py_ssize_t row_bytes;
+    void *offsets;
+    array_maker maker = {0};
+    dpm_fetched got = {0};
+    int status;
+    if (!PyArg_ParseTuple(args, "O&s(OO&O)nO&O&O", to_comm, &comm, &held.name, &ids, to_data,
+                          &held.lengths, &rows, &row_bytes, to_id_list, &named, to_data, &offsets,
+                          &maker.make) ||
+        !to_data(ids, (void *)&held.ids) || !to_data(rows, (void *)&held.rows))
+        return NULL;
+    held.count = (size_t)PyObject_Length(ids);
+    held.row_count = (size_t)PyObject_Length(rows);
+    held.row_bytes = (size_t)row_bytes;
+    held.is_ragged = offsets != NULL;
+    WITHOUT_GIL(status, dpm_fetch_items(comm, &held, named, offsets, make_rows, &maker, &got));
+    return Py_BuildValue("NKK", made_rows(&maker, status), (unsigned long long)got.digest,
+                         (unsigned long long)got.bytes_moved);
+}
+
 PyMethodDef split_functions[] = {
     {"split_boxes", split_boxes, METH_VARARGS, NULL},
     {"grid_boxes", grid_boxes, METH_VARARGS, NULL},
     {"deal", deal, METH_VARARGS, NULL},
+    {"check_ids", check_ids, METH_VARARGS, NULL},
+    {"fetch_items", fetch_items, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -73,6 +73,10 @@ class Kind(dict[str, _T]):
         """
         return ()
 
+    def refresh(self, job: _core.Job) -> bool:
+        """Before an inspection, return whether the set-up must be rehearsed again. Collective."""
+        return False
+
     def verify(self, job: _core.Job) -> str | None:
         """A rehearsal is back at the loop. Describe what the caller no longer holds. Collective."""
 

@@ -273,6 +273,7 @@ class Inspector(inspection.Inspector):
         is_repeat = occasion is Occasion.SAVE and entry.store.count_steps() == self._resumed_at
         if self._baseline is None or is_repeat:  # a snapshot follows each change at once
             return None
+        is_altered = max(kind.refresh(job) for kind in entry.store.kinds)
         pauses = self._pauses(frames := users_frames())
         graph = self._survey.take([frame for frame, _ in pauses], self._notes.dead)
         is_leaving = occasion is Occasion.RESIZE
@@ -288,6 +289,7 @@ class Inspector(inspection.Inspector):
         left = self._survey.find_needed(graph, self._leftovers.within(graph), pauses)
         untried = self._loads.untried(changes)
         has_doubts = bool(untried or left) or (self.may_rehearse and entry.files.is_exposed)
+        has_doubts |= is_altered
         edit, reads_output = entry.files.find_input_changes()
         is_doubtful = self._wants_rehearsal(occasion, has_doubts, reads_output)
         may_load = self.must_watch and bool(self._loads)

@@ -29,6 +29,9 @@ program bindings
   character(20) :: fault
   integer(8), allocatable :: grid(:, :)
   real(8) :: beads(2, n)
+  integer :: nodes(n + 1), starts(n + 1), owned
+  integer(8) :: charges(2, n + 1)
+  real :: bonds(3 * n)
 
   call dpm_start()
   call get_command_argument(1, fault)
@@ -44,6 +47,14 @@ program bindings
     grid = reshape([((100 * j + i, i=1, 3), j=first - 1, last + 1)], shape(grid))
     count = last - first + 1
     beads(:, :count) = reshape([(j, 0, j=first, last)], [2, count])
+    owned = count
+    nodes(:owned + 1) = [(n + 1 - j, j=first, last), 1] ! the last is a ghost
+    charges(:, :owned + 1) = spread(nodes(:owned + 1), 1, 2)
+    starts(1) = 1
+    do j = 1, owned
+      starts(j + 1) = starts(j) + mod(nodes(j), 3)
+      bonds(starts(j):starts(j + 1) - 1) = nodes(j)
+    end do
     tiny = 0; short = 0; single = 0; wave = 0; flag = .false.; word = 'first'
     do
       call dpm_keep('tiny', tiny)
@@ -57,10 +68,14 @@ program bindings
       call dpm_keep_array('grid', grid, [3_8, int(n, 8)], [1, first], [0, 1])
       count = dpm_count_rows('beads', count)
       call dpm_keep_rows('beads', beads(:, :count))
+      call dpm_keep_items('charges', charges, nodes(:owned + 1), owned)
+      call dpm_keep_items('bonds', bonds, nodes(:owned), offsets=starts)
       if (.not. dpm_step(step, 7)) exit
       tiny = tiny + 1_1; short = short + 2_2; single = single + 0.5; wave = wave + (0, 1)
       flag = .not. flag; word = word(2:) // word(:1)
       grid = grid + 1000
+      charges(:, :owned + 1) = charges(:, :owned + 1) + 100
+      bonds(:starts(owned + 1) - 1) = bonds(:starts(owned + 1) - 1) + 1
       call MPI_Ibarrier(copy, requests(1), error)
       if (fault /= 'pending') call MPI_Waitall(1, requests, MPI_STATUSES_IGNORE, error)
       if (fault /= '' .and. rank == 0) call write_line('append', int(step))
@@ -69,6 +84,10 @@ program bindings
     if (dpm_done()) then
       if (any(grid /= reshape([((7000 + 100 * j + i, i=1, 3), j=first - 1, last + 1)], shape(grid)))) &
         error stop 'WRONG'
+      if (any(charges(2, :owned + 1) /= nodes(:owned + 1) + 700)) error stop 'WRONG'
+      do j = 1, owned
+        if (any(nint(bonds(starts(j):starts(j + 1) - 1)) /= nodes(j) + 7)) error stop 'WRONG'
+      end do
       i = nint(sum(beads(2, :count)))
       call MPI_Reduce(i, total, 1, MPI_INTEGER, MPI_SUM, 0, comm, error)
       if (rank == 0) print '(i0, 1x, i0, 2f4.1, l2, 1x, a, 2(1x, i0))', &

@@ -1,5 +1,5 @@
-/* sheet STEPS [ANYTHING...]: a program that names an array, rows and values, and checks all of them
- * at every step. It prints each world's hosts, and ends early once the file `stop` exists.
+/* sheet STEPS [ANYTHING...]: a program that names an array, rows, items and values, and checks them
+ * all at every step. It prints each world's hosts, and ends early once the file `stop` exists.
  *
  * DO has words for what else it is to do, most of them wrong. SEED chooses its boxes. */
 #include <dpm.h>
@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { HEIGHT = 9, WIDTH = 7, BEADS = 11, WALL = -5 };
+enum { HEIGHT = 9, WIDTH = 7, BEADS = 11, WALL = -5, NODES = 13 };
 
 static MPI_Comm comm, copy;
 static MPI_Request requests[2];
@@ -21,6 +21,9 @@ static int rank, size;
 static int64_t step, start[2], count[2], bead_count;
 static double *sheet;
 static int64_t (*beads)[2]; /* each has its number, and the steps so far */
+static int64_t node_count, owned, nodes[NODES], offsets[NODES + 1];
+static int64_t lengths[NODES]; /* of each node's bonds, which hold its id plus the steps so far */
+static int64_t bonds[3 * NODES];
 static int turns;
 static int64_t forgotten;
 
@@ -64,12 +67,41 @@ static void choose_box(void)
         start[0] = start[1] = 0, count[0] = HEIGHT, count[1] = WIDTH;
 }
 
+/* Each size has other owners, and every node that a member does not own is one of its ghosts. */
+static void choose_nodes(void)
+{
+    node_count = 0;
+    for (int is_ghost = 0; is_ghost < 2; is_ghost++) {
+        owned = node_count;
+        for (int i = 0; i < NODES; i++)
+            if ((i * size / 3 % size != rank) == is_ghost)
+                nodes[node_count++] = (int64_t)(i + (does("renumber") ? size : 0) - 4) * 9999999999;
+    }
+    owned = does("own-all") ? node_count : owned;
+    for (int i = 0; i < NODES; i++)
+        lengths[i] = -1;
+}
+
+static void keep_nodes(void)
+{
+    for (int i = 0; lengths[NODES - 1] < 0 && i < NODES; i++)
+        lengths[i] = llabs(nodes[i]) % 4;
+    dpm_keep_items("lengths", lengths, node_count, 1, MPI_INT64_T, nodes, owned, NULL);
+    for (int i = 0; i < NODES; i++) {
+        offsets[i + 1] = offsets[i] + (does("lengths") && size > 2 ? 1 : lengths[i]);
+        for (int64_t j = offsets[i]; !turns && j < offsets[i + 1]; j++)
+            bonds[j] = nodes[i];
+    }
+    dpm_keep_items("bonds", bonds, node_count, 1, MPI_INT64_T, nodes, owned, offsets);
+}
+
 static void set_up(void)
 {
     MPI_Comm_rank(does("world-rank") ? MPI_COMM_WORLD : comm, &rank);
     MPI_Comm_size(comm, &size);
     MPI_Comm_dup(comm, &copy);
     choose_box();
+    choose_nodes();
     sheet = calloc((size_t)((count[0] + 2) * (count[1] + 2)), sizeof *sheet);
     for (int64_t i = -1; i <= count[0]; i++)
         for (int64_t j = -1; j <= count[1]; j++)
@@ -106,6 +138,7 @@ static void keep(void)
     if (!does("no-count"))
         bead_count = dpm_count_rows("beads", bead_count);
     dpm_keep_rows("beads", beads, bead_count, 2, MPI_INT64_T);
+    keep_nodes();
 }
 
 /* The walls are ghosts, which change with the steps too. */
@@ -127,6 +160,9 @@ static void advance(void)
     for (int64_t i = 0; i < bead_count; i++)
         require(beads[i][1]++ == step && (error || beads[i][0] == (rank ? before : 0) + i),
                 "beads");
+    for (int i = 0; i < NODES; i++)
+        for (int64_t j = offsets[i]; j < offsets[i + 1]; j++)
+            require(bonds[j]++ == nodes[i] + step, "bonds");
     turns++;
     forgotten += !does("differ");
 }

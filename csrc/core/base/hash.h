@@ -12,4 +12,12 @@ static inline uint64_t dpm_hash(const void *data, size_t size, uint64_t hash)
     return hash;
 }
 
+/* Each bit of the result depends on all of the number's, and no two numbers share a result. */
+static inline uint64_t dpm_mix(uint64_t number)
+{
+    number = (number ^ number >> 31) * 0x9e3779b97f4a7c15U;
+    number = (number ^ number >> 29) * 0xd6e8feb86659fd93U;
+    return number ^ number >> 32;
+}
+
 #endif

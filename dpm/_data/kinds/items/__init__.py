@@ -1,12 +1,7 @@
 """``world.items``: data that a library scatters over the members by global id."""
 
-from typing import Any
+from dpm._data.kinds.items.access import Access
+from dpm._data.kinds.items.holdings import Holdings, declare
 
-from dpm._data.kind import Kind
-
-
-class Items(Kind[Any]):
-    noun, is_split, is_lent = "items", True, True
-
-
-KIND = Items
+__all__ = ["KIND", "Access", "declare"]
+KIND = Holdings
