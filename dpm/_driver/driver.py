@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from dpm import _core
 from dpm._base import current, mpi_library
 from dpm._base.errors import (
@@ -27,9 +28,11 @@ from dpm._base.errors import (
 from dpm._data.datum import Datum
 from dpm._data.move import Move, prepare
 from dpm._data.store import Store
+from dpm._driver import petsc
 from dpm._driver.foresight import Foresight
 from dpm._driver.observer import Observer, Repair
 from dpm._driver.outcome import Outcome, share
+from dpm._driver.warming import Warming
 from dpm._watchdog.watchdog import Watchdog
 from dpm._world.entry import SWALLOWED, Entry, issue_warnings
 from dpm._world.loops import Loops
@@ -62,15 +65,21 @@ class Driver:
         self.observers: list[Observer] = []
         self.raised: BaseException | None = None  # in this member
         self.warnings: list[str] = []
-        self._foresight = Foresight(job)
+        self._warming = Warming(job)
+        self._foresight = Foresight(job, self._warming.hear)
+        launched = mpi_library.load().COMM_WORLD.size
+        self._launch_ids = set(range(launched)) if job.process_count == launched else set()
         self._entry: Entry | None = None
         self._move: Move | None = None  # until the next entry finishes it
         self._is_same_world = False  # that the next entry has, as after a failed handover
         self._outcome: Outcome | None = None  # on the one member that tells the rest
         self._interrupted_at: float | None = None  # while parked
 
-    def warm_up(self) -> None:
+    def warm_up(self, noted_imports: list[str]) -> None:
         """In a newcomer, do before its admission what would otherwise lengthen the pause."""
+        self._warming.hear(noted_imports)
+        while self._warming.pending:
+            self._warming.imports.repeat(self._warming.pending.pop(0))
         self._watchdog.start()
 
     def run(self, first: Store | None = None, size: int = 0) -> Outcome:
@@ -80,7 +89,9 @@ class Driver:
             observer.begin()
         try:
             self._watchdog.start()
-            with contextlib.closing(self._watchdog):
+            if job.size < job.process_count:
+                self._note_split()
+            with contextlib.closing(self._watchdog), self._warming.imports.following():
                 while restart := self._run_until_repair(first, size):
                     first, size = restart
             self._foresight.take_room()
@@ -88,6 +99,7 @@ class Driver:
             for observer in self.observers:
                 observer.end()
             outcome = Outcome(exited=True)
+            self._end_split()
             if job.state != _core.EXITED:
                 outcome = share(job, self._outcome, self._to_all, self.raised)
             self.warnings += iter(job.warning, None)
@@ -100,6 +112,25 @@ class Driver:
             outcome.error = KeyboardInterrupt()
         outcome.warnings += self.warnings
         return outcome
+
+    def _note_split(self) -> None:
+        """From now on, the members may not be the processes of MPI.COMM_WORLD."""
+        self._watchdog.is_launch_split = True
+        petsc.start_alone()
+
+    def _end_split(self) -> None:
+        """Collective over the processes that have not exited."""
+        job, mpi = self._job, mpi_library.load()
+        present = set() if job.state == _core.EXITED else {it[0] for it in job.processes()}
+        is_alone = np.array(petsc.has_started_alone() or not self._launch_ids <= present)
+        if present:
+            mpi_library.wrap(job.pool).Allreduce(mpi.IN_PLACE, is_alone, mpi.LOR)
+        if not self._launch_ids <= present:
+            petsc.end_alone()
+        elif is_alone:
+            petsc.start_alone()
+        elif self._launch_ids:
+            petsc.start_together()
 
     def _run_until_repair(self, first: Store | None, size: int) -> tuple[Store, int] | None:
         """Return None at the end of the run, or after a repair how to start again."""
@@ -119,6 +150,7 @@ class Driver:
             if not (repair := self._find_repair(error)):
                 raise
             self._watchdog.follow(None)
+            self._note_split()
             self._move = self._outcome = self.raised = current.world = None
             restart = repair()  # MPI may use the entry's buffers until this returns
             if self._entry:
@@ -144,7 +176,9 @@ class Driver:
     def _wait_parked(self) -> None:
         """After Ctrl-C, give the members a moment to end the run in good order."""
         try:
-            if not any(observer.wait_parked() for observer in self.observers):
+            if self._warming.pending:
+                self._import_parked(self._warming.pending.pop(0))
+            elif not any(observer.wait_parked() for observer in self.observers):
                 self._job.wait(_SIGNAL_SECONDS)
             self._foresight.heed_forecast()
         except KeyboardInterrupt:
@@ -154,7 +188,24 @@ class Driver:
         if self._interrupted_at and time.monotonic() > self._interrupted_at + _INTERRUPT_SECONDS:
             raise KeyboardInterrupt
 
+    def _import_parked(self, line: str) -> None:
+        """Obey orders between its modules. An error of the job's must not cut the import short."""
+        errors: list[Exception] = []
+
+        def obey_orders() -> None:
+            if self._job.state == _core.PARKED and not errors:
+                try:
+                    self._job.wait(0)
+                    self._foresight.heed_forecast()
+                except Exception as error:
+                    errors.append(error)
+
+        self._warming.imports.repeat(line, obey_orders)
+        if errors:
+            raise errors[0]
+
     def _start_move(self, old: tuple[Store, list[Datum], int] | None) -> None:
+        self._note_split()
         move = Move(self._job, old, self._foresight.take_room())
         self._move = move if self._job.state == _core.ACTIVE else None
         if self._move is None:
@@ -181,11 +232,16 @@ class Driver:
 
     def observe(self, entry: Entry, loops: Loops) -> None:
         """Tell the observers of a new entry."""
-        self._entry = entry
+        self._entry, job = entry, self._job
+        parked = (
+            {it[0] for it in job.processes() if it[2] < 0} if job.size < job.process_count else ()
+        )
+        self._watchdog.has_parked_peers = any(it in (self._launch_ids or parked) for it in parked)
         self._job.name_in_crashes(not self._watchdog.is_protected)
         observers = [it for each in self.observers if (it := each.enter(entry, loops))]
         self._foresight.enter(entry, loops)
-        loops.observers = [*observers, self._foresight]
+        self._warming.enter(entry, loops)
+        loops.observers = [*observers, self._warming, self._foresight]
 
     def attempt(self, entry: Entry, loops: Loops, work: Callable[[], Any]) -> Attempt:
         """Run the user's code, and wait until every member has left it."""

@@ -1,6 +1,7 @@
 """Seeing a resize of large data come, so that the processes can make room before the pause."""
 
 import pickle
+from collections.abc import Callable
 
 from dpm import _core
 from dpm._core import ENTER_AGAIN, FORESEE
@@ -20,15 +21,19 @@ _SLOW_STEP_SECONDS = 0.5  # within which the room will be made anyway
 class Foresight:
     """One for each process. It observes a member's loops."""
 
-    def __init__(self, job: _core.Job) -> None:
-        self._job = job
+    def __init__(self, job: _core.Job, on_imports: Callable[[list[str]], None]) -> None:
+        self._job, self._on_imports = job, on_imports
         self._room: Room | None = None
         self._loop = ""
 
     def heed_forecast(self) -> None:
-        if pickled := self._job.take_forecast():
+        if not (pickled := self._job.take_forecast()):
+            return
+        if isinstance(forecast := pickle.loads(pickled), list):
+            self._on_imports(forecast)
+        else:
             self.take_room()
-            arrays, size = pickle.loads(pickled)
+            arrays, size = forecast
             self._room = Room(arrays, size, count_neighbours(self._job, has_parked=True))
 
     def take_room(self) -> Pieces:

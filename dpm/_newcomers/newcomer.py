@@ -55,15 +55,18 @@ def _adopt(surroundings: tuple[Any, ...]) -> str | None:
     return problem  # type: ignore[no-any-return]
 
 
-def _prepare(job: _core.Job, bare: bytes, pickled: bytearray, buffers: list[bytearray]) -> Any:
+def _prepare(job: _core.Job, bare: bytes, parts: list[bytearray]) -> Any:
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     count = mpi.Comm.Get_parent().remote_size + mpi.COMM_WORLD.size
     os.environ |= threads_for(os.environ, share_threads({}, count))  # before NumPy is loaded
+    from dpm._driver import imports, petsc
     from dpm._newcomers.arguments import Arguments
     from dpm._shipping.receiver import Receiver
 
+    petsc.start_alone()  # the others of the batch may be parked, or leave first
+    notes, pickled, *buffers = parts
     receiver = Receiver(has_own_modules=True, is_strict=True)
     receiver.data, numbers, assemble, keywords = pickle.loads(pickled, buffers=buffers)
     (first, initializer), (state, call), (last, policy) = numbers
@@ -76,8 +79,9 @@ def _prepare(job: _core.Job, bare: bytes, pickled: bytearray, buffers: list[byte
     program = pickle.loads(bare)._replace(
         fn=fn, arguments=arguments, policy=receiver.load(policy)[0]
     )
+    imports.import_leading(fn)
     driver = assemble(job, program)
-    driver.warm_up()
+    driver.warm_up(imports.read_lines(notes))
     return driver
 
 
@@ -122,7 +126,7 @@ def _get_ready(job: _core.Job, started: float) -> Any:
             )
             timer.daemon = True
             timer.start()
-            driver = None if problem else _prepare(job, bare, greeting[1], greeting[2:])
+            driver = None if problem else _prepare(job, bare, greeting[1:])
         except BaseException:
             problem = traceback.format_exc()
     turn.acquire()

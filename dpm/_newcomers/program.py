@@ -12,6 +12,7 @@ from dpm._base import entry_points, host_lists, sealed_pickles
 from dpm._base.errors import Error
 from dpm._base.warning import warn
 from dpm._checkpoint.loading import Settings
+from dpm._driver import imports
 from dpm._driver.driver import Driver
 from dpm._link.messages import Terms
 from dpm._newcomers import newcomer
@@ -45,7 +46,8 @@ class Greeting(NamedTuple):
             first = sealed_pickles.pack(self.private, is_far)
         except Error as error:  # this matters only if a spawn is needed
             first = sealed_pickles.pack(str(error), False)
-        job.set_greeting(tuple(np.frombuffer(part, np.uint8) for part in (first, *self.parts)))
+        parts: list[Any] = [first, imports.notes, *self.parts]
+        job.set_greeting(tuple(np.frombuffer(part, np.uint8) for part in parts))
 
 
 class Greeter:

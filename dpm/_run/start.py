@@ -19,6 +19,7 @@ from dpm._checkpoint import loading
 from dpm._checkpoint.loading import Settings
 from dpm._core import working_directory
 from dpm._data.store import Store
+from dpm._driver.imports import import_leading
 from dpm._driver.outcome import Outcome
 from dpm._files import appended
 from dpm._files.buffers import Buffers
@@ -198,6 +199,7 @@ class Start:
     def _initialize(self) -> None:
         if self._request.initializer is not None:
             call_together(self._request.initializer, self.comm)
+        import_leading(self._request.fn)
 
     def replay(self) -> Outcome | None:
         """In a successor, return the outcome if the job has this run behind it."""

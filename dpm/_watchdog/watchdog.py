@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import linecache
+import math
 import os
 import re
 import socket
@@ -17,6 +18,7 @@ from dpm import _core
 from dpm._base import loading, mpi_library, signals, time_limits
 from dpm._base.errors import PACKAGE_FOLDER
 from dpm._base.stderr import say
+from dpm._watchdog import stuck_imports
 from dpm._watchdog.handled import HandledErrors
 from dpm._world.loops import Loops
 
@@ -29,6 +31,7 @@ _WAITING_CALL = re.compile(
     r"|recv|s?send\w*|wait\w*|update_halo|exchange)\(",
     re.IGNORECASE,
 )
+_IMPORT_SECONDS = 3.0
 
 
 class Watchdog:
@@ -48,6 +51,8 @@ class Watchdog:
         self.has_failed = False  # whether this member has stopped the others
         self.has_arrived = False  # whether this member has left the user's code
         self.is_supervised = False  # whether `dpm run --recover` hears of each death
+        self.is_launch_split = False  # whether the members may differ from MPI.COMM_WORLD
+        self.has_parked_peers = False  # in MPI.COMM_WORLD, as far as this process can tell
         self.is_protected = False  # whether the job outlives a member's death
 
     def start(self) -> None:
@@ -109,6 +114,8 @@ class Watchdog:
     def _look(self) -> None:
         self._check_handled_error()
         self._check_stall()
+        if self.is_launch_split and self._loops is not None:
+            self._check_import()
         if (loops := self._loops) is not None and self._can_listen:
             self._check_lone_break(loops)
 
@@ -139,6 +146,19 @@ class Watchdog:
         if is_stalled != self._is_stalled:
             self._is_stalled = is_stalled
             self.on_stall(is_stalled)
+
+    def _check_import(self) -> None:
+        """An import that is collective over MPI.COMM_WORLD may wait for a process outside."""
+        frame = self._main_frame()
+        place = (frame.f_code, frame.f_lasti) if stuck_imports.is_importing(frame) else None
+        if not self._is_stuck("importing", place, _IMPORT_SECONDS):
+            return
+        self._places["importing"] = place, math.inf
+        is_sure = self.has_parked_peers and stuck_imports.calls_comm_world(frame)
+        say(stuck_imports.describe(frame, self._rank, is_sure))
+        if is_sure and self._can_listen:
+            self.before_abort()
+            mpi_library.load().COMM_WORLD.Abort(1)
 
     def _check_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?
