@@ -78,6 +78,17 @@ static PyObject *note_stage(job_object *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
+static PyObject *say_later(job_object *self, PyObject *args)
+{
+    double seconds;
+    const char *text;
+    if (!PyArg_ParseTuple(args, "ds", &seconds, &text))
+        return NULL;
+    if (self->job)
+        dpm_say_later(WATCHDOG, seconds, text);
+    Py_RETURN_NONE;
+}
+
 static PyObject *be_patient(job_object *self, PyObject *is_patient)
 {
     if (self->job)
@@ -95,6 +106,7 @@ PyMethodDef job_watchdog_methods[] = {
     {"shield_newcomers", FUNCTION(shield_newcomers), METH_NOARGS, NULL},
     {"stop_watchdog", FUNCTION(stop_watchdog), METH_NOARGS, NULL},
     {"note_stage", FUNCTION(note_stage), METH_VARARGS, NULL},
+    {"say_later", FUNCTION(say_later), METH_VARARGS, NULL},
     {"be_patient", FUNCTION(be_patient), METH_O, NULL},
     {"owes_interrupt", FUNCTION(owes_interrupt), METH_NOARGS, NULL},
     {"note_stop_together", FUNCTION(note_stop_together), METH_NOARGS, NULL},

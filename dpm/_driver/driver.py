@@ -232,11 +232,7 @@ class Driver:
 
     def observe(self, entry: Entry, loops: Loops) -> None:
         """Tell the observers of a new entry."""
-        self._entry, job = entry, self._job
-        parked = (
-            {it[0] for it in job.processes() if it[2] < 0} if job.size < job.process_count else ()
-        )
-        self._watchdog.has_parked_peers = any(it in (self._launch_ids or parked) for it in parked)
+        self._entry = entry
         self._job.name_in_crashes(not self._watchdog.is_protected)
         observers = [it for each in self.observers if (it := each.enter(entry, loops))]
         self._foresight.enter(entry, loops)

@@ -142,47 +142,71 @@ class _Recovery(Observer):
         self, job: _core.Job, supervisor: lifeline.Lifeline, watchdog: Watchdog, giver: Giver | None
     ) -> None:
         self._job, self._supervisor, self._watchdog, self._giver = job, supervisor, watchdog, giver
-        self._guard: Guard | None = None
+        self.guard: Guard | None = None
         watchdog.is_supervised = True
         watchdog.before_abort = functools.partial(supervisor.tell, status=1, aborts=True)
         watchdog.on_stall = lambda is_stalled: supervisor.tell(is_stalled=is_stalled)
 
     def begin(self) -> None:
         if self._job.protect():
-            self._guard, self._watchdog.is_protected = Guard(self._job, self._supervisor), True
+            self.guard, self._watchdog.is_protected = Guard(self._job, self._supervisor), True
             self._supervisor.tell(role=lifeline.PROTECTED if self._job.id else lifeline.FRAGILE)
 
     def enter(self, entry: Entry, loops: Loops) -> Guard | None:
-        if self._guard:
-            self._guard.enter(entry, loops)
-        return self._guard
+        if self.guard:
+            self.guard.enter(entry, loops)
+        return self.guard
 
     def restore(self, source: str) -> None:
-        if self._guard and source == "snapshot":
-            self._guard.restore()
+        if self.guard and source == "snapshot":
+            self.guard.restore()
 
     def certify(self) -> None:
-        if self._guard:
+        if self.guard:
             self._job.certify()
 
     def park(self) -> None:
-        if self._guard:
-            self._guard.park()
+        if self.guard:
+            self.guard.park()
 
     def wait_parked(self) -> bool:
-        if self._guard:
-            self._guard.stay_parked()
+        if self.guard:
+            self.guard.stay_parked()
         return False
 
     def find_repair(self, error: BaseException) -> Repair | None:
-        if not (self._guard and self._guard.is_loss(error)):
+        if not (self.guard and self.guard.is_loss(error)):
             return None
         if self._giver and self._giver.is_giving:  # the successor may have the job by now
             self._supervisor.give_up("the job was being handed over")
-        return self._guard.repair
+        return self.guard.repair
 
     def end(self) -> None:
         self._supervisor.end_run()
+
+
+class _FirstSnapshot(Observer):
+    """Has an entry's first snapshot taken before the pause is reported, as a part of it."""
+
+    def __init__(self, recovery: _Recovery) -> None:
+        self._recovery = recovery
+
+    def enter(self, entry: Entry, loops: Loops) -> "_FirstSnapshot":
+        self._job, self._store = entry.job, entry.store
+        return self
+
+    def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
+        if change and (guard := self._recovery.guard):
+            guard.open(name, step, count, change)
+            pause = self._job.agree("snapshot(time)", 0, self._job.now()) - change.time
+            last = self._store.history[-1]
+            self._store.history[-1] = *last[:3], pause, *last[4:]
+
+    def update(self, step: int, flags: int) -> None:
+        pass
+
+    def close(self, step: int, resumes: bool) -> None:
+        pass
 
 
 def assemble(
@@ -216,5 +240,6 @@ def assemble(
         driver.observers.append(_UnsavedStop())
     if supervisor:
         giver = handover.giver if handover else None
-        driver.observers.append(_Recovery(job, supervisor, watchdog, giver))
+        driver.observers.append(recovery := _Recovery(job, supervisor, watchdog, giver))
+        driver.observers.insert(1 if program.terms else 0, _FirstSnapshot(recovery))
     return driver

@@ -1,41 +1,48 @@
-"""Recognising an import in the function that waits for all of MPI.COMM_WORLD."""
+"""Naming the remedy for an import in the function that waits for all of MPI.COMM_WORLD.
 
-import inspect
-import linecache
-import re
-from types import FrameType
+Such an import may hold Python's global lock, so the core's thread keeps the time.
+"""
 
-from dpm._base import mpi_library
-from dpm._world.frames import call_function
+import contextlib
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
 
-_CALL_ON_A_NAME = re.compile(r"([\w.]+)\.\w+\(")
+from dpm import _core
 
-
-def is_importing(frame: FrameType | None) -> bool:
-    """Whether an import has begun since dpm called the function."""
-    has_begun = False
-    while frame and frame.f_code is not call_function.__code__:
-        has_begun |= frame.f_code.co_name == "_find_and_load"
-        frame = frame.f_back
-    return has_begun and frame is not None
+_PATIENCE_SECONDS = 3  # in which no module's import begins or ends
 
 
-def calls_comm_world(frame: FrameType) -> bool:
-    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-    for name in _CALL_ON_A_NAME.findall(line):
-        first, *rest = name.split(".")
-        value = frame.f_locals.get(first, frame.f_globals.get(first))
-        for attribute in rest:
-            value = inspect.getattr_static(value, attribute, None)
-        if value is mpi_library.load().COMM_WORLD:
-            return True
-    return False
+class StuckImports:
+    """A finder that finds nothing."""
 
+    def __init__(self, job: _core.Job, find_suspect_rank: Callable[[], int | None]) -> None:
+        self._job, self._find_suspect_rank = job, find_suspect_rank
+        self._notices: dict[str, str] = {}  # for the running imports, with the innermost last
 
-def describe(frame: FrameType, rank: int, is_sure: bool) -> str:
-    verdict = "ends the job, because an import waits" if is_sure else "has an import that may wait"
-    return (
-        f"rank {rank} {verdict} for all of MPI.COMM_WORLD, at {frame.f_code.co_filename}:"
-        f"{frame.f_lineno}. Not all of those processes enter the function together, so import that "
-        "module in an initializer= of dpm.run"
-    )
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path[:] = [it for it in sys.meta_path if it is not self]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        # Python has no hook for the end of an import, but the module's lock lasts just as long.
+        lock = getattr(importlib._bootstrap, "_module_locks", {}).get(name, lambda: None)()
+        if lock is None or (rank := self._find_suspect_rank()) is None:
+            return
+        weakref.finalize(lock, self._end, name)
+        self._notices[name] = (
+            f"rank {rank} has been importing {name} for {_PATIENCE_SECONDS} s. If that import is "
+            "collective over MPI.COMM_WORLD it will never end, because not all of those processes "
+            "enter the function together. Import the module in an initializer= instead"
+        )
+        self._job.say_later(_PATIENCE_SECONDS, self._notices[name])
+
+    def _end(self, name: str) -> None:
+        self._notices.pop(name, None)
+        self._job.say_later(_PATIENCE_SECONDS, next(reversed(self._notices.values()), ""))

@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import linecache
-import math
 import os
 import re
 import socket
@@ -18,8 +17,8 @@ from dpm import _core
 from dpm._base import loading, mpi_library, signals, time_limits
 from dpm._base.errors import PACKAGE_FOLDER
 from dpm._base.stderr import say
-from dpm._watchdog import stuck_imports
 from dpm._watchdog.handled import HandledErrors
+from dpm._watchdog.stuck_imports import StuckImports
 from dpm._world.loops import Loops
 
 _LOOK_SECONDS = 0.2
@@ -31,7 +30,6 @@ _WAITING_CALL = re.compile(
     r"|recv|s?send\w*|wait\w*|update_halo|exchange)\(",
     re.IGNORECASE,
 )
-_IMPORT_SECONDS = 3.0
 
 
 class Watchdog:
@@ -48,11 +46,10 @@ class Watchdog:
         self.before_abort: Callable[[], None] = lambda: None
         self.on_stall: Callable[[bool], None] = lambda is_stalled: None  # in making a communicator
         self.handled = HandledErrors()
+        self.is_launch_split = False  # whether the members may differ from MPI.COMM_WORLD
         self.has_failed = False  # whether this member has stopped the others
         self.has_arrived = False  # whether this member has left the user's code
         self.is_supervised = False  # whether `dpm run --recover` hears of each death
-        self.is_launch_split = False  # whether the members may differ from MPI.COMM_WORLD
-        self.has_parked_peers = False  # in MPI.COMM_WORLD, as far as this process can tell
         self.is_protected = False  # whether the job outlives a member's death
 
     def start(self) -> None:
@@ -71,6 +68,7 @@ class Watchdog:
             undo.callback(cores.shutdown, socket.SHUT_WR)
             self._job.start_watchdog(self._saves, _IS_SINGLETON, self.is_supervised, cores.fileno())
             undo.callback(self._job.stop_watchdog)
+            undo.enter_context(StuckImports(self._job, self._find_suspect_rank).following())
             undo.enter_context(signals.taken(self._saves))
             self._undo = undo.pop_all()
 
@@ -83,6 +81,11 @@ class Watchdog:
         self._loops, self._rank = loops, self._job.rank
         self.has_arrived = self.has_failed = False
         self._job.note_stage(_core.BEFORE_STEPS if loops else _core.OUTSIDE)
+
+    def _find_suspect_rank(self) -> int | None:
+        """Return this member's, if the caller may be in an import that others stay out of."""
+        is_in_function = self._loops is not None and threading.get_ident() == self._main
+        return self._rank if is_in_function and self.is_launch_split else None
 
     def _watch(self, alerts: socket.socket) -> None:
         alerts.settimeout(_LOOK_SECONDS)
@@ -114,8 +117,6 @@ class Watchdog:
     def _look(self) -> None:
         self._check_handled_error()
         self._check_stall()
-        if self.is_launch_split and self._loops is not None:
-            self._check_import()
         if (loops := self._loops) is not None and self._can_listen:
             self._check_lone_break(loops)
 
@@ -146,19 +147,6 @@ class Watchdog:
         if is_stalled != self._is_stalled:
             self._is_stalled = is_stalled
             self.on_stall(is_stalled)
-
-    def _check_import(self) -> None:
-        """An import that is collective over MPI.COMM_WORLD may wait for a process outside."""
-        frame = self._main_frame()
-        place = (frame.f_code, frame.f_lasti) if stuck_imports.is_importing(frame) else None
-        if not self._is_stuck("importing", place, _IMPORT_SECONDS):
-            return
-        self._places["importing"] = place, math.inf
-        is_sure = self.has_parked_peers and stuck_imports.calls_comm_world(frame)
-        say(stuck_imports.describe(frame, self._rank, is_sure))
-        if is_sure and self._can_listen:
-            self.before_abort()
-            mpi_library.load().COMM_WORLD.Abort(1)
 
     def _check_lone_break(self, loops: Loops) -> None:
         """A neighbour has left the loop in this step. Is this member slow, or stuck?

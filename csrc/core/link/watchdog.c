@@ -49,6 +49,8 @@ struct dpm_watchdog {
     pthread_mutex_t lock;
     member *spawned; /* on this host, whose deaths no launcher would act on */
     int spawned_count;
+    double later_at;
+    char later_text[512];
     double deadline; /* of the grace period */
 };
 
@@ -214,6 +216,19 @@ static bool find_end_of_grace(dpm_watchdog *watchdog, char *reason)
     return true;
 }
 
+static void say_if_due(dpm_watchdog *watchdog)
+{
+    char text[sizeof watchdog->later_text] = "";
+    pthread_mutex_lock(&watchdog->lock);
+    if (dpm_seconds() > watchdog->later_at) {
+        memcpy(text, watchdog->later_text, sizeof text);
+        watchdog->later_text[0] = '\0';
+    }
+    pthread_mutex_unlock(&watchdog->lock);
+    if (text[0])
+        alert(watchdog, DPM_ALERT_NOTICE, text);
+}
+
 static void *run(void *subject)
 {
     dpm_watchdog *watchdog = subject;
@@ -223,6 +238,7 @@ static void *run(void *subject)
         is_last = watchdog->is_stopping;
         if (watchdog->is_listening)
             check_signals(watchdog);
+        say_if_due(watchdog);
 
         char reason[DPM_MESSAGE_BYTES];
         pthread_mutex_lock(&watchdog->lock);
@@ -302,6 +318,14 @@ void dpm_note_stage(dpm_watchdog *watchdog, dpm_stage stage)
     watchdog->opened_at = dpm_seconds();
     watchdog->opened_tick = world->pace.tick;
     watchdog->stage = stage;
+    pthread_mutex_unlock(&watchdog->lock);
+}
+
+void dpm_say_later(dpm_watchdog *watchdog, double seconds, const char *text)
+{
+    pthread_mutex_lock(&watchdog->lock);
+    watchdog->later_at = dpm_seconds() + seconds;
+    snprintf(watchdog->later_text, sizeof watchdog->later_text, "%s", text);
     pthread_mutex_unlock(&watchdog->lock);
 }
 

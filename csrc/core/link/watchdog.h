@@ -39,6 +39,9 @@ typedef enum {
 } dpm_stage;
 void dpm_note_stage(dpm_watchdog *watchdog, dpm_stage stage);
 
+/* Say the text once after that time, unless another call comes first. An empty one is not said. */
+void dpm_say_later(dpm_watchdog *watchdog, double seconds, const char *text);
+
 /* While a person decides how long to wait, the grace period does not run. For any thread. */
 void dpm_be_patient(dpm_watchdog *watchdog, bool is_patient);
 

@@ -4,7 +4,8 @@ import json
 from statistics import median
 
 import dpm
-from support import DPM, needs
+import pytest
+from support import DPM, needs, without_banner
 
 HAS_FAULT_TOLERANCE = dpm._core.has_fault_tolerance()
 
@@ -70,3 +71,30 @@ def test_a_recovery_keeps_the_history_and_the_byte_order(launcher):
     """
     done = launcher.run([*DPM, "run", "-n", 3, "--recover", launcher.write(source)], n=None)
     assert done.stdout == "[2, 3, 2, 3, 2, 2, 1] True\n" and "recovered in place" in done.stderr
+
+
+PAUSES = """
+    import time, dpm
+
+    def fn(world):
+        time.sleep(0.25 * (world.id > 0))
+        world.array("u", 8).local.sum()  # so that each change is rehearsed
+        world.before_save(lambda: time.sleep(0.25))  # in a change, and again in a snapshot
+        s = world.state(times=[])
+        for step in world.steps(6):
+            s.times.append(world.comm.allreduce(world.clock.now(), max))
+        return [(s.times[it.step - 1], it.time, it.pause, s.times[it.step]) for it in world.history]
+
+    for before, stopped, pause, after in dpm.run(fn, size=1, schedule={2: 2, 4: 3}) or ():
+        print(stopped - before, pause, after - stopped - pause)
+"""
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(["--recover"], marks=pytest.mark.slow)])
+def test_a_pause_lasts_from_one_step_to_the_next(launcher, flags):
+    """Each part that could be left out sleeps, so it would show before or after the pause."""
+    done = launcher.run([*DPM, "run", "-n", 2, *flags, launcher.write(PAUSES)], n=None)
+    rows = [[*map(float, line.split())] for line in without_banner(done.stdout).splitlines()]
+    assert len(rows) == 2
+    for before, pause, after in rows:
+        assert pause > 0.5 and -0.01 < before < 0.25 and -0.01 < after < 0.25
