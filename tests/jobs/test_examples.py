@@ -13,9 +13,14 @@ PARTICLES = Example("particles", "advance(", 40, 15, 15, numbers=lambda r, _: r.
 ROD = Example(
     "nested_loops", "self.u.update_halo", 207, ("jacobi", 30), 92, numbers=lambda r, _: np.hstack(r)
 )
+COUPLED = Example("coupled", "advance(name", 40, ("summer", 18), 18)
 NAMES = ["member-0", "alder", "birch", "cedar", "elm", "fir", "hazel", "larch"]
 ROLL_CALLS = [NAMES[:size] for size in range(2, 9)] + [NAMES[:1] + NAMES[i:] for i in (2, 3, 4)]
 ROLL_CALL_LINES = [f"{len(names)} members: {' '.join(names)}" for names in ROLL_CALLS]
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize("n", [None, 2])
@@ -40,6 +45,32 @@ def test_conjugate_gradient(launcher):
 @pytest.mark.parametrize("example", [STENCIL, PARTICLES, ROD], ids=lambda example: example.name)
 def test_it_gives_the_answer_of_its_plain_form(launcher, example, check):
     check(launcher, example)
+
+
+@pytest.mark.parametrize("check", [CHECKS[0], *map(slow, CHECKS[1:])])
+def test_the_coupled_model_gives_the_answer_of_its_plain_form(launcher, check):
+    check(launcher, COUPLED)
+
+
+def test_the_components_trade_processes_without_a_resize(launcher):
+    script = """
+        import coupled, dpm, numpy as np
+
+        def advance(name, groups, box, part, first=coupled.advance):
+            splits.append(dpm.current_world().comm.allgather(len(part) * (name == "ocean")))
+            first(name, groups, box, part)
+
+        splits, coupled.advance = [], advance
+        ocean = dpm.run(coupled.simulate, 2, result="all")
+        assert splits == [[21, 21, 22, 0]] * 2 + [[64, 0, 0, 0]] * 2
+
+        fields = np.array([*coupled.FIRST.values()])
+        for _ in range(4):
+            ring = np.roll(fields, 1, 1) - 2 * fields + np.roll(fields, -1, 1)
+            fields += [[0.1], [0.4]] * ring + 0.05 * (fields[::-1] - fields)
+        assert ocean is None or abs(ocean - fields[0]).max() < 1e-13
+    """
+    launcher.python(script, n=4, env={"PYTHONPATH": str(EXAMPLES)})
 
 
 def test_the_members_share_the_cost_of_the_particles_evenly(launcher):
