@@ -1,7 +1,7 @@
 """How arrays and tensors are pickled, where their own pickles would lose something.
 
 NumPy's lose the byte order and a subclass's attributes. PyTorch's lose the gradient and the sharing
-of a storage, and hold an address.
+of a storage, and hold an address and a device's index.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
-from dpm._base import tensors
+from dpm._base import devices, tensors
 from numpy.typing import NDArray
 
 _PICKLING_METHODS = "__reduce__", "__reduce_ex__", "__setstate__"
@@ -141,22 +141,25 @@ def _reduce_array(array: NDArray[Any], placement: Placement | None) -> Any:
     return *own[:2], (None, own_state, attributes_of(array)), None, None, _fill_array
 
 
-def reduce(value: Any, placement: Placement | None = None) -> Any:
-    """Serve as a ``reducer_override``. With a placement, the copy is a view of that region."""
+def reduce(value: Any, placement: Placement | None = None, waits: bool = False) -> Any:
+    """Serve as a ``reducer_override``. With a placement, the copy is a view of that region.
+
+    With ``waits``, what is on a device comes back as ``devices`` has it for declared state.
+    """
     if isinstance(value, np.ndarray):
         return _reduce_array(value, placement)
     if isinstance(value, np.void) and placement:
         return _new_record, (value.dtype, *placement)
+    if devices.is_resident(value):
+        return devices.reduce(value, waits)
     if not (torch := sys.modules.get("torch")):
         return NotImplemented
     if type(value) is torch.TypedStorage and value._untyped_storage.device.type != "meta":
         return _typed_storage, (value._untyped_storage, value.dtype)
     if tensors.is_storage(value) and placement:
         return _new_storage, (placement.region, None, placement.offset, value.nbytes())
-    if tensors.is_storage(value):
-        on_host = value.cpu()
-        memory: Any = memory_of(on_host)
-        return _new_storage, (memory if on_host is value else memory.copy(), str(value.device))
+    if tensors.is_storage(value) and value.device.type == "cpu":
+        return _new_storage, (memory_of(value), "cpu")
     if tensors.is_tensor(value) and value.is_leaf and value.grad is not None:
         own = value.__reduce_ex__(5)
         return (*own, value.grad, None, None, _set_gradient) if len(own) == 2 else own

@@ -6,7 +6,7 @@ import pickle
 from typing import Any, TypeVar
 
 import numpy as np
-from dpm._base import array_pickles, footprints
+from dpm._base import array_pickles, devices, footprints
 from dpm._base.array_pickles import Placement
 from dpm._base.footprints import Footprint, Span
 
@@ -31,6 +31,9 @@ class _Pickler(pickle.Pickler):
                 self._ready[key] = obj
             elif kind is np.ndarray and not obj.dtype.hasobject and key not in self._placed:
                 self._ready[key] = obj.copy("K")
+                self.copied.append(obj)
+            elif devices.is_resident(obj):
+                self._ready[key] = devices.copy(obj)
                 self.copied.append(obj)
             else:
                 return None
@@ -102,6 +105,15 @@ class Copier:
                 at = Placement(self._copies.get(id(at.region), at.region), at.offset)
             self._spans.append((span, at or _as_placement(span, self._copies.get(key))))
         return made
+
+
+def relocate(values: list[Any], footprint: Footprint, chosen: dict[int, Any]) -> list[Any]:
+    """Return the values, or copies of them all if a resident is not on the device chosen for it."""
+    if all(it.device == chosen[id(it)] for it in footprint.residents):
+        return values
+    moved = {id(it): devices.copy(it, chosen[id(it)]) for it in footprint.residents}
+    (copier := Copier()).spare(Footprint(moved, []))
+    return copier.copy(values)
 
 
 def _as_placement(span: Span, made: Any) -> Placement | None:

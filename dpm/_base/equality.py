@@ -161,6 +161,8 @@ def _split(a: Any, b: Any) -> Parts | bool:
         return [(np.asarray(a), np.asarray(b), "")]
     if tensors.is_tensor(a):
         return _split_tensor(a, b)
+    if tensors.framework_of(a):
+        return a.dtype == b.dtype and [(tensors.as_array(a), tensors.as_array(b), "")]
     if isinstance(a, FunctionType):
         return [(_describe_function(a), _describe_function(b), "")]
     if isinstance(a, MethodType):

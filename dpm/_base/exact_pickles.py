@@ -15,16 +15,18 @@ _LARGE_BYTES = 1 << 16
 
 class _ByName(pickle.Pickler):
     placements: dict[int, Placement]
+    waits: bool
 
     def reducer_override(self, obj: Any) -> Any:
-        return array_pickles.reduce(obj, self.placements.get(id(obj)))
+        return array_pickles.reduce(obj, self.placements.get(id(obj)), self.waits)
 
 
 class _WithCode(payloads.ByNameIfPossible):
     placements: dict[int, Placement]
+    waits: bool
 
     def reducer_override(self, obj: Any) -> Any:
-        reduced = array_pickles.reduce(obj, self.placements.get(id(obj)))
+        reduced = array_pickles.reduce(obj, self.placements.get(id(obj)), self.waits)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
@@ -39,7 +41,7 @@ def _dumps(value: Any, placements: dict[int, Placement], large: Buffers | None) 
     def dump(kind: type[_ByName | _WithCode]) -> bytes:
         buffers.clear()
         pickler = kind(file := io.BytesIO(), 5, buffer_callback=is_kept_within)
-        pickler.placements = placements
+        pickler.placements, pickler.waits = placements, large is not None
         pickler.dump(value)
         return file.getvalue()
 
@@ -52,8 +54,9 @@ def _dumps(value: Any, placements: dict[int, Placement], large: Buffers | None) 
 def dumps(value: Any, what: str, spans: Sequence[Span] = (), large: Buffers | None = None) -> bytes:
     """Raises TypeError, which names ``what``, if the value cannot be pickled.
 
-    The arrays and tensors of those ``spans`` will share memory as they do now. With ``large``,
-    the memory of large arrays is left out of the pickle, and listed there.
+    The arrays and tensors of those ``spans`` will share memory as they do now. ``large`` is for
+    replicated values: it lists the memory of large arrays, which is left out of the pickle, and
+    what was on a device will wait for its declaration.
     """
     placements = footprints.place_in_regions(spans) if len(spans) > 1 else {}
     return payloads.dumps_or_refuse(value, what, lambda it: _dumps(it, placements, large))

@@ -10,11 +10,11 @@ import pathlib
 import pickle
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from dpm._base import array_pickles, payloads
+from dpm._base import array_pickles, devices, payloads
 from dpm._base.array_pickles import Placement
 from dpm._base.errors import UsageError
 from numpy.typing import NDArray
@@ -75,6 +75,7 @@ class Span(NamedTuple):
 class Footprint(NamedTuple):
     objects: dict[int, Any]  # by id, those that can change
     spans: list[Span]
+    residents: Sequence[Any] = ()  # on devices, in a pickle's order
 
 
 def can_change(value: Any) -> bool:
@@ -92,11 +93,15 @@ class _Surveyor(pickle.Pickler):
     def __init__(self) -> None:
         super().__init__(types.SimpleNamespace(write=id), 5)
         self.spans: list[Span] = []
+        self.residents: list[Any] = []
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is tuple:
             return NotImplemented
         if isinstance(obj, IMMUTABLE) and not isinstance(obj, (tuple, frozenset, types.MethodType)):
+            return tuple, ()
+        if devices.is_resident(obj):
+            self.residents.append(obj)
             return tuple, ()
         if span := Span.of(obj):
             self.spans.append(span)
@@ -145,7 +150,7 @@ def survey(value: Any) -> Footprint:
         return Footprint({}, [])
     seen = surveyor.memo.copy().items()
     objects = {key: it for key, (_, it) in seen if type(it) not in SCALARS and can_change(it)}
-    return Footprint(objects, surveyor.spans)
+    return Footprint(objects, surveyor.spans, surveyor.residents)
 
 
 def _runs(spans: Iterable[Span]) -> Iterator[list[Span]]:
@@ -173,6 +178,9 @@ def find_overlaps(spans: Iterable[Span]) -> Iterator[list[Span]]:
 
 def shares(a: Footprint, b: Footprint) -> bool:
     if not a.objects.keys().isdisjoint(b.objects):
+        return True
+    views = devices.find_views([*a.residents, *b.residents])
+    if any(id(x) in a.objects and id(y) in b.objects for x, y in views):
         return True
     own = set(map(id, a.spans))
     return any(
@@ -207,7 +215,16 @@ def find_exporter(memory: Any) -> Any:
 
 
 def refuse_views_of_buffers(footprints: Mapping[str, Footprint]) -> None:
-    """The copy of a bytearray or an array.array cannot lie in a region. The keys are labels."""
+    """The copy of a bytearray, an array.array or a CuPy array cannot lie in a region.
+
+    The keys are labels.
+    """
+    for pair in devices.find_views(it for each in footprints.values() for it in each.residents):
+        labels = (key for key, it in footprints.items() if it.objects.keys() & set(map(id, pair)))
+        raise UsageError(
+            f"in {' and '.join(labels)}, two arrays on a device share memory, which dpm cannot "
+            "keep so. Declare only the whole array, and take its views after the declaration"
+        )
     for label, footprint in footprints.items():
         exporters = (find_exporter(span.holder) for span in footprint.spans)
         for buffer in (it for it in exporters if isinstance(it, (bytearray, array.array))):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from dpm._base import payloads
+from dpm._base import payloads, tensors
 from dpm._base.errors import refusal
 from numpy.typing import NDArray
 
@@ -154,6 +154,8 @@ def copy_into(target: NDArray[Any], values: Any, name: str) -> None:
     """Do ``target[...] = values`` for the array of that name, or raise and write nothing."""
     dtype = target.dtype
     if type(values) is not np.ndarray or values.dtype != dtype:
+        if tensors.framework_of(values):
+            values = tensors.as_array(values)
         if extras := _extras(values):
             problem = f"array {name!r} holds plain items, so these values would lose {extras}"
             raise refusal(TypeError(problem))

@@ -6,7 +6,7 @@ Those that share an object or memory are pickled once more, all together.
 from collections.abc import Iterable
 from typing import Any
 
-from dpm._base import footprints
+from dpm._base import footprints, frameworks
 from dpm._base.errors import UsageError
 from dpm._data import packing
 from dpm._data.datum import Datum
@@ -44,8 +44,10 @@ def pack(kinds: Iterable[Kind[Any]]) -> list[Datum]:
 
 def unpack(kinds: Iterable[Kind[Any]], data: list[Datum]) -> None:
     """Replace the values that the kinds have unpacked one by one."""
+    holders = _replicated(kinds)
+    for kind in holders.values() if frameworks.is_any_in_use() else ():
+        kind.unplaced, kind.peers = set(kind), list(holders.values())
     for _, sharers in packing.unpack(data):
-        holders = _replicated(kinds)
         for (noun, name), value in sharers.items():
             if name in holders[noun]:  # a cluster's job saves only its own
                 holders[noun][name] = value

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from dpm._base import tensors
+from dpm._base.tensors import Extent
 from dpm._fingerprint.nodes import ATOMS
 from numpy.typing import NDArray
 
@@ -30,7 +31,7 @@ def objects_in(value: Any, most: float = math.inf) -> Iterator[Any]:
 def memory_of(value: Any) -> NDArray[Any] | None:
     if isinstance(value, np.ndarray):
         return value
-    return tensors.as_array(value) if tensors.is_tensor(value) and value.is_cpu else None
+    return tensors.view_of(value)
 
 
 def bounds(array: NDArray[Any]) -> tuple[int, int]:
@@ -44,13 +45,24 @@ class Declared:
         self.objects: dict[int, str] = {}  # by id, the words for what it is or is a part of
         self.attributes: dict[int, set[str]] = {}  # that are kept, by their holder's id
         self.memory: list[tuple[str, NDArray[Any]]] = []
+        self._extents: list[tuple[str, Extent]] = []  # of memory on devices
 
     def add_value(self, label: str, value: Any, most: float = math.inf) -> None:
         for part in objects_in(value, most):
             if (array := memory_of(part)) is not None:
                 self.memory.append((label, array))
+            elif tensors.framework_of(part) and (extent := Extent.of(part)):
+                self._extents.append((label, extent))
             if not isinstance(part, (tuple, frozenset, np.generic, np.dtype)):
                 self.objects.setdefault(id(part), label)
+
+    def find_device_view(self, tensor: Any) -> tuple[Any, ...] | None:
+        """Do as ``find_view`` does, for a tensor that is not in host memory."""
+        if extent := Extent.of(tensor):
+            for label, memory in self._extents:
+                if memory.holds(extent):
+                    return label, extent.start - memory.start, tuple(tensor.shape)
+        return None
 
     def find_view(self, array: NDArray[Any]) -> tuple[Any, ...] | None:
         """Say of what, and where in it, if the array is a view of declared memory and no other."""

@@ -33,7 +33,7 @@ from types import (
 from typing import Any
 
 import numpy as np
-from dpm._base import tensors
+from dpm._base import frameworks, tensors
 from dpm._fingerprint import digests, sources
 from dpm._fingerprint.declared import Declared
 from dpm._fingerprint.nodes import ABSENT, ATOMS, Node, attributes_of, cell_identity
@@ -290,9 +290,16 @@ class Graph:
         return "array", value.shape
 
     def _tensor(self, node: Node, value: Any) -> Any:
-        if value.is_leaf and value.requires_grad:
+        if tensors.is_tensor(value) and value.is_leaf and value.requires_grad:
             node.parts[".grad"] = self._part(value.grad)
-        return self._memory(node, tensors.as_array(value))
+        view, declared = tensors.view_of(value), self.declared
+        if view is not None and not view.dtype.names:
+            return self._memory(node, view)
+        if place := declared.find_device_view(value) if view is None else declared.find_view(view):
+            return "declared", *place
+        copy = tensors.as_array(value)  # whose address says nothing of its values
+        node.array = copy.shape, copy.dtype
+        return "array", copy.shape, copy.dtype.descr, digests.of_array(copy)
 
     def _sparse(self, node: Node, value: Any) -> Any:
         """SciPy's functions put the items of a matrix in order, in place."""
@@ -429,7 +436,7 @@ _BY_BASE: list[tuple[Any, Describer]] = [
 @functools.lru_cache(maxsize=1024)
 def _describer(kind: type) -> Describer:
     package = str(kind.__module__).partition(".")[0]
-    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if frameworks.may_have_views(kind):
         return Graph._tensor
     if is_service(kind):
         return lambda graph, node, value: type(value).__qualname__

@@ -74,7 +74,7 @@ def _describe(pair: equality.Pair, tolerance: Tolerance) -> str | None:
 
 def _sort(value: Any) -> Any:
     """Return the elements in an order that depends only on their values, or None."""
-    if tensors.is_tensor(value):
+    if tensors.framework_of(value):
         value = tensors.as_array(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return np.sort(np.asarray(value), axis=None)

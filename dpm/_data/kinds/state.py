@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from dpm import _core
-from dpm._base import equality, footprints, mpi_library
+from dpm._base import copies, devices, equality, footprints, mpi_library
 from dpm._base.errors import UsageError
 from dpm._base.footprints import Footprint
 from dpm._data import packing
@@ -13,6 +13,7 @@ from dpm._data.first_values import FirstValues, Labelled
 from dpm._data.kind import Kind, Scope
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.rows.shares import Shares
+from dpm._fingerprint import graph
 
 
 def _list_digests(packed: list[Datum]) -> dict[str, list[tuple[bytes, int]]]:
@@ -40,6 +41,49 @@ class Values(Kind[Any]):
         self._problem: str | None = None  # found between two steps, for ``pack`` to raise
         self.data: dict[type, Any] = {}  # every kind, once this entry has declared some of this one
         self.first_values = FirstValues()
+        # The names whose tensors have yet to go to this member's device, and every kind like this.
+        self.unplaced: set[str] = set()
+        self.peers: list[Values] = [self]
+
+    def update(self, values: Any) -> None:  # type: ignore[override]
+        """A cluster takes over what it has read from a checkpoint."""
+        super().update(values)
+        self.unplaced |= getattr(values, "unplaced", set())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The declaration of kept attributes takes their values by this."""
+        self.place(name)
+        return super().get(name, default)
+
+    def checksum(self, name: str) -> int:
+        return graph.checksum(super().get(name))
+
+    def place(self, name: str, first: Any = None, others: Any = None) -> None:
+        """Bring the tensors of a value that has arrived to this member's device.
+
+        That is where those of its ``first`` value are, or else those of the ``others``.
+        """
+        if name not in self.unplaced:
+            return
+        self.unplaced.remove(name)
+        if name not in self or not (own := footprints.survey(self[name])).residents:
+            return
+        models = footprints.survey(first).residents or footprints.survey(others).residents
+        chosen = devices.choose(own.residents, models)
+        if all(it.device == chosen[id(it)] for it in own.residents):
+            return
+        rest = [(kind, key) for kind in self.peers for key in kind.unplaced & kind.keys()]
+        surveys = {at: footprints.survey(kind[key]) for at, (kind, key) in enumerate(rest)}
+        group, found = [(self, name)], [own]
+        for footprint in found:  # what shares with it must be copied along
+            for at in [at for at, it in surveys.items() if footprints.shares(footprint, it)]:
+                group.append(rest[at])
+                found.append(surveys.pop(at))
+        whole = footprints.survey(values := [kind[key] for kind, key in group])
+        chosen = devices.choose(whole.residents, models[:1]) | chosen
+        for (kind, key), value in zip(group, copies.relocate(values, whole, chosen), strict=True):
+            kind[key] = value
+            kind.unplaced.discard(key)
 
     def labelled(self) -> Labelled:
         """Return the present values."""
@@ -102,9 +146,12 @@ class State:
         scope = self.__scope
         if not scope.ok:
             scope.check("world.state")
+        fields: Values = scope.data[Values]
+        if name in fields.unplaced:
+            fields.place(name)
         if scope.on_use and name:
-            scope.on_use(scope.data[Values], name)
-        return scope.data[Values]  # type: ignore[no-any-return]
+            scope.on_use(fields, name)
+        return fields
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_State__")) or name not in (fields := self.__fields(name)):
@@ -130,7 +177,7 @@ def _find_view_of_split_data(data: dict[type, Any], values: Labelled) -> str | N
     values = {label: it for label, it in values.items() if type(it) not in footprints.SCALARS}
     if not values or not (data[Blocks] or data[Shares]):
         return None
-    split = {f"array {name!r}": block.padded for name, block in data[Blocks].items()}
+    split = {f"array {name!r}": block.with_ghosts for name, block in data[Blocks].items()}
     split |= {f"rows {name!r}": share for name, share in data[Shares].items()}
     if footprints.is_plainly_unshared(*values.values(), *split.values()):
         return None
@@ -166,6 +213,7 @@ def declare(scope: Scope, initial: dict[str, Any]) -> State:
     fields, new = scope.data[Values], {}
     fields.data = scope.data
     for name, value in initial.items():
+        fields.place(name, value, initial)
         if name not in fields:
             new[name] = value
         elif type(value) not in footprints.SCALARS:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, exact_pickles, mpi_library, payloads
+from dpm._base import checks, exact_pickles, mpi_library, payloads, tensors
 from dpm._base.copies import copy_together
 from dpm._base.errors import MemberError, refusal
+from dpm._base.footprints import SCALARS
 from dpm._data import datum
 from dpm._data.datum import Datum
 from dpm._data.kind import Kind, Outbox, Scope
@@ -25,6 +26,13 @@ def _begin(zero: Any, value: Any) -> Any:
         if isinstance(zero, (np.ndarray, np.generic)) and zero.dtype.kind in "biufc":
             return value.astype(np.promote_types(zero.dtype, value.dtype))
     return copy_together(value)  # the caller may reuse its buffer
+
+
+def _beside(share: Any, model: Any) -> Any:
+    """A share that is a tensor may have come from another member's device."""
+    if (framework := tensors.framework_of(model)) and tensors.framework_of(share) is framework:
+        return share if share.device == model.device else framework.copy(share, model.device)
+    return share
 
 
 def _is_true_anywhere(job: _core.Job, own: bool) -> bool:
@@ -56,7 +64,7 @@ class Tallies(Kind[Any]):
 
     def receive_objects(self, shares: dict[str, Any]) -> None:
         for name, share in shares.items():
-            self[name] = self[name] + share if name in self else share
+            self[name] = _beside(self[name], share) + share if name in self else share
 
     def pack(self, is_for_move: bool) -> list[Datum]:
         if is_for_move:
@@ -114,7 +122,11 @@ class Tally:
         if scope.on_use:
             scope.on_use(shares, name)
         with _ADDING:
-            shares[name] = shares[name] + value if name in shares else _begin(self._zero, value)
+            if name not in shares:
+                shares[name] = _begin(self._zero, value)
+            else:
+                share = shares[name] if type(value) in SCALARS else _beside(shares[name], value)
+                shares[name] = share + value
 
     def total(self) -> Any:
         """Return ``zero`` plus every share, past members' too. Collective."""
@@ -134,7 +146,7 @@ class Tally:
             raise refusal(TypeError(failure))
         total = copy_together(self._zero)
         for share in payloads.loads(shares):
-            total = total + share
+            total = total + _beside(share, total)
         return total
 
 
@@ -145,7 +157,7 @@ def _add_up(own: list[Any], comm: Any) -> Any:
         return exact_pickles.Payload(shares, payloads.loads)
 
     def add(left: list[Any], right: list[Any]) -> exact_pickles.Payload:
-        return seal([left[0] + right[0]] if left and right else left or right)
+        return seal([left[0] + _beside(right[0], left[0])] if left and right else left or right)
 
     return rollup(seal(own), comm, combine=add)
 

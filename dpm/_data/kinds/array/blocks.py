@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks
+from dpm._base import checks, tensors
 from dpm._data.datum import Datum
 from dpm._data.kind import Kind
 from dpm._data.kinds.array import spec, split
-from dpm._data.kinds.array.block import Block, in_buffer
+from dpm._data.kinds.array.block import Block
+from dpm._data.kinds.array.buffers import in_buffer
 from dpm._data.kinds.array.spec import Spec
 from dpm._fingerprint import digests
 from numpy.typing import NDArray
@@ -26,6 +28,7 @@ class Blocks(Kind[Block]):
     def __init__(self) -> None:
         super().__init__()
         self.halo_keys: dict[str, int] = {}  # tell the arrays' halo messages apart
+        self.on_devices: set[str] = set()  # the arrays of which some member has its block there
         self.set_aside: dict[str, tuple[Block, Exception]] = {}  # see declaration.py
         self._buffers: dict[str, Any] = {}  # the caller's arrays in which blocks now live
 
@@ -92,34 +95,49 @@ class Blocks(Kind[Block]):
         super().unbind()
         self._buffers.clear()
         self.halo_keys.clear()
+        self.on_devices.clear()
 
     def rebind(self, earlier: dict[str, Any]) -> None:
         """A job cannot bind a buffer to such an array."""
 
-    def checksum(self, name: str) -> int:
-        return digests.of_array(self.present(name).local)
+    def lent(self) -> Iterator[tuple[str, Any]]:
+        """A buffer goes by its address if it tells that, since PyTorch can give it another."""
+        for name, buffer in self._buffers.items():
+            if (block := self[name]).is_on_device:
+                yield from ((name, it) for it in (block.with_ghosts, block.local))
+                is_located = tensors.Extent.of(buffer) is not None
+            else:
+                is_located = isinstance(buffer, np.ndarray) or tensors.view_of(buffer) is not None
+            if not is_located:
+                yield name, buffer
 
-    def gather(self, job: _core.Job, name: str, root: Any) -> NDArray[Any] | None:
+    def checksum(self, name: str) -> int:
+        block = self.present(name).on_host()
+        return digests.of_array(block.padded[block.split.inner])
+
+    def gather(self, job: _core.Job, name: str, root: Any) -> Any:
         block = self.present(name)
         shape, dtype = block.spec.shape, block.spec.dtype
 
-        def make_room() -> NDArray[Any] | None:
+        def make_room() -> tuple[NDArray[Any], NDArray[Any] | None]:
             if not 0 <= checks.integer(root, "root") < job.size:
                 raise ValueError(f"there is no rank {root}: the ranks are 0 to {job.size - 1}")
-            return np.empty(shape, dtype) if root == job.rank else None
+            return block.on_host().padded, np.empty(shape, dtype) if root == job.rank else None
 
-        whole = checks.checked(job, "gather", make_room)
+        own, whole = checks.checked(job, "gather", make_room)
         checks.agree(job, f"gather({name!r}, root={int(root)})")
         to = split.on_root(shape, job.size, root, job.rank)
-        job.move_arrays([(dtype.itemsize, block.split.core, block.padded, to.core, whole)])
-        return whole
+        job.move_arrays([(dtype.itemsize, block.split.core, own, to.core, whole)])
+        return None if whole is None else block.show(whole)
 
     def whole(self, job: _core.Job, name: str) -> Any:
         return self.gather(job, name, 0)
 
     def pack(self, is_for_move: bool) -> list[Datum]:
-        form = _core.ARRAY
-        return [(form, it.spec.text, name, it.padded, it.split.core) for name, it in self.items()]
+        return [
+            (_core.ARRAY, it.spec.text, name, it.on_host().padded, it.split.core)
+            for name, it in self.items()
+        ]
 
     def unpack(self, job: _core.Job, data: list[Datum]) -> None:
         size, rank = job.size, job.rank

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 from dpm._base import checks, mpi_library
-from dpm._base.errors import UsageError, refusal
+from dpm._base.errors import UsageError, printable, refusal
 from dpm._data.kind import Scope
 from dpm._data.kinds.array import spec, split
-from dpm._data.kinds.array.block import Block, in_buffer
+from dpm._data.kinds.array.block import Block
 from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.array.buffers import find_dtype, in_buffer
 from dpm._data.kinds.array.handle import Array
 from dpm._data.kinds.array.spec import Layout, Spec
 
@@ -63,6 +64,12 @@ def _find_known(scope: Scope, name: str, array: Spec) -> Block | None:
 
 
 def move_into(scope: Scope, known: Block, block: Block) -> None:
+    known = known.on_host()
+    if block.is_on_device:
+        if known.split.fields != block.split.fields:
+            move_into(scope, known, known := Block(block.spec, block.split))
+        block.write(known.padded, [0] * known.padded.ndim)
+        return
     if known.split.fields == block.split.fields:
         np.copyto(block.padded, known.padded)
         return
@@ -87,11 +94,14 @@ def declare(
         except (TypeError, ValueError) as error:
             raise refusal(error) from None
     buffer = source() if callable(source) else source
-    if layout.dtype is None and isinstance(buffer, np.ndarray):
-        layout = layout._replace(dtype=buffer.dtype)
 
     def parse() -> tuple[Spec, split.Boxes | None]:
-        array = spec.parse(checks.text(name, "an array's name"), layout)
+        dtype = (
+            layout.dtype
+            if box is None and source is None
+            else find_dtype(name, layout.dtype, buffer)
+        )
+        array = spec.parse(checks.text(name, "an array's name"), layout._replace(dtype=dtype))
         if init is not None:
             checks.function(init, f"init of array {name!r}")
         array.check_halo(name, max([scope.size, *sizes]))
@@ -113,12 +123,16 @@ def declare(
     def make_block() -> Block:
         if source is not None:
             return in_buffer(name, array, boxes, buffer)
+        if old and stays and old.spec.fields == array.fields:
+            return old  # which may live in a tensor
         return Block(array, boxes, old.padded if old and stays else None)
 
     block = checks.checked(job, "array", make_block)
-    checks.agree(job, f"array({name!r})")
+    call = printable(f"array({name!r})")
+    is_on_devices = job.agree(call, checks.digest(call.encode()), block.is_on_device)
+    (blocks.on_devices.add if is_on_devices else blocks.on_devices.discard)(name)
     if old is None:
-        zeros = np.broadcast_to(np.zeros((), array.dtype), block.local.shape)
+        zeros = np.broadcast_to(np.zeros((), array.dtype), tuple(block.local.shape))
         values = init(*block.ends) if init else zeros
         if init or source is None:
             checks.checked(job, "init", lambda: block.fill(name, values))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 from dpm._base.errors import refusal
-from dpm._data import casts
 from dpm._data.kind import Scope
+from dpm._data.kinds.array import faces
 from dpm._data.kinds.array.block import Block
 from dpm._data.kinds.array.blocks import Blocks
 from numpy.typing import ArrayLike, NDArray
@@ -47,24 +47,24 @@ class Array:
         return blocks.present(self._name) if blocks.bound else blocks[self._name]
 
     @property
-    def local(self) -> NDArray[Any]:
-        """This member's block. Assigning to it copies in place."""
+    def local(self) -> NDArray[Any] | Any:
+        """This member's block, as a NumPy array or as its buffer is. Assigning copies in place."""
         return self._values().local
 
     @local.setter
     def local(self, values: Any) -> None:
-        if values is not (local := self.local):
-            casts.copy_into(local, values, self._name)
+        if values is not (block := self._values()).local:
+            block.assign(self._name, values)
 
     @property
-    def padded(self) -> NDArray[Any]:
+    def padded(self) -> NDArray[Any] | Any:
         """The block with its ghosts."""
-        return self._values().padded
+        return self._values().with_ghosts
 
     @padded.setter
     def padded(self, values: Any) -> None:
-        if values is not (padded := self.padded):
-            casts.copy_into(padded, values, self._name)
+        if values is not (block := self._values()).with_ghosts:
+            block.assign(self._name, values, with_ghosts=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,9 +72,9 @@ class Array:
         return self._block().spec.shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[Any] | Any:
         """The type of its items."""
-        return self._block().spec.dtype
+        return self._block().local.dtype
 
     @property
     def start(self) -> Any:
@@ -131,8 +131,11 @@ class Array:
     def update_halo(self) -> None:
         """Fill the ghosts from the neighbours, edges and corners too. Collective."""
         block, scope = self._values(), self._scope
-        key = scope.data[Blocks].halo_keys[self._name]
-        scope.job.update_halo(block.split.core, block.padded, block.spec.item_bytes, key)
+        key = (blocks := scope.data[Blocks]).halo_keys[self._name]
+        if block.is_on_device or self._name in blocks.on_devices:
+            faces.update_halo(scope.job, block, key)
+        else:
+            scope.job.update_halo(block.split.core, block.padded, block.spec.item_bytes, key)
 
     def swap(self, other: Array) -> None:
         """Exchange contents with an array declared alike, without copying."""
@@ -153,8 +156,8 @@ class Array:
             )
         blocks[self._name], blocks[other._name] = others, own
 
-    def gather(self, root: int = 0) -> NDArray[Any] | None:
-        """Return the whole array on ``root``, and None elsewhere. Collective."""
+    def gather(self, root: int = 0) -> NDArray[Any] | Any | None:
+        """Return the whole array in host memory on ``root``, and None elsewhere. Collective."""
         self._values()
         blocks: Blocks = self._scope.data[Blocks]
         return blocks.gather(self._scope.job, self._name, root)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dpm import _core
-from dpm._base import mpi_library
+from dpm._base import mpi_library, tensors
 from dpm._data.kinds.rows.share import Share
 from numpy.typing import NDArray
 
@@ -19,8 +19,12 @@ class Rule(NamedTuple):
     owner: Callable[[Any], Any] | None = None
 
 
+def _as_array(given: Any) -> NDArray[Any]:
+    return tensors.as_array(given) if tensors.framework_of(given) else np.asarray(given)
+
+
 def check_weights(name: str, given: Any, count: int, rank: int) -> Weights:
-    weights, what = np.asarray(given), f"weight= of rows {name!r} on rank {rank}"
+    weights, what = _as_array(given), f"weight= of rows {name!r} on rank {rank}"
     if weights.shape != (count,):
         raise ValueError(f"{what} must give one cost for each of {count} rows, not {weights.shape}")
     if count and weights.dtype.kind not in "biuf":
@@ -35,7 +39,7 @@ def check_weights(name: str, given: Any, count: int, rank: int) -> Weights:
 
 def check_ranks(name: str, given: Any, count: int, rank: int, call: str) -> NDArray[np.int64]:
     """``call`` says what gave the ranks. The core checks their range."""
-    ranks = np.asarray(given)
+    ranks = _as_array(given)
     if ranks.shape != (count,):
         raise ValueError(
             f"{call} needs one destination for each of the {count} rows of {name!r} "

@@ -6,11 +6,19 @@ from typing import Any
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, exact_pickles, mpi_library
+from dpm._base import checks, exact_pickles, mpi_library, tensors
 from dpm._base.payloads import loads
 from dpm._data.kind import Scope
 from dpm._data.kinds.rows.dealing import Deal, Rule, check_owners, check_ranks
-from dpm._data.kinds.rows.share import Share, agree_on_type, check_share, label, row_type
+from dpm._data.kinds.rows.share import (
+    Share,
+    agree_on_type,
+    at_home,
+    check_share,
+    label,
+    on_host,
+    row_type,
+)
 from dpm._data.kinds.rows.shares import Shares
 from numpy.typing import NDArray
 
@@ -40,13 +48,14 @@ class Rows:
 
     @property
     def local(self) -> Any:
-        """This member's share: a NumPy array or a list. It may be replaced by any other."""
+        """This member's share: an array, a tensor or a list. It may be replaced by any other."""
         scope = self._scope
         if not scope.ok:
             scope.check(f"rows {self._name!r}")
+        share = scope.data[Shares].place(self._name)
         if scope.on_use:
             scope.on_use(scope.data[Shares], self._name)
-        return scope.data[Shares][self._name]
+        return share
 
     @local.setter
     def local(self, share: Any) -> None:
@@ -91,10 +100,9 @@ class Rows:
             ranks = checks.checked(job, call, find)
             share = agree_on_type(job, call, name, share)
         if kind := row_type(share):
-            rows = np.ascontiguousarray(share)
-            shares[name] = _core.migrate(
-                job.inner, rows, len(rows), kind.nbytes, ranks, kind.allocate
-            )
+            rows = on_host(share)
+            rows = _core.migrate(job.inner, rows, len(rows), kind.nbytes, ranks, kind.allocate)
+            shares[name] = at_home(rows, share)
             return ranks
         groups: dict[int, list[Any]] = {}
         for item, rank in zip(share, ranks.tolist(), strict=True):
@@ -118,8 +126,8 @@ class Rows:
         if not (moving := deal.count_moving()):
             return 0
         if kind := row_type(share):
-            rows = np.ascontiguousarray(share)
-            shares[name] = job.move_rows(rows, len(rows), kind.nbytes, weights, kind.allocate)
+            rows = job.move_rows(on_host(share), len(share), kind.nbytes, weights, kind.allocate)
+            shares[name] = at_home(rows, share)
         else:
             shares[name] = _exchange_items(job, dict(deal.split(share)))
         return moving
@@ -130,6 +138,9 @@ def declare(scope: Scope, name: Any, init: Any, rule: Rule) -> Rows:
     job, shares = scope.job, scope.data[Shares]
     is_known = isinstance(name, str) and name in shares
     given = {key: fn for key, fn in rule._asdict().items() if fn is not None}
+    if is_known:
+        with scope.rearranging(shares, name):
+            shares.place(name)
     if is_known and (not given or scope.will_repeat_drop(name)):
         return scope.handle(Shares.noun, name, Rows)
 
@@ -145,7 +156,9 @@ def declare(scope: Scope, name: Any, init: Any, rule: Rule) -> Rows:
         made = init()
         share = checks.checked(job, "init", lambda: check_share(name, made))
         share = agree_on_type(job, "init", name, share)
-        shares[name] = share.copy()  # init may return an argument or a global
+        framework = tensors.framework_of(share)  # init may return an argument or a global
+        shares[name] = framework.copy(share, share.device) if framework else share.copy()
+        shares.placed.add(name)
     rows = scope.handle(Shares.noun, name, Rows)
     if given:
         shares.bound[name] = rule

@@ -5,13 +5,22 @@ from typing import Any
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, exact_pickles, mpi_library
+from dpm._base import (
+    checks,
+    copies,
+    devices,
+    exact_pickles,
+    footprints,
+    frameworks,
+    mpi_library,
+    tensors,
+)
 from dpm._base.payloads import loads
 from dpm._data import datum
 from dpm._data.datum import Datum
 from dpm._data.kind import Kind, Outbox
 from dpm._data.kinds.rows.dealing import Deal, Weights, check_weights
-from dpm._data.kinds.rows.share import Share, agree_on_type, label, row_type
+from dpm._data.kinds.rows.share import Share, agree_on_type, at_home, label, on_host, row_type
 
 _LIST = datum.make_spec("rows", datum.PICKLE, [], is_list=True)
 
@@ -23,9 +32,26 @@ class Shares(Kind[Share]):
 
     def __init__(self) -> None:
         super().__init__()
+        self.placed: set[str] = set()  # whose tensors this entry has given their device
         # For the next move:
         self._weights: dict[str, Weights] = {}
         self._owned: set[str] = set()  # those that have an owner=
+
+    def place(self, name: str) -> Share:
+        """Return the share, after bringing what has arrived as tensors to the current device."""
+        share = self[name]
+        if type(share) is np.ndarray and share.dtype.metadata:
+            share = self[name] = at_home(share)
+        elif name not in self.placed and type(share) is list and frameworks.is_any_in_use():
+            found = footprints.survey(share)
+            chosen = devices.choose(found.residents, ())
+            share = self[name] = copies.relocate(share, found, chosen)
+        self.placed.add(name)
+        return share
+
+    def unbind(self) -> None:
+        super().unbind()
+        self.placed.clear()
 
     def weigh(self, job: _core.Job, name: str) -> Weights | None:
         """Return the cost of each row, if they have a weight=. Collective if so."""
@@ -48,18 +74,22 @@ class Shares(Kind[Share]):
 
     def whole(self, job: _core.Job, name: str) -> Any:
         own: Any = self[name]
-        own = exact_pickles.Payload(own, loads) if isinstance(own, list) else own
+        own = exact_pickles.Payload(own, loads) if isinstance(own, list) else on_host(own)
         gathered = mpi_library.large(job.inner).gather(own) or ()
-        shares = [share for share in gathered if len(share)] or [self[name]]
+        shares = [share for share in gathered if len(share)] or [
+            [] if isinstance(self[name], list) else own
+        ]
         if any(isinstance(share, list) for share in shares):
             return [row for share in shares for row in share]
-        return np.concatenate(shares)
+        framework, whole = tensors.framework_of(self[name]), np.concatenate(shares)
+        return framework.on_host(whole) if framework else whole
 
     def comparable(self, job: _core.Job, name: str) -> Any:
         """The rows' order may depend on the size. So give their number, or their sorted values."""
         rows = self.whole(job, name)
         if isinstance(rows, list) or not len(rows):
             return len(rows)
+        rows = tensors.as_array(rows) if tensors.framework_of(rows) else rows
         fields = [rows[field] for field in rows.dtype.names] if rows.dtype.names else [rows]
         return list(map(functools.partial(np.sort, axis=0), fields))
 
@@ -75,7 +105,7 @@ class Shares(Kind[Share]):
             if kind := row_type(share):
                 spec = datum.make_spec(self.noun, kind.dtype, kind.shape)
                 detail = (name in self._owned or self._find_weights(name)) if is_for_move else None
-                data.append((_core.ROWS, spec, name, np.ascontiguousarray(share), detail))
+                data.append((_core.ROWS, spec, name, on_host(share), detail))
             elif not is_for_move:
                 pickled = exact_pickles.dumps(share, "an item of rows, or a tally,")
                 data.append((_core.SHARE, _LIST, name, pickled, len(share)))
