@@ -24,7 +24,7 @@ def diffuse(world: dpm.World, n: int, steps: int) -> NDArray[np.float64] | None:
     da = world.own(PETSc.DMDA().create(sizes=(n, n), stencil_width=1, comm=world.comm))
     (x0, x1), (y0, y1) = da.getRanges()
 
-    matrix, row, column = world.own(da.createMatrix()), PETSc.Mat.Stencil(), PETSc.Mat.Stencil()
+    matrix, row, column = world.own(da.createMat()), PETSc.Mat.Stencil(), PETSc.Mat.Stencil()
     for j in range(y0, y1):
         for i in range(x0, x1):
             row.index = i, j

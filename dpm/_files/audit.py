@@ -31,6 +31,7 @@ class Verb(enum.Enum):
 READING = Verb.READ, Verb.LIST, Verb.QUERY
 DESTRUCTIVE = Verb.EMPTY, Verb.REPLACE, Verb.REMOVE, Verb.REMOVE_TREE
 NAMINGS = "os.mkdir", "os.rmdir", "os.link", "os.symlink"  # which lose no data
+OWN_FOLDER = ".dpm-files-"  # begins the name of each that world.keep_files makes
 _LISTINGS = "os.listdir", "os.scandir"
 _POOL = "concurrent.futures.thread", "_worker"
 _SYSTEMS = "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib", "/usr/share/", f"{sys.base_prefix}/lib/"
@@ -121,6 +122,8 @@ def _parse(event: str, args: tuple[Any, ...]) -> list[tuple[Verb, str]]:
 
 def _is_users(path: str) -> bool:
     """Libraries keep their caches in hidden folders, and a device or a pipe holds nothing."""
+    if OWN_FOLDER in path:
+        return False
     own = path.removeprefix(os.getcwd())
     if "/." in os.path.dirname(own) or "__pycache__" in own or "site-packages" in own:
         return False

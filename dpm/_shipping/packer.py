@@ -209,6 +209,8 @@ class Packer(Pickler):
                 if is_array
                 else (rebuilding.pointer, (kind._type_,))
             )
+        if type(kind).__name__ == "PyCFuncPtrType" and not payloads.has_name(kind):
+            raise pickle.PicklingError("a function of a C library belongs to its process")
         if rebuilding.is_compiled_class(kind):
             self.has_cache = self.compiles = True
             return rebuilding.compiled_class, (kind.__base__, dict(kind.class_type.struct))

@@ -72,7 +72,7 @@ class Entry(Scope):
         self.inspector = Inspector()
         self.has_wished = False  # for a change, by the function's own call or its schedule
         self.have_all_wished = False
-        self.refusal: UsageError | None = None
+        self.refusal: BaseException | None = None  # ends the run, even if the function returns
         self.declined = ""  # why the last request from outside was
         self.arrived: Names = set()  # what was declared before this entry
         self.drops = collections.Counter[str]()  # by this entry, outside any loop or phase

@@ -14,6 +14,17 @@ from dpm._world import frames
 from dpm._world.entry import Entry
 
 
+@dataclass(slots=True)
+class Callbacks:
+    """The calls of ``world.due`` in one pass through a loop's body."""
+
+    marked: int  # the next step with a resize or a checkpoint
+    may_stop: bool  # or the library might never get past its first call
+    count: int = 0
+    is_due: bool = False
+    error: BaseException | None = None  # which the loop raises when the pass ends
+
+
 @dataclass(eq=False)
 class Level:
     """A loop or a phase that this entry has opened. The outermost level is the function."""
@@ -29,6 +40,8 @@ class Level:
     holds_loops: bool = False
     is_watched: bool = False  # in its present step
     changed: str | None = None  # data that its own code has changed in this step
+    first: int = 0  # the step at which this entry took it up
+    callbacks: Callbacks | None = None  # once its body has called world.due
 
     @property
     def name(self) -> str:
@@ -54,6 +67,9 @@ class Levels:
 
     def loops(self) -> list[Level]:
         return [level for level in self._open if not level.is_phase]
+
+    def innermost_running(self) -> Level | None:
+        return next((level for level in reversed(self._open) if level.is_running), None)
 
     def place(self) -> tuple[tuple[str, int], ...]:
         """Return each open phase and running loop, with its next step."""

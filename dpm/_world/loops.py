@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
-from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal
+from dpm._base.errors import SpawnError, UnequalLoops, UsageError, is_refusal, refusal
 from dpm._base.stderr import say
 from dpm._core import BEFORE_STEPS, ENTER_AGAIN, HAND_OVER, IN_STEPS, SAVE, WITHOUT_STEPS
 from dpm._data.history import Change, Spell
@@ -19,11 +20,19 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._world import frames
 from dpm._world.entry import Entry, issue_warnings
 from dpm._world.inspection import Occasion
-from dpm._world.levels import Level, Levels
+from dpm._world.levels import Callbacks, Level, Levels
 
 DECLINED = 8192  # beside the core's flags: a request from outside is not met; the entry says why
+_HAVE_MET = 1024  # as in csrc/core/world/calls.h
 _EARLY_STEPS = 1, 2, 8, 64  # before which a job that is sure to change is inspected
 _ENDLESS = 2**63 - 1
+# The flags that need no declared data, and so are dealt with inside a library's callback.
+_IN_PASSING = _HAVE_MET | _core.VIEW_IS_DUE | _core.POSITION_IS_DUE | _core.FORESEE
+_NOT_ENDLESS = (
+    "world.due() was called in the loop {!r}, which has a number of steps. A step that it ends "
+    "early would be left unfinished. Call it within `for _ in world.steps():`, and leave that loop "
+    "by `break` when the library has finished"
+)
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
 
@@ -65,6 +74,7 @@ class Loops:
         self._levels = Levels(entry, self._stop)
         self._stepping: Level | None = None  # the loop that may take its next step at once
         self._observed: Level | None = None  # the outermost running loop
+        self._called_back: Level | None = None  # the loop of the last world.due
         self._opened = (0.0, 0, 0.0)  # when, at which step, and when by the job's clock
 
     @property
@@ -150,7 +160,7 @@ class Loops:
             return parse()
 
         parsed = checks.checked(entry.job, call, check)
-        self._stepping = None
+        self._stepping = self._called_back = None
         return self._levels.push(name, is_phase=call == "phase"), parsed
 
     def phase(self, name: Any, fn: Any, args: tuple[Any, ...]) -> Any:
@@ -276,18 +286,23 @@ class Loops:
         is_new = level.name not in store.reached
         return is_new and (is_scheduled or entry.saves or entry.inspector.may_resize)
 
+    def _list_planned(self, level: Level, step: int, first: int) -> list[int]:
+        """Return steps from this one on with a resize or a checkpoint, the next among them."""
+        marks = (*self._entry.store.schedule, *self.planned_flags) if level.is_named else ()
+        steps = [at for name, at in marks if name == level.name and at >= step]
+        if every := level.save_every:
+            steps.append(-(-max(step, first + 1) // every) * every)
+        return steps
+
     def _next_marked(self, level: Level, step: int, first: int) -> int:
         """The first step from this one on with a resize, a checkpoint or an inspection, or -1."""
         if self._next_flags:
             return step
-        marks = (*self._entry.store.schedule, *self.planned_flags) if level.is_named else ()
-        steps = [at for name, at in marks if name == level.name and at >= step]
+        steps = self._list_planned(level, step, first)
         if step <= _EARLY_STEPS[-1] and self._is_sure_to_change(level):
             steps += [at for at in _EARLY_STEPS if at >= max(step, first + 1)]
         if step <= first + 1 and self._entry.inspector.is_cold:
             steps.append(first + 1)
-        if every := level.save_every:
-            steps.append(-(-max(step, first + 1) // every) * every)
         return min(steps, default=-1)
 
     def _begin_marked(self, level: Level, step: int, first: int) -> int:
@@ -310,7 +325,7 @@ class Loops:
     def _iterate(self, level: Level, stop: int) -> Iterator[int]:
         entry, job, loop = self._entry, self._entry.job, level.loop
         begin_step, first = job.step, loop.next_step
-        level.places = frames.find_places()
+        level.places, level.first = frames.find_places(), first
         if is_outermost := self.depth == 1:
             entry.inspector.begin()
         try:
@@ -324,6 +339,8 @@ class Loops:
                 if not entry.ok or self._stepping is not level:
                     self._return_to(level)
                     marked = step if self._next_flags else marked
+                    if level.callbacks:  # which have counted steps of their own
+                        marked = self._next_marked(level, step := loop.next_step, first)
                 if step == marked:
                     actions = self._begin_marked(level, step, first)
                     marked = self._next_marked(level, step + 1, first)
@@ -359,10 +376,56 @@ class Loops:
                 f"the loop {level.name!r} went on after another had started. A loop of "
                 "world.steps() can hold another only in the body of its `for` statement"
             )
+        if level.callbacks:
+            self._end_pass(level.callbacks)
         self._levels.require_left(level, self.require_resumed)
         self._entry.job.enter_loop(level.loop.next_step)
         self._levels.end_step(level, is_last)
-        self._stepping = None if level.is_watched else level
+        self._stepping = None if level.is_watched or level.callbacks else level
+
+    def is_due(self) -> bool:
+        """Begin the next step within the body, unless dpm needs the body to end. Collective."""
+        entry, level = self._entry, self._called_back
+        if not (level and level.is_running):
+            level = self._called_back = self._levels.innermost_running()
+        if not level or not entry.ok or entry.is_in_hook or entry.store.left_loop is not None:
+            return False
+        if not (calls := level.callbacks):
+            calls, self._stepping = Callbacks(-1, may_stop=level.first == 0), None
+            level.callbacks = calls
+        calls.count += 1
+        try:
+            calls.is_due = calls.is_due or not self._step_in_passing(level, calls)
+        except BaseException as error:
+            calls.is_due = calls.may_stop = True
+            calls.error = entry.refusal = error
+        return calls.is_due and (calls.may_stop or calls.count > 1)
+
+    def _step_in_passing(self, level: Level, calls: Callbacks) -> bool:
+        loop, step = level.loop, level.loop.next_step
+        if calls.count == 1:
+            if loop.steps is not None:
+                raise refusal(UsageError(_NOT_ENDLESS.format(level.name)))
+            calls.marked = min(self._list_planned(level, step, level.first), default=-1)
+        elif step in _EARLY_STEPS and self._is_sure_to_change(level):
+            return False
+        if step == calls.marked or self._next_flags:
+            return False
+        if actions := self._entry.job.step():
+            if actions & ~_IN_PASSING:  # the loop asks the core again, and a change is still due
+                self.flag_next_step(actions & ~(_IN_PASSING | ENTER_AGAIN))
+                return False
+            self._pause(level, actions)
+        loop.next_step = step + 1
+        return True
+
+    def _end_pass(self, calls: Callbacks) -> None:
+        """Of two passes in a row, at most one is stopped at its first call."""
+        error, calls.may_stop = calls.error, calls.count > 1 or not calls.may_stop
+        calls.count, calls.is_due, calls.error, self._called_back = 0, False, None, None
+        if error:
+            self._entry.refusal = error if isinstance(error, UsageError) else None
+            raise error
 
     def _may_leave(self, level: Level, is_handing_over: bool) -> bool:
         """Decline a request from outside that would alter the answer. The job's own is an error."""

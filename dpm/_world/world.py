@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from dpm import _core
-from dpm._base import checks, host_lists
+from dpm._base import checks, current, host_lists
 from dpm._base.errors import UsageError, refusal
 from dpm._data.history import History
-from dpm._data.kinds import items, keep, once, saved, state, tally
+from dpm._data.kinds import items, keep, once, saved, saved_files, state, tally
 from dpm._data.kinds.array import declaration as array
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
@@ -162,6 +163,15 @@ class World:
         """Count from where the job was up to ``n``, resizing between steps. Collective."""
         self._check_steerable()
         return self._loops.open(n, name)
+
+    def due(self) -> bool:
+        """Return whether a library that owns the loop should stop, for dpm's sake. Collective.
+
+        Call it after each of the library's steps, within ``for _ in world.steps():``. Each call
+        counts as a step. It never raises; the loop raises any error when the library has returned.
+        """
+        world = current.world  # a library that outlasts the entry may call back an earlier one
+        return isinstance(world, World) and world._loops.is_due()
 
     def phase(self, name: str, fn: Callable[..., _T], *args: Any) -> _T:
         """Run ``fn(world, *args)`` to its end once, and ever return rank 0's value. Collective.
@@ -327,6 +337,17 @@ class World:
         else:
             entry.announce(saved.KIND.noun, name, True)
             saved.declare(entry, entry.data[saved.KIND], name, attributes or obj, save, load)
+
+    def keep_files(
+        self, name: str, save: Callable[[Path], object], load: Callable[[Path], object]
+    ) -> None:
+        """Keep what ``save(folder)`` writes, and call ``load(folder)`` at later entries.
+
+        All members call both with one folder, which is removed when they return. Collective.
+        """
+        entry, kind = self._live, saved_files.KIND
+        entry.announce(kind.noun, name, True)
+        saved.declare(entry, entry.data[kind], name, None, save, load)
 
     def before_save(self, fn: Callable[[], object]) -> None:
         """Have ``fn()`` run between steps before each move, checkpoint and snapshot. Collective."""

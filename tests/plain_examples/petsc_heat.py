@@ -15,7 +15,7 @@ def diffuse(comm: MPI.Intracomm, n: int, steps: int) -> NDArray[np.float64] | No
     da = PETSc.DMDA().create(sizes=(n, n), stencil_width=1, comm=comm)
     (x0, x1), (y0, y1) = da.getRanges()
 
-    matrix, row, column = da.createMatrix(), PETSc.Mat.Stencil(), PETSc.Mat.Stencil()
+    matrix, row, column = da.createMat(), PETSc.Mat.Stencil(), PETSc.Mat.Stencil()
     for j in range(y0, y1):
         for i in range(x0, x1):
             row.index = i, j

@@ -15,6 +15,7 @@ from dpm._data.datum import Datum, by_kind
 from dpm._data.kind import Kind, Names
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.declaration import fits, move_into
+from dpm._data.kinds.saved_files import PREFIX, Bundles
 from dpm._data.kinds.state import Values
 from dpm._data.kinds.tally import Tallies
 from dpm._files.outputs import Outputs
@@ -42,6 +43,7 @@ class _JobSaver(Saver):
         tallies, shares = Tallies(), entry.data[Tallies].items()
         tallies.update({name: it for name, it in shares if (Tallies.noun, name) not in unused})
         groups = by_kind(data) | {Tallies.noun: tallies.pack(is_for_move=False)}
+        unused |= {(noun, PREFIX + name) for noun, name in unused if noun == Bundles.noun}
         unused.discard((Tallies.noun, ""))
         return [it for noun, own in groups.items() for it in own if (noun, it[2]) not in unused]
 

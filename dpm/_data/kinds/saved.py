@@ -247,8 +247,8 @@ def first_of_all(job: _core.Job, text: str | None) -> str | None:
     return next(filter(None, mpi_library.wrap(job.inner).allgather(text)), None)
 
 
-def holder_of(obj: Any, save: Any, load: Any, what: str) -> Holder:
-    if obj is None and (save is not None or load is not None):
+def _find_holder(obj: Any, save: Any, load: Any, what: str) -> Holder:
+    if obj is None:
         checks.function(save, f"save of {what}")
         checks.function(load, f"load of {what}")
         return Holder(save, load)
@@ -269,7 +269,7 @@ def declare(scope: Scope, kind: Loadable[Any], name: Any, obj: Any, save: Any, l
         what = f"{kind.call}({checks.text(name, f'the name of {kind.call}')!r})"
         if (kind.noun, name) in scope.borrowed:
             raise UsageError(f"a cell has called world.{what}. Give the job's another name")
-        return holder_of(obj, save, load, what)
+        return _find_holder(obj, save, load, what)
 
     holder = checks.checked(scope.job, kind.call, parse)
     checks.agree(scope.job, f"{kind.call}({name!r}{', obj' * holder.is_alike})")

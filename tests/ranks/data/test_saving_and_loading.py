@@ -218,7 +218,7 @@ def test_a_name_passes_to_a_new_holder_and_can_be_dropped(folder):
 @pytest.mark.parametrize(
     ("arguments", "keywords", "words"),
     [
-        ((), {}, "or an object with state_dict"),
+        ((), {}, r"save of keep\('it'\) must be a function"),
         ((Filter,), {}, "or an object with state_dict"),
         ((), {"save": list}, r"load of keep\('it'\) must be a function"),
         ((), {"save": 1, "load": list}, r"save of keep\('it'\) must be a function"),
