@@ -1,6 +1,6 @@
 """A population spreads by Fisher's equation. PETSc's TS owns the loop, and chooses the time steps.
 
-Its callback asks world.due() whether to return, and each call counts as one of the schedule's steps.
+Its callback asks world.due() whether to return, and each call counts as a step of the schedule.
 """
 
 import sys

@@ -106,6 +106,8 @@ class Inspector(inspection.Inspector):
     def open(self, name: str) -> bool:
         self.close()
         self._setup_seconds = self._setup_seconds or time.perf_counter() - self._entered_at
+        if self.must_watch and self._entry.store.left_loop:
+            self._loads.require_restored()
         self._take_baseline()
         self._has_threads = has_started_any(self._earlier_threads)
         if self._notes.looks_for_files and self._entry.store.left_loop:

@@ -67,6 +67,12 @@ class Loads:
             if problem := kind.mend(self._entry, self._entry.store.scratch_paths):
                 self._entry.refuse(problem)
 
+    def require_restored(self) -> None:
+        """A cell is back at its loop, after code that nothing could rehearse. Collective."""
+        for kind in self._entry.loadable:
+            if problem := kind.find_loss(self._entry, kind.unlike | self._entry.store.scratch_paths):
+                self._entry.refuse(problem)
+
     def find_unreachable(self, changes: Found) -> Found:
         """Return those that no load can get at."""
         loads = [kind.bound[name].load for kind, name in self._bound()]

@@ -157,7 +157,8 @@ class Rehearsal:
         for kind in entry.store.kinds:
             self._problem = kind.verify(entry.job) or self._problem
         for loadable in entry.loadable:
-            self.loss = loadable.find_loss(entry, entry.store.scratch_paths) or self.loss
+            loss = loadable.find_loss(entry, entry.store.scratch_paths)
+            self.loss = loadable.find_skipped(entry) or loss or self.loss
         for depth in range(len(entry.position)):
             path = entry.position[: depth + 1]
             real, again = (it.store.find_loop(path).steps for it in (self._real._entry, entry))

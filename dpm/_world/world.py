@@ -335,8 +335,7 @@ class World:
             entry.announce(keep.KIND.noun, name, True)
             keep.declare(entry, name, obj, attributes)
         else:
-            entry.announce(saved.KIND.noun, name, True)
-            saved.declare(entry, entry.data[saved.KIND], name, attributes or obj, save, load)
+            self._keep_saved(saved.KIND, name, attributes or obj, save, load)
 
     def keep_files(
         self, name: str, save: Callable[[Path], object], load: Callable[[Path], object]
@@ -345,9 +344,13 @@ class World:
 
         All members call both with one folder, which is removed when they return. Collective.
         """
-        entry, kind = self._live, saved_files.KIND
-        entry.announce(kind.noun, name, True)
-        saved.declare(entry, entry.data[kind], name, None, save, load)
+        self._keep_saved(saved_files.KIND, name, None, save, load)
+
+    def _keep_saved(self, form: type, name: str, *given: Any) -> None:
+        entry = self._live
+        entry.announce(entry.data[form].noun, name, True)
+        is_in_cell = entry.is_setting_up or entry.inspector.must_watch
+        saved.declare(entry, entry.data[form], name, given, is_in_cell)
 
     def before_save(self, fn: Callable[[], object]) -> None:
         """Have ``fn()`` run between steps before each move, checkpoint and snapshot. Collective."""

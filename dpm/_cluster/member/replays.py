@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dpm._base.copies import copy_together
+from dpm._base.errors import UsageError, refusal
 from dpm._data.kind import Kind
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._world.entry import Entry
@@ -42,3 +43,6 @@ def keeping_data(entry: Entry) -> Iterator[None]:
             kind[name] = value
         elif kind.present(name).local.shape == value.shape:  # or it has moved to other boxes
             kind[name].local[...] = value
+    for loadable in entry.loadable:
+        if problem := loadable.mend(entry, loadable.unlike | entry.store.scratch_paths):
+            raise refusal(UsageError(problem))

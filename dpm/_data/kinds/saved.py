@@ -40,6 +40,8 @@ class Loadable(Kind[_T]):
         self.problems: dict[
             str, str
         ] = {}  # by name; found between two steps, for ``pack`` to raise
+        # In a cell, the names whose save at the present size cannot be compared with the item.
+        self.unlike: set[str] = set()
 
     def label(self, name: str) -> str:
         return f"world.{self.call}({name!r})"
@@ -60,6 +62,10 @@ class Loadable(Kind[_T]):
         """Save again, and say on all members what differs from the item. Collective."""
         raise NotImplementedError
 
+    def is_reproduced(self, scope: Scope, name: str) -> bool:
+        """Whether another save gives the item. Collective."""
+        return self.compare(scope, name) is None
+
     def save_all(self, scope: Scope) -> None:
         for name in sorted(self.bound):
             self.save(scope, name)
@@ -67,15 +73,20 @@ class Loadable(Kind[_T]):
     def find_problem(self) -> str | None:
         return next((it for name, it in self.problems.items() if name in self), None)
 
+    def find_skipped(self, scope: Scope) -> str | None:
+        """A rehearsal is back at the loop. Describe a declaration that it has not come to."""
+        skipped = (it for it in self.keys() - self.bound if (self.noun, it) not in scope.borrowed)
+        if (name := min(skipped, default=None)) is None:
+            return None
+        return (
+            f"a later entry would come to the loop without calling {self.label(name)}. Call it "
+            "before the loop, and outside any phase or world.once. If its state is no longer "
+            f"needed, call world.drop({name!r})"
+        )
+
     def find_loss(self, scope: Scope, trusted: Container[str]) -> str | None:
-        """A rehearsal is back at the loop. Describe what a holder lacks. Collective."""
-        for name in sorted(it for it in self if (self.noun, it) not in scope.borrowed):
-            if name not in self.bound:
-                return (
-                    f"a later entry would come to the loop without calling {self.label(name)}. "
-                    "Call it before the loop, and outside any phase or world.once. If its state is "
-                    f"no longer needed, call world.drop({name!r})"
-                )
+        """An entry is back at the loop. Describe what a holder lacks. Collective."""
+        for name in sorted(self.bound):
             if name not in trusted and (difference := self.compare(scope, name)):
                 return (
                     f"{self.label(name)} would not restore its state: when a later entry comes to "
@@ -85,7 +96,7 @@ class Loadable(Kind[_T]):
         return None
 
     def mend(self, scope: Scope, trusted: Container[str]) -> str | None:
-        """A rehearsal may have had the same holders. Describe any lasting harm. Collective."""
+        """Load again what other code has changed, and describe any lasting harm. Collective."""
         for name in sorted(it for it in self.bound if it not in trusted):
             if self.compare(scope, name):
                 self.load(scope, name)
@@ -247,7 +258,7 @@ def first_of_all(job: _core.Job, text: str | None) -> str | None:
     return next(filter(None, mpi_library.wrap(job.inner).allgather(text)), None)
 
 
-def _find_holder(obj: Any, save: Any, load: Any, what: str) -> Holder:
+def _find_holder(what: str, obj: Any, save: Any, load: Any) -> Holder:
     if obj is None:
         checks.function(save, f"save of {what}")
         checks.function(load, f"load of {what}")
@@ -264,12 +275,14 @@ def _find_holder(obj: Any, save: Any, load: Any, what: str) -> Holder:
     return Holder(obj.state_dict, obj.load_state_dict, is_alike=True)
 
 
-def declare(scope: Scope, kind: Loadable[Any], name: Any, obj: Any, save: Any, load: Any) -> None:
+def declare(scope: Scope, kind: Loadable[Any], name: Any, given: Any, is_in_cell: bool) -> None:
+    """``given`` has the caller's object, save and load."""
+
     def parse() -> Holder:
         what = f"{kind.call}({checks.text(name, f'the name of {kind.call}')!r})"
         if (kind.noun, name) in scope.borrowed:
             raise UsageError(f"a cell has called world.{what}. Give the job's another name")
-        return _find_holder(obj, save, load, what)
+        return _find_holder(what, *given)
 
     holder = checks.checked(scope.job, kind.call, parse)
     checks.agree(scope.job, f"{kind.call}({name!r}{', obj' * holder.is_alike})")
@@ -283,4 +296,8 @@ def declare(scope: Scope, kind: Loadable[Any], name: Any, obj: Any, save: Any, l
             if problem := kind.problems.get(name):
                 raise refusal(UsageError(problem))
         kind.bound[name] = holder
-        (kind.load if name in kind else kind.begin)(scope, name)
+        is_new = name not in kind
+        (kind.begin if is_new else kind.load)(scope, name)
+        kind.unlike.discard(name)
+        if is_in_cell and (is_new or not kind.is_reproduced(scope, name)):
+            kind.unlike.add(name)

@@ -116,8 +116,10 @@ def _are_equal(job: _core.Job, a: Bundle, b: Bundle) -> bool:
     return not job.agree("keep_files(equal)", 0, not (is_equal and np.array_equal(a.part, b.part)))
 
 
-def _are_reordered(job: _core.Job, a: Bundle, b: Bundle) -> bool:
+def _are_alike(job: _core.Job, a: Bundle, b: Bundle) -> bool:
     """A library may list its atoms or cells in another order once it has loaded them."""
+    if _are_equal(job, a, b):
+        return True
     excess = np.zeros(256, np.int64)
     for sign, part in (1, a.part), (-1, b.part):
         for at in range(0, len(part), _WINDOW_BYTES):
@@ -160,11 +162,15 @@ class Bundles(Loadable[Bundle | None]):
                 _write(scope.job, folder, bundle)
                 self.bound[name].load(folder)
 
+    def is_reproduced(self, scope: Scope, name: str) -> bool:
+        saved = self[name]
+        return saved is not None and _are_alike(scope.job, saved, self._ask(scope.job, name))
+
     def compare(self, scope: Scope, name: str) -> str | None:
         if not (saved := self[name]) or name in self._dated:
             return None
         job, present = scope.job, self._ask(scope.job, name)
-        if _are_equal(job, saved, present) or _are_reordered(job, saved, present):
+        if _are_alike(job, saved, present):
             return None
         for seconds in 0, _TICK_SECONDS:
             time.sleep(seconds)

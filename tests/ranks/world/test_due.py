@@ -19,7 +19,8 @@ def list_stops(world, steps):
     world.keep_files("box", box.save, box.load)
 
     def should_stop():
-        assert len(set(world.comm.allgather(is_due := world.due()))) == 1
+        is_due = world.due()
+        assert len(set(world.comm.allgather(is_due))) == 1
         return is_due
 
     for _ in world.steps():
