@@ -70,7 +70,9 @@ class Loads:
     def require_restored(self) -> None:
         """A cell is back at its loop, after code that nothing could rehearse. Collective."""
         for kind in self._entry.loadable:
-            if problem := kind.find_loss(self._entry, kind.unlike | self._entry.store.scratch_paths):
+            if problem := kind.find_loss(
+                self._entry, kind.unlike | self._entry.store.scratch_paths
+            ):
                 self._entry.refuse(problem)
 
     def find_unreachable(self, changes: Found) -> Found:

@@ -183,9 +183,10 @@ class Reach:
 
     @functools.cached_property
     def mpi_holders(self) -> list[tuple[str, Any]]:
-        holders = (
-            it for it, is_named in self.found.items() if is_named and (it.mpi_object or it.failures)
-        )
+        """A library's own default, such as ``comm = MPI.COMM_WORLD``, is not the user's to mend."""
+        named = (it for it, is_named in self.found.items() if is_named)
+        users = (it for it in named if it.scope.origin <= scopes.USERS)
+        holders = (it for it in users if it.mpi_object or it.failures)
         return [(self._describe(it), it.value) for it in holders]
 
     def _refusals(self, variable: Variable) -> Iterator[Entry]:

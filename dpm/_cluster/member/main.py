@@ -90,6 +90,7 @@ class CommandRunner:
         self._cache: dict[str, Any] = {}
         self._retired: list[Intracomm] = []  # replaced after a stop
         self._call_cache: dict[str, Any] = {}
+        self._call_number = -1  # of the command that this and the options are for
         self._bound_outside_call: list[tuple[Kind[Any], dict[str, Any]]] = []
         self._owned_outside_call: int | None = None
         self._has_lost_data = False
@@ -309,6 +310,9 @@ class CommandRunner:
         is_first = agenda.lasting is None
         if agenda.lasting is None:
             agenda.lasting, agenda.origin = store.names(), (len(store.history), len(store.spells))
+        assert agenda.command
+        if self._call_number != agenda.command.number:  # it was parked when its last job ended
+            self._options, self._call_cache, self._call_number = None, {}, agenda.command.number
         self._owned_outside_call, entry.borrowed = len(entry.owned), agenda.lasting
         fn, arguments = unpacker.unpack_call(call.parcel)
         args, kwargs = arguments.read_only()

@@ -244,3 +244,28 @@ def test_processes_share_the_cores_unless_the_user_has_chosen(launcher, monkeypa
     ]
     done = launcher.run(words, n=None, env=chosen and {"OMP_NUM_THREADS": str(chosen)})
     assert done.stdout == f"{[cores] * 2 if chosen else [1 if way == 'cluster' else cores, 1]}\n"
+
+
+def test_a_small_library_may_hold_the_launchs_communicator_and_a_c_library(launcher):
+    library = """
+        from ctypes import pythonapi
+        from mpi4py import MPI
+
+        comm = MPI.COMM_WORLD
+
+        def count(given=None):
+            return (given or comm).allreduce(pythonapi.Py_IsInitialized())
+    """
+    launcher.write(library, "site-packages/small.py")
+    script = """
+        import sys; sys.path.append("site-packages")
+        import dpm, small
+
+        def main(world):
+            for _ in world.steps(2):
+                pass
+            return small.count(world.comm)
+
+        print(dpm.run(main, schedule={1: 2}))
+    """
+    assert launcher.python(script, n=1).stdout == "2\n"

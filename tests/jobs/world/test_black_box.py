@@ -89,7 +89,9 @@ def test_it_recovers_from_a_death(launcher, place):
     """)
     done = launcher.run([*DPM, "run", "--recover", "-n", 3, script], n=None)
     assert without_banner(done.stdout) == f"{answer(40)} 40\n"
-    assert ("recovered in place" if _core.has_fault_tolerance() else "launching again") in done.stderr
+    assert (
+        "recovered in place" if _core.has_fault_tolerance() else "launching again"
+    ) in done.stderr
 
 
 @pytest.mark.slow
