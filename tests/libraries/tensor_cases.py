@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import remote
 import torch
 
 SCHEDULE = {1: 1, 2: 3, 4: 2}
@@ -29,7 +30,7 @@ def make(kind, world, items):
     if kind == "mixed":
         kind = "far" if world.rank % 2 else "numpy"
     if kind in ("numpy", "remote"):
-        return far.asarray(items) if kind == "remote" else items
+        return remote.asarray(items) if kind == "remote" else items
     if kind == "jax":
         return jax.device_put(items.astype("f4"), jax.devices()[choose(world)])
     device = f"far:{choose(world)}" if "far" in kind else "cpu"
@@ -39,7 +40,7 @@ def make(kind, world, items):
 def values(it):
     if isinstance(it, torch.Tensor):
         return it.detach().cpu().double().numpy()
-    return np.from_dlpack(it, device="cpu") if isinstance(it, far.Remote) else np.asarray(it)
+    return np.from_dlpack(it, device="cpu") if isinstance(it, remote.Remote) else np.asarray(it)
 
 
 def uneven(world):
@@ -162,6 +163,19 @@ def check_bad_buffers():
         run(assign, torch.bfloat16, 0.5, schedule=None)
 
 
+def check_the_remedy_for_jax():
+    def count(world):
+        u = world.array("u", 6)
+        x = jnp.array(u.local)
+        world.before_save(lambda: setattr(u, "local", x))
+        for _ in world.steps(6):
+            x = x + 1
+        u.local = x
+        return u.gather()
+
+    assert run(count).tolist() == [6] * 6
+
+
 def check_safety():
     def misuse(world, kind, way):
         mine, other = (make(kind, world, np.zeros(n)) for n in (6 // world.size, 300_000))
@@ -232,8 +246,22 @@ def check_shared_state():
             s.tail += 1
         return values(s.model.weight).tolist(), values(s.flat).tolist()
 
+    def keep(world, kind):
+        far.set_device(choose(world))
+        torch.manual_seed(0)
+        x = make(kind, world, np.ones(2, "f4"))
+        model = torch.nn.Linear(2, 1).to(x.device)
+        optimiser = torch.optim.Adam(model.parameters(), 0.1, foreach=False)
+        world.keep("model", model)
+        world.keep("optimiser", optimiser)
+        for _ in world.steps(6):
+            optimiser.zero_grad()
+            model(x).square().sum().backward()
+            optimiser.step()
+        return values(model.weight).tolist()
+
     def part(world):
-        s = world.state(whole=far.asarray(np.zeros(4)))
+        s = world.state(whole=remote.asarray(np.zeros(4)))
         for _ in world.steps(6):
             s.tail = s.whole[2:]
 
@@ -251,6 +279,7 @@ def check_shared_state():
         return s.half
 
     assert run(train, "far") == run(train, "cpu", schedule=None)
+    assert run(keep, "far") == run(keep, "cpu", schedule=None)
     dpm.testing.check_elastic(draw)
     with pytest.raises(dpm.UsageError, match="two arrays on a device share memory"):
         run(part)
@@ -328,6 +357,30 @@ def die(world):
     if world.rank == 1 and not os.path.exists("died"):
         os.mkdir("died")
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hand_over():
+    def grow(world):
+        world.grow(1, "host1")
+
+    if dpm.run(carry, grow):
+        print("right")
+
+
+def in_cluster():
+    set_up = """
+import far_device, torch
+mine = torch.zeros(6 // world.size, device=f"far:{world.size}")
+u = world.array("u", 6, buffer=mine)
+u.local += 1
+"""
+    with dpm.Cluster(2) as cluster:
+        cluster.execute(set_up, setup=True)
+        cluster.execute("mine += 1")
+        cluster.resize(3)
+        assert cluster["u"].tolist() == [2] * 6
+        cluster.execute("index = u.local.device.index")
+        assert cluster["index"] == [3] * 3
 
 
 def outlive(event):

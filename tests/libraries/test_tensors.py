@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from dpm import _core
+from jobs.conftest import network  # noqa: F401
 from support import DPM
 
 if not all(map(importlib.util.find_spec, ("torch", "jax"))):
@@ -37,6 +38,15 @@ def test_a_resume_at_another_size(launcher, env):
     assert (launcher.folder / "died").exists()
     done = launcher.python(CASES, "outlive", "die", n=3, env=env)
     assert "resuming from" in done.stderr and "right" in done.stdout
+
+
+def test_a_handover(network, env):  # noqa: F811
+    done = network.run(*DPM, "run", "-n", 2, CASES, "hand_over", **env)
+    assert "handed over" in done.stderr and "right" in done.stdout
+
+
+def test_a_cluster(launcher, env):
+    launcher.python(CASES, "in_cluster", n=None, env=env)
 
 
 def test_a_recovery(launcher, env):
