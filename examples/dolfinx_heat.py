@@ -20,7 +20,6 @@ def diffuse(world: dpm.World, n: int, steps: int, dt: float) -> NDArray[np.float
     a = (new * v + dt * ufl.dot(ufl.grad(new), ufl.grad(v))) * ufl.dx
     step = LinearProblem(a, old * v * ufl.dx, petsc_options_prefix="heat", petsc_options=SOLVER)
 
-    assert not space.element.needs_dof_transformations, "the values depend on orientation"
     dofs, nodes = space.dofmap.list, old.x.array.reshape(-1, space.dofmap.bs)
     ids, owned = square.topology.original_cell_index, square.topology.index_map(2).size_local
     get, put = lambda: nodes[dofs], lambda values: nodes.__setitem__(dofs, values)

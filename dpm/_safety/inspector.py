@@ -24,7 +24,7 @@ from dpm._fingerprint.flow import liveness
 from dpm._fingerprint.flow.liveness import Pause
 from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import Node
-from dpm._safety import comparison, messages, statements
+from dpm._safety import comparison, meshes, messages, statements
 from dpm._safety.leftovers import Leftovers
 from dpm._safety.loading import Loads
 from dpm._safety.memory import Memory, Notes
@@ -285,6 +285,7 @@ class Inspector(inspection.Inspector):
             self._find_fault(frames, pauses)
             or entry.files.find_threat(self.may_hand_over)
             or state_in_file
+            or meshes.find_problem(graph, entry)
             or (self._find_outdated(graph) if will_resize else None)
         )
         changes = self._find_changes(graph, pauses) if pauses else []

@@ -100,7 +100,7 @@ class Survey:
         for label, value in labelled:
             if type(value) not in ATOMS:
                 found.add_value(label, value, MOST_OBJECTS)
-        for thing in (*world._streams.values(), *world._entry.owned[1:]):
+        for thing in (*world._streams.values(), *world._entry.owned[1:], *world._entry.exempt):
             if not sources.is_users_module(type(thing).__module__):
                 found.objects[id(thing)] = type(thing).__name__
         if self.scratch.names:

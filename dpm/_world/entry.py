@@ -59,6 +59,7 @@ class Entry(Scope):
         self.unwinding: Unwinding | None = None
         self.is_handing_over = False  # why the function is being left
         self.owned: list[Any] = [self.comm]
+        self.exempt: list[Any] = []  # a library's objects, all of whose state is declared
         self._closed = False
         self.is_setting_up = False  # in a cluster's set-up code, which must not resize
         self.on_declaration: Callable[[Declaration], None] | None = None  # for a cluster
@@ -208,6 +209,7 @@ class Entry(Scope):
         self.files.close()
         self._handles.clear()
         self.hooks.clear()
+        self.exempt.clear()
         self.end_inspection()
         for kind in self.store.kinds:
             kind.unbind()

@@ -26,7 +26,7 @@ from dpm._data.kinds.rows.shares import Shares
 from dpm._data.kinds.state import State
 from dpm._data.kinds.tally import Tally
 from dpm._protocols.clock import Clock, job_clock
-from dpm._world import owned
+from dpm._world import dedalus, owned
 from dpm._world.entry import CACHED, Entry
 from dpm._world.job import Member, members_of
 from dpm._world.loops import Loops
@@ -334,6 +334,8 @@ class World:
         if attributes and save is None and load is None:
             entry.announce(keep.KIND.noun, name, True)
             keep.declare(entry, name, obj, attributes)
+        elif dedalus.is_solver(obj) and save is None and load is None:
+            entry.exempt += dedalus.declare(self.items, self.keep, name, obj)
         else:
             self._keep_saved(saved.KIND, name, attributes or obj, save, load)
 

@@ -1,4 +1,4 @@
-"""examples/dolfinx_heat.py without dpm."""
+"""examples/dolfinx_heat.py in plain mpi4py."""
 
 import numpy as np
 import ufl

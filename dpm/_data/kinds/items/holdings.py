@@ -67,8 +67,7 @@ class Holdings(Kind[Items | None]):
         return ((name, source()) for name in self.bound for source in self._sources[name])
 
     def refresh(self, job: _core.Job) -> bool:
-        for name in self.bound:
-            self.present(name)
+        self.collect(job, False)
         return any(self._digests[name] != self._first_digests[name] for name in self.bound)
 
     def verify(self, job: _core.Job) -> None:

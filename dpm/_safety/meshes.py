@@ -1,0 +1,75 @@
+"""Finding data of an unstructured mesh that is declared in a form which depends on the size.
+
+dolfinx and PETSc's DMPlex number and orient their unknowns anew for each partition. No rehearsal
+can show that, since it has the same size.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.items.access import Items
+from dpm._data.kinds.items.holdings import Holdings
+from dpm._fingerprint.graph import Graph
+from dpm._world.entry import Entry
+
+_RENUMBERED = (
+    "is in the order of {}, which numbers its unknowns anew at each size, so a change would "
+    "scramble it. Declare it by world.items, with ids that come from the input mesh"
+)
+
+
+def _find(graph: Graph, module: str, name: str) -> Iterator[Any]:
+    if kind := getattr(sys.modules.get(module), name, None):
+        yield from (it.value for it in graph.nodes.values() if issubclass(type(it.value), kind))
+
+
+def _is_by_unknown(items: Items, function: Any) -> bool:
+    dofmap, mesh = function.function_space.dofmap, function.function_space.mesh
+    count, (start, _) = len(items.ids), dofmap.index_map.local_range
+    start *= 1 if count == dofmap.index_map.size_local else dofmap.index_map_bs
+    lasting = mesh.topology.original_cell_index, mesh.geometry.input_global_indices
+    return (
+        np.array_equal(items.ids, start + np.arange(count))
+        and np.array_equal(items.rows.ravel(), function.x.array[: items.rows.size])
+        and not any(np.array_equal(items.ids, it[:count]) for it in lasting)
+    )
+
+
+def _is_oriented(items: Items, function: Any) -> bool:
+    """Whether they are the cells' values as they lie in the vector, and some cell is turned."""
+    space, count = function.function_space, len(items.ids)
+    if not (space.element.needs_dof_transformations and count <= len(space.dofmap.list)):
+        return False
+    values = function.x.array.reshape(-1, space.dofmap.bs)[space.dofmap.list[:count]].ravel()
+    is_turned = space.mesh.topology.get_cell_permutation_info()[:count].any()
+    return bool(is_turned and np.array_equal(items.rows.ravel(), values))
+
+
+def find_problem(graph: Graph, entry: Entry) -> str | None:
+    """The items must just have been collected. Local."""
+    blocks, holdings = entry.data[Blocks], entry.data[Holdings]
+    if not (blocks.bound or holdings.bound):
+        return None
+    functions = list(_find(graph, "dolfinx.fem", "Function"))
+    vectors = [("dolfinx", it.x.array) for it in functions]
+    for vector in filter(None, _find(graph, "petsc4py.PETSc", "Vec")):
+        if (mesh := vector.getDM()) and mesh.getType() == "plex":
+            vectors.append(("DMPlex", vector.array_r))
+    for name in blocks.bound:
+        for library, memory in vectors:
+            if np.may_share_memory(blocks[name].padded, memory):
+                return f"array {name!r} {_RENUMBERED.format(library)}"
+    for name in holdings.bound:
+        for function in (it for it in functions if it.x.array.any() and len(holdings[name].ids)):
+            if _is_by_unknown(holdings[name], function):
+                return f"the data of items {name!r} {_RENUMBERED.format('dolfinx')}"
+            if _is_oriented(holdings[name], function):
+                return (
+                    f"the values of items {name!r} depend on the orientation of the mesh's cells, "
+                    "which changes with the size. Have get() apply element.Tt_apply to them, and "
+                    "put() element.Tt_inv_apply"
+                )
+    return None
