@@ -165,7 +165,8 @@ class Monitor:
         import psutil
 
         with contextlib.suppress(psutil.Error):
-            launchers = psutil.Process(reaper).children()
+            # Its younger children are orphans, such as a compiled program's connector.
+            launchers = sorted(psutil.Process(reaper).children(), key=psutil.Process.create_time)[:1]
             # A process has no environment for a moment in each exec, and is then not among these.
             self._starting |= {
                 rank.pid for launcher in launchers for rank in ranks_of(launcher.pid)
