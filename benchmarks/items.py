@@ -1,6 +1,6 @@
 """The pause of a grow from 2 members to 4 with items by id, against what an expert would write.
 
-Both partitions are random, and are made beforehand. dpm's figure is the whole pause, with its checks.
+Both partitions are random, and are made beforehand. A pause includes dpm's checks and copies.
 The baselines move the same values between the same partitions, among processes that are all awake.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import dpm
 import numpy as np
-from harness import optional, race, report
+from harness import optional, race, report, seconds_each
 from mpi4py import MPI
 
 WORLD, GROWS = MPI.COMM_WORLD, 7
@@ -96,6 +96,22 @@ def by_petsc(petsc: Any, old: np.ndarray, values: np.ndarray, new: np.ndarray, c
     return moved
 
 
+def repartition(world: dpm.World) -> list[float]:
+    """A second declaration makes the same move among members that stay."""
+
+    def declare(ids: np.ndarray, values: np.ndarray) -> None:
+        world.items("x", lambda: ids, lambda: values, lambda it: np.copyto(values, it))
+
+    (old, _, values), (new, _, expected) = world.context[2], world.context[4]
+    moved, seconds = np.zeros(len(new)), []
+    for _ in range(GROWS + 1):
+        declare(old, values)
+        seconds.append(seconds_each(world.comm, lambda: declare(new, moved), 1))
+        world.drop("x")
+    assert np.array_equal(moved, expected)
+    return seconds[1:]
+
+
 def pauses(shares: dict[int, Any]) -> list[float]:
     return dpm.run(alternate, size=2, context=shares, result="all")
 
@@ -110,15 +126,17 @@ def compare(name: str, count: int, stride: int, petsc: Any) -> list[float]:
         peers["PETSc's star forest"] = lambda: by_petsc(petsc, old, values, new, count)
     assert all(np.array_equal(peer(), expected) for peer in peers.values())
     theirs, ours = race(list(peers.values()), 1, GROWS), pauses(shares)
+    moves = dpm.run(repartition, context=shares, result="all")
     for peer, samples in zip(peers, theirs, strict=True):
-        report(name, ours, peer, samples, 0.5)
+        report(f"{name}: the move alone", moves, peer, samples, 0.5)
+        report(f"{name}: a grow's whole pause", ours, peer, samples, 0.5)
     return ours
 
 
 if __name__ == "__main__":
     petsc = optional("petsc4py.PETSc")
-    million = compare("a grow with a million items", 10**6, 1, petsc)
-    compare("the same, with gaps between the ids", 10**6, 1_000_003, petsc)
+    million = compare("a million items", 10**6, 1, petsc)
+    compare("a million items with gaps", 10**6, 1_000_003, petsc)
     if "quick" not in sys.argv:
         report("ten million items", pauses(make_shares(10**7, 1, 0)), "a million", million, 10)
     report("50 MB of ragged items", pauses(make_shares(125_000, 1, 50)), "the target", [0.1], 1)

@@ -166,7 +166,9 @@ class Monitor:
 
         with contextlib.suppress(psutil.Error):
             # Its younger children are orphans, such as a compiled program's connector.
-            launchers = sorted(psutil.Process(reaper).children(), key=psutil.Process.create_time)[:1]
+            launchers = sorted(psutil.Process(reaper).children(), key=psutil.Process.create_time)[
+                :1
+            ]
             # A process has no environment for a moment in each exec, and is then not among these.
             self._starting |= {
                 rank.pid for launcher in launchers for rank in ranks_of(launcher.pid)

@@ -14,6 +14,12 @@ void *dpm_stage_memory(dpm_stages *stages, size_t bytes)
 {
     if (stages->problem != DPM_OK)
         return NULL;
+    size_t room = dpm_arena_room(bytes);
+    if (bytes && room <= stages->spare.size) {
+        char *start = stages->spare.data;
+        stages->spare = (dpm_bytes){start + room, stages->spare.size - room};
+        return start;
+    }
     void *block = dpm_adopt(&stages->heap, dpm_allocate_large(bytes));
     if (!block)
         stages->problem =
@@ -21,15 +27,10 @@ void *dpm_stage_memory(dpm_stages *stages, size_t bytes)
     return block;
 }
 
-void dpm_drop_stage_memory(dpm_stages *stages, void *block)
+void dpm_drop_stage_memory(dpm_stages *stages, void *block, size_t bytes)
 {
-    for (size_t i = 0; i < stages->heap.count; i++) {
-        if (stages->heap.blocks[i] == block) {
-            free(block);
-            stages->heap.blocks[i] = NULL;
-            return;
-        }
-    }
+    if (block && bytes > stages->spare.size)
+        stages->spare = (dpm_bytes){block, bytes};
 }
 
 int dpm_begin_stages(MPI_Comm comm, dpm_stages *stages)
@@ -87,79 +88,43 @@ int dpm_swap_records(dpm_stages *stages, size_t record_bytes, dpm_records *out, 
     for (int i = 0; has_room && i < arrival_count; i++)
         arrivals[i].data = in->data + in->starts[arrivals[i].rank] * record_bytes;
     DPM_TRY(dpm_deliver(stages->state));
-    dpm_drop_stage_memory(stages, out->data);
+    dpm_drop_stage_memory(stages, out->data, out->starts[stages->size] * record_bytes);
     return DPM_OK;
 }
 
-/* ---- Homes. Ids with few gaps are cut into ranges, where they never collide. Others are hashed.
- */
+/* ---- Homes. Ids with few gaps are cut into ranges, and others are hashed. ---- */
 
 enum { MOST_SLOTS_PER_ID = 4, ID_BYTES = sizeof(int64_t) };
 
-typedef struct {
-    bool is_dense;
-    uint64_t least, span;
-    uint64_t stretch; /* spreads the keys over all 64 bits */
-    uint64_t size;
-} homes;
+/* The loops below are compiled apart for each constant that their callers give. */
+#define SPECIALISED static inline __attribute__((always_inline))
 
-static homes find_homes(const dpm_entries *entries, int size)
+typedef struct {
+    uint64_t least, span; /* of dense ids */
+    uint64_t stretch;     /* spreads their keys over all 64 bits */
+    uint64_t size;
+    bool is_dense;
+    size_t value_bytes;
+} scheme;
+
+static scheme choose_scheme(const dpm_entries *entries, int size)
 {
-    uint64_t width = (uint64_t)entries->most - (uint64_t)entries->least;
-    if (width / MOST_SLOTS_PER_ID >= entries->total)
-        return (homes){.stretch = 1, .size = (uint64_t)size};
-    return (homes){true, (uint64_t)entries->least, width + 1, UINT64_MAX / (width + 1),
-                   (uint64_t)size};
+    uint64_t least = (uint64_t)entries->least, span = (uint64_t)entries->most - least + 1;
+    bool is_dense = span && span / MOST_SLOTS_PER_ID < entries->total;
+    return (scheme){least,          span,     is_dense ? UINT64_MAX / span : 1,
+                    (uint64_t)size, is_dense, entries->value_bytes};
 }
 
-static inline uint64_t key_of(homes rule, int64_t id)
+SPECIALISED uint64_t key_of(scheme rule, int64_t id)
 {
     return rule.is_dense ? (uint64_t)id - rule.least : dpm_mix((uint64_t)id);
 }
 
-static inline size_t home_of(homes rule, int64_t id)
+SPECIALISED size_t home_of(scheme rule, int64_t id)
 {
-    return (size_t)((key_of(rule, id) * rule.stretch >> 32) * rule.size >> 32);
+    uint64_t key = key_of(rule, id);
+    return (size_t)(((rule.is_dense ? key * rule.stretch : key) >> 32) * rule.size >> 32);
 }
-
-static inline void copy_value(char *to, const char *from, size_t bytes)
-{
-    if (bytes == 8) /* the common sizes take no call */
-        memcpy(to, from, 8);
-    else if (bytes == 16)
-        memcpy(to, from, 16);
-    else if (bytes)
-        memcpy(to, from, bytes);
-}
-
-/* A record is an id and its value. */
-static int send_home(dpm_stages *stages, homes rule, const int64_t *ids, const char *values,
-                     size_t count, size_t value_bytes, dpm_records *out, dpm_records *in)
-{
-    size_t record_bytes = ID_BYTES + value_bytes, *cursors = stages->cursors;
-    if (stages->problem == DPM_OK) {
-        memset(cursors, 0, rule.size * sizeof *cursors);
-        for (size_t i = 0; i < count; i++)
-            cursors[home_of(rule, ids[i])]++;
-    }
-    char *data = dpm_lay_out_records(stages, record_bytes, out) ? out->data : NULL;
-    for (size_t i = 0; data && i < count; i++) {
-        char *record = data + cursors[home_of(rule, ids[i])]++ * record_bytes;
-        memcpy(record, &ids[i], ID_BYTES);
-        if (value_bytes)
-            copy_value(record + ID_BYTES, values + i * value_bytes, value_bytes);
-    }
-    return dpm_swap_records(stages, record_bytes, out, in);
-}
-
-/* ---- At home: a table with open addressing, whose slots hold a record's number plus 1 ---- */
-
-typedef struct {
-    homes rule;
-    const char *records;
-    size_t record_bytes, mask;
-    uint32_t *slots;
-} table;
 
 static inline int64_t id_at(const char *record)
 {
@@ -168,12 +133,54 @@ static inline int64_t id_at(const char *record)
     return id;
 }
 
-static inline uint32_t *find_slot(const table *own, int64_t id)
+/* A record is an id and its value. */
+SPECIALISED int send_home(dpm_stages *stages, scheme rule, const int64_t *restrict ids,
+                          const char *restrict values, size_t count, dpm_records *out,
+                          dpm_records *in)
 {
-    size_t at = key_of(own->rule, id) & own->mask;
-    while (own->slots[at] && id_at(own->records + (own->slots[at] - 1) * own->record_bytes) != id)
-        at = (at + 1) & own->mask;
-    return &own->slots[at];
+    size_t bytes = rule.value_bytes, *cursors = stages->cursors;
+    if (stages->problem == DPM_OK) {
+        memset(cursors, 0, rule.size * sizeof *cursors);
+        for (size_t i = 0; i < count; i++)
+            cursors[home_of(rule, ids[i])]++;
+    }
+    char *data = dpm_lay_out_records(stages, ID_BYTES + bytes, out) ? out->data : NULL;
+    for (size_t i = 0; data && i < count; i++) {
+        char *record = data + cursors[home_of(rule, ids[i])]++ * (ID_BYTES + bytes);
+        memcpy(record, &ids[i], ID_BYTES);
+        if (bytes)
+            memcpy(record + ID_BYTES, values + i * bytes, bytes);
+    }
+    return dpm_swap_records(stages, ID_BYTES + bytes, out, in);
+}
+
+/* ---- At home: a table with open addressing, whose slots hold a record's number plus 1 ---- */
+
+enum { LOOK_AHEAD = 16 }; /* ids, whose slots are on their way into the cache */
+
+typedef struct {
+    const char *records;
+    size_t mask;
+    uint32_t *slots;
+} table;
+
+SPECIALISED const char *record_at(scheme rule, table own, size_t number)
+{
+    return own.records + number * (ID_BYTES + rule.value_bytes);
+}
+
+SPECIALISED uint32_t *first_slot(scheme rule, table own, int64_t id)
+{
+    return &own.slots[key_of(rule, id) & own.mask];
+}
+
+/* The dense ids of one home never collide. */
+SPECIALISED uint32_t *find_slot(scheme rule, table own, int64_t id)
+{
+    uint32_t *slot = first_slot(rule, own, id);
+    while (!rule.is_dense && *slot && id_at(record_at(rule, own, *slot - 1)) != id)
+        slot = &own.slots[(size_t)(slot - own.slots + 1) & own.mask];
+    return slot;
 }
 
 static int sender_of(const dpm_records *records, size_t number)
@@ -197,55 +204,58 @@ static int refuse_twins(const dpm_entries *entries, int64_t id, int first, int s
                     id, entries->name, who);
 }
 
-static void fill_table(dpm_stages *stages, const dpm_entries *entries, const dpm_records *held,
-                       table *own)
+static table make_table(dpm_stages *stages, scheme rule, const dpm_entries *entries,
+                        const dpm_records *held)
 {
     size_t count = held->starts[stages->size], size = 1;
     if (count >= UINT32_MAX)
         stages->problem =
             dpm_fail(DPM_ERR_ARGUMENT, "the items \"%s\" have more than 2^32 ids for each member",
                      entries->name);
-    while (size <=
-           (own->rule.is_dense ? own->rule.span / own->rule.size + count / 64 + 2 : 2 * count))
+    size_t longest_range = rule.span / rule.size + (rule.span >> 30) + 2;
+    while (size < (rule.is_dense ? longest_range : 3 * count + 1))
         size *= 2;
-    own->records = held->data;
-    own->mask = size - 1;
-    own->slots = dpm_stage_memory(stages, size * sizeof *own->slots);
-    if (!own->slots)
-        return;
-    memset(own->slots, 0, size * sizeof *own->slots);
-    const table fixed = *own;
-    for (size_t i = 0; i < count; i++) {
-        int64_t id = id_at(fixed.records + i * fixed.record_bytes);
-        uint32_t *slot = find_slot(&fixed, id);
-        if (*slot) {
-            stages->problem =
-                refuse_twins(entries, id, sender_of(held, *slot - 1), sender_of(held, i));
-            return;
-        }
-        *slot = (uint32_t)i + 1;
-    }
+    uint32_t *slots = dpm_stage_memory(stages, size * sizeof *slots);
+    if (slots)
+        memset(slots, 0, size * sizeof *slots);
+    return (table){held->data, size - 1, slots};
 }
 
-static void answer(dpm_stages *stages, const dpm_entries *entries, const table own,
-                   const dpm_records *asked, dpm_records *answers)
+SPECIALISED int fill_table(scheme rule, table own, const dpm_entries *entries,
+                           const dpm_records *held)
 {
-    size_t count = asked->starts[stages->size], bytes = entries->value_bytes;
-    char *data = dpm_stage_memory(stages, count * bytes);
-    const char *ids = asked->data;
-    *answers = (dpm_records){data, asked->starts};
-    for (size_t i = 0; data && i < count; i++) {
-        int64_t id = id_at(ids + i * ID_BYTES);
-        size_t number = *find_slot(&own, id);
-        if (!number) {
-            stages->problem = dpm_fail(DPM_ERR_USAGE,
-                                       "rank %d has the id %" PRId64 " of the items \"%s\", but %s",
-                                       sender_of(asked, i), id, entries->name, entries->missing);
-            return;
-        }
-        copy_value(data + i * bytes, own.records + (number - 1) * own.record_bytes + ID_BYTES,
-                   bytes);
+    for (size_t i = 0, count = held->starts[rule.size]; i < count; i++) {
+        if (i + LOOK_AHEAD < count)
+            __builtin_prefetch(first_slot(rule, own, id_at(record_at(rule, own, i + LOOK_AHEAD))));
+        int64_t id = id_at(record_at(rule, own, i));
+        uint32_t *slot = find_slot(rule, own, id);
+        if (*slot)
+            return refuse_twins(entries, id, sender_of(held, *slot - 1), sender_of(held, i));
+        *slot = (uint32_t)i + 1;
     }
+    return DPM_OK;
+}
+
+SPECIALISED int answer(scheme rule, table own, const dpm_entries *entries, const dpm_records *asked,
+                       char *restrict values)
+{
+    const int64_t *ids = (const int64_t *)asked->data;
+    for (size_t i = 0, count = asked->starts[rule.size]; i < count; i++) {
+        if (i + LOOK_AHEAD < count) {
+            __builtin_prefetch(first_slot(rule, own, ids[i + LOOK_AHEAD]));
+            size_t soon = *first_slot(rule, own, ids[i + LOOK_AHEAD / 2]);
+            __builtin_prefetch(record_at(rule, own, soon - (soon > 0)));
+        }
+        size_t number = *find_slot(rule, own, ids[i]);
+        if (!number || id_at(record_at(rule, own, number - 1)) != ids[i])
+            return dpm_fail(DPM_ERR_USAGE,
+                            "rank %d has the id %" PRId64 " of the items \"%s\", but %s",
+                            sender_of(asked, i), ids[i], entries->name, entries->missing);
+        if (rule.value_bytes)
+            memcpy(values + i * rule.value_bytes, record_at(rule, own, number - 1) + ID_BYTES,
+                   rule.value_bytes);
+    }
+    return DPM_OK;
 }
 
 static size_t count_for_others(const dpm_stages *stages, const dpm_records *records)
@@ -254,35 +264,58 @@ static size_t count_for_others(const dpm_stages *stages, const dpm_records *reco
     return starts[stages->size] - (starts[stages->rank + 1] - starts[stages->rank]);
 }
 
-int dpm_look_up(dpm_stages *stages, const dpm_entries *entries, const int64_t *wanted, size_t count,
-                void *values, uint64_t *bytes_moved)
+typedef struct {
+    dpm_stages *stages;
+    const dpm_entries *entries;
+    const int64_t *wanted;
+    size_t count;
+    char *values;
+    uint64_t *bytes_moved;
+} query;
+
+SPECIALISED int look_up(query call, scheme rule, bool is_dense, size_t bytes)
 {
-    homes rule = find_homes(entries, stages->size);
-    size_t bytes = entries->value_bytes;
-    dpm_records sent = {0}, held = {0}, questions = {0}, asked = {0}, answers = {0}, answered = {0};
-    table own = {.rule = rule, .record_bytes = ID_BYTES + bytes};
-    DPM_TRY(send_home(stages, rule, entries->ids, entries->values, entries->count, bytes, &sent,
-                      &held));
-    DPM_TRY(send_home(stages, rule, wanted, NULL, count, 0, &questions, &asked));
-    if (stages->problem == DPM_OK)
-        fill_table(stages, entries, &held, &own);
-    if (stages->problem == DPM_OK)
-        answer(stages, entries, own, &asked, &answers);
-    dpm_drop_stage_memory(stages, own.slots);
-    dpm_drop_stage_memory(stages, held.data);
-    dpm_drop_stage_memory(stages, asked.data);
+    dpm_stages *stages = call.stages;
+    const dpm_entries *entries = call.entries;
+    dpm_records sent = {0}, held = {0}, questions = {0}, asked = {0}, answered = {0};
+    rule.is_dense = is_dense;
+    rule.value_bytes = 0;
+    scheme ids_alone = rule;
+    rule.value_bytes = bytes;
+    DPM_TRY(send_home(stages, rule, entries->ids, entries->values, entries->count, &sent, &held));
+    DPM_TRY(send_home(stages, ids_alone, call.wanted, NULL, call.count, &questions, &asked));
+    dpm_records answers = {NULL, asked.starts};
+    if (stages->problem == DPM_OK) {
+        table own = make_table(stages, rule, entries, &held);
+        answers.data = dpm_stage_memory(stages, asked.starts[rule.size] * bytes);
+        if (answers.data)
+            stages->problem = fill_table(rule, own, entries, &held);
+        if (answers.data && stages->problem == DPM_OK)
+            stages->problem = answer(rule, own, entries, &asked, answers.data);
+        dpm_drop_stage_memory(stages, held.data, held.starts[rule.size] * (ID_BYTES + bytes));
+    }
     if (!bytes)
         return DPM_OK;
     DPM_TRY(dpm_swap_records(stages, bytes, &answers, &answered));
     if (stages->problem != DPM_OK)
         return DPM_OK;
-    *bytes_moved += (count_for_others(stages, &sent) + count_for_others(stages, &answers)) * bytes;
+    *call.bytes_moved +=
+        (count_for_others(stages, &sent) + count_for_others(stages, &answers)) * bytes;
     /* Each home has answered in the order in which it was asked. */
-    size_t *cursors = answered.starts;
-    const char *data = answered.data;
-    for (size_t i = 0; i < count; i++)
-        copy_value((char *)values + i * bytes, data + cursors[home_of(rule, wanted[i])]++ * bytes,
-                   bytes);
-    dpm_drop_stage_memory(stages, answered.data);
+    size_t *restrict cursors = answered.starts;
+    for (size_t i = 0; i < call.count; i++)
+        memcpy(call.values + i * bytes,
+               answered.data + cursors[home_of(rule, call.wanted[i])]++ * bytes, bytes);
     return DPM_OK;
+}
+
+int dpm_look_up(dpm_stages *stages, const dpm_entries *entries, const int64_t *wanted, size_t count,
+                void *values, uint64_t *bytes_moved)
+{
+    query call = {stages, entries, wanted, count, values, bytes_moved};
+    scheme rule = choose_scheme(entries, stages->size);
+    size_t bytes = rule.value_bytes;
+    if (bytes == 8)
+        return rule.is_dense ? look_up(call, rule, true, 8) : look_up(call, rule, false, 8);
+    return rule.is_dense ? look_up(call, rule, true, bytes) : look_up(call, rule, false, bytes);
 }

@@ -19,6 +19,7 @@ typedef struct {
     dpm_exchange_state *state;
     int rank, size, problem;
     dpm_heap heap;
+    dpm_bytes spare;     /* dropped memory, whose pages need no clearing again */
     dpm_parcel *parcels; /* by rank */
     size_t *cursors;     /* likewise */
 } dpm_stages;
@@ -27,9 +28,9 @@ typedef struct {
 int dpm_begin_stages(MPI_Comm comm, dpm_stages *stages);
 int dpm_end_stages(dpm_stages *stages, int status);
 
-/* Memory that lasts until the end, or until the second call. NULL if there is a problem. Local. */
+/* Memory that lasts until the end, or until it is dropped. NULL if there is a problem. Local. */
 void *dpm_stage_memory(dpm_stages *stages, size_t bytes);
-void dpm_drop_stage_memory(dpm_stages *stages, void *block);
+void dpm_drop_stage_memory(dpm_stages *stages, void *block, size_t bytes);
 
 /* Make room for as many records for each rank as `cursors` has counted, and point those at the
  * first of each. Returns false if there is a problem. Local. */

@@ -252,7 +252,6 @@ static int fetch_by_place(fetching *work, const dpm_items *held, dpm_entries ent
     entries.values = places;
     entries.value_bytes = sizeof *places;
     DPM_TRY(dpm_look_up(stages, &entries, wanted->named.ids, count, ranges, &(uint64_t){0}));
-    dpm_drop_stage_memory(stages, places);
     size_t row_count = count;
     if (held->is_ragged && stages->problem == DPM_OK) {
         wanted->offsets[0] = 0;

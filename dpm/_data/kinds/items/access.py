@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dpm import _core
 from dpm._base import checks
+from dpm._base.errors import printable
 from dpm._data import casts
 from dpm._data.kinds.rows.share import agree_on_type
 from dpm._fingerprint import digests
@@ -47,25 +48,22 @@ class Items(NamedTuple):
         offsets = None if self.lengths is None else np.empty(len(ids) + 1, np.int64)
         rows, digest, bytes_moved = _core.fetch_items(
             job.inner,
-            name,
+            printable(name),
             self.parts,
             math.prod(shape) * dtype.itemsize,
             (ids, owned),
             offsets,
             lambda count: np.empty((count, *shape), dtype),
         )
-        return Fetched(offsets, rows, digest, bytes_moved)
+        items = Items(ids, None if offsets is None else np.diff(offsets), rows)
+        return Fetched(items, rows if offsets is None else (offsets, rows), digest, bytes_moved)
 
 
 class Fetched(NamedTuple):
-    offsets: Integers | None
-    rows: NDArray[Any]
+    items: Items
+    values: Any  # as put() takes them
     digest: int  # of the set of all ids
     bytes_moved: int
-
-    @property
-    def values(self) -> Any:
-        return self.rows if self.offsets is None else (self.offsets, self.rows)
 
 
 class Reading(NamedTuple):

@@ -14,8 +14,7 @@ from dpm._base.errors import UsageError, printable
 from dpm._data import datum
 from dpm._data.datum import Datum
 from dpm._data.kind import Kind, Scope
-from dpm._data.kinds.items.access import Access, Fetched, Items, Reading
-from numpy.typing import NDArray
+from dpm._data.kinds.items.access import Access, Items
 
 _PARTS = "dpm.ids:", "dpm.lengths:", "dpm.values:"  # begin the names of the rows, as in C
 
@@ -38,7 +37,7 @@ class Holdings(Kind[Items | None]):
 
     def _read(self, name: str, access: Access, digest: int) -> Items:
         """The ids are checked unless they still have that digest. Collective."""
-        reading: Reading = access.read(self._job, name)
+        reading = access.read(self._job, name)
         named = reading.ids, len(reading.owned.ids)
         self._digests[name] = _core.check_ids(self._job.inner, printable(name), named, digest)
         self._sources[name] = reading.sources
@@ -93,7 +92,7 @@ class Holdings(Kind[Items | None]):
         items = self.present(name)
         ids = np.sort(np.concatenate(mpi_library.large(job.inner).gather(items.ids) or [[]]))
         ids = ids.astype(np.int64, copy=False)
-        return ids, items.fetch(job, printable(name), ids, len(ids)).values
+        return ids, items.fetch(job, name, ids, len(ids)).values
 
     def pack(self, is_for_move: bool) -> list[Datum]:
         """They stay where they are in a move, unless a member leaves."""
@@ -128,44 +127,38 @@ def _check_parts(name: str, items: Items) -> Items:
     return items
 
 
-def _are_close(given: NDArray[Any], found: NDArray[Any]) -> bool:
+def _are_close(given: Items, found: Items) -> bool:
     """``put`` may convert the values, as to another basis, and ``get`` convert them back."""
-    if given.shape != found.shape:
-        return not (len(given) or len(found))
-    if given.dtype == found.dtype and given.tobytes() == found.tobytes():
-        return True
-    if found.dtype.kind not in "fc":
-        return np.array_equal(given, found)
-    scale = abs(given[np.isfinite(given)]).max(initial=0)
-    return np.allclose(given, found, 0, scale * np.finfo(found.dtype).eps ** 0.5, equal_nan=True)
+    if not all(map(np.array_equal, given[:2], found[:2])):
+        return False
+    old, new = given.rows, found.rows
+    if old.shape != new.shape or new.dtype.kind not in "fc":
+        return np.array_equal(old, new)
+    scale = abs(old[np.isfinite(old)]).max(initial=0)
+    return np.allclose(old, new, 0, scale * np.finfo(new.dtype).eps ** 0.5, equal_nan=True)
 
 
 def _put(holdings: Holdings, scope: Scope, name: str, access: Access) -> None:
     job, held = scope.job, holdings.present(name)
+    held = held.copy() if name in holdings.bound else held  # put() may write where they are
     _, ids, owned = access.name_ids(job, name)
-    fetched: Fetched = held.fetch(job, printable(name), ids, owned)
-    lengths = None if fetched.offsets is None else np.diff(fetched.offsets)
-    given = Items(ids, lengths, fetched.rows).own_first(owned)
+    fetched = held.fetch(job, name, ids, owned)
+    given = fetched.items.own_first(owned)
     if scope.is_rehearsal and np.shape(held.ghost_rows) == np.shape(given.ghost_rows):
-        fetched.rows[len(given.rows) :] = held.ghost_rows  # which may be out of date, and rightly
-    given = given.copy()
+        fetched.items.rows[len(given.rows) :] = held.ghost_rows  # which may rightly be stale
+    checksum = given.checksum()
     access.put(fetched.values)
     found = holdings.bind(name, access, fetched.digest)
-
-    def compare() -> None:
-        pairs = zip(given.parts, found.parts, strict=True)
-        if not all(
-            a is b or (a is not None and b is not None and _are_close(a, b)) for a, b in pairs
-        ):
-            raise UsageError(
-                f"on rank {job.rank}, get() of the items {name!r} does not return what put() has "
-                "just been given, so a change would lose their values. Have put() write into what "
-                "get() reads, in the order of ids(), as `x[:] = values` does"
-            )
-
-    checks.checked(job, "put", compare)
-    checks.agree(job, "put()")
     scope.note_move(fetched.bytes_moved)
+    if not job.agree("put()", 0, found.checksum() != checksum):
+        return
+    given = held.fetch(job, name, ids, owned).items.own_first(owned)  # put() may have altered them
+    if job.agree("put(again)", 0, not _are_close(given, found)):
+        raise UsageError(
+            f"get() of the items {name!r} does not return what put() has just been given, so a "
+            "change would lose their values. Have put() write into what get() reads, in the order "
+            "of ids(), as `x[:] = values` does"
+        )
 
 
 def declare(scope: Scope, name: Any, access: Access) -> None:
