@@ -1,9 +1,5 @@
 """``world.keep`` of state that its holder saves and loads, as by ``state_dict``."""
 
-import contextlib
-import inspect
-import itertools
-import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -11,15 +7,13 @@ import numpy as np
 from dpm import _core
 from dpm._base import checks, equality, exact_pickles, footprints, mpi_library, payloads, tensors
 from dpm._base.errors import UsageError, refusal
-from dpm._data import packing
+from dpm._data import held_tensors, packing
 from dpm._data.datum import Datum
 from dpm._data.kind import Kind, Scope
 from dpm._fingerprint import sources
-from dpm._fingerprint.declared import objects_in
 
 _T = TypeVar("_T")
 UNSAVED = 0  # the checksum of a name whose ``save`` has yet to be called
-_MOST_OBJECTS = 100_000  # among which a holder's tensors are looked for
 _ROUNDING = 256  # in units of the last place of an array's largest value
 
 
@@ -114,8 +108,9 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or tensors.is_tensor(value)
 
 
-def _is_rounding(a: Any, b: Any) -> bool:
+def _is_rounding(pair: equality.Pair) -> bool:
     """A library may hold its values in another basis or unit than it saves."""
+    a, b = pair[:2]
     if type(a) is not type(b) or not isinstance(a, (float, complex, np.inexact, np.ndarray)):
         return False
     a, b = np.asarray(a), np.asarray(b)
@@ -132,43 +127,31 @@ def _describe(pair: equality.Pair, first: str, second: str) -> str:
     return f"{part} is {b} {second}, but {a} {first}"
 
 
-def _find_tensors(value: Any) -> Iterator[tuple[int, Any]]:
-    """Give those that it holds, each after its address."""
-    for it in filter(tensors.is_tensor, objects_in(value, _MOST_OBJECTS)):
-        with contextlib.suppress(RuntimeError, AttributeError):  # a sparse one has none
-            yield it.data_ptr(), it
-
-
-def _reach_of(fn: Any) -> list[Any]:
-    if not inspect.isfunction(fn):
-        return [fn]
-    variables = [fn.__globals__.get(name) for name in fn.__code__.co_names]
-    return [fn.__closure__, fn.__defaults__, variables]
+def _find_other_gradient(a: dict[str, Any], b: dict[str, Any]) -> str | None:
+    paths = (it for it in a | b if not equality.same(a.get(it), b.get(it)))
+    return next((f"the gradient of its state{it}" for it in paths), None)
 
 
 class Pickles(Loadable[bytes]):
-    """Rank 0's value of each ``save``, pickled. It is empty until the first call."""
+    """Rank 0's value of each ``save`` with its gradients, pickled. Empty until the first call."""
 
     noun, call = "saved", "keep"
 
     def __init__(self) -> None:
         super().__init__()
-        self._tensors: dict[str, list[Any]] = {}  # the holder's own, whose memory ``save`` gives
+        self._held: dict[str, held_tensors.Held] = {}
 
-    def _ask(self, name: str) -> Any:
-        save = self.bound[name].save
-        value = save()
-        addresses = dict(_find_tensors(value) if "torch" in sys.modules else ())
-        held = _find_tensors(_reach_of(save)) if addresses else ()
-        self._tensors[name] = [it for address, it in held if address in addresses]
-        return value
+    def _ask(self, name: str) -> tuple[Any, dict[str, Any]]:
+        state = (save := self.bound[name].save)()
+        held = self._held[name] = held_tensors.find(state, save)
+        return state, held_tensors.get_gradients(held)
 
     def lent(self) -> Iterator[tuple[str, Any]]:
-        return ((name, it) for name in self.bound for it in self._tensors.get(name, ()))
+        return ((name, it) for name in self.bound for it in self._held.get(name, {}).values())
 
     def unbind(self) -> None:
         super().unbind()
-        self._tensors.clear()
+        self._held.clear()
 
     def begin(self, scope: Scope, name: str) -> None:
         self[name] = b""
@@ -178,65 +161,67 @@ class Pickles(Loadable[bytes]):
     def _share(self, job: _core.Job, name: str, value: Any) -> None:
         def dump() -> bytes:
             what = f"the state of {self.label(name)}"
-            return (
-                b"" if job.rank else exact_pickles.dumps(value, what, footprints.find_spans(value))
-            )
+            return exact_pickles.dumps(value, what, footprints.find_spans(value))
 
-        pickled = checks.checked(job, "keep", dump)
+        pickled = checks.checked(job, "keep", dump) if job.rank == 0 else b""
         checks.agree(job, f"keep({name!r})")
         self[name] = mpi_library.share_bytes(job.inner, pickled)
 
-    def _find_differences(self, name: str, value: Any) -> Iterator[equality.Pair]:
-        return equality.find_differences(payloads.loads(self[name]), value)
-
     def save(self, scope: Scope, name: str) -> None:
-        job = scope.job
+        job, (state, gradients), found = scope.job, self._ask(name), None
+        self._share(job, name, (state, gradients))
+        is_alike = self.bound[name].is_alike
+        if job.rank and (is_alike or self._held[name]):
+            roots, root_gradients = payloads.loads(self[name])
+            if is_alike and (pair := next(equality.find_differences(roots, state), None)):
+                found = (
+                    f"{_describe(pair, 'on rank 0', f'on rank {job.rank}')}. Make it the same. To "
+                    "give every member rank 0's, pass save=obj.state_dict, load=obj.load_state_dict"
+                )
+            elif gradient := _find_other_gradient(root_gradients, gradients):
+                found = (
+                    f"{gradient} differs between ranks 0 and {job.rank}. Reduce the gradients in "
+                    "every step, or end each step with zero_grad()"
+                )
         self.problems.pop(name, None)
-        self._share(job, name, value := self._ask(name))
-        if not self.bound[name].is_alike:
-            return
-        pair = next(self._find_differences(name, value), None) if job.rank else None
-        if found := first_of_all(job, pair and _describe(pair, "on rank 0", f"on rank {job.rank}")):
-            self.problems[name] = (
-                f"members disagree on {self.label(name)}: {found}. Make it the same everywhere. "
-                "To give every member rank 0's, pass save=obj.state_dict, load=obj.load_state_dict"
-            )
+        if found := first_of_all(job, found):
+            self.problems[name] = f"members disagree on {self.label(name)}: {found}"
 
     def load(self, scope: Scope, name: str) -> None:
         if not self[name]:
             return
-        holder, value = self.bound[name], payloads.loads(self[name])
-        has_tensors = "torch" in sys.modules and any(_find_tensors(value))
-        holder.load(value)
-        if has_tensors:
-            self._require_tensors(scope.job, name, self._ask(name))
-
-    def _require_tensors(self, job: _core.Job, name: str, value: Any) -> None:
-        """A rehearsal cannot tell if a holder that outlasts the entry has had them all along."""
-        code, found = getattr(self.bound[name].load, "__code__", None), None
-        is_users = code and sources.is_users_file(code.co_filename)
-        if is_users and (job.rank == 0 or self.bound[name].is_alike):
-            pairs = (it.lineage() for it in self._find_differences(name, value))
-            found = next((it for it in itertools.chain(*pairs) if tensors.is_tensor(it.a)), None)
-        if text := first_of_all(job, found and _describe(found, "in the save", "now")):
-            raise refusal(UsageError(f"{self.label(name)} has not restored its state: {text}"))
+        state, gradients = payloads.loads(self[name])
+        saved, load = held_tensors.list_all(state), self.bound[name].load
+        load(state)
+        if not saved:
+            return
+        self._ask(name)
+        held_tensors.set_gradients(held := self._held[name], gradients)
+        # A rehearsal cannot tell if a holder that outlasts the entry has had them all along.
+        is_users = hasattr(load, "__code__") and sources.is_users_file(load.__code__.co_filename)
+        own = held_tensors.find_unlike(held, saved) if is_users else None
+        if path := first_of_all(scope.job, own and f"its state{own}"):
+            raise refusal(UsageError(f"{self.label(name)} has not restored {path}"))
 
     def compare(self, scope: Scope, name: str) -> str | None:
-        value, job, found = self._ask(name), scope.job, None
+        (state, gradients), job, found = self._ask(name), scope.job, None
         if self[name] and (job.rank == 0 or self.bound[name].is_alike):
-            pairs = (it for it in self._find_differences(name, value) if not _is_rounding(*it[:2]))
+            saved, saved_gradients = payloads.loads(self[name])
+            pairs = (it for it in equality.find_differences(saved, state) if not _is_rounding(it))
             found = next((_describe(it, "in the save", "then") for it in pairs), None)
+            if not found and (gradient := _find_other_gradient(saved_gradients, gradients)):
+                found = f"{gradient} differs from the saved one"
         return first_of_all(job, found)
 
     def checksum(self, name: str) -> int:
         return packing.digest_of(self[name]) if self[name] else UNSAVED
 
     def whole(self, job: _core.Job, name: str) -> Any:
-        return payloads.loads(self[name]) if self[name] else None
+        return payloads.loads(self[name])[0] if self[name] else None
 
     def comparable(self, job: _core.Job, name: str) -> Any:
         """A function's value may depend on the size, and its library may have been closed."""
-        return self._ask(name) if name in self.bound and self.bound[name].is_alike else None
+        return self._ask(name)[0] if name in self.bound and self.bound[name].is_alike else None
 
     def pack(self, is_for_move: bool) -> list[Datum]:
         own = (
