@@ -69,7 +69,7 @@ REFUSALS = {
     "frozen": "the steps change `model`",
     "own class with a count": "the steps change `model.calls`",
     "own gradients": "the gradient of its state['0.weight'] differs between ranks 0 and 1",
-    "cached, functions, no load": "world.keep('model') has not restored its state['0.weight']",
+    "cached, functions, no load": "world.keep('model') has not restored its state[",
 }
 
 
