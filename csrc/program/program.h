@@ -256,7 +256,7 @@ bool dpm_may_differ(void);
 /* The error for held data that does not fit. This thread's message says how. */
 int dpm_refuse_misfit(void);
 
-/* ---- items.c ---- */
+/* ---- kept_items.c ---- */
 
 typedef enum { DPM_ITEM_IDS, DPM_ITEM_LENGTHS, DPM_ITEM_VALUES, DPM_ITEM_PARTS } dpm_item_part;
 /* Give the name that the program knows, and return DPM_ITEM_PARTS for any other data. */

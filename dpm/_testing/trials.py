@@ -67,9 +67,8 @@ class _Prober:
         comm = mpi_library.wrap(entry.job.inner)
         for kind in store.kinds:
             # At the end, the function may have freed its buffers.
-            own = set(kind.names()) - (
-                kind.bound.keys() if is_end and type(kind) is Blocks else set()
-            )
+            is_gone = is_end and kind.is_split and kind.is_lent
+            own = set(kind.names()) - (kind.bound.keys() if is_gone else set())
             for name in sorted(set.intersection(*comm.allgather(own))):
                 data[f"{kind.noun} {name!r}"] = copy_together(kind.comparable(entry.job, name))
         return data

@@ -65,7 +65,7 @@ def test_a_ball_with_a_vector_field_and_a_two_dimensional_mesh(launcher):
             mesh = (2, 2) if world.size == 4 else None
             dist = d3.Distributor(coords, dtype=np.float64, comm=world.comm, mesh=mesh)
             ball = d3.BallBasis(coords, (8, 8, 6), dtype=np.float64, dealias=1.5)
-            u, tau = dist.VectorField(coords, bases=ball), dist.VectorField(coords, bases=ball.surface)
+            u, tau = (dist.VectorField(coords, bases=it) for it in (ball, ball.surface))
             lift = lambda it: d3.Lift(it, ball, -1)
             problem = d3.IVP([u, tau], namespace=locals())
             problem.add_equation("dt(u) - lap(u) / 10 + lift(tau) = -u @ grad(u)")

@@ -2,7 +2,7 @@
  * only the place, and the rows then come straight from their holders. */
 #include "base/error.h"
 #include "base/hash.h"
-#include "data/directory.h"
+#include "data/lookup.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -8,6 +8,7 @@ from dpm._base.copies import copy_together
 from dpm._base.errors import UsageError, refusal
 from dpm._data.kind import Kind
 from dpm._data.kinds.array.blocks import Blocks
+from dpm._data.kinds.items import holdings as items
 from dpm._world.entry import Entry
 
 _ABSENT = object()
@@ -28,6 +29,8 @@ def keeping_data(entry: Entry) -> Iterator[None]:
             copy = value if value is _ABSENT else copy_together(value)
             saved[type(kind), name] = kind.checksum(name), copy
 
+    holdings = entry.data[items.Holdings]
+    held = {name: holdings.take(name) for name in list(holdings)}
     entry.on_use = save
     try:
         yield
@@ -43,6 +46,8 @@ def keeping_data(entry: Entry) -> Iterator[None]:
             kind[name] = value
         elif kind.present(name).local.shape == value.shape:  # or it has moved to other boxes
             kind[name].local[...] = value
+    for name in (it for it in held if it in holdings.bound):
+        items.put(entry, name, held[name], holdings.bound[name])
     for loadable in entry.loadable:
         if problem := loadable.mend(entry, loadable.unlike | entry.store.scratch_paths):
             raise refusal(UsageError(problem))

@@ -16,6 +16,7 @@ from dpm._core import PEEK
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.array.handle import Array
+from dpm._data.kinds.items.holdings import Holdings
 from dpm._data.kinds.rows.handle import Rows
 from dpm._data.kinds.rows.shares import Shares
 from dpm._driver.observer import Observer
@@ -63,7 +64,7 @@ class Views(Observer):
     def _find(self, name: str) -> tuple[type, str] | None:
         """Return the kind and the name of the data that the caller means, if it is declared."""
         variables, data = self._namespace.variables, self._entry.data
-        found = [(kind, name) for kind in _KINDS.values()]
+        found = [(kind, name) for kind in (*_KINDS.values(), Holdings)]
         if name in variables:
             kind = _KINDS.get(type(variables[name]))
             found = [(kind, variables[name]._name)] if kind else []

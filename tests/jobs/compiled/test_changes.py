@@ -146,6 +146,8 @@ def test_its_own_exit_status_is_the_jobs(sheet, flags):
 
 
 SHEET_IN_PYTHON = """
+    from functools import partial
+
     import dpm
     import numpy as np
 
@@ -153,12 +155,17 @@ SHEET_IN_PYTHON = """
         sheet = world.array("sheet", (9, 7), axis=(0, 1), halo=1)
         beads = world.rows("beads", list)
         s = world.state(turns=None)
+        ids, nodes = (np.arange(13) - 4)[world.rank :: world.size] * 9999999999, {}
+        for name in "lengths", "bonds":
+            world.items(name, ids.copy, partial(nodes.get, name), partial(nodes.__setitem__, name))
+        assert (nodes["bonds"][1] == np.repeat(ids, nodes["lengths"]) + s.turns).all()
         whole = sheet.gather()
         if world.rank == 0:
             print(s.turns, whole[2, 3], beads.local[0].tolist())
         for step in world.steps(13):
             sheet.padded[...] += 1
             beads.local[:, 1] += 1
+            nodes["bonds"][1][:] += 1
             s.turns += 1
 
     dpm.run(turn)

@@ -51,6 +51,10 @@ class Holdings(Kind[Items | None]):
         assert items is not None
         return items
 
+    def take(self, name: str) -> Items:
+        """Return them in memory that the caller cannot write."""
+        return self.present(name).copy() if name in self.bound else self.present(name)
+
     def bind(self, name: str, access: Access, digest: int) -> Items:
         items = self._read(name, access, digest)
         self[name], self.bound[name] = None, access
@@ -58,8 +62,8 @@ class Holdings(Kind[Items | None]):
         return items
 
     def drop(self, name: str, is_replayed: bool) -> None:
-        if is_replayed and name in self.bound:
-            self[name] = self.present(name).copy()
+        if is_replayed:
+            self[name] = self.take(name)
         super().drop(name, is_replayed)
 
     def lent(self) -> Iterator[tuple[str, Any]]:
@@ -78,7 +82,7 @@ class Holdings(Kind[Items | None]):
 
     def detach(self) -> None:
         self._is_detached = True
-        self.update({name: self.present(name).copy() for name in self.bound})
+        self.update({name: self.take(name) for name in self.bound})
 
     def unbind(self) -> None:
         super().unbind()
@@ -114,22 +118,21 @@ class Holdings(Kind[Items | None]):
     def unpack(self, job: _core.Job, data: list[Datum]) -> None:
         found: dict[str, Any] = {name: rows for _, _, name, rows, _ in data}
         for name in (it.removeprefix(_PARTS[0]) for it in found if it.startswith(_PARTS[0])):
-            self[name] = _check_parts(name, Items(*(found.get(part + name) for part in _PARTS)))
+            self[name] = _join_parts(name, *(found.get(part + name) for part in _PARTS))
 
 
-def _check_parts(name: str, items: Items) -> Items:
-    """The core trusts these, which may come from a checkpoint."""
-    numbers = [it for it in items[:2] if it is not None]
-    if items.rows is None or any(
-        (it.dtype, it.shape) != (np.int64, (len(items.ids),)) for it in numbers
-    ):
+def _join_parts(name: str, ids: Any, lengths: Any, rows: Any) -> Items:
+    """The core trusts their forms, but they may come from a checkpoint."""
+    forms = {(it.dtype, it.shape) for it in (ids, lengths) if it is not None}
+    if rows is None or forms != {(np.dtype(np.int64), (len(ids),))}:
         raise ValueError(f"the saved parts of the items {name!r} do not fit each other")
-    return items
+    return Items(ids, lengths, rows)
 
 
 def _are_close(given: Items, found: Items) -> bool:
     """``put`` may convert the values, as to another basis, and ``get`` convert them back."""
-    if not all(map(np.array_equal, given[:2], found[:2])):
+    pairs: Any = zip(given.parts[:2], found.parts[:2], strict=True)
+    if not all(np.array_equal(*it) for it in pairs):
         return False
     old, new = given.rows, found.rows
     if old.shape != new.shape or new.dtype.kind not in "fc":
@@ -138,14 +141,19 @@ def _are_close(given: Items, found: Items) -> bool:
     return np.allclose(old, new, 0, scale * np.finfo(new.dtype).eps ** 0.5, equal_nan=True)
 
 
-def _put(holdings: Holdings, scope: Scope, name: str, access: Access) -> None:
-    job, held = scope.job, holdings.present(name)
-    held = held.copy() if name in holdings.bound else held  # put() may write where they are
+def put(scope: Scope, name: str, held: Items, access: Access) -> None:
+    """Give the caller those values for the ids that it now names. Collective."""
+    job, holdings = scope.job, scope.data[Holdings]
     _, ids, owned = access.name_ids(job, name)
     fetched = held.fetch(job, name, ids, owned)
     given = fetched.items.own_first(owned)
-    if scope.is_rehearsal and np.shape(held.ghost_rows) == np.shape(given.ghost_rows):
-        fetched.items.rows[len(given.rows) :] = held.ghost_rows  # which may rightly be stale
+    ghost_rows = fetched.items.rows[len(given.rows) :]
+    if (
+        scope.is_rehearsal
+        and held.ghost_rows is not None
+        and held.ghost_rows.shape == ghost_rows.shape
+    ):
+        ghost_rows[...] = held.ghost_rows  # which may rightly be stale
     checksum = given.checksum()
     access.put(fetched.values)
     found = holdings.bind(name, access, fetched.digest)
@@ -181,4 +189,4 @@ def declare(scope: Scope, name: Any, access: Access) -> None:
         holdings.bind(name, access, 0)
     elif not scope.will_repeat_drop(name):
         with scope.rearranging(holdings, name):
-            _put(holdings, scope, name, access)
+            put(scope, name, holdings.take(name), access)

@@ -1,4 +1,4 @@
-#include "data/directory.h"
+#include "data/lookup.h"
 
 #include "base/error.h"
 #include "base/hash.h"

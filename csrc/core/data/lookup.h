@@ -1,7 +1,7 @@
 /* A distributed directory, which finds what belongs to a global id. Each id has a home rank that
  * all can compute. The holders send their entries home, and the others ask there. */
-#ifndef DPM_DIRECTORY_H
-#define DPM_DIRECTORY_H
+#ifndef DPM_LOOKUP_H
+#define DPM_LOOKUP_H
 
 #include "base/bytes.h"
 #include "data/calls.h"
