@@ -1,13 +1,12 @@
 """A grow from 2 members to 4 with a dolfinx function of 100,000 unknowns, against io4dolfinx.
 
-Both sides leave out the making of the mesh and the function space. io4dolfinx writes the function in
-the input mesh's order, so that it need not write the mesh too, and uses its faster backend.
+Both sides leave out the making of the mesh and the function space. io4dolfinx writes the function
+in the input mesh's order, so that it need not write the mesh too. Only its ADIOS2 backend can.
 """
 
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import dpm
@@ -46,17 +45,15 @@ def alternate(world: dpm.World) -> list[float]:
     return [it.pause for it in world.history if it.new_size == 4][1:]
 
 
-def through_a_file(io: Any, old: Any, new: Any, path: Path, backend: str) -> float:
+def through_a_file(io: Any, old: Any, new: Any, path: Path) -> float:
     WORLD.Barrier()
     started = time.perf_counter()
     if old:
-        io.write_function_on_input_mesh(
-            path, old, name="u", mode=io.FileMode.write, backend=backend
-        )
+        io.write_function_on_input_mesh(path, old, name="u", mode=io.FileMode.write)
     written = WORLD.Ibarrier()
     while not written.Test():
         time.sleep(0.0005)  # spinning would take the writers' cores
-    io.read_function(path, new, name="u", backend=backend)
+    io.read_function(path, new, name="u")
     return max(WORLD.allgather(time.perf_counter() - started))
 
 
@@ -69,15 +66,8 @@ def main(io: Any) -> None:
         old.x.array[:] = ramp(old)
     with tempfile.TemporaryDirectory() as own:
         folder = Path(WORLD.bcast(own))
-        backends = [
-            [
-                through_a_file(io, old, new, folder / f"{n}{suffix}", backend)
-                for n in range(GROWS + 1)
-            ]
-            for backend, suffix in (("adios2", ".bp"), ("h5py", ".h5"))
-        ]
+        theirs = [through_a_file(io, old, new, folder / f"{n}.bp") for n in range(GROWS + 1)][1:]
     assert np.allclose(new.x.array, ramp(new))
-    theirs = min(backends, key=median)[1:]
     report("a grow with a dolfinx function", ours, "io4dolfinx's write and read", theirs, 0.1)
 
 
