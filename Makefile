@@ -27,9 +27,14 @@ sanitize:
 	$(RUN) scripts/with-asan $(PYTEST) tests/jobs/shipping/test_oracle.py tests/jobs/shipping/test_tasks.py
 	$(RUN) $(PYTEST) tests/jobs/core/thread_sanitizer.py
 
-# The examples that need PETSc, mpi4py-fft and a parallel h5py, which come from conda-forge.
+# The tests that need a library from conda-forge, each in the environment that has it.
+with = DPM_MPI=$(1) EXTRAS=test $(RUN) $(PYTEST) $(2:%=tests/libraries/test_%.py)
 libraries:
-	DPM_MPI=libraries EXTRAS=test $(RUN) $(PYTEST) tests/libraries
+	$(call with,libraries,libraries petsc_buffers petsc_ts collective_imports compared_files)
+	$(call with,dolfinx,dolfinx collective_imports)
+	$(call with,dedalus,dedalus)
+	$(call with,lammps,lammps_nvt)
+	$(call with,tensors,torch torch_training tensors state_dicts compared_files)
 
 # Unmodified LAMMPS and GROMACS, which come from conda-forge.
 applications:

@@ -63,3 +63,27 @@ def set_gradients(held: Held, gradients: dict[str, Any]) -> None:
     for path, it in held.items():
         if it.is_leaf:
             it.grad = gradients[path].to(it.device) if path in gradients else None
+
+
+class Accumulation:
+    """Tells whether a gradient has been computed since the optimiser's last step."""
+
+    def __init__(self, held: Held) -> None:
+        """It follows the last parameter, which every backward pass reaches."""
+        trained = [it for it in held.values() if it.is_leaf and it.requires_grad][-1:]
+        self._hooks = [it.register_post_accumulate_grad_hook(self._note) for it in trained]
+        self._noted: Any = None
+
+    def _note(self, parameter: Any) -> None:
+        self._noted = parameter, parameter._version, parameter.detach().flatten()[:64].clone()
+
+    def is_pending(self) -> bool:
+        if self._noted is None:
+            return False
+        it, version, values = self._noted
+        is_unchanged = it._version == version and values.equal(it.detach().flatten()[:64])
+        return is_unchanged and it.grad is not None and bool(it.grad.any())
+
+    def end(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -153,6 +153,10 @@ class Scope:
         """Return the steps that all loops have begun."""
         raise NotImplementedError
 
+    def is_scratch(self, name: str) -> bool:
+        """Whether ``world.scratch`` has had that name."""
+        raise NotImplementedError
+
     def may_repeat_drop(self, name: str) -> bool:
         """Whether the entry may yet come to a drop of that name which the job has already made."""
         raise NotImplementedError

@@ -17,6 +17,7 @@ from dpm._base import mpi_library
 from dpm._base.errors import UsageError
 from dpm._core import working_directory
 from dpm._data.kind import Kind
+from dpm._data.kinds.saved import Pickles
 from dpm._data.store import walk
 from dpm._fingerprint import differences, origins
 from dpm._fingerprint.calls import variables_of
@@ -24,7 +25,7 @@ from dpm._fingerprint.flow import liveness
 from dpm._fingerprint.flow.liveness import Pause
 from dpm._fingerprint.graph import Graph
 from dpm._fingerprint.nodes import Node
-from dpm._safety import comparison, meshes, messages, statements
+from dpm._safety import comparison, libraries, messages, statements
 from dpm._safety.leftovers import Leftovers
 from dpm._safety.loading import Loads
 from dpm._safety.memory import Memory, Notes
@@ -285,7 +286,8 @@ class Inspector(inspection.Inspector):
             self._find_fault(frames, pauses)
             or entry.files.find_threat(self.may_hand_over)
             or state_in_file
-            or meshes.find_problem(graph, entry)
+            or libraries.find_problem(graph, entry)
+            or (entry.data[Pickles].find_unreduced(entry) if is_leaving else None)
             or (self._find_outdated(graph) if will_resize else None)
         )
         changes = self._find_changes(graph, pauses) if pauses else []

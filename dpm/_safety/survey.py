@@ -22,7 +22,7 @@ from dpm._world import frames
 from dpm._world.world import World
 
 MOST_OBJECTS = 10_000  # of one declared value, that are known by any other name
-_SCRATCH = "scratch"
+SCRATCH = "scratch"
 _COMPREHENSIONS = "<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"
 
 
@@ -64,14 +64,14 @@ class Scratch:
     def label(self, declared: Declared) -> None:
         for holder, attribute in self._attributes:
             declared.attributes.setdefault(holder, set()).add(attribute)
-        declared.objects |= dict.fromkeys(map(id, self._objects.values()), _SCRATCH)
+        declared.objects |= dict.fromkeys(map(id, self._objects.values()), SCRATCH)
 
     def has(self, name: str) -> bool:
         """The function may know a global by a shorter name than a helper does."""
         return any(f".{name}".endswith(f".{it}") for it in self.names)
 
     def covers(self, it: Difference) -> bool:
-        is_labelled = type(it.new) is Node and it.new.summary == ("declared", _SCRATCH)
+        is_labelled = type(it.new) is Node and it.new.summary == ("declared", SCRATCH)
         is_attribute = (it.slot[0], str(it.slot[1])[1:]) in self._attributes
         return is_labelled or is_attribute or _is_within(it.path, self.names)
 

@@ -103,6 +103,9 @@ class Entry(Scope):
     def count_steps(self) -> int:
         return self.store.count_steps()
 
+    def is_scratch(self, name: str) -> bool:
+        return name in self.store.scratch_paths
+
     def may_repeat_drop(self, name: str) -> bool:
         return self.store.left_loop is not None and name in self.store.dropped
 

@@ -1,3 +1,3 @@
-"""These tests need petsc4py, mpi4py-fft and a parallel h5py. Run them by `make libraries`."""
+"""Each of these tests needs some library. `make libraries` runs them where that is installed."""
 
 from jobs.conftest import launcher  # noqa: F401

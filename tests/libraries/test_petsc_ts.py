@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from example_runs.checks import CHECKS, Example
+from example_runs.checks import CHECKS, EXAMPLES, Example
 
 
 def join(result, folder):
@@ -15,3 +15,11 @@ TS = Example("petsc_ts", "if u.sum() > share * n * n or", 174, 20, 20, (), join,
 @pytest.mark.parametrize("check", CHECKS)
 def test_it_gives_the_answer_of_its_plain_form(launcher, check):
     check(launcher, TS)
+
+
+@pytest.mark.parametrize(("more", "status"), [("", 1), ('; world.scratch("ts")', 0)])
+def test_a_multistep_method_is_refused_unless_it_may_start_again(launcher, more, status):
+    text = (EXAMPLES / "petsc_ts.py").read_text()
+    script = launcher.write(text.replace('ts.setType("rk")', f'ts.setType("bdf"){more}'))
+    done = launcher.python(script, "-snes_mf", status=status)
+    assert ("'bdf' needs its earlier steps" in done.stderr) == bool(status)

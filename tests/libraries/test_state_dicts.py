@@ -61,7 +61,7 @@ SCRIPT = """
         os.environ["ENTRIES"] = ""
         return dpm.run(train, how, result="all", **options)
 
-    SCHEDULE = {step: 1 + step % 2 for step in range(10, 30)}
+    SCHEDULE = {step: 1 if step % 3 else 2 for step in range(11, 30) if step % 3 != 1}
 """
 REFUSALS = {
     "no optimiser": 'Call world.keep("optimiser", optimiser)',
@@ -73,7 +73,7 @@ REFUSALS = {
 }
 
 
-def test_training_is_the_same_through_twenty_resizes_with_few_rehearsals(launcher):
+def test_training_is_the_same_through_many_resizes_with_few_rehearsals(launcher):
     launcher.python(f"""{SCRIPT}
     for how in "", "own class", "functions", "cached":
         *result, rehearsals = run(how, schedule=SCHEDULE)
@@ -90,4 +90,18 @@ def test_what_a_state_dict_does_not_restore_is_refused(launcher):
             assert words in str(error), (how, str(error))
         else:
             raise AssertionError(how)
+    """)
+
+
+def test_gradients_that_one_member_has_accumulated_do_not_reach_more(launcher):
+    launcher.python(f"""{SCRIPT}
+    import pytest
+
+    with pytest.raises(dpm.UsageError, match="gradients that one member has accumulated"):
+        run("", size=1, schedule={{10: 2}})
+    saving = dict(checkpoint="saved", checkpoint_every=14)
+    result = run("", size=1, **saving)[:2]
+    with pytest.raises(dpm.UsageError, match="Resume this checkpoint on one member"):
+        run("", size=2, **saving)
+    assert run("", size=1, **saving)[:2] == result
     """)

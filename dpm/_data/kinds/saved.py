@@ -15,6 +15,11 @@ from dpm._fingerprint import sources
 _T = TypeVar("_T")
 UNSAVED = 0  # the checksum of a name whose ``save`` has yet to be called
 _ROUNDING = 256  # in units of the last place of an array's largest value
+_UNREDUCED = (
+    "world.keep({0!r}) has gradients that one member has accumulated, and on more members each "
+    "would count them. Make one step of world.steps() for each step of the optimiser. If you "
+    "reduce them in every step, call world.scratch({0!r})"
+)
 
 
 class Holder(NamedTuple):
@@ -31,9 +36,7 @@ class Loadable(Kind[_T]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.problems: dict[
-            str, str
-        ] = {}  # by name; found between two steps, for ``pack`` to raise
+        self.problems: dict[str, str] = {}  # by name, as found between steps; ``pack`` raises them
         # In a cell, the names whose save at the present size cannot be compared with the item.
         self.unlike: set[str] = set()
 
@@ -133,18 +136,34 @@ def _find_other_gradient(a: dict[str, Any], b: dict[str, Any]) -> str | None:
 
 
 class Pickles(Loadable[bytes]):
-    """Rank 0's value of each ``save`` with its gradients, pickled. Empty until the first call."""
+    """Rank 0's value of each ``save`` with its gradients, pickled. Empty until the first call.
+
+    The pickle also says whether one member alone was accumulating those gradients. Nothing then
+    shows if it would reduce them later, which would count each member's copy.
+    """
 
     noun, call = "saved", "keep"
 
     def __init__(self) -> None:
         super().__init__()
         self._held: dict[str, held_tensors.Held] = {}
+        self._accumulations: dict[str, held_tensors.Accumulation] = {}  # in a world of one
 
     def _ask(self, name: str) -> tuple[Any, dict[str, Any]]:
         state = (save := self.bound[name].save)()
         held = self._held[name] = held_tensors.find(state, save)
         return state, held_tensors.get_gradients(held)
+
+    def _follow(self, scope: Scope, name: str) -> None:
+        if scope.size == 1 and name not in self._accumulations:
+            self._accumulations[name] = held_tensors.Accumulation(self._held[name])
+
+    def _is_accumulating(self, name: str) -> bool:
+        return name in self._accumulations and self._accumulations[name].is_pending()
+
+    def find_unreduced(self, scope: Scope) -> str | None:
+        names = (it for it in self.bound if not scope.is_scratch(it) and self._is_accumulating(it))
+        return next((_UNREDUCED.format(it) for it in names), None)
 
     def lent(self) -> Iterator[tuple[str, Any]]:
         return ((name, it) for name in self.bound for it in self._held.get(name, {}).values())
@@ -152,11 +171,14 @@ class Pickles(Loadable[bytes]):
     def unbind(self) -> None:
         super().unbind()
         self._held.clear()
+        while self._accumulations:
+            self._accumulations.popitem()[1].end()
 
     def begin(self, scope: Scope, name: str) -> None:
         self[name] = b""
         if self.bound[name].is_alike:
-            self._share(scope.job, name, self._ask(name))
+            self._share(scope.job, name, (*self._ask(name), False))
+            self._follow(scope, name)
 
     def _share(self, job: _core.Job, name: str, value: Any) -> None:
         def dump() -> bytes:
@@ -169,10 +191,12 @@ class Pickles(Loadable[bytes]):
 
     def save(self, scope: Scope, name: str) -> None:
         job, (state, gradients), found = scope.job, self._ask(name), None
-        self._share(job, name, (state, gradients))
+        is_unreduced = self._is_accumulating(name) and not scope.is_scratch(name)
+        self._share(job, name, (state, gradients, is_unreduced))
+        self._follow(scope, name)
         is_alike = self.bound[name].is_alike
         if job.rank and (is_alike or self._held[name]):
-            roots, root_gradients = payloads.loads(self[name])
+            roots, root_gradients, _ = payloads.loads(self[name])
             if is_alike and (pair := next(equality.find_differences(roots, state), None)):
                 found = (
                     f"{_describe(pair, 'on rank 0', f'on rank {job.rank}')}. Make it the same. To "
@@ -190,13 +214,16 @@ class Pickles(Loadable[bytes]):
     def load(self, scope: Scope, name: str) -> None:
         if not self[name]:
             return
-        state, gradients = payloads.loads(self[name])
+        state, gradients, is_unreduced = payloads.loads(self[name])
+        if is_unreduced and scope.size > 1:
+            raise UsageError(f"{_UNREDUCED.format(name)}. Resume this checkpoint on one member")
         saved, load = held_tensors.list_all(state), self.bound[name].load
         load(state)
         if not saved:
             return
         self._ask(name)
         held_tensors.set_gradients(held := self._held[name], gradients)
+        self._follow(scope, name)
         # A rehearsal cannot tell if a holder that outlasts the entry has had them all along.
         is_users = hasattr(load, "__code__") and sources.is_users_file(load.__code__.co_filename)
         own = held_tensors.find_unlike(held, saved) if is_users else None
@@ -206,7 +233,7 @@ class Pickles(Loadable[bytes]):
     def compare(self, scope: Scope, name: str) -> str | None:
         (state, gradients), job, found = self._ask(name), scope.job, None
         if self[name] and (job.rank == 0 or self.bound[name].is_alike):
-            saved, saved_gradients = payloads.loads(self[name])
+            saved, saved_gradients, _ = payloads.loads(self[name])
             pairs = (it for it in equality.find_differences(saved, state) if not _is_rounding(it))
             found = next((_describe(it, "in the save", "then") for it in pairs), None)
             if not found and (gradient := _find_other_gradient(saved_gradients, gradients)):

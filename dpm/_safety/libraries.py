@@ -1,7 +1,7 @@
-"""Finding data of an unstructured mesh that is declared in a form which depends on the size.
+"""Finding what a change would spoil inside dolfinx and PETSc, where no rehearsal can show it.
 
-dolfinx and PETSc's DMPlex number and orient their unknowns anew for each partition. No rehearsal
-can show that, since it has the same size.
+Their meshes number and orient the unknowns anew for each partition, but a rehearsal has the same
+size. And a fingerprint cannot see a time stepper's earlier steps.
 """
 
 import sys
@@ -13,8 +13,10 @@ from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.items.access import Items
 from dpm._data.kinds.items.holdings import Holdings
 from dpm._fingerprint.graph import Graph
+from dpm._safety.survey import SCRATCH
 from dpm._world.entry import Entry
 
+_MULTISTEP = "bdf", "glle", "glee", "alpha", "alpha2", "eimex"  # types of TS
 _RENUMBERED = (
     "is in the order of {}, which numbers its unknowns anew at each size, so a change would "
     "scramble it. Declare it by world.items, with ids that come from the input mesh"
@@ -48,8 +50,7 @@ def _is_oriented(items: Items, function: Any) -> bool:
     return bool(is_turned and np.array_equal(items.rows.ravel(), values))
 
 
-def find_problem(graph: Graph, entry: Entry) -> str | None:
-    """The items must just have been collected. Local."""
+def _find_renumbered(graph: Graph, entry: Entry) -> str | None:
     blocks, holdings = entry.data[Blocks], entry.data[Holdings]
     if not (blocks.bound or holdings.bound):
         return None
@@ -73,3 +74,23 @@ def find_problem(graph: Graph, entry: Entry) -> str | None:
                     "put() element.Tt_inv_apply"
                 )
     return None
+
+
+def _find_multistep(graph: Graph) -> str | None:
+    for stepper in filter(None, _find(graph, "petsc4py.PETSc", "TS")):
+        if (
+            stepper.getType() in _MULTISTEP
+            and stepper.getStepNumber()
+            and graph.declared.objects.get(id(stepper)) != SCRATCH
+        ):
+            return (
+                f"PETSc's TS of the type {stepper.getType()!r} needs its earlier steps, which "
+                "cannot be saved. Use a one-step method, such as 'rk', 'arkimex' or 'cn'. If it "
+                "may start again at first order, give its variable's name to world.scratch"
+            )
+    return None
+
+
+def find_problem(graph: Graph, entry: Entry) -> str | None:
+    """The items must just have been collected. Local."""
+    return _find_renumbered(graph, entry) or _find_multistep(graph)
