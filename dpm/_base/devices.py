@@ -6,7 +6,7 @@ declared state arrives on the host and *waits* there, since the function has yet
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,21 @@ def copy(resident: Any, device: Any = None) -> Any:
     else:
         return new_storage(tensors.download(tensor).copy(), device_type, waits=True)
     return made.untyped_storage() if framework is TORCH else made
+
+
+def remember(tensor: Any) -> Callable[[], None] | None:
+    """If it is a tensor that can be written, return what gives it its present values again."""
+    framework = tensors.framework_of(tensor) if frameworks.may_have_views(type(tensor)) else None
+    if not framework or (framework is TORCH and not TORCH.is_dense(tensor)):
+        return None
+    plain = framework.plain(tensor)
+    items = tensors.download(plain)
+
+    def restore() -> None:
+        if tensors.download(plain).tobytes() != items.tobytes():  # a broadcast one cannot be filled
+            frameworks.fill(framework, plain, items)
+
+    return restore
 
 
 def choose(residents: Sequence[Any], models: Sequence[Any]) -> dict[int, Any]:

@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+from dpm._base import devices
 from dpm._fingerprint import sources
 from dpm._fingerprint.declared import memory_of
 from dpm._fingerprint.differences import Difference
@@ -116,6 +117,8 @@ class Undo:
         if (array := memory_of(value)) is not None:
             if with_memory and array.flags.writeable and not isinstance(value, np.memmap):
                 self.add_memory(array, array.copy("K"))
+        elif restore := devices.remember(value):
+            self._actions.append(restore)
         elif isinstance(value, (dict, set, *_SEQUENCES)):
             saved = dict(value) if isinstance(value, dict) else list(value)
             self._actions.append(lambda: _refill(value, saved))

@@ -202,21 +202,43 @@ def check_safety():
                 pytest.fail(f"{kind}: {way} has passed")
 
 
+def check_rehearsals():
+    """What a rehearsal does to a tensor that outlasts the entry must be undone."""
+
+    def reset(world, it):
+        it.w.zero_()
+        world.keep("it", it, "w")
+        for _ in world.steps(6):
+            it.w += 1
+        return it.w.tolist()
+
+    def clear(world, buffer):
+        u = world.array("u", 6, buffer=buffer)
+        try:
+            for _ in world.steps(6):
+                buffer += 1
+            return u.gather()
+        finally:
+            buffer.zero_()
+
+    for device in "cpu", "far":
+        it = types.SimpleNamespace(w=torch.zeros(2, device=device))
+        saving = {"schedule": None, "checkpoint_every": 2}
+        assert run(reset, it, checkpoint=f"a-{device}", **saving) == [6, 6], device
+        whole = run(clear, torch.zeros(3, device=device), checkpoint=f"b-{device}", **saving)
+        assert whole.tolist() == [6] * 6, device
+
+
 def check_state():
-    def add(world, kind, is_selected):
+    def add(world, kind):
         first = make(kind, world, np.zeros(4))
-        if is_selected:
-            far.set_device(choose(world))
-            jax.config.update("jax_default_device", jax.devices()[choose(world)])
         s = world.state(w=first, late=None)
         it = types.SimpleNamespace(w=make(kind, world, np.ones(2)))
-        if is_selected:
-            world.keep("it", it, "w")
+        world.keep("it", it, "w")
         for _ in world.steps(6):
             s.w += 1
             s.late = {"w": s.w + 1} if s.late is None else {"w": s.late["w"] + 1}
-            if is_selected:
-                it.w += 1
+            it.w += 1
             for held in s.w, s.late["w"], it.w:
                 assert (type(held), held.device, held.dtype) == (
                     type(first),
@@ -226,10 +248,8 @@ def check_state():
         return [values(held)[0] for held in (s.w, s.late["w"], it.w)]
 
     for kind in "far", "far16", "jax", "cpu", "remote":
-        assert run(add, kind, False) == [6, 7, 1], kind
+        assert run(add, kind) == [6, 7, 7], kind
     assert not far.count("used") & 1  # no process has touched the device that none has chosen
-    for kind in "far", "jax":
-        assert run(add, kind, True) == [6, 7, 7], kind
 
 
 def check_shared_state():

@@ -89,6 +89,7 @@ def declare(scope: Scope, name: Any, holder: Any, attributes: tuple[Any, ...]) -
     kept: Attributes = scope.data[Attributes]
     what = f"keep({checks.text(name, 'the name of keep')!r})"
     kept.read(name)
+    kept.place(name, [getattr(holder, it, None) for it in attributes if isinstance(it, str)])
     kept.data, values, new = scope.data, dict(kept.get(name, {})), {}
     for attribute in attributes:
         if not checks.text(attribute, f"each attribute of {what}").isidentifier():

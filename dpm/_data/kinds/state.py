@@ -13,7 +13,6 @@ from dpm._data.first_values import FirstValues, Labelled
 from dpm._data.kind import Kind, Scope
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.rows.shares import Shares
-from dpm._fingerprint import graph
 
 
 def _list_digests(packed: list[Datum]) -> dict[str, list[tuple[bytes, int]]]:
@@ -49,14 +48,6 @@ class Values(Kind[Any]):
         """A cluster takes over what it has read from a checkpoint."""
         super().update(values)
         self.unplaced |= getattr(values, "unplaced", set())
-
-    def get(self, name: str, default: Any = None) -> Any:
-        """The declaration of kept attributes takes their values by this."""
-        self.place(name)
-        return super().get(name, default)
-
-    def checksum(self, name: str) -> int:
-        return graph.checksum(super().get(name))
 
     def place(self, name: str, first: Any = None, others: Any = None) -> None:
         """Bring the tensors of a value that has arrived to this member's device.
