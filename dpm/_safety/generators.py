@@ -20,6 +20,12 @@ def _memory_of(bits: Any) -> Any:
     return (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
 
 
+def list_torch_modules() -> list[Any]:
+    """Return those with a ``get_rng_state``: the host's, and the GPU's if that is in use."""
+    host, gpu = sys.modules.get("torch.random"), sys.modules.get("torch.cuda")
+    return [it for it in (host, gpu and gpu.is_initialized() and gpu) if it]
+
+
 def states() -> dict[str, int]:
     """Return a digest of each. Their memory is read in place, since `get_state` takes 50 µs."""
     bits = numpy.random.random.__self__._bit_generator  # type: ignore[attr-defined]
@@ -30,6 +36,8 @@ def states() -> dict[str, int]:
         ),
         "random": digests.of_bytes(_PYTHONS),
     }
-    if torch := sys.modules.get("torch.random"):
-        found["torch.random"] = digests.of_array(torch.get_rng_state().numpy())
+    if modules := list_torch_modules():
+        found["torch.random"] = hash(
+            tuple(digests.of_array(it.get_rng_state().numpy()) for it in modules)
+        )
     return found

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import os
 import random
@@ -17,6 +18,7 @@ from dpm._fingerprint.declared import memory_of
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.graph import Graph, is_service
 from dpm._fingerprint.nodes import ABSENT, Node, attributes_of, reached_from
+from dpm._safety import generators
 from numpy.typing import NDArray
 
 _SEQUENCES = list, collections.deque, bytearray
@@ -74,9 +76,8 @@ class Undo:
             lambda: np.random.set_state(numpys),
             lambda: random.setstate(pythons),
         ]
-        if torch := sys.modules.get("torch.random"):
-            torchs = torch.get_rng_state()
-            self._actions.append(lambda: torch.set_rng_state(torchs))
+        for torch in generators.list_torch_modules():
+            self._actions.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
         for logger in logging.root, *logging.root.manager.loggerDict.values():
             self.add(getattr(logger, "handlers", None))
 

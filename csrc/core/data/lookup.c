@@ -71,7 +71,7 @@ bool dpm_lay_out_records(dpm_stages *stages, size_t record_bytes, dpm_records *r
 int dpm_swap_records(dpm_stages *stages, size_t record_bytes, dpm_records *out, dpm_records *in)
 {
     int count = 0, arrival_count = 0, problem = stages->problem;
-    for (int rank = 0; problem == DPM_OK && rank < stages->size; rank++) {
+    for (int rank = 0; problem == DPM_OK && out->data && rank < stages->size; rank++) {
         size_t first = out->starts[rank], bytes = (out->starts[rank + 1] - first) * record_bytes;
         if (bytes)
             stages->parcels[count++] =
@@ -88,7 +88,8 @@ int dpm_swap_records(dpm_stages *stages, size_t record_bytes, dpm_records *out, 
     for (int i = 0; has_room && i < arrival_count; i++)
         arrivals[i].data = in->data + in->starts[arrivals[i].rank] * record_bytes;
     DPM_TRY(dpm_deliver(stages->state));
-    dpm_drop_stage_memory(stages, out->data, out->starts[stages->size] * record_bytes);
+    if (out->data)
+        dpm_drop_stage_memory(stages, out->data, out->starts[stages->size] * record_bytes);
     return DPM_OK;
 }
 
@@ -285,19 +286,19 @@ SPECIALISED int look_up(query call, scheme rule, bool is_dense, size_t bytes)
     DPM_TRY(send_home(stages, rule, entries->ids, entries->values, entries->count, &sent, &held));
     DPM_TRY(send_home(stages, ids_alone, call.wanted, NULL, call.count, &questions, &asked));
     dpm_records answers = {NULL, asked.starts};
-    if (stages->problem == DPM_OK) {
+    if (held.data && asked.data) {
         table own = make_table(stages, rule, entries, &held);
         answers.data = dpm_stage_memory(stages, asked.starts[rule.size] * bytes);
-        if (answers.data)
+        if (own.slots && answers.data)
             stages->problem = fill_table(rule, own, entries, &held);
-        if (answers.data && stages->problem == DPM_OK)
+        if (own.slots && answers.data && stages->problem == DPM_OK)
             stages->problem = answer(rule, own, entries, &asked, answers.data);
         dpm_drop_stage_memory(stages, held.data, held.starts[rule.size] * (ID_BYTES + bytes));
     }
     if (!bytes)
         return DPM_OK;
     DPM_TRY(dpm_swap_records(stages, bytes, &answers, &answered));
-    if (stages->problem != DPM_OK)
+    if (!answered.data)
         return DPM_OK;
     *call.bytes_moved +=
         (count_for_others(stages, &sent) + count_for_others(stages, &answers)) * bytes;
