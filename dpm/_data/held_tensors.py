@@ -65,6 +65,22 @@ def set_gradients(held: Held, gradients: dict[str, Any]) -> None:
             it.grad = gradients[path].to(it.device) if path in gradients else None
 
 
+def _list_flags(held: Held, save: Any) -> Iterator[tuple[Any, str, str]]:
+    yield from ((it, "requires_grad", path) for path, it in held.items() if it.is_leaf)
+    for path, module in getattr(getattr(save, "__self__", None), "named_modules", tuple)():
+        yield module, "training", path
+
+
+def get_flags(held: Held, save: Any) -> dict[str, bool]:
+    """Return which parameters are frozen and which modules train. A state_dict has neither."""
+    return {f"{path}.{key}": getattr(it, key) for it, key, path in _list_flags(held, save)}
+
+
+def set_flags(held: Held, save: Any, flags: dict[str, bool]) -> None:
+    for it, key, path in _list_flags(held, save):
+        setattr(it, key, flags.get(f"{path}.{key}", getattr(it, key)))
+
+
 class Accumulation:
     """Tells whether a gradient has been computed since the optimiser's last step."""
 

@@ -78,11 +78,14 @@ def _find_renumbered(graph: Graph, entry: Entry) -> str | None:
 
 def _find_multistep(graph: Graph) -> str | None:
     for stepper in filter(None, _find(graph, "petsc4py.PETSc", "TS")):
-        if (
-            stepper.getType() in _MULTISTEP
-            and stepper.getStepNumber()
-            and graph.declared.objects.get(id(stepper)) != SCRATCH
-        ):
+        if not stepper.getStepNumber() or graph.declared.objects.get(id(stepper)) == SCRATCH:
+            continue
+        if len(stepper.getTimeSpan()):
+            return (
+                "PETSc's TS has a time span, whose solutions so far cannot be saved. Solve up to "
+                "each time in turn, and keep the solutions in declared data"
+            )
+        if stepper.getType() in _MULTISTEP:
             return (
                 f"PETSc's TS of the type {stepper.getType()!r} needs its earlier steps, which "
                 "cannot be saved. Use a one-step method, such as 'rk', 'arkimex' or 'cn'. If it "

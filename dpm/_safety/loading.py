@@ -31,7 +31,10 @@ def _list_parts(it: Difference) -> set[str]:
 
 
 class Loads:
-    """What has been seen restored once needs no further trial, in any later entry either."""
+    """What a ``state_dict`` has been seen to restore needs no further trial, in any entry.
+
+    A function's save may lose other values later, or leave out what members come to differ in.
+    """
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
@@ -43,18 +46,19 @@ class Loads:
         return bool(self._bound())
 
     def _marks(self, it: Difference) -> set[str]:
-        """One member alone cannot show that rank 0's state serves all."""
-        is_alike = all(kind.bound[name].is_alike for kind, name in self._bound())
-        return {
-            f"{path} is restored ({is_alike or self._entry.size > 1})" for path in _list_parts(it)
-        }
+        return {f"{path} is restored" for path in _list_parts(it)}
+
+    def _are_trusted(self) -> bool:
+        return bool(self) and all(kind.bound[name].is_alike for kind, name in self._bound())
 
     def untried(self, changes: Found) -> Found:
         known = self._entry.store.rehearsed
-        return [it for it in changes if not self._marks(it[0]) <= known] if self else changes
+        if not self._are_trusted():
+            return changes
+        return [it for it in changes if not self._marks(it[0]) <= known]
 
     def note_restored(self, changes: Found) -> None:
-        if self:
+        if self._are_trusted():
             self._entry.store.rehearsed.update(*(self._marks(it) for it, _ in changes))
 
     def find_problem(self) -> str | None:

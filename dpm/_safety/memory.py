@@ -3,6 +3,7 @@
 from typing import Any
 
 from dpm._data.store import Store
+from dpm._files import held_open
 from dpm._fingerprint import differences, origins
 from dpm._fingerprint.graph import Graph, Hashes
 from dpm._fingerprint.sources import names_in
@@ -34,6 +35,7 @@ class Memory:
     def __init__(self, variables: dict[str, Any], is_whole_launch: bool = False) -> None:
         """In a run on a part of the launch, a value from the rank may only say which part."""
         self.variables = variables
+        held_open.begin_run()
         start = Graph(variables | generators.states())
         harmless = {origins.CLOCK} if is_whole_launch else {origins.CLOCK, origins.FROM_RANK}
         self.origins = [it for it in origins.find(start) if it.kind not in harmless]

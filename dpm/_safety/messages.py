@@ -44,6 +44,13 @@ def _remedy(it: Difference) -> str:
     if was:
         buffer = f", or pass buffer=lambda: {path}" * was.startswith("array")
         return f"It held {was} as the loop started. Write {path}[...] = ... to keep it so{buffer}"
+    if path == GENERATORS["torch"]:
+        return (
+            "Call torch.manual_seed(step) in each step, or keep the generator by "
+            'world.keep("random", save=torch.get_rng_state, load=torch.set_rng_state)'
+        )
+    if type(value).__module__ == "dedalus.core.field":
+        return f'Call world.keep("{path}", {path}) before the loop'
     if path in GENERATORS.values() or isinstance(value, _STREAMS):
         return (
             "Draw from world.rng(seed, key=step) in each step, or keep a generator in world.state"
@@ -53,14 +60,14 @@ def _remedy(it: Difference) -> str:
     if hasattr(type(value), "load_state_dict"):
         return (
             f'Call world.keep("{path}", {path}) before the loop. If you do, its state_dict lacks '
-            "what has changed, such as a mode, so set that in every step"
+            f'what has changed, so name that too, as in world.keep("more", {path}, "attribute")'
         )
     attribute = re.match(r"([\w.]+)\.(\w+)", path)
     holder, name = attribute.groups() if attribute else ("", path.partition("[")[0])
     alike = f'world.keep("{holder}", {holder}, "{name}")' if holder else f"world.state({name}=...)"
     remedy = f"If it is the same on all members, declare it by {alike} before the loop"
     if isinstance(value, np.ndarray):
-        return f'{remedy}. If each has a part of it, use world.array("{name}", ...) or world.rows'
+        return f"{remedy}. If each has a part of it, use world.array, world.rows or world.items"
     if isinstance(value, numbers.Number) and not isinstance(value, bool):
         return f'{remedy}. If each adds its own part, use world.tally("{name}")'
     return f"{remedy}. If each has items of its own, use world.rows"

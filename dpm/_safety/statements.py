@@ -26,6 +26,7 @@ _LAYOUT |= {"ones_like", "full_like"}
 _IDLE = re.compile(r"(list\(|\[\*)\w+\.steps\([^()]*\)[)\]]")
 _LOCK = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
 _CREATING = {"File", "Dataset", "HDFStore", "open_file"}  # h5py's, netCDF4's and so on
+_WRITERS = {"XDMFFile", "VTKFile", "VTXWriter"}  # dolfinx's, which take a communicator first
 _PROBES = {"exists", "isfile", "is_file", "getsize", "glob", "iglob", "rglob", "listdir", "iterdir"}
 _PREPARING = {"mkdir", "makedirs", "join", "Path", "dirname", "print", "FileNotFoundError", "exit"}
 
@@ -201,12 +202,17 @@ def find_creations(pauses: Sequence[Pause], functions: list[FunctionType]) -> It
         modes = [*call.args[1:2], *(it.value for it in call.keywords if it.arg == "mode")]
         if "w" in [getattr(it, "value", 0) for it in modes]:
             yield call, filename
+    for call, filename in _set_up_calls(pauses, functions, _WRITERS, is_sure=True):
+        modes = [*call.args[2:3], *(it.value for it in call.keywords if "mode" in str(it.arg))]
+        if "w" in [getattr(it, "value", 0) for it in modes] or "VTX" in ast.unparse(call.func):
+            yield call, filename
 
 
 def version_of(creation: Creation, pause: Pause) -> tuple[int, int] | None:
     """Return its file's size and date, if the file is known and closed before the loop."""
     call, filename = creation
-    first, file = next(iter(call.args), None), sources.file_named(filename)
+    arguments = call.args[ast.unparse(call.func).rpartition(".")[2] in _WRITERS :]
+    first, file = next(iter(arguments), None), sources.file_named(filename)
     path = {**pause.frame.f_globals, **pause.frame.f_locals}.get(getattr(first, "id", ""))
     path = first.value if isinstance(first, ast.Constant) else path
     holder = file.parents.get(file.parents[call]) if file else None

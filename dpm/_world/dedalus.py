@@ -1,14 +1,17 @@
-"""``world.keep`` of a Dedalus solver, whose state is spread over many objects and all members.
+"""``world.keep`` of a Dedalus field or solver. The code follows Dedalus 3.0.
 
-It is the fields, the earlier steps of a multistep scheme, and what the handlers and any CFL have
-counted or last evaluated. The code follows Dedalus 3.0.
+A solver's state is spread over many objects: the fields, the earlier steps of a multistep scheme,
+and what the handlers and any CFL have counted or last evaluated.
 """
 
-import functools
 import gc
 import math
+import re
 import sys
 from collections.abc import Callable
+from functools import partial
+from numbers import Number
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -22,31 +25,54 @@ _COUNTERS = (
     *("set_num", "total_write_num", "file_write_num"),
 )
 _TIMERS = "start_time_end", "warmup_time_start", "warmup_time_end", "run_time_start"
+_TIMER = re.compile("_time_(start|end)|init_time|last_wall_div|^_sim_time")
+_TOOLS = {"CFL": "frequencies", "GlobalFlowProperty": "properties"}  # and the handler of each
 
 
-def is_solver(obj: Any) -> bool:
-    solvers = sys.modules.get("dedalus.core.solvers")
-    return isinstance(obj, getattr(solvers, "InitialValueSolver", ()))
+def _is(obj: Any, module: str, name: str) -> bool:
+    return issubclass(type(obj), getattr(sys.modules.get(f"dedalus.{module}"), name, ()))
 
 
-def _keep_field(
-    items: Declare, name: str, find: Callable[[], Any], layout: Any, scales: Any
-) -> None:
-    """Each point or mode is an item, with its components."""
-    domain, width = find().domain, math.prod(it.dim for it in find().tensorsig)
-    places = np.ix_(*layout.local_elements(domain, scales))
-    ids = np.ravel_multi_index(places, layout.global_shape(domain, scales)).ravel()
+def is_keepable(obj: Any) -> bool:
+    return _is(obj, "core.solvers", "InitialValueSolver") or _is(obj, "core.field", "Field")
+
+
+def _find_space(field: Any) -> str:
+    """The layouts between these two depend on the size."""
+    return "c" if field.layout is field.dist.coeff_layout else "g"
+
+
+def _keep_values(items: Declare, name: str, find: Callable[[], Any], space: Any = None) -> None:
+    """Each point or mode is an item. Without a ``space``, the field stays in its present one."""
 
     def data() -> Any:
-        if layout.index:  # any but that of the coefficients
-            find().change_scales(scales)
-        return find()[layout]
+        return find()[space or _find_space(find())]
+
+    def ids() -> Any:
+        data()
+        field = find()
+        places = np.ix_(*field.layout.local_elements(field.domain, field.scales))
+        shape = field.layout.global_shape(field.domain, field.scales)
+        return np.ravel_multi_index(places, shape).ravel()
 
     def put(values: NDArray[Any]) -> None:
-        target = data()
-        target[...] = values.T.reshape(target.shape)
+        data()[...] = values.T.reshape(data().shape)
 
-    items(name, lambda: ids, lambda: data().reshape(width, len(ids)).T, put)
+    width = math.prod(it.dim for it in find().tensorsig)
+    items(name, ids, lambda: data().reshape(width, data().size // width).T, put)
+
+
+def _keep_field(items: Declare, keep: Declare, name: str, find: Callable[[], Any]) -> None:
+    """It is not transformed, since that would drop what its modes cannot hold."""
+
+    def load(saved: tuple[str, Any]) -> None:
+        field = find()
+        if (_find_space(field), field.scales) != saved:
+            field.preset_scales(saved[1])
+            field.preset_layout(saved[0])
+
+    keep(f"{name}.layout", save=lambda: (_find_space(find()), find().scales), load=load)
+    _keep_values(items, name, find)
 
 
 def _keep_history(items: Declare, name: str, solver: Any) -> None:
@@ -75,64 +101,92 @@ def _keep_history(items: Declare, name: str, solver: Any) -> None:
     items(name, lambda: ids, lambda: (offsets, np.column_stack(terms())[order]), put)
 
 
-def _find_tools(solver: Any) -> list[Any]:
-    """Return the CFL and flow objects of that solver, to which nothing leads from it."""
-    tools = sys.modules.get("dedalus.extras.flow_tools")
-    kinds = (tools.CFL, tools.GlobalFlowProperty) if tools else ()
-    found = [it for it in gc.get_objects() if issubclass(type(it), kinds) and it.solver is solver]
-    handlers = solver.evaluator.handlers
-    return sorted(
-        found, key=lambda it: handlers.index(vars(it).get("frequencies") or it.properties)
-    )
+def _read_numbers(holder: Any) -> dict[str, Any]:
+    """Those of the wall clock are left out."""
+    numbers = {key: it for key, it in vars(holder).items() if isinstance(it, Number)}
+    return {key: it for key, it in numbers.items() if not _TIMER.search(key)}
 
 
 def _keep_counters(keep: Declare, name: str, solver: Any, holders: list[Any]) -> None:
-    count = len(solver.evaluator.handlers)
+    """Other numbers are kept once the steps have changed them, so a resume can set a new end."""
+    count, firsts = len(solver.evaluator.handlers), list(map(_read_numbers, holders))
 
-    def save() -> list[dict[str, Any]]:
+    def read(holder: Any, first: dict[str, Any]) -> dict[str, Any]:
+        changed = {key: it for key, it in _read_numbers(holder).items() if it != first.get(key)}
+        return changed | {key: getattr(holder, key) for key in _COUNTERS if hasattr(holder, key)}
+
+    def save() -> Any:
         if len(solver.evaluator.handlers) != count:
-            raise UsageError(
-                f"call world.keep({name!r}, solver) after making all handlers and any CFL"
-            )
-        return [{key: getattr(it, key) for key in _COUNTERS if hasattr(it, key)} for it in holders]
+            call = f"world.keep({name!r}, solver)"
+            raise UsageError(f"call {call} after making all handlers and any CFL")
+        return list(map(read, holders, firsts)), [field.scales for field in solver.state]
 
-    def load(saved: list[dict[str, Any]]) -> None:
+    def load(saved: Any) -> None:
         vars(solver).update(dict.fromkeys(_TIMERS, 0.0))  # which only the very first steps set
-        for holder, values in zip(holders, saved, strict=True):
+        for holder, values in zip(holders, saved[0], strict=True):
             for key, value in values.items():
                 setattr(holder, key, value)
+        for field, scales in zip(solver.state, saved[1], strict=True):
+            field.change_scales(scales)
 
     keep(name, save=save, load=load)
 
 
-def declare(items: Declare, keep: Declare, name: str, solver: Any) -> list[Any]:
-    """Return the objects whose other changes are only caches. Collective."""
+def _list_parameters(solver: Any) -> list[Any]:
+    """Return the other fields on the right sides and in the handlers' tasks, such as a forcing."""
+    tasks = (task["operator"] for it in solver.evaluator.handlers for task in it.tasks)
+    kind = sys.modules["dedalus.core.field"].Field
+    found = {id(field): field for it in tasks for field in it.atoms(kind)}
+    known = set(map(id, (*solver.state, solver.problem.time)))
+    return [field for key, field in found.items() if key not in known]
+
+
+def _keep_solver(
+    items: Declare, keep: Declare, name: str, solver: Any, tools: list[Any]
+) -> list[Any]:
     evaluator, handlers = sys.modules["dedalus.core.evaluator"], solver.evaluator.handlers
-    coefficients, scheme, tools = solver.dist.coeff_layout, solver.timestepper, _find_tools(solver)
     for handler in handlers:
         if type(handler) is evaluator.H5VirtualFileHandler:  # whose files fit only one size
             handler.__class__ = evaluator.H5GatherFileHandler
     dictionaries = [it for it in handlers if isinstance(it, evaluator.DictionaryHandler)]
+    parameters = _list_parameters(solver)
     if unfilled := [it for it in dictionaries if not it.fields]:
-        first = [field["c"].copy() for field in solver.state]
+        fields = *solver.state, *parameters
+        first = [(field.layout, field.scales, field.data.copy()) for field in fields]
         solver.evaluator.evaluate_handlers(unfilled)
-        for field, values in zip(solver.state, first, strict=True):
-            field["c"] = values
+        for field, (layout, scales, values) in zip(fields, first, strict=True):
+            field.preset_scales(scales)
+            field.preset_layout(layout)
+            field.data[...] = values
     for number in range(len(solver.state)):
+        _keep_values(items, f"{name}.state[{number}]", partial(getitem, solver.state, number), "c")
+    for number in range(len(parameters)):
         _keep_field(
-            items,
-            f"{name}.state[{number}]",
-            functools.partial(solver.state.__getitem__, number),
-            coefficients,
-            1,
+            items, keep, f"{name}.parameters[{number}]", partial(getitem, parameters, number)
         )
     for number, handler in enumerate(dictionaries):
-        for task in handler.tasks:
-            find = functools.partial(handler.__getitem__, task["name"])
-            label = f"{name}.handlers[{number}][{task['name']}]"
-            _keep_field(items, label, find, task["layout"], task["scales"])
-    if hasattr(scheme, "MX"):
+        for place, task in enumerate(handler.tasks):
+            label = f"{name}.handlers[{number}][{place}]"
+            _keep_field(items, keep, label, partial(getitem, handler, task["name"]))
+    if hasattr(solver.timestepper, "MX"):
         _keep_history(items, f"{name}.history", solver)
-    _keep_counters(keep, name, solver, [solver, scheme, *handlers, *tools])
-    parts = solver, scheme, solver.evaluator, solver.problem, solver.dist
-    return [*parts, *solver.state, *handlers, *tools]
+    holders = [solver, solver.timestepper, *handlers, *tools]
+    _keep_counters(keep, name, solver, holders)
+    return [*holders, solver.evaluator, solver.problem, *solver.state, *parameters]
+
+
+def declare(items: Declare, keep: Declare, name: str, obj: Any) -> list[Any]:
+    """Return the objects whose other changes are only caches. Collective."""
+    if _is(obj, "core.field", "Field"):
+        _keep_field(items, keep, name, lambda: obj)
+        return [obj]
+    # Nothing leads from a solver to its CFL and flow objects, or to the user's other operators.
+    others = [it for it in gc.get_objects() if str(type(it).__module__).startswith("dedalus.")]
+    tools = [
+        tool
+        for handler in obj.evaluator.handlers
+        for tool in others
+        if type(tool).__name__ in _TOOLS and getattr(tool, _TOOLS[type(tool).__name__]) is handler
+    ]
+    operators = [it for it in others if _is(it, "core.future", "Future")]
+    return [*_keep_solver(items, keep, name, obj, tools), obj.dist, *operators]

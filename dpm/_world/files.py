@@ -16,7 +16,7 @@ from dpm import _core
 from dpm._base import checks, mpi_library
 from dpm._base.errors import UsageError
 from dpm._data.store import Store
-from dpm._files import appended, audit, opening
+from dpm._files import appended, audit, held_open, opening
 from dpm._files.audit import DESTRUCTIVE, READING, Act, Verb
 from dpm._files.buffers import Buffers
 from dpm._files.inputs import Changes, Inputs, Place
@@ -32,6 +32,11 @@ if TYPE_CHECKING:
 REMEDY = (
     "All that comes before the loop runs again after each resize, resume and recovery. Open the "
     "file by world.open(path), or move that line into world.once(name, fn)"
+)
+_HELD_OPEN = (
+    "a library holds {0} open for writing between steps. After a change it would open the file "
+    "again, and empty it or repeat output. Have it write a file for each step, or none. If the "
+    "content does not matter, call world.scratch({0!r})"
 )
 COMPRESSED = ".gz", ".bz2", ".xz", ".zst"  # whose streams are whole only once they are closed
 _MOST_EXPOSED = 100
@@ -119,6 +124,8 @@ class Files:
             self._is_in_once = earlier
 
     def _hear(self, act: Act) -> None:
+        if act.verb in (Verb.EMPTY, Verb.APPEND):
+            held_open.opened_by_python.add(act.path)
         if act.is_logging or self._find_place is None:
             return
         place, outputs = self._find_place(), self._outputs
@@ -268,6 +275,9 @@ class Files:
         outputs = self._outputs
         if act := next((it for it, _ in self._find_exposed() if is_certain(it)), None):
             return f"{act} again, and the steps have written there since. {REMEDY}"
+        saved = {os.path.realpath(outputs.checkpoints)} if outputs.checkpoints else set()
+        if path := held_open.find(lambda it: is_within(it, saved) or self._is_scratch(it)):
+            return _HELD_OPEN.format(os.path.relpath(path))
         saves = outputs.checkpoints and not top_level.starts_afresh(outputs.checkpoints)
         if not (saves or may_hand_over):
             return None

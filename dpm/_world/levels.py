@@ -22,6 +22,7 @@ class Callbacks:
     may_stop: bool  # or the library might never get past its first call
     count: int = 0
     is_due: bool = False
+    overdue: int = 0  # the calls since it has been
     error: BaseException | None = None  # which the loop raises when the pass ends
 
 

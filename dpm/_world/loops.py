@@ -33,6 +33,11 @@ _NOT_ENDLESS = (
     "early would be left unfinished. Call it within `for _ in world.steps():`, and leave that loop "
     "by `break` when the library has finished"
 )
+_MOST_OVERDUE = 32
+_IGNORED = (
+    f"world.due() has been true {_MOST_OVERDUE} times, but the library has not returned. Until it "
+    "does, the job can neither save nor resize. Ask in a callback that can stop it"
+)
 _DIFFERENT_ARGUMENTS = "members passed different arguments"  # as in csrc/core/world/votes.c
 
 
@@ -399,6 +404,9 @@ class Loops:
         except BaseException as error:
             calls.is_due = calls.may_stop = True
             calls.error = entry.refusal = error
+        calls.overdue = calls.overdue + 1 if calls.is_due else 0
+        if calls.overdue == _MOST_OVERDUE and entry.rank == 0:
+            say(_IGNORED)
         return calls.is_due and (calls.may_stop or calls.count > 1)
 
     def _step_in_passing(self, level: Level, calls: Callbacks) -> bool:
@@ -423,6 +431,7 @@ class Loops:
         """Of two passes in a row, at most one is stopped at its first call."""
         error, calls.may_stop = calls.error, calls.count > 1 or not calls.may_stop
         calls.count, calls.is_due, calls.error, self._called_back = 0, False, None, None
+        calls.overdue = 0
         if error:
             self._entry.refusal = error if isinstance(error, UsageError) else None
             raise error

@@ -25,6 +25,7 @@ from dpm._data.kinds.rows.share import Share
 from dpm._data.kinds.rows.shares import Shares
 from dpm._data.kinds.state import State
 from dpm._data.kinds.tally import Tally
+from dpm._files import held_open
 from dpm._protocols.clock import Clock, job_clock
 from dpm._world import dedalus, owned
 from dpm._world.entry import CACHED, Entry
@@ -334,7 +335,7 @@ class World:
         if attributes and save is None and load is None:
             entry.announce(keep.KIND.noun, name, True)
             keep.declare(entry, name, obj, attributes)
-        elif dedalus.is_solver(obj) and save is None and load is None:
+        elif dedalus.is_keepable(obj) and save is None and load is None:
             entry.exempt += dedalus.declare(self.items, self.keep, name, obj)
         else:
             self._keep_saved(saved.KIND, name, attributes or obj, save, load)
@@ -388,7 +389,8 @@ class World:
         """Call ``fn`` once in this process, and ever return that value."""
         self._live.announce(CACHED, name, True)
         if name not in self._cache:
-            self._cache[name] = fn()
+            with held_open.excusing():
+                self._cache[name] = fn()
         value: _T = self._cache[name]
         return value
 

@@ -87,3 +87,40 @@ def test_a_ball_with_a_vector_field_and_a_two_dimensional_mesh(launcher):
     """
     errors = launcher.python(script, n=4).stdout.split()
     assert len(errors) == 2 and max(map(float, errors)) < 1e-12
+
+
+def test_a_forcing_a_mean_and_settings_that_the_steps_change(launcher):
+    script = """
+        import dedalus.public as d3, dpm, numpy as np
+
+        def force(world):
+            coords = d3.CartesianCoordinates("x", "y")
+            dist = d3.Distributor(coords, dtype=np.float64, comm=world.comm)
+            bases = [d3.RealFourier(it, 8, (0, 2 * np.pi), dealias=1.5) for it in coords.coords]
+            u, forcing, mean = (dist.Field(bases=bases) for _ in range(3))
+            problem = d3.IVP([u], namespace=locals())
+            problem.add_equation("dt(u) - lap(u) / 10 = forcing - u * u")
+            solver, energy = problem.build_solver(d3.SBDF2), d3.integ(u * u)
+            x, y = dist.local_grids(*bases)
+            u["g"] = np.sin(x) * np.cos(y) + 0.3
+            limit = d3.CFL(solver, initial_dt=0.01, max_dt=0.01)
+            limit.add_frequency(abs(u))
+            mean.change_scales(1.5)
+            world.keep("solver", solver)
+            world.keep("mean", mean)
+            s = world.state(found=[])
+            for step in world.steps(12):
+                s.found.append(world.comm.allreduce(u["g"].size))
+                solver.step(limit.compute_timestep())
+                s.found.append(energy.evaluate().allgather_data("g").sum())
+                u.change_scales(1.5)
+                mean["g"] += abs(u["g"])
+                if step == 1:
+                    limit.max_dt, forcing["g"] = 0.1, 1
+            return np.append(mean.allgather_data("g"), s.found)
+
+        fixed, changed = dpm.run(force), dpm.run(force, schedule={3: 1, 7: 2})
+        if fixed is not None:
+            print(abs(fixed - changed).max())
+    """
+    assert float(launcher.python(script).stdout) < 1e-11

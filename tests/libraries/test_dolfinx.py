@@ -1,7 +1,7 @@
 """These need DPM_MPI=dolfinx."""
 
 import pytest
-from example_runs.checks import CHECKS, Example
+from example_runs.checks import CHECKS, EXAMPLES, Example
 
 HEAT = Example("dolfinx_heat", "old.x.array[:] =", 20, 8, 8, tolerance=1e-11)
 
@@ -96,3 +96,18 @@ def test_a_vector_of_a_dmplex_is_refused_as_a_buffer(launcher):
         dpm.run(count, schedule={5: 1})
     """
     assert "array 'u' is in the order of DMPlex" in launcher.python(script, n=2, status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [
+        'XDMFFile(world.comm, "u.xdmf", "w")',
+        'VTKFile(world.comm, "u.pvd", "w")',
+        'VTXWriter(world.comm, "u.bp", [old])',
+    ],
+)
+def test_a_writer_that_each_entry_would_open_afresh_is_refused(launcher, writer):
+    text = (EXAMPLES / "dolfinx_heat.py").read_text().replace("fem, mesh", "fem, io, mesh")
+    text = text.replace("    for _ in world", f"    file = io.{writer}\n    for _ in world")
+    done = launcher.python(launcher.write(text), status=1)
+    assert "would empty a file" in done.stderr and not done.stdout

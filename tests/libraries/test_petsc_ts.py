@@ -23,3 +23,10 @@ def test_a_multistep_method_is_refused_unless_it_may_start_again(launcher, more,
     script = launcher.write(text.replace('ts.setType("rk")', f'ts.setType("bdf"){more}'))
     done = launcher.python(script, "-snes_mf", status=status)
     assert ("'bdf' needs its earlier steps" in done.stderr) == bool(status)
+
+
+def test_a_time_span_is_refused(launcher):
+    text = (EXAMPLES / "petsc_ts.py").read_text()
+    text = text.replace("ts.setMaxTime(1e6)", "ts.setTimeSpan([0, 1, 1e6])")
+    script = launcher.write(text.replace("STEPOVER", "MATCHSTEP"))
+    assert "has a time span" in launcher.python(script, status=1).stderr

@@ -50,7 +50,7 @@ SCRIPT = """
                     scheduler.step()
                 optimiser.zero_grad()
             if how == "frozen" and step == 15:
-                model.eval()
+                model.eval()[2].requires_grad_(False)
             if how == "own class with a count" and step > 15:
                 model.calls += 1
         rehearsals = len(os.environ["ENTRIES"]) - world.generation - 1
@@ -66,7 +66,6 @@ SCRIPT = """
 REFUSALS = {
     "no optimiser": 'Call world.keep("optimiser", optimiser)',
     "reset rate": "['param_groups'][0]['lr'] is 0.01 then, but 0.005 in the save",
-    "frozen": "the steps change `model`",
     "own class with a count": "the steps change `model.calls`",
     "own gradients": "the gradient of its state['0.weight'] differs between ranks 0 and 1",
     "cached, functions, no load": "world.keep('model') has not restored its state[",
@@ -75,9 +74,10 @@ REFUSALS = {
 
 def test_training_is_the_same_through_many_resizes_with_few_rehearsals(launcher):
     launcher.python(f"""{SCRIPT}
-    for how in "", "own class", "functions", "cached":
+    for how in "", "own class", "functions", "cached", "frozen":
         *result, rehearsals = run(how, schedule=SCHEDULE)
-        assert result == [*run(how)[:2]] and rehearsals <= 6, (how, rehearsals)
+        assert result == [*run(how)[:2]], how
+        assert rehearsals <= 6 or how == "functions", (how, rehearsals)
     """)
 
 

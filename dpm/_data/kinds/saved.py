@@ -135,12 +135,18 @@ def _find_other_gradient(a: dict[str, Any], b: dict[str, Any]) -> str | None:
     return next((f"the gradient of its state{it}" for it in paths), None)
 
 
-class Pickles(Loadable[bytes]):
-    """Rank 0's value of each ``save`` with its gradients, pickled. Empty until the first call.
+class Saved(NamedTuple):
+    """A checkpoint has it as a plain tuple."""
 
-    The pickle also says whether one member alone was accumulating those gradients. Nothing then
-    shows if it would reduce them later, which would count each member's copy.
-    """
+    state: Any
+    gradients: dict[str, Any]
+    flags: dict[str, bool]
+    # One member alone was accumulating the gradients. Reducing them later would count each copy.
+    is_unreduced: bool = False
+
+
+class Pickles(Loadable[bytes]):
+    """Rank 0's value of each ``save`` in a pickled Saved. Empty until the first call."""
 
     noun, call = "saved", "keep"
 
@@ -149,10 +155,13 @@ class Pickles(Loadable[bytes]):
         self._held: dict[str, held_tensors.Held] = {}
         self._accumulations: dict[str, held_tensors.Accumulation] = {}  # in a world of one
 
-    def _ask(self, name: str) -> tuple[Any, dict[str, Any]]:
+    def _ask(self, name: str) -> Saved:
         state = (save := self.bound[name].save)()
         held = self._held[name] = held_tensors.find(state, save)
-        return state, held_tensors.get_gradients(held)
+        return Saved(state, held_tensors.get_gradients(held), held_tensors.get_flags(held, save))
+
+    def _open(self, name: str) -> Saved:
+        return Saved(*payloads.loads(self[name]))
 
     def _follow(self, scope: Scope, name: str) -> None:
         if scope.size == 1 and name not in self._accumulations:
@@ -177,7 +186,7 @@ class Pickles(Loadable[bytes]):
     def begin(self, scope: Scope, name: str) -> None:
         self[name] = b""
         if self.bound[name].is_alike:
-            self._share(scope.job, name, (*self._ask(name), False))
+            self._share(scope.job, name, tuple(self._ask(name)))
             self._follow(scope, name)
 
     def _share(self, job: _core.Job, name: str, value: Any) -> None:
@@ -190,13 +199,13 @@ class Pickles(Loadable[bytes]):
         self[name] = mpi_library.share_bytes(job.inner, pickled)
 
     def save(self, scope: Scope, name: str) -> None:
-        job, (state, gradients), found = scope.job, self._ask(name), None
+        job, (state, gradients, flags, _), found = scope.job, self._ask(name), None
         is_unreduced = self._is_accumulating(name) and not scope.is_scratch(name)
-        self._share(job, name, (state, gradients, is_unreduced))
+        self._share(job, name, (state, gradients, flags, is_unreduced))
         self._follow(scope, name)
         is_alike = self.bound[name].is_alike
         if job.rank and (is_alike or self._held[name]):
-            roots, root_gradients, _ = payloads.loads(self[name])
+            roots, root_gradients, *_ = self._open(name)
             if is_alike and (pair := next(equality.find_differences(roots, state), None)):
                 found = (
                     f"{_describe(pair, 'on rank 0', f'on rank {job.rank}')}. Make it the same. To "
@@ -214,7 +223,7 @@ class Pickles(Loadable[bytes]):
     def load(self, scope: Scope, name: str) -> None:
         if not self[name]:
             return
-        state, gradients, is_unreduced = payloads.loads(self[name])
+        state, gradients, flags, is_unreduced = self._open(name)
         if is_unreduced and scope.size > 1:
             raise UsageError(f"{_UNREDUCED.format(name)}. Resume this checkpoint on one member")
         saved, load = held_tensors.list_all(state), self.bound[name].load
@@ -222,7 +231,8 @@ class Pickles(Loadable[bytes]):
         if not saved:
             return
         self._ask(name)
-        held_tensors.set_gradients(held := self._held[name], gradients)
+        held_tensors.set_flags(held := self._held[name], self.bound[name].save, flags)
+        held_tensors.set_gradients(held, gradients)
         self._follow(scope, name)
         # A rehearsal cannot tell if a holder that outlasts the entry has had them all along.
         is_users = hasattr(load, "__code__") and sources.is_users_file(load.__code__.co_filename)
@@ -231,20 +241,22 @@ class Pickles(Loadable[bytes]):
             raise refusal(UsageError(f"{self.label(name)} has not restored {path}"))
 
     def compare(self, scope: Scope, name: str) -> str | None:
-        (state, gradients), job, found = self._ask(name), scope.job, None
+        (state, gradients, flags, _), job, found = self._ask(name), scope.job, None
         if self[name] and (job.rank == 0 or self.bound[name].is_alike):
-            saved, saved_gradients, _ = payloads.loads(self[name])
+            saved, saved_gradients, saved_flags, _ = self._open(name)
             pairs = (it for it in equality.find_differences(saved, state) if not _is_rounding(it))
             found = next((_describe(it, "in the save", "then") for it in pairs), None)
             if not found and (gradient := _find_other_gradient(saved_gradients, gradients)):
                 found = f"{gradient} differs from the saved one"
+            if not found and (flag := min(flags.items() - saved_flags.items(), default=None)):
+                found = f"its state{flag[0]} is {flag[1]}, unlike the saved one"
         return first_of_all(job, found)
 
     def checksum(self, name: str) -> int:
         return packing.digest_of(self[name]) if self[name] else UNSAVED
 
     def whole(self, job: _core.Job, name: str) -> Any:
-        return payloads.loads(self[name])[0] if self[name] else None
+        return self._open(name).state if self[name] else None
 
     def comparable(self, job: _core.Job, name: str) -> Any:
         """A function's value may depend on the size, and its library may have been closed."""

@@ -76,12 +76,11 @@ def test_the_state_goes_through_changes(keep, place, folder):
 
 
 @needs_two
-@pytest.mark.parametrize("keep", [by_object, by_functions])
-def test_a_right_program_is_not_rehearsed_at_every_change(keep):
+def test_a_state_dict_is_not_rehearsed_at_every_change():
     def fn(world):
         calls = world.cached("calls", Hidden)  # which no rehearsal undoes
         calls.set(calls.get() + 1)
-        keep(world, it := Filter())
+        by_object(world, it := Filter())
         for step in world.steps(30):
             it.add(step)
         return calls.get() - (world.generation + 1), world.generation
@@ -239,3 +238,15 @@ def test_a_state_that_cannot_be_pickled_is_named(folder):
 
     with pytest.raises(TypeError, match=r"the state of world\.keep\('it'\)"):
         changed(fn, folder)
+
+
+def test_a_save_that_was_whole_at_first_is_checked_again():
+    def fn(world):
+        x = np.zeros(3)
+        world.keep("x", save=x.round, load=lambda saved: np.copyto(x, saved))
+        for step in world.steps(20):
+            x += 1 if step < 10 else 0.25
+        return x.sum()
+
+    with pytest.raises(dpm.UsageError, match="the steps change `x`"):
+        dpm.run(fn, size=1, schedule={5: 2, 15: 1})

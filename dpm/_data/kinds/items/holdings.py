@@ -165,7 +165,8 @@ def put(scope: Scope, name: str, held: Items, access: Access) -> None:
         raise UsageError(
             f"get() of the items {name!r} does not return what put() has just been given, so a "
             "change would lose their values. Have put() write into what get() reads, in the order "
-            "of ids(), as `x[:] = values` does"
+            "of ids(), as `x[:] = values` does. Values that several ids share must be equal, so "
+            "update a library's ghosts in each step"
         )
 
 
