@@ -10,6 +10,10 @@
 
 /* ---- Stages ---- */
 
+/* Large blocks are cut from larger ones, which get huge pages. What is never touched costs nothing.
+ */
+enum { LARGE_BYTES = 1 << 19, LEAST_SPARE_BYTES = 1 << 24 };
+
 void *dpm_stage_memory(dpm_stages *stages, size_t bytes)
 {
     if (stages->problem != DPM_OK)
@@ -20,7 +24,10 @@ void *dpm_stage_memory(dpm_stages *stages, size_t bytes)
         stages->spare = (dpm_bytes){start + room, stages->spare.size - room};
         return start;
     }
-    void *block = dpm_adopt(&stages->heap, dpm_allocate_large(bytes));
+    size_t size = bytes < LARGE_BYTES ? room : room + LEAST_SPARE_BYTES;
+    char *block = dpm_adopt(&stages->heap, dpm_allocate_large(size));
+    if (block)
+        dpm_drop_stage_memory(stages, block + room, size - room);
     if (!block)
         stages->problem =
             dpm_fail(DPM_ERR_MEMORY, "rank %d has no room for %zu bytes", stages->rank, bytes);
@@ -157,7 +164,7 @@ SPECIALISED int send_home(dpm_stages *stages, scheme rule, const int64_t *restri
 
 /* ---- At home: a table with open addressing, whose slots hold a record's number plus 1 ---- */
 
-enum { LOOK_AHEAD = 16 }; /* ids, whose slots are on their way into the cache */
+enum { LOOK_AHEAD = 64 }; /* ids, whose slots are on their way into the cache */
 
 typedef struct {
     const char *records;
