@@ -24,7 +24,7 @@ def set_up(comm: MPI.Intracomm) -> Any:
 
 
 def ramp(u: Any) -> np.ndarray:
-    return u.function_space.tabulate_dof_coordinates() @ [1, 2, 0]
+    return (u.function_space.tabulate_dof_coordinates() @ [2 * SIDE, 4 * SIDE, 0]).round()
 
 
 def alternate(world: dpm.World) -> list[float]:

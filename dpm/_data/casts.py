@@ -25,19 +25,19 @@ def check_dtype(dtype: np.dtype[Any], what: str) -> None:
             raise refusal(TypeError(f"the dtype of {what} cannot be pickled: {error}")) from None
 
 
-def _extras(values: Any) -> str | None:
+def describe_extras(values: Any) -> str | None:
     """Describe what the values carry beside their items, and how to do without it."""
     kind = type(values)
     if kind in _SCALARS or kind is np.ndarray or isinstance(values, np.generic):
         return None
     if isinstance(values, (list, tuple)):
         is_flat = set(map(type, values)) <= _SCALARS
-        return None if is_flat else next(filter(None, map(_extras, values)), None)
+        return None if is_flat else next(filter(None, map(describe_extras, values)), None)
     if isinstance(values, np.ma.MaskedArray):
         # NumPy's own test fails on records.
         if any(np.ma.getmaskarray(values).tobytes()):
             return "their mask. Use .filled(value), and keep the mask in an array of its own"
-        return _extras(values.data)
+        return describe_extras(values.data)
     if kind.__module__.partition(".")[0] == "numpy":
         return None
     # Elsewhere than on an array, such an attribute may be a mere label, or a column.
@@ -156,7 +156,7 @@ def copy_into(target: NDArray[Any], values: Any, name: str) -> None:
     if type(values) is not np.ndarray or values.dtype != dtype:
         if tensors.framework_of(values):
             values = tensors.as_array(values)
-        if extras := _extras(values):
+        if extras := describe_extras(values):
             problem = f"array {name!r} holds plain items, so these values would lose {extras}"
             raise refusal(TypeError(problem))
         source = _as_array(values, dtype)

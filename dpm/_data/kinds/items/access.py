@@ -10,11 +10,12 @@ from dpm import _core
 from dpm._base import checks
 from dpm._base.errors import printable
 from dpm._data import casts
-from dpm._data.kinds.rows.share import agree_on_type
+from dpm._data.kinds.rows.share import agree_on_type, label
 from dpm._fingerprint import digests
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+_ALL = object()  # the ids that are owned, if no function says
 
 
 class Items(NamedTuple):
@@ -81,7 +82,7 @@ def _to_integers(given: Any, what: str) -> Integers:
 
 
 def _to_rows(given: Any, what: str) -> NDArray[Any]:
-    if extras := casts._extras(given):
+    if extras := casts.describe_extras(given):
         raise TypeError(f"{what} would lose {extras}")
     try:
         rows = np.asarray(given)
@@ -103,6 +104,29 @@ def _find_source(view: NDArray[Any], most_rows: int) -> NDArray[Any]:
     return source if is_padded or source.nbytes == view.nbytes else view
 
 
+def _parse_ids(given: Any, owned: Any, where: str) -> tuple[Integers, int]:
+    ids = _to_integers(given, f"the ids {where}")
+    return ids, checks.integer(
+        len(ids) if owned is _ALL else owned, f"owned() {where}", 0, len(ids)
+    )
+
+
+def _parse_values(values: Any, ids: Integers, owned: int, what: str) -> Items:
+    is_ragged, lengths = isinstance(values, tuple) and len(values) == 2, None
+    rows = _to_rows(values[1] if is_ragged else values, what)
+    if is_ragged:
+        offsets = _to_integers(values[0], f"the offsets of {what}")
+        lengths = np.diff(offsets)
+        if not len(offsets) or offsets[0] or offsets[-1] != len(rows) or (lengths < 0).any():
+            raise ValueError(
+                f"{what} are a pair (offsets, flat), so the offsets must rise from 0 to "
+                f"len(flat), which is {len(rows)}, but they are {offsets}"
+            )
+    if (count := len(rows if lengths is None else lengths)) not in (len(ids), owned):
+        raise ValueError(f"{what} are for {count} ids, but it names {len(ids)}")
+    return Items(ids, lengths, np.ascontiguousarray(rows)).own_first(owned)
+
+
 class Access(NamedTuple):
     """The functions of a declaration. All members call each, so they may be collective."""
 
@@ -111,49 +135,33 @@ class Access(NamedTuple):
     put: Callable[[Any], object]
     owned: Callable[[], Any] | None
 
-    def name_ids(self, job: _core.Job, name: str) -> tuple[Any, Integers, int]:
-        """Return the ids as they were given and as dpm takes them, and how many are owned."""
-        given, owned = self.ids(), self.owned() if self.owned else None
+    def _ask_ids(self, job: _core.Job, name: str) -> tuple[Any, Any, str]:
         where = f"of items {name!r} on rank {job.rank}"
+        return self.ids(), self.owned() if self.owned else _ALL, where
 
-        def parse() -> tuple[Any, Integers, int]:
-            ids = _to_integers(given, f"the ids {where}")
-            count = owned if self.owned else len(ids)
-            return given, ids, checks.integer(count, f"owned() {where}", 0, len(ids))
-
-        named = checks.checked(job, "items", parse)
+    def name_ids(self, job: _core.Job, name: str) -> tuple[Integers, int]:
+        """Return the ids, and how many are owned. Collective."""
+        asked = self._ask_ids(job, name)
+        named = checks.checked(job, "items", lambda: _parse_ids(*asked))
         checks.agree(job, f"items({name!r})")
         return named
 
     def read(self, job: _core.Job, name: str) -> Reading:
         """Nothing is copied that need not be. Collective."""
-        given_ids, ids, owned = self.name_ids(job, name)
-        values, what = self.get(), f"the values of items {name!r} on rank {job.rank}"
-        is_ragged = isinstance(values, tuple) and len(values) == 2
+        asked, values = self._ask_ids(job, name), self.get()
 
-        def parse() -> Items:
-            rows, lengths = _to_rows(values[1] if is_ragged else values, what), None
-            if is_ragged:
-                offsets = _to_integers(values[0], f"the offsets of {what}")
-                lengths = np.diff(offsets)
-                if (
-                    not len(offsets)
-                    or offsets[0]
-                    or offsets[-1] != len(rows)
-                    or (lengths < 0).any()
-                ):
-                    raise ValueError(
-                        f"{what} are a pair (offsets, flat), so the offsets must rise from 0 to "
-                        f"len(flat), which is {len(rows)}, but they are {offsets}"
-                    )
-            if (count := len(rows if lengths is None else lengths)) not in (len(ids), owned):
-                raise ValueError(f"{what} are for {count} ids, but it names {len(ids)}")
-            return Items(ids, lengths, rows).own_first(owned)
+        def parse() -> tuple[Integers, Items]:
+            ids, owned = _parse_ids(*asked)
+            return ids, _parse_values(values, ids, owned, f"the values {asked[2]}")
 
-        items = checks.checked(job, "items", parse)
-        checks.agree(job, f"items({name!r}{', ragged' if is_ragged else ''})")
-        rows = np.ascontiguousarray(agree_on_type(job, "items", name, items.rows))
-        parts = [(it, 0) for it in values] if is_ragged else [(values, len(ids))]
-        views = [it for it in [(given_ids, 0), *parts] if isinstance(it[0], np.ndarray)]
+        try:
+            ids, items = checks.checked(job, "items", parse)
+            checks.agree(job, f"items({label(name, items.rows)}, {items.lengths is None})")
+        except ValueError:  # which all members have. An empty one's type may be all that differs
+            ids, items = checks.checked(job, "items", parse)
+            checks.agree(job, f"items({name!r}{'' if items.lengths is None else ', ragged'})")
+            items = items._replace(rows=np.asarray(agree_on_type(job, "items", name, items.rows)))
+        parts = [(values, len(ids))] if items.lengths is None else [(it, 0) for it in values]
+        views = [it for it in [(asked[0], 0), *parts] if isinstance(it[0], np.ndarray)]
         lent = [weakref.ref(it) for pair in views for it in (pair[0], _find_source(*pair))]
-        return Reading(items._replace(rows=rows), ids, lent)
+        return Reading(items, ids, lent)

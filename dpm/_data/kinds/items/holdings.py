@@ -144,7 +144,7 @@ def _are_close(given: Items, found: Items) -> bool:
 def put(scope: Scope, name: str, held: Items, access: Access) -> None:
     """Give the caller those values for the ids that it now names. Collective."""
     job, holdings = scope.job, scope.data[Holdings]
-    _, ids, owned = access.name_ids(job, name)
+    ids, owned = access.name_ids(job, name)
     fetched = held.fetch(job, name, ids, owned)
     given = fetched.items.own_first(owned)
     ghost_rows = fetched.items.rows[len(given.rows) :]
