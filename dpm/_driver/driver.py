@@ -25,6 +25,7 @@ from dpm._base.errors import (
     is_refusal,
     printable,
 )
+from dpm._base.import_hooks import asking_first
 from dpm._data.datum import Datum
 from dpm._data.move import Move, prepare
 from dpm._data.store import Store
@@ -91,7 +92,7 @@ class Driver:
             self._watchdog.start()
             if job.size < job.process_count:
                 self._note_split()
-            with contextlib.closing(self._watchdog), self._warming.imports.following():
+            with contextlib.closing(self._watchdog), asking_first(self._warming.imports):
                 while restart := self._run_until_repair(first, size):
                     first, size = restart
             self._foresight.take_room()

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import FrameType
@@ -103,14 +103,6 @@ class Imports:
         self._meanwhile: Callable[[], None] | None = None
         self._has_diverged = False  # from what a process that repeats the notes can have
         self.seconds = 0.0  # that the noted imports have taken
-
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        sys.meta_path.insert(0, self)
-        try:
-            yield
-        finally:
-            sys.meta_path[:] = [it for it in sys.meta_path if it is not self]
 
     def _digest(self) -> str:
         """An import may read a variable that the function has set just before it."""

@@ -3,11 +3,9 @@
 Such an import may hold Python's global lock, so the core's thread keeps the time.
 """
 
-import contextlib
 import importlib
-import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dpm import _core
@@ -21,14 +19,6 @@ class StuckImports:
     def __init__(self, job: _core.Job, find_suspect_rank: Callable[[], int | None]) -> None:
         self._job, self._find_suspect_rank = job, find_suspect_rank
         self._notices: dict[str, str] = {}  # for the running imports, with the innermost last
-
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        sys.meta_path.insert(0, self)
-        try:
-            yield
-        finally:
-            sys.meta_path[:] = [it for it in sys.meta_path if it is not self]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         # Python has no hook for the end of an import, but the module's lock lasts just as long.

@@ -16,6 +16,7 @@ from types import FrameType
 from dpm import _core
 from dpm._base import loading, mpi_library, signals, time_limits
 from dpm._base.errors import PACKAGE_FOLDER
+from dpm._base.import_hooks import asking_first
 from dpm._base.stderr import say
 from dpm._watchdog.handled import HandledErrors
 from dpm._watchdog.stuck_imports import StuckImports
@@ -68,7 +69,7 @@ class Watchdog:
             undo.callback(cores.shutdown, socket.SHUT_WR)
             self._job.start_watchdog(self._saves, _IS_SINGLETON, self.is_supervised, cores.fileno())
             undo.callback(self._job.stop_watchdog)
-            undo.enter_context(StuckImports(self._job, self._find_suspect_rank).following())
+            undo.enter_context(asking_first(StuckImports(self._job, self._find_suspect_rank)))
             undo.enter_context(signals.taken(self._saves))
             self._undo = undo.pop_all()
 

@@ -172,3 +172,13 @@ def test_check_elastic_passes_a_right_program_and_finds_a_wrong_one(folder, monk
     dpm.testing.check_elastic(solve, 12)
     with pytest.raises(AssertionError):
         dpm.testing.check_elastic(forgetful)
+
+
+def test_a_library_that_does_not_stop_is_reported_once(folder, capfd):
+    def fn(world):
+        for _ in world.steps():
+            return sum(world.due() for _ in range(100))
+
+    overdue = dpm.run(fn, checkpoint=folder, checkpoint_every=5, result="all")
+    reports = capfd.readouterr().err.count("but the library has not returned")
+    assert overdue > 90 and MPI.COMM_WORLD.allreduce(reports) == 1
