@@ -19,7 +19,7 @@ def test_it_gives_the_answer_of_its_plain_form(launcher, check):
 
 @pytest.mark.parametrize(("more", "status"), [("", 1), ('; world.scratch("ts")', 0)])
 def test_a_multistep_method_is_refused_unless_it_may_start_again(launcher, more, status):
-    text = (EXAMPLES / "petsc_ts.py").read_text()
+    text = (EXAMPLES / "petsc_ts.py").read_text().replace("{20: 4, 50: 3}", "{20: 1}")
     script = launcher.write(text.replace('ts.setType("rk")', f'ts.setType("bdf"){more}'))
     done = launcher.python(script, "-snes_mf", status=status)
     assert ("'bdf' needs its earlier steps" in done.stderr) == bool(status)
