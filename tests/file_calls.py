@@ -5,7 +5,6 @@ import os
 import traceback
 
 _HOOK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
-_kept = []
 
 
 def follow(hear):
@@ -21,6 +20,7 @@ def follow(hear):
             os._exit(3)
         return 0
 
-    _kept.append(_HOOK(hook))
-    address = ctypes.cast(_kept[-1], ctypes.c_void_p).value
+    # It must never be freed, and a rehearsal would take it out of any list again.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pointer := _HOOK(hook)))
+    address = ctypes.cast(pointer, ctypes.c_void_p).value
     ctypes.c_void_p.in_dll(ctypes.CDLL(None), "file_call_hook").value = address
