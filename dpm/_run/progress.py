@@ -51,12 +51,12 @@ class Bar(Observer):
         self.members = 0
 
     def enter(self, entry: Entry, loops: Loops) -> "Bar | None":
-        self.members, self._store = entry.size, entry.store
+        self.members = entry.size
         return self if entry.rank == 0 else None
 
     def open(self, name: str, step: int, count: int | None, change: Change | None) -> None:
-        if change:  # whose pause a snapshot may have lengthened since
-            print(describe(Change(*self._store.history[-1])), file=sys.stderr, flush=True)
+        if change:
+            print(describe(change), file=sys.stderr, flush=True)
         label = f"{name} on {self.members}"
         self._bar = self._kind(
             desc=label, initial=step, total=count, unit="step", ncols=79, nrows=24

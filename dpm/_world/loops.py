@@ -247,7 +247,7 @@ class Loops:
             self._resume(now)
         entry.files.begin_steps()
         if store.left_loop is None and self._observed is None:
-            self._tell_observers(now, Change(*store.history[-1]) if resumes else None)
+            self._tell_observers(now, resumes)
         self._plan_saves(level)
 
     def _resume(self, now: float) -> None:
@@ -258,11 +258,12 @@ class Loops:
         for _, error in store.data[Blocks].set_aside.values():
             raise error
 
-    def _tell_observers(self, now: float, change: Change | None) -> None:
+    def _tell_observers(self, now: float, resumes: bool) -> None:
         level = self._observed = self._levels.loops()[0]
         self._opened = time.perf_counter(), level.step, now
         self._entry.job.note_stage(IN_STEPS)
-        for observer in self.observers:
+        for observer in self.observers:  # one may lengthen the pause, by a snapshot
+            change = Change(*self._entry.store.history[-1]) if resumes else None
             observer.open(level.name, level.step, level.loop.steps, change)
 
     def _plan_saves(self, level: Level) -> None:
