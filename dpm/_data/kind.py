@@ -77,8 +77,8 @@ class Kind(dict[str, _T]):
         """Before an inspection, return whether the set-up must be rehearsed again. Collective."""
         return False
 
-    def verify(self, job: _core.Job) -> str | None:
-        """A rehearsal is back at the loop. Describe what the caller no longer holds. Collective."""
+    def freeze(self, job: _core.Job) -> None:
+        """A rehearsal is about to end, so checksums may no longer ask the caller. Collective."""
 
     def collect(self, job: _core.Job, is_for_move: bool) -> None:
         """Ask the caller's functions for what the move or the save will need. Collective."""

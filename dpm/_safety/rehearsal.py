@@ -155,7 +155,7 @@ class Rehearsal:
         if changed := self._loops.find_replayed_change():
             self._problem = messages.setup_changes(changed, self._lines.get(changed))
         for kind in entry.store.kinds:
-            self._problem = kind.verify(entry.job) or self._problem
+            kind.freeze(entry.job)
         for loadable in entry.loadable:
             loss = loadable.find_loss(entry, entry.store.scratch_paths)
             self.loss = loadable.find_skipped(entry) or loss or self.loss

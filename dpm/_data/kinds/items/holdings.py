@@ -73,7 +73,7 @@ class Holdings(Kind[Items | None]):
         self.collect(job, False)
         return any(self._digests[name] != self._first_digests[name] for name in self.bound)
 
-    def verify(self, job: _core.Job) -> None:
+    def freeze(self, job: _core.Job) -> None:
         self.collect(job, False)
         self.detach()
 
