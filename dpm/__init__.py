@@ -7,35 +7,43 @@ before ``mpi4py.MPI``.
 import importlib
 from typing import TYPE_CHECKING, cast
 
-from dpm._base import load_failure, loading
+from dpm._base import load_failure
+from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
 
 # A pickle shares strings by identity, and the importer's "dpm" may be another object than this one.
 # With one for all public objects, every process pickles them to the same bytes.
 __name__ = "dpm"
 
-try:
-    loading.open_sealed_environment()
-    with loading.without_ucx_hooks():
-        from dpm import _core  # noqa: F401 (loaded here, for the hooks and the messages)
-except ImportError as error:
-    raise load_failure.error_for(error, __path__[0]) from error
 
-from dpm._base import current, mpi_library, rank_labels, signals
-from dpm._base.errors import Error, MemberError, MemberLost, SpawnError, Timeout, UsageError
-from dpm._base.run_options import RUN_OPTIONS as _RUN_OPTIONS
-from dpm._files import script
-from dpm._fingerprint import sources
-from dpm._shipping import modules
+def _load_core() -> None:
+    from dpm._base import loading
 
-mpi_library.prepare_settings()
-mpi_library.offer_library()
-loading.suit_hydra()
-signals.keep_warnings()
-modules.start_noting()
-sources.remember_script()
-script.start_listening()
-if _RUN_OPTIONS.has_labels:
-    rank_labels.turn_on()
+    try:
+        loading.open_sealed_environment()
+        with loading.without_ucx_hooks():
+            importlib.import_module("dpm._core")
+    except ImportError as error:
+        raise load_failure.error_for(error, __path__[0]) from error
+    from dpm._base import mpi_library, signals
+
+    mpi_library.prepare_settings()
+    mpi_library.offer_library()
+    loading.suit_hydra()
+    signals.keep_warnings()
+
+
+def _follow_script() -> None:
+    from dpm._base.run_options import RUN_OPTIONS
+    from dpm._files import script
+    from dpm._fingerprint import sources
+    from dpm._shipping import modules
+
+    modules.start_noting()
+    sources.remember_script()
+    script.start_listening()
+    if RUN_OPTIONS.has_labels:
+        importlib.import_module("dpm._base.rank_labels").turn_on()
+
 
 # These load on first use: a newcomer imports dpm before it has the owner's
 # environment, which NumPy reads as it loads.
@@ -71,6 +79,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "_core":
+            _load_core()
+            return globals()[name]
         if name == "testing":
             return importlib.import_module(".testing", __name__)
         if name not in _HOMES:
@@ -89,6 +100,8 @@ def current_world() -> "World":
 
     In a task of an ``Executor``, it has only ``comm``, ``rank`` and ``size``.
     """
+    from dpm._base import current
+
     if current.world is None:
         raise UsageError("there is no current world: this code is not inside dpm.run")
     return cast("World", current.world)
@@ -123,3 +136,8 @@ __all__ = [
     "run",
     "testing",
 ]
+
+# The command runs none of the user's code, and loads the core at its first use.
+if not load_failure.is_the_command():
+    _load_core()
+    _follow_script()

@@ -1,13 +1,15 @@
 """The ``dpm`` command."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    gc.disable()  # while it loads, which leaves no garbage
     try:
-        from dpm._cli import commands
+        from dpm._cli import main
 
-        commands.main()
+        main.main()
     except ImportError as error:
         sys.exit(
             f"dpm: a package that dpm needs did not load: {error}\n"

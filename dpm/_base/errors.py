@@ -1,14 +1,13 @@
 """The exceptions, and how they map to the codes of dpm.h."""
 
+import functools
 import os
-import traceback
 from collections.abc import Sequence
 from types import FrameType
 from typing import TypeVar
 
-from dpm import _core
-
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 
 
 # The public ones give their module as "dpm", which is how a traceback should name them.
@@ -60,6 +59,10 @@ class UnequalLoops(UsageError, ValueError):
     """Members gave ``world.steps`` different arguments, which breaks a rule and is a bad value."""
 
 
+class WrongKey(Exception):
+    """The other end of a connection has not proved that it has the key."""
+
+
 class Unwinding(BaseException):
     """Leaves the user's function, for a resize or because another member failed."""
 
@@ -82,6 +85,8 @@ def is_dpms(frame: FrameType) -> bool:
 
 def users_traceback(error: BaseException) -> str:
     """Format an error without dpm's frames, unless it looks like a fault of dpm's own."""
+    import traceback
+
     summary = traceback.TracebackException.from_exception(error)
     pending = [summary]
     is_expected = is_refusal(error) or isinstance(error, (Error, TypeError, ValueError))
@@ -98,18 +103,23 @@ def users_traceback(error: BaseException) -> str:
 
 _E = TypeVar("_E", bound=BaseException)
 
-_CLASSES: dict[int, type[BaseException]] = {
-    _core.ERR_ARGUMENT: ValueError,
-    _core.ERR_TYPE: TypeError,
-    _core.ERR_USAGE: UsageError,
-    _core.ERR_SPAWN: SpawnError,
-    _core.ERR_MEMBER: Abandoned,
-    _core.ERR_TIMEOUT: Timeout,
-    _core.ERR_MEMORY: MemoryError,
-    _core.ERR_LOST: MemberLost,
-    _core.ERR_MPI: Error,
-    _core.ERR_IO: OSError,
-}
+
+@functools.cache
+def _classes() -> dict[int, type[BaseException]]:
+    from dpm import _core  # which `dpm ps` does without
+
+    return {
+        _core.ERR_ARGUMENT: ValueError,
+        _core.ERR_TYPE: TypeError,
+        _core.ERR_USAGE: UsageError,
+        _core.ERR_SPAWN: SpawnError,
+        _core.ERR_MEMBER: Abandoned,
+        _core.ERR_TIMEOUT: Timeout,
+        _core.ERR_MEMORY: MemoryError,
+        _core.ERR_LOST: MemberLost,
+        _core.ERR_MPI: Error,
+        _core.ERR_IO: OSError,
+    }
 
 
 def refusal(error: _E) -> _E:
@@ -123,14 +133,14 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def from_code(code: int, message: str) -> BaseException:
-    return refusal(_CLASSES.get(code, Error)(message))
+    return refusal(_classes().get(code, Error)(message))
 
 
 def to_code(error: BaseException) -> tuple[int, str]:
-    code = next(
-        (code for code, kind in _CLASSES.items() if isinstance(error, kind)), _core.ERR_ARGUMENT
-    )
-    return code, printable(str(error))
+    from dpm import _core
+
+    codes = (code for code, kind in _classes().items() if isinstance(error, kind))
+    return next(codes, _core.ERR_ARGUMENT), printable(str(error))
 
 
 def printable(text: str) -> str:

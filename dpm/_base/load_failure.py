@@ -1,6 +1,5 @@
 """Explaining why the extension did not load. This must work without it."""
 
-import os
 import sys
 
 _REBUILD = "rebuild dpm with `pip install --force-reinstall --no-deps --no-cache-dir .`"
@@ -24,13 +23,18 @@ def _explain(error: ImportError, folder: str) -> str:
     return f"dpm's extension did not load: {error}. {advice} {_REBUILD}"
 
 
-def _is_the_command() -> bool:
+def is_the_command() -> bool:
+    """Whether this process is ``dpm`` or ``python -m dpm``, and not a script of that name."""
     if sys.argv[:1] == ["-m"]:  # Python is still looking for the module
-        return sys.orig_argv[-len(sys.argv)] == "dpm"
-    return [*map(os.path.basename, sys.argv[:1])] == ["dpm"]
+        return sys.orig_argv[-len(sys.argv)] in ("dpm", "-mdpm")
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    main = frame.f_locals.get("mod_spec") if frame.f_code.co_name == "_run_module_as_main" else None
+    return "dpm.__main__" in (*frame.f_code.co_names, getattr(main, "name", None))
 
 
 def error_for(error: ImportError, folder: str) -> BaseException:
     """Return what ``import dpm`` is to raise. The ``dpm`` command shows no traceback."""
     text = _explain(error, folder)
-    return SystemExit(f"dpm: {text}") if _is_the_command() else ImportError(text)
+    return SystemExit(f"dpm: {text}") if is_the_command() else ImportError(text)

@@ -2,24 +2,22 @@
 
 import contextlib
 import os
-from pathlib import Path
 
-from dpm._base import sealing
 from dpm._base.errors import UsageError
 
 _KEY_FILE = "key"
 
 
-def locate() -> Path:
-    return Path(os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm"))
+def locate() -> str:
+    return os.environ.get("DPM_DIR") or os.path.expanduser("~/.dpm")
 
 
-def path() -> Path:
+def path() -> str:
     """Make the folder if need be, and check that it is private."""
     folder = locate()
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        facts = folder.stat()
+        os.makedirs(folder, 0o700, exist_ok=True)
+        facts = os.stat(folder)
     except OSError as error:
         raise UsageError(f"cannot keep the names of jobs ({error}); set DPM_DIR") from None
     if facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
@@ -30,11 +28,21 @@ def path() -> Path:
     return folder
 
 
-def _make_key(file: Path) -> None:
+def list_files(folder: str, suffix: str) -> dict[str, str]:
+    """Return the path of each file with that suffix, by the rest of its name and in that order."""
+    names = []
+    with contextlib.suppress(OSError):
+        names = sorted(name for name in os.listdir(folder) if name.endswith(suffix))
+    return {name.removesuffix(suffix): os.path.join(folder, name) for name in names}
+
+
+def _make_key(file: str) -> None:
     """Of several that are made at once, the first counts."""
     import tempfile
 
-    with tempfile.NamedTemporaryFile(dir=file.parent) as draft:  # with mode 0600
+    from dpm._base import sealing
+
+    with tempfile.NamedTemporaryFile(dir=os.path.dirname(file)) as draft:  # with mode 0600
         draft.write(os.urandom(sealing.KEY_BYTES))
         draft.flush()
         os.fsync(draft.fileno())
@@ -44,10 +52,10 @@ def _make_key(file: Path) -> None:
 
 def key_file() -> str:
     """Return the path of the key for ``sealing``, which is made at its first use."""
-    file = path().absolute() / _KEY_FILE
+    file = os.path.abspath(os.path.join(path(), _KEY_FILE))
     try:
-        if not file.exists():
+        if not os.path.exists(file):
             _make_key(file)
     except OSError as error:
         raise UsageError(f"cannot make the key {file} ({error.strerror}); set DPM_DIR") from None
-    return str(file)
+    return file

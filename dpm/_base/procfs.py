@@ -1,12 +1,12 @@
 """Facts about this host's processes, where importing psutil would take too long."""
 
 import os
-from pathlib import Path
 
 
 def _status_of(pid: int) -> list[str]:
     """The fields after the name, which may itself hold spaces and brackets."""
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    with open(f"/proc/{pid}/stat") as file:
+        return file.read().rpartition(")")[2].split()
 
 
 def parent_of(pid: int) -> int:
@@ -25,9 +25,9 @@ def birth_of(pid: int) -> str | None:
 
 def _own_view() -> str:
     """Name what pids and ticks mean here. A container has its own, under the same host's name."""
-    links = Path("/proc/self/ns/pid"), Path("/proc/self/ns/time")
+    links = "/proc/self/ns/pid", "/proc/self/ns/time"
     has_own_proc = os.readlink("/proc/self") == str(os.getpid())
-    inodes = [link.stat().st_ino for link in links if link.exists()]
+    inodes = [os.stat(link).st_ino for link in links if os.path.exists(link)]
     return "_".join(map(str, inodes if has_own_proc else []))
 
 

@@ -9,6 +9,7 @@ from dpm import _core
 from dpm._base import forms, host_lists
 
 RELEASE_HOSTS = 3  # beside the core's refits
+REFITS = {"fit": _core.FIT_HOSTS, "drain": _core.DRAIN_HOSTS, "release": RELEASE_HOSTS}
 
 _COUNT = range(2**31)
 _PROCESS = {"launch": _COUNT, "host": str, "pid": _COUNT}

@@ -2,8 +2,6 @@
 
 import os
 
-from dpm._base import host_lists
-
 _PROCESSES_PER_CORE, _LEAST_LIMIT = 4, 16
 
 
@@ -11,7 +9,7 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(os.getppid()) | os.sched_getaffinity(0))
 
 
-def check_size(size: int, hosts: host_lists.Hosts, present: int = 0, cores_each: int = 0) -> None:
+def check_size(size: int, hosts: dict[str, int], present: int = 0, cores_each: int = 0) -> None:
     """Refuse what is most likely a typo. A job may always use its slots, and those ``present``."""
     cores = (cores_each or count_cores()) * max(len(hosts), 1)
     present = max(present, sum(hosts.values()))

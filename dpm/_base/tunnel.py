@@ -7,9 +7,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from multiprocessing import AuthenticationError
 
-from dpm._base.errors import Error
+from dpm._base.errors import Error, WrongKey
 
 _SCRIPT = os.path.join(os.path.dirname(__file__), "tunnel_process.py")
 _SECURED, _OTHER_KEY = b"+", b"-"
@@ -80,7 +79,7 @@ def wrap(tcp: socket.socket, key: str, is_server: bool) -> socket.socket:
 
 def await_handshake(sock: socket.socket) -> None:
     if (news := sock.recv(1)) != _SECURED:
-        raise AuthenticationError if news == _OTHER_KEY else EOFError
+        raise WrongKey if news == _OTHER_KEY else EOFError
 
 
 def expect_answers(descriptor: int, seconds: float) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dpm import _core
-from dpm._base.errors import Error, Stopping, UsageError, refusal
+from dpm._base.errors import STOPPED_STATUS, Error, Stopping, UsageError, refusal
 from dpm._base.stderr import say
 from dpm._checkpoint import facts, loading
 from dpm._checkpoint.loading import Settings, Values
@@ -18,7 +18,6 @@ from dpm._data.history import Change
 from dpm._data.kind import Names
 from dpm._world.entry import Entry
 
-STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished, try again
 HAS_SAVED = "the job has been saved"  # the text of its KeyboardInterrupt
 
 

@@ -1,6 +1,7 @@
 """The flags of ``dpm run`` for a program that knows nothing of dpm."""
 
 import argparse
+import importlib
 import os
 import re
 import shutil
@@ -10,10 +11,9 @@ from typing import Any
 from dpm._base import checks
 from dpm._policies.flags import read_duration
 from dpm._supervisor import linkage, user_commands
-from dpm._supervisor.applications import gromacs, lammps
 from dpm._supervisor.applications.application import Application, ProgressSource
 
-_PRESETS = {"gromacs": gromacs.complete, "lammps": lammps.complete}
+_PRESETS = "gromacs", "lammps"  # modules of _supervisor/applications
 _UNFIT_SIGNALS = signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD
 # By their places among the options.
 _OWN = "stop_signal", "stop_file", "done_file", "resume_args", "before_launch", "progress"
@@ -129,7 +129,8 @@ def read(options: argparse.Namespace, command: list[str]) -> Application:
     application = Application(command, **given)
     if options.app:
         given.pop("resume_args", None)  # to which a preset may add
-        application = _PRESETS[options.app](application)._replace(**given)
+        preset = importlib.import_module(f"dpm._supervisor.applications.{options.app}")
+        application = preset.complete(application)._replace(**given)
     if application.before_launch:
         user_commands.require_program(application.before_launch[0])
     if (options.efficiency or options.deadline) and not application.progress:

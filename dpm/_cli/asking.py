@@ -1,31 +1,36 @@
-"""The subcommands that ask a running job something: ps, status, resize and stop."""
+"""The subcommands that ask a running job something: ps, status, resize and stop.
 
-import argparse
+Unless they are given hosts, they load neither MPI nor anything else that is slow to import.
+"""
+
+from __future__ import annotations
+
 import json
+import select
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any
 
-from dpm import _core
-from dpm._base import connections, host_lists, private_folder, size_limit
+from dpm._base import dialing, private_folder, size_limit
 from dpm._base.errors import Error
-from dpm._base.request_forms import RELEASE_HOSTS
 from dpm._data.history import Change
 from dpm._supervisor import ended, formatting, registry
 
 INTERRUPTED = 130
+SIZE = r"[+-]?0*[1-9]\d*"  # or a change of it
 _PATIENCE_SECONDS = 3.0  # before a resize says what it waits for
-_WATCH_SECONDS = 0.8
+_WATCH_SECONDS = 1.0
+_MOST_THREADS = 64
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
-def _ask(name: str, request: connections.Request, waiting: str | None = None) -> Any:
-    with connections.connect(registry.find(name).address, request) as connection:
-        if waiting and not connection.poll(_PATIENCE_SECONDS):
+def _ask(name: str, request: dialing.Request, waiting: str | None = None) -> Any:
+    with dialing.connect(registry.find(name).address, request) as sock:
+        if waiting and not select.select([sock], [], [], _PATIENCE_SECONDS)[0]:
             print(waiting, file=sys.stderr, flush=True)
         try:
-            while "waiting" in (reply := json.loads(connection.recv_bytes())):
+            while "waiting" in (reply := json.loads(dialing.receive(sock))):
                 if reply["waiting"]:
                     print(f"{name}: {reply['waiting']}", file=sys.stderr, flush=True)
         except (EOFError, ConnectionResetError):
@@ -35,17 +40,34 @@ def _ask(name: str, request: connections.Request, waiting: str | None = None) ->
     return reply["answer"]
 
 
-def hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
-    if options.hostfile is not None:
-        return host_lists.read_file(options.hostfile)
-    return host_lists.parse(() if options.hosts is None else options.hosts)
+def _map_at_once(
+    ask: Callable[[registry.Record], Any], records: list[registry.Record]
+) -> list[Any]:
+    """A job that is silent must not hold up the others."""
+    if len(records) < 2:
+        return list(map(ask, records))
+    import threading
+
+    answers: list[Any] = [None] * len(records)
+
+    def keep_asking(first: int) -> None:
+        for place in range(first, len(records), _MOST_THREADS):
+            answers[place] = ask(records[place])
+
+    firsts = range(min(len(records), _MOST_THREADS))
+    threads = [threading.Thread(target=keep_asking, args=[it], daemon=True) for it in firsts]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return answers
 
 
-def ps(options: argparse.Namespace) -> int:
+def ps(as_json: bool = False) -> int:
     def describe_job(record: registry.Record) -> Any:
         try:
             return _ask(record.name, {"ask": "status"})
-        except Error:
+        except (Error, ValueError):  # the latter if it has just ended
             where = {"name": record.name, "host": record.address.host, "pid": record.pid}
             return where | {"state": "out of reach"}
 
@@ -56,13 +78,10 @@ def ps(options: argparse.Namespace) -> int:
         parked, up = formatting.count_parked(status), formatting.duration(status["seconds"])
         return [*where, status["size"], parked, up, formatting.position(status)]
 
-    with ThreadPoolExecutor(16) as threads:
-        jobs = list(threads.map(describe_job, registry.records()))
+    jobs = _map_at_once(describe_job, registry.records())
     columns = "name", "host", "pid", "size", "parked", "up", "step"
     print(
-        json.dumps(jobs, indent=2)
-        if options.json
-        else formatting.table(columns, [*map(as_row, jobs)])
+        json.dumps(jobs, indent=2) if as_json else formatting.table(columns, [*map(as_row, jobs)])
     )
     return 0
 
@@ -76,15 +95,15 @@ def _find_status(name: str) -> Any:
         raise
 
 
-def status(options: argparse.Namespace) -> int:
+def status(name: str, as_json: bool = False, watch: bool = False) -> int:
     while True:
-        facts = _find_status(options.name)
-        if options.json:
-            print(json.dumps(facts, indent=None if options.watch else 2), flush=True)
+        facts = _find_status(name)
+        if as_json:
+            print(json.dumps(facts, indent=None if watch else 2), flush=True)
         else:
-            start = _CLEAR_SCREEN * (options.watch and sys.stdout.isatty())
+            start = _CLEAR_SCREEN * (watch and sys.stdout.isatty())
             print(start + formatting.as_text(facts), flush=True)
-        if not options.watch or facts.get("state", "running") != "running":
+        if not watch or facts.get("state", "running") != "running":
             return 0
         time.sleep(_WATCH_SECONDS)
 
@@ -98,21 +117,25 @@ def _find_size(typed: str | None, status: Any) -> int:
     return size
 
 
-def resize(options: argparse.Namespace) -> int:
-    leaving = options.drain if options.release is None else options.release
-    hosts = hosts_of(options) if leaving is None else host_lists.parse(leaving)
-    if not (options.size or hosts):
+def resize(
+    name: str, typed_size: str | None, hosts: dict[str, int] | None = None, refit: str = ""
+) -> int:
+    """``refit`` says what to do with the hosts: fit, drain or release."""
+    if not (typed_size or hosts):
         raise ValueError("resize needs a size, or --hosts, --hostfile, --drain or --release")
-    refit = _core.DRAIN_HOSTS if options.drain else _core.FIT_HOSTS if hosts else _core.KEEP_HOSTS
-    refit = RELEASE_HOSTS if options.release else refit
-    name, status = options.name, _ask(options.name, {"ask": "status"})
-    size = _find_size(options.size, status)
-    used = hosts if refit == _core.FIT_HOSTS else status["hosts"]
+    hosts = hosts or {}
+    status = _ask(name, {"ask": "status"})
+    size = _find_size(typed_size, status)
+    used = hosts if refit == "fit" else status["hosts"]
     cores_each = status["cores"] // max(len(status["hosts"]), 1)
     if not status["may_queue"]:  # Slurm has limits of its own
         processes = size * status.get("ranks", 1)
         size_limit.check_size(processes, used, len(status["members"]), cores_each)
-    request = {"ask": "resize", "size": size, "refit": refit, "hosts": hosts}
+    request = {"ask": "resize", "size": size}
+    if hosts:
+        from dpm._base.request_forms import REFITS
+
+        request |= {"refit": REFITS[refit], "hosts": hosts}
     waiting = f"{name}: waiting for any new processes, and for the end of a step"
     if "queue" in status:
         waiting = f"{name}: waiting for any new workers, and for the tasks of those that leave"
@@ -134,13 +157,16 @@ def resize(options: argparse.Namespace) -> int:
     moved = "now on" if "restart_files" in status else "handed over to"
     where = f", {moved} {', '.join(reply['hosts'])}" if reply["hosts"] and change else ""
     print(f"{name}: {formatting.describe_change(Change(*change)) if change else had}{where}")
-    if options.release and not host_lists.not_among({supervisor: 1}, hosts):
-        print(f"{name}: `dpm run` itself is on {supervisor}, so keep that host running")
+    if refit == "release":
+        from dpm._base import host_lists
+
+        if not host_lists.not_among({supervisor: 1}, hosts):
+            print(f"{name}: `dpm run` itself is on {supervisor}, so keep that host running")
     return 0
 
 
-def stop(options: argparse.Namespace) -> int:
-    waiting = f"{options.name}: waiting for the end of a step, and for any checkpoint"
-    _ask(options.name, {"ask": "stop"}, waiting)
-    print(f"{options.name}: stopped")
+def stop(name: str) -> int:
+    waiting = f"{name}: waiting for the end of a step, and for any checkpoint"
+    _ask(name, {"ask": "stop"}, waiting)
+    print(f"{name}: stopped")
     return 0

@@ -4,26 +4,23 @@ import argparse
 import importlib.util
 import os
 import re
-import sys
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from dpm._base import checks, connections, entry_points, host_lists, run_options, size_limit
-from dpm._base.errors import Error
 from dpm._cli import application_flags, asking, check, config, programs
 from dpm._cli.programs import at_least
 from dpm._policies import flags
 from dpm._supervisor import launcher, registry, schedulers
-from dpm._supervisor.applications.supervisor import ApplicationPlan, supervise_application
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.script import Plan, supervise
 from dpm._supervisor.sizing import Target
 
 
 def _size_or_change(text: str) -> str:
-    if not re.fullmatch(r"[+-]?0*[1-9]\d*", text):
+    if not re.fullmatch(asking.SIZE, text):
         wanted = "a positive whole number, or a change such as +2 or -2"
         raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
     return text
@@ -59,9 +56,22 @@ def _check_module(name: str) -> str:
     return registry.name_from(name.rpartition(".")[2])
 
 
+def _hosts_of(options: argparse.Namespace) -> host_lists.Hosts:
+    if options.hostfile is not None:
+        return host_lists.read_file(options.hostfile)
+    return host_lists.parse(() if options.hosts is None else options.hosts)
+
+
+def _resize(options: argparse.Namespace) -> int:
+    leaving = options.drain if options.release is None else options.release
+    hosts = _hosts_of(options) if leaving is None else host_lists.parse(leaving)
+    refit = "release" if options.release else "drain" if options.drain else "fit" if hosts else ""
+    return asking.resize(options.name, options.size, hosts, refit)
+
+
 def _place(options: argparse.Namespace) -> tuple[Target, launcher.Route, HostSource | None]:
     """Call it after all other checks, since the source has to be closed."""
-    hosts = asking.hosts_of(options)
+    hosts = _hosts_of(options)
     if options.name is not None:
         registry.require_free(registry.check_name(options.name))
     if options.listen:
@@ -83,6 +93,8 @@ def _place(options: argparse.Namespace) -> tuple[Target, launcher.Route, HostSou
 
 
 def _run_application(options: argparse.Namespace, argv: list[str], relaunches: int | None) -> int:
+    from dpm._supervisor.applications.supervisor import ApplicationPlan, supervise_application
+
     application, policy = application_flags.read(options, argv), flags.read(options)
     name = options.name or registry.name_from(Path(argv[0]).stem)
     target, route, source = _place(options)
@@ -176,19 +188,25 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_to(run)
     application_flags.add_to(run)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the program and its arguments")
-    ps = command("ps", asking.ps, "list your running jobs")
+    ps = command("ps", lambda it: asking.ps(it.json), "list your running jobs")
     ps.add_argument("--json", action="store_true", help="print the status of each as JSON")
-    status = command("status", asking.status, "show a job's members, progress and resizes")
+    status = command(
+        "status",
+        lambda it: asking.status(it.name, it.json, it.watch),
+        "show a job's members, progress and resizes",
+    )
     status.add_argument("name")
     status.add_argument("--json", action="store_true", help="print it as JSON")
     status.add_argument("--watch", action="store_true", help="show it each second, until it ends")
-    resize = command("resize", asking.resize, "resize a running job, and wait until it has")
+    resize = command("resize", _resize, "resize a running job, and wait until it has")
     resize.add_argument("name")
     resize.add_argument("size", type=_size_or_change, nargs="?", help="N, or a change: +2, -2")
     either = add_hosts(resize, "the hosts to be on from now on")
     either.add_argument("--drain", metavar="A,B", help="the hosts to leave")
     either.add_argument("--release", metavar="A,B", help="the same, with nothing left there")
-    stop = command("stop", asking.stop, "save a job if it has checkpoint=, and end it")
+    stop = command(
+        "stop", lambda it: asking.stop(it.name), "save a job if it has checkpoint=, and end it"
+    )
     stop.add_argument("name")
     command("demo", _demo, "resize a small heat solver while it runs")
     command("doctor", _doctor, "try what dpm needs of this MPI, and say what to mend")
@@ -210,15 +228,6 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return options
 
 
-def main() -> None:
-    options = _parse(sys.argv[1:])
-    try:
-        status = options.act(options)
-        sys.stdout.flush()
-    except (Error, ValueError) as error:
-        sys.exit(f"dpm: {error}")
-    except KeyboardInterrupt:
-        status = asking.INTERRUPTED
-    except BrokenPipeError:  # as into `head`
-        os._exit(141)
-    sys.exit(status)
+def carry_out(words: list[str]) -> int:
+    options = _parse(words)
+    return int(options.act(options))

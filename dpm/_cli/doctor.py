@@ -121,7 +121,7 @@ def _try(check: _Check, folder: str) -> str | None:
     script = Path(folder, "check.py")
     script.write_text(_PROGRAM.format(body=body, options=check.options, passed=_PASSED))
     job = subprocess.Popen(
-        [*entry_points.python_command("dpm._cli.commands"), "run", *check.flags, script],
+        [*entry_points.python_command("dpm._cli.main"), "run", *check.flags, script],
         env=_SETTINGS | dict(os.environ) | {"DPM_DIR": folder},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

@@ -36,7 +36,7 @@ class Call(NamedTuple):
     is_rich: bool
     schedule: dict[tuple[str, int], int]
     policy: bytes  # a parcel of the user's function, or empty
-    built_in_policy: Any  # for the supervisor, as _policies/flags.py describes it
+    built_in_policy: Any  # for the supervisor, as _policies/flags.py gives it
     checkpoints: Settings | None
 
 

@@ -72,7 +72,7 @@ class Begin(NamedTuple):
     protection: Any = None  # for RunOptions
     cores: int = 0  # of the owner's host
     takes_questions: bool = False
-    policy: Any = None  # a built-in one, as _policies/flags.py describes it
+    policy: Any = None  # a built-in one, as _policies/flags.py gives it
     seconds: float = 0.0  # since the call of dpm.run
 
 

@@ -1,14 +1,9 @@
-"""Describes a built-in policy for the supervisor, from the flags of ``dpm run`` or its object."""
+"""Describes a built-in policy for the supervisor, from the flags of ``dpm run``."""
 
 import argparse
 import re
 import time
 from typing import Any
-
-from dpm._policies.deadline import Deadline
-from dpm._policies.efficiency import Efficiency
-from dpm._policies.progress import Policy, Progress
-from dpm._policies.sizing import MOST_SIZES
 
 _NUMBER = r"\d{1,9}(?:\.\d*)?|\.\d+"
 _UNITS = {
@@ -18,17 +13,6 @@ _UNITS = {
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
 _Span = tuple[int, int, int]  # the first size, the last, and the stride
-
-
-class _DeadlineAt(Deadline):
-    """Counts from the start of ``dpm run``, so a script's runs share the time."""
-
-    def __init__(self, seconds: float, sizes: list[int] | None, since: float) -> None:
-        super().__init__(seconds, sizes)
-        self._since = since
-
-    def _seconds_left(self, progress: Progress) -> float:
-        return self._since + self._seconds - time.time()
 
 
 def _read_efficiency(text: str) -> float:
@@ -81,6 +65,8 @@ def _refuse_thousands(text: str) -> None:
 
 
 def _read_sizes(text: str) -> list[_Span]:
+    from dpm._policies.sizing import MOST_SIZES
+
     _refuse_thousands(text)
     plain = re.sub(r"\s*(?:-|\N{EN DASH}|\.\.+|to)\s*", "-", text.strip().strip("[]{}"))
     spans = []
@@ -129,23 +115,3 @@ def read(options: argparse.Namespace) -> dict[str, Any] | None:
     if options.sizes:
         raise ValueError("--sizes needs --efficiency or --deadline, to choose among them")
     return None
-
-
-def describe(policy: Any) -> dict[str, Any] | None:
-    """Do as ``read`` for a built-in policy. Return None for anything else."""
-    if type(policy) not in (Efficiency, Deadline):
-        return None
-    sizes = {"sizes": policy._sizes and [(size, size, 1) for size in policy._sizes]}
-    if isinstance(policy, Efficiency):
-        return {"efficiency": policy._at_least, **sizes}
-    return {"deadline": policy._seconds, **sizes}
-
-
-def make_policy(described: dict[str, Any]) -> Policy:
-    spans = described["sizes"]
-    sizes = spans and [n for first, last, stride in spans for n in range(first, last + 1, stride)]
-    if "efficiency" in described:
-        return Efficiency(described["efficiency"], sizes)
-    if "since" in described:
-        return _DeadlineAt(described["deadline"], sizes, described["since"])
-    return Deadline(described["deadline"], sizes)

@@ -5,9 +5,9 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import rank_labels
-from dpm._base.errors import Stopping
+from dpm._base.errors import STOPPED_STATUS, Stopping
 from dpm._base.stderr import say
-from dpm._checkpoint.saver import STOPPED_STATUS, Saver
+from dpm._checkpoint.saver import Saver
 from dpm._core import INTERRUPT, SAVE_AND_STOP
 from dpm._data.history import Change
 from dpm._data.store import Store

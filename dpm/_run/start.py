@@ -29,7 +29,7 @@ from dpm._files.script import top_level
 from dpm._fingerprint.calls import Call
 from dpm._link import link, messages
 from dpm._newcomers.program import Greeter, Program, set_command
-from dpm._policies import flags
+from dpm._policies import descriptions
 from dpm._recovery import lifeline
 from dpm._run import coupling, identity, succession
 from dpm._run.assembly import Handover, assemble
@@ -154,7 +154,7 @@ class Start:
     def _claim(self, request: Request) -> tuple[int | None, Settings | None]:
         options, saved_size = request.options, None
         chosen = self._shell.name or options.name
-        self._policy = RUN_OPTIONS.policy or flags.describe(request.policy)
+        self._policy = RUN_OPTIONS.policy or descriptions.describe(request.policy)
         if name := chosen or self._shell.script_name:
             self._is_named = True
             claim = messages.Claim(name, chosen is not None, top_level.runs)

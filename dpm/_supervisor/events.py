@@ -3,11 +3,11 @@
 import collections
 import functools
 import os
+import queue
 import select
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from dpm._base.errors import Error
 
@@ -37,17 +37,20 @@ class Events:
 
     def ask(self, act: Callable[..., _T], *args: Any) -> _T:
         """Wait for the loop to make that call, and return its value or raise its refusal."""
-        outcome = Future[_T]()
+        outcome = queue.SimpleQueue[Any]()
 
         def call() -> None:
             try:
-                outcome.set_result(act(*args))
+                outcome.put((act(*args), None))
             except (Error, ValueError) as error:
-                outcome.set_exception(error)
+                outcome.put((None, error))
 
         if not self.post(call):
             raise Error("the request came too late: the job has ended")
-        return outcome.result()
+        value, refusal = outcome.get()
+        if refusal:
+            raise refusal
+        return cast("_T", value)
 
     def watch(self, descriptor: int, read: Callable[[], object]) -> None:
         self._readers[descriptor] = read

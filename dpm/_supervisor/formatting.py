@@ -1,6 +1,5 @@
 """A job's status, and lists of its ranks, as text and as HTML."""
 
-import html
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -101,6 +100,8 @@ def as_text(status: Status) -> str:
 
 
 def as_html(status: Status) -> str:
+    import html
+
     def row(tag: str, cells: Sequence[object], style: str = "") -> str:
         inner = "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells)
         return f"<tr{style}>{inner}</tr>"

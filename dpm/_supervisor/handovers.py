@@ -9,7 +9,6 @@ import math
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from dpm import _core
@@ -32,12 +31,7 @@ _REMINDER_SECONDS = 30.0  # in case the old launch could not say that it had sto
 _L = TypeVar("_L", bound=Launch)
 
 
-@dataclass
 class _Attempt(Generic[_L]):
-    successor: _L
-    request: Request | None  # None if nobody has asked for it
-    old_size: int  # as it began
-    deadline: float
     ready: Reply | None = None  # once the successor has said so
     ready_at: float = 0.0
     is_ready: bool = False  # and the old launch has been told
@@ -46,13 +40,20 @@ class _Attempt(Generic[_L]):
     stopped_size: int = 0
     failure: Answer | None = None  # once the successor is being ended
 
+    def __init__(
+        self, successor: _L, request: Request | None, old_size: int, deadline: float
+    ) -> None:
+        self.successor, self.deadline = successor, deadline
+        self.request = request  # None if nobody has asked for it
+        self.old_size = old_size  # as it began
 
-@dataclass
+
 class _Leaver(Generic[_L]):
-    launch: _L
-    deadline: float
-    request: Request | None  # to be answered once it is gone
-    change: Change
+    def __init__(
+        self, launch: _L, deadline: float, request: Request | None, change: Change
+    ) -> None:
+        self.launch, self.deadline, self.change = launch, deadline, change
+        self.request = request  # to be answered once it is gone
 
 
 class Handovers(Relocations[_L]):

@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Pipe
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpm import _core
 from dpm._base import host_lists, networks, usage
@@ -27,9 +27,11 @@ from dpm._link.messages import Answer, Begin, Brief, Claim, Claimed, ResizeReque
 from dpm._supervisor import routing
 from dpm._supervisor.handovers import Handovers, Reply
 from dpm._supervisor.link_end import ConnectedEnd, LinkEnd
-from dpm._supervisor.policy import JobPolicy
 from dpm._supervisor.status import JobStatus, Outcome
 from dpm._supervisor.supervisor import Hear, Resize, Supervisor, Waiting
+
+if TYPE_CHECKING:
+    from dpm._supervisor.policy import JobPolicy
 
 _USAGE_SECONDS = 2.0  # for the owner to measure its host's processes
 
@@ -47,6 +49,7 @@ class JobSupervisor(Supervisor):
         self._unrouted: list[Resize] = []  # until the run that they are for has reported
         self._questions: dict[int, Callable[[Frame], object]] = {}
         self._question_ids = itertools.count(1)
+        self._meter = usage.Meter()
         super().__init__(listen)
 
     def turn(self, seconds: float | None) -> None:
@@ -56,11 +59,15 @@ class JobSupervisor(Supervisor):
             self._asker.send(_core.REQUESTS, request)
 
     def tend(self) -> None:
+        self._meter.keep_up(self.status.view.generation, self._list_processes)
         if self.handovers:
             self.handovers.turn()
         unrouted, self._unrouted = self._unrouted, []
         for resize in unrouted:
             self.resize(resize)
+
+    def _list_processes(self) -> list[tuple[str, int]]:
+        return [(host, pid) for *_, host, pid in self.status.view.processes]
 
     def close(self, reason: str = "the job has ended") -> None:
         """A run that has not said how it ended was killed, and leaves no status."""
@@ -95,6 +102,8 @@ class JobSupervisor(Supervisor):
         if self._run in self._policies:
             self._policies[self._run].note_relaunch()
         elif described:
+            from dpm._supervisor.policy import JobPolicy
+
             self._policies[self._run] = JobPolicy(described, self, self._say, seconds)
 
     def end_policy(self) -> None:
@@ -243,7 +252,7 @@ class JobSupervisor(Supervisor):
                 answers.put(None)
 
         is_asked = far and self.events.post(ask)
-        usage.add_usage(members)
+        usage.add_usage(members, self._meter.find_sample())
         with contextlib.suppress(queue.Empty):
             if is_asked and (frame := answers.get(timeout=_USAGE_SECONDS)):
                 for member, measured in zip(far, frame.message.members, strict=True):

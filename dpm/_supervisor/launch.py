@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 from dpm._base import host_lists, time_limits
 from dpm._link.messages import Begin, Terms
 from dpm._supervisor import launcher, reaper
+from dpm._supervisor.events import Events
 from dpm._supervisor.monitor import Monitor
 from dpm._supervisor.sizing import Target
 
@@ -90,6 +92,17 @@ class Launch:
         if self._orders >= 0:
             os.close(self._orders)
             self._orders = -1
+
+    @contextlib.contextmanager
+    def waking(self, events: Events) -> Iterator[None]:
+        """Have its end cut short a wait for events."""
+        with contextlib.ExitStack() as undo:
+            with contextlib.suppress(AttributeError, OSError):  # before Linux 5.3
+                if self._reaper.returncode is None:
+                    undo.callback(os.close, end := os.pidfd_open(self._reaper.pid))
+                    undo.callback(events.unwatch, end)
+                    events.watch(end, bool)
+            yield
 
     def has_ended(self) -> bool:
         if self._reaper.poll() is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import os
 import shutil
 import subprocess
@@ -237,4 +236,10 @@ def kept(command: list[str], orders: tuple[int, float, bool, bool] | None = None
 
     ``orders`` has the fields of ``reaper.Orders``, for a reaper that heeds only those.
     """
-    return [sys.executable, reaper.__file__, json.dumps([os.getpid(), orders]), *command]
+    # As a script it would be compiled each time. The working directory must not be searched.
+    start = (
+        "import sys; sys.path[:] = [*filter(None, sys.path)]; sys.path.insert(0, sys.argv.pop(1)); "
+        "import reaper; reaper.main()"
+    )
+    settings = ",".join(map(str, [os.getpid(), *(orders or ())]))
+    return [sys.executable, "-c", start, os.path.dirname(reaper.__file__), settings, *command]

@@ -6,13 +6,12 @@ import collections
 import contextlib
 import signal
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from dpm import _core
 from dpm._base import host_lists
+from dpm._base.errors import STOPPED_STATUS
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._supervisor import launcher, reaper, sizing
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.launch import answers
@@ -66,6 +65,8 @@ class Site:
 
     def without_silent_hosts(self, last: Target, hosts: Hosts) -> Target:
         """Return where to launch again, of the ``hosts`` that the last launch was still using."""
+        from concurrent.futures import ThreadPoolExecutor
+
         names, route = host_lists.far(hosts), self.route()
         with ThreadPoolExecutor(_PROBES) as threads:
             answered = list(threads.map(lambda name: answers(name, route), names))

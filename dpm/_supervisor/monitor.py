@@ -10,7 +10,6 @@ import contextlib
 import math
 import threading
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from dpm import _core
@@ -32,17 +31,15 @@ _REPAIR_SECONDS_EACH = 0.05
 _STALL_SECONDS = 0.7  # after a death, for a process to come out of making a communicator
 
 
-@dataclass
 class _Process:
-    host: str
-    pid: int
-    is_launched: bool
-    link: LinkEnd
-    role: str = FRAGILE
+    role = FRAGILE
     rank: int | None = None
-    has_begun: bool = False  # its run, where a newcomer may still wait to be admitted
-    is_repairing: bool = False
-    runs: int = 0  # that it has come to the end of
+    has_begun = False  # its run, where a newcomer may still wait to be admitted
+    is_repairing = False
+    runs = 0  # that it has come to the end of
+
+    def __init__(self, host: str, pid: int, is_launched: bool, link: LinkEnd) -> None:
+        self.host, self.pid, self.is_launched, self.link = host, pid, is_launched, link
 
     @property
     def key(self) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from dpm import _core
 from dpm._data.history import Change
 from dpm._link.messages import Position, Report, View
-from dpm._policies import flags
+from dpm._policies import descriptions
 from dpm._policies.consultant import PAUSES, Consultant
 from dpm._policies.notes import Notes
 from dpm._supervisor.status import JobStatus
@@ -30,7 +30,7 @@ class JobPolicy:
         self, described: dict[str, Any], job: Job, say: Callable[[str], None], seconds: float
     ) -> None:
         """The run has taken ``seconds`` so far."""
-        self._policy, self._job, self._say = flags.make_policy(described), job, say
+        self._policy, self._job, self._say = descriptions.make_policy(described), job, say
         self._notes = Notes(time.monotonic() - seconds, job.status.view.size)
         self._consultant: Consultant | None = None  # from one change to the next
         self._world: object = None  # what tells that a change has come

@@ -1,24 +1,25 @@
 """Runs a launcher, and sees to it that no process of its job outlives it.
 
-It is a script, whose command line ``launcher.kept`` makes. It also ends the job when its parent is
-gone. So that it starts quickly, it needs nothing of dpm.
+It is a program, whose command line ``launcher.kept`` makes. It also ends the job when its parent is
+gone. So that it starts quickly, it needs nothing of dpm, and little of the standard library.
 """
+
+from __future__ import annotations
 
 import contextlib
 import ctypes
 import fcntl
-import json
 import math
 import os
 import select
 import signal
-import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LAUNCHER_SECONDS = 3.0  # for the launcher to end its job, before all is killed
@@ -27,16 +28,16 @@ SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
 PATIENT = 128  # in an order, with a signal after which the ranks may take any time to save
 _LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
 _PACKET_BYTES = 4000
-_TEMPORARY = Path(os.environ.get("TMPDIR") or "/tmp")
+_TEMPORARY = os.environ.get("TMPDIR") or "/tmp"
 
 
-class Orders(NamedTuple):
+class Orders:
     """A terminal and a scheduler signal every process, but only the supervisor knows for whom."""
 
-    pipe: int  # brings a byte for each signal, and is closed to end the launch
-    grace_seconds: float
-    has_near_ranks: bool
-    cuts_input: bool
+    def __init__(self, pipe: str, grace_seconds: str, has_near_ranks: str, cuts_input: str) -> None:
+        self.pipe = int(pipe)  # brings a byte for each signal, and is closed to end the launch
+        self.grace_seconds = float(grace_seconds)
+        self.has_near_ranks, self.cuts_input = has_near_ranks == "True", cuts_input == "True"
 
 
 def _descendants(pid: int, recursive: bool) -> list[Any]:
@@ -90,7 +91,8 @@ def _is_starting(launcher: int) -> bool:
     for rank in ranks_of(launcher):
         with contextlib.suppress(OSError, psutil.Error):
             for program in _programs_in(rank):
-                status = Path(f"/proc/{program.pid}/status").read_text()
+                with open(f"/proc/{program.pid}/status") as file:
+                    status = file.read()
                 if int(status.partition("SigCgt:")[2].split()[0], 16) >> (signal.SIGUSR1 - 1) & 1:
                     return False
     return not _starts_ranks_by_srun(launcher)
@@ -121,6 +123,10 @@ def _signal_ranks(launcher: int, number: int, spans_hosts: bool, saves: bool = F
     return has_ranks
 
 
+def _has_ended(child: int) -> bool:
+    return bool(os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
+
 def _reap_orphans(launcher: int) -> None:
     with contextlib.suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -142,11 +148,18 @@ def _kill_the_rest() -> None:
 
 def _remove_session(launcher: int) -> None:
     """Open MPI's launcher cannot do that itself if it is killed."""
+    import glob
     import shutil
 
     for pattern in f"ompi.{launcher}", f"ompi.*/pid.{launcher}":
-        for folder in _TEMPORARY.glob(pattern):
+        for folder in glob.glob(os.path.join(glob.escape(_TEMPORARY), pattern)):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _list_paths(folder: str, prefix: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        return [os.path.join(folder, it) for it in os.listdir(folder) if it.startswith(prefix)]
+    return []
 
 
 def _remove_abandoned_files(since: float) -> None:
@@ -154,14 +167,14 @@ def _remove_abandoned_files(since: float) -> None:
 
     Their names do not tell whose they were, but a living job keeps its own open.
     """
-    for path in *Path("/dev/shm").glob("mpich_*"), *_TEMPORARY.glob("dpm-spawn-*"):
+    for path in *_list_paths("/dev/shm", "mpich_"), *_list_paths(_TEMPORARY, "dpm-spawn-"):
         with contextlib.suppress(OSError):
-            details = path.lstat()
+            details = os.lstat(path)
             if details.st_uid == os.getuid() and details.st_ctime >= since:
-                with path.open("rb") as file:
+                with open(path, "rb") as file:
                     fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # SIGIO would be fatal
                     fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # fails if it is open
-                    path.unlink()
+                    os.unlink(path)
 
 
 def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
@@ -179,12 +192,27 @@ def _prepare_launcher(prctl: Callable[..., int], program: str) -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGHUP, 0, 0, 0)
 
 
-def _cut_input() -> int:
-    """Return a pipe that gives this process's input in packets, of which a read takes only one.
+def _become_launcher(prctl: Callable[..., int], command: list[str], stdin: int | None) -> NoReturn:
+    try:
+        _prepare_launcher(prctl, command[0])
+        for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        if stdin is not None:
+            os.dup2(stdin, 0)
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"dpm: cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+def _cut_input(writing: int) -> None:
+    """Pass on this process's input in packets, of which a read takes only one.
 
     Open MPI 5 drops a larger piece on its way to another host.
     """
-    reading, writing = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)
+    import threading
 
     def feed() -> None:
         with contextlib.suppress(OSError), open(writing, "wb", buffering=0) as pipe:
@@ -192,7 +220,6 @@ def _cut_input() -> int:
                 pipe.write(packet)
 
     threading.Thread(target=feed, daemon=True).start()
-    return reading
 
 
 def _hear_signals(orders: Orders | None) -> Callable[[float], bytes]:
@@ -223,7 +250,7 @@ def _hear_signals(orders: Orders | None) -> Callable[[float], bytes]:
     return listen
 
 
-def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
+def _keep(command: list[str], parent: int, orders: Orders | None) -> int:
     """Run the launcher until it ends or has to, and return its status as a shell gives it.
 
     A first SIGINT or SIGTERM among the orders goes on to the ranks, which have their grace to end.
@@ -235,37 +262,37 @@ def _keep(command: Sequence[str], parent: int, orders: Orders | None) -> int:
     terminate_at = kill_at = math.inf
     spans_hosts, has_near_ranks = "DPM_HOSTS" in os.environ, not orders or orders.has_near_ranks
     listen, started_at = _hear_signals(orders), time.time()
-    launcher = subprocess.Popen(
-        command,
-        stdin=_cut_input() if orders and orders.cuts_input else None,
-        preexec_fn=lambda: _prepare_launcher(prctl, command[0]),
-    )
-    while launcher.poll() is None and time.monotonic() < kill_at:
+    feed = os.pipe2(os.O_DIRECT | os.O_CLOEXEC) if orders and orders.cuts_input else None
+    if not (launcher := os.fork()):
+        _become_launcher(prctl, command, feed[0] if feed else None)
+    if feed:
+        _cut_input(feed[1])
+    while not _has_ended(launcher) and time.monotonic() < kill_at:
         for number in listen(_EAGER_SECONDS if owes_warning else _LOOK_SECONDS):
             if number == signal.SIGCHLD:
-                _reap_orphans(launcher.pid)
+                _reap_orphans(launcher)
             elif number == signal.SIGUSR1:
                 owes_warning = True
             elif number & PATIENT:
                 received = number - PATIENT
-                has_ranks = _signal_ranks(launcher.pid, received, spans_hosts, saves=True)
+                has_ranks = _signal_ranks(launcher, received, spans_hosts, saves=True)
                 terminate_at = math.inf if has_ranks else 0
             elif number in _FOR_THE_RANKS and received is None and orders:
-                has_ranks = _signal_ranks(launcher.pid, number, spans_hosts)
+                has_ranks = _signal_ranks(launcher, number, spans_hosts)
                 received, terminate_at = number, time.monotonic() + orders.grace_seconds * has_ranks
             else:
                 received, terminate_at = received or number, 0
-        if owes_warning and not (has_near_ranks and _is_starting(launcher.pid)):
-            _signal_ranks(launcher.pid, signal.SIGUSR1, spans_hosts)
+        if owes_warning and not (has_near_ranks and _is_starting(launcher)):
+            _signal_ranks(launcher, signal.SIGUSR1, spans_hosts)
             owes_warning = False
         if kill_at == math.inf and (time.monotonic() >= terminate_at or os.getppid() != parent):
-            launcher.send_signal(signal.SIGHUP)
+            os.kill(launcher, signal.SIGHUP)
             kill_at = time.monotonic() + _LAUNCHER_SECONDS
-    launcher.kill()
-    status = launcher.wait()
+    os.kill(launcher, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1])
     _kill_the_rest()
     if status != 0:
-        _remove_session(launcher.pid)
+        _remove_session(launcher)
     _remove_abandoned_files(started_at)
     if received and (kill_at < math.inf or (status != 0 and received == signal.SIGINT)):
         return 128 + received
@@ -283,7 +310,7 @@ def keep_fork(parent: int) -> None:
         return
     while os.getppid() == parent and signal.sigwait(heard) in (signal.SIGCHLD, signal.SIGUSR1):
         _reap_orphans(child)
-        if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if _has_ended(child):
             break
     os.kill(child, signal.SIGKILL)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -292,6 +319,6 @@ def keep_fork(parent: int) -> None:
     os._exit(status if status >= 0 else 128 - status)
 
 
-if __name__ == "__main__":
-    parent_pid, fields = json.loads(sys.argv[1])
-    sys.exit(_keep(sys.argv[2:], parent_pid, fields and Orders(*fields)))
+def main() -> None:
+    parent, *fields = sys.argv[1].split(",")
+    os._exit(_keep(sys.argv[2:], int(parent), Orders(*fields) if fields else None))

@@ -2,32 +2,25 @@
 
 import contextlib
 import errno
-import itertools
 import json
 import os
 import re
 import socket
-import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpm._base import forms, private_folder, procfs
-from dpm._base.connections import Address, remove_socket
-from dpm._base.errors import UsageError, refusal
-from dpm._base.run_options import RUN_OPTIONS
+from dpm._base.dialing import Address, remove_socket
+from dpm._base.errors import refusal
 from dpm._supervisor import ended
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
-_SUFFIX = ".job"
+SUFFIX = ".job"
 _ENTRY = {
     "pid": range(2**31),
     "birth": (str, None),
     "address": {"host": str, "path": str, "tcp": (list, None), "key": str},
 }
-_HEARTBEAT_SECONDS = 20.0
 SILENCE_SECONDS = 180.0  # after which a job on another host, or in a container, counts as dead
 
 
@@ -68,29 +61,29 @@ def _is_alive(record: Record) -> bool | None:
     return None
 
 
-def _read(path: Path) -> Record | None:
+def read(path: str) -> Record | None:
     """Return a living job's record, and clean up after a dead one."""
+    name = os.path.basename(path).removesuffix(SUFFIX)
     try:
-        facts, silence = json.loads(path.read_text()), time.time() - path.stat().st_mtime
-        if forms.find_problem(facts, _ENTRY, path.name):
+        with open(path) as file:
+            facts, silence = json.load(file), time.time() - os.stat(path).st_mtime
+        if forms.find_problem(facts, _ENTRY, name):
             return None
-        record = Record(path.stem, facts["pid"], facts["birth"], Address(**facts["address"]))
+        record = Record(name, facts["pid"], facts["birth"], Address(**facts["address"]))
     except (OSError, ValueError, TypeError, RecursionError):
         return None
     if (is_alive := _is_alive(record)) or (is_alive is None and silence < SILENCE_SECONDS):
         return record
-    path.unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
     if is_alive is False:
         remove_socket(record.address.path)
     return None
 
 
 def records() -> list[Record]:
-    return [
-        record
-        for path in sorted(private_folder.path().glob(f"*{_SUFFIX}"))
-        if (record := _read(path))
-    ]
+    paths = private_folder.list_files(private_folder.path(), SUFFIX).values()
+    return list(filter(None, map(read, paths)))
 
 
 def find(name: str) -> Record:
@@ -103,87 +96,12 @@ def find(name: str) -> Record:
     return known[name]
 
 
-def forget_job(job: str) -> None:
-    """Its launches have ended. One that was killed on another host would seem to live on."""
-    with contextlib.suppress(UsageError):
-        for path in private_folder.path().glob(f"*{_SUFFIX}"):
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-                if json.loads(path.read_text())["job"] == job and _read(path):
-                    path.unlink()
-
-
 def require_free(name: str) -> None:
-    path = private_folder.path() / (name + _SUFFIX)
-    if record := _read(path):
+    path = os.path.join(private_folder.path(), name + SUFFIX)
+    if record := read(path):
         raise ValueError(
             f"the name {name!r} is in use by process {record.pid} on {record.address.host}; "
             "choose another"
         )
-    if path.exists():
+    if os.path.exists(path):
         raise ValueError(f"the name {name!r} is taken by {path}, which dpm cannot read")
-
-
-def _spell_entry(address: Address) -> str:
-    facts = {"pid": os.getpid(), "birth": procfs.own_birth(), "address": address._asdict()}
-    return json.dumps(facts | {"job": RUN_OPTIONS.job})
-
-
-class Registration:
-    """Holds a name, or unless it ``must_match`` the first free one that starts with it."""
-
-    def __init__(self, name: str, address: Address, must_match: bool) -> None:
-        self._text = _spell_entry(address)
-        for number in itertools.count(1):
-            self.name = name if number == 1 else f"{name}-{number}"
-            self._path = private_folder.path() / (self.name + _SUFFIX)
-            _read(self._path)
-            if self._claim():
-                break
-            if must_match:
-                require_free(name)
-                raise ValueError(f"the name {name!r} was in use a moment ago; try again")
-        ended.forget(self._path.parent, self.name)
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._beat, name="dpm heartbeat", daemon=True)
-        self._thread.start()
-
-    @contextlib.contextmanager
-    def _draft(self) -> Iterator[str]:
-        """So that the file appears whole or not at all, with mode 0600."""
-        with tempfile.NamedTemporaryFile("w", dir=self._path.parent) as draft:
-            draft.write(self._text)
-            draft.flush()
-            yield draft.name
-
-    def _claim(self) -> bool:
-        with self._draft() as draft:
-            try:
-                os.link(draft, self._path)
-            except FileExistsError:
-                return False
-        return True
-
-    def _beat(self) -> None:
-        while not self._closing.wait(_HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                if not self._claim():  # another host may have taken a stalled job for dead
-                    os.utime(self._path)
-
-    def move(self, address: Address) -> None:
-        earlier, self._text = self._text, _spell_entry(address)
-        try:
-            with self._draft() as draft:
-                os.link(draft, f"{draft}.new")
-                os.replace(f"{draft}.new", self._path)
-        except OSError:  # the entry still serves this host
-            self._text = earlier
-
-    def leave_status(self, status: dict[str, Any], state: str) -> None:
-        ended.keep(self._path.parent, status, state)
-
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join()
-        with contextlib.suppress(OSError):
-            if self._path.read_text() == self._text:
-                self._path.unlink()

@@ -8,7 +8,6 @@ from __future__ import annotations
 import abc
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from dpm import _core
@@ -47,10 +46,10 @@ class Job(Protocol):
 _L = TypeVar("_L", bound=Launch)
 
 
-@dataclass(eq=False)
 class Request:
-    wish: Wish
-    hear: Callable[[Any], object] | None  # of whoever waits: it gets Waiting, Go and the Answer
+    def __init__(self, wish: Wish, hear: Callable[[Any], object] | None) -> None:
+        self.wish = wish
+        self.hear = hear  # of whoever waits: it gets Waiting, Go and the Answer
 
 
 class Relocations(abc.ABC, Generic[_L]):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import secrets
 import signal
 import socket
 import sys
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpm import _core
@@ -22,11 +22,10 @@ from dpm._base import (
     private_folder,
     time_limits,
 )
-from dpm._base.errors import Error
+from dpm._base.errors import STOPPED_STATUS, Error
 from dpm._base.host_lists import Hosts
 from dpm._base.run_options import RunOptions
 from dpm._base.stderr import say
-from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._link import folder, messages
 from dpm._link.frames import Done, Frame
 from dpm._link.messages import Terms, Wish
@@ -36,7 +35,7 @@ from dpm._supervisor import (
     launcher,
     launching,
     monitor,
-    registry,
+    registration,
 )
 from dpm._supervisor.handovers import Handovers
 from dpm._supervisor.host_source import HostSource
@@ -78,10 +77,10 @@ class _ScriptSupervisor(JobSupervisor):
         super().__init__(networks.chosen(self._spans_hosts))
         undo.callback(self.close)
         self._plan, self._site, self._undo = plan, site, undo
-        self._numbers, self._job = itertools.count(), secrets.token_hex(8)
-        undo.callback(registry.forget_job, self._job)
+        self._numbers, self._job = itertools.count(), os.urandom(8).hex()
+        undo.callback(registration.forget_job, self._job)
         with contextlib.suppress(Error, OSError):
-            folder.remove_abandoned(private_folder.path())
+            folder.remove_abandoned(Path(private_folder.path()))
         self._folder: folder.Listener | None = None  # once a launch has needed it
         self._monitors: dict[int, Monitor] = {}
         self._saved: dict[int, list[int]] = {}  # the furthest of what the monitors have seen
@@ -96,7 +95,7 @@ class _ScriptSupervisor(JobSupervisor):
 
     def _name_journals(self) -> str | None:
         try:
-            parent, start = private_folder.path(), f"appended-{secrets.token_hex(8)}-"
+            parent, start = Path(private_folder.path()), f"appended-{os.urandom(8).hex()}-"
         except (Error, OSError):
             return None
 
@@ -162,7 +161,7 @@ class _ScriptSupervisor(JobSupervisor):
             connections.require_reach(far)
             return None
         if self._folder is None:
-            self._folder = folder.Listener(private_folder.path(), self._accept)
+            self._folder = folder.Listener(Path(private_folder.path()), self._accept)
             self._undo.callback(self._folder.close)
         return str(self._folder.folder)
 
@@ -258,7 +257,7 @@ class _ScriptSupervisor(JobSupervisor):
                 return 1
             self.status.waiting = f"launching again, because {reason}"
             target, wanted = self._without_lost_hosts(), last.target.size
-            registry.forget_job(self._job)
+            registration.forget_job(self._job)
             protection = self._protection if self._saved else None  # or all is written again
             handovers.replace(self._start(self._site.await_hosts(target), protection=protection))
 
@@ -295,7 +294,8 @@ class _ScriptSupervisor(JobSupervisor):
         while not handovers.current.has_ended() or handovers.is_busy:
             while self._site.signals:
                 self._pass_on_signal(self._site.signals.popleft())
-            self.turn(_TURN_SECONDS)
+            with handovers.current.waking(self.events):
+                self.turn(_TURN_SECONDS)
             for launch in handovers.launches():
                 launch.end_if_late(self.status.position.step_seconds)
             self._note_news()

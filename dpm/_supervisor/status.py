@@ -8,7 +8,6 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from dpm._base import size_limit
@@ -28,13 +27,13 @@ from dpm._link.messages import (
 Outcome = Change | BaseException | None  # the last: there was nothing to change
 
 
-@dataclass(eq=False)
 class PendingRequest:
-    request: ResizeRequest
-    hear: Callable[[Outcome], object]
     events: Any = None  # a cluster's queue for the output during the resize
     origin: Any = None  # the supervisor's Resize, if it came as one
     passed_on: object = None  # the generation and occasion when it was last taken
+
+    def __init__(self, request: ResizeRequest, hear: Callable[[Outcome], object]) -> None:
+        self.request, self.hear = request, hear
 
 
 class JobStatus:

@@ -11,7 +11,6 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from dpm._base.host_lists import Hosts
 from dpm._link.frames import Frame
 from dpm._supervisor.events import Events
 from dpm._supervisor.link_end import ConnectedEnd, LinkEnd
-from dpm._supervisor.registry import Registration
+from dpm._supervisor.registration import Registration
 
 Hear = Callable[[Any], object]  # gets any Waiting, and then the answer or an exception
 
@@ -44,6 +43,8 @@ class Resize(NamedTuple):
 
 class Supervisor(abc.ABC):
     """One thread makes the calls, but for ``serve``, ``attend`` and ``describe``."""
+
+    REFUSALS: tuple[type[BaseException], ...] = Error, ValueError, TypeError  # of a request
 
     def __init__(self, listen: str | None) -> None:
         self._name: Registration | None = None
@@ -120,7 +121,7 @@ class Supervisor(abc.ABC):
                     answer = self.describe(request.get("with_usage", False))
                 else:
                     answer = self._change(connection, request)
-            except (Error, ValueError, TypeError, CancelledError) as error:
+            except self.REFUSALS as error:
                 send_json(connection, {"error": str(error)})
             else:
                 send_json(connection, {"answer": answer})

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpm._base import entry_points
-from dpm._base.errors import Error
+from dpm._base.errors import STOPPED_STATUS, Error
 from dpm._base.run_options import RunOptions
-from dpm._checkpoint.saver import STOPPED_STATUS
 from dpm._supervisor.script import Plan, supervise
 from dpm._supervisor.sizing import Target
 from dpm._testing import traces

@@ -28,7 +28,7 @@ from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import WHOLE, Call, Cell, Get, Put, Work
 from dpm._data.history import History
 from dpm._newcomers.arguments import Arguments
-from dpm._policies import flags
+from dpm._policies import descriptions
 from dpm._run import identity
 from dpm._run.options import RESUMES, choice, parse_checkpoint, parse_schedule
 from dpm._supervisor import formatting, schedulers, sizing
@@ -206,7 +206,7 @@ class Cluster:
         if sizes and not self._status.may_queue:
             view = self._status.view
             size_limit.check_size(max(sizes.values()), view.hosts, len(view.processes))
-        packed_policy, described, saving = b"", flags.describe(policy), None
+        packed_policy, described, saving = b"", descriptions.describe(policy), None
         parcel = self._shipper.pack_call(fn, arguments)
         if policy is not None and not described:
             checks.function(policy, "policy")

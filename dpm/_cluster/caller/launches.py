@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -28,6 +29,7 @@ _BUSY_SECONDS, _SOURCE_SECONDS = 0.02, 0.25  # between two turns
 class Launches(JobSupervisor):
     """The dispatcher's thread runs it. It closes the ``source``."""
 
+    REFUSALS = *JobSupervisor.REFUSALS, CancelledError
     handovers: Handovers[Processes]
 
     def __init__(

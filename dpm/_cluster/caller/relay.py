@@ -15,7 +15,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from dpm._base import connections
+from dpm._base import connections, dialing
 from dpm._cluster.caller.port import Arrival, Port
 
 
@@ -41,7 +41,7 @@ class RelayLink:
     def close(self) -> None:
         self.connection.close()
         if self.address.host == socket.gethostname():  # where it is killed with its launch
-            connections.remove_socket(self.address.path)
+            dialing.remove_socket(self.address.path)
 
 
 class _Relay:

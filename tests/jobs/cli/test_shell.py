@@ -17,7 +17,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from dpm._base import tunnel
+from dpm._base import dialing, tunnel
+from dpm._base.errors import Error, WrongKey
 from support import DPM, EXITS_EARLY, IS_MPICH, all_gone, wait_for
 
 # Heat spreads for 300 steps after each resize that the test is to make, however late that comes.
@@ -170,7 +171,7 @@ def test_only_the_key_opens_the_channel_and_nothing_else_disturbs_the_job(launch
     with contextlib.ExitStack() as stalled:
         stalled.callback(tunnel.release)
         for family, address in ((socket.AF_UNIX, path), (socket.AF_INET, tuple(tcp[:2]))):
-            with pytest.raises(AuthenticationError):
+            with pytest.raises((AuthenticationError, WrongKey)):
                 authenticate(family, address, "00")
             for garbage in (b"GET / HTTP/1.0\r\n\r\n", b"\x7f\xff\xff\xff", *[b""] * 70):
                 sock = stalled.enter_context(socket.socket(family))
@@ -289,3 +290,35 @@ def test_a_directory_that_others_can_write_to_is_refused(launcher):
 def test_demo(launcher):
     done = launcher.run([*DPM, "demo"], n=None)
     assert "bit for bit" in done.stdout and "4 -> 1 members" in done.stderr
+
+
+@pytest.mark.parametrize("words", [["ps"], ["run", "script.py"]])
+def test_the_command_loads_only_what_it_needs(launcher, words):
+    launcher.write("")
+    done = launcher.run([sys.executable, "-X", "importtime", "-m", "dpm", *words], n=None)
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "dpm._cli.asking" in loaded
+    assert loaded.isdisjoint({"numpy", "dpm._shipping.modules"})
+    assert ("dpm._base.mpi_library" in loaded) == ("run" in words)
+
+
+def test_a_server_without_the_key_is_not_believed(tmp_path):
+    path = str(tmp_path / "control")
+
+    def pretend(listener):
+        with Connection(listener.accept()[0].detach()) as connection:
+            connection.send_bytes(b"#CHALLENGE#" + bytes(20))
+            proof = connection.recv_bytes()
+            connection.send_bytes(b"#WELCOME#")
+            connection.recv_bytes()
+            connection.send_bytes(proof)
+
+    with (
+        socket.create_server(path, family=socket.AF_UNIX) as listener,
+        ThreadPoolExecutor() as pool,
+    ):
+        pool.submit(pretend, listener)
+        with pytest.raises(Error, match="refused the key"):
+            dialing.connect(
+                dialing.Address(socket.gethostname(), path, None, "00"), {"ask": "stop"}
+            )

@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 
 import dpm
 from dpm._base import connections, private_folder
@@ -102,5 +103,5 @@ def test_an_entry_that_cannot_be_read_is_passed_over(here):
     address = {"host": HERE, "path": 5, "tcp": None, "key": ""}
     entries = ["[" * 10**6, json.dumps({"pid": 1, "birth": "", "address": address})]
     for number, text in enumerate(entries):
-        (private_folder.path() / f"{number}.job").write_text(text)
+        Path(private_folder.path(), f"{number}.job").write_text(text)
     assert len(here.dpm("ps").splitlines()) == 1

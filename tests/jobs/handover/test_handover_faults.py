@@ -200,7 +200,7 @@ def test_and_messages_that_vanish_from_the_folder(network, with_file_calls):
         "lossy.py",
     )
     script = network.launcher.write(SCRIPT.replace("import dpm", "import dpm, lossy"), "plate.py")
-    supervisor = [sys.executable, "-c", "import lossy, dpm._cli.commands as c; c.main()"]
+    supervisor = [sys.executable, "-c", "import lossy, dpm._cli.main as c; c.main()"]
     network.start(*supervisor, "run", *NO_TCP, "--hosts", "host2", script)
     assert network.next_world() == ["host2"]
     assert "handed over to host1" in network.dpm(*MOVE)

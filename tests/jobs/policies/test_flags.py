@@ -4,7 +4,7 @@ import argparse
 import json
 
 import pytest
-from dpm._policies import flags
+from dpm._policies import descriptions, flags
 from simulated_job import SimulatedJob, amdahl
 
 
@@ -41,7 +41,7 @@ def test_slurms_times_are_read(text):
     ],
 )
 def test_sizes_are_read(text, sizes):
-    assert flags.make_policy(read("--deadline", "1h", "--sizes", text))._sizes == sizes
+    assert descriptions.make_policy(read("--deadline", "1h", "--sizes", text))._sizes == sizes
 
 
 @pytest.mark.parametrize(
@@ -70,12 +70,14 @@ def test_sizes_need_a_policy():
 
 
 def test_without_sizes_a_job_keeps_within_its_slots():
-    job = SimulatedJob(flags.make_policy(read("--efficiency", "0.7")), 6).loop(500, amdahl(1, 0))
+    job = SimulatedJob(descriptions.make_policy(read("--efficiency", "0.7")), 6).loop(
+        500, amdahl(1, 0)
+    )
     assert job.sizes == [1, 6]
 
 
 def test_the_deadline_counts_from_the_start_of_the_command():
     described = read("--deadline", "1h", "--sizes", "1-2")
     for spent, size in (0, 1), (3590, 2):
-        policy = flags.make_policy(described | {"since": described["since"] - spent})
+        policy = descriptions.make_policy(described | {"since": described["since"] - spent})
         assert SimulatedJob(policy, 1).loop(100, amdahl(1, 0)).size == size
