@@ -75,9 +75,9 @@ matrix:
 lint:
 	EXTRAS=lint $(RUN) scripts/lint
 
-# ONLY="pause move" runs a part.
+# ONLY="pause move" runs a part. AGAINST=COMMIT compares with that commit's build.
 bench:
-	@EXTRAS=bench $(RUN) python benchmarks/run.py $(ONLY)
+	@EXTRAS=bench $(RUN) python benchmarks/run.py $(if $(AGAINST),--against $(AGAINST)) $(ONLY)
 
 SEED = 1
 soak:

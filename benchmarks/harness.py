@@ -44,6 +44,21 @@ def optional(module: str) -> Any:
         return None
 
 
+def take_turns(
+    calls: Sequence[Callable[[], object]], repeats: int, count: int
+) -> list[list[float]]:
+    """As ``race``, for a benchmark that is not launched."""
+
+    def seconds(call: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return (time.perf_counter() - started) / repeats
+
+    turns = [list(map(seconds, calls)) for _ in range(count + 1)]
+    return [list(samples) for samples in zip(*turns[1:], strict=True)]
+
+
 def race(calls: Sequence[Callable[[], object]], repeats: int, count: int = 15) -> list[list[float]]:
     """Time the calls in turns, so that noise hits all alike. The first turn warms up."""
     from mpi4py import MPI

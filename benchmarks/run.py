@@ -1,14 +1,23 @@
-"""Run the benchmarks, or those named, and print one table."""
+"""Run the benchmarks, or those named, and print one table.
 
+With --against, the same scripts also run on an earlier commit's build, in turns with this one.
+"""
+
+import argparse
+import contextlib
 import json
 import os
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
+import earlier
 from harness import mpiexec, optional
 
 HERE = Path(__file__).resolve().parent
@@ -48,7 +57,9 @@ LAUNCHES = [
     ("counts.c", 8),
     ("counts.c", 32),
     ("clock.py", 2),
+    ("shell.py", 0),
     ("cluster.py", 0),
+    ("commands.py", 0),
     ("executor.py", 0),
     ("small_tasks.py", 0),
     ("checkpoint.py", 2),
@@ -57,6 +68,19 @@ LAUNCHES = [
     ("node_hours.py", 0),
 ]
 PREFIXES = [(1e9, "G"), (1e6, "M"), (1e3, "k"), (1, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n")]
+TIME_LIMIT_SECONDS = 600
+SLOWER = 1.1  # the ratio from which a measure has slowed, if its quartiles are apart too
+
+
+class Row(NamedTuple):
+    """As ``harness.report`` gives it."""
+
+    name: str
+    ours: list[float]
+    baseline_name: str
+    baseline: list[float]
+    most: float | None
+    unit: str
 
 
 def spell(samples: list[float], unit: str) -> str:
@@ -74,11 +98,11 @@ def spell_ratio(ratio: float) -> str:
     return f"1/{float(f'{1 / ratio:.3g}'):g}" if 0 < ratio < 0.5 else f"{ratio:.2f}"
 
 
-def program(script: str, folder: str) -> list[str] | None:
+def program(python: Path, script: str, folder: str) -> list[str] | None:
     """Return None if it needs PETSc, and that is missing."""
     if script.endswith(".py"):
-        return [sys.executable, script]
-    flags = subprocess.check_output([sys.executable, "-m", "dpm", "config"], cwd=HERE, text=True)
+        return [str(python), script]
+    flags = subprocess.check_output([python, "-m", "dpm", "config"], cwd=HERE, text=True)
     if "<petsc" in (HERE / script).read_text():
         if not (petsc4py := optional("petsc4py")):
             return None
@@ -89,26 +113,99 @@ def program(script: str, folder: str) -> list[str] | None:
     return [built]
 
 
-def launch(script: str, ranks: int, *args: str) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        if not (words := program(script, folder)):
-            return []
+def launch(
+    python: Path, script: str, ranks: int, *args: str, seconds: float = TIME_LIMIT_SECONDS
+) -> tuple[list[Row], str | None]:
+    """Return what it has measured, and how it has failed if it has."""
+    environment = os.environ | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+        try:
+            if not (words := program(python, script, folder)):
+                return [], None
+        except subprocess.CalledProcessError:
+            return [], "does not compile"
         command = [*mpiexec(ranks) * (ranks > 0), *words, *args]
-        output = subprocess.check_output(command, cwd=HERE, text=True, env=os.environ, timeout=600)
-    return [line[8:] for line in output.splitlines() if line.startswith("MEASURE ")]
+        process = subprocess.Popen(
+            command, cwd=HERE, env=environment, stdout=output, start_new_session=True
+        )
+        try:
+            failure = f"exits with {process.returncode}" if process.wait(seconds) else None
+        except subprocess.TimeoutExpired:
+            failure = f"takes over {seconds:.0f} s"
+        finally:
+            for number in signal.SIGTERM, signal.SIGKILL:
+                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, number)
+                    process.wait(10)
+        output.seek(0)
+        return [Row(*json.loads(it[8:])) for it in output if it.startswith("MEASURE ")], failure
+
+
+def pool(rows: list[Row], more: list[Row]) -> list[Row]:
+    """Add the samples of a second launch."""
+    later = {(it.name, it.baseline_name): it for it in more}
+    pairs = [(it, later.get((it.name, it.baseline_name))) for it in rows]
+    return [
+        a._replace(ours=a.ours + b.ours, baseline=a.baseline + b.baseline) if b else a
+        for a, b in pairs
+    ]
+
+
+def list_cells(row: Row) -> list[str]:
+    ratio, most = statistics.median(row.ours) / statistics.median(row.baseline), row.most
+    target = f"{spell_ratio(most)}, {'met' if ratio <= most else 'missed'}" if most else ""
+    cells = row.name, spell(row.ours, row.unit), row.baseline_name, spell(row.baseline, row.unit)
+    return [*cells, spell_ratio(ratio), target]
+
+
+def compare(row: Row, old: list[Row], failure: str | None) -> list[str]:
+    """Return the cells for the earlier commit."""
+    if not (then := next((it.ours for it in old if it.name == row.name), None)):
+        return [f"cannot run: {failure}" if failure else "not measured", ""]
+    if statistics.median(then) <= 0:
+        return [spell(then, row.unit), ""]
+    ratio = statistics.median(row.ours) / statistics.median(then)
+    is_apart = sorted(row.ours)[len(row.ours) // 4] > sorted(then)[-1 - len(then) // 4]
+    mark = ", **slower**" if ratio > SLOWER and is_apart else ""
+    return [spell(then, row.unit), spell_ratio(ratio) + mark]
+
+
+def measure(old_python: Path | None, script: str, ranks: int, *args: str) -> list[list[str]]:
+    """The order is new, old, old, new, so that a drift of the machine hits both alike."""
+
+    def launch_new() -> list[Row]:
+        rows, failure = launch(Path(sys.executable), script, ranks, *args)
+        if failure:
+            sys.exit(f"{script} {failure}")
+        return rows
+
+    started = time.monotonic()
+    rows = launch_new()
+    if not (old_python and rows):
+        return list(map(list_cells, rows))
+    seconds = 30 + 10 * (time.monotonic() - started)  # an old build may hang
+    old, failure = launch(old_python, script, ranks, *args, seconds=seconds)
+    if not failure:
+        old = pool(old, launch(old_python, script, ranks, *args, seconds=seconds)[0])
+        rows = pool(rows, launch_new())
+    return [[*list_cells(row), *compare(row, old, failure)] for row in rows]
 
 
 def main() -> None:
-    print("| Measure | dpm | Baseline | Its figure | Ratio | Target |\n|---|---|---|---|---|---|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="as in: pause move")
+    parser.add_argument("--against", metavar="COMMIT")
+    options = parser.parse_args()
+    if unknown := set(options.names) - {Path(it[0]).stem for it in LAUNCHES}:
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+    old_python = earlier.build(options.against) if options.against else None
+    columns = ["Measure", "dpm", "Baseline", "Its figure", "Ratio", "Target"]
+    columns += [f"At {options.against}", "Now over then"] if old_python else []
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
     for script, ranks, *args in LAUNCHES:
-        if sys.argv[1:] and Path(script).stem not in sys.argv[1:]:
-            continue
-        for line in launch(script, ranks, *args):
-            name, ours, baseline_name, baseline, most, unit = json.loads(line)
-            ratio = statistics.median(ours) / statistics.median(baseline)
-            target = f"{spell_ratio(most)}, {'met' if ratio <= most else 'missed'}" if most else ""
-            cells = name, spell(ours, unit), baseline_name, spell(baseline, unit)
-            print(f"| {' | '.join([*cells, spell_ratio(ratio), target])} |", flush=True)
+        if not options.names or Path(script).stem in options.names:
+            for cells in measure(old_python, script, ranks, *args):
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
