@@ -75,7 +75,9 @@ static void compare(const char *label)
     double seconds[WAYS][TURNS];
     int repeats = size > 1 << 20 ? 5 : 2000;
     for (int turn = 0; turn < TURNS * WAYS; turn++) {
-        ways[turn % WAYS]();
+        /* The cache takes several rounds to turn from one way's memory to the next's. */
+        for (int i = 0; i < 10; i++)
+            ways[turn % WAYS]();
         MPI_Barrier(MPI_COMM_WORLD);
         double started = MPI_Wtime();
         for (int i = 0; i < repeats; i++)
@@ -88,7 +90,7 @@ static void compare(const char *label)
     char name[64];
     snprintf(name, sizeof name, "exchange in C, %s", label);
     report(name, seconds[EXCHANGE], better == NBX ? "NBX" : "Alltoall + Alltoallv", seconds[better],
-           TURNS, 1.1, "s");
+           TURNS, size > 1 << 20 ? 1 : 1.1, "s");
     snprintf(name, sizeof name, "exchanger in C, %s", label);
     report(name, seconds[EXCHANGER], "Isend + Irecv", seconds[BY_HAND], TURNS, 1.1, "s");
 }

@@ -6,19 +6,21 @@ from harness import race, report
 from mpi4py import MPI
 
 ROWS = 1_000_000
+PARTICLE = np.dtype([("id", "i8"), ("position", "f8", 3), ("velocity", "f4", 3), ("kind", "u1")])
 
 
 def by_hand(comm: MPI.Intracomm, rows: np.ndarray, destinations: np.ndarray) -> np.ndarray:
     order = np.argsort(destinations.astype(np.int16), kind="stable")  # a radix sort
     sent, received = np.bincount(destinations, minlength=comm.size), np.empty(comm.size, int)
     comm.Alltoall(sent, received)
-    arrived, width = np.empty((received.sum(), rows.shape[1])), rows.shape[1]
-    comm.Alltoallv([rows.take(order, axis=0), sent * width], [arrived, received * width])
+    arrived, width = np.empty((received.sum(), *rows.shape[1:]), rows.dtype), rows[:1].nbytes
+    ordered = rows.take(order, axis=0)
+    comm.Alltoallv([ordered.view("u1"), sent * width], [arrived.view("u1"), received * width])
     return arrived
 
 
-def compare(world: dpm.World) -> list[list[float]]:
-    first = world.rng(1).random((ROWS // world.size, 3))
+def compare(world: dpm.World, dtype: np.dtype) -> list[list[float]]:
+    first = np.frombuffer(world.rng(1).bytes(ROWS // world.size * dtype.itemsize), dtype).copy()
     destinations = world.rng(2).integers(world.size, size=len(first))
     rows = world.rows("rows", lambda: first)
 
@@ -27,10 +29,13 @@ def compare(world: dpm.World) -> list[list[float]]:
         rows.migrate(destinations)
         return rows.local
 
-    assert np.array_equal(by_dpm(), by_hand(world.comm, first, destinations))
+    assert by_dpm().tobytes() == by_hand(world.comm, first, destinations).tobytes()
     return race([by_dpm, lambda: by_hand(world.comm, first, destinations)], 3)
 
 
 if __name__ == "__main__":
-    ours, theirs = dpm.run(compare, result="all")
-    report("`rows.migrate`, a million rows", ours, "NumPy's sort and Alltoallv", theirs, 1)
+    for label, row in ("rows", np.dtype(("f8", 3))), ("structured rows", PARTICLE):
+        ours, theirs = dpm.run(compare, row, result="all")
+        report(
+            f"`rows.migrate`, a million {label}", ours, "NumPy's sort and Alltoallv", theirs, 0.7
+        )

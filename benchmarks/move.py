@@ -31,6 +31,16 @@ def by_hand(comm: MPI.Intracomm, is_ready: bool) -> float:
     return comm.allreduce(time.perf_counter() - started, MPI.MAX)
 
 
+def plain_copy(comm: MPI.Intracomm) -> float:
+    """All four copy a quarter each, within their own memory."""
+    old, new = np.ones(LENGTH // 4), np.ones(LENGTH // 4)
+    comm.Barrier()
+    started = time.perf_counter()
+    np.copyto(new, old)
+    ended = time.perf_counter()
+    return comm.allreduce(ended, MPI.MAX) - comm.allreduce(started, MPI.MIN)
+
+
 def by_dpm(world: dpm.World, length: int, wait: bool) -> float:
     world.array("u", length, init=lambda start, stop: np.broadcast_to(1.0, stop - start))
     for step in world.steps():
@@ -47,14 +57,16 @@ def grow(length: int, wait: bool = False) -> float:
 
 
 def main() -> None:
-    ours, at_once, theirs, copies = [], [], [], []
+    ours, at_once, theirs, readies, copies = [], [], [], [], []
     for _ in range(REPEATS):
         ours.append(best(grow, LENGTH))
         at_once.append(best(grow, LENGTH, True))
         theirs.append(best(by_hand, MPI.COMM_WORLD, False))
-        copies.append(best(by_hand, MPI.COMM_WORLD, True))
-    report("grow 2 → 4 with 1 GiB", ours, "Alltoallv", theirs, 0.33)
-    report("grow 2 → 4 with 1 GiB", ours, "Alltoallv into ready memory", copies, None)
+        readies.append(best(by_hand, MPI.COMM_WORLD, True))
+        copies.append(best(plain_copy, MPI.COMM_WORLD))
+    report("grow 2 → 4 with 1 GiB", ours, "a plain copy into ready memory", copies, 1)
+    report("grow 2 → 4 with 1 GiB", ours, "Alltoallv", theirs, None)
+    report("grow 2 → 4 with 1 GiB", ours, "Alltoallv into ready memory", readies, None)
     report("grow 2 → 4 with 1 GiB, at once", at_once, "Alltoallv", theirs, 1)
     tenths = [best(grow, LENGTH // 10) for _ in range(REPEATS)]
     report("grow 2 → 4 with 1 GiB", ours, "a tenth of the data", tenths, None)

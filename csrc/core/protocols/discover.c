@@ -156,12 +156,12 @@ static int tell_everyone(dpm_exchange_state *state)
     char *room = dpm_arena_add(&state->received, (size_t)private_comm->size * DPM_EAGER_BYTES);
     if (!room)
         return dpm_no_memory();
+    DPM_TRY(send_to_each(&progress)); /* first, so that they travel while the receives are posted */
     for (int peer = 0; peer < private_comm->size; peer++)
         if (peer != private_comm->rank)
             DPM_TRY(DPM_MPI(MPI_Irecv(room + (size_t)peer * DPM_EAGER_BYTES, DPM_EAGER_BYTES,
                                       MPI_BYTE, peer, progress.tag, private_comm->comm,
                                       &all.receives[all.count++])));
-    DPM_TRY(send_to_each(&progress));
     DPM_TRY(await(test_slots, &all));
     for (int i = 0, size = 0; i < all.count; i++) {
         int peer = all.envelopes[i].MPI_SOURCE;
