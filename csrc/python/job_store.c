@@ -2,6 +2,9 @@
 #include "job_type.h"
 #include "stores.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 static PyObject *move_store(job_object *self, PyObject *args)
 {
     PyObject *data, *room;
@@ -239,6 +242,50 @@ static PyObject *can_spare(PyObject *Py_UNUSED(module), PyObject *args)
     return PyArg_ParseTuple(args, "d", &bytes) ? PyBool_FromLong(dpm_can_spare(bytes)) : NULL;
 }
 
+/* Whether that item of the tuple is an array whose memory is NumPy's, and nothing else leads to. */
+static PyObject *is_sole_holder(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *holder;
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(args, "On", &holder, &index) || !import_numpy())
+        return NULL;
+    PyObject *array = PyTuple_GetItem(holder, index);
+    if (!array)
+        return NULL;
+    while (array && PyArray_CheckExact(array) && Py_REFCNT(array) == 1) {
+        if (PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA | NPY_ARRAY_CARRAY))
+            Py_RETURN_TRUE;
+        array = PyArray_BASE((PyArrayObject *)array);
+    }
+    Py_RETURN_FALSE;
+}
+
+static void release_pages(char *start, char *end)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    start += -(uintptr_t)start % page;
+    end -= (uintptr_t)end % page;
+    if (start < end)
+        madvise(start, (size_t)(end - start), MADV_DONTNEED);
+}
+
+/* Give back the pages of such an array's memory that lie outside a contiguous view of it. */
+static PyObject *release_around(PyObject *Py_UNUSED(module), PyObject *view)
+{
+    char *start;
+    if (!to_data(view, (void *)&start))
+        return NULL;
+    if (!start)
+        Py_RETURN_NONE;
+    PyArrayObject *whole = (PyArrayObject *)view;
+    while (PyArray_BASE(whole) && PyArray_Check(PyArray_BASE(whole)))
+        whole = (PyArrayObject *)PyArray_BASE(whole);
+    release_pages(PyArray_BYTES(whole), start);
+    release_pages(start + PyArray_NBYTES((PyArrayObject *)view),
+                  PyArray_BYTES(whole) + PyArray_NBYTES(whole));
+    Py_RETURN_NONE;
+}
+
 PyMethodDef job_store_methods[] = {
     {"move_store", FUNCTION(move_store), METH_VARARGS, NULL},
     {"load_checkpoint", FUNCTION(load_checkpoint), METH_VARARGS, NULL},
@@ -261,5 +308,7 @@ PyMethodDef store_functions[] = {
     {"prepare_cipher", prepare_cipher, METH_NOARGS, NULL},
     {"count_free_bytes", count_free_bytes, METH_VARARGS, NULL},
     {"can_spare", can_spare, METH_VARARGS, NULL},
+    {"is_sole_holder", is_sole_holder, METH_VARARGS, NULL},
+    {"release_around", release_around, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -8,9 +8,10 @@ import numpy as np
 from dpm import _core
 from dpm._base import checks, exact_pickles, mpi_library, payloads
 from dpm._base.errors import UsageError, is_refusal, refusal
-from dpm._data import datum, history, packing, sharing
+from dpm._data import datum, history, packing, sharing, staying
 from dpm._data.datum import Datum
 from dpm._data.kind import Outbox
+from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.room import Pieces
 from dpm._data.store import Store
 
@@ -119,8 +120,11 @@ class Move:
         elif job.has_joiners:
             data += _introduce(job, store, old_rank)
         object_bytes, self.store = 0, store
-        moved, lack_of_room = job.move_store(data, old_rank, room)
+        in_place = staying.choose(store.data[Blocks], data, job.size, job.rank)
+        moved, lack_of_room = job.move_store(data, old_rank, room | in_place)
         data.clear()
+        for part in () if lack_of_room else in_place.values():
+            _core.release_around(part)
         self._arrived = datum.by_kind(moved)
         if not old:
             self.store = _join(self._arrived.pop(RUN)[0][3], *known)

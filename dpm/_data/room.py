@@ -19,7 +19,7 @@ _STRETCH_BYTES = 1 << 23  # between two looks at whether the room is wanted alre
 _KEPT_SECONDS = 30.0  # for a change that does not come after all
 
 Outline = dict[str, str]  # the spec of each array that may be large, by its name
-Pieces = dict[str, NDArray[Any]]  # of bytes, likewise
+Pieces = dict[str, NDArray[Any]]  # the memory for its new block, likewise
 
 
 def outline(blocks: dict[str, Any]) -> Outline:

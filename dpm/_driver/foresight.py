@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from dpm import _core
 from dpm._core import ENTER_AGAIN, FORESEE
+from dpm._data import staying
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.room import Pieces, Room, count_needs, outline
@@ -34,6 +35,10 @@ class Foresight:
         else:
             self.take_room()
             arrays, size = forecast
+            if self._job.size < size and (rank := self._job.rank) >= 0:
+                for name, block in self._store.data[Blocks].items():
+                    if staying.find_part(block, size, rank) is not None:
+                        arrays.pop(name, None)
             self._room = Room(arrays, size, count_neighbours(self._job, has_parked=True))
 
     def take_room(self) -> Pieces:

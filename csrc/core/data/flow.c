@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+enum { POSTS_IN_A_TURN = 4 };
+
 static char *place_in_window(const dpm_flow *flow, dpm_direction side, const dpm_packet *packet)
 {
     return flow->windows + side * DPM_WINDOW_BYTES + packet->position % DPM_WINDOW_BYTES;
@@ -68,6 +70,16 @@ int dpm_reserve_windows(dpm_flow *flow)
     return flow->windows ? DPM_OK : dpm_no_memory();
 }
 
+/* A new block may lie within the old one. */
+static bool is_in_place(const dpm_piece *piece, const dpm_repeat *repeats, const dpm_array *array)
+{
+    for (int i = 0; i < piece->repeat_count; i++)
+        if (repeats[i].from_stride != repeats[i].to_stride)
+            return false;
+    return (char *)array->from.data + piece->from_offset ==
+           (char *)array->to.data + piece->to_offset;
+}
+
 int dpm_start_flow(dpm_flow *flow, const dpm_route *route, const dpm_array *arrays, MPI_Comm comm,
                    int tag)
 {
@@ -80,6 +92,8 @@ int dpm_start_flow(dpm_flow *flow, const dpm_route *route, const dpm_array *arra
     for (size_t i = 0; i < route->kept_count; i++) {
         const dpm_piece *piece = &route->pieces[i];
         const dpm_array *array = &arrays[piece->array];
+        if (is_in_place(piece, route->repeats + piece->first_repeat, array))
+            continue;
         for (size_t at = 0; at < piece->bytes; at += DPM_WINDOW_BYTES) {
             size_t left = piece->bytes - at;
             bool done;
@@ -92,11 +106,12 @@ int dpm_start_flow(dpm_flow *flow, const dpm_route *route, const dpm_array *arra
     return DPM_OK;
 }
 
-/* Messages are finished in order, which frees the window in order. */
+/* Messages are finished in order, which frees the window in order. MPI may copy a message as its
+ * receive is posted, so one turn posts only a few, lest the other side starve. */
 static int advance(dpm_flow *flow, dpm_direction side)
 {
-    size_t *finished = &flow->sides[side].finished;
-    while (*finished < flow->sides[side].posted) {
+    size_t *finished = &flow->sides[side].finished, *posted = &flow->sides[side].posted;
+    for (size_t most = *posted + POSTS_IN_A_TURN; *finished < *posted && *posted < most;) {
         bool done = false;
         DPM_TRY(
             dpm_test_request(&flow->sides[side].requests[*finished % DPM_MOST_IN_FLIGHT], &done));
