@@ -1,6 +1,7 @@
 """The C core. Communicators are Fortran handles; dpm.h and bindings.h describe the calls."""
 
 from collections.abc import Callable, Iterable, Mapping
+from types import CodeType, FrameType
 from typing import Any, Final, TypeAlias, final
 
 from numpy.typing import NDArray
@@ -416,6 +417,18 @@ def make_image(
 def set_layout(keys: set[Any] | frozenset[Any], /) -> bytes: ...
 def lay_out_set(target: set[Any] | frozenset[Any], keys: list[Any], layout: bytes, /) -> None: ...
 def are_true_images(images: list[object], /) -> bool: ...
+def is_plainly_unshared(values: tuple[Any, ...], most_items: int = ..., /) -> bool:
+    """Whether they are a few arrays, lists, tuples and dicts of scalars, with nothing in common."""
+
+def objects_in(value: Any, most: float = ..., /) -> list[Any]:
+    """List the value and the data that it holds, the nearest first, without atoms or code."""
+
+def list_frames(call: CodeType, barrier: CodeType, own_files: str, /) -> list[FrameType]:
+    """List those above the outermost ``call`` that is above any ``barrier``, but for dpm's own."""
+
+def list_outputs() -> list[tuple[tuple[int, int], int]]:
+    """List the device and inode of each file that is open only to write, with its descriptor."""
+
 def working_directory() -> str:
     """Empty if it has been removed."""
 

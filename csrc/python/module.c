@@ -280,6 +280,7 @@ static int execute(PyObject *module)
         PyModule_AddFunctions(module, set_functions) < 0 ||
         PyModule_AddFunctions(module, signal_functions) < 0 ||
         PyModule_AddFunctions(module, store_functions) < 0 ||
+        PyModule_AddFunctions(module, walk_functions) < 0 ||
         PyModule_AddFunctions(module, watch_functions) < 0)
         return -1;
     return add_job_methods(state->job_type);

@@ -131,7 +131,7 @@ bool are_true(PyObject *images); /* a list from make_image; false also if it has
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);
 
 extern PyMethodDef settings_functions[], split_functions[], batch_functions[], set_functions[],
-    watch_functions[], signal_functions[], store_functions[];
+    watch_functions[], walk_functions[], signal_functions[], store_functions[];
 extern PyType_Spec job_spec, clock_spec, exchanger_spec, dispatcher_spec, stream_spec, link_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);

@@ -6,6 +6,7 @@ import pickle
 from typing import Any, TypeVar
 
 import numpy as np
+from dpm import _core
 from dpm._base import array_pickles, devices, footprints
 from dpm._base.array_pickles import Placement
 from dpm._base.footprints import Footprint, Span
@@ -140,4 +141,5 @@ def copy_together(value: _T) -> _T:
 
     Functions and classes are not copied. A value that cannot be pickled is returned itself.
     """
-    return copy.deepcopy(value) if footprints.is_plainly_unshared(value) else Copier().copy(value)
+    is_small = _core.is_plainly_unshared((value,), 1000)  # a Copier is quicker for more items
+    return copy.deepcopy(value) if is_small else Copier().copy(value)

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from dpm import _core
 from dpm._base import array_pickles, devices, payloads
 from dpm._base.array_pickles import Placement
 from dpm._base.errors import UsageError
@@ -34,7 +35,6 @@ _TORCH_CONSTANTS = "dtype", "device", "layout", "qscheme", "memory_format"
 _ALIGNMENT = 16
 _MOST_PAIRS = 2000  # that are tested in a run of interleaved arrays, before all count as sharing
 _MOST_WORK = 10_000  # for one such test
-_MOST_PLAIN_PARTS, _MOST_PLAIN_ITEMS = 32, 1000  # beyond which a survey is quicker
 
 
 class Span(NamedTuple):
@@ -116,20 +116,7 @@ class _Surveyor(pickle.Pickler):
 
 def is_plainly_unshared(*values: Any) -> bool:
     """A quick test of scalars, arrays, lists and dicts. Where it fails, only a survey can tell."""
-    pending, seen, arrays = [*values], set[int](), []
-    while pending:
-        if (kind := type(it := pending.pop())) in SCALARS or issubclass(kind, np.number):
-            continue
-        if id(it) in seen or len(seen) > _MOST_PLAIN_PARTS:
-            return False
-        seen.add(id(it))
-        if kind is np.ndarray and not it.dtype.hasobject:
-            arrays.append(it)
-        elif kind in (list, tuple, dict) and len(it) <= _MOST_PLAIN_ITEMS:
-            pending += [*it, *it.values()] if kind is dict else it
-        else:
-            return False
-    return not any(itertools.starmap(np.may_share_memory, itertools.combinations(arrays, 2)))
+    return _core.is_plainly_unshared(values)
 
 
 def find_spans(value: Any) -> list[Span]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dpm._base import equality, tensors
-from dpm._fingerprint.declared import objects_in
+from dpm._core import objects_in
 
 _MOST_OBJECTS = 100_000  # among which they are looked for
 

@@ -113,14 +113,15 @@ class Move:
         self._job, self._arrived = job, dict[str, list[Datum]]()
         self._parcels: dict[int, Any] = {}  # by sender; pickled, but for this process's own
         self._error: Exception | None = None
-        store, data, old_rank = old or (Store(), [], -1)
-        if not old:
+        if old:
+            self.store, data, old_rank = old
+            data += _introduce(job, self.store, old_rank) if job.has_joiners else []
+            in_place = staying.choose(self.store.data[Blocks], data, job.size, job.rank)
+        else:
             known, _remembered = _remembered, ([], [])
             _gather_marks(job, *known)
-        elif job.has_joiners:
-            data += _introduce(job, store, old_rank)
-        object_bytes, self.store = 0, store
-        in_place = staying.choose(store.data[Blocks], data, job.size, job.rank)
+            data, old_rank, in_place = [], -1, {}
+        object_bytes = 0
         moved, lack_of_room = job.move_store(data, old_rank, room | in_place)
         data.clear()
         for part in () if lack_of_room else in_place.values():
@@ -140,7 +141,7 @@ class Move:
             self._error = error  # every process of the change has it
         bytes_moved = job.commit() + object_bytes
         if job.rank < 0:
-            _remembered = store.history, store.spells
+            _remembered = self.store.history, self.store.spells
         else:
             self.store.record_change(job.old_size, job.size, job.now(), bytes_moved)
 

@@ -4,12 +4,12 @@ Entering the function again would open it again, which empties it or repeats som
 """
 
 import contextlib
-import fcntl
 import gc
 import io
 import os
-import stat
 from collections.abc import Callable, Iterator
+
+from dpm import _core
 
 _Inode = tuple[int, int]
 _SYSTEMS = "/dev/", "/proc/", "/sys/"
@@ -20,14 +20,7 @@ opened_by_python: set[str] = set()
 
 def _list_outputs() -> dict[_Inode, int]:
     """A file that is also open to read, as by HDF5 or MPI-IO, may have been opened to go on."""
-    found = {}
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:
-                file = os.fstat(descriptor)
-                if stat.S_ISREG(file.st_mode) and file.st_nlink:
-                    found[file.st_dev, file.st_ino] = descriptor
-    return found
+    return dict(_core.list_outputs())
 
 
 def begin_run() -> None:

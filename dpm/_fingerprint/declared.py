@@ -1,31 +1,13 @@
 """The objects and the memory that dpm looks after, which a fingerprint gives only by name."""
 
-import gc
 import math
-from collections.abc import Iterator
-from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from dpm._base import tensors
 from dpm._base.tensors import Extent
-from dpm._fingerprint.nodes import ATOMS
+from dpm._core import objects_in
 from numpy.typing import NDArray
-
-_CODE = type, ModuleType, FunctionType, FrameType
-
-
-def objects_in(value: Any, most: float = math.inf) -> Iterator[Any]:
-    """Give the value and the data that it holds, the nearest first."""
-    seen, level = set[int](), [value]
-    while level and len(seen) < most:
-        level = [it for it in level if type(it) not in ATOMS and not isinstance(it, _CODE)]
-        fresh = {id(it): it for it in level if id(it) not in seen}
-        seen.update(fresh)
-        # dpm's handles lead to the whole job.
-        own = [it for it in fresh.values() if not str(type(it).__module__).startswith("dpm")]
-        yield from own
-        level = gc.get_referents(*own)
 
 
 def memory_of(value: Any) -> NDArray[Any] | None:
@@ -49,6 +31,9 @@ class Declared:
 
     def add_value(self, label: str, value: Any, most: float = math.inf) -> None:
         for part in objects_in(value, most):
+            if type(part) in (list, dict, set):
+                self.objects.setdefault(id(part), label)
+                continue
             if (array := memory_of(part)) is not None:
                 self.memory.append((label, array))
             elif tensors.framework_of(part) and (extent := Extent.of(part)):

@@ -16,6 +16,7 @@ from dpm import _core
 from dpm._base import checks, current, mpi_library
 from dpm._base.copies import copy_together
 from dpm._base.errors import Unwinding, UsageError, is_refusal, users_traceback
+from dpm._core import objects_in
 from dpm._data.kind import Kind
 from dpm._data.kinds.array.blocks import Blocks
 from dpm._data.kinds.keep import Attributes
@@ -25,7 +26,6 @@ from dpm._data.kinds.tally import Tallies
 from dpm._data.store import Store
 from dpm._files import audit
 from dpm._files.stand_ins import StandIns
-from dpm._fingerprint.declared import objects_in
 from dpm._fingerprint.differences import Difference
 from dpm._fingerprint.graph import Graph
 from dpm._safety import messages, muffling

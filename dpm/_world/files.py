@@ -109,7 +109,8 @@ class Files:
                 yield
         except BaseException:
             with contextlib.suppress(OSError):  # so that the next entry starts where this one did
-                os.chdir(self.home)
+                if _core.working_directory() != self.home:
+                    os.chdir(self.home)
             raise
         finally:
             self._find_place = None

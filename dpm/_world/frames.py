@@ -4,10 +4,10 @@ import dis
 import functools
 import itertools
 import os
-import sys
 from types import CodeType, FrameType
 from typing import Any
 
+from dpm import _core
 from dpm._base.errors import PACKAGE_FOLDER
 
 # By a frame's id and code, the instruction that it was at. Holding a frame would hold its data.
@@ -28,15 +28,8 @@ def call_again(fn: Any, /, *args: Any) -> Any:
 
 def of_user() -> list[FrameType]:
     """Return the running frames of the user's function, the innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    found, count, call = list[FrameType](), 0, call_function.__code__
-    while frame is not None and frame.f_code is not call_again.__code__:
-        if (code := frame.f_code) is call:
-            count = len(found)  # a phase has a call of its own, within the function's
-        elif not code.co_filename.startswith(_OWN_FILES):
-            found.append(frame)
-        frame = frame.f_back
-    return found[:count]
+    # A phase has a call of its own, within the function's.
+    return _core.list_frames(call_function.__code__, call_again.__code__, _OWN_FILES)
 
 
 def find_places() -> Places:
