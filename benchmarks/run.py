@@ -27,6 +27,7 @@ LAUNCHES = [
     ("pause.py", 2, "spawned"),
     ("inspection.py", 2),
     ("inspection.py", 4),
+    ("grown.py", 0),
     ("idle.py", 2),
     ("nested.py", 2),
     ("solver.py", 2),

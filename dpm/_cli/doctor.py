@@ -22,10 +22,11 @@ _HYDRAS_PREFIX = "I_MPI_" if mpi_library.is_for_intel_mpi() else "MPIR_CVAR_"
 _SETTINGS_PREFIX = "OMPI_MCA_" if mpi_library.is_for_open_mpi() else _HYDRAS_PREFIX
 _SETTINGS = {"DPM_SPAWN_TIMEOUT": "20", "DPM_GRACE": "5"}
 _LINES_SHOWN = 12
+_SHARED_MEMORY = "shared memory to spawns"
 _PASSED = "the check has passed"
 
 _PROGRAM = """
-import os, signal, sys, time
+import os, re, signal, sys, time
 import dpm, numpy as np
 
 def check(world):
@@ -72,8 +73,23 @@ _CHECKS = [
         return everyone == [0, 1, 2, 3] and np.array_equal(u.gather(), np.arange(1 << 18))
         """,
         "schedule={1: 3, 2: 4}",
-        "Open MPI's spawns talk by TCP. Leave tcp in OMPI_MCA_btl, and give it an interface "
+        "Open MPI's spawns meet by TCP. Leave tcp in OMPI_MCA_btl, and give it an interface "
         "that works, as with OMPI_MCA_btl_tcp_if_include=lo.",
+        "spawn",
+    ),
+    _Check(
+        _SHARED_MEMORY,
+        """
+        for _ in range(10):
+            world.comm.alltoall(range(3))
+        maps = open("/proc/self/maps").read()
+        inodes = re.findall(r"(\\d+) +\\S*(?:dpm-rings|SYSV|ucx_shm)", maps)
+        owners, _, spawns = world.comm.allgather(set(inodes))
+        return bool(owners & spawns)
+        """,
+        "size=3",
+        "With this MPI and its settings, spawned processes talk through the network even within a "
+        "host. For the fastest job, launch the largest size that you need, and start smaller.",
         "spawn",
     ),
     _Check(
@@ -108,6 +124,8 @@ _OPTIONAL = "fault tolerance"
 
 
 def _is_known_lack(check: _Check) -> bool:
+    if check.title == _SHARED_MEMORY:  # a choice of the site's, or a limit of its MPI
+        return True
     if check.title == "early exit":
         return not mpi_library.uses_workaround("early-exit") or _core.site_setting("pml") == "ucx"
     return check.title == _OPTIONAL and (

@@ -4,8 +4,10 @@
 #include "platform/connect.h"
 #include "platform/library.h"
 #include "platform/mpich.h"
+#include "platform/progress.h"
 #include "platform/settings.h"
 #include "platform/site.h"
+#include "platform/ucx.h"
 #include "platform/workarounds.h"
 
 #include <stdio.h>
@@ -159,6 +161,8 @@ static void choose_for_process(void)
     /* MPICH does not notice when processes outnumber the cores, and spins through their turns. */
     if (DPM_IS_MPICH && !dpm_getenv("MPIR_CVAR_POLLS_BEFORE_YIELD"))
         dpm_add_setting("MPIR_CVAR_POLLS_BEFORE_YIELD", "1");
+    if (dpm_uses(DPM_UCX_ADDRESS) && is_on_one_host())
+        dpm_publish_whole_ucx_address();
     /* A spawned process keeps to what it was given, because both sides need the same pml. */
     if (DPM_IS_MPICH || is_spawned() || !is_on_one_host())
         return;
@@ -183,6 +187,8 @@ void dpm_show_defaults(void)
         dpm_adopt_settings();
         choose_for_process();
         dpm_connect_across_hosts(is_spawned() && across && strcmp(across, "far") == 0);
+        if (is_spawned() && dpm_may_share_memory()) /* its parent may call during MPI_Init */
+            dpm_share_memory_with_spawns();
     }
     dpm_show_settings();
 }
@@ -213,6 +219,12 @@ bool dpm_may_wrap_daemons(void)
 bool dpm_may_yield(void)
 {
     return wants_defaults() && !dpm_find_mpi_setting("mpi_yield_when_idle").is_set;
+}
+
+bool dpm_may_share_memory(void)
+{
+    return dpm_uses(DPM_SHARED_MEMORY) && wants_defaults() &&
+           dpm_allows_component("btl", "sm", "vader");
 }
 
 /* Slurm's PMI and PMIx servers cannot spawn, and asking them ends the job. */
@@ -266,7 +278,7 @@ static int require_intel_to_spawn(void)
                     "place of MPI_Init), and not with DPM_MPI_DEFAULTS=off");
 }
 
-/* Shared memory cannot reach a spawned process. */
+/* Every connection to a spawned process begins on a network. */
 static bool lacks_network(void)
 {
     char names[sizeof network_btls], *rest = NULL;

@@ -22,6 +22,10 @@ bool dpm_may_wrap_daemons(void);
 /* Whether dpm may have waiting processes give up their core. */
 bool dpm_may_yield(void);
 
+/* Whether dpm may join spawned processes by shared memory: not if the btl setting rules that out.
+ */
+bool dpm_may_share_memory(void);
+
 /* DPM_ERR_SPAWN if MPI started with settings under which a spawn may crash or hang. */
 int dpm_require_spawn_settings(void);
 

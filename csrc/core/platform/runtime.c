@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "platform/defaults.h"
+#include "platform/progress.h"
 #include "platform/settings.h"
 #include "platform/workarounds.h"
 
@@ -86,10 +87,10 @@ void dpm_prepare_for_spawns(void)
     prepared = true;
 
     /* The launcher did not count the spawns, which may outnumber the cores. */
-    bool (*set_yield)(bool) = NULL;
-    *(void **)&set_yield = dpm_mpi_symbol("opal_progress_set_yield_when_idle");
-    if (set_yield && dpm_uses(DPM_YIELD) && dpm_may_yield())
-        set_yield(true);
+    if (dpm_uses(DPM_YIELD) && dpm_may_yield())
+        dpm_yield_when_crowded();
+    if (dpm_may_share_memory())
+        dpm_share_memory_with_spawns();
 
     int key = MPI_KEYVAL_INVALID;
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, before_finalize, &key, NULL);

@@ -1,6 +1,7 @@
 #include "platform/site.h"
 
 #include "platform/library.h"
+#include "platform/settings.h"
 #include "platform/workarounds.h"
 
 #include <limits.h>
@@ -148,6 +149,21 @@ dpm_site_setting dpm_find_mpi_setting(const char *parameter)
 char *dpm_mpi_setting_value(const char *parameter, char value[DPM_SETTING_BYTES])
 {
     return memcpy(value, dpm_find_mpi_setting(parameter).value, DPM_SETTING_BYTES);
+}
+
+bool dpm_allows_component(const char *framework, const char *name, const char *older_name)
+{
+    char variable[64], *rest = NULL;
+    snprintf(variable, sizeof variable, "OMPI_MCA_%s", framework);
+    dpm_site_setting choice = dpm_find_mpi_setting(framework);
+    const char *own = dpm_getenv(variable);
+    if (own && !choice.is_final)
+        snprintf(choice.value, sizeof choice.value, "%s", own);
+    bool lists_exclusions = !choice.value[0] || choice.value[0] == '^', is_listed = false;
+    for (char *each = strtok_r(choice.value, "^, ", &rest); each;
+         each = strtok_r(NULL, ", ", &rest))
+        is_listed |= strcmp(each, name) == 0 || (older_name && strcmp(each, older_name) == 0);
+    return is_listed != lists_exclusions;
 }
 
 dpm_site_setting dpm_find_runtime_setting(const char *const *parameters)

@@ -18,6 +18,11 @@ dpm_site_setting dpm_find_mpi_setting(const char *parameter);
 /* Its text alone, which is empty if it is not set. Returns `value`. */
 char *dpm_mpi_setting_value(const char *parameter, char value[DPM_SETTING_BYTES]);
 
+/* Whether the setting of a framework, such as "btl", leaves a component in, which may have an older
+ * name. A spawned process has the user's choice only as a part of dpm's own setting, so that
+ * counts. */
+bool dpm_allows_component(const char *framework, const char *name, const char *older_name);
+
 /* The first of the parameters, which end with NULL, that is set for Open MPI, PRRTE or PMIx. */
 dpm_site_setting dpm_find_runtime_setting(const char *const *parameters);
 

@@ -68,10 +68,10 @@ int dpm_listen_nearby(const char *name)
     return listen_at(&place);
 }
 
-int dpm_connect_nearby(const char *name)
+int dpm_connect_nearby(const char *name, bool may_wait)
 {
     endpoint place = name_nearby(name);
-    int made = open_socket(&place, SOCK_STREAM);
+    int made = open_socket(&place, may_wait ? SOCK_STREAM : SOCK_STREAM | SOCK_NONBLOCK);
     return keep_if(made >= 0 && connect(made, &place.any, place.size) == 0, made);
 }
 

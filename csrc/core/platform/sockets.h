@@ -3,12 +3,13 @@
 #ifndef DPM_SOCKETS_H
 #define DPM_SOCKETS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* An abstract Unix socket, which reaches those who share this host's network, whatever their /tmp.
  */
 int dpm_listen_nearby(const char *name);
-int dpm_connect_nearby(const char *name);
+int dpm_connect_nearby(const char *name, bool may_wait);
 
 /* Listen on the address of this host that leads to that of a `peer`, or on "all". `addresses` gets
  * those by which another host may get here, with a space after each. */

@@ -38,7 +38,13 @@ static const struct {
                            "status, and replaces it with 0."},
     [DPM_YIELD] = {"yield", 4, 6, NO_KIN,
                    "Spawns can outnumber the cores, and MPI goes on spinning. Turns on yielding at "
-                   "the first spawn."},
+                   "the first spawn, and thins out its calls of sched_yield on a free core."},
+    [DPM_SHARED_MEMORY] = {"shared-memory", 4, 5, NO_KIN,
+                           "Spawned processes talk by TCP even within a host. Redirects that "
+                           "transport's imports of readv, writev and libevent to shared memory."},
+    [DPM_UCX_ADDRESS] = {"ucx-address", 5, 5, NO_KIN,
+                         "UCX gives spawned processes an address without shared memory. On one "
+                         "host, redirects ucp_worker_query to ask for the whole address."},
     [DPM_CONNECT_BY_FENCE] = {"connect-by-fence", 5, 6, NO_KIN,
                               "The second spawn across hosts fails in PMIx_Connect. Redirects that "
                               "import to PMIx_Fence for dpm's own connections."},

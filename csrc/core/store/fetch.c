@@ -35,7 +35,8 @@ static int connect_to(const fetcher *own, supplier *from)
     int port = yyjson_get_int(yyjson_obj_get(from->where, "port"));
     bool is_everywhere = yyjson_is_true(yyjson_obj_get(from->where, "is_everywhere"));
     errno = EHOSTUNREACH;
-    int socket = strcmp(host, own->host) == 0 ? dpm_connect_nearby(text_of(from, "socket")) : -1;
+    int socket =
+        strcmp(host, own->host) == 0 ? dpm_connect_nearby(text_of(from, "socket"), true) : -1;
     bool is_near = socket >= 0;
     if (!is_near && port)
         socket = dpm_connect_to(is_everywhere ? host : NULL, text_of(from, "addresses"), port,

@@ -28,6 +28,10 @@ def test_boxes(run_c, n):
     assert run_c("tests/c/test_boxes.c", n=n).stdout == "passed\n"
 
 
+def test_a_ring_carries_any_stream(run_c):
+    assert run_c("tests/c/test_ring.c", n=None).stdout == "passed\n"
+
+
 def test_job(run_c):
     assert run_c("tests/c/test_job.c", n=3).stdout == "passed\n"
 

@@ -123,8 +123,8 @@ def test_another_mpi_under_mpi4py_is_an_import_error_that_names_both(launcher):
 
 def test_doctor(launcher):
     lines = launcher.run([*DPM, "doctor"], n=None).stdout.splitlines()
-    lacks = [EXITS_EARLY, _core.has_fault_tolerance()].count(False)
-    assert sum(line.endswith(" works") for line in lines) == 5 - lacks
+    lacks = [EXITS_EARLY, not IS_MPICH, _core.has_fault_tolerance()].count(False)
+    assert sum(line.endswith(" works") for line in lines) == 6 - lacks
     assert sum(line.endswith("  no") for line in lines) == lacks
     assert ["early-exit", "on" if EXITS_EARLY else "off", "Open", "MPI", "4-6"] in map(
         str.split, lines
@@ -137,7 +137,7 @@ def test_doctor_gives_the_evidence_and_a_remedy(launcher):
     prefix, name = ("MPIR_CVAR_", "CH4_NETMOD") if IS_MPICH else ("OMPI_MCA_", "pml")
     out = launcher.run([*DPM, "doctor"], n=None, status=1, env={prefix + name: "none"}).stdout
     assert "FAILS\n    | " in out and f"{prefix} settings" in " ".join(out.split())
-    assert out.count("not tried") == 4 and out.endswith("Some checks have failed: see above.\n")
+    assert out.count("not tried") == 5 and out.endswith("Some checks have failed: see above.\n")
 
 
 def test_handlers_of_the_program_and_of_c_libraries_are_left_alone(launcher):
