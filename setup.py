@@ -136,6 +136,7 @@ class BuildWithMPI(build_ext):
     def build_extension(self, ext: Extension) -> None:
         if ext is INTERPOSER:
             super().build_extension(ext)
+            self.add_stub()
             return
         for_compiler, for_linker = mpi_flags()
         # Ahead of the environment's include folder, which may have another MPI's mpi.h.
@@ -153,6 +154,16 @@ class BuildWithMPI(build_ext):
         super().build_extension(ext)
         self.add_c_library(ext)
 
+    def package_folder(self) -> Path:
+        return Path("dpm" if self.editable_mode else os.path.join(self.build_lib, "dpm"))
+
+    def add_stub(self) -> None:
+        """Add the program that stands in for a forked newcomer. It must not be linked to MPI."""
+        objects = self.compiler.compile(
+            ["csrc/stub/stub.c"], output_dir=self.build_temp, extra_postargs=C_FLAGS
+        )
+        self.compiler.link_executable(objects, "dpm-stub", str(self.package_folder() / "lib"))
+
     def search_first(self, folder: str) -> None:
         """Put a folder of MPI's ahead of Python's own, where conda may have another libmpi."""
         places = ":".join(run_path(Path(folder), self.editable_mode))
@@ -162,7 +173,7 @@ class BuildWithMPI(build_ext):
 
     def add_c_library(self, ext: Extension) -> None:
         """Add the C libraries, which are the core and csrc/program, with all that a build needs."""
-        package = Path("dpm" if self.editable_mode else os.path.join(self.build_lib, "dpm"))
+        package = self.package_folder()
         core = [source for source in ext.sources if source.startswith("csrc/core/")]
         objects = self.compiler.object_filenames(core, output_dir=self.build_temp)
         objects += self.compiler.compile(

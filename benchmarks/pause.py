@@ -1,4 +1,4 @@
-"""The pause of a resize between 2 and 4 members, against a blocking Spawn and Merge.
+"""The pause of a resize between 2 and 4 members, or 1 and 2, against a blocking Spawn and Merge.
 
 A pause runs from the end of the last step at the old size until the last member begins a step
 at the new one. For `wait=False`, the time in the call to `resize` is added to it.
@@ -8,10 +8,11 @@ import sys
 import time
 
 import dpm
-from harness import report
+from harness import optional, report
 from mpi4py import MPI
 
 REPEATS = 21
+WARMING_SECONDS = 3
 CHILD = """
 import dpm  # only so that mpi4py loads the same MPI
 from mpi4py import MPI
@@ -27,7 +28,7 @@ def spawn_and_merge(comm: MPI.Intracomm) -> float:
     info = MPI.Info.Create({"map_by": "slot:OVERSUBSCRIBE", "bind_to": "none"})
     comm.Barrier()
     started = time.monotonic()
-    children = comm.Spawn(sys.executable, ["-c", CHILD], 2, info)
+    children = comm.Spawn(sys.executable, ["-c", CHILD], comm.size, info)
     merged = children.Merge()
     merged.Barrier()
     seconds = time.monotonic() - started
@@ -38,10 +39,10 @@ def spawn_and_merge(comm: MPI.Intracomm) -> float:
     return seconds
 
 
-def alternate(world: dpm.World, wait: bool, rest: float) -> dict[int, list[float]]:
-    """Go between 2 and 4 members with a small array, and return the pauses by the size reached."""
+def alternate(world: dpm.World, wait: bool, rest: float, low: int = 2) -> dict[int, list[float]]:
+    """Go between `low` members and twice as many with a small array, and return the pauses by the size reached."""
     world.array("u", (256, 16), halo=1)
-    s = world.state(pauses={2: [], 4: []}, size=world.size, asked=False)
+    s = world.state(pauses={low: [], 2 * low: []}, size=world.size, asked=False)
     own = world.cached("times", lambda: {"ended": 0.0, "call": 0.0})
     for _ in world.steps():
         began = time.monotonic()
@@ -51,7 +52,7 @@ def alternate(world: dpm.World, wait: bool, rest: float) -> dict[int, list[float
             began, ended, call = map(max, zip(*times, strict=True))
             s.pauses[world.size].append(call + began - ended)
             s.size, s.asked, own["call"] = world.size, False, 0.0
-            if len(s.pauses[2]) == REPEATS:
+            if len(s.pauses[low]) == REPEATS:
                 return s.pauses
             time.sleep(rest)  # for the parked to fall asleep, or leavers to exit
         time.sleep(0.005)
@@ -59,9 +60,22 @@ def alternate(world: dpm.World, wait: bool, rest: float) -> dict[int, list[float
         own["ended"] = time.monotonic()
         if not s.asked:
             s.asked = True
-            world.resize(6 - world.size, wait=wait)
-            own["call"] = 0.0 if wait or world.size == 4 else time.monotonic() - own["ended"]
+            world.resize(3 * low - world.size, wait=wait)
+            own["call"] = 0.0 if wait or world.size > low else time.monotonic() - own["ended"]
     raise AssertionError("the loop is endless")
+
+
+def grow_cold(world: dpm.World) -> list[float]:
+    """The run has lasted long enough to have its warm process."""
+    world.once("wait", lambda: time.sleep(WARMING_SECONDS))
+    return alternate(world, True, 0.1, 1)[2]
+
+
+def grow_cold_with_scipy(world: dpm.World) -> list[float]:
+    import scipy.integrate
+    import scipy.sparse.linalg  # noqa: F401
+
+    return grow_cold(world)
 
 
 def baseline(world: dpm.World) -> list[float]:
@@ -71,6 +85,11 @@ def baseline(world: dpm.World) -> list[float]:
 def main() -> None:
     # In a run, so that the ranks beyond 2 sleep meanwhile.
     blocking = ("blocking Spawn + Merge", dpm.run(baseline, size=2, result="all"))
+    if sys.argv[1] == "cold":
+        report("cold grow 1 → 2, blocking", dpm.run(grow_cold), *blocking, 0.25)
+        if optional("scipy"):
+            report("the same, importing SciPy", dpm.run(grow_cold_with_scipy), *blocking, 0.25)
+        return
     parked = dpm.run(alternate, True, 0.05, size=2, leavers="park", result="all")
     if sys.argv[1] == "launched":
         report("grow 2 → 4, parked launch processes", parked[4], *blocking, 1 / 200)
@@ -78,7 +97,7 @@ def main() -> None:
         return
     report("grow 2 → 4, parked spawned processes", parked[4][1:], *blocking, 1 / 100)
     fresh = dpm.run(alternate, False, 0.3, result="all")
-    report("grow 2 → 4, `wait=False`", fresh[4], *blocking, 1 / 50)
+    report("grow 2 → 4, `wait=False`", fresh[4], *blocking, 1 / 100)
     report("shrink 4 → 2, leavers exit", fresh[2], *blocking, None)
 
 

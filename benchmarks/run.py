@@ -25,6 +25,7 @@ HERE = Path(__file__).resolve().parent
 LAUNCHES = [
     ("pause.py", 4, "launched"),
     ("pause.py", 2, "spawned"),
+    ("pause.py", 1, "cold"),
     ("inspection.py", 2),
     ("inspection.py", 4),
     ("grown.py", 0),

@@ -109,7 +109,11 @@ class Job:
         with contextlib.suppress(psutil.Error, IndexError):
             reaper = rng.choice(psutil.Process(self.process.pid).children())
             launcher = sorted(reaper.children(), key=psutil.Process.create_time)[0]  # then orphans
-            victim = rng.choice([launcher, *launcher.children(recursive=True)])
+            # The warm process is an orphan too, and forked newcomers descend from it.
+            warm = set(processes_with("cmdline", "dpm._newcomers.warm"))
+            warm |= set(processes_with("cmdline", "dpm-stub\0--keep"))
+            forks = [it for it in reaper.children(recursive=True) if it.pid in warm]
+            victim = rng.choice([launcher, *launcher.children(recursive=True), *forks])
             pids = self.members()
             role = "the launcher" if victim == launcher else "another process"
             if victim.pid in pids:

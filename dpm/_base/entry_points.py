@@ -19,10 +19,14 @@ _EARLY_VARIABLE = re.compile(
 )
 
 
+def list_early_variables() -> dict[str, str]:
+    early = {name: os.environ[name] for name in os.environ if _EARLY_VARIABLE.fullmatch(name)}
+    return environment.HASH_SEED | early
+
+
 def python_command(module: str) -> list[str]:
     """Run ``main()`` of one of dpm's modules in an interpreter like this one."""
-    variables = environment.HASH_SEED | dict(os.environ)
-    early = [f"{k}={variables[k]}" for k in variables if _EARLY_VARIABLE.fullmatch(k)]
+    early = [f"{name}={value}" for name, value in list_early_variables().items()]
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # This very dpm, but all else in the usual order, and nothing from the working directory.
     start = (

@@ -44,12 +44,17 @@ def uses_workaround(name: str) -> bool:
     return _core.workarounds()[name][0]
 
 
-def prepare_settings() -> None:
-    """See to it that MPI gets dpm's settings whoever starts it, and that no other program does."""
+def adopt_settings() -> None:
+    """Take out of the environment those that a launcher or an owner has chosen."""
     _core.configure()
     for name in os.environ.pop(SETTINGS_LIST, "").split(","):
         if name in os.environ:
             del os.environ[name]
+
+
+def prepare_settings() -> None:
+    """See to it that MPI gets dpm's settings whoever starts it, and that no other program does."""
+    adopt_settings()
     # The interposer cannot get ahead of a preloaded profiler, or of an MPI that is loaded already.
     is_too_late = "mpi4py.MPI" in sys.modules or hasattr(ctypes.CDLL(None), "MPI_Init")
     if is_too_late or not uses_workaround("interposer"):

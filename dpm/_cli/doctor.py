@@ -15,6 +15,7 @@ from typing import NamedTuple
 from dpm import _core
 from dpm._base import entry_points, mpi_library
 from dpm._base.errors import Error
+from dpm._newcomers import warm_owner
 from dpm._supervisor.launcher import find_launcher
 
 _DEADLINE_SECONDS = 40
@@ -177,6 +178,7 @@ def _versions() -> dict[str, str]:
         "NumPy": version_of("numpy"),
         "MPI": f"{mpi_library.name_in(mpi)}, {os.path.normpath(path)}",
         "launcher": launcher,
+        "newcomers": warm_owner.describe_choice(),
     }
 
 

@@ -19,6 +19,7 @@ from dpm._base.errors import (
     Abandoned,
     HandedOver,
     MemberLost,
+    SpawnError,
     Stopping,
     Unwinding,
     UsageError,
@@ -109,7 +110,9 @@ class Driver:
             # The others are still waiting for this process.
             mpi_library.abort_at_exit(130 if isinstance(error, KeyboardInterrupt) else 1)
             raise
-        if self._interrupted_at is not None or (owes_interrupt and outcome.error is None):
+        # Ctrl-C also reaches the newcomers that are getting ready, and fails their spawn.
+        has_own_error = outcome.error is not None and not isinstance(outcome.error, SpawnError)
+        if self._interrupted_at is not None or (owes_interrupt and not has_own_error):
             outcome.error = KeyboardInterrupt()
         outcome.warnings += self.warnings
         return outcome

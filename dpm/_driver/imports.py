@@ -14,10 +14,10 @@ import sys
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from dpm._base import mpi_library
@@ -26,7 +26,7 @@ from dpm._base.user_files import file_of, is_users, is_users_file
 _NOTE_BYTES = 1 << 14
 _CONSTANTS = "LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"
 _INERT = {"RESUME", "NOP", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "POP_TOP", "SWAP"}
-_INERT |= {"ROT_TWO", "IMPORT_FROM", "STORE_FAST", "STORE_DEREF", "STORE_GLOBAL"}
+_INERT |= {"ROT_TWO", "IMPORT_FROM", "STORE_FAST", "STORE_DEREF", "STORE_GLOBAL", "STORE_NAME"}
 
 # A line for each import that may be repeated: the importer, the module, and a digest of the
 # surroundings. Lines are only added, so a spawn's thread can send them at any moment.
@@ -39,22 +39,28 @@ def _is_library(name: str) -> bool:
     return bool(places) and not any(it and os.sep in it and is_users_file(it) for it in places)
 
 
-def import_leading(fn: Any) -> None:
-    """Import the libraries with which the function's body begins. Collective, as they may be."""
+def list_leading(fn: Any) -> Iterator[tuple[str, Any, int]]:
+    """Give the module, the names and the level of each import that begins a function or a code."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     constants: list[Any] = []
+    code = fn if isinstance(fn, CodeType) else getattr(fn, "__code__", None)
+    for instruction in dis.get_instructions(code) if isinstance(code, CodeType) else ():
+        if instruction.opname in _CONSTANTS:
+            constants.append(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            yield instruction.argval, constants[-1], constants[-2]
+        elif instruction.opname not in _INERT:
+            return
+
+
+def import_leading(fn: Any) -> None:
+    """Import the libraries with which the function's body begins. Collective, as they may be."""
     with contextlib.suppress(Exception):  # the function will meet it too, and may handle it
-        for instruction in dis.get_instructions(fn.__code__):
-            if instruction.opname in _CONSTANTS:
-                constants.append(instruction.argval)
-            elif instruction.opname == "IMPORT_NAME":
-                level, names = constants[-2:]
-                if level or not _is_library(instruction.argval):
-                    return
-                __import__(instruction.argval, fromlist=names)
-            elif instruction.opname not in _INERT:
+        for module, names, level in list_leading(fn):
+            if level or not _is_library(module):
                 return
+            __import__(module, fromlist=names)
 
 
 def read_lines(buffer: bytes | bytearray) -> list[str]:
@@ -79,6 +85,10 @@ def _may_call_mpi(module: Any) -> bool:
 
 def _list_surroundings() -> set[tuple[str, str]]:
     return {*os.environ.items(), *(("", it) for it in sys.path)}
+
+
+def digest_of(changes: set[tuple[str, str]]) -> str:
+    return str(zlib.crc32(ascii(sorted(changes)).encode()))
 
 
 @dataclass
@@ -106,7 +116,7 @@ class Imports:
 
     def _digest(self) -> str:
         """An import may read a variable that the function has set just before it."""
-        return str(zlib.crc32(ascii(sorted(_list_surroundings() ^ self._surroundings)).encode()))
+        return digest_of(_list_surroundings() ^ self._surroundings)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         if threading.get_ident() != self._main:

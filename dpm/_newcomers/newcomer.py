@@ -17,7 +17,7 @@ from typing import Any
 
 from dpm import _core
 from dpm._base import mpi_library, sealed_pickles, signals, time_limits
-from dpm._base.environment import is_own, share_threads, threads_for
+from dpm._base.environment import is_own, limit_threads, share_threads, threads_for
 from dpm._base.errors import MemberLost, SpawnError, printable
 from dpm._base.stderr import say
 from dpm._core import working_directory
@@ -27,6 +27,8 @@ from dpm._recovery import output_holder
 
 _LEAVING_SECONDS = 0.2
 _PROBLEM_BYTES = 7000  # the end of a traceback; the core's messages hold 8 KiB
+
+Preset = dict[str, str] | None  # in a fork of the warm process, the variables of its imports
 
 
 def describe_surroundings(problem: str | None) -> tuple[Any, ...]:
@@ -38,7 +40,7 @@ def describe_surroundings(problem: str | None) -> tuple[Any, ...]:
     return problem, host, directory, sys.path[:], sys.argv[:], environment, code
 
 
-def _adopt(surroundings: tuple[Any, ...]) -> str | None:
+def adopt(surroundings: tuple[Any, ...]) -> str | None:
     problem, host, directory, sys.path[:], sys.argv[:], environment, code = surroundings
     main_file, texts = code
     sources.texts.pop("<string>", None)  # this process's own command
@@ -55,11 +57,14 @@ def _adopt(surroundings: tuple[Any, ...]) -> str | None:
     return problem  # type: ignore[no-any-return]
 
 
-def _prepare(job: _core.Job, bare: bytes, parts: list[bytearray]) -> Any:
+def _prepare(job: _core.Job, bare: bytes, parts: list[bytearray], preset: Preset) -> Any:
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     count = mpi.Comm.Get_parent().remote_size + mpi.COMM_WORLD.size
+    if preset is not None:
+        os.environ |= preset
+        limit_threads(share_threads({}, count))
     os.environ |= threads_for(os.environ, share_threads({}, count))  # before NumPy is loaded
     from dpm._driver import imports, petsc
     from dpm._newcomers.arguments import Arguments
@@ -111,7 +116,7 @@ def _finish(finalize: Callable[[], None]) -> None:
     time.sleep(_LEAVING_SECONDS)  # or the others would take this for a death
 
 
-def _get_ready(job: _core.Job, started: float) -> Any:
+def _get_ready(job: _core.Job, started: float, preset: Preset) -> Any:
     """Return the driver, or None if there is no need for one or it cannot be made."""
     driver = problem = timer = None
     turn = threading.Lock()  # only the thread that takes it answers the owner
@@ -120,13 +125,13 @@ def _get_ready(job: _core.Job, started: float) -> Any:
             if isinstance(private := sealed_pickles.unpack(bytes(greeting[0])), str):
                 raise SpawnError(private)  # why the owner could not seal it
             surroundings, bare = private
-            problem, seconds = _adopt(surroundings), time_limits.spawn_seconds()
+            problem, seconds = adopt(surroundings), time_limits.spawn_seconds()
             timer = threading.Timer(
                 started + seconds - time.monotonic(), _give_up, (job, turn, seconds)
             )
             timer.daemon = True
             timer.start()
-            driver = None if problem else _prepare(job, bare, greeting[1:])
+            driver = None if problem else _prepare(job, bare, greeting[1:], preset)
         except BaseException:
             problem = traceback.format_exc()
     turn.acquire()
@@ -136,20 +141,22 @@ def _get_ready(job: _core.Job, started: float) -> Any:
     return driver
 
 
-def main() -> None:
+def main(preset: Preset = None) -> None:
     started = time.monotonic()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a scheduler's warning is for the members
     signals.keep_shield()
+    if preset is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
     mpi_library.check_build()
     _core.initialize()
     # MPI ends after the exit hooks of Python and of its extensions, as it does on the owner.
     atexit.register(_finish, _core.finalize_at_exit)
     script.stop_listening()
     if _core.tolerates_faults():
-        output_holder.hold_for_life()
+        output_holder.hold_for_life(is_spawned=True)
     try:
         job = _core.arrive()
-        if driver := _get_ready(job, started):
+        if driver := _get_ready(job, started, preset):
             for text in driver.run().warnings:
                 say(text)
     except KeyboardInterrupt:

@@ -15,8 +15,9 @@ from dpm._checkpoint.loading import Settings
 from dpm._driver import imports
 from dpm._driver.driver import Driver
 from dpm._link.messages import Terms
-from dpm._newcomers import newcomer
+from dpm._newcomers import forecast, newcomer, warm
 from dpm._newcomers.arguments import Arguments
+from dpm._newcomers.warm_owner import WarmOwner
 from dpm._shipping import modules
 from dpm._shipping.definitions import gather
 from dpm._shipping.sender import Sender, Shipment
@@ -59,6 +60,7 @@ class Greeter:
         self._sender = Sender(is_lasting=False, has_initializer=initializer is not None)
         self._shipments: list[Shipment] = []
         self._problem: str | None = None
+        self._fn, self._has_initializer = fn, initializer is not None
         self._ship({"the initializer": initializer})
         self._ship({"the function": fn, **arguments.labelled()})
 
@@ -97,6 +99,12 @@ class Greeter:
         private = newcomer.describe_surroundings(self._problem), pickle.dumps(bare)
         return Greeting(private, [pickled, *(buffer.raw() for buffer in buffers)])
 
+    def list_imports(self) -> warm.Imports:
+        """An initializer comes before all libraries, and may set what their import reads."""
+        if self._has_initializer:
+            return forecast.list_imports(None, set())
+        return forecast.list_imports(self._fn, self._sender.catalogue.list_modules())
+
 
 def _spell_problem(error: Exception) -> str:
     return (
@@ -105,8 +113,8 @@ def _spell_problem(error: Exception) -> str:
     )
 
 
-def set_command(job: _core.Job, reserve: int, short: int = 0) -> None:
+def set_command(job: _core.Job, owner: WarmOwner, reserve: int, short: int = 0) -> None:
     """Tell the owner's job how to spawn. ``short`` more are needed to reach the starting size."""
-    command = tuple(map(os.fsencode, entry_points.python_command("dpm._newcomers.newcomer")))
+    command = tuple(map(os.fsencode, owner.wrap(entry_points.python_command(newcomer.__name__))))
     job.set_command(command, reserve + short if reserve else 0)  # one batch for both
     job.set_command(command, reserve)

@@ -39,14 +39,15 @@ def _open_files(pid: int) -> dict[str, Path]:
     return found
 
 
-def _find_servers_socket(pid: int) -> tuple[Path, str]:
+def _find_servers_socket(pid: int, is_spawned: bool) -> tuple[Path, str]:
     """Return the nearest ancestor's end of a TCP connection to that process, and its target."""
     tables = [table.read_text() for table in Path("/proc/net").glob("tcp*")]
     rows = [line.split() for table in tables for line in table.splitlines()[1:]]
     sockets = {(row[1], row[2]): f"socket:[{row[9]}]" for row in rows}
     own = _open_files(pid)
     far_ends = {sockets.get(ends[::-1]) for ends, name in sockets.items() if name in own}
-    pid = parent_of(pid)
+    # A forked newcomer does not descend from its shell, but is in that one's group.
+    pid = os.getpgid(pid) if is_spawned else parent_of(pid)
     while True:  # until the OSError for pid 0
         for name, path in _open_files(pid).items():
             if name in far_ends:
@@ -54,22 +55,22 @@ def _find_servers_socket(pid: int) -> tuple[Path, str]:
         pid = parent_of(pid)
 
 
-def hold_until_end_of(descriptor: int, pid: int | None = None) -> None:
+def hold_until_end_of(descriptor: int, pid: int | None = None, is_spawned: bool = False) -> None:
     """Hold until the descriptor ends and the PMIx server has closed its socket. Needs MPI_Init."""
     if not mpi_library.uses_workaround("hold-output"):
         return
     with contextlib.suppress(OSError):  # at worst, the supervisor relaunches
         subprocess.run(
-            ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket(pid or os.getpid())],
+            ["/bin/sh", "-c", _SCRIPT, NAME, *_find_servers_socket(pid or os.getpid(), is_spawned)],
             stdin=descriptor,
             env={"PATH": os.defpath},
             start_new_session=True,
         )
 
 
-def hold_for_life() -> None:
+def hold_for_life(is_spawned: bool = False) -> None:
     sign_of_life, _ = os.pipe()  # the other end closes with this process
-    hold_until_end_of(sign_of_life)
+    hold_until_end_of(sign_of_life, is_spawned=is_spawned)
     os.close(sign_of_life)
 
 

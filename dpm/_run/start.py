@@ -28,7 +28,8 @@ from dpm._files.protection import now
 from dpm._files.script import top_level
 from dpm._fingerprint.calls import Call
 from dpm._link import link, messages
-from dpm._newcomers.program import Greeter, Program, set_command
+from dpm._newcomers.program import Greeter, Greeting, Program, set_command
+from dpm._newcomers.warm_owner import WarmOwner
 from dpm._policies import descriptions
 from dpm._recovery import lifeline
 from dpm._run import coupling, identity, succession
@@ -270,6 +271,16 @@ class Start:
             job.shield_newcomers()
         return job
 
+    def _prepare_spawns(
+        self, job: _core.Job, greeting: Greeting, size: int, spares: int
+    ) -> WarmOwner:
+        greeting.give_to(job)
+        will_grow = max(self._request.options.schedule.values(), default=0) > job.process_count
+        warm = WarmOwner(job, greeting.private[0], self._greeter.list_imports, will_grow)
+        self._owned.callback(warm.end)
+        set_command(job, warm, spares, max(size - self.comm.size, 0))
+        return warm
+
     def run(self) -> Outcome:
         comm, launch, own, terms = self.comm, self._launch, self._link, self.terms
         program, self._store = self._make_program(), self._make_store()
@@ -286,10 +297,9 @@ class Start:
         if own:
             with contextlib.suppress(Error):  # a launch does not outlive its supervisor
                 own.tell(begin._replace(seconds=time.monotonic() - self._called_at))
-        if self._greeting:
-            self._greeting.give_to(job)
-            set_command(job, spares, max(size - comm.size, 0))
+        warm = self._greeting and self._prepare_spawns(job, self._greeting, size, spares)
         driver = assemble(job, program, self._request.context, own, handover)
+        driver.observers += [warm] if warm else []
         outcome = launch.guard(lambda: driver.run(self._store, size), comm.rank == 0)
         self._ending = _describe_ending(outcome.error)
         return outcome

@@ -62,6 +62,13 @@ class Catalogue:
             if it.holder and it.origin == scopes.USERS and not payloads.has_name(it.holder):
                 del self._scopes[key]
 
+    def list_modules(self) -> set[str]:
+        """Return the names of those that it has met, which a receiver may have to import."""
+        named = {getattr(it[0], "__module__", None) for it in self._librarys.values()}
+        return {
+            it for it in named | {it.place[0] for it in self._scopes.values()} if type(it) is str
+        }
+
     def count_use(self, generator: Any) -> int:
         if id(generator) not in self.uses_of_call:
             self.uses_of_call[id(generator)] = generators.count_use(generator)

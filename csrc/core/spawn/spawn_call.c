@@ -51,6 +51,14 @@ static int find_program(const char *name, char cwd[PATH_MAX], char program[PATH_
                                                : "there is no such program");
 }
 
+/* What csrc/stub/stub.c becomes if no warm process answers. */
+static const char *const *without_stub(const char *const *command)
+{
+    const char *name = strrchr(command[0], '/');
+    return name && strcmp(name, "/dpm-stub") == 0 && command[1] && command[2] ? command + 2
+                                                                              : command;
+}
+
 /* For messages: the program itself, behind any `env NAME=VALUE...`. */
 static const char *name_of(const char *const *command)
 {
@@ -98,8 +106,9 @@ int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan)
                                        "hosts. Launch all the processes that the job will need");
     if (DPM_IS_MPICH)
         DPM_TRY(dpm_require_hydra_to_spawn(plan->is_far));
-    DPM_TRY(find_program(plan->command[0], cwd, program));
-    snprintf(call->name, sizeof call->name, "%s", name_of(plan->command));
+    const char *const *command = plan->is_far ? without_stub(plan->command) : plan->command;
+    DPM_TRY(find_program(command[0], cwd, program));
+    snprintf(call->name, sizeof call->name, "%s", name_of(without_stub(command)));
     call->count = plan->count;
     call->is_far = plan->is_far;
     /* The launcher may have more hosts than the job knows of, and would use their free slots. */
@@ -108,9 +117,9 @@ int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan)
     if (!plan->is_far)
         dpm_wrapper_open(&call->log);
     const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";
-    call->arguments = dpm_wrapper_arguments(
-        &(dpm_wrapper_call){plan->is_far ? "-" : call->log.path, call->name, cwd, across, program,
-                            plan->command + 1, plan->is_shielded});
+    call->arguments = dpm_wrapper_arguments(&(dpm_wrapper_call){plan->is_far ? "-" : call->log.path,
+                                                                call->name, cwd, across, program,
+                                                                command + 1, plan->is_shielded});
     if (!call->arguments)
         return dpm_no_memory();
     return dpm_protect_shell_arguments(&call->arguments);

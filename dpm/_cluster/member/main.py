@@ -39,6 +39,7 @@ from dpm._link.reporter import Reporter
 from dpm._link.successor import Successor
 from dpm._newcomers.arguments import Arguments
 from dpm._newcomers.program import Greeter, Program, set_command
+from dpm._newcomers.warm_owner import WarmOwner
 from dpm._run.assembly import Control, Handover
 from dpm._safety.inspector import Inspector
 from dpm._safety.memory import Memory
@@ -432,8 +433,12 @@ def main() -> None:
     if successor:
         job.shift_clock(successor.get_brief(world)[1])
     if job.id == 0:
-        Greeter(main, program.arguments, None).pack(assemble, program).give_to(job)
-        set_command(job, reserve)
+        greeter = Greeter(main, program.arguments, None)
+        (greeting := greeter.pack(assemble, program)).give_to(job)
+        driver.observers.append(
+            warm := WarmOwner(job, greeting.private[0], greeter.list_imports, False)
+        )
+        set_command(job, warm, reserve)
     if successor and job.rank >= 0:
         store.restores = "handover"
         successor.receive(job, store)  # now, since its agenda says what to do

@@ -1,0 +1,154 @@
+"""Importing in the warm process only those libraries whose import leaves a fork nothing to miss.
+
+An import cannot be undone, so each is first tried in a fork, and watched there.
+"""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import pickle
+import random
+import signal
+import sys
+import time
+from collections.abc import Callable
+from importlib.machinery import ExtensionFileLoader
+from typing import Any, NoReturn
+
+from dpm._base.environment import is_own
+from dpm._base.user_files import is_users_file
+
+_PR_SET_PDEATHSIG = 1
+_THREAD_SECONDS = 0.2  # for one that has been joined to leave /proc
+prctl = ctypes.CDLL(None).prctl
+
+
+def fork_bound() -> int:
+    """Fork a child that dies with this process."""
+    parent = os.getpid()
+    if not (child := os.fork()):
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != parent:
+            os._exit(1)
+    return child
+
+
+def is_single_threaded() -> bool:
+    """A library that is ready for forks, as OpenBLAS is, ends its threads at the first."""
+    if len(os.listdir("/proc/self/task")) > 1:
+        os.waitpid(os.fork() or os._exit(0), 0)
+    deadline = time.monotonic() + _THREAD_SECONDS
+    while len(os.listdir("/proc/self/task")) > 1:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.001)
+    return True
+
+
+def reseed() -> None:
+    """In a fork. Python does so itself for ``random``."""
+    if numpys := sys.modules.get("numpy.random"):
+        numpys.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _refuse() -> NoReturn:
+    """An exception would not do, since the library may handle it."""
+    os._exit(1)
+
+
+class _Finder:
+    """Refuses MPI, which has not begun, and the user's code, which each process runs itself."""
+
+    def __init__(self, barred: set[str]) -> None:
+        self._barred = {"mpi4py.MPI", *barred}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
+        spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
+        if name in self._barred or (spec and spec.has_location and is_users_file(spec.origin)):
+            _refuse()
+        if spec and isinstance(spec.loader, ExtensionFileLoader):
+            with contextlib.suppress(OSError):  # which the import will meet too
+                if hasattr(ctypes.CDLL(spec.origin), "MPI_Init"):
+                    _refuse()
+        return spec
+
+
+def _guard(holder: Any, name: str, is_refused: Callable[..., bool]) -> None:
+    original = getattr(holder, name)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        return _refuse() if is_refused(*args, *kwargs.values()) else original(*args, **kwargs)
+
+    setattr(holder, name, guarded)
+
+
+def _is_for_a_library() -> bool:
+    """Python's own modules look at the pid again when they are used."""
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    return caller.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _watch(barred: set[str]) -> None:
+    """Refuse what would differ in each newcomer: its rank, its threads, its pid, and entropy."""
+    os.environ["PMIX_RANK"] = "0"  # for a library that copies all variables
+    varying = "OMP_NUM_THREADS" if "DPM_THREADS" in os.environ else None
+    _guard(type(os.environ), "__getitem__", lambda _, it: it == varying or is_own(str(it), False))
+    _guard(os, "getpid", _is_for_a_library)
+    for holder, name in (os, "urandom"), (os, "getrandom"), (random, "_urandom"):
+        if hasattr(holder, name):
+            _guard(holder, name, lambda *_: True)
+    _guard(random.Random, "seed", lambda _, seed=None, *rest: seed is None)
+    sys.meta_path.insert(0, _Finder(barred))
+
+
+def _observe() -> list[Any]:
+    """Return what no import may change, because a fork would share it, lose it or draw it anew."""
+    with open("/proc/self/maps") as maps, open("/proc/self/status") as status:
+        shared = [it for it in maps if it.split()[1].endswith("s") and "gconv" not in it]
+        # The C library catches two signals of its own once there has been a thread.
+        masks = [int(it[7:], 16) & ~(3 << 31) for it in status if it[:6] in ("SigIgn", "SigCgt")]
+    try:
+        has_children = os.waitpid(-1, os.WNOHANG) is not None
+    except ChildProcessError:
+        has_children = False
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return [
+        *(shared, masks, has_children, os.listdir("/proc/self/fd"), os.fstat(1).st_size),
+        *(sys.path[:], os.getcwd(), os.sched_getaffinity(0), signal.getitimer(signal.ITIMER_REAL)),
+        *(random.getstate(), pickle.dumps(sys.modules["numpy.random"].get_state())),
+    ]
+
+
+def _try(name: str, barred: set[str]) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        output = os.memfd_create("output")
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        # These draw entropy, but a newcomer gets a new seed, and the owner's key.
+        for renewed in "numpy.random", "multiprocessing":
+            importlib.import_module(renewed)
+        before = _observe()
+        _watch(barred)
+        importlib.import_module(name)
+        os._exit(0 if _observe() == before and is_single_threaded() else 1)
+    finally:
+        os._exit(1)
+
+
+def import_if_safe(name: str, barred: set[str]) -> bool:
+    if name in sys.modules:
+        return True
+    trial = fork_bound() or _try(name, barred)
+    end = os.waitid(os.P_PID, trial, os.WEXITED | os.WNOWAIT)
+    with contextlib.suppress(OSError):
+        os.killpg(trial, signal.SIGKILL)  # any programs that it has started
+    os.waitpid(trial, 0)
+    if is_safe := bool(end and (end.si_code, end.si_status) == (os.CLD_EXITED, 0)):
+        importlib.import_module(name)
+    return is_safe
