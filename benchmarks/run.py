@@ -30,6 +30,7 @@ LAUNCHES = [
     ("inspection.py", 4),
     ("grown.py", 0),
     ("idle.py", 2),
+    ("arguments.py", 2),
     ("nested.py", 2),
     ("solver.py", 2),
     ("move.py", 4),

@@ -426,8 +426,15 @@ def objects_in(value: Any, most: float = ..., /) -> list[Any]:
 def list_frames(call: CodeType, barrier: CodeType, own_files: str, /) -> list[FrameType]:
     """List those above the outermost ``call`` that is above any ``barrier``, but for dpm's own."""
 
-def list_outputs() -> list[tuple[tuple[int, int], int]]:
-    """List the device and inode of each file that is open only to write, with its descriptor."""
+def pickle_flat(value: object, may_repeat: bool, /) -> bytes | None:
+    """None if it is not flat, or unless ``may_repeat`` if it shares a string or a tuple."""
+
+def dict_version(value: object, /) -> int | None:
+    """None for anything but a dict, and from Python 3.12."""
+
+def call_unless_atom(fn: Callable[[Any], Any], value: object, /) -> Any: ...
+def list_outputs() -> dict[tuple[int, int], int]:
+    """The descriptor of each regular file that is open only to write, by its device and inode."""
 
 def working_directory() -> str:
     """Empty if it has been removed."""

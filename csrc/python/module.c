@@ -148,6 +148,7 @@ static PyMethodDef functions[] = {
     {"handshake", handshake, METH_VARARGS, NULL},
     {"rollup", rollup, METH_VARARGS, NULL},
     {"audit_files", audit_files, METH_O, NULL},
+    {"list_outputs", list_outputs, METH_NOARGS, NULL},
     {"create_clock", create_clock, METH_VARARGS, NULL},
     {"create_exchanger", create_exchanger, METH_VARARGS, NULL},
     {"create_dispatcher", create_dispatcher, METH_VARARGS, NULL},
@@ -281,6 +282,7 @@ static int execute(PyObject *module)
         PyModule_AddFunctions(module, signal_functions) < 0 ||
         PyModule_AddFunctions(module, store_functions) < 0 ||
         PyModule_AddFunctions(module, walk_functions) < 0 ||
+        PyModule_AddFunctions(module, flat_functions) < 0 ||
         PyModule_AddFunctions(module, watch_functions) < 0)
         return -1;
     return add_job_methods(state->job_type);

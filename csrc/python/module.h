@@ -125,13 +125,14 @@ PyObject *open_link(PyObject *module, PyObject *args);
 int to_link(PyObject *object, void *link); /* an "O&" converter, which gives NULL for None */
 PyObject *rollup(PyObject *module, PyObject *args);
 PyObject *audit_files(PyObject *module, PyObject *listener);
+PyObject *list_outputs(PyObject *module, PyObject *unused);
 bool are_true(PyObject *images); /* a list from make_image; false also if it has raised */
 
 /* A split's capsule, and an array of any strides or None. Raises if it returns false. */
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);
 
 extern PyMethodDef settings_functions[], split_functions[], batch_functions[], set_functions[],
-    watch_functions[], walk_functions[], signal_functions[], store_functions[];
+    watch_functions[], walk_functions[], flat_functions[], signal_functions[], store_functions[];
 extern PyType_Spec job_spec, clock_spec, exchanger_spec, dispatcher_spec, stream_spec, link_spec;
 int add_job_methods(PyTypeObject *type);
 PyObject *create_job(PyObject *module, PyObject *args);

@@ -1,10 +1,7 @@
 /* The walks that every pause makes: over values, over frames, and over open files. */
 #include "module.h"
 
-#include <dirent.h>
-#include <fcntl.h>
 #include <frameobject.h>
-#include <sys/stat.h>
 
 static bool is_atom(PyObject *value)
 {
@@ -166,30 +163,9 @@ static PyObject *list_frames(PyObject *Py_UNUSED(module), PyObject *args)
     return within;
 }
 
-/* ---- Files ---- */
-
-static PyObject *list_outputs(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
-{
-    DIR *folder = opendir("/proc/self/fd");
-    if (!folder)
-        return PyErr_SetFromErrnoWithFilename(PyExc_OSError, "/proc/self/fd");
-    PyObject *found = PyList_New(0);
-    for (const struct dirent *entry = readdir(folder); found && entry; entry = readdir(folder)) {
-        int descriptor = entry->d_name[0] == '.' ? -1 : (int)strtol(entry->d_name, NULL, 10);
-        struct stat file;
-        if (descriptor >= 0 && (fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_WRONLY &&
-            fstat(descriptor, &file) == 0 && S_ISREG(file.st_mode) && file.st_nlink)
-            append(&found, Py_BuildValue("(KK)i", (unsigned long long)file.st_dev,
-                                         (unsigned long long)file.st_ino, descriptor));
-    }
-    closedir(folder);
-    return found;
-}
-
 PyMethodDef walk_functions[] = {
     {"is_plainly_unshared", is_plainly_unshared, METH_VARARGS, NULL},
     {"objects_in", objects_in, METH_VARARGS, NULL},
     {"list_frames", list_frames, METH_VARARGS, NULL},
-    {"list_outputs", list_outputs, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

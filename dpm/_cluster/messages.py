@@ -6,7 +6,9 @@ as it is by then, has answered with ``Done``.
 
 from typing import Any, NamedTuple
 
+from dpm import _core
 from dpm._checkpoint.loading import Settings
+from dpm._link import frames
 from dpm._link.messages import ResizeRequest
 from dpm._shipping.modules import Version
 
@@ -17,12 +19,15 @@ ROLES = ("stdout", "stderr", "signals", "messages")
 # The answers to a process's connection for messages, unless that is the address of a relay.
 STAY, START_RELAY, AWAIT_RELAY = "stay", "start a relay", "await the relay"
 
+PICKLED = frames.encode(_core.UNASKED, frames.Done())  # and then a list of messages
+
 Bundle = dict[str, Any]  # by MIME type
 
 
 class Cell(NamedTuple):
     source: str
     filename: str
+    code: bytes  # marshalled: its body, and any last expression whose value is to show
     definitions: dict[str, bytes]  # the caller's functions and classes that it names
     ranks: frozenset[int] | None
     is_setup: bool

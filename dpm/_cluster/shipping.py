@@ -76,10 +76,12 @@ class Shipper:
         """Return a pickled Update, which is the same object while nothing has changed."""
         with self._sender.lock:
             sender, needs = self._sender, [(None, (scopes.PERHAPS, it)) for it in self._needs]
-            edits = sender.list_edits(sender.state_for(needs).reach)
+            edits = sender.list_edits((state := sender.state_for(needs)).reach)
             for text in edits:  # each time, since the answer is stale
                 warn(text)
-            if (state := sender.state_for(needs)) is not self._latest[0]:
+            if state.reach.modules:  # looking for edits may have found a reload
+                state = sender.state_for(needs)
+            if state is not self._latest[0]:
                 parcel = pickle.dumps((gather([state.definition]), state.definition.number), 5)
                 update = Update(parcel, self._initializer, sender.versions)
                 self._latest = state, pickle.dumps(update, 5)

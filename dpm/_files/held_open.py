@@ -1,6 +1,7 @@
 """Finding a file that a C library holds open to write, of whose opening no audit hook hears.
 
 Entering the function again would open it again, which empties it or repeats some of its output.
+A file that is also open to read, as by HDF5 or MPI-IO, may have been opened to go on.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 
-from dpm import _core
+from dpm._core import list_outputs
 
 _Inode = tuple[int, int]
 _SYSTEMS = "/dev/", "/proc/", "/sys/"
@@ -18,24 +19,19 @@ _excused: set[_Inode] = set()
 opened_by_python: set[str] = set()
 
 
-def _list_outputs() -> dict[_Inode, int]:
-    """A file that is also open to read, as by HDF5 or MPI-IO, may have been opened to go on."""
-    return dict(_core.list_outputs())
-
-
 def begin_run() -> None:
     """What is open already is not the function's."""
     _excused.clear()
-    _excused.update(_list_outputs())
+    _excused.update(list_outputs())
     opened_by_python.clear()
 
 
 @contextlib.contextmanager
 def excusing() -> Iterator[None]:
     """This process will not run the code within this again."""
-    before = _list_outputs()
+    before = list_outputs()
     yield
-    _excused.update(_list_outputs().keys() - before)
+    _excused.update(list_outputs().keys() - before)
 
 
 def _has_file_object(descriptor: int) -> bool:
@@ -44,7 +40,7 @@ def _has_file_object(descriptor: int) -> bool:
 
 
 def find(is_exempt: Callable[[str], bool]) -> str | None:
-    for inode, descriptor in _list_outputs().items():
+    for inode, descriptor in list_outputs().items():
         if inode in _excused:
             continue
         with contextlib.suppress(OSError):  # another thread has closed it
@@ -52,7 +48,7 @@ def find(is_exempt: Callable[[str], bool]) -> str | None:
             is_own = path.startswith(_SYSTEMS) or "/dpm-spawn-" in path
             if is_own or path in opened_by_python or is_exempt(path):
                 continue
-            if not _has_file_object(descriptor) and inode in _list_outputs():
+            if not _has_file_object(descriptor) and inode in list_outputs():
                 return path
             opened_by_python.add(path)
     return None

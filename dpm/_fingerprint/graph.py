@@ -33,7 +33,7 @@ from types import (
 from typing import Any
 
 import numpy as np
-from dpm._base import frameworks, tensors
+from dpm._base import flat, frameworks, tensors
 from dpm._fingerprint import digests, sources
 from dpm._fingerprint.declared import Declared
 from dpm._fingerprint.nodes import ABSENT, ATOMS, Node, attributes_of, cell_identity
@@ -230,6 +230,8 @@ class Graph:
         if type(value) not in (list, tuple):
             self._add_attributes(node, value)
         node.is_whole = len(value) > _MOST_PARTS
+        if node.is_whole and not self._is_portable and (digest := flat.digest(value)):
+            return "items", len(value), digest
         if node.is_whole and _is_flat(value):
             return "items", len(value), digests.of_bytes(marshal.dumps(list(value), 2))
         if node.is_whole and not self._is_portable and (digest := digests.of_builtins(list(value))):
@@ -240,6 +242,10 @@ class Graph:
     def _mapping(self, node: Node, value: Any) -> Any:
         if type(value) is not dict:
             self._add_attributes(node, value)
+        is_large = dict.__len__(value) > _MOST_PARTS
+        if is_large and not self._is_portable and (digest := flat.digest(value)):
+            node.is_whole = True
+            return "keys", dict.__len__(value), digest
         items = dict(dict.items(value))
         has_plain_keys = _is_flat(items) or all(isinstance(it, enum.Enum) for it in items)
         node.is_whole = len(items) > _MOST_PARTS or not has_plain_keys

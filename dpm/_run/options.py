@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from dpm import _core
-from dpm._base import checks, exact_pickles, mpi_library, payloads
+from dpm._base import checks, exact_pickles, flat, mpi_library, payloads
 from dpm._newcomers.arguments import Arguments
 
 if TYPE_CHECKING:
@@ -82,6 +82,10 @@ def parse_checkpoint(path: Any, every: Any) -> tuple[str | None, int | None]:
     )
 
 
+def _checksum(value: Any) -> int | None:
+    return (flat.is_candidate(value) and flat.digest(value)) or payloads.checksum(value)
+
+
 def _compare_argument(comm: Intracomm, label: str, value: Any) -> None:
     own = exact_pickles.dumps(value, label) if comm.rank == 0 else None
     roots = mpi_library.large(comm.py2f()).bcast(own)
@@ -98,7 +102,7 @@ def agree_on_call(
     comm: Intracomm, arguments: dict[str, Any], options: Options | Exception, choices: _T
 ) -> _T:
     """Raise the same error on every rank, or return rank 0's ``choices``."""
-    checksums = [*map(payloads.checksum, arguments.values())] if comm.size > 1 else []
+    checksums = [*map(_checksum, arguments.values())] if comm.size > 1 else []
     summary = None if isinstance(options, Exception) else pickle.dumps((options, checksums))
     roots_summary, choices = comm.bcast((summary, choices))
     differs = bytearray([summary is None or summary != roots_summary])

@@ -36,15 +36,22 @@ class Memory:
         """In a run on a part of the launch, a value from the rank may only say which part."""
         self.variables = variables
         held_open.begin_run()
-        start = Graph(variables | generators.states())
+        self.is_changed_by_setup = self.names_scratch = self.steers = False
+        self.origins: list[origins.Origin] = []
+        self._start: Graph | None = None
+        self._hashes: Hashes = {}
+        self._notes: dict[tuple[Site, bool], Notes] = {}
+        if variables:  # a cluster's cell has none, and is never rehearsed
+            self._look(is_whole_launch)
+
+    def _look(self, is_whole_launch: bool) -> None:
+        start = Graph(self.variables | generators.states())
         harmless = {origins.CLOCK} if is_whole_launch else {origins.CLOCK, origins.FROM_RANK}
         self.origins = [it for it in origins.find(start) if it.kind not in harmless]
         names = set[str]().union(*(names_in(fn.__code__).attributes for fn in start.functions))
         self.names_scratch, self.steers = "scratch" in names, not names.isdisjoint(_STEERING)
-        self._start: Graph | None = start.release()
+        self._start = start.release()
         self._hashes, self._arrays = start.hashes, start.large_arrays
-        self.is_changed_by_setup = False
-        self._notes: dict[tuple[Site, bool], Notes] = {}
 
     def notes_on(self, site: Site, rank: int) -> Notes:
         """Rank 0 often has code of its own."""

@@ -10,6 +10,7 @@ from typing import Any
 from dpm._shipping.places import Place
 
 REFERS, HAS_SEQUEL = 1, 2  # the flags of a seal: to other definitions; a second pickle
+ITSELF = 0  # in place of a definition's number, in a reference that holds the object
 ROOT = -1  # in place of an object's index in a pickle
 # What the value is: that of a script's variable, of a module's, a function with all that it is
 # bound to, or the arguments of one call.

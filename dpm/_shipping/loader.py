@@ -89,6 +89,8 @@ class Loader:
         number, index = reference
         if number is None:
             return originals.keep(index)
+        if number == definitions.ITSELF:
+            return index
         found = self._load(number).find(index)
         self._loading[-1].borrowed.add(number)
         if self.on_borrow and len(self._loading) == 1:

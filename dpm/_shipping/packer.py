@@ -26,7 +26,7 @@ from typing import Any, cast
 import cloudpickle
 import numpy as np
 from dpm import _core
-from dpm._base import footprints, payloads
+from dpm._base import flat, footprints, payloads
 from dpm._base.singledispatch import is_dispatcher
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ATOMS
@@ -45,6 +45,7 @@ from dpm._shipping.definitions import (
     ARGUMENTS,
     FUNCTION,
     HAS_SEQUEL,
+    ITSELF,
     MODULES_VARIABLE,
     REFERS,
     VARIABLE,
@@ -103,8 +104,11 @@ class Packer(Pickler):
         self._plain_modules: set[int] = set()  # whose uses the code shows
         self.held: dict[int, tuple[int, Any]] = {}  # by id, each object with its index
         self._sets: list[Any] = []
-        if resolve:
-            self.persistent_id = functools.partial(Packer._refer, itself)
+        self.flat: dict[int, tuple[Any, Call]] = {}  # by id, each with what stands in for it
+        self.seen: dict[int, Any] = {}  # without `resolve`, each object that it might have known
+        if resolve or (role == FUNCTION and not catalogue.is_for_tasks):
+            refer = functools.partial(Packer._refer, itself)
+            self.persistent_id = functools.partial(_core.call_unless_atom, refer)
 
     def seal(self, value: Any) -> bytes:
         self._plain_modules.add(id(value) if self.role <= MODULES_VARIABLE else 0)
@@ -113,11 +117,14 @@ class Packer(Pickler):
             self.role == FUNCTION and self._catalogue.is_for_tasks
         )
         self.held = self.memo.copy() if is_looked_into else {}  # which takes long
+        for key, (obj, stand_in) in self.flat.items():
+            if found := self.held.pop(id(stand_in), None):
+                self.held[key] = found[0], obj
         holders = [it for _, it in self.held.values() if type(it) in _WITH_SETS] or self._sets
         orders = [(it, order) for it in holders if (order := _read_orders(it))]
         if orders:  # a second pickle, which can refer into the first
             pickled = self.dumps(Call(rebuilding.order_sets, orders))
-        flags = bool(self.references) * REFERS + bool(orders) * HAS_SEQUEL
+        flags = bool(self.references or self.flat) * REFERS + bool(orders) * HAS_SEQUEL
         return definitions.seal(pickled, self.buffers, flags)
 
     def list_objects(self) -> dict[int, tuple[int, Any]]:
@@ -126,15 +133,24 @@ class Packer(Pickler):
         return {k: it for k, it in self.held.items() if can_change(type(it[1])) or k in copied}
 
     def _refer(self, obj: Any) -> Any:
-        if type(obj) in ATOMS:
-            return None
         if not (self._resolve and (found := self._resolve(obj))):
             self._sets += [obj] if type(obj) in _WITH_SETS and self.role == FUNCTION else ()
-            return None
+            if not self._resolve:
+                self.seen[id(obj)] = obj
+            return self._refer_to_flat(obj) if flat.is_candidate(obj) else None
         _, definition, index = found
         self.references.append(id(obj))
         self.uses += [definition] if definition else []
         return definition and definition.number, index
+
+    def _refer_to_flat(self, obj: Any) -> Any:
+        """The stand-in is memoised, so the receiver too has one object for all its occurrences."""
+        if id(obj) not in self.flat:
+            if (pickled := flat.dumps(obj)) is None:
+                return None
+            apart = pickled if self._catalogue.is_lasting else pickle.PickleBuffer(pickled)
+            self.flat[id(obj)] = obj, Call(pickle.loads, apart)
+        return ITSELF, self.flat[id(obj)][1]
 
     def _take_buffer(self, buffer: pickle.PickleBuffer) -> bool:
         if (data := buffer.raw()).nbytes < _core.LARGE_BYTES:

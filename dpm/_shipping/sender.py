@@ -236,8 +236,8 @@ class Sender:
             raise self.variables.explain(error, values) from None
         state = self._find_state([*needs, *packed.needs], is_whole)
         known = state.roots if self.catalogue.is_for_tasks else self.variables.known
-        if not self.catalogue.is_for_tasks or not known.keys().isdisjoint(packed.held):
-            packed, sealed = self.variables.pack(value, FUNCTION, known)
+        if not known.keys().isdisjoint(packed.held or packed.seen):
+            packed, sealed = self.variables.pack(value, FUNCTION, known, packed)
             state = self._find_state([*needs, *packed.needs], is_whole)
         self._refuse_mpi_objects(values.items() if packed.mpi_object else ())
         self._refuse_mpi_objects(state.reach.mpi_holders)

@@ -151,11 +151,17 @@ class Variables:
             self._retire(owner)
         return self.known.get(id(obj))
 
-    def pack(self, value: Any, role: int, known: Known) -> tuple[Packer, bytes]:
-        """Pickle a function or arguments, with references to the ``known`` objects among them."""
+    def pack(
+        self, value: Any, role: int, known: Known, earlier: Packer | None = None
+    ) -> tuple[Packer, bytes]:
+        """Pickle a function or arguments, with references to the ``known`` objects among them.
+
+        ``earlier`` has just packed the same value.
+        """
         resolve = self._find_current if known is self.known else lambda it: known.get(id(it))
         is_sure = known is self.known or id(value) in known
         packed = Packer(self.catalogue, role, resolve if is_sure else None)
+        packed.flat |= earlier.flat if earlier and is_sure else {}
         try:
             sealed = packed.seal(value)
             if is_sure or not known or known.keys().isdisjoint(packed.held or packed.memo.copy()):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import concurrent.futures
 import contextvars
 import itertools
+import marshal
 import os
 import pickle
 import textwrap
@@ -13,6 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from dpm import _core
@@ -60,6 +63,17 @@ def _check_variable(name: Any, may_have_dots: bool) -> str:
     if not all(part.isidentifier() for part in parts) or (len(parts) > 1 and not may_have_dots):
         raise ValueError(f"{name!r} is not a variable's name")
     return str(name)
+
+
+def _compile(source: str, filename: str) -> tuple[CodeType, CodeType | None]:
+    """Compile a cell, and apart from it the last expression if its value is to show."""
+    tree, last = ast.parse(source, filename), None
+    if tree.body and isinstance(final := tree.body[-1], ast.Expr):
+        line = source.split("\n")[(final.end_lineno or 1) - 1].encode()
+        if not line[final.end_col_offset :].lstrip().startswith(b";"):
+            tree.body.pop()
+            last = compile(ast.Expression(final.value), filename, "eval", dont_inherit=True)
+    return compile(tree, filename, "exec", dont_inherit=True), last
 
 
 def _find_hosts(
@@ -284,12 +298,12 @@ class Cluster:
         chosen = _parse_ranks(ranks)
         if setup and chosen is not None:
             raise ValueError("set-up code runs on all members, so it takes no ranks")
-        definitions = self._shipper.pack_definitions(
-            compile(source, filename, "exec", dont_inherit=True)
-        )
-        is_rich = is_notebook()
+        body, last = _compile(source, filename)
+        definitions = self._shipper.pack_definitions(body)
+        definitions |= self._shipper.pack_definitions(last) if last else {}
+        code, is_rich = marshal.dumps((body, last)), is_notebook()
         self._command(
-            Cell(source, filename, definitions, chosen, setup, key, bool(cell_id), is_rich)
+            Cell(source, filename, code, definitions, chosen, setup, key, bool(cell_id), is_rich)
         )
 
     def _list_names(self, path: list[str]) -> list[str]:

@@ -23,8 +23,8 @@ from dpm._base.environment import for_new_job
 from dpm._cluster.caller.output import Text
 from dpm._cluster.caller.port import READ_BYTES, STREAMS, Arrival, Port
 from dpm._cluster.caller.relay import RelayLink
-from dpm._cluster.messages import AWAIT_RELAY, START_RELAY, STAY, VARIABLE, Bye, Entered
-from dpm._link.frames import Done, decode
+from dpm._cluster.messages import AWAIT_RELAY, PICKLED, START_RELAY, STAY, VARIABLE, Bye, Entered
+from dpm._link.frames import decode
 from dpm._link.messages import Begin, Terms
 from dpm._supervisor import launcher
 from dpm._supervisor.events import Events
@@ -209,9 +209,10 @@ class Processes:
             self._ports.pop(peer, None)
             self.dead += [peer] * (not peer.has_said_bye)
         messages: list[Any] = []
-        if arrival.message:
-            frame = decode(arrival.message)
-            messages = pickle.loads(frame.data) if isinstance(frame.message, Done) else [frame]
+        if (whole := arrival.message) and whole.startswith(PICKLED):
+            messages = pickle.loads(memoryview(whole)[len(PICKLED) :])
+        elif whole:
+            messages = [decode(whole)]
         for message in messages:
             if isinstance(message, Entered):
                 peer.rank = message.rank

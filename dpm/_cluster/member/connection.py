@@ -20,19 +20,17 @@ from dpm import _core
 from dpm._base import connections
 from dpm._base.errors import Abandoned, Error, is_dpms
 from dpm._cluster.member import joining
-from dpm._cluster.messages import Bye, Command, Stop, Update
+from dpm._cluster.messages import PICKLED, Bye, Command, Stop, Update
 from dpm._core import STOP
 from dpm._data.history import Change
 from dpm._driver.observer import Observer
 from dpm._link import link
-from dpm._link.frames import Done, encode
 from dpm._link.messages import Terms
 from dpm._world.entry import Entry
 from dpm._world.frames import call_function
 from dpm._world.loops import Loops
 
 _ALERT_SECONDS = 2e-3  # before sleeping: commands come in bursts, and waking a core is slow
-_PICKLED = encode(_core.UNASKED, Done())
 # These work on the user's communicator, which is replaced after a stop.
 _INTERRUPTIBLE = {
     "dpm._protocols.exchange",
@@ -99,7 +97,7 @@ class ClusterConnection(Observer):
             held, self._held = self._held, []
             if held or messages:
                 pickled = pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL)
-                self.link.core.send(_PICKLED, pickled)
+                self.link.core.send(PICKLED, pickled)
 
     def receive(self) -> Command | Update:
         alert_until = time.monotonic() + _ALERT_SECONDS

@@ -1,8 +1,8 @@
 """A member's lasting variables, and the code that builds them."""
 
-import ast
 import contextlib
 import functools
+import marshal
 import sys
 import types
 from typing import Any
@@ -14,17 +14,6 @@ from dpm._cluster.shipping import Unpacker
 from dpm._shipping import modules
 from dpm._shipping.interpreter_settings import remember_source
 from dpm._world.frames import call_function
-
-
-def _split(cell: Cell) -> tuple[types.CodeType, types.CodeType | None]:
-    """Compile the cell, and apart from it the last expression if its value is to show."""
-    tree, last = ast.parse(cell.source, cell.filename), None
-    if tree.body and isinstance(final := tree.body[-1], ast.Expr):
-        line = cell.source.split("\n")[(final.end_lineno or 1) - 1].encode()
-        if not line[final.end_col_offset :].lstrip().startswith(b";"):
-            tree.body.pop()
-            last = compile(ast.Expression(final.value), cell.filename, "eval", dont_inherit=True)
-    return compile(tree, cell.filename, "exec", dont_inherit=True), last
 
 
 class Namespace:
@@ -72,7 +61,7 @@ class Namespace:
         """Run the cell, and return the value of its last expression."""
         self.define(cell.definitions)
         remember_source(cell.filename, [f"{line}\n" for line in cell.source.split("\n")])
-        body, last = _split(cell)
+        body, last = marshal.loads(cell.code)
         call_function(exec, body, self.variables)
         return last and call_function(eval, last, self.variables)
 

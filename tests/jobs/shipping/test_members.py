@@ -29,6 +29,13 @@ CASES = {
         "value = lambda: params.RATES[1] * params.DT",
         6,
     ),
+    "large plain containers that have several names": (
+        "TABLE = {n: n for n in range(9000)}",
+        "import dpm, params; params.TABLE[5] = 1; row = [0.5] * 9000\n"
+        "a, b = [row, row, params.TABLE], {'row': row}\n"
+        "value = lambda: (a[0] is a[1] is b['row'] is row) + (a[2] is params.TABLE) + a[2][5]",
+        3,
+    ),
     "an object with a lock": (
         "import threading\nclass Model:\n def __init__(self, rate):\n"
         "  self.rate, self.lock = rate, threading.Lock()\nMODEL = Model(1)",
