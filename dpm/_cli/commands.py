@@ -137,7 +137,7 @@ def _doctor(options: argparse.Namespace) -> int:
     return examine()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(is_for_run: bool = False) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="dpm", description="Dynamic process management for MPI.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -188,6 +188,8 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_to(run)
     application_flags.add_to(run)
     run.add_argument("script", nargs=argparse.REMAINDER, help="the program and its arguments")
+    if is_for_run:  # each further subcommand takes 0.3 ms
+        return parser
     ps = command("ps", lambda it: asking.ps(it.json), "list your running jobs")
     ps.add_argument("--json", action="store_true", help="print the status of each as JSON")
     status = command(
@@ -222,7 +224,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     """
     lists = ("--sbatch-args", "--launcher-args", "--resume-args")
     pairs = zip(["", *words], words, strict=False)
-    options = _parser().parse_args([" " * (before in lists) + word for before, word in pairs])
+    parser = _parser(is_for_run=words[:1] == ["run"])
+    options = parser.parse_args([" " * (before in lists) + word for before, word in pairs])
     if options.act in (_run, check.check):
         options.script = words[len(words) - len(options.script) :]
     return options

@@ -9,8 +9,9 @@
 """
 
 import os
-import signal
 import sys
+
+import _signal as signal  # type: ignore[import-not-found]  # without the import of enum
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
