@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dpm import _core
 from dpm._checkpoint.loading import Settings
+from dpm._cluster.wire import Packed
 from dpm._link import frames
 from dpm._link.messages import ResizeRequest
 from dpm._shipping.modules import Version
@@ -37,7 +38,7 @@ class Cell(NamedTuple):
 
 
 class Call(NamedTuple):
-    parcel: bytes
+    parcel: Packed
     is_rich: bool
     schedule: dict[tuple[str, int], int]
     policy: bytes  # a parcel of the user's function, or empty
@@ -51,7 +52,7 @@ class Get(NamedTuple):
 
 class Put(NamedTuple):
     name: str
-    parcel: bytes
+    parcel: Packed
 
     @property
     def key(self) -> str:
@@ -125,7 +126,7 @@ WHOLE = -1  # in place of a rank, for declared data that was gathered
 
 class Peeked(NamedTuple):
     ticket: int
-    pickled: bytes
+    pickled: Packed
 
 
 class Completions(NamedTuple):
@@ -135,7 +136,7 @@ class Completions(NamedTuple):
 
 class Value(NamedTuple):
     rank: int
-    pickled: bytes | None  # None: there is no such variable
+    pickled: Packed | None  # None: there is no such variable
 
 
 class Shown(NamedTuple):

@@ -13,7 +13,9 @@ from typing import Any
 
 from dpm._base.errors import UsageError, refusal
 from dpm._base.warning import warn
+from dpm._cluster import wire
 from dpm._cluster.messages import Update
+from dpm._cluster.wire import Packed
 from dpm._fingerprint import sources
 from dpm._fingerprint.nodes import ABSENT, ATOMS
 from dpm._newcomers.arguments import Arguments
@@ -36,7 +38,7 @@ class Shipper:
         self._initializer = b""
         self._initializer = self.pack("the initializer", initializer) if initializer else b""
 
-    def _pack(self, values: dict[str, Any], keywords: Any = None) -> bytes:
+    def _pack(self, values: dict[str, Any], keywords: Any = None) -> Packed:
         with self._sender.lock:
             try:
                 definition, _, state = self._sender.ship(values, is_whole=False)
@@ -49,12 +51,15 @@ class Shipper:
                 raise TypeError(f"{what} cannot be pickled for the members: {error}") from error
             self._needs |= dict.fromkeys(state.reach.list_needs_of_modules())
             data = gather([definition, state.definition])
-            return pickle.dumps((data, state.definition.number, definition.number, keywords), 5)
+            return wire.dumps((data, state.definition.number, definition.number, keywords))
 
     def pack(self, what: str, value: Any) -> bytes:
-        return self._pack({what: value})
+        return bytes(self._pack({what: value}))
 
-    def pack_call(self, fn: Callable[..., Any], arguments: Arguments) -> bytes:
+    def pack_variable(self, name: str, value: Any) -> Packed:
+        return self._pack({f"the value of {name}": value})
+
+    def pack_call(self, fn: Callable[..., Any], arguments: Arguments) -> Packed:
         return self._pack({"the function": fn, **arguments.labelled()}, list(arguments.kwargs))
 
     def pack_definitions(self, code: CodeType) -> dict[str, bytes]:
@@ -111,9 +116,9 @@ class Unpacker:
         }
         receiver.replaced = None
 
-    def _open(self, parcel: bytes) -> tuple[Receiver, tuple[Any, ...], Any]:
+    def _open(self, parcel: Packed) -> tuple[Receiver, tuple[Any, ...], Any]:
         receiver = Receiver(has_own_modules=False, parent=self._receiver)
-        receiver.data, state, number, keywords = pickle.loads(parcel)
+        receiver.data, state, number, keywords = wire.loads(parcel, is_kept=True)
         receiver.adopt(state)
         values = receiver.load(number)
         classes = (it for it in receiver.list_holders().values() if isinstance(it, type))
@@ -141,16 +146,21 @@ class Unpacker:
             if name not in self._variables or self._variables[name] is self._callers.get(name):
                 self._variables[name] = self._callers[name] = value
 
-    def unpack(self, parcel: bytes) -> Any:
-        return self._open(parcel)[1][0]
+    def _take(self, parcel: Packed) -> tuple[tuple[Any, ...], Any]:
+        receiver, values, keywords = self._open(parcel)
+        receiver.loaded.clear()  # a cycle, which would keep large values until a collection
+        return values, keywords
 
-    def unpack_call(self, parcel: bytes) -> tuple[Any, Arguments]:
-        _, (fn, *values), keywords = self._open(parcel)
+    def unpack(self, parcel: Packed) -> Any:
+        return self._take(parcel)[0][0]
+
+    def unpack_call(self, parcel: Packed) -> tuple[Any, Arguments]:
+        (fn, *values), keywords = self._take(parcel)
         return fn, Arguments.from_labelled(values, keywords)
 
-    def pack(self, what: str, value: Any) -> bytes:
+    def pack(self, what: str, value: Any) -> Packed:
         """Pickle a value for the caller."""
         try:
-            return results.Pickler().dumps(value)
+            return wire.pack(lambda take: results.Pickler(take).dumps(value))
         except Exception as error:
             raise refusal(TypeError(f"{what} cannot be pickled for the caller: {error}")) from None

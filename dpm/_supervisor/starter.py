@@ -8,10 +8,9 @@
 ``starter.py daemon PROGRAM ARGUMENT...`` becomes Open MPI's daemon on another node.
 """
 
+import _signal as signal  # type: ignore[import-not-found]  # without the import of enum
 import os
 import sys
-
-import _signal as signal  # type: ignore[import-not-found]  # without the import of enum
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 

@@ -8,7 +8,6 @@ import contextvars
 import itertools
 import marshal
 import os
-import pickle
 import textwrap
 import threading
 import weakref
@@ -22,13 +21,14 @@ from dpm import _core
 from dpm._base import checks, connections, host_lists, size_limit, usage
 from dpm._base.errors import UsageError
 from dpm._checkpoint.loading import Settings
-from dpm._cluster import shipping
+from dpm._cluster import shipping, wire
 from dpm._cluster.caller.dispatcher import Dispatcher
 from dpm._cluster.caller.follower import Follower, JobFuture, error_of
 from dpm._cluster.caller.ipython import hold_weakly, is_notebook, shorten_traceback
 from dpm._cluster.caller.processes import LaunchSettings
 from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import WHOLE, Call, Cell, Get, Put, Work
+from dpm._cluster.wire import Packed
 from dpm._data.history import History
 from dpm._newcomers.arguments import Arguments
 from dpm._policies import descriptions
@@ -198,7 +198,7 @@ class Cluster:
             task.update = self._shipper.pack_update()
         return task
 
-    def _command(self, work: Work) -> dict[int, bytes | None]:
+    def _command(self, work: Work) -> dict[int, Packed | None]:
         __tracebackhide__ = True
         task = self._make_task(work)
         self._dispatcher.submit(task)
@@ -249,7 +249,7 @@ class Cluster:
         __tracebackhide__ = True
         options = schedule, policy, checkpoint, checkpoint_every, resume
         call = self._pack_call(fn, Arguments.parse(args, kwargs), *options)
-        return pickle.loads(self._command(call)[0] or b"")
+        return wire.loads(self._command(call)[0])
 
     def submit(
         self,
@@ -321,7 +321,7 @@ class Cluster:
         __tracebackhide__ = True
         values = self._command(Get(_check_variable(name, may_have_dots=True)))
         if WHOLE in values:
-            if isinstance(whole := pickle.loads(values[WHOLE] or b""), BaseException):
+            if isinstance(whole := wire.loads(values[WHOLE]), BaseException):
                 raise whole
             return whole
         if missing := [rank for rank, pickled in values.items() if pickled is None]:
@@ -330,14 +330,14 @@ class Cluster:
             if len(missing) == len(values):
                 text += ". A job's own data ends with it: return it, or declare it in a set-up cell"
             raise shorten_traceback(KeyError(text))
-        return [pickle.loads(values[rank] or b"") for rank in sorted(values)]
+        return [wire.loads(values[rank]) for rank in sorted(values)]
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Set a variable to a copy of the value on all members, and on those that come later."""
         __tracebackhide__ = True
         if _check_variable(name, may_have_dots=False) == "world":
             raise ValueError("the name 'world' is taken")
-        self._command(Put(name, self._shipper.pack(f"the value of {name}", value)))
+        self._command(Put(name, self._shipper.pack_variable(name, value)))
 
     __iter__ = None  # or Python would try cluster[0]
 

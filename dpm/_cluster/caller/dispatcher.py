@@ -26,6 +26,7 @@ from dpm._cluster.caller.processes import LaunchSettings, Peer, Processes
 from dpm._cluster.caller.task import Task
 from dpm._cluster.messages import Call, Cell, Close, Get, Put, Resize, Shown, Stop, Work
 from dpm._cluster.prelude import Prelude
+from dpm._cluster.wire import Packed
 from dpm._data.history import Change
 from dpm._link.frames import Done, Frame
 from dpm._link.messages import Answer, Position, Report, View
@@ -232,7 +233,7 @@ class Dispatcher:
             task = next(reversed(self._moves), task)
         (task.events.put if task else self._idle_events.append)(event)
 
-    def _broadcast(self, role: str, pickled: bytes) -> None:
+    def _broadcast(self, role: str, pickled: Packed) -> None:
         for peer in self._members:
             peer.send(role, pickled)
 

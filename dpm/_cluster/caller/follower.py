@@ -1,13 +1,13 @@
 """Showing a command's output and progress as it runs, and the future of a submitted job."""
 
 import contextlib
-import pickle
 import queue
 import time
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any
 
 from dpm._base.errors import MemberError
+from dpm._cluster import wire
 from dpm._cluster.caller.dispatcher import Dispatcher
 from dpm._cluster.caller.ipython import ipython_shell, name_cells, shorten_traceback
 from dpm._cluster.caller.output import OutputMerger, Remark
@@ -93,7 +93,7 @@ class JobFuture(Future[Any]):
         try:
             self._follower.follow()
             error = error_of(self._task)
-            value = None if error else pickle.loads(self._task.values[0] or b"")
+            value = None if error else wire.loads(self._task.values[0])
         except BaseException as problem:
             error = problem.with_traceback(None)
         if error and not isinstance(error, CancelledError) and ipython_shell():

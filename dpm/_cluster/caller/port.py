@@ -9,7 +9,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from dpm._cluster import wire
 from dpm._cluster.messages import ROLES
+from dpm._cluster.wire import Packed
 
 STREAMS = ROLES[:2]
 READ_BYTES = 1 << 20
@@ -19,7 +21,7 @@ class Arrival(NamedTuple):
     """What a process has sent since the last look."""
 
     output: list[tuple[str, bytes]]  # each with its stream
-    message: bytes | None = None
+    message: Packed | None = None
     has_ended: bool = False
     is_greeting: bool = False  # a relay's news of another process
 
@@ -46,9 +48,9 @@ class Port:
             self._poller.register(descriptor, select.POLLIN)
         return descriptors
 
-    def send(self, role: str, message: bytes) -> None:
+    def send(self, role: str, message: Packed) -> None:
         with contextlib.suppress(OSError, KeyError):  # its death is noticed on reading
-            self._connections[role].send_bytes(message)
+            self._connections[role].send_bytes(wire.view(message))
 
     def poll(self, waits: bool = False) -> bool:
         return bool(self._poller.poll(None if waits else 0))
@@ -84,7 +86,7 @@ class Port:
             return Arrival(output)
         message = None
         try:
-            message = self._connections["messages"].recv_bytes()
+            message = wire.receive(self._connections["messages"].fileno())
         except (EOFError, OSError):
             self._drop("messages")
             self._drop("signals")

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import json
 import os
-import pickle
 import select
 import subprocess
 import sys
@@ -20,10 +19,12 @@ from dpm import _core
 from dpm._base import entry_points
 from dpm._base.connections import Address, Request, send_json
 from dpm._base.environment import for_new_job
+from dpm._cluster import wire
 from dpm._cluster.caller.output import Text
 from dpm._cluster.caller.port import READ_BYTES, STREAMS, Arrival, Port
 from dpm._cluster.caller.relay import RelayLink
 from dpm._cluster.messages import AWAIT_RELAY, PICKLED, START_RELAY, STAY, VARIABLE, Bye, Entered
+from dpm._cluster.wire import Packed
 from dpm._link.frames import decode
 from dpm._link.messages import Begin, Terms
 from dpm._supervisor import launcher
@@ -52,7 +53,7 @@ class Peer:
     """One process of the cluster, whether a member or parked."""
 
     def __init__(
-        self, launch: int, host: str, pid: int, send: Callable[[str, bytes], None]
+        self, launch: int, host: str, pid: int, send: Callable[[str, Packed], None]
     ) -> None:
         self.host, self.pid = host, pid
         self.send = send  # on the connection of that role
@@ -209,10 +210,9 @@ class Processes:
             self._ports.pop(peer, None)
             self.dead += [peer] * (not peer.has_said_bye)
         messages: list[Any] = []
-        if (whole := arrival.message) and whole.startswith(PICKLED):
-            messages = pickle.loads(memoryview(whole)[len(PICKLED) :])
-        elif whole:
-            messages = [decode(whole)]
+        if (whole := arrival.message) is not None:
+            is_pickled = bytes(whole[: len(PICKLED)]) == PICKLED
+            messages = wire.loads(whole[len(PICKLED) :]) if is_pickled else [decode(bytes(whole))]
         for message in messages:
             if isinstance(message, Entered):
                 peer.rank = message.rank

@@ -16,7 +16,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from dpm._base import connections, dialing
+from dpm._cluster import wire
 from dpm._cluster.caller.port import Arrival, Port
+from dpm._cluster.wire import Packed
 
 
 class RelayLink:
@@ -25,10 +27,10 @@ class RelayLink:
     def __init__(self, connection: Connection[Any, Any], address: connections.Address) -> None:
         self.connection, self.address = connection, address
 
-    def send(self, pid: int, role: str, pickled: bytes) -> None:
+    def send(self, pid: int, role: str, pickled: Packed) -> None:
         with contextlib.suppress(OSError):  # its death is noticed on reading
             self.connection.send((pid, role))
-            self.connection.send_bytes(pickled)
+            self.connection.send_bytes(wire.view(pickled))
 
     def read(self) -> tuple[int, Arrival] | None:
         """Return a pid and what has come from it, or None once the relay has ended."""

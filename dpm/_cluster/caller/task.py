@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import pickle
 import queue
 import sys
 import time
@@ -11,9 +10,11 @@ from concurrent.futures import CancelledError
 
 from dpm._base.errors import MemberError
 from dpm._checkpoint import loading
+from dpm._cluster import wire
 from dpm._cluster.caller.output import Event, Remark
 from dpm._cluster.caller.processes import Peer
 from dpm._cluster.messages import Call, Command, Done, Dropped, Failed, Resize, Work
+from dpm._cluster.wire import Packed
 from dpm._link.messages import Position
 from dpm._supervisor.formatting import spell_ranks
 from dpm._supervisor.status import PendingRequest
@@ -47,7 +48,7 @@ class Task:
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self.was_next = False  # as it was queued; if so, no later resize goes before it
         self.has_started = self.is_over = False
-        self.values: dict[int, bytes | None] = {}
+        self.values: dict[int, Packed | None] = {}
         self.error: BaseException | None = None
         self.last_position: Position | None = None
 
@@ -58,12 +59,12 @@ class Task:
         self.stopping_since = self.nudge_at = math.inf
         self.has_explained_wait = False
 
-    def start(self) -> bytes:
+    def start(self) -> Packed:
         """Return the pickled command. Raises if a job cannot have its checkpoints' directory."""
         if isinstance(self.work, Call) and self.work.checkpoints:
             self._held.enter_context(loading.claim(self.work.checkpoints.root))
         self.has_started = True
-        return pickle.dumps(Command(self.number, self.work), pickle.HIGHEST_PROTOCOL)
+        return wire.dumps(Command(self.number, self.work))
 
     def begin_stopping(self, nudge_in_seconds: float) -> None:
         now = time.monotonic()

@@ -19,6 +19,7 @@ from typing import Any
 from dpm import _core
 from dpm._base import connections
 from dpm._base.errors import Abandoned, Error, is_dpms
+from dpm._cluster import wire
 from dpm._cluster.member import joining
 from dpm._cluster.messages import PICKLED, Bye, Command, Stop, Update
 from dpm._core import STOP
@@ -96,15 +97,14 @@ class ClusterConnection(Observer):
         with self._sending:
             held, self._held = self._held, []
             if held or messages:
-                pickled = pickle.dumps([*held, *messages], pickle.HIGHEST_PROTOCOL)
-                self.link.core.send(PICKLED, pickled)
+                self.link.core.send(PICKLED, wire.view(wire.dumps([*held, *messages])))
 
     def receive(self) -> Command | Update:
         alert_until = time.monotonic() + _ALERT_SECONDS
         while not self._poller.poll(0) and time.monotonic() < alert_until:
             os.sched_yield()
         try:
-            command: Command | Update = pickle.loads(self._messages.recv_bytes())
+            command: Command | Update = wire.loads(wire.receive(self._messages.fileno()))
         except (EOFError, OSError):
             os._exit(1)  # the cluster's process is gone
         return command

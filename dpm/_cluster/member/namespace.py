@@ -8,9 +8,11 @@ import types
 from typing import Any
 
 from dpm._base.stderr import say
+from dpm._cluster import wire
 from dpm._cluster.messages import Cell, Put
 from dpm._cluster.prelude import Prelude
 from dpm._cluster.shipping import Unpacker
+from dpm._cluster.wire import Packed
 from dpm._shipping import modules
 from dpm._shipping.interpreter_settings import remember_source
 from dpm._world.frames import call_function
@@ -21,7 +23,7 @@ class Namespace:
         self.module = types.ModuleType("__main__")
         self.variables = vars(self.module)
         self.unpacker = Unpacker(self.variables)
-        self._received: dict[str, tuple[bytes, int]] = {}  # each value's parcel, and its id()
+        self._received: dict[str, tuple[Packed, int]] = {}  # each value's parcel, and its id()
         self._defined: dict[str, bytes] = {}
         self._update = b""
         self._is_initialised = False
@@ -70,14 +72,14 @@ class Namespace:
         self._received[put.name] = put.parcel, id(self.variables[put.name])
 
     def _has(self, put: Put) -> bool:
-        return put.name in self._received and self._received[put.name][0] == put.parcel
+        return put.name in self._received and wire.is_same(self._received[put.name][0], put.parcel)
 
     def reassigned(self, prelude: Prelude) -> list[str]:
         """The caller's values that a cell has replaced on this member."""
         names = (s.name for s in prelude.steps if isinstance(s, Put) and self._has(s))
         return [name for name in names if id(self.variables.get(name)) != self._received[name][1]]
 
-    def get(self, name: str) -> bytes | None:
+    def get(self, name: str) -> Packed | None:
         first, *attributes = name.split(".")
         if first not in self.variables:
             return None

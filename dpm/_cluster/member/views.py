@@ -12,6 +12,7 @@ from dpm._base.errors import is_refusal
 from dpm._cluster.member.connection import ClusterConnection
 from dpm._cluster.member.namespace import Namespace
 from dpm._cluster.messages import Complete, Completions, Peek, Peeked
+from dpm._cluster.wire import Packed
 from dpm._core import PEEK
 from dpm._data.history import Change
 from dpm._data.kinds.array.blocks import Blocks
@@ -70,7 +71,7 @@ class Views(Observer):
             found = [(kind, variables[name]._name)] if kind else []
         return next(((kind, name) for kind, name in found if name in data[kind]), None)
 
-    def gather(self, name: str, is_between_steps: bool = False) -> bytes | None:
+    def gather(self, name: str, is_between_steps: bool = False) -> Packed | None:
         """Return None unless it is declared, and on rank 0 the pickled whole. Collective."""
         job = self._job
         checks.agree(job, "cluster[...]")
@@ -103,7 +104,8 @@ class Views(Observer):
             come = [self._peeks.pop(0) for _ in range(len(self._peeks))]
             wanted = [peek for peek in come if peek.number == self._connection.number]
             for peek in mpi_library.wrap(job.inner).bcast(wanted):
-                if (pickled := self.gather(peek.name, is_between_steps=True)) and job.rank == 0:
+                pickled = self.gather(peek.name, is_between_steps=True)
+                if pickled is not None and job.rank == 0:
                     self._connection.send(Peeked(peek.ticket, pickled))
         elif self._peeks:  # the job forgets its flags between commands
             job.raise_flags(PEEK)

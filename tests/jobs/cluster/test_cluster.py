@@ -364,3 +364,20 @@ def test_a_forked_child_cannot_use_or_close_the_cluster(cluster):
         os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
     assert cluster.run(lambda world: world.size) == 2
+
+
+def test_large_values_arrive_whole_and_newcomers_get_them_as_they_were_set(cluster):
+    grid, fixed = np.arange(90_000.0).reshape(300, 300).T, np.arange(50_001, dtype=np.int64)
+    fixed.flags.writeable = False
+    cluster["large"] = {"grid": grid, "fixed": fixed, "text": "x" * 300_001}
+    cluster.execute("large['grid'] += 1")
+    cluster.resize(3)
+    copies = cluster["large"]
+    assert [np.unique(it["grid"] - grid).tolist() for it in copies] == [[1], [1], [0]]
+    for it in copies:
+        assert it["grid"].flags.writeable and it["grid"].flags.f_contiguous
+        assert it["fixed"].flags.aligned and np.array_equal(it["fixed"], fixed)
+        assert it["text"] == "x" * 300_001
+    doubled = cluster.run(lambda world, values: 2 * values, grid)
+    assert doubled.flags.writeable and np.array_equal(doubled, 2 * grid)
+    cluster["large"] = None
