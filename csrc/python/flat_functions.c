@@ -129,12 +129,7 @@ static PyObject *call_unless_atom(PyObject *Py_UNUSED(module), PyObject *const *
 {
     if (count != 2)
         return PyErr_Format(PyExc_TypeError, "it takes a function and a value");
-    PyObject *value = args[1];
-    if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_CheckExact(value) ||
-        PyBytes_CheckExact(value) || PyComplex_CheckExact(value) || PyBool_Check(value) ||
-        value == Py_None)
-        Py_RETURN_NONE;
-    return PyObject_CallOneArg(args[0], value);
+    return is_atom(args[1]) ? Py_NewRef(Py_None) : PyObject_CallOneArg(args[0], args[1]);
 }
 
 PyMethodDef flat_functions[] = {

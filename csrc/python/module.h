@@ -128,6 +128,13 @@ PyObject *audit_files(PyObject *module, PyObject *listener);
 PyObject *list_outputs(PyObject *module, PyObject *unused);
 bool are_true(PyObject *images); /* a list from make_image; false also if it has raised */
 
+static inline bool is_atom(PyObject *value)
+{
+    return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyUnicode_CheckExact(value) ||
+           value == Py_None || PyBool_Check(value) || PyBytes_CheckExact(value) ||
+           PyComplex_CheckExact(value);
+}
+
 /* A split's capsule, and an array of any strides or None. Raises if it returns false. */
 bool to_part(PyObject *split, PyObject *array, dpm_part *part);
 

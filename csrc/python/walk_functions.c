@@ -1,14 +1,7 @@
-/* The walks that every pause makes: over values, over frames, and over open files. */
+/* The walks that every pause makes: over values, and over frames. */
 #include "module.h"
 
 #include <frameobject.h>
-
-static bool is_atom(PyObject *value)
-{
-    return PyFloat_CheckExact(value) || PyLong_CheckExact(value) || PyUnicode_CheckExact(value) ||
-           value == Py_None || PyBool_Check(value) || PyBytes_CheckExact(value) ||
-           PyComplex_CheckExact(value);
-}
 
 /* ---- Whether values share anything ---- */
 
