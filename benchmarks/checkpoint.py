@@ -1,4 +1,4 @@
-"""Saving 1 GiB, against one process that calls numpy.save and syncs as dpm does."""
+"""Saving 1 GiB, or many small arrays, against one process that has NumPy save them and syncs."""
 
 import glob
 import os
@@ -11,13 +11,14 @@ import numpy as np
 from harness import report
 from mpi4py import MPI
 
-LENGTH, REPEATS = 1 << 27, 5
+REPEATS = 5
 
 
-def save_plainly(whole: np.ndarray, folder: str) -> float:
+def save_plainly(arrays: list[np.ndarray], folder: str) -> float:
     started = time.perf_counter()
     with open(os.path.join(folder, "draft.npy"), "wb") as file:
-        np.save(file, whole)
+        for whole in arrays:
+            np.save(file, whole)
         file.flush()
         os.fsync(file.fileno())
     os.replace(os.path.join(folder, "draft.npy"), os.path.join(folder, "plain.npy"))
@@ -27,10 +28,13 @@ def save_plainly(whole: np.ndarray, folder: str) -> float:
     return time.perf_counter() - started
 
 
-def save_by_turns(world: dpm.World, folder: str) -> list[list[float]]:
+def save_by_turns(world: dpm.World, folder: str, count: int, length: int) -> list[list[float]]:
     """The time between two steps is a checkpoint's stop. Both sides delete an older copy."""
-    world.array("u", LENGTH, init=lambda start, stop: world.rng(1).random(stop - start))
-    whole = world.cached("whole", lambda: world.rng(2).random(LENGTH * (world.rank == 0)))
+    for number in range(count):
+        world.array(f"u{number}", length, init=lambda a, b: world.rng(1).random(b - a))
+    whole = world.cached(
+        "whole", lambda: [*world.rng(2).random((count, length * (world.rank == 0)))]
+    )
     stops, wholes, plain, ended = [], [], [], 0.0
     for step in world.steps(REPEATS + 3):
         stops.append(world.comm.allreduce(time.perf_counter() - ended, MPI.MAX))
@@ -48,18 +52,19 @@ def save_by_turns(world: dpm.World, folder: str) -> list[list[float]]:
     return [stops[3:], wholes[3:], plain[3:]]
 
 
-def main() -> None:
+def compare(title: str, count: int, length: int, *targets: float | None) -> None:
     comm = MPI.COMM_WORLD
     folder = comm.bcast(tempfile.mkdtemp(dir="/var/tmp") if comm.rank == 0 else None)
     stops, wholes, plain = dpm.run(
-        save_by_turns, folder, checkpoint=folder, checkpoint_every=1, result="all"
+        save_by_turns, folder, count, length, checkpoint=folder, checkpoint_every=1, result="all"
     )
     if comm.rank == 0:
         shutil.rmtree(folder)
     baseline = "`numpy.save` and `fsync`", plain
-    report("the stop for a checkpoint of 1 GiB", stops, *baseline, 0.15)
-    report("the time until that checkpoint is whole", wholes, *baseline, 1.5)
+    report(f"the stop for a checkpoint of {title}", stops, *baseline, targets[0])
+    report(f"the time until it is whole, {title}", wholes, *baseline, targets[1])
 
 
 if __name__ == "__main__":
-    main()
+    compare("1 GiB", 1, 1 << 27, 0.15, 1.5)
+    compare("300 small arrays", 300, 4096, 1, None)

@@ -15,7 +15,8 @@ enum {
     SLICE_BYTES = DPM_VIEW_WINDOW_BYTES, /* read and summed at a time */
     FLUSH_BYTES = 1 << 23,               /* after which the disk is set going */
     LEAST_CHUNK_BYTES = 1 << 20,
-    MOST_CHUNKS = 256
+    MOST_CHUNKS = 256,
+    MOST_OPEN_FILES = 32
 };
 
 /* zlib's. Every Linux has the library, but its header is a package apart. */
@@ -78,19 +79,50 @@ static int write_on(void *subject, void *data, size_t size)
     return DPM_OK;
 }
 
-static int write_file(file_writer *file, const dpm_extent *first, const dpm_extent *end)
+/* Files that are written and still open. A disk syncs many at once nearly as fast as one. */
+typedef struct {
+    const char *folder;
+    bool is_durable;
+    int count, descriptors[MOST_OPEN_FILES];
+    const char *names[MOST_OPEN_FILES];
+} open_files;
+
+/* Returns `status`, or else the first error. NFS reports a full disk only at the close. */
+static int close_files(open_files *files, int status)
 {
+    char path[DPM_PATH_BYTES];
+    for (int i = 0; i < files->count; i++) {
+        dpm_join(path, files->folder, files->names[i]);
+        if (status == DPM_OK && files->is_durable && fsync(files->descriptors[i]) != 0)
+            status = dpm_io_error(path);
+        if (close(files->descriptors[i]) != 0 && status == DPM_OK)
+            status = dpm_io_error(path);
+    }
+    files->count = 0;
+    return status;
+}
+
+/* The program may be computing meanwhile, and must not run out of descriptors. */
+static bool may_open_more(const open_files *files)
+{
+    return files->count < MOST_OPEN_FILES &&
+           files->descriptors[files->count - 1] < sysconf(_SC_OPEN_MAX) / 2;
+}
+
+static int write_file(open_files *files, file_writer *file, const dpm_extent *first,
+                      const dpm_extent *end)
+{
+    dpm_join(file->path, files->folder, first->file);
     file->descriptor = open(file->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (file->descriptor < 0)
         return dpm_io_error(file->path);
-    int status = DPM_OK;
-    for (const dpm_extent *extent = first; extent < end && status == DPM_OK; extent++)
-        status = dpm_stream_view(&extent->view, DPM_SEND, write_on, file);
-    if (status == DPM_OK && file->chunk_bytes && fsync(file->descriptor) != 0)
-        status = dpm_io_error(file->path);
-    if (close(file->descriptor) != 0 && status == DPM_OK) /* where NFS reports a full disk */
-        status = dpm_io_error(file->path);
-    return status;
+    files->names[files->count] = first->file;
+    files->descriptors[files->count++] = file->descriptor;
+    for (const dpm_extent *extent = first; extent < end; extent++)
+        DPM_TRY(dpm_stream_view(&extent->view, DPM_SEND, write_on, file));
+    if (files->is_durable) /* only sets the disk going */
+        sync_file_range(file->descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
+    return may_open_more(files) ? DPM_OK : close_files(files, DPM_OK);
 }
 
 static bool add_entry(yyjson_mut_doc *document, yyjson_mut_val *files, const char *name, int rank,
@@ -113,6 +145,7 @@ int dpm_write_files(const dpm_extents *extents, const char *folder, bool is_dura
 {
     yyjson_mut_doc *document = yyjson_mut_doc_new(NULL);
     yyjson_mut_val *files = yyjson_mut_obj(document);
+    open_files unsynced = {.folder = folder, .is_durable = is_durable};
     int status = DPM_OK;
     for (size_t first = 0, end = 0; first < extents->count && status == DPM_OK; first = end) {
         const dpm_extent *items = extents->items;
@@ -122,13 +155,12 @@ int dpm_write_files(const dpm_extents *extents, const char *folder, bool is_dura
         file_writer file = {.chunk_bytes = is_durable ? LEAST_CHUNK_BYTES : 0};
         while (is_durable && file.chunk_bytes * MOST_CHUNKS < bytes)
             file.chunk_bytes *= 2;
-        if (folder) {
-            dpm_join(file.path, folder, items[first].file);
-            status = write_file(&file, items + first, items + end);
-        }
+        if (folder)
+            status = write_file(&unsynced, &file, items + first, items + end);
         if (status == DPM_OK && !add_entry(document, files, items[first].file, rank, bytes, &file))
             status = dpm_no_memory();
     }
+    status = close_files(&unsynced, status);
     if (status == DPM_OK && receipt) {
         *receipt = dpm_spell_json(files);
         status = receipt->data ? DPM_OK : dpm_no_memory();

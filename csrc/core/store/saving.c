@@ -8,6 +8,7 @@
 #include "store/private.h"
 
 #include <dirent.h>
+#include <math.h>
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,6 +18,7 @@
 enum {
     LEAST_BEHIND_BYTES = 1
         << 24, /* of some member; less is written sooner than it is worth a thread */
+    FILE_COST_BYTES = 1 << 18, /* that take as long to write as one more file to make and sync */
     LOOK_NANOSECONDS = 50000000,
 };
 
@@ -223,6 +225,14 @@ static int begin_draft(dpm_save *save, const dpm_save_options *options)
     return dpm_fail(status, "%s. Give each job a directory of its own", dpm_error_message());
 }
 
+static size_t count_files(const dpm_extents *extents)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < extents->count; i++)
+        count += extents->items[i].offset == 0;
+    return count;
+}
+
 static int prepare(dpm_save *save, const dpm_store *store, const dpm_save_options *options)
 {
     dpm_world *world = save->world;
@@ -232,7 +242,9 @@ static int prepare(dpm_save *save, const dpm_store *store, const dpm_save_option
     status = status == DPM_OK ? dpm_list_extents(store, &save->extents) : status;
     if (status == DPM_OK && save->rank == 0)
         status = begin_draft(save, options);
-    DPM_TRY(dpm_agree(world, "checkpoint(packed)", 0, status, (double)save->extents.bytes));
+    double cost = (double)count_files(&save->extents) * FILE_COST_BYTES;
+    cost = fmax((double)save->extents.bytes, fmin(cost, LEAST_BEHIND_BYTES));
+    DPM_TRY(dpm_agree(world, "checkpoint(packed)", 0, status, cost));
     double most_bytes = world->votes.result.longest;
     DPM_TRY(dpm_broadcast(save->draft, sizeof save->draft, 0, world->inner));
     save->is_behind = options->may_go_on && most_bytes >= LEAST_BEHIND_BYTES;

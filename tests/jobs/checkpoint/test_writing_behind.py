@@ -64,6 +64,30 @@ def test_the_steps_go_on_and_it_counts_without_another_step(launcher):
     assert "resuming from" in run(launcher, RESUME, n=1).stderr
 
 
+def test_many_small_arrays_are_written_behind_too_and_with_few_descriptors(launcher):
+    script = """
+        import resource
+
+        def many(world):
+            arrays = [world.array(f"u{n}", 10, init=np.arange) for n in range(100)]
+            for step in world.steps(6):
+                for n, u in enumerate(arrays):
+                    u.local += n
+                if step == 5 and world.size == 2 and world.rank == 0:
+                    assert not whole()
+                    highest = max(map(int, os.listdir("/proc/self/fd")))
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 8, highest + 8))
+                    GO.touch()
+                    wait_for(whole)
+            return [int(u.gather()[9]) for u in arrays] if world.size == 1 else None
+
+        result = dpm.run(many, checkpoint=SAVED, checkpoint_every=4)
+        assert result in (None, [9 + 6 * n for n in range(100)])
+    """
+    assert run(launcher, script).stderr == ""
+    assert "at step 4" in run(launcher, script, n=1).stderr
+
+
 @pytest.mark.parametrize("ending", ["pass", "world.resize(1)", "1 / world.rank"])
 def test_neither_an_end_nor_a_resize_nor_an_error_cuts_it_short(launcher, ending):
     script = f"""
