@@ -143,12 +143,25 @@ static void grow(MPI_Comm comm, int64_t n)
     free_domain(&d);
 }
 
+/* The whole of a grow by spawning, which `dpm run` schedules for the second step. */
+static void grow_cold(MPI_Comm comm)
+{
+    static double stopped_at;
+    for (int64_t step; dpm_step(&step, 2); stopped_at = MPI_Wtime()) {
+        MPI_Barrier(comm);
+        if (step == 1)
+            print_median(comm, &(double){MPI_Wtime() - stopped_at}, 1);
+    }
+}
+
 int main(int argc, char **argv)
 {
     dpm_start(&argc, &argv);
     for (MPI_Comm comm; dpm_enter(&comm);) {
         if (strcmp(argv[1], "grow") == 0)
             grow(comm, atol(argv[2]));
+        else if (strcmp(argv[1], "cold") == 0)
+            grow_cold(comm);
         else if (strcmp(argv[1], "idle") == 0)
             idle(comm);
         else

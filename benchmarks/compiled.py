@@ -14,7 +14,9 @@ from harness import mpiexec, report
 
 SOURCE = Path(__file__).with_name("compiled.c")
 LAUNCHES = 15
+DPM_RUN = [sys.executable, "-m", "dpm", "run", "-n", "1"]
 SETTINGS = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^ofi,uct", "OMPI_MCA_btl_tcp_if_include": "lo"}
+SETTINGS["UCX_MEM_MMAP_HOOK_MODE"] = "none"  # or each process would take 0.4 s to load
 
 
 def build(program: Path, *flags: str) -> Path:
@@ -53,6 +55,10 @@ def main(folder: Path) -> None:
     )
     report("a warm grow 1 → 2 from C, 32 KiB", small, "blocking spawn and merge", theirs, 1 / 100)
     report("a warm grow 1 → 2 from C, 61 MiB", large, "blocking spawn and merge", theirs, None)
+
+    cold = [*DPM_RUN, "--schedule", "1:2", ported, "cold"]
+    ours = [float(subprocess.check_output(cold, timeout=100)) for _ in range(LAUNCHES)]
+    report("a cold grow 1 → 2 from C", ours, "blocking spawn and merge", theirs, 1)
 
 
 if __name__ == "__main__":

@@ -25,10 +25,10 @@ const dpm_store *dpm_held_store(void)
 
 const dpm_datum *dpm_find_held(const char *name)
 {
-    static size_t next; /* the names mostly come in order */
+    static size_t last; /* the names mostly come in order, and each more than once */
     size_t size = strlen(name);
-    for (size_t tried = 0; tried < held.count; tried++) {
-        const dpm_datum *datum = &held.data[next++ % held.count];
+    for (size_t tried = 0; tried < held.count; tried++, last++) {
+        const dpm_datum *datum = &held.data[last % held.count];
         if (datum->name.size == size && (!size || memcmp(datum->name.data, name, size) == 0))
             return datum;
     }

@@ -51,15 +51,19 @@ def _needs_ucx_hooks() -> bool:
     return os.environ.get("OMPI_MCA_pml") != "ob1" and any(map(os.path.exists, _PINNING_DEVICES))
 
 
-@contextlib.contextmanager
-def without_ucx_hooks() -> Iterator[None]:
+def ucx_settings() -> dict[str, str]:
     """Where libmpi is linked to UCX, that spins for 0.4 s as it loads, to hook mmap.
 
     The hooks serve only those of UCX's transports that pin memory for a device. UCX would also
     take SIGHUP for its debugging, so that a script would outlive its terminal.
     """
     added = {} if _needs_ucx_hooks() else {_HOOKS: "none"}
-    added |= {} if _DEBUG_SIGNAL in os.environ else {_DEBUG_SIGNAL: "0"}
+    return added | ({} if _DEBUG_SIGNAL in os.environ else {_DEBUG_SIGNAL: "0"})
+
+
+@contextlib.contextmanager
+def without_ucx_hooks() -> Iterator[None]:
+    added = ucx_settings()
     os.environ |= added
     try:
         yield

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from dpm import _core
-from dpm._base import host_lists, mpi_library, networks
+from dpm._base import host_lists, loading, mpi_library, networks
 from dpm._base.entry_points import python_command
 from dpm._base.environment import for_new_job, share_threads, threads_for
 from dpm._base.errors import SpawnError
@@ -73,6 +73,12 @@ def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -
         f"{name}," for name in settings
     )
     return {**environment, **settings, mpi_library.SETTINGS_LIST: names}
+
+
+def for_compiled_program(environment: dict[str, str], route: Route) -> dict[str, str]:
+    """Add what must be set before the program loads its MPI. Other hosts may have other devices."""
+    is_here = "DPM_HOSTS" not in environment and route.launcher != "srun"
+    return with_settings(environment, loading.ucx_settings()) if is_here else environment
 
 
 def with_own_segments(environment: dict[str, str]) -> tuple[dict[str, str], str | None]:

@@ -1,5 +1,6 @@
 """The shared libraries that a compiled program loads, and whether its MPI is the launcher's."""
 
+import functools
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from dpm import _core
 _MPI = re.compile(r"lib(mpi|mpich|mpi_abi|mpi_cray|mpi_ibm|mpi_(gnu|intel|nvidia)\w*)\.so[.\d]*")
 
 
+@functools.cache
 def _resolve(path: str) -> dict[str, str]:
     """Return each library's path by its name. That is empty if the loader does not find it."""
     if not shutil.which("ldd"):

@@ -204,6 +204,8 @@ class _ScriptSupervisor(JobSupervisor):
         environment = launcher.launch_environment(
             target.hosts, route, None, target.size, target.layout
         )
+        if plan.is_compiled:
+            environment = launcher.for_compiled_program(environment, route)
         environment |= options.as_environment()
         environment["DPM_LAUNCH"] = str(self.handovers.generation + 1 if number else 0)
         # mpi4py could take another MPI than the launcher's, in which each process is alone.

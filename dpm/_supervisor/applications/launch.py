@@ -42,7 +42,7 @@ class ApplicationLaunch(Launch):
         self._deadline = time.monotonic() + time_limits.spawn_seconds()
         size, layout = target.size, target.layout
         environment = launcher.launch_environment(target.hosts, route, None, size, layout)
-        segments = None
+        environment, segments = launcher.for_compiled_program(environment, route), None
         if "DPM_HOSTS" not in environment and route.launcher != "srun":
             environment, segments = launcher.with_own_segments(environment)
         parent = [sys.executable, "-S", rank_parent.__file__, str(self.folder), str(size)]

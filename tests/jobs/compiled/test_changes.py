@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import compilers
 import pytest
 import slurm_site
 from dpm import _core
@@ -213,3 +214,27 @@ def gets_and_returns_nodes():
 def test_it_gets_nodes_from_slurm_and_gives_them_back(launcher, sheet):
     shutil.copy(sheet.program, launcher.folder)
     gets_and_returns_nodes(launcher)
+
+
+@pytest.mark.parametrize(("env", "mode"), [({}, "none"), ({"UCX_TLS": "all"}, "unset")])
+def test_every_process_loads_without_ucxs_hooks_unless_the_user_tunes_ucx(launcher, env, mode):
+    source = r"""
+        #include <dpm.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+
+        int main(int argc, char **argv)
+        {
+            const char *name = "UCX_MEM_MMAP_HOOK_MODE";
+            puts(getenv(name) ? getenv(name) : "unset");
+            dpm_start(&argc, &argv);
+            for (MPI_Comm comm; dpm_enter(&comm);)
+                while (dpm_step(NULL, 2))
+                    continue;
+            return dpm_finish() + (getenv(name) != NULL);
+        }
+    """
+    program = compilers.build(launcher.folder, launcher.write(source, "hooks.c"))
+    words = [*DPM, "run", "-n", 1, "--schedule", "1:2", program]
+    done = launcher.run(words, n=None, env={"OMPI_MCA_pml": "ob1"} | env)
+    assert done.stdout == f"{mode}\n" * 2
