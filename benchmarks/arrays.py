@@ -1,13 +1,13 @@
-"""The pause of a grow with 1,000 small arrays, against a hand-written Alltoallv for each."""
+"""The pause of a grow with 1,000 small arrays or 100,000 records, against the same by hand."""
 
 import time
 
 import dpm
 import numpy as np
-from harness import report
+from harness import report, seconds_each
 from mpi4py import MPI
 
-LENGTH, REPEATS = 1024, 21
+LENGTH, RECORDS, REPEATS = 1024, 100_000, 21
 
 
 def by_hand(comm: MPI.Intracomm, count: int) -> float:
@@ -35,8 +35,28 @@ def grow(count: int) -> float:
     return dpm.run(declare, count, size=2, schedule={1: 4}, result="all")
 
 
+def make_records() -> list[tuple[int, float]]:
+    return [(step, step / 2) for step in range(RECORDS)]
+
+
+def keep_records(world: dpm.World) -> float:
+    world.state(log=[] if world.history else make_records())
+    for _ in world.steps(2):
+        pass
+    return world.history[0].pause
+
+
+def compare_records(comm: MPI.Intracomm) -> None:
+    records, ours, theirs = make_records(), [], []
+    for _ in range(7):
+        ours.append(dpm.run(keep_records, size=2, schedule={1: 4}, result="all"))
+        theirs.append(seconds_each(comm, lambda: comm.bcast(records), 1))
+    report("grow 2 → 4 with 100,000 tuples in `state`", ours, "`comm.bcast`", theirs, None)
+
+
 if __name__ == "__main__":
     turns = [(grow(1000), by_hand(MPI.COMM_WORLD, 1000), grow(100)) for _ in range(REPEATS)]
     many, theirs, few = zip(*turns, strict=True)
     report("grow 2 → 4 with 1,000 arrays of 8 KiB", many, "an Alltoallv for each", theirs, None)
     report("grow 2 → 4 with 1,000 arrays of 8 KiB", many, "100 arrays", few, 10)
+    compare_records(MPI.COMM_WORLD)

@@ -417,8 +417,8 @@ def make_image(
 def set_layout(keys: set[Any] | frozenset[Any], /) -> bytes: ...
 def lay_out_set(target: set[Any] | frozenset[Any], keys: list[Any], layout: bytes, /) -> None: ...
 def are_true_images(images: list[object], /) -> bool: ...
-def is_plainly_unshared(values: tuple[Any, ...], most_items: int = ..., /) -> bool:
-    """Whether they are a few arrays, lists, tuples and dicts of scalars, with nothing in common."""
+def is_plainly_unshared(value: Any, most_items: int = ..., /) -> bool:
+    """Whether it has only scalars, arrays, lists, tuples and dicts, and no two share."""
 
 def objects_in(value: Any, most: float = ..., /) -> list[Any]:
     """List the value and the data that it holds, the nearest first, without atoms or code."""

@@ -1,61 +1,88 @@
 /* The walks that every pause makes: over values, and over frames. */
 #include "module.h"
 
+#include "base/bytes.h"
+
 #include <frameobject.h>
 
 /* ---- Whether values share anything ---- */
 
-enum { MOST_PARTS = 33 };
+enum { DEEPEST = 32 };
 
 typedef struct {
-    Py_ssize_t most_items;
-    int count;
-    struct {
-        PyObject *object;
-        char *start, *end; /* of an array's memory */
-    } parts[MOST_PARTS];
-} plain_parts;
+    uintptr_t start, end;
+} extent;
 
-static void find_bounds(PyArrayObject *array, char **start, char **end)
+/* Two values share nothing if no two of their extents overlap. A container's is its first byte. */
+typedef struct {
+    Py_ssize_t items_left;
+    extent *extents;
+    size_t count;
+} plain_walk;
+
+static extent extent_of(PyArrayObject *array)
 {
-    *start = PyArray_BYTES(array);
-    *end = *start + PyArray_ITEMSIZE(array);
+    uintptr_t first = (uintptr_t)PyArray_DATA(array);
+    extent found = {first, first + (uintptr_t)PyArray_ITEMSIZE(array)};
     for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
         npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
-        *(reach < 0 ? start : end) += reach;
+        *(reach < 0 ? &found.start : &found.end) += (uintptr_t)reach;
     }
+    return found;
+}
+
+static int by_start(const void *left, const void *right)
+{
+    const extent *a = left, *b = right;
+    return (a->start > b->start) - (a->start < b->start);
+}
+
+static bool are_apart(plain_walk *walk)
+{
+    if (walk->count > 1)
+        qsort(walk->extents, walk->count, sizeof *walk->extents, by_start);
+    for (size_t i = 1; i < walk->count; i++)
+        if (walk->extents[i].start < walk->extents[i - 1].end)
+            return false;
+    return true;
+}
+
+static bool add_extent(plain_walk *walk, extent found)
+{
+    extent *extents = dpm_extend(walk->extents, walk->count, sizeof *extents);
+    if (!extents)
+        return false;
+    walk->extents = extents;
+    extents[walk->count++] = found;
+    /* Look at each doubling, since a walk through what is shared could take very long. */
+    return walk->count & (walk->count - 1) || are_apart(walk);
 }
 
 /* It runs no Python code, so nothing changes meanwhile. */
-static bool add_plain(plain_parts *seen, PyObject *value) // NOLINT(misc-no-recursion)
+static bool add_plain(plain_walk *walk, PyObject *value, int depth) // NOLINT(misc-no-recursion)
 {
-    if (is_atom(value) || PyArray_IsScalar(value, Number))
+    if (walk->items_left-- == 0)
+        return false;
+    if (is_atom(value))
         return true;
-    char *start = NULL, *end = NULL;
-    bool is_array = PyArray_CheckExact(value);
-    if (is_array && PyArray_SIZE((PyArrayObject *)value) > 0)
-        find_bounds((PyArrayObject *)value, &start, &end);
-    for (int i = 0; i < seen->count; i++)
-        if (seen->parts[i].object == value ||
-            (start < seen->parts[i].end && seen->parts[i].start < end))
-            return false;
-    if (seen->count == MOST_PARTS)
+    bool is_dict = PyDict_CheckExact(value), is_array = PyArray_CheckExact(value);
+    if (!(is_dict || is_array || PyList_CheckExact(value) || PyTuple_CheckExact(value)))
+        return PyArray_IsScalar(value, Number);
+    if (depth == DEEPEST)
         return false;
-    seen->parts[seen->count].object = value;
-    seen->parts[seen->count].start = start;
-    seen->parts[seen->count++].end = end;
-    if (is_array)
-        return !PyDataType_REFCHK(PyArray_DESCR((PyArrayObject *)value));
-    bool is_dict = PyDict_CheckExact(value);
-    if (!(is_dict || PyList_CheckExact(value) || PyTuple_CheckExact(value)) ||
-        PyObject_Size(value) > seen->most_items)
+    if (Py_REFCNT(value) > 1 && !add_extent(walk, (extent){(uintptr_t)value, (uintptr_t)value + 1}))
         return false;
+    if (is_array) {
+        PyArrayObject *array = (PyArrayObject *)value;
+        return !PyDataType_REFCHK(PyArray_DESCR(array)) &&
+               (PyArray_SIZE(array) == 0 || add_extent(walk, extent_of(array)));
+    }
     PyObject *key, *item;
     for (Py_ssize_t at = 0; is_dict && PyDict_Next(value, &at, &key, &item);)
-        if (!add_plain(seen, key) || !add_plain(seen, item))
+        if (!add_plain(walk, key, depth + 1) || !add_plain(walk, item, depth + 1))
             return false;
     for (Py_ssize_t at = 0; !is_dict && at < PySequence_Fast_GET_SIZE(value); at++)
-        if (!add_plain(seen, PySequence_Fast_GET_ITEM(value, at)))
+        if (!add_plain(walk, PySequence_Fast_GET_ITEM(value, at), depth + 1))
             return false;
     return true;
 }
@@ -63,14 +90,12 @@ static bool add_plain(plain_parts *seen, PyObject *value) // NOLINT(misc-no-recu
 static PyObject *is_plainly_unshared(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *values;
-    plain_parts seen = {.most_items = PY_SSIZE_T_MAX};
-    if (!PyArg_ParseTuple(args, "O!|n", &PyTuple_Type, &values, &seen.most_items) ||
-        !import_numpy())
+    plain_walk walk = {.items_left = PY_SSIZE_T_MAX};
+    if (!PyArg_ParseTuple(args, "O|n", &values, &walk.items_left) || !import_numpy())
         return NULL;
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(values); i++)
-        if (!add_plain(&seen, PyTuple_GET_ITEM(values, i)))
-            Py_RETURN_FALSE;
-    Py_RETURN_TRUE;
+    bool is_unshared = add_plain(&walk, values, 0) && are_apart(&walk);
+    free(walk.extents);
+    return PyBool_FromLong(is_unshared);
 }
 
 /* ---- The objects in a value ---- */

@@ -141,5 +141,5 @@ def copy_together(value: _T) -> _T:
 
     Functions and classes are not copied. A value that cannot be pickled is returned itself.
     """
-    is_small = _core.is_plainly_unshared((value,), 1000)  # a Copier is quicker for more items
+    is_small = _core.is_plainly_unshared(value, 1000)  # a Copier is quicker for more items
     return copy.deepcopy(value) if is_small else Copier().copy(value)

@@ -31,7 +31,9 @@ class Declared:
 
     def add_value(self, label: str, value: Any, most: float = math.inf) -> None:
         for part in objects_in(value, most):
-            if type(part) in (list, dict, set):
+            if (kind := type(part)) is tuple:
+                continue
+            if kind is dict or kind is list:
                 self.objects.setdefault(id(part), label)
                 continue
             if (array := memory_of(part)) is not None:

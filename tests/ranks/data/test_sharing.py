@@ -8,6 +8,7 @@ import dpm
 import numpy as np
 import pytest
 from dpm._base.copies import copy_together
+from dpm._base.footprints import is_plainly_unshared
 from mpi4py import MPI
 
 N = MPI.COMM_WORLD.size
@@ -260,3 +261,29 @@ def test_a_view_of_a_block_is_refused(way, has_buffer):
 
     with pytest.raises(dpm.Error, match=r"'edge'.* shares memory with array 'u'.*copy\(\)"):
         dpm.run(fn, **WANDER)
+
+
+def test_one_shared_object_among_many_records_stays_shared():
+    def fn(world):
+        memory, shared = np.zeros(4), []
+        log = [{"step": step, "x": np.zeros(2)} for step in range(100)]
+        s = world.state(a=[*log[:50], shared, memory[:3]], b=[*log[50:], shared, memory[2:]])
+        for _ in world.steps(STEPS):
+            pass
+        return world.comm.allgather((s.a[-2] is s.b[-2], np.shares_memory(s.a[-1], s.b[-1])))
+
+    assert dpm.run(fn, **WANDER) == [(True, True)] * 2
+
+
+def test_the_quick_test_of_sharing_finds_each_kind():
+    def is_unshared(*last):
+        return is_plainly_unshared([[step] for step in range(100)], *last)
+
+    memory, inner, cycle = np.zeros(6), [], []
+    cycle.append(cycle)
+    assert is_unshared(memory[:3], {"a": (memory[3:], inner)})
+    assert not is_unshared(memory[:3], {"a": memory[:1:-1]})
+    assert not is_unshared([inner], {"a": inner})
+    assert not is_unshared([([],)] * 2)
+    assert not is_unshared(cycle)
+    assert not is_unshared(np.empty(1, object))
