@@ -108,7 +108,8 @@ typedef struct {
 } dpm_halo_slot;
 
 typedef struct {
-    dpm_halo_slot *slots; /* NULL until the first update */
+    dpm_halo_slot *slots;   /* NULL until the first update */
+    bool prefers_datatypes; /* as in dpm_move */
     dpm_array array;
     dpm_flow flow;
     dpm_requests unfinished; /* of an update that was given up */
@@ -138,7 +139,8 @@ void dpm_free_halos(dpm_halos *halos);
 typedef struct {
     MPI_Comm comm; /* the old ranks, and then those that join */
     int rank, size, old_size, new_size;
-    const int *new_ranks; /* by rank of `comm`, -1 for one that leaves; NULL if all stay */
+    const int *new_ranks;   /* by rank of `comm`, -1 for one that leaves; NULL if all stay */
+    bool prefers_datatypes; /* to packing, for large pieces; alike on all ranks */
     uint64_t bytes_moved;
 } dpm_move;
 

@@ -52,13 +52,13 @@ static int post_what_fits(dpm_flow *flow, dpm_direction side)
             break;
         char *data = (packet->is_packed ? place_in_window : place_in_array)(flow, side, packet);
         MPI_Request *request = &flow->sides[side].requests[*posted % DPM_MOST_IN_FLIGHT];
-        int bytes = (int)packet->bytes, peer = packet->peer;
+        MPI_Datatype type = packet->type;
+        int count = type == MPI_BYTE ? (int)packet->bytes : 1, peer = packet->peer;
         if (side == DPM_SEND && packet->is_packed)
             convert(flow, side, packet);
-        DPM_TRY(
-            side == DPM_SEND
-                ? DPM_MPI(MPI_Isend(data, bytes, MPI_BYTE, peer, flow->tag, flow->comm, request))
-                : DPM_MPI(MPI_Irecv(data, bytes, MPI_BYTE, peer, flow->tag, flow->comm, request)));
+        DPM_TRY(side == DPM_SEND
+                    ? DPM_MPI(MPI_Isend(data, count, type, peer, flow->tag, flow->comm, request))
+                    : DPM_MPI(MPI_Irecv(data, count, type, peer, flow->tag, flow->comm, request)));
     }
     return DPM_OK;
 }

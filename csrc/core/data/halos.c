@@ -34,7 +34,8 @@ static void drop_route(dpm_halo_slot *slot)
     slot->planned = 0;
 }
 
-static int plan(dpm_halo_slot *slot, const dpm_halo *halo, int size, int rank)
+static int plan(const dpm_halos *halos, dpm_halo_slot *slot, const dpm_halo *halo, int size,
+                int rank)
 {
     dpm_split *made = NULL;
     dpm_part part = halo->part;
@@ -44,7 +45,11 @@ static int plan(dpm_halo_slot *slot, const dpm_halo *halo, int size, int rank)
     }
     drop_route(slot);
     slot->route = calloc(1, sizeof *slot->route);
-    dpm_move move = {.rank = rank, .size = size, .old_size = size, .new_size = size};
+    dpm_move move = {.rank = rank,
+                     .size = size,
+                     .old_size = size,
+                     .new_size = size,
+                     .prefers_datatypes = halos->prefers_datatypes};
     dpm_array array = {halo->item_bytes, part, part};
     int status =
         slot->route ? dpm_plan_route(&move, &array, 1, true, slot->route) : dpm_no_memory();
@@ -75,7 +80,7 @@ int dpm_prepare_halo(dpm_halos *halos, const dpm_halo *halo, uint64_t digest, in
     DPM_TRY(halo->layout ? dpm_check_block(halo->layout, part->data, size, rank)
                          : dpm_check_part(part, halo->item_bytes, size, rank, DPM_ERR_ARGUMENT));
     if (slot->planned != planned)
-        DPM_TRY(plan(slot, halo, size, rank));
+        DPM_TRY(plan(halos, slot, halo, size, rank));
     slot->planned = planned;
     return DPM_OK;
 }

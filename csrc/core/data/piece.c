@@ -53,7 +53,11 @@ static inline void copy_each(const char *from, char *to, dpm_repeat runs, size_t
 /* With a constant size, a short run is one load and one store, and not a call. */
 static void copy_runs(const char *from, char *to, dpm_repeat runs, size_t run_bytes)
 {
-    if (run_bytes == 4)
+    if (run_bytes == 1)
+        copy_each(from, to, runs, 1);
+    else if (run_bytes == 2)
+        copy_each(from, to, runs, 2);
+    else if (run_bytes == 4)
         copy_each(from, to, runs, 4);
     else if (run_bytes == 8)
         copy_each(from, to, runs, 8);

@@ -2,6 +2,7 @@
 #ifndef DPM_PIECE_H
 #define DPM_PIECE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* A copy between two strided memories: runs of `run_bytes`, along axes from the outermost on. */
@@ -17,6 +18,7 @@ typedef struct {
     ptrdiff_t from_offset, to_offset;
     size_t run_bytes, bytes;
     size_t message_bytes; /* the most in one message */
+    bool is_described;    /* it is one message, and may go by a datatype */
 } dpm_piece;
 
 /* Join the repeats that go on where the next one ends, and so set the piece's count and run. */

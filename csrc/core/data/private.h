@@ -21,10 +21,11 @@ int dpm_check_tiling(const dpm_split *split);
 /* One message: the bytes of one piece from `at` on, or several whole pieces. */
 typedef struct {
     int peer;
-    bool is_packed; /* or else it lies in one run, and MPI uses it in place */
+    bool is_packed; /* or else MPI uses it in place */
     size_t piece, at, bytes;
-    size_t turn;     /* how many go before it between the same two ranks */
-    size_t position; /* in the window, counted on and on */
+    size_t turn;       /* how many go before it between the same two ranks */
+    size_t position;   /* in the window, counted on and on */
+    MPI_Datatype type; /* MPI_BYTE, or that of one whole piece with its gaps */
 } dpm_packet;
 
 struct dpm_route {

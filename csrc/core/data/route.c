@@ -134,6 +134,13 @@ static int add_piece(const planner *plan, int index, const stretch *box, int sou
         piece->to_offset += taker < 0 ? 0 : box[axis].to * to[axis];
         piece->bytes *= (size_t)box[axis].length;
     }
+    /* Open MPI calls memcpy for each run of 16 bytes, which costs more than packing's extra copy.
+     */
+    piece->is_described = plan->move->prefers_datatypes && piece->bytes >= SMALL_BYTES &&
+                          piece->bytes <= DPM_WINDOW_BYTES &&
+                          (size_t)box[axis_count - 1].length * array->item_bytes != 16;
+    if (piece->is_described)
+        piece->message_bytes = piece->bytes;
     dpm_fold_piece(piece, repeats);
     route->repeat_count += (size_t)piece->repeat_count;
     return DPM_OK;
@@ -168,6 +175,28 @@ static int add_pieces(const planner *plan, int index, int source, int target)
     return DPM_OK;
 }
 
+/* Have MPI take a whole piece where it lies. Memory that runs backwards stays packed, since Open
+ * MPI reads a stride of -1 as one that was not given. */
+static void describe(const dpm_route *route, dpm_direction side, dpm_packet *packet)
+{
+    const dpm_piece *piece = &route->pieces[packet->piece];
+    const dpm_repeat *repeats = route->repeats + piece->first_repeat;
+    for (int i = 0; i < piece->repeat_count; i++)
+        if ((side == DPM_SEND ? repeats[i].from_stride : repeats[i].to_stride) <= 0)
+            return;
+    MPI_Type_contiguous((int)piece->run_bytes, MPI_BYTE, &packet->type);
+    for (int i = piece->repeat_count - 1; i >= 0; i--) {
+        dpm_repeat repeat = repeats[i];
+        MPI_Datatype inner = packet->type;
+        MPI_Type_create_hvector((int)repeat.count, 1,
+                                side == DPM_SEND ? repeat.from_stride : repeat.to_stride, inner,
+                                &packet->type);
+        MPI_Type_free(&inner);
+    }
+    MPI_Type_commit(&packet->type);
+    packet->is_packed = false;
+}
+
 /* Cut the pieces from `first` on into messages. */
 static int add_packets(dpm_route *route, dpm_direction side, int peer, size_t first)
 {
@@ -189,7 +218,9 @@ static int add_packets(dpm_route *route, dpm_direction side, int peer, size_t fi
             size_t bytes = left < piece->message_bytes ? left : piece->message_bytes;
             bool is_packed = at % piece->run_bytes + bytes > piece->run_bytes;
             route->packets[side][(*count)++] =
-                (dpm_packet){peer, is_packed, i, at, bytes, turn++, 0};
+                (dpm_packet){peer, is_packed, i, at, bytes, turn++, 0, MPI_BYTE};
+            if (is_packed && piece->is_described)
+                describe(route, side, &route->packets[side][*count - 1]);
         }
         shared = is_small ? &route->packets[side][*count - 1] : NULL;
     }
@@ -247,6 +278,10 @@ int dpm_plan_route(const dpm_move *move, const dpm_array *arrays, int count, boo
 
 void dpm_free_route(dpm_route *route)
 {
+    for (dpm_direction side = DPM_SEND; side <= DPM_RECEIVE; side++)
+        for (size_t i = 0; i < route->packet_counts[side]; i++)
+            if (route->packets[side][i].type != MPI_BYTE)
+                MPI_Type_free(&route->packets[side][i].type);
     free(route->repeats);
     free(route->pieces);
     free(route->packets[DPM_SEND]);

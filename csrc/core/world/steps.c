@@ -3,6 +3,7 @@
  * they act on it. The vote also carries the next K. Other steps are only counted.
  * A step at which one vote ends and the next is posted is a turn. */
 #include "base/wait.h"
+#include "platform/library.h"
 #include "world/private.h"
 
 #include <limits.h>
@@ -40,6 +41,11 @@ void dpm_begin_generation(dpm_world *world)
     world->call = (dpm_call){0};
     world->has_updated_halos = false;
     dpm_forget_halos(&world->halos);
+    /* Through Open MPI's shared memory, a datatype saves one copy of three. */
+    world->halos.prefers_datatypes = DPM_OPEN_MPI_MAJOR >= 5;
+    for (int rank = 0; rank < world->size; rank++)
+        if (dpm_member_of(world->table, rank)->site != world->pool->self.site)
+            world->halos.prefers_datatypes = false;
     restart_votes(world);
     dpm_reset_pace(world);
     dpm_drop_outside_requests(world);

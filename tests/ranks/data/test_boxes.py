@@ -310,3 +310,23 @@ def test_ghosts_are_fresh_after_a_grow_that_moves_nothing():
 def test_without_boxes_all_members_or_none_give_a_buffer():
     with pytest.raises(ValueError, match=r"different arguments.*buffer="):
         run(lambda world: world.array("u", 1, buffer=None if world.rank else np.zeros(1)))
+
+
+@pytest.mark.parametrize(("dtype", "halo"), [("u1", 3), ("f8", 1), ("f8", 2)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_large_faces_arrive_in_memory_of_any_order(axis, dtype, halo):
+    shape = [140, 150]
+    shape.insert(axis, 4 * N)
+    whole = (np.arange(np.prod(shape)) % 251).astype(dtype).reshape(shape)
+    wrapped = np.pad(whole, [(halo * (it == axis),) * 2 for it in range(3)], "wrap")
+
+    def fn(world):
+        rows = range(4 * world.rank, 4 * world.rank + 4 + 2 * halo)
+        wanted = wrapped.take(rows, axis)
+        buffer = np.zeros_like(wanted, order="CF"[world.rank % 2])
+        u = world.array("u", shape, dtype, axis=axis, halo=halo, periodic=True, buffer=buffer)
+        u.local = whole[u.box]
+        u.update_halo()
+        assert np.array_equal(buffer, wanted)
+
+    dpm.run(fn)
