@@ -129,7 +129,12 @@ def launch(
             return [], "does not compile"
         command = [*mpiexec(ranks) * (ranks > 0), *words, *args]
         process = subprocess.Popen(
-            command, cwd=HERE, env=environment, stdout=output, start_new_session=True
+            command,
+            cwd=HERE,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            preexec_fn=os.setpgrp,
         )
         try:
             failure = f"exits with {process.returncode}" if process.wait(seconds) else None
@@ -199,6 +204,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="as in: pause move")
     parser.add_argument("--against", metavar="COMMIT")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it ends its launch
     if unknown := set(options.names) - {Path(it[0]).stem for it in LAUNCHES}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     old_python = earlier.build(options.against) if options.against else None
