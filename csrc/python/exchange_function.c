@@ -268,11 +268,14 @@ PyObject *exchange(PyObject *module, PyObject *const *args, Py_ssize_t count)
     if (!to_comm(args[1], (void *)&comm) || !import_numpy())
         return NULL;
     dpm_exchange_state *state = NULL;
-    int rank, status;
-    WITHOUT_GIL(status, dpm_exchange_state_of(comm, &state));
+    int status;
+    if (dpm_is_last_private_comm(comm))
+        status = dpm_exchange_state_of(comm, &state);
+    else
+        WITHOUT_GIL(status, dpm_exchange_state_of(comm, &state));
     if (status != DPM_OK)
         return raise_status(status);
-    MPI_Comm_rank(comm, &rank);
+    int rank = state->private_comm->rank;
     if (!PyDict_Check(args[0]))
         status = dpm_fail(DPM_ERR_TYPE, "rank %d passed a %s, not a dict from rank to payload",
                           rank, Py_TYPE(args[0])->tp_name);

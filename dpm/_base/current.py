@@ -19,7 +19,7 @@ class _World(Protocol):
 
 
 world: _World | None = None
-_last_class: type | None = None  # of the last communicator that passed `resolve`
+last_class: type | None = None  # of the last communicator that passed `resolve`
 
 
 def resolve(comm: Intracomm | None) -> Intracomm:
@@ -34,8 +34,8 @@ def resolve(comm: Intracomm | None) -> Intracomm:
 
 def handle_of(comm: Intracomm | None) -> int:
     """Return the Fortran handle of ``resolve(comm)``, faster."""
-    global _last_class
-    if comm is None or type(comm) is not _last_class:
+    global last_class
+    if comm is None or type(comm) is not last_class:
         comm = resolve(comm)
-        _last_class = type(comm)
+        last_class = type(comm)
     return comm.py2f()

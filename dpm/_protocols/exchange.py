@@ -24,6 +24,8 @@ def exchange(
     ``method`` is "dense", "nbx" or "auto", and must be the same on all ranks.
     """
     if method == "auto" and type(payloads) is dict:
+        if comm is not None and type(comm) is current.last_class:  # the call would take a twentieth
+            return _core.exchange(payloads, comm.py2f(), _AUTO)
         return _core.exchange(payloads, current.handle_of(comm), _AUTO)
     if method not in _METHODS:
         raise ValueError(f"method must be 'auto', 'dense' or 'nbx', not {method!r}")

@@ -153,6 +153,11 @@ int dpm_private_comm_begin(MPI_Comm comm, int root, dpm_private_comm **private_c
     return find(comm, root, private_comm);
 }
 
+bool dpm_is_last_private_comm(MPI_Comm comm)
+{
+    return last.epoch == epoch && last.comm == comm;
+}
+
 int dpm_private_comm_of(MPI_Comm comm, dpm_private_comm **private_comm)
 {
     uint64_t now = epoch;

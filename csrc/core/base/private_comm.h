@@ -24,6 +24,8 @@ typedef struct {
 
 /* Collective the first time for each communicator, local afterwards. */
 int dpm_private_comm_of(MPI_Comm comm, dpm_private_comm **private_comm);
+/* Whether this thread has just had it, so that asking again cannot wait. Local. */
+bool dpm_is_last_private_comm(MPI_Comm comm);
 
 /* The same without waiting for the other ranks, for a caller with a deadline. Until
  * dpm_private_comm_test says that the private communicator is open, `root` can ask who has come. */
