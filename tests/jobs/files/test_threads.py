@@ -15,7 +15,7 @@ def work(name, stop):
         assert pathlib.Path("rate").read_text() == "2"
         with open(f"{name}.{count % 20}", "a") as file:
             file.write("line\\n")
-        sys.stderr.write("@")
+        sys.stderr.write("@\\n")  # mpiexec can put an unfinished line on the other stream
         logging.warning(name)
         count += 1
     lines = sum(it.read_text().count("line") for it in pathlib.Path().glob(f"{name}.*"))
@@ -79,7 +79,7 @@ SAVES, GROWS = "checkpoint='saved', checkpoint_every=3", "size=1, schedule={10: 
 def test_nothing_that_they_write_is_lost_and_no_call_of_theirs_fails(launcher):
     launcher.write("2", "rate")
     done = launcher.python(BUSY)
-    assert not done.stderr.replace("@", "") and done.stdout.count("set-up") == 2
+    assert not done.stderr.replace("@", "").strip() and done.stdout.count("set-up") == 2
     counts = [int(it) for it in done.stdout.replace("set-up", "").split()]
     assert len(counts) == 4 and done.stderr.count("@") == sum(counts) > 0
 
