@@ -123,7 +123,9 @@ def test_another_mpi_under_mpi4py_is_an_import_error_that_names_both(launcher):
 
 def test_doctor(launcher):
     lines = launcher.run([*DPM, "doctor"], n=None).stdout.splitlines()
-    lacks = [EXITS_EARLY, not IS_MPICH, _core.has_fault_tolerance()].count(False)
+    shares_memory = "shared memory to spawns  works" in lines
+    assert shares_memory or IS_MPICH  # where that depends on the build
+    lacks = [EXITS_EARLY, shares_memory, _core.has_fault_tolerance()].count(False)
     assert sum(line.endswith(" works") for line in lines) == 6 - lacks
     assert sum(line.endswith("  no") for line in lines) == lacks
     assert ["early-exit", "on" if EXITS_EARLY else "off", "Open", "MPI", "4-6"] in map(
