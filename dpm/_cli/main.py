@@ -18,6 +18,10 @@ def _carry_out(words: list[str]) -> int:
             return asking.status(name, "--json" in words)
         case ["resize", name, size] if not name.startswith("-") and re.fullmatch(asking.SIZE, size):
             return asking.resize(name, size)
+        case ["run", *_]:
+            from dpm._supervisor import reaper_start
+
+            reaper_start.start_early()
     from dpm._cli import commands
 
     gc.enable()

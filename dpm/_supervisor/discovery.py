@@ -9,8 +9,9 @@ import time
 from dpm._base import host_lists
 from dpm._base.host_lists import Hosts
 from dpm._base.stderr import say
-from dpm._supervisor import launcher, user_commands
+from dpm._supervisor import user_commands
 from dpm._supervisor.host_source import HostSource
+from dpm._supervisor.reaper_start import wrap_in_reaper
 
 _REST_SECONDS = 3.0  # between two runs of the command
 _LIMIT_SECONDS = 30.0  # for one run
@@ -90,7 +91,7 @@ class Discovery(HostSource):
         """Return the status and both outputs. The reaper ends all that the command has started."""
         deadline = time.monotonic() + _LIMIT_SECONDS
         with subprocess.Popen(
-            launcher.kept(self._words),
+            wrap_in_reaper(self._words),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

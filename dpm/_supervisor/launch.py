@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from dpm._base import host_lists, time_limits
 from dpm._link.messages import Begin, Terms
-from dpm._supervisor import launcher, reaper
+from dpm._supervisor import launcher, reaper, reaper_start
 from dpm._supervisor.events import Events
 from dpm._supervisor.monitor import Monitor
 from dpm._supervisor.sizing import Target
@@ -46,21 +46,12 @@ class Launch:
         spans_hosts = host_lists.far(target.hosts)
         self._save_order: int = signal.SIGUSR1 if spans_hosts else reaper.PATIENT | signal.SIGINT
         cuts_input = start.drops_input and not (has_near_ranks or os.isatty(0))  # a line is short
-        orders, self._orders = os.pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, reaper.SIGNALS)  # until it can hear them
-        try:
-            self._reaper = subprocess.Popen(
-                launcher.kept(start.command, (orders, patience, has_near_ranks, cuts_input)),
-                env=start.environment,
-                stdin=subprocess.DEVNULL if terms.is_successor else stdin,
-                pass_fds=[orders],
-            )
-        except BaseException:
-            os.close(self._orders)
-            raise
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.close(orders)
+        self._reaper, self._orders = reaper_start.take(
+            subprocess.DEVNULL if terms.is_successor else stdin
+        )
+        with contextlib.suppress(BrokenPipeError):  # its end is noticed as any other
+            orders = reaper.Orders(self._orders, patience, has_near_ranks, cuts_input)
+            reaper.send_launch(orders, start.command, start.environment)
 
     def signal(self, number: int) -> None:
         if self._orders >= 0:
@@ -136,7 +127,11 @@ def answers(name: str, route: launcher.Route) -> bool:
     )
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
-        launcher.kept(command), env=environment, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet
+        reaper_start.wrap_in_reaper(command),
+        env=environment,
+        stdin=quiet,
+        stdout=subprocess.PIPE,
+        stderr=quiet,
     ) as probe:
         try:  # mpiexec can exit with 0 although it has started nothing
             said = probe.communicate(timeout=time_limits.grace_seconds() * 2)[0]

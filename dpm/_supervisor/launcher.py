@@ -18,7 +18,7 @@ from dpm._base import host_lists, loading, mpi_library, networks
 from dpm._base.entry_points import python_command
 from dpm._base.environment import for_new_job, share_threads, threads_for
 from dpm._base.errors import SpawnError
-from dpm._supervisor import exports, reaper, starter
+from dpm._supervisor import exports, starter
 from dpm._supervisor.slurm import agent, gpus, spanning, srun
 
 
@@ -235,17 +235,3 @@ def choose_listening(environment: dict[str, str], hosts: host_lists.Hosts) -> No
     host = networks.split_port(where)[0]
     is_elsewhere = networks.names_one_host(host) and far and far[0] == next(iter(hosts))
     environment["DPM_LISTEN"] = far[0] if is_elsewhere else host
-
-
-def kept(command: list[str], orders: tuple[int, float, bool, bool] | None = None) -> list[str]:
-    """Wrap a launch so that it ends, to its last process, at SIGTERM or when this process does.
-
-    ``orders`` has the fields of ``reaper.Orders``, for a reaper that heeds only those.
-    """
-    # As a script it would be compiled each time. The working directory must not be searched.
-    start = (
-        "import sys; sys.path[:] = [*filter(None, sys.path)]; sys.path.insert(0, sys.argv.pop(1)); "
-        "import reaper; reaper.main()"
-    )
-    settings = ",".join(map(str, [os.getpid(), *(orders or ())]))
-    return [sys.executable, "-c", start, os.path.dirname(reaper.__file__), settings, *command]

@@ -1,6 +1,6 @@
 """Runs a launcher, and sees to it that no process of its job outlives it.
 
-It is a program, whose command line ``launcher.kept`` makes. It also ends the job when its parent is
+It is a program, whose command line reaper_start.py makes. It also ends the job when its parent is
 gone. So that it starts quickly, it needs nothing of dpm, and little of the standard library.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import marshal
 import math
 import os
 import select
@@ -27,17 +28,22 @@ _FOR_THE_RANKS = signal.SIGINT, signal.SIGTERM
 SIGNALS = *_FOR_THE_RANKS, signal.SIGUSR1, signal.SIGHUP
 PATIENT = 128  # in an order, with a signal after which the ranks may take any time to save
 _LOOK_SECONDS, _EAGER_SECONDS = 0.25, 0.05
-_PACKET_BYTES = 4000
+AWAIT_ORDERS = "--orders"  # and a pipe, in place of a command
+_PACKET_BYTES, _SIZE_BYTES = 4000, 4
 _TEMPORARY = os.environ.get("TMPDIR") or "/tmp"
 
 
 class Orders:
     """A terminal and a scheduler signal every process, but only the supervisor knows for whom."""
 
-    def __init__(self, pipe: str, grace_seconds: str, has_near_ranks: str, cuts_input: str) -> None:
-        self.pipe = int(pipe)  # brings a byte for each signal, and is closed to end the launch
-        self.grace_seconds = float(grace_seconds)
-        self.has_near_ranks, self.cuts_input = has_near_ranks == "True", cuts_input == "True"
+    def __init__(
+        self, pipe: int, grace_seconds: float, has_near_ranks: bool, cuts_input: bool
+    ) -> None:
+        self.pipe = (
+            pipe  # brings the launch and then a byte for each signal. Its end ends the launch
+        )
+        self.grace_seconds = grace_seconds
+        self.has_near_ranks, self.cuts_input = has_near_ranks, cuts_input
 
 
 def _descendants(pid: int, recursive: bool) -> list[Any]:
@@ -319,6 +325,28 @@ def keep_fork(parent: int) -> None:
     os._exit(status if status >= 0 else 128 - status)
 
 
+def send_launch(orders: Orders, command: list[str], environment: dict[str, str]) -> None:
+    launch = marshal.dumps((vars(orders), command, environment))
+    with open(orders.pipe, "wb", closefd=False) as pipe:
+        pipe.write(len(launch).to_bytes(_SIZE_BYTES, "big") + launch)
+
+
+def _read(pipe: int, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (piece := os.read(pipe, count - len(data))):
+            os._exit(0)  # there will be no launch
+        data += piece
+    return data
+
+
 def main() -> None:
-    parent, *fields = sys.argv[1].split(",")
-    os._exit(_keep(sys.argv[2:], int(parent), Orders(*fields) if fields else None))
+    parent, *command = sys.argv[1:]
+    orders = None
+    if command[0] == AWAIT_ORDERS:
+        size = int.from_bytes(_read(pipe := int(command[1]), _SIZE_BYTES), "big")
+        fields, command, environment = marshal.loads(_read(pipe, size))
+        orders = Orders(**fields | {"pipe": pipe})
+        os.environ.clear()
+        os.environ.update(environment)
+    os._exit(_keep(command, int(parent), orders))

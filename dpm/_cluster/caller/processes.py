@@ -30,6 +30,7 @@ from dpm._link.messages import Begin, Terms
 from dpm._supervisor import launcher
 from dpm._supervisor.events import Events
 from dpm._supervisor.link_end import LinkEnd
+from dpm._supervisor.reaper_start import wrap_in_reaper
 from dpm._supervisor.sizing import Target
 
 _MOST_PORTS = 12  # for processes that connect straight to the caller; the rest go through relays
@@ -106,7 +107,7 @@ class Processes:
             target.size + reserve, program, environment, route, target.layout
         )
         self._reaper = subprocess.Popen(
-            launcher.kept(command),
+            wrap_in_reaper(command),
             cwd=settings.directory,
             env=environment,
             stdin=subprocess.DEVNULL,

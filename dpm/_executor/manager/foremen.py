@@ -18,6 +18,7 @@ from dpm._executor.manager.early_foreman import EarlyForeman
 from dpm._executor.messages import VARIABLE, Kill
 from dpm._supervisor import launcher
 from dpm._supervisor.link_end import LinkEnd
+from dpm._supervisor.reaper_start import wrap_in_reaper
 
 
 def describe_status(status: int) -> str:
@@ -61,7 +62,7 @@ class Foreman:
                 environment = launcher.with_settings(environment, yielding)
             count = sum(self.layout.values())
             command, environment, _ = launcher.prepare(count, command, environment, route)
-        self._launch = subprocess.Popen(launcher.kept(command), env=environment)
+        self._launch = subprocess.Popen(wrap_in_reaper(command), env=environment)
 
     def adopt(self, early: EarlyForeman, address: connections.Address) -> None:
         self._launch = early

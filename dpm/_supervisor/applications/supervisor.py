@@ -29,6 +29,7 @@ from dpm._supervisor.applications.saves import Save, Saves, find_time
 from dpm._supervisor.host_source import HostSource
 from dpm._supervisor.link_end import LinkEnd
 from dpm._supervisor.policy import JobPolicy
+from dpm._supervisor.reaper_start import wrap_in_reaper
 from dpm._supervisor.sizing import Target
 from dpm._supervisor.status import JobStatus
 from dpm._supervisor.supervisor import Hear, Resize, Supervisor, Waiting
@@ -227,7 +228,7 @@ class _ApplicationSupervisor(Supervisor):
     def _run_before_launch(self, launch: ApplicationLaunch) -> bool:
         facts = {"DPM_SIZE": launch.target.size, "DPM_LAUNCH": self._restarts.generation}
         environment = os.environ | {name: str(value) for name, value in facts.items()}
-        command = launcher.kept(list(self._program.before_launch))
+        command = wrap_in_reaper(list(self._program.before_launch))
         self.status.waiting = "running the command of --before-launch"
         with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as hook:
             while hook.poll() is None:
