@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import enum
 import functools
 import gc
@@ -36,7 +37,7 @@ import numpy as np
 from dpm._base import flat, frameworks, tensors
 from dpm._fingerprint import digests, sources
 from dpm._fingerprint.declared import Declared
-from dpm._fingerprint.nodes import ABSENT, ATOMS, Node, attributes_of, cell_identity
+from dpm._fingerprint.nodes import ABSENT, ATOMS, Key, Node, attributes_of, cell_identity
 from numpy.typing import NDArray
 
 _MOST_PARTS = 256  # a larger container counts as one value
@@ -52,6 +53,8 @@ _HANDLES = "mpi4py", "petsc4py", "h5py"
 
 Hashes = dict[tuple[int, tuple[int, ...], tuple[int, ...]], int]  # by address, shape and strides
 NO_HASHES: Hashes = {}
+_MOST_HALVES = 64
+_halves: dict[int, dict[Key, Node]] = {}  # by the digest of a flat dict
 
 
 def is_service(kind: type) -> bool:
@@ -68,6 +71,25 @@ def _is_flat(items: Any) -> bool:
     if kinds <= ATOMS:
         return True
     return kinds <= {tuple, list} and _is_plain(part for item in items for part in item)
+
+
+def _summarize_flat(items: list[Any]) -> tuple[Any, ...]:
+    return "items", len(items), digests.of_bytes(marshal.dumps(items, 2))
+
+
+def _summarize_halves(value: dict[Any, Any], digest: int) -> dict[Key, Node]:
+    """Return a flat dict's portable parts, if they have none of their own. Its sort is slow."""
+    if digest not in _halves:
+        keys = sorted(dict.keys(value), key=repr)
+        lists = {".keys": keys, ".values": [*map(functools.partial(dict.get, value), keys)]}
+        made = dict[Key, Node]()
+        for key, items in lists.items() if all(map(_is_flat, lists.values())) else ():
+            made[key] = Node((digest, key), None)
+            made[key].summary, made[key].is_whole = _summarize_flat(items), True
+        if len(_halves) >= _MOST_HALVES:
+            _halves.clear()
+        _halves[digest] = made
+    return {key: copy.copy(it) for key, it in _halves.get(digest, {}).items()}
 
 
 def _is_memo(kind: type, name: str) -> bool:
@@ -233,7 +255,7 @@ class Graph:
         if node.is_whole and not self._is_portable and (digest := flat.digest(value)):
             return "items", len(value), digest
         if node.is_whole and _is_flat(value):
-            return "items", len(value), digests.of_bytes(marshal.dumps(list(value), 2))
+            return _summarize_flat(list(value))
         if node.is_whole and not self._is_portable and (digest := digests.of_builtins(list(value))):
             return "items", len(value), digest
         node.parts.update({(index,): self._part(item) for index, item in enumerate(value)})
@@ -242,10 +264,13 @@ class Graph:
     def _mapping(self, node: Node, value: Any) -> Any:
         if type(value) is not dict:
             self._add_attributes(node, value)
-        is_large = dict.__len__(value) > _MOST_PARTS
-        if is_large and not self._is_portable and (digest := flat.digest(value)):
+        if (count := dict.__len__(value)) > _MOST_PARTS and (digest := flat.digest(value)):
             node.is_whole = True
-            return "keys", dict.__len__(value), digest
+            if not self._is_portable:
+                return "keys", count, digest
+            if halves := _summarize_halves(value, digest):
+                node.parts |= halves
+                return "keys", count
         items = dict(dict.items(value))
         has_plain_keys = _is_flat(items) or all(isinstance(it, enum.Enum) for it in items)
         node.is_whole = len(items) > _MOST_PARTS or not has_plain_keys

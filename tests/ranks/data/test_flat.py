@@ -5,6 +5,7 @@ import pickle
 import dpm
 import pytest
 from dpm._base import flat
+from dpm._fingerprint.graph import checksum
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from mpi4py import MPI
@@ -44,6 +45,12 @@ def test_a_digest_follows_each_change():
         table[7] = value
         digests.append(flat.digest(table))
     assert digests[0] == digests[-1] and len(set(digests)) == len(digests) - 1
+
+
+def test_a_dict_has_the_fingerprint_that_checkpoints_hold():
+    table = {f"k{n}": n / 3 for n in range(999)}
+    for value in table, table, dict(reversed(table.items())):
+        assert checksum(value) == 12542887846671066557
 
 
 def count_in(world, table):
