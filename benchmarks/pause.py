@@ -40,7 +40,7 @@ def spawn_and_merge(comm: MPI.Intracomm) -> float:
 
 
 def alternate(world: dpm.World, wait: bool, rest: float, low: int = 2) -> dict[int, list[float]]:
-    """Go between `low` members and twice as many with a small array, and return the pauses by the size reached."""
+    """Go between `low` members and twice as many, and return the pauses by the size reached."""
     world.array("u", (256, 16), halo=1)
     s = world.state(pauses={low: [], 2 * low: []}, size=world.size, asked=False)
     own = world.cached("times", lambda: {"ended": 0.0, "call": 0.0})
@@ -68,7 +68,7 @@ def alternate(world: dpm.World, wait: bool, rest: float, low: int = 2) -> dict[i
 def grow_cold(world: dpm.World) -> list[float]:
     """The run has lasted long enough to have its warm process."""
     world.once("wait", lambda: time.sleep(WARMING_SECONDS))
-    return alternate(world, True, 0.1, 1)[2]
+    return alternate(world, True, 0.3, 1)[2]
 
 
 def grow_cold_with_scipy(world: dpm.World) -> list[float]:

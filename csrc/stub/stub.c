@@ -1,6 +1,6 @@
 /* dpm-stub, which stands in for a newcomer that the warm process forks.
  *
- *   launcher - shell - stub  <- socket ->  keeper - newcomer
+ *   launcher - shell - stub  <- channel ->  keeper - newcomer
  *
  * The newcomer takes the stub's streams and its place in the shell's process group. The stub passes
  * on the signals that are sent to it alone, and ends as the newcomer has. If the stub or the keeper
@@ -26,7 +26,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { OFFER_MILLISECONDS = 2000 }; /* a warm process that takes longer is stopped or stuck */
+enum { ANSWER_MILLISECONDS = 2000 }; /* a process that takes longer is stopped or stuck */
 enum { CANNOT_RUN = 126, NOT_FOUND = 127, SIGNALLED = 128 };
 
 /* The newcomer offers itself with its pid. The keeper tells of its end. */
@@ -62,7 +62,7 @@ static bool reach(int warm, const char *name)
            getsockopt(warm, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
 }
 
-static bool send_streams(int warm)
+static bool send_streams(int channel)
 {
     const int streams[] = {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO};
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof streams)] = {0};
@@ -75,14 +75,36 @@ static bool send_streams(int warm)
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(rights), streams, sizeof streams);
-    return sendmsg(warm, &message, MSG_NOSIGNAL) == 1;
+    return sendmsg(channel, &message, MSG_NOSIGNAL) == 1;
 }
 
-static pid_t await_offer(int warm)
+static bool answers(int socket)
+{
+    return poll(&(struct pollfd){socket, POLLIN, 0}, 1, ANSWER_MILLISECONDS) == 1;
+}
+
+/* Return the socket of a keeper and its newcomer, or -1. */
+static int get_channel(const char *name)
+{
+    int warm = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), channel = -1;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof channel)] = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1},
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = sizeof control};
+    if (warm < 0)
+        return -1;
+    if (reach(warm, name) && answers(warm) && recvmsg(warm, &message, MSG_CMSG_CLOEXEC) == 1 &&
+        CMSG_FIRSTHDR(&message))
+        memcpy(&channel, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof channel);
+    close(warm);
+    return channel;
+}
+
+static pid_t await_offer(int channel)
 {
     news offer = {0};
-    bool has_come = poll(&(struct pollfd){warm, POLLIN, 0}, 1, OFFER_MILLISECONDS) == 1 &&
-                    recv(warm, &offer, sizeof offer, 0) == sizeof offer;
+    bool has_come = answers(channel) && recv(channel, &offer, sizeof offer, 0) == sizeof offer;
     return has_come ? offer.pid : 0;
 }
 
@@ -110,17 +132,17 @@ static int end_as(news ending)
 
 /* The newcomer blocks all signals until it is told to go, so one that has reached both counts once.
  * Its pid stays its own until the socket closes. */
-static int stand_in(int warm, int signals, pid_t newcomer)
+static int stand_in(int channel, int signals, pid_t newcomer)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     setpgid(0, 0);
     pass_on_signals(signals, newcomer);
-    send(warm, "!", 1, MSG_NOSIGNAL);
-    struct pollfd sources[] = {{warm, POLLIN, 0}, {signals, POLLIN, 0}};
+    send(channel, "!", 1, MSG_NOSIGNAL);
+    struct pollfd sources[] = {{channel, POLLIN, 0}, {signals, POLLIN, 0}};
     while (poll(sources, 2, -1) < 0 || !sources[0].revents)
         pass_on_signals(signals, newcomer);
     news ending;
-    if (recv(warm, &ending, sizeof ending, 0) != sizeof ending)
+    if (recv(channel, &ending, sizeof ending, 0) != sizeof ending)
         ending = (news){.signal = SIGKILL};
     return end_as(ending);
 }
@@ -131,13 +153,11 @@ static int ask(const char *name, char **command)
     sigfillset(&all);
     sigemptyset(&before);
     sigprocmask(SIG_SETMASK, &all, &before);
-    int warm = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     int signals = signalfd(-1, &all, SFD_CLOEXEC | SFD_NONBLOCK);
-    bool has_asked = sigisemptyset(&before) && warm > STDERR_FILENO && signals >= 0 &&
-                     reach(warm, name) && send_streams(warm);
-    pid_t newcomer = has_asked ? await_offer(warm) : 0;
+    int channel = sigisemptyset(&before) && signals > STDERR_FILENO ? get_channel(name) : -1;
+    pid_t newcomer = channel >= 0 && send_streams(channel) ? await_offer(channel) : 0;
     if (newcomer > 0)
-        return stand_in(warm, signals, newcomer);
+        return stand_in(channel, signals, newcomer);
     sigprocmask(SIG_SETMASK, &before, NULL);
     return become(command);
 }

@@ -12,6 +12,7 @@ from typing import Any
 
 from dpm._base import mpi_library
 from dpm._base.environment import is_own
+from dpm._base.user_files import file_of
 
 _STATUS = re.compile(
     rb"^(?:Uid|Gid|Groups|Cap\w+|NoNewPrivs|Seccomp\w*|THP_enabled|Cpus_allowed|Mems_allowed):.*",
@@ -55,51 +56,60 @@ def _describe(pid: int) -> list[Any]:
     return facts
 
 
+def _inherit_signals(ignored: set[int]) -> None:
+    """They stay blocked. Any that are pending were sent before this was a newcomer."""
+    while signal.sigtimedwait(signal.valid_signals(), 0):
+        pass
+    ignored |= {signal.SIGPIPE, signal.SIGXFSZ}  # as by Python
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    for number in _list_ignored("self") - ignored:
+        is_interrupt = number == signal.SIGINT
+        signal.signal(number, signal.default_int_handler if is_interrupt else signal.SIG_DFL)
+
+
+def _inherit_streams(streams: list[int]) -> None:
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    stdout: Any = sys.stdout
+    if stdout.isatty() and not stdout.write_through:
+        stdout.reconfigure(line_buffering=True)
+
+
 class Likeness:
-    """The warm process's side of the comparison. ``early`` are the variables of the command."""
+    """Made in the warm process after its imports. ``early`` are the variables of its command."""
 
     def __init__(self, early: dict[str, str]) -> None:
         self._early, self._variables = early, read_environment("self")
-        self._facts, self._ignored = _describe(os.getpid()), _list_ignored("self")
+        self._facts = _describe(os.getpid())
+        files = map(file_of, list(sys.modules.values()))
+        self._files = [os.fsencode(it) for it in files if it and os.path.exists(it)]
+        self._dates = self._date_files()
 
-    def compare(self, stub: int) -> "Inheritance | None":
-        variables = read_environment(stub) | self._early
-        settings = variables.get(mpi_library.SETTINGS_LIST, "").split(",")
+    def _date_files(self) -> list[int]:
+        return [os.stat(it).st_ctime_ns for it in self._files]
+
+    def _is_like(self, stub: int, variables: dict[str, str]) -> bool:
         differing = {name for name, _ in variables.items() ^ self._variables.items()}
-        if (
-            any(
-                it.startswith(_READ_AT_START) and not is_own(it, False)
-                for it in differing - {*settings}
-            )
-            or len(os.listdir(f"/proc/{stub}/fd")) != _STUBS_DESCRIPTORS
-            or _describe(stub) != self._facts
-        ):
-            return None
-        return Inheritance(stub, variables, self._ignored)
+        differing -= {*variables.get(mpi_library.SETTINGS_LIST, "").split(",")}
+        return (
+            not any(it.startswith(_READ_AT_START) and not is_own(it, False) for it in differing)
+            and len(os.listdir(f"/proc/{stub}/fd")) == _STUBS_DESCRIPTORS
+            and _describe(stub) == self._facts
+            and self._date_files() == self._dates
+        )
 
-
-class Inheritance:
-    def __init__(self, stub: int, variables: dict[str, str], ignored_here: set[int]) -> None:
-        self._variables, self._group = variables, os.getpgid(stub)
-        self._umask, self._ignored = _read_field(stub, b"Umask", 8), _list_ignored(stub)
-        self._ignored |= {signal.SIGPIPE, signal.SIGXFSZ}  # as by Python
-        self._heeded = ignored_here - self._ignored
-
-    def take(self, streams: list[int]) -> None:
-        """In the fork. Its signals stay blocked."""
-        os.setpgid(0, self._group)
-        os.umask(self._umask)
-        for number in self._ignored:
-            signal.signal(number, signal.SIG_IGN)
-        for number in self._heeded:
-            is_interrupt = number == signal.SIGINT
-            signal.signal(number, signal.default_int_handler if is_interrupt else signal.SIG_DFL)
-        for number, stream in enumerate(streams):
-            os.dup2(stream, number)
-            os.close(stream)
-        stdout: Any = sys.stdout
-        if stdout.isatty() and not stdout.write_through:
-            stdout.reconfigure(line_buffering=True)
-        for name in os.environ.keys() - self._variables.keys():
+    def take_place(self, stub: int, streams: list[int]) -> bool:
+        """In a fork, become what the stub's command would be. Return False if that is in doubt."""
+        variables = read_environment(stub) | self._early
+        if not self._is_like(stub, variables):
+            return False
+        _inherit_signals(_list_ignored(stub))
+        os.setpgid(0, os.getpgid(stub))
+        os.umask(_read_field(stub, b"Umask", 8))
+        _inherit_streams(streams)
+        for name in os.environ.keys() - variables.keys():
             del os.environ[name]
-        os.environ.update(self._variables)
+        os.environ.update(variables)
+        return True

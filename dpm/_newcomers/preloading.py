@@ -9,10 +9,12 @@ import importlib
 import os
 import pickle
 import random
+import re
 import signal
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, ItemsView
 from importlib.machinery import ExtensionFileLoader
 from typing import Any, NoReturn
 
@@ -21,14 +23,18 @@ from dpm._base.user_files import is_users_file
 
 _PR_SET_PDEATHSIG = 1
 _THREAD_SECONDS = 0.2  # for one that has been joined to leave /proc
-prctl = ctypes.CDLL(None).prctl
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_LARGEST_CODE_BYTES = 4 << 20  # little of a larger library is used
+_MAPPING = re.compile(r"^(\w+)-(\w+) (..).p .*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
+_HARMLESS_DRAWERS = {"scipy.stats._new_distributions"}  # for the examples in its docstrings
+_libc = ctypes.CDLL(None)
 
 
 def fork_bound() -> int:
     """Fork a child that dies with this process."""
     parent = os.getpid()
     if not (child := os.fork()):
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         if os.getppid() != parent:
             os._exit(1)
     return child
@@ -52,6 +58,19 @@ def reseed() -> None:
         numpys.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+
+
+def take_pages() -> None:
+    """In a fork, map and copy now the pages that it would fault on one by one. Needs Linux 5.14."""
+    mappings = []
+    with contextlib.suppress(OSError), open("/proc/self/smaps", errors="replace") as file:
+        mappings = _MAPPING.findall(file.read())
+    for first, last, mode, anonymous in mappings:
+        start, size = int(first, 16), int(last, 16) - int(first, 16)
+        if mode == "rw" and size <= 2 * 1024 * int(anonymous):  # so not a library's idle buffer
+            _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(size), _POPULATE_WRITE)
+        elif mode == "r-" and size <= _LARGEST_CODE_BYTES:
+            _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(size), _POPULATE_READ)
 
 
 def _refuse() -> NoReturn:
@@ -86,21 +105,35 @@ def _guard(holder: Any, name: str, is_refused: Callable[..., bool]) -> None:
     setattr(holder, name, guarded)
 
 
-def _is_for_a_library() -> bool:
-    """Python's own modules look at the pid again when they are used."""
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
-    return caller.partition(".")[0] not in sys.stdlib_module_names
+def _list_callers() -> list[str]:
+    """For a guard's condition, the module of each frame that has led to the guarded call."""
+    return [str(it.f_globals.get("__name__")) for it, _ in traceback.walk_stack(sys._getframe(3))]
+
+
+def _keeps_pid() -> bool:
+    """Python's own modules and psutil look at it again when they are used."""
+    return _list_callers()[0].partition(".")[0] not in {*sys.stdlib_module_names, "psutil"}
+
+
+def _keeps_entropy(*args: Any) -> bool:
+    return _HARMLESS_DRAWERS.isdisjoint(_list_callers())
+
+
+def _keeps_variable(variables: Any, name: Any) -> bool:
+    """A walk through all of them is a library's search for its own."""
+    is_threads = name == "OMP_NUM_THREADS" and "DPM_THREADS" in variables
+    is_varying = is_threads or is_own(str(name), False)
+    return is_varying and sys._getframe(2).f_code is not ItemsView.__iter__.__code__
 
 
 def _watch(barred: set[str]) -> None:
     """Refuse what would differ in each newcomer: its rank, its threads, its pid, and entropy."""
     os.environ["PMIX_RANK"] = "0"  # for a library that copies all variables
-    varying = "OMP_NUM_THREADS" if "DPM_THREADS" in os.environ else None
-    _guard(type(os.environ), "__getitem__", lambda _, it: it == varying or is_own(str(it), False))
-    _guard(os, "getpid", _is_for_a_library)
+    _guard(type(os.environ), "__getitem__", _keeps_variable)
+    _guard(os, "getpid", _keeps_pid)
     for holder, name in (os, "urandom"), (os, "getrandom"), (random, "_urandom"):
         if hasattr(holder, name):
-            _guard(holder, name, lambda *_: True)
+            _guard(holder, name, _keeps_entropy)
     _guard(random.Random, "seed", lambda _, seed=None, *rest: seed is None)
     sys.meta_path.insert(0, _Finder(barred))
 

@@ -10,6 +10,7 @@ import gc
 import importlib
 import os
 import pickle
+import select
 import signal
 import socket
 import struct
@@ -19,13 +20,12 @@ from typing import Any, NamedTuple
 from dpm import _core
 from dpm._base import entry_points, loading, mpi_library
 from dpm._base.environment import share_threads, threads_for
-from dpm._base.user_files import file_of
 from dpm._newcomers import newcomer, preloading
-from dpm._newcomers.likeness import Inheritance, Likeness
+from dpm._newcomers.likeness import Likeness
 
 STUB = os.path.join(os.path.dirname(_core.__file__), "lib", "dpm-stub")
 _THREE_INTEGERS = struct.Struct("3i")  # a peer's credentials, and the stub's news
-_STUB_SECONDS = 1.0  # for it to send its streams
+_REST_SECONDS = 0.2  # after a batch, so that the next fork does not compete with its newcomers
 
 
 class Imports(NamedTuple):
@@ -59,53 +59,61 @@ def _import_all(imports: Imports) -> None:
     del settings.initialize
 
 
-def _date_files(files: list[str]) -> list[int]:
-    return [os.stat(it).st_ctime_ns for it in files]
-
-
-def _fork_kept(stub: socket.socket, streams: list[int], inheritance: Inheritance) -> None:
-    """Become a keeper, and return in its child once the stub has accepted that."""
-    try:
+def _await_stub(channel: socket.socket, likeness: Likeness, is_early: bool) -> None:
+    """Become a keeper, and return in its child once a stub has accepted that."""
+    with contextlib.suppress(Exception):
         os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        stub.setblocking(True)
         if child := preloading.fork_bound():
-            for stream in streams:
-                os.close(stream)
-            stub.set_inheritable(True)
-            os.execv(STUB, [STUB, "--keep", str(stub.fileno()), str(child)])
-        inheritance.take(streams)
-        stub.send(_THREE_INTEGERS.pack(os.getpid(), 0, 0))
-        if stub.recv(1):
-            return
-    except Exception:
-        pass
+            channel.set_inheritable(True)
+            os.execv(STUB, [STUB, "--keep", str(channel.fileno()), str(child)])
+        preloading.reseed()
+        if is_early:
+            preloading.take_pages()
+        stub = int(channel.recv(32))
+        streams = socket.recv_fds(channel, 1, 3)[1]
+        if len(streams) == 3 and likeness.take_place(stub, streams):
+            channel.send(_THREE_INTEGERS.pack(os.getpid(), 0, 0))
+            if channel.recv(1):
+                if not is_early and "DPM_SPAWNED_AHEAD" in os.environ:  # to shorten its first entry
+                    preloading.take_pages()
+                return
     os._exit(1)
 
 
-def _serve(name: str, likeness: Likeness) -> None:
-    """Return in each newcomer."""
-    files = [it for it in map(file_of, list(sys.modules.values())) if it and os.path.exists(it)]
-    dates = _date_files(files)
+def _accept(listener: socket.socket, seconds: float | None) -> tuple[socket.socket, int] | None:
+    """Return a stub of this user's and its pid, unless the time is up."""
+    while select.select([listener], [], [], seconds)[0]:
+        stub = listener.accept()[0]
+        peer = stub.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _THREE_INTEGERS.size)
+        pid, user, _ = _THREE_INTEGERS.unpack(peer)
+        if user == os.geteuid():
+            return stub, pid
+        stub.close()
+    return None
+
+
+def _serve(name: str, tie: int, likeness: Likeness) -> None:
+    """Give each stub a channel to a fork, which is made ahead if there is time. Return in those."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that keepers need no waiting for
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(f"\0{name}")
         listener.listen(socket.SOMAXCONN)
+        asker = None
         while True:
-            streams = list[int]()
-            with listener.accept()[0] as stub, contextlib.suppress(OSError):
-                peer = stub.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _THREE_INTEGERS.size)
-                pid, user, _ = _THREE_INTEGERS.unpack(peer)
-                if user != os.geteuid():
-                    continue
-                stub.settimeout(_STUB_SECONDS)
-                streams = socket.recv_fds(stub, 1, 3)[1]
-                inheritance = likeness.compare(pid) if len(streams) == 3 else None
-                if inheritance and _date_files(files) == dates and not os.fork():
-                    listener.close()
-                    return _fork_kept(stub, streams, inheritance)
-            for stream in streams:
-                os.close(stream)
+            stubs_end, forks_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            with stubs_end, forks_end:
+                if not os.fork():
+                    for it in listener, stubs_end, *(asker or ())[:1]:
+                        it.close()
+                    os.close(tie)
+                    return _await_stub(forks_end, likeness, is_early=not asker)
+                forks_end.close()
+                stub, pid = asker or _accept(listener, None) or os._exit(1)
+                with stub, contextlib.suppress(OSError):
+                    stubs_end.send(b"%d" % pid)
+                    socket.send_fds(stub, [b"!"], [stubs_end.fileno()])
+            asker = _accept(listener, _REST_SECONDS)
 
 
 def main() -> None:
@@ -117,7 +125,7 @@ def main() -> None:
     with open(os.devnull, "r+b") as nothing:
         for stream in range(3):
             os.dup2(nothing.fileno(), stream)
-    likeness = Likeness(entry_points.list_early_variables())
+    early = entry_points.list_early_variables()
     newcomer.adopt(plan.surroundings)
     adopted = dict(os.environ)
     threads = threads_for(os.environ, share_threads({}, 2))  # the most that a newcomer gets
@@ -129,10 +137,8 @@ def main() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     gc.collect()  # or a newcomer soon would, and copy each page for it
-    _serve(plan.name, likeness)
+    _serve(plan.name, plan.tie, Likeness(early))
 
-    os.close(plan.tie)
-    preloading.reseed()
     loading.open_sealed_environment()  # these two as at the import of dpm
     mpi_library.adopt_settings()
     newcomer.main(set_by_imports)

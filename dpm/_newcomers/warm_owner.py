@@ -35,12 +35,14 @@ def _drop_ties() -> None:
 os.register_at_fork(after_in_child=_drop_ties)
 
 
-def _find_obstacle() -> str | None:
+def _find_obstacle(is_singleton: bool) -> str | None:
     """Return why no newcomer of this process would be forked."""
     customisers = map(sys.modules.get, ("sitecustomize", "usercustomize"))
     obstacles = {
         "DPM_FORK is off": os.environ.get("DPM_FORK", "").lower() in ("off", "0"),
         "dpm forks only under Open MPI": not mpi_library.is_for_open_mpi(),
+        "Open MPI 4 puts a singleton's spawns in another session": _core.library()[2] < 5
+        and is_singleton,
         "srun cannot spawn": os.environ.get("PMIX_NAMESPACE", "").startswith("slurm."),
         "LD_PRELOAD is set": bool(os.environ.get("LD_PRELOAD")),
         "the interposer is off": not mpi_library.uses_workaround("interposer"),
@@ -53,7 +55,8 @@ def _find_obstacle() -> str | None:
 
 
 def describe_choice() -> str:
-    if obstacle := _find_obstacle():
+    """For a job under a launcher."""
+    if obstacle := _find_obstacle(is_singleton=False):
         return f"always started afresh, because {obstacle}"
     return f"forked from a warm process on the owner's host, in runs of over {_DELAY_SECONDS:g} s"
 
@@ -74,7 +77,11 @@ class WarmOwner(Observer):
         self._job, self._surroundings, self._list_imports = job, surroundings, list_imports
         self._first_count, self._due_at = job.process_count, time.monotonic() + _DELAY_SECONDS
         self._is_expected = is_expected or job.process_count < size_limit.count_cores()
-        self._name = "" if _find_obstacle() else f"dpm-warm-{os.getpid()}-{os.urandom(12).hex()}"
+        self._name = (
+            ""
+            if _find_obstacle(loading.is_singleton())
+            else f"dpm-warm-{os.getpid()}-{os.urandom(12).hex()}"
+        )
         self._command = entry_points.python_command(warm.__name__) if self._name else []
         self._thread: threading.Thread | None = None
         self._tie: socket.socket | None = None  # with which the warm process dies

@@ -25,6 +25,7 @@ _LAYOUT |= {"ones_like", "full_like"}
 # A function that does nothing in its steps, and says which this entry has had.
 _IDLE = re.compile(r"(list\(|\[\*)\w+\.steps\([^()]*\)[)\]]")
 _LOCK = re.compile(r"(?<![bc])lock|acquire|semaphore|mutex", re.IGNORECASE)
+_TAKING = "flock", "acquire"
 _CREATING = {"File", "Dataset", "HDFStore", "open_file"}  # h5py's, netCDF4's and so on
 _WRITERS = {"XDMFFile", "VTKFile", "VTXWriter"}  # dolfinx's, which take a communicator first
 _PROBES = {"exists", "isfile", "is_file", "getsize", "glob", "iglob", "rglob", "listdir", "iterdir"}
@@ -99,8 +100,11 @@ def find_lock(site: Site) -> str | None:
     for code, line in site:
         body, way = way_to(code, line) or ([], [])
         taken = [item.context_expr for it in way for item in getattr(it, "items", ())]
+        own = code.co_varnames + code.co_cellvars + code.co_freevars
+        if sources.names_in(code).attributes.union(own).isdisjoint(_TAKING):
+            body = []  # a newcomer would walk it within the pause
         earlier = (it for each in body for it in ast.walk(each) if isinstance(it, ast.Call))
-        taken += [it for it in earlier if _name_of(it) in ("flock", "acquire") and it.lineno < line]
+        taken += [it for it in earlier if _name_of(it) in _TAKING and it.lineno < line]
         for node in taken:
             if _LOCK.search(ast.unparse(node)):
                 return messages.held_lock((code.co_filename, node.lineno))

@@ -13,7 +13,7 @@ static pid_t start_shell(const dpm_wrapper_log *log)
 {
     const char *seconds[] = {"60", NULL};
     char **arguments = dpm_wrapper_arguments(
-        &(dpm_wrapper_call){log->path, "sleep", "/", "-", "sleep", seconds, false});
+        &(dpm_wrapper_call){log->path, "sleep", "/", "-", "sleep", seconds, false, false});
     char *words[16] = {(char *)dpm_wrapper_program};
     for (int i = 0; arguments[i]; i++)
         words[i + 1] = arguments[i];

@@ -68,7 +68,7 @@ void dpm_dismiss_batch(dpm_pool *pool)
 }
 
 static int start_on_host(dpm_pool *pool, const char *const *command, int count, int site,
-                         dpm_batch **batch)
+                         bool is_ahead, dpm_batch **batch)
 {
     dpm_spawn_plan plan = {.command = command,
                            .count = count,
@@ -76,12 +76,13 @@ static int start_on_host(dpm_pool *pool, const char *const *command, int count, 
                            .site = site,
                            .is_far = site != pool->self.site,
                            .across_hosts = pool->table.host_count > 1,
-                           .is_shielded = pool->shields_newcomers};
+                           .is_shielded = pool->shields_newcomers,
+                           .is_ahead = is_ahead};
     return dpm_batch_start(&plan, pool->greeting, &pool->wakeup, batch);
 }
 
 /* For the first host that lacks processes. */
-static int start_batch(dpm_pool *pool, const int *counts)
+static int start_batch(dpm_pool *pool, const int *counts, bool is_ahead)
 {
     if (!pool->command)
         return dpm_fail(DPM_ERR_SPAWN, "too few processes are parked, and the owner has set no "
@@ -89,7 +90,7 @@ static int start_batch(dpm_pool *pool, const int *counts)
     int site = 0;
     while (counts[site] <= 0)
         site++;
-    return start_on_host(pool, (const char *const *)pool->command, counts[site], site,
+    return start_on_host(pool, (const char *const *)pool->command, counts[site], site, is_ahead,
                          &pool->batch);
 }
 
@@ -106,7 +107,7 @@ static int start_reserve(dpm_pool *pool, int missing)
         loads[site]++;
         counts[site]++;
     }
-    int status = start_batch(pool, counts);
+    int status = start_batch(pool, counts, true);
     free(counts);
     return status;
 }
@@ -164,7 +165,7 @@ static int provide(dpm_pool *pool, const int *wanted, bool wait, int *counts)
             continue;
         }
         if (!pool->batch && missing > 0)
-            DPM_TRY(start_batch(pool, counts));
+            DPM_TRY(start_batch(pool, counts, !wait));
         if (!pool->batch || !(urgent || dpm_batch_is_settled(pool->batch)))
             return DPM_OK;
         DPM_TRY(await_batch_in_sound_pool(pool));
@@ -194,7 +195,7 @@ int dpm_spawn_members(dpm_pool *pool, const char *const *command, int count,
 {
     dpm_batch *batch = NULL;
     const dpm_process *newcomers = NULL;
-    DPM_TRY(start_on_host(pool, command, count, pool->self.site, &batch));
+    DPM_TRY(start_on_host(pool, command, count, pool->self.site, false, &batch));
     DPM_TRY(dpm_batch_wait(batch, &newcomers, &count, NULL));
     DPM_TRY(start_admission(pool, batch, newcomers, count, names,
                             (dpm_pool_message){.wait = true, .by_notice = true}));

@@ -122,7 +122,7 @@ static int hear_hellos(dpm_batch *batch)
         dpm_expected expected = {.comm = batch->children, .source = child, .tag = TAG_HELLO};
         dpm_waiting waiting = {.test = dpm_test_arrival,
                                .subject = &expected,
-                               .patience = DPM_SLEEP,
+                               .patience = DPM_DOZE,
                                .check = check_wanted,
                                .guard = batch};
         DPM_TRY(dpm_wait(&waiting));

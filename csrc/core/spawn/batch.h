@@ -53,6 +53,7 @@ typedef struct {
     bool is_far;       /* not the owner's host */
     bool across_hosts; /* the job has several */
     bool is_shielded;  /* as in a dpm_wrapper_call */
+    bool is_ahead;     /* likewise */
 } dpm_spawn_plan;
 
 /* The greeting and the wakeup must outlive the batch. */

@@ -117,9 +117,9 @@ int dpm_spawn_call_prepare(dpm_spawn_call *call, const dpm_spawn_plan *plan)
     if (!plan->is_far)
         dpm_wrapper_open(&call->log);
     const char *across = plan->is_far ? "far" : plan->across_hosts ? "near" : "-";
-    call->arguments = dpm_wrapper_arguments(&(dpm_wrapper_call){plan->is_far ? "-" : call->log.path,
-                                                                call->name, cwd, across, program,
-                                                                command + 1, plan->is_shielded});
+    call->arguments = dpm_wrapper_arguments(
+        &(dpm_wrapper_call){plan->is_far ? "-" : call->log.path, call->name, cwd, across, program,
+                            command + 1, plan->is_shielded, plan->is_ahead});
     if (!call->arguments)
         return dpm_no_memory();
     return dpm_protect_shell_arguments(&call->arguments);

@@ -85,6 +85,7 @@ char **dpm_wrapper_arguments(const dpm_wrapper_call *call)
                           call->folder,
                           call->across,
                           call->is_shielded ? "+" : "-",
+                          call->is_ahead ? "DPM_SPAWNED_AHEAD=1" : NULL,
                           NULL};
     const char *program[] = {"--", call->program, NULL};
     const char *const *parts[] = {head, dpm_setting_assignments(), program, call->arguments};

@@ -26,6 +26,7 @@ typedef struct {
     const char *across; /* the value of DPM_SPAWNED_ACROSS, or "-" */
     const char *program, *const *arguments;
     bool is_shielded; /* the program starts with SIGINT, SIGTERM and SIGUSR1 ignored */
+    bool is_ahead;    /* nobody waits for it yet, as DPM_SPAWNED_AHEAD tells it */
 } dpm_wrapper_call;
 
 /* The shell's arguments, as dpm_copy_command gives them. */

@@ -1,16 +1,18 @@
 """Newcomers that the warm process forks, beside those that are started."""
 
 import ast
+import os
 import sys
 import textwrap
 
 import pytest
+from dpm import _core
 from support import DPM, IS_MPICH, needs
 
 pytestmark = needs(not IS_MPICH, "a launcher whose processes dpm can fork")
 
 PRELUDE = """
-import os, signal, sys, time
+import contextlib, os, signal, sys, time
 from pathlib import Path
 import dpm, psutil
 from dpm._newcomers import warm_owner
@@ -19,16 +21,14 @@ from support import all_gone, processes_with, wait_for
 warm_owner._DELAY_SECONDS = 0
 
 def find_warm():
-    "Wait until it listens."
-    def look():
-        return [
-            pid
-            for pid in processes_with("cmdline", "dpm._newcomers.warm")
-            for it in psutil.Process(pid).net_connections("unix")
-            if f"dpm-warm-{os.getpid()}-" in it.laddr
-        ]
-    wait_for(lambda: f"@dpm-warm-{os.getpid()}-" in Path("/proc/net/unix").read_text())
-    return psutil.Process(look()[0])
+    "Wait until it listens. A fork closes the socket before it leads a group."
+    name = f"@dpm-warm-{os.getpid()}-"
+    wait_for(lambda: name in Path("/proc/net/unix").read_text())
+    for pid in processes_with("cmdline", "dpm._newcomers.warm"):
+        with contextlib.suppress(OSError, psutil.Error):
+            sockets = psutil.Process(pid).net_connections("unix") if os.getpgid(pid) == pid else ()
+            if any(name in it.laddr for it in sockets):
+                return psutil.Process(pid)
 
 def is_forked():
     return "--keep" in psutil.Process().parent().cmdline()
@@ -54,7 +54,9 @@ ALIKE = """
     def describe():
         status = Path("/proc/self/status").read_text().splitlines()
         fields = "Sig[BIC]", "Umask", "Cpus_allowed:", "Threads"
-        own = "PMIX_NAMESPACE", "OMPI_PARENT_PORT", "OMPI_FILE_LOC", "OMPI_COMM_WORLD_NODE", "OMPI_UNI", "OMPI_ARGV"
+        own = "PMIX_NAMESPACE", "OMPI_PARENT_PORT", "OMPI_FILE_LOCATION", "OMPI_ARGV"
+        own += "OMPI_COMM_WORLD_NODE_RANK", "OMPI_UNIVERSE_SIZE"
+        own += "OMPI_MCA_orte_ess_", "OMPI_MCA_ess_", "PMIX_ID"
         streams = sys.stdin, sys.stdout, sys.stderr
         return {
             "status": [it for it in status if re.match("|".join(fields), it)],
@@ -65,6 +67,15 @@ ALIKE = """
             "pools": [it["num_threads"] for it in threadpoolctl.threadpool_info()],
             "python": (sys.path, sys.argv, os.getcwd(), hash("a"), threading.active_count()),
         }
+
+    def all_sleep(processes):
+        def measure():
+            return [(it.cpu_times()[:2], it.num_ctx_switches()) for it in processes]
+
+        with contextlib.suppress(psutil.NoSuchProcess):
+            before = measure()
+            time.sleep(0.3)
+            return measure() == before
 
     def fn(world):
         world.scratch("np.random", "random")
@@ -79,9 +90,7 @@ ALIKE = """
             else:
                 warm = find_warm()
                 if len(seen) == 2:
-                    spent = warm.cpu_times()[:2], warm.num_ctx_switches()
-                    time.sleep(0.2)
-                    assert (warm.cpu_times()[:2], warm.num_ctx_switches()) == spent
+                    wait_for(lambda: all_sleep([warm, *warm.children(recursive=True)]))
                     warm.kill()
                     assert all_gone([warm.pid])
             world.resize(3 - world.size)
@@ -95,6 +104,8 @@ ALIKE = """
     ["mpiexec", *(pytest.param(it, marks=pytest.mark.slow) for it in ("python", "dpm run"))],
 )
 def test_a_forked_newcomer_is_like_a_started_one(launcher, start):
+    if start == "python" and _core.library()[2] < 5:
+        pytest.skip("this MPI puts a singleton's spawns in another session")
     words = [*DPM, "run", "-n", 1] if start == "dpm run" else [sys.executable]
     done = launcher.run(
         [*words, launcher.write(script(ALIKE))], n=1 if start == "mpiexec" else None
@@ -249,6 +260,20 @@ def test_the_warm_process_ends_with_its_run_and_with_its_owner(launcher):
         dpm.run(fn, signal.SIGKILL, schedule={1: 2})
     """
     launcher.python(script(text), n=1, status=137)
+
+
+@pytest.mark.slow
+def test_a_fork_has_the_threads_that_the_user_has_chosen(launcher):
+    top = """
+        import numpy as np, threadpoolctl
+
+        def multiply():
+            pools = [it["num_threads"] for it in threadpoolctl.threadpool_info()]
+            print(max(pools), (np.ones((500, 500)) @ np.ones((500, 500))).sum())
+    """
+    done = grow(launcher, after="multiply()", top=top, env={"OMP_NUM_THREADS": "2"})
+    threads = min(len(os.sched_getaffinity(0)), 2)
+    assert done.stdout.split() == ["forked:", "True", str(threads), str(500.0**3)]
 
 
 @pytest.mark.slow
