@@ -133,6 +133,7 @@ def _demo(options: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     from dpm._cli.doctor import examine
 
+    importlib.import_module("dpm._run.call")  # which shows any package that is missing
     schedulers.forget_allocation()
     return examine()
 
