@@ -115,6 +115,16 @@ def _counts_members(file: sources.File, node: ast.AST, name: str) -> bool:
     return False
 
 
+@functools.lru_cache(maxsize=1024)
+def _find_comm_worlds(file: sources.File, node: ast.AST, filename: str) -> list[Origin]:
+    found = []
+    for part in (it for body in ast.iter_child_nodes(node) for it in ast.walk(body)):
+        is_used = getattr(file.parents[part], "attr", "") != "Abort"
+        if isinstance(part, ast.Attribute) and part.attr == COMM_WORLD and is_used:
+            found.append(Origin(COMM_WORLD, ast.unparse(part), filename, part.lineno))
+    return found
+
+
 def _of_function(fn: FunctionType) -> Iterator[Origin]:
     code, names = fn.__code__, sources.names_in(fn.__code__)
     file, node = sources.file_named(code.co_filename), next(iter(sources.definitions(code)), None)
@@ -122,10 +132,7 @@ def _of_function(fn: FunctionType) -> Iterator[Origin]:
         if COMM_WORLD in names.attributes:
             yield Origin(COMM_WORLD, "MPI.COMM_WORLD", code.co_filename, code.co_firstlineno)
         return
-    for part in (it for body in ast.iter_child_nodes(node) for it in ast.walk(body)):
-        is_used = getattr(file.parents[part], "attr", "") != "Abort"
-        if isinstance(part, ast.Attribute) and part.attr == COMM_WORLD and is_used:
-            yield Origin(COMM_WORLD, ast.unparse(part), code.co_filename, part.lineno)
+    yield from _find_comm_worlds(file, node, code.co_filename)
     known = dict(_of_file(file, code.co_filename, 0))
     found = []
     for name, attribute in names.loads:

@@ -93,8 +93,11 @@ class _JobSaver(Saver):
 def _begin_outputs(entry: Entry, checkpoints: loading.Settings | None) -> None:
     """Each job has its own output, but a file that a cell has opened is continued. Collective."""
     old = entry.store.outputs
-    since = entry.job.agree("run()", 0, max(now(), math.nextafter(old.since, math.inf)))
-    old.share(entry.job)
+    own = max(now(), math.nextafter(old.since, math.inf))
+    since = entry.job.agree("run()", 0, math.inf if old.has_news else own)
+    if has_any_news := since == math.inf:
+        since = entry.job.agree("run()", 0, own)
+    old.share(entry.job, has_any_news)
     of_cells = {path: job for path, job in old.opened.items() if not job}
     root = str(checkpoints.root) if checkpoints else None
     entry.store.outputs = Outputs(since, working_directory(), root, opened=of_cells)
