@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 from network import PLATE
-from support import DPM, all_gone, wait_for
+from support import DPM, all_gone, processes_with, wait_for
 
 
 @pytest.mark.slow
@@ -18,7 +18,10 @@ def test_fifty_handovers(network, listen):
         files = network.inside("find", "/dev/shm", network.launcher.folder / "names").stdout
         supervisor = psutil.Process(network.job.pid)
         counts = supervisor.num_fds(), supervisor.num_threads(), len(files.splitlines())
-        return (*counts, len(network.launcher.processes())), supervisor.memory_info().rss
+        # The present launch gets its warm process only after a while.
+        warm = [processes_with("cmdline", it) for it in ("_newcomers.warm", "dpm-stub\0--keep")]
+        processes = set(network.launcher.processes()).difference(*warm)
+        return (*counts, len(processes)), supervisor.memory_info().rss
 
     faulthandler.dump_traceback_later(600, exit=True)
     network.start(*DPM, "run", *listen, PLATE, "")
