@@ -57,6 +57,7 @@ bool dpm_job_count_step(dpm_job *job)
 int dpm_job_reach_safe_point(dpm_job *job, bool is_counted, int planned, int *actions)
 {
     int outcome = 0;
+    DPM_TRY(is_counted || planned ? DPM_OK : dpm_take_early_request(job->reporter));
     DPM_TRY(is_counted ? DPM_OK : dpm_finish_step(&job->world, &outcome));
     *actions = dpm_decide(&job->world, job->guard, outcome, planned);
     return *actions ? dpm_tend_requests(job->reporter, actions) : DPM_OK;

@@ -26,6 +26,9 @@ int dpm_report_position(dpm_reporter *reporter, const char *facts);
 /* The change that a safe point gave with those actions is not made, for that reason. */
 int dpm_report_decline(dpm_reporter *reporter, int actions, const char *reason);
 
+/* Before the votes turn, so that a request is in the next one. */
+int dpm_take_early_request(dpm_reporter *reporter);
+
 /* For the safe point. Adds DPM_VIEW_IS_DUE and DPM_POSITION_IS_DUE to the actions. */
 int dpm_tend_requests(dpm_reporter *reporter, int *actions);
 /* In a parked owner, pass on what has come from either side. */

@@ -203,6 +203,16 @@ static int take_request(dpm_reporter *reporter)
     return heed(reporter, &frame);
 }
 
+int dpm_take_early_request(dpm_reporter *reporter)
+{
+    /* Whatever is under way may yet be refused, and must then have its own ticket. */
+    const dpm_world *world = reporter->world;
+    bool is_busy = world->request_count || world->awaited_request.value || world->reply.text[0] ||
+                   world->votes.raised || world->votes.news || world->plan.growth.size ||
+                   world->state != DPM_ACTIVE || dpm_change_is_due(world->table, &world->plan);
+    return is_speaking(reporter) && !is_busy ? take_request(reporter) : DPM_OK;
+}
+
 int dpm_tend_requests(dpm_reporter *reporter, int *actions)
 {
     dpm_world *world = reporter->world;
