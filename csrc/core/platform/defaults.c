@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "platform/connect.h"
+#include "platform/forwarding.h"
 #include "platform/library.h"
 #include "platform/mpich.h"
 #include "platform/progress.h"
@@ -140,6 +141,8 @@ static void prepare_own_launcher(void)
     if (dpm_uses(DPM_OWN_LAUNCHER) &&
         dpm_find_mpi_program(DPM_OPEN_MPI_MAJOR ? "prte" : "mpiexec", folder))
         dpm_set_runtime_folder(folder);
+    if (dpm_uses(DPM_FORWARD_OUTPUT))
+        dpm_forward_output_of_spawns();
     dpm_choose_for_launcher(is_on_one_host(), add_setting, NULL);
     /* The process is root already, so refusing root would stop only its spawns. */
     if (DPM_OPEN_MPI_MAJOR >= 5 && geteuid() == 0 && !getenv("PRTE_ALLOW_RUN_AS_ROOT")) {

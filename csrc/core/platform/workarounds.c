@@ -60,6 +60,9 @@ static const struct {
     [DPM_OWN_LAUNCHER] = {"own-launcher", 5, 6, ALL_KIN,
                           "A process without a launcher runs the first one on PATH. Puts the "
                           "library's own first for that moment."},
+    [DPM_FORWARD_OUTPUT] = {"forward-output", 5, 5, NO_KIN,
+                            "Without a launcher, the output of all spawns but the first is lost. "
+                            "Redirects PMIx_Spawn, to ask for it each time."},
     [DPM_SHIELD_DAEMONS] = {"shield-daemons", 4, 6, NO_KIN,
                             "A daemon kills its ranks at Slurm's SIGTERM. Starts the daemons with "
                             "that signal blocked."},

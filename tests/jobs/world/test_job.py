@@ -131,3 +131,20 @@ def test_an_error_inside_the_block_ends_the_job(launcher):
             job.comm.recv() if job.comm.rank else 1 / 0
     """
     assert "ZeroDivisionError" in launcher.python(script, status=None).stderr
+
+
+def test_without_a_launcher_the_output_of_every_spawn_arrives(launcher):
+    script = """
+        import os, dpm
+
+        def fn(world):
+            for step in world.steps(3):
+                if world.rank == step:
+                    os.write(1, b"out %d\\n" % step)
+                    os.write(2, b"error %d\\n" % step)
+
+        dpm.run(fn, schedule={1: 2, 2: 3})
+    """
+    done = launcher.python(script, n=None)
+    assert sorted(done.stdout.splitlines()) == ["out 0", "out 1", "out 2"]
+    assert sorted(done.stderr.splitlines()) == ["error 0", "error 1", "error 2"]
