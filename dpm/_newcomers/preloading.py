@@ -27,6 +27,9 @@ _POPULATE_READ, _POPULATE_WRITE = 22, 23
 _LARGEST_CODE_BYTES = 4 << 20  # little of a larger library is used
 _MAPPING = re.compile(r"^(\w+)-(\w+) (..).p .*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
 _HARMLESS_DRAWERS = {"scipy.stats._new_distributions"}  # for the examples in its docstrings
+# What compiled code reads as it loads cannot be watched. That of these keeps no seed, pid or rank.
+_KNOWN = {*sys.stdlib_module_names, "dpm", "psutil", "threadpoolctl", "xxhash", "cryptography"}
+_KNOWN |= {"numpy", "scipy", "pandas", "matplotlib", "PIL", "kiwisolver", "contourpy"}
 _libc = ctypes.CDLL(None)
 
 
@@ -56,8 +59,6 @@ def reseed() -> None:
     """In a fork. Python does so itself for ``random``."""
     if numpys := sys.modules.get("numpy.random"):
         numpys.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
 
 
 def take_pages() -> None:
@@ -78,8 +79,12 @@ def _refuse() -> NoReturn:
     os._exit(1)
 
 
+def _is_known(module: str) -> bool:
+    return module.partition(".")[0] in _KNOWN
+
+
 class _Finder:
-    """Refuses MPI, which has not begun, and the user's code, which each process runs itself."""
+    """Refuses MPI, which has not begun, the user's code, and compiled code that is not known."""
 
     def __init__(self, barred: set[str]) -> None:
         self._barred = {"mpi4py.MPI", *barred}
@@ -90,6 +95,8 @@ class _Finder:
         if name in self._barred or (spec and spec.has_location and is_users_file(spec.origin)):
             _refuse()
         if spec and isinstance(spec.loader, ExtensionFileLoader):
+            if not _is_known(name):
+                _refuse()
             with contextlib.suppress(OSError):  # which the import will meet too
                 if hasattr(ctypes.CDLL(spec.origin), "MPI_Init"):
                     _refuse()
@@ -115,6 +122,11 @@ def _keeps_pid() -> bool:
     return _list_callers()[0].partition(".")[0] not in {*sys.stdlib_module_names, "psutil"}
 
 
+def _is_for_unknown_code(*args: Any) -> bool:
+    callers = (it for it in _list_callers() if it.partition(".")[0] not in sys.stdlib_module_names)
+    return not _is_known(next(callers))
+
+
 def _keeps_entropy(*args: Any) -> bool:
     return _HARMLESS_DRAWERS.isdisjoint(_list_callers())
 
@@ -127,7 +139,7 @@ def _keeps_variable(variables: Any, name: Any) -> bool:
 
 
 def _watch(barred: set[str]) -> None:
-    """Refuse what would differ in each newcomer: its rank, its threads, its pid, and entropy."""
+    """Refuse what would differ in each newcomer: its rank, threads, pid, time and entropy."""
     os.environ["PMIX_RANK"] = "0"  # for a library that copies all variables
     _guard(type(os.environ), "__getitem__", _keeps_variable)
     _guard(os, "getpid", _keeps_pid)
@@ -135,6 +147,8 @@ def _watch(barred: set[str]) -> None:
         if hasattr(holder, name):
             _guard(holder, name, _keeps_entropy)
     _guard(random.Random, "seed", lambda _, seed=None, *rest: seed is None)
+    for holder, name in (ctypes, "_dlopen"), (time, "time"), (time, "time_ns"):
+        _guard(holder, name, _is_for_unknown_code)
     sys.meta_path.insert(0, _Finder(barred))
 
 

@@ -117,8 +117,7 @@ def test_a_forked_newcomer_is_like_a_started_one(launcher, start):
     for name, started in facts[2].items():
         assert facts[0][name] == facts[1][name] == started
     assert len({it for each in draws for it in each}) == 6
-    # The runtime that a singleton starts passes on only the first spawn's output.
-    assert done.stdout.count("hello from 1") >= (1 if start == "python" else 3)
+    assert done.stdout.count("hello from 1") == 3
 
 
 def test_only_imports_that_leave_no_trace_are_made_before_the_fork(launcher):
@@ -132,6 +131,9 @@ def test_only_imports_that_leave_no_trace_are_made_before_the_fork(launcher):
         "with_mpi": "try:\n    from mpi4py import MPI\nexcept BaseException:\n    pass",
         "drawing": "import random; generator = random.Random()",
         "drawing_numpy": "import numpy; generator = numpy.random.default_rng()",
+        "timing": "import random, time; generator = random.Random(time.time_ns())",
+        "loading": "import ctypes; library = ctypes.CDLL('libm.so.6')",
+        "compiled": "import yyjson",
         "seeding": "import numpy; numpy.random.seed(1)",
         "talking": "print('imported')",
         "catching": "import signal; signal.signal(signal.SIGUSR2, print)",
