@@ -267,5 +267,8 @@ class Rehearsal:
             stand_ins.put_back()
             undo.apply()
             current.world = self._real
+            # Without these cycles, the blocks that it has seen go with it, not at a collection.
+            self._entry.on_use = None
+            del self._loops.on_arrival
         real.note_data()
         return Outcome(self._graph, self._problem, unspoiled)

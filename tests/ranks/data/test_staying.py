@@ -1,5 +1,6 @@
 """A new block that lies within its member's old one stays in place, unless that can be seen."""
 
+import gc
 import mmap
 
 import dpm
@@ -80,3 +81,20 @@ def test_a_view_that_outlasts_its_entry_keeps_its_values(hold):
     dpm.run(fn, size=1, schedule={1: N})
     assert len(held) == (MPI.COMM_WORLD.rank == 0)
     assert all(np.array_equal(it, hold(WHOLE)) for it in held)
+
+
+def test_a_rehearsal_holds_no_block_past_its_end():
+    def fn(world):
+        u = world.array("u", SHAPE, halo=1)
+        seen, view = world.cached("seen", list), u.local  # so the set-up is rehearsed
+        for _ in world.steps(2):
+            view += 1
+            seen.append(u.padded.ctypes.data)
+        return seen
+
+    gc.disable()
+    try:
+        first, second = dpm.run(fn, size=1, schedule={1: N}, result="all")
+    finally:
+        gc.enable()
+    assert first == second
