@@ -7,6 +7,7 @@
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 /* As in ompi/mca/bml/bml.h, which is not installed. */
 typedef void error_handler(void *transport, int32_t flags, void *process, char *cause);
@@ -14,6 +15,9 @@ typedef struct {
     void *earlier_fields[8];
     int (*register_error)(error_handler *);
 } transport_table;
+
+/* For the launcher to hear how the other has ended, and make that the job's status. */
+enum { GRACE_MICROSECONDS = 100000 };
 
 static error_handler *usual_handler;
 
@@ -25,6 +29,7 @@ static void on_error(void *transport, int32_t flags, void *process, char *cause)
         usual_handler(transport, flags, process, cause);
         return;
     }
+    usleep(GRACE_MICROSECONDS);
     fputs("dpm: another process of the job has ended abruptly, so this one stops too\n", stderr);
     MPI_Abort(MPI_COMM_SELF, 1);
 }
