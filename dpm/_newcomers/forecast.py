@@ -15,6 +15,11 @@ from dpm._newcomers.warm import Imports
 from dpm._shipping import library_settings, modules
 
 _OWN = "dpm._run.assembly", "dpm._shipping.receiver", "threadpoolctl"
+# Their imports keep no seed, pid or rank: dpm's dependencies, and the slow libraries with theirs.
+KNOWN = {"dpm", "mpi4py", "numpy", "cloudpickle", "cryptography", "_cffi_backend", "psutil"}
+KNOWN |= {"threadpoolctl", "tqdm", "xxhash", "scipy", "pandas", "dateutil", "pytz", "six", "tzdata"}
+KNOWN |= {"matplotlib", "mpl_toolkits", "PIL", "contourpy", "cycler", "defusedxml", "fontTools"}
+KNOWN |= {"kiwisolver", "packaging", "pyparsing", "charset_normalizer", "typing_extensions"}
 _UNCHANGED = imports.digest_of(set())
 
 
@@ -58,4 +63,4 @@ def list_imports(fn: Any, shipped: set[str]) -> Imports:
         elif name in importers and not is_users(name) and precise in (None, package):
             libraries.append((importers[name], name))
         precise = precise or (name if name in library_settings.OF_PRECISION else None)
-    return Imports(own, libraries, late)
+    return Imports(own, libraries, late, KNOWN)

@@ -1,6 +1,7 @@
 """Importing in the warm process only those libraries whose import leaves a fork nothing to miss.
 
-An import cannot be undone, so each is first tried in a fork, and watched there.
+No watch can see all that an import keeps, such as a seed from the clock, so only known packages
+count. Their versions and options vary, so each import is also first tried in a fork, and watched.
 """
 
 import contextlib
@@ -27,9 +28,6 @@ _POPULATE_READ, _POPULATE_WRITE = 22, 23
 _LARGEST_CODE_BYTES = 4 << 20  # little of a larger library is used
 _MAPPING = re.compile(r"^(\w+)-(\w+) (..).p .*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
 _HARMLESS_DRAWERS = {"scipy.stats._new_distributions"}  # for the examples in its docstrings
-# What compiled code reads as it loads cannot be watched. That of these keeps no seed, pid or rank.
-_KNOWN = {*sys.stdlib_module_names, "dpm", "psutil", "threadpoolctl", "xxhash", "cryptography"}
-_KNOWN |= {"numpy", "scipy", "pandas", "matplotlib", "PIL", "kiwisolver", "contourpy"}
 _libc = ctypes.CDLL(None)
 
 
@@ -79,24 +77,20 @@ def _refuse() -> NoReturn:
     os._exit(1)
 
 
-def _is_known(module: str) -> bool:
-    return module.partition(".")[0] in _KNOWN
-
-
 class _Finder:
-    """Refuses MPI, which has not begun, the user's code, and compiled code that is not known."""
+    """Refuses MPI, which has not begun, the user's code, and packages that are not known."""
 
-    def __init__(self, barred: set[str]) -> None:
-        self._barred = {"mpi4py.MPI", *barred}
+    def __init__(self, barred: set[str], known: set[str]) -> None:
+        self._barred, self._known = {"mpi4py.MPI", *barred}, {*sys.stdlib_module_names, *known}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         others = (it for it in sys.meta_path if it is not self and hasattr(it, "find_spec"))
         spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
         if name in self._barred or (spec and spec.has_location and is_users_file(spec.origin)):
             _refuse()
+        if spec and name.partition(".")[0] not in self._known and "_sysconfigdata" not in name:
+            _refuse()
         if spec and isinstance(spec.loader, ExtensionFileLoader):
-            if not _is_known(name):
-                _refuse()
             with contextlib.suppress(OSError):  # which the import will meet too
                 if hasattr(ctypes.CDLL(spec.origin), "MPI_Init"):
                     _refuse()
@@ -122,11 +116,6 @@ def _keeps_pid() -> bool:
     return _list_callers()[0].partition(".")[0] not in {*sys.stdlib_module_names, "psutil"}
 
 
-def _is_for_unknown_code(*args: Any) -> bool:
-    callers = (it for it in _list_callers() if it.partition(".")[0] not in sys.stdlib_module_names)
-    return not _is_known(next(callers))
-
-
 def _keeps_entropy(*args: Any) -> bool:
     return _HARMLESS_DRAWERS.isdisjoint(_list_callers())
 
@@ -138,8 +127,8 @@ def _keeps_variable(variables: Any, name: Any) -> bool:
     return is_varying and sys._getframe(2).f_code is not ItemsView.__iter__.__code__
 
 
-def _watch(barred: set[str]) -> None:
-    """Refuse what would differ in each newcomer: its rank, threads, pid, time and entropy."""
+def _watch(barred: set[str], known: set[str]) -> None:
+    """Refuse what would differ in each newcomer: its rank, its threads, its pid, and entropy."""
     os.environ["PMIX_RANK"] = "0"  # for a library that copies all variables
     _guard(type(os.environ), "__getitem__", _keeps_variable)
     _guard(os, "getpid", _keeps_pid)
@@ -147,9 +136,7 @@ def _watch(barred: set[str]) -> None:
         if hasattr(holder, name):
             _guard(holder, name, _keeps_entropy)
     _guard(random.Random, "seed", lambda _, seed=None, *rest: seed is None)
-    for holder, name in (ctypes, "_dlopen"), (time, "time"), (time, "time_ns"):
-        _guard(holder, name, _is_for_unknown_code)
-    sys.meta_path.insert(0, _Finder(barred))
+    sys.meta_path.insert(0, _Finder(barred, known))
 
 
 def _observe() -> list[Any]:
@@ -171,7 +158,7 @@ def _observe() -> list[Any]:
     ]
 
 
-def _try(name: str, barred: set[str]) -> NoReturn:
+def _try(name: str, barred: set[str], known: set[str]) -> NoReturn:
     try:
         os.setpgid(0, 0)
         output = os.memfd_create("output")
@@ -181,17 +168,17 @@ def _try(name: str, barred: set[str]) -> NoReturn:
         for renewed in "numpy.random", "multiprocessing":
             importlib.import_module(renewed)
         before = _observe()
-        _watch(barred)
+        _watch(barred, known)
         importlib.import_module(name)
         os._exit(0 if _observe() == before and is_single_threaded() else 1)
     finally:
         os._exit(1)
 
 
-def import_if_safe(name: str, barred: set[str]) -> bool:
+def import_if_safe(name: str, barred: set[str], known: set[str]) -> bool:
     if name in sys.modules:
         return True
-    trial = fork_bound() or _try(name, barred)
+    trial = fork_bound() or _try(name, barred, known)
     end = os.waitid(os.P_PID, trial, os.WEXITED | os.WNOWAIT)
     with contextlib.suppress(OSError):
         os.killpg(trial, signal.SIGKILL)  # any programs that it has started

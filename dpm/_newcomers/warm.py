@@ -32,6 +32,7 @@ class Imports(NamedTuple):
     own: list[str]  # dpm's modules
     libraries: list[tuple[str, str]]  # each after its importer, which must be there already
     barred: set[str]  # packages for whose import the user's code may prepare
+    known: set[str]  # the packages that may be imported at all
 
 
 class Plan(NamedTuple):
@@ -43,13 +44,13 @@ class Plan(NamedTuple):
 
 def _import_all(imports: Imports) -> None:
     for name in imports.own:
-        importlib.import_module(name)
+        preloading.import_if_safe(name, set(), imports.known)
     refused = set[str]()
     for importer, name in imports.libraries:
         is_due = importer in sys.modules and name.partition(".")[0] not in refused
         if (
             is_due
-            and not preloading.import_if_safe(name, imports.barred)
+            and not preloading.import_if_safe(name, imports.barred, imports.known)
             and name.partition(".")[0] not in sys.modules
         ):
             refused.add(name.partition(".")[0])

@@ -24,7 +24,6 @@ from dpm._world.loops import Loops
 
 _LOOK_SECONDS = 0.2
 _ALERT_BYTES = 1 << 14
-_IS_SINGLETON = loading.is_singleton()
 _REPORTING_RANKS = 8
 _WAITING_CALL = re.compile(
     r"\.(all(gather|reduce|toall)\w*|barrier|bcast|gatherv?|scatterv?|reduce\w*|(ex)?scan"
@@ -67,7 +66,9 @@ class Watchdog:
             thread.start()
             undo.callback(thread.join)
             undo.callback(cores.shutdown, socket.SHUT_WR)
-            self._job.start_watchdog(self._saves, _IS_SINGLETON, self.is_supervised, cores.fileno())
+            self._job.start_watchdog(
+                self._saves, loading.is_singleton(), self.is_supervised, cores.fileno()
+            )
             undo.callback(self._job.stop_watchdog)
             undo.enter_context(asking_first(StuckImports(self._job, self._find_suspect_rank)))
             undo.enter_context(signals.taken(self._saves))

@@ -15,10 +15,11 @@ PRELUDE = """
 import contextlib, os, signal, sys, time
 from pathlib import Path
 import dpm, psutil
-from dpm._newcomers import warm_owner
+from dpm._newcomers import forecast, warm_owner
 from support import all_gone, processes_with, wait_for
 
 warm_owner._DELAY_SECONDS = 0
+forecast.KNOWN |= {it.stem for it in Path().glob("site-packages/*.py")} - {"unknown"}
 
 def find_warm():
     "Wait until it listens. A fork closes the socket before it leads a group."
@@ -131,9 +132,8 @@ def test_only_imports_that_leave_no_trace_are_made_before_the_fork(launcher):
         "with_mpi": "try:\n    from mpi4py import MPI\nexcept BaseException:\n    pass",
         "drawing": "import random; generator = random.Random()",
         "drawing_numpy": "import numpy; generator = numpy.random.default_rng()",
-        "timing": "import random, time; generator = random.Random(time.time_ns())",
-        "loading": "import ctypes; library = ctypes.CDLL('libm.so.6')",
-        "compiled": "import yyjson",
+        "unknown": "",
+        "with_compiled": "import yyjson",
         "seeding": "import numpy; numpy.random.seed(1)",
         "talking": "print('imported')",
         "catching": "import signal; signal.signal(signal.SIGUSR2, print)",
@@ -162,6 +162,16 @@ def test_only_imports_that_leave_no_trace_are_made_before_the_fork(launcher):
     done = launcher.python(script(text), n=1, env={"PYTHONPATH": path})
     assert "True ['plain'] yes" in done.stdout
     assert done.stdout.count("imported") == 2
+
+
+def test_dpms_own_modules_keep_nothing_of_the_process_that_imports_them(launcher):
+    """As they would if one asked at its import whether there is a launcher."""
+    text = """
+        from dpm._newcomers import forecast, preloading
+
+        print(preloading.import_if_safe("dpm._run.assembly", set(), forecast.KNOWN))
+    """
+    assert launcher.python(text, n=None).stdout == "True\n"
 
 
 GROW = """
@@ -229,6 +239,11 @@ def test_the_shell_sees_how_a_forked_newcomer_ends(launcher, ending, told):
 def test_a_forked_newcomer_dies_with_its_shell(launcher):
     ending = "os.kill(os.getpgid(0), 9); time.sleep(600)"
     assert "forked: True" in grow(launcher, after=ending, status=None).stdout
+
+
+@pytest.mark.slow
+def test_a_forked_newcomers_crash_is_the_jobs_status(launcher):
+    assert "forked: True" in grow(launcher, after="os.kill(os.getpid(), 11)", status=139).stdout
 
 
 def test_a_signal_to_its_group_or_its_stub_reaches_it_once(launcher):
