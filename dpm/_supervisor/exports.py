@@ -47,4 +47,6 @@ def seal(
     is_by_ssh = not (is_through_slurm or networks.is_in_allocation())
     kept = environment if is_by_ssh and mpi_library.is_for_open_mpi() else public(environment)
     kept = {name: value for name, value in kept.items() if name not in hidden}
-    return kept | pieces, [*pieces, *(name for name in _FOR_STARTER if name in environment)]
+    # Of the variables that Hydra is told to export, it misses one that comes last of all.
+    last = {} if mpi_library.is_for_open_mpi() else {"DPM_UNUSED": "1"}
+    return kept | pieces | last, [*pieces, *(name for name in _FOR_STARTER if name in environment)]
