@@ -73,6 +73,15 @@ def _is_container(node: Node) -> bool:
     return isinstance(node.summary, tuple) and node.summary[0] in ("items", "keys")
 
 
+def is_of_order(it: Difference) -> bool:
+    """Whether a small dict, of a class whose equality ignores order, has the same keys."""
+    if not it.content or type(it.old) is not Node or it.content.is_whole:
+        return False
+    value = it.content.value
+    is_unordered = isinstance(value, dict) and not isinstance(value, collections.OrderedDict)
+    return is_unordered and _is_container(it.old) and it.old.summary[-1] == it.new.summary[-1]
+
+
 def _stand_for_one(old: Node, new: Node) -> bool:
     """Whether the new is the old object, or a container or an array of its form."""
     if _is_container(old) and _is_container(new):

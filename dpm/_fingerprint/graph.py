@@ -264,6 +264,8 @@ class Graph:
     def _mapping(self, node: Node, value: Any) -> Any:
         if type(value) is not dict:
             self._add_attributes(node, value)
+        if isinstance(value, collections.OrderedDict) and not self._is_portable:
+            value = dict(collections.OrderedDict.items(value))  # the dict in it has another order
         if (count := dict.__len__(value)) > _MOST_PARTS and (digest := flat.digest(value)):
             node.is_whole = True
             if not self._is_portable:
@@ -276,7 +278,7 @@ class Graph:
         node.is_whole = len(items) > _MOST_PARTS or not has_plain_keys
         if not node.is_whole:
             node.parts.update({(key,): self._part(item) for key, item in items.items()})
-            return "keys", frozenset(items)
+            return "keys", () if self._is_portable else tuple(items), frozenset(items)
         if self._is_portable and has_plain_keys:  # their order may be that of a set
             items = {key: items[key] for key in sorted(items, key=digests.spell)}
         node.parts |= {".keys": self._part([*items]), ".values": self._part([*items.values()])}

@@ -65,6 +65,7 @@ def find_problem(
     codes = [*(frame.f_code for frame in frames), *(fn.__code__ for fn in graph.functions)]
     timed = set[str]().union(*map(statements.timed_names, codes))
     found = [it for it in found if not _is_measured(it, timed, started)]
+    found = [it for it in found if not differences.is_of_order(it)]  # as threads have filled it
     needed = survey.find_needed(graph, found, pauses, is_result=False)
     is_nested = survey.world._loops.depth > 1
     return _describe(needed, pauses, is_nested) if needed else None

@@ -455,6 +455,16 @@ def weighted_rows_with_a_work_array(world):
     return round(total(world, rows.local), 9)
 
 
+@right()
+def dicts_that_each_entry_builds_again(world):
+    s, ordered = world.state(sum=0), collections.OrderedDict.fromkeys(range(300))
+    ordered.move_to_end(0)
+    squares = {it: it * it for it in np.random.default_rng().permutation(8).tolist()}
+    for step in world.steps(8):
+        s.sum += squares[step] + next(iter(ordered))
+    return s.sum
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_gives_the_answer_of_a_fixed_size(name, folder):
     program, _ = PROGRAMS[name]

@@ -563,6 +563,22 @@ def change_before_an_inner_loop(world):
             pass
 
 
+@pytest.mark.parametrize("count", [11, 1000])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_steps_that_only_reorder_a_dict_are_refused(kind, count, folder):
+    def program(world):
+        s, queue = world.state(served=[]), kind.fromkeys(range(count))
+        for _ in world.steps(8):
+            s.served.append(key := next(iter(queue)))
+            if kind is dict:
+                queue[key] = queue.pop(key)
+            else:
+                queue.move_to_end(key)
+
+    with pytest.raises(dpm.UsageError, match="`queue`"):
+        changed(program, folder)
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_is_refused_with_the_variable_and_a_remedy(name, folder):
     program, words = PROGRAMS[name]
