@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from dpm._fingerprint import digests, origins, sources, surroundings
 from dpm._fingerprint.flow.libraries import CLOCKS
-from dpm._fingerprint.graph import Graph
+from dpm._fingerprint.graph import Graph, checksum
 from dpm._fingerprint.nodes import ABSENT, Node, spell
 
 FUNCTION = "the function"
@@ -211,6 +211,9 @@ def of(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any])
             path += "'"
         is_reading = type(value) is float and _EARLIEST_READING <= value <= time.time()
         texts[path] = ANY if is_reading else text
+        if issubclass(type(value), collections.OrderedDict) and dict.__len__(value) > 1:
+            # Under a path of its own, so that a checkpoint without it still resumes.
+            texts[f"{path}.keys()"] = f"#{checksum([*collections.OrderedDict.keys(value)]):x}"
     texts |= {path: _describe_atom(it) for path, it in surroundings.find(graph.functions).items()}
     texts["the number of arguments"] = str(len(args))
     texts["the set of keywords"] = _describe_atom(ascii(sorted(kwargs)))

@@ -1,5 +1,6 @@
 """A checkpoint is resumed only by the same code with the same values, unless the user says so."""
 
+import collections
 import linecache
 import re
 import zlib
@@ -200,3 +201,18 @@ def test_a_checkpoint_without_a_fingerprint_is_compared_by_its_call(folder):
     ]:
         with pytest.raises(dpm.UsageError, match=re.escape(words)):
             other()
+
+
+@pytest.mark.parametrize("count", [5, 1000])
+def test_an_ordered_dict_in_another_order_is_refused(folder, count):
+    def fn(world, queue):
+        for _ in world.steps(3):
+            pass
+        return next(iter(queue)), world.generation
+
+    queue = collections.OrderedDict.fromkeys(range(count))
+    assert run(fn, queue, folder=folder) == (0, 0)
+    assert run(fn, queue.copy(), folder=folder) == (0, 1)
+    queue.move_to_end(0)
+    with pytest.raises(dpm.UsageError, match=r"queue\.keys\(\) differs"):
+        run(fn, queue, folder=folder)
