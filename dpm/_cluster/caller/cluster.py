@@ -69,7 +69,7 @@ def _compile(source: str, filename: str) -> tuple[CodeType, CodeType | None]:
     """Compile a cell, and apart from it the last expression if its value is to show."""
     tree, last = ast.parse(source, filename), None
     if tree.body and isinstance(final := tree.body[-1], ast.Expr):
-        line = source.split("\n")[(final.end_lineno or 1) - 1].encode()
+        line = source.encode().splitlines()[(final.end_lineno or 1) - 1]
         if not line[final.end_col_offset :].lstrip().startswith(b";"):
             tree.body.pop()
             last = compile(ast.Expression(final.value), filename, "eval", dont_inherit=True)

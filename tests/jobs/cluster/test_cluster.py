@@ -94,6 +94,11 @@ def test_a_job_resizes_itself(cluster):
     assert (cluster.run(fn), cluster.size) == ((4, 1), 3)
 
 
+def test_a_carriage_return_ends_a_line(cluster):
+    cluster.execute("x = 1\r5")
+    assert set(cluster["x"]) == {1}
+
+
 def test_declared_data_survives_and_jobs_reach_it(cluster):
     cluster["length"] = 8
     cluster.execute(
