@@ -57,11 +57,30 @@ def adopt(surroundings: tuple[Any, ...]) -> str | None:
     return problem  # type: ignore[no-any-return]
 
 
-def _prepare(job: _core.Job, bare: bytes, parts: list[bytearray], preset: Preset) -> Any:
+def list_packages() -> set[str]:
+    """Return those that are loaded, apart from Python's and what only a newcomer needs."""
+    names = {name.partition(".")[0] for name in list(sys.modules) if not name.startswith("_")}
+    return names - sys.stdlib_module_names - {"threadpoolctl"}
+
+
+def _list_scripts_variables(packages: set[str], preset: Preset, threads: int) -> dict[str, str]:
+    """Return the owner's values, which it has had after its imports of those packages.
+
+    A fork may also have made the function's imports, which come later and so have the last word.
+    """
+    later = preset if preset and not list_packages() <= packages else {}
+    given = os.environ | threads_for(os.environ, threads)
+    return {k: v for k, v in given.items() if k not in later and not is_own(k, is_far=True)}
+
+
+def _prepare(
+    job: _core.Job, bare: bytes, packages: set[str], parts: list[bytearray], preset: Preset
+) -> Any:
     mpi = mpi_library.load()
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
     count = mpi.Comm.Get_parent().remote_size + mpi.COMM_WORLD.size
+    variables = _list_scripts_variables(packages, preset, share_threads({}, count))
     if preset is not None:
         os.environ |= preset
         limit_threads(share_threads({}, count))
@@ -77,13 +96,17 @@ def _prepare(job: _core.Job, bare: bytes, parts: list[bytearray], preset: Preset
     (first, initializer), (state, call), (last, policy) = numbers
     receiver.adopt(first)
     if (start := receiver.load(initializer)[0]) is not None:
+        before = set(os.environ.items())
         receiver.initialise(start)
+        for name, _ in before ^ set(os.environ.items()):
+            variables.pop(name, None)
     receiver.adopt(first, last, state)
     fn, *values = receiver.load(call)
     arguments = Arguments.from_labelled(values, keywords)
     program = pickle.loads(bare)._replace(
         fn=fn, arguments=arguments, policy=receiver.load(policy)[0]
     )
+    os.environ |= dict(variables.items() - os.environ.items())
     imports.import_leading(fn)
     driver = assemble(job, program)
     driver.warm_up(imports.read_lines(notes))
@@ -124,14 +147,14 @@ def _get_ready(job: _core.Job, started: float, preset: Preset) -> Any:
         try:
             if isinstance(private := sealed_pickles.unpack(bytes(greeting[0])), str):
                 raise SpawnError(private)  # why the owner could not seal it
-            surroundings, bare = private
+            surroundings, bare, packages = private
             problem, seconds = adopt(surroundings), time_limits.spawn_seconds()
             timer = threading.Timer(
                 started + seconds - time.monotonic(), _give_up, (job, turn, seconds)
             )
             timer.daemon = True
             timer.start()
-            driver = None if problem else _prepare(job, bare, greeting[1:], preset)
+            driver = None if problem else _prepare(job, bare, packages, greeting[1:], preset)
         except BaseException:
             problem = traceback.format_exc()
     turn.acquire()

@@ -38,7 +38,8 @@ class Program(NamedTuple):
 
 
 class Greeting(NamedTuple):
-    private: tuple[Any, bytes]  # the owner's surroundings, and the program's options and keys
+    # The owner's surroundings, the program's options and keys, and the owner's packages.
+    private: tuple[Any, bytes, set[str]]
     parts: list[Any]  # the function with its values, and their arrays uncopied
 
     def give_to(self, job: _core.Job) -> None:
@@ -96,7 +97,8 @@ class Greeter:
         buffers: list[pickle.PickleBuffer] = []
         content = gather(every), numbers, assemble, list(program.arguments.kwargs)
         pickled = b"" if self._problem else pickle.dumps(content, 5, buffer_callback=buffers.append)
-        private = newcomer.describe_surroundings(self._problem), pickle.dumps(bare)
+        surroundings = newcomer.describe_surroundings(self._problem)
+        private = surroundings, pickle.dumps(bare), newcomer.list_packages()
         return Greeting(private, [pickled, *(buffer.raw() for buffer in buffers)])
 
     def list_imports(self) -> warm.Imports:

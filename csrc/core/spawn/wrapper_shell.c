@@ -24,6 +24,7 @@ const char dpm_wrapper_program[] = "/bin/sh";
 /* $0 is the log, or - on another host. MPICH may have its socket at 7 or 9. The launcher signals
  * the whole process group, which the shell outlasts. Without a log, only 126 and 127 surely mean
  * that the program never started. The shell's own word on a death, such as "Killed", is dropped.
+ * The launcher gives the first of a batch a pipe for its input, and never closes it.
  *
  * The owner locks the log until it removes it. So a log that is left unlocked tells of the owner's
  * death, after which the program would wait in MPI_Init for ever, and the launcher for it.
@@ -42,7 +43,7 @@ static const char script[] = "trap : INT TERM USR1 USR2\n"
                              "kill -s KILL -- -$$) >/dev/null 2>&1 8<&- 9>&- &\n"
                              "if [ \"$0\" = - ] && ! cd \"$folder\"; then status=127; else\n"
                              "  /bin/sh -c 'exec 2>&7 7>&-; echo $$ -1 >&9; exec \"$@\" 9>&-' "
-                             "\"$1\" \"$@\" 7>&2 2>/dev/null\n"
+                             "\"$1\" \"$@\" 7>&2 2>/dev/null </dev/null\n"
                              "  status=$?\n"
                              "fi\n"
                              "case $0$status in -126|-127)\n"

@@ -164,6 +164,27 @@ def test_only_imports_that_leave_no_trace_are_made_before_the_fork(launcher):
     assert done.stdout.count("imported") == 2
 
 
+@pytest.mark.parametrize("fork", ["on", "off"])
+def test_a_newcomer_has_the_scripts_variables_and_no_input(launcher, fork):
+    path = write_libraries(launcher, setting="import os; os.environ['SET_TWICE'] = 'library'")
+    text = f"""
+        import setting
+        os.environ["SET_TWICE"] = "script"
+
+        def fn(world):
+            for step in world.steps(2):
+                if world.rank == 1:
+                    value = os.environ["SET_TWICE"]
+                    print(is_forked(), setting.__name__, value, repr(sys.stdin.read()))
+                elif world.size == 1 and {fork == "on"}:
+                    find_warm()
+
+        dpm.run(fn, schedule={{1: 2}})
+    """
+    env = {"PYTHONPATH": path} | ({"DPM_FORK": "off"} if fork == "off" else {})
+    assert f"{fork == 'on'} setting script ''" in launcher.python(script(text), n=1, env=env).stdout
+
+
 def test_dpms_own_modules_keep_nothing_of_the_process_that_imports_them(launcher):
     """As they would if one asked at its import whether there is a launcher."""
     text = """
