@@ -168,7 +168,9 @@ def list_cells(row: Row) -> list[str]:
 
 def compare(row: Row, old: list[Row], failure: str | None) -> list[str]:
     """Return the cells for the earlier commit."""
-    if not (then := next((it.ours for it in old if it.name == row.name), None)):
+    alike = [it for it in old if it.name == row.name]
+    alike.sort(key=lambda it: it.baseline_name != row.baseline_name)  # which may vary by the run
+    if not (then := alike[0].ours if alike else None):
         return [f"cannot run: {failure}" if failure else "not measured", ""]
     if statistics.median(then) <= 0:
         return [spell(then, row.unit), ""]
