@@ -1,8 +1,6 @@
 /* The walks that every pause makes: over values, and over frames. */
 #include "module.h"
 
-#include "base/bytes.h"
-
 #include <frameobject.h>
 
 /* ---- Whether values share anything ---- */
