@@ -41,7 +41,7 @@ def _read_field(process: int | str, name: bytes, base: int) -> int:
 
 def _list_ignored(process: int | str) -> set[int]:
     mask = _read_field(process, b"SigIgn", 16)
-    return {it for it in range(1, signal.NSIG) if mask >> (it - 1) & 1}
+    return {it for it in signal.valid_signals() if mask >> (it - 1) & 1}
 
 
 def _describe(pid: int) -> list[Any]:
